@@ -1,0 +1,3 @@
+from buildtool.cli.main import main
+
+main()

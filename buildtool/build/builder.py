@@ -1,0 +1,81 @@
+"""One build: its key, and making it when the store lacks it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from buildtool import store
+from buildtool.build import cache, cmake, compilers, ninja, options, products
+from buildtool.build.options import Options
+from buildtool.build.products import Built
+from buildtool.build.toolchain import Toolchain
+from buildtool.build.workspace import Workspace
+from buildtool.recipe.arch import Arch
+from buildtool.source.gitstore import GitStore
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that decides a build's bytes."""
+
+    tree: str
+    commit: str  # `--version` prints it
+    number: int  # and this: upstream's build number, where a tag gives it
+    arch: Arch
+    programs: tuple[str, ...]
+    options: Options
+    toolchain: Toolchain
+
+    def configuration(self) -> dict[str, Any]:
+        """What builds that share a workspace have in common."""
+        native = options.is_true(self.options.values["GGML_NATIVE"])
+        return {
+            "options": self.options.values,
+            "compilers": self.toolchain.host.identity,
+            "libraries": self.toolchain.host.libraries,
+            "toolkit": self.toolchain.cuda.identity() if self.toolchain.cuda else None,
+            "cpu": compilers.cpu_description() if native else None,
+        }
+
+    def key(self) -> str:
+        parts = [self.tree, self.commit, self.number, sorted(self.programs), self.configuration()]
+        return store.digest([products.RECORD_VERSION, *parts])[:24]
+
+
+def build(git: GitStore, job: Job, jobs: int | None, title: str) -> Built:
+    key = job.key()
+    if found := products.find(key):
+        return found
+    name = f"{job.arch}-{store.digest(job.configuration())[:12]}"
+    with store.lock(f"workspace-{name}", f"the workspace for arch {job.arch}"):
+        return products.find(key) or _make(git, job, Workspace(name), jobs or ninja.default_jobs(), title)
+
+
+def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int, title: str) -> Built:
+    compilers.note_ignored_flags()
+    log = store.new_log(f"build-{job.arch}")
+    values = {"LLAMA_BUILD_COMMIT": job.commit[:9], "LLAMA_BUILD_NUMBER": str(job.number)}
+    values |= options.for_machine(job.options, job.toolchain, str(workspace.root))
+    # CMake asks git for a version: it must not find a repository that happens to lie above the state.
+    env = compilers.environment() | {"GIT_CEILING_DIRECTORIES": str(workspace.root)}
+    with cache.launcher(job.toolchain, workspace.root, git.files(job.tree), log) as launcher:
+        env |= launcher.env
+        configured = workspace.move_to(git, job.tree, job.options, launcher.values | values, env, log)
+        cmake.check_result(job.options, configured, job.programs, log)
+        ninja.compile_targets(workspace.build, job.programs, jobs, env, log, title)
+    record = {
+        "tree": job.tree,
+        "commit": job.commit,
+        "sms": list(job.arch.sms),
+        "programs": list(job.programs),
+        "options": job.options.values,
+        "toolchain": job.toolchain.describe(),
+    }
+    return products.keep(
+        job.key(),
+        record,
+        configured=configured,
+        build=workspace.build,
+        source=workspace.source,
+        inputs=ninja.inputs(workspace.build, workspace.source, job.programs) | configured.inputs,
+        runtime=job.toolchain.cuda.runtime() if job.toolchain.cuda else {},
+    )

@@ -1,0 +1,111 @@
+"""The host compilers, identified by the programs that really run."""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildtool import events, process, store
+from buildtool.errors import BuildError
+
+# A build sees these and nothing else of the shell, so no flag reaches a compiler unkeyed.
+_KEPT = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH")
+_NOTED = re.compile(r"(C|CXX|CPP|LD|CUDA)FLAGS|NVCC_\w+_FLAGS|CUDAARCHS|CPATH|\w+_INCLUDE_PATH")
+_LAUNCHERS = ("ccache", "sccache", "distcc")
+# Libraries that llama.cpp links when it finds them, and the runtimes that it always links.
+_LIBRARIES = ("ssl", "crypto", "curl", "gomp", "omp", "nccl", "stdc++")
+
+
+@dataclass(frozen=True)
+class Compiler:
+    path: Path
+    version: str
+    identity: str
+
+
+@dataclass(frozen=True)
+class HostCompilers:
+    c: Compiler
+    cxx: Compiler
+    libraries: dict[str, str]  # name: sha256, of those that the linker finds
+
+    @property
+    def identity(self) -> str:
+        return store.digest([self.c.identity, self.cxx.identity, self.libraries.get("stdc++")])
+
+
+def environment() -> dict[str, str]:
+    return {name: os.environ[name] for name in _KEPT if name in os.environ} | {"LC_ALL": "C"}
+
+
+def note_ignored_flags() -> None:
+    if ignored := sorted(name for name, value in os.environ.items() if value and _NOTED.fullmatch(name)):
+        events.warn(f"Ignoring {', '.join(ignored)} from the shell; put flags in the recipe's build.cmake.")
+
+
+def c_compiler() -> Compiler:
+    return _identify(_find("CC", ("gcc", "cc", "clang")), "cc1")
+
+
+def find() -> HostCompilers:
+    cxx = _identify(_find("CXX", ("g++", "c++", "clang++")), "cc1plus")
+    libraries = {}
+    for name in _LIBRARIES:
+        found = Path(_ask(cxx.path, f"-print-file-name=lib{name}.so"))
+        if found.is_absolute() and found.is_file():
+            libraries[name] = store.sha256(found)
+    return HostCompilers(c_compiler(), cxx, libraries)
+
+
+def _find(variable: str, names: tuple[str, ...]) -> Path:
+    """The compiler that the variable names, else the first on PATH; never a cache's stand-in for it."""
+    given = [word for word in shlex.split(os.environ.get(variable, "")) if Path(word).name not in _LAUNCHERS]
+    if len(given) > 1:
+        raise BuildError(
+            f"{variable} holds flags: {os.environ[variable]}.",
+            "Name only the compiler there, and put flags in the recipe's build.cmake.",
+        )
+    for name in given or names:
+        for folder in os.get_exec_path():
+            found = shutil.which(name, path=folder)
+            if found and Path(found).resolve().name not in _LAUNCHERS:
+                return Path(found).absolute()
+    raise BuildError(
+        f"No compiler was found: tried {', '.join(given or names)}.",
+        f"Install g++ (build-essential on Debian and Ubuntu), or set {variable}.",
+    )
+
+
+def _ask(compiler: Path, *flags: str) -> str:
+    result = process.capture([compiler, *flags], env=environment())
+    if not result.ok:
+        raise BuildError(
+            f"The compiler {compiler} doesn't run: {result.output.strip()[:300]}",
+            "Reinstall it, or name another in CC and CXX.",
+        )
+    return result.output.strip()
+
+
+def _identify(path: Path, backend: str) -> Compiler:
+    """Hash the driver, what it runs, and the flags that a wrapper script adds."""
+    plan = _ask(path, "-###", "-x", "c" if backend == "cc1" else "c++", "-c", os.devnull, "-o", os.devnull)
+    commands = [line.split()[0].strip('"') for line in plan.splitlines() if re.match(r' ("?/|as )', line)]
+    programs = [shutil.which(name) for name in (*commands, _ask(path, "-print-prog-name=ld"))]
+    hashes = [store.sha256(Path(program)) for program in (path, *programs) if program]
+    facts = re.findall(r"^(?:COLLECT_GCC_OPTIONS=|Target: ).*", plan, re.MULTILINE)
+    version = re.search(r"^.*\bversion \d.*", plan, re.MULTILINE)
+    name = version[0].strip() if version else path.name
+    return Compiler(path, name, store.digest([hashes, facts, name, platform.libc_ver()]))
+
+
+def cpu_description() -> dict[str, str]:
+    """The processor's name and features, on which native code and the choice of CPU kernels depend."""
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in first.splitlines())}
+    return {
+        "name": fields.get("model name", platform.machine()),
+        "features": fields.get("flags") or fields.get("Features", ""),
+    }

@@ -1,0 +1,68 @@
+"""A source and a build folder at a stable path, moved from tree to tree with the least recompiling."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from buildtool import events, store
+from buildtool.build import cmake, ninja
+from buildtool.build.cmake import Configured
+from buildtool.build.options import Options
+from buildtool.source.gitstore import GitFailure, GitStore
+
+# An edit to one of these is Ninja's business. Any other file could have been read while configuring.
+_CODE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl")
+
+
+class Workspace:
+    """Use it under its lock. Its state file names a tree only once that tree is configured."""
+
+    def __init__(self, name: str) -> None:
+        self.root = store.folder("workspaces", name)
+        self.source = self.root / "src"
+        self.build = self.root / "build"
+        self._state = self.root / "state.json"
+
+    def move_to(
+        self,
+        git: GitStore,
+        tree: str,
+        options: Options,
+        values: Mapping[str, str],
+        env: Mapping[str, str],
+        log: Path,
+    ) -> Configured:
+        state = store.read_json(self._state) or {}
+        try:
+            changes = git.changes(state["tree"], tree) if "tree" in state else None
+        except GitFailure:  # the git store was deleted since
+            changes = None
+        setup = store.digest([dict(values), [str(path) for path in cmake.programs()]])
+        store.write_json(self._state, {key: state[key] for key in state if key == "tree"})
+        self._forget_shadowed(
+            git.files(tree) if changes is None else [p for p in changes if changes[p] == "A"]
+        )
+        git.check_out(tree, self.source, self.root / "index")
+        store.write_json(self._state, {"tree": tree})
+
+        configured = None
+        if changes is not None and state.get("setup") == setup and (self.build / "build.ninja").exists():
+            configured = cmake.read_back(self.build)
+            read = configured.inputs
+            if any(how != "M" or not path.endswith(_CODE) or path in read for path, how in changes.items()):
+                configured = None
+        if configured is None:
+            with events.step("Configure"):
+                output = cmake.configure(self.source, self.build, values, env, log)
+                configured = cmake.read_back(self.build)
+                cmake.check_options(options, configured, output, self.source, log)
+        store.write_json(self._state, {"tree": tree, "setup": setup})
+        return configured
+
+    def _forget_shadowed(self, added: list[str]) -> None:
+        """A new header may hide an old one of the same name, and Ninja knows only of the old one."""
+        names = {os.path.basename(path) for path in added}
+        if names and (self.build / "build.ninja").exists():
+            for output, read in ninja.headers(self.build).items():
+                if not names.isdisjoint(map(os.path.basename, read)):
+                    (self.build / output).unlink(missing_ok=True)

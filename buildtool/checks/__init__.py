@@ -1,0 +1,1 @@
+"""Smoke and parity checks. They take binaries and models, wherever those were made."""

@@ -1,0 +1,57 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from buildtool import events
+from buildtool.pipeline.project import Project
+from buildtool.recipe import load, paths
+
+Command = Callable[..., None]
+
+FILE = click.Path(path_type=Path)
+
+recipe = click.argument("recipe", required=False)
+locked = click.option("--locked", is_flag=True, help="Fail on any drift from the lock file.")
+profile = click.option(
+    "--profile", "profile_names", multiple=True, help="Only this profile; may be repeated."
+)
+timeout = click.option(
+    "--timeout",
+    type=click.FloatRange(0, 10**6, min_open=True),
+    default=900,
+    show_default=True,
+    help="Seconds that a server may take to load, and to answer a request.",
+)
+
+
+def open_project(name: str | None, **choices: Any) -> Project:
+    file = load.load(name)
+    if name is None:
+        local = file.path.name == paths.LOCAL_RECIPE
+        events.note(f"Using ./{file.path.name}." if local else f"Using the default recipe, {file.name}.")
+    return Project(file, **choices)
+
+
+def building(command: Command) -> Command:
+    """Add RECIPE and the options of a build. The command gets `project`, a function that opens it."""
+
+    @recipe
+    @click.option("--arch", multiple=True, metavar="A,B", help="A build for each: 86, 86+120, native or cpu.")
+    @click.option("--kernels", type=click.Choice(["all", "models"]), help="Which CUDA kernels to compile.")
+    @click.option("--jobs", "-j", type=click.IntRange(1), help="Compilers to run at once.")
+    @locked
+    @functools.wraps(command)
+    def wrapper(*args: Any, recipe: str | None, **given: Any) -> None:
+        choices = {name: given.pop(name) for name in ("arch", "kernels", "jobs", "locked")}
+        if given.get("binary") and (recipe or any(choices.values())):
+            raise click.UsageError(
+                "--binary checks a binary as it is: it takes no RECIPE and no build option."
+            )
+        command(*args, project=lambda: open_project(recipe, **choices), **given)
+
+    return wrapper

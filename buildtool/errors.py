@@ -1,0 +1,53 @@
+"""Each kind of failure, with its exit code. The command line catches them in one place."""
+
+from pathlib import Path
+from typing import Any
+
+
+class BuildtoolError(Exception):
+    """What happened and why (`message`), and what to do next (`hint`)."""
+
+    exit_code = 1
+
+    def __init__(
+        self, message: str, hint: str, *, log: Path | None = None, data: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.log = log
+        self.data = data or {}  # the command's JSON keys, as far as they are known
+
+
+class UsageError(BuildtoolError):
+    exit_code = 2
+
+
+class SourceError(BuildtoolError):
+    exit_code = 3
+
+
+class PatchError(BuildtoolError):
+    exit_code = 4
+
+
+class BuildError(BuildtoolError):
+    exit_code = 5
+
+
+class SmokeError(BuildtoolError):
+    """A model file is unusable, or a server did not load it and generate."""
+
+    exit_code = 6
+
+
+class DiffersError(BuildtoolError):
+    exit_code = 7
+
+
+class InconclusiveError(BuildtoolError):
+    exit_code = 8
+
+
+class PublishError(BuildtoolError):
+    exit_code = 9

@@ -1,0 +1,220 @@
+"""A GGUF header reader that skips long arrays.
+
+The gguf package takes many seconds and most of a gigabyte on a large vocabulary, and rejects the
+tensor types that it doesn't know, which are those that forks bring.
+"""
+
+import math
+import os
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from buildtool.errors import SmokeError
+from buildtool.models import types
+
+MAX_COUNT = 2**20  # keys, and tensors
+MAX_ARRAY = 2**24
+MAX_STRING = 2**26
+_KEPT_ARRAY = 4096
+_KEPT_STRING = 2**16
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_AGAIN = "Download or convert the model again."
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """An array or a string too long to be worth keeping."""
+
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]  # the row's length first
+    type_id: int
+
+
+@dataclass(frozen=True)
+class Header:
+    shards: tuple[Path, ...]
+    metadata: dict[str, Any]
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.shards[0]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    def get(self, key: str) -> Any:
+        """A value under the architecture's own prefix, or None."""
+        return self.metadata.get(f"{self.architecture}.{key}")
+
+    @property
+    def draft_kind(self) -> str | None:
+        """What kind of draft-only model this is; None for a model that stands alone."""
+        if self.architecture.startswith("dflash"):
+            selector = any(tensor.name.startswith("selector_hidden") for tensor in self.tensors)
+            return "dflash2" if selector else "dflash"
+        return "eagle3" if self.architecture == "eagle3" else None
+
+
+class _Malformed(Exception):
+    pass
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.file, self.size = file, size
+
+    def take(self, count: int) -> bytes:
+        data = self.file.read(count)
+        if len(data) < count:
+            raise EOFError
+        return data
+
+    def skip(self, count: int) -> None:
+        if self.file.seek(count, os.SEEK_CUR) > self.size:
+            raise EOFError
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
+
+    def count(self, limit: int, what: str) -> int:
+        value = int.from_bytes(self.take(8), "little")
+        if value > limit:
+            raise _Malformed(f"it claims {value:,} {what}, past the limit of {limit:,}")
+        return value
+
+    def name(self) -> str:
+        return self.take(self.count(_KEPT_STRING, "bytes in a name")).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind in _SCALARS:
+            return self.scalar(_SCALARS[kind])
+        if kind == _STRING:
+            length = self.count(MAX_STRING, "bytes in a string")
+            if length <= _KEPT_STRING:
+                return self.take(length).decode(errors="replace")
+            self.skip(length)
+            return Skipped(length)
+        if kind != _ARRAY:
+            raise _Malformed(f"it has a value of unknown type {kind}")
+        item, length = self.scalar("I"), self.count(MAX_ARRAY, "items in an array")
+        if item == _STRING:
+            for _ in range(length):
+                self.file.seek(self.count(MAX_STRING, "bytes in a string"), os.SEEK_CUR)
+        elif item not in _SCALARS:
+            raise _Malformed(f"it has an array of unknown type {item}")
+        elif length <= _KEPT_ARRAY:
+            return [self.scalar(_SCALARS[item]) for _ in range(length)]
+        else:
+            self.skip(length * struct.calcsize(_SCALARS[item]))
+        return Skipped(length)
+
+
+def read(path: Path) -> Header:
+    """The header of a model, with the tensors of all its shards. Raises `SmokeError` if it is not whole."""
+    first = _read_file(path)
+    count = first.metadata.get("split.count")
+    if not isinstance(count, int) or count <= 1:
+        return first
+    if first.metadata.get("split.no") or not _SHARD.search(path.name):
+        raise SmokeError(
+            f"{path} is one of {count} shards, but not the first under its own name.",
+            f"Name the file that ends in -00001-of-{count:05}.gguf, with the others beside it.",
+        )
+    shards, tensors = [path], list(first.tensors)
+    for number in range(2, count + 1):
+        shard = path.with_name(_SHARD.sub(f"-{number:05}-of-{count:05}.gguf", path.name))
+        if not shard.exists():
+            raise SmokeError(f"Shard {number} of {count} is missing: {shard}.", "Download every shard.")
+        shards.append(shard)
+        tensors += _read_file(shard).tensors
+    return Header(tuple(shards), first.metadata, tuple(tensors))
+
+
+def _read_file(path: Path) -> Header:
+    try:
+        if path.exists() and not path.is_file():
+            raise SmokeError(f"The model {path} is not a file.", "Name a GGUF file.")
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if (head := file.read(512))[:4] != b"GGUF":
+                raise _not_gguf(path, head)
+            file.seek(4)
+            return _parse(path, _Reader(file, size))
+    except OSError as error:
+        raise SmokeError(f"Can't read the model {path}: {error.strerror}.", "Check the path.") from error
+    except EOFError:
+        raise SmokeError(f"{path} is cut off inside its header.", _AGAIN) from None
+    except _Malformed as error:
+        raise SmokeError(f"{path} is not a valid GGUF file: {error}.", _AGAIN) from error
+
+
+def _parse(path: Path, reader: _Reader) -> Header:
+    if (version := reader.scalar("I")) not in (2, 3):
+        raise _Malformed(f"its version is {version}, and llama.cpp reads little-endian versions 2 and 3")
+    tensor_count, key_count = reader.count(MAX_COUNT, "tensors"), reader.count(MAX_COUNT, "keys")
+    metadata = {reader.name(): reader.value(reader.scalar("I")) for _ in range(key_count)}
+    tensors, data_size, sizes_known = [], 0, True
+    for _ in range(tensor_count):
+        name, rank = reader.name(), reader.scalar("I")
+        if rank > 4:
+            raise _Malformed(f"the tensor {name} has {rank} dimensions")
+        tensor = Tensor(name, tuple(reader.scalar("Q") for _ in range(rank)), reader.scalar("I"))
+        kind = types.BY_ID.get(tensor.type_id)
+        # Forks number their own types from where upstream's table stood, so the newest ids say nothing sure.
+        sure = kind is not None and kind.id < types.BY_NAME["NVFP4"].id
+        length = math.prod(tensor.shape) // kind.block * kind.size if kind and sure else 1
+        data_size = max(data_size, reader.scalar("Q") + length)
+        sizes_known &= sure
+        tensors.append(tensor)
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or not 0 < alignment <= 2**24:
+        raise _Malformed("its alignment is not a sane number")
+
+    def aligned(offset: int) -> int:
+        return -(-offset // alignment) * alignment
+
+    end = aligned(reader.file.tell()) + data_size if tensors else reader.file.tell()
+    if reader.size < end:
+        raise SmokeError(
+            f"{path} is cut off: it has {reader.size:,} bytes of {'' if sizes_known else 'at least '}{end:,}.",
+            "Finish or repeat the download.",
+        )
+    if "split.count" in metadata and reader.size > end:
+        reader.file.seek(end)
+        if b"GGUF" in reader.file.read(alignment + 4):
+            raise SmokeError(
+                f"{path} is several shards joined end to end, as `cat` does.",
+                "Keep the shards as separate files and name the first, or use `llama-gguf-split --merge`.",
+            )
+    return Header((path,), metadata, tuple(tensors))
+
+
+def _not_gguf(path: Path, head: bytes) -> SmokeError:
+    text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if not head:
+        return SmokeError(f"{path} is empty.", _AGAIN)
+    if text.startswith(b"version https://git-lfs"):
+        return SmokeError(f"{path} is a Git LFS pointer, not the model.", "Run `git lfs pull` beside it.")
+    if text.startswith(b"<"):
+        return SmokeError(
+            f"{path} is an HTML page, not a model.",
+            "Download the file itself: on Hugging Face its address has /resolve/, not /blob/.",
+        )
+    if head[8:10] == b'{"':
+        return SmokeError(f"{path} is a safetensors file, not a GGUF file.", "Convert the model to GGUF.")
+    return SmokeError(f"{path} is not a GGUF file: it starts with {head[:16]!r}.", _AGAIN)

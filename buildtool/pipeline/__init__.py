@@ -1,0 +1,1 @@
+"""The road from a recipe to an artifact, and what takes several builds."""

@@ -1,0 +1,57 @@
+"""Stored verdicts. Each is filed under all that it depends on, so it fits nothing else."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from buildtool import __version__, gpu, store
+from buildtool.build import compilers
+from buildtool.build.products import Built
+from buildtool.checks.subject import Setup
+from buildtool.recipe.schema import Verify
+from buildtool.server import flags
+
+EVIDENCE_VERSION = 1
+
+
+def conditions(built: Built, reference: dict[str, Any], setup: Setup, settings: Verify) -> dict[str, Any]:
+    return {
+        "format": EVIDENCE_VERSION,
+        "buildtool": __version__,
+        "candidate": {"key": built.key, "files": built.files},
+        "reference": reference,
+        "profile": {
+            "name": setup.name,
+            "target": setup.target.summary(),
+            "draft": setup.draft.summary() if setup.draft else None,
+            "args": flags.apply(setup.args, flags.PLUMBING, ()),
+            "files": {
+                Path(a).name: store.sha256(Path(a)) for a in setup.args if a[:1] == "/" and Path(a).is_file()
+            },
+            "env": setup.env,
+            "expect": setup.expect.model_dump(mode="json"),
+        },
+        "settings": settings.model_dump(mode="json", exclude={"reference"}),
+        "machine": {
+            "cpu": compilers.cpu_description()["name"],
+            "cards": [asdict(card) for card in gpu.cards()] if built.arch.sms else [],
+            "cuda": {name: store.sha256(built.bin_dir / name) for name in built.record["runtime"]},
+        },
+    }
+
+
+def _path(conditions: dict[str, Any]) -> Path:
+    return store.folder("evidence", conditions["candidate"]["key"]) / f"{store.digest(conditions)[:24]}.json"
+
+
+def load(conditions: dict[str, Any]) -> dict[str, Any] | None:
+    found = store.read_json(_path(conditions))
+    return found if isinstance(found, dict) else None
+
+
+def forget(conditions: dict[str, Any]) -> None:
+    _path(conditions).unlink(missing_ok=True)
+
+
+def save(conditions: dict[str, Any], evidence: dict[str, Any]) -> None:
+    store.write_json(_path(conditions), evidence)

@@ -1,0 +1,115 @@
+"""A recipe with the command line's choices: the road's first steps, from recipe to source to builds."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from buildtool import events
+from buildtool.build import builder, options, toolchain
+from buildtool.build.builder import Job
+from buildtool.build.products import Built
+from buildtool.errors import SourceError, UsageError
+from buildtool.recipe import arch as arches
+from buildtool.recipe import load, lock
+from buildtool.recipe.arch import Arch
+from buildtool.recipe.load import RecipeFile
+from buildtool.recipe.schema import Recipe
+from buildtool.source import fetch, patches, series
+from buildtool.source.gitstore import GitStore
+from buildtool.source.patches import Patch
+from buildtool.source.series import Series
+
+_RELOCK = "Run `buildtool lock` if the change is meant."
+
+
+@dataclass(frozen=True)
+class Project:
+    file: RecipeFile
+    arch: tuple[str, ...] = ()
+    kernels: str | None = None
+    locked: bool = False
+    jobs: int | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.file.recipe
+
+    @cached_property
+    def git(self) -> GitStore:
+        return GitStore()
+
+    @cached_property
+    def arches(self) -> list[Arch]:
+        return arches.choose(self.arch or self.recipe.build.arch)
+
+    @cached_property
+    def patches(self) -> tuple[Patch, ...]:
+        return patches.read_all(self.recipe.patches)
+
+    @cached_property
+    def series(self) -> Series:
+        """The pinned commit with every patch applied."""
+        applied = series.apply(self.git, self._commit(), self.patches)
+        for step in applied.steps:
+            if step.status == "already-upstream":
+                events.note(f"{step.name} is already in the source, so it is not applied again.")
+        return applied
+
+    def job(self, source: Series, arch: Arch) -> Job:
+        settings = self.recipe.build
+        tag = re.fullmatch(r"b(\d+)", self.recipe.source.tag or "")
+        return Job(
+            tree=source.tree,
+            commit=source.commit,
+            number=int(tag[1]) if tag else 0,
+            arch=arch,
+            programs=settings.programs,
+            options=options.choose(settings, arch),
+            toolchain=toolchain.prepare(arch, settings.cuda_toolkit),
+        )
+
+    def build(self, arch: Arch, prefix: int | None = None) -> Built:
+        """The build of the whole series, or of its first `prefix` patches."""
+        count = len(self.series.steps)
+        source = self.series if prefix is None else self.series.prefix(prefix)
+        part = {count: "", 0: " unpatched"}.get(len(source.steps), f" with {prefix} of {count} patches")
+        title = f"Compile {self.file.name}{part if count else ''} for {'arch ' * bool(arch.sms)}{arch}"
+        return builder.build(self.git, self.job(source, arch), self.jobs, title)
+
+    def other(self, path: Path) -> "Project":
+        """Another recipe, under the same choices but for the kernels."""
+        return replace(self, file=load.load(path), kernels=None)
+
+    def write_lock(self, *, update: bool) -> lock.Lock:
+        """Pin the source as it stands in the lock, or with `update` as it stands on the remote."""
+        old = None if update else lock.read(self.file)
+        kept = old.source.commit if old and old.source.asked == lock.asked(self.file) else None
+        commit = fetch.resolve(self.git, self.recipe.source, kept, fresh=True)
+        new = lock.Lock(
+            source=lock.LockedSource(asked=lock.asked(self.file), commit=commit), patches=self._patch_hashes()
+        )
+        if new != old:
+            lock.write(self.file, new)
+        return new
+
+    def _patch_hashes(self) -> tuple[lock.LockedPatch, ...]:
+        return tuple(lock.LockedPatch(name=patch.name, sha256=patch.sha256) for patch in self.patches)
+
+    def _commit(self) -> str:
+        held, name = lock.read(self.file), lock.path_of(self.file).name
+        if held is None and self.locked:
+            raise UsageError(f"--locked was given, and there is no {name}.", "Run `buildtool lock` first.")
+        same_pin = held is not None and held.source.asked == lock.asked(self.file)
+        if held and same_pin and not held.source.commit.startswith(self.recipe.source.commit or ""):
+            raise SourceError(
+                f"{name} holds another commit than the recipe names.", "Run `buildtool lock --update`."
+            )
+        drift = [] if held is None or same_pin else ["the source"]
+        if held and held.patches != (now := self._patch_hashes()):
+            drift += sorted({patch.name for patch in set(held.patches) ^ set(now)}) or ["the patches' order"]
+        if drift and self.locked:
+            raise SourceError(f"Changed since {name} was written: {', '.join(drift)}.", _RELOCK)
+        if drift:
+            events.warn(f"Changed since {name} was written: {', '.join(drift)}. {_RELOCK}")
+        return fetch.resolve(self.git, self.recipe.source, held.source.commit if held and same_pin else None)

@@ -1,0 +1,100 @@
+"""Smoke tests of a recipe's builds, where this machine can run them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from buildtool import events, gpu
+from buildtool.build import options
+from buildtool.build.products import Built
+from buildtool.checks import smoke
+from buildtool.checks.subject import Setup, Subject
+from buildtool.errors import SmokeError, UsageError
+from buildtool.pipeline.project import Project
+from buildtool.server import environment
+
+SERVER = "llama-server"
+
+
+def require_server(project: Project) -> None:
+    if SERVER not in project.recipe.build.programs:
+        raise UsageError(
+            f"The checks run {SERVER}, which {project.file.name} doesn't build.", "Add it to build.programs."
+        )
+
+
+def subject_of(built: Built) -> Subject:
+    graphs = options.is_true(built.record["options"].get("GGML_CUDA_GRAPHS", ""))
+    return Subject(built.bin_dir / SERVER, bool(built.arch.sms), graphs, built.files)
+
+
+def obstacle(built: Built) -> SmokeError | None:
+    """Why this machine can't run a build, if it can't."""
+    if not built.arch.sms:
+        return None
+    fitting = [card for card in gpu.cards() if built.arch.runs_on(card.sm)]
+    cuda = int(built.record["toolchain"]["cuda"].partition(".")[0])
+    if not gpu.cards():
+        reason = "this machine has no NVIDIA GPU or no driver"
+    elif not fitting:
+        reason = f"it fits none of this machine's cards: {gpu.describe()}"
+    elif fitting[0].cuda < cuda:
+        reason = f"driver {fitting[0].driver} is too old for CUDA {cuda}"
+    else:
+        return None
+    return SmokeError(
+        f"Arch {built.arch} was built and not run: {reason}.",
+        "Run the checks on a machine with that card, or build for this one.",
+    )
+
+
+@dataclass
+class Smoked:
+    results: list[dict[str, Any]] = field(default_factory=list)
+    failures: list[SmokeError] = field(default_factory=list)
+    not_run: list[SmokeError] = field(default_factory=list)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "passed": bool(self.results) and not self.failures and not self.not_run,
+            "results": self.results,
+        }
+
+    def add(
+        self, arch: str | None, subject: Subject, setup: Setup, timeout: float, *, check_logits: bool = True
+    ) -> bool:
+        try:
+            self.results.append(
+                {"arch": arch} | smoke.smoke(subject, setup, timeout, check_logits=check_logits)
+            )
+        except SmokeError as error:
+            self.fail(arch, setup, error)
+            return False
+        return True
+
+    def fail(self, arch: str | None, setup: Setup, error: SmokeError) -> None:
+        self.failures.append(error)
+        failed = {"arch": arch, "profile": setup.name, "status": "failed", "reason": error.message}
+        self.results.append(failed | error.data)
+
+    def runnable(self, built: Built) -> bool:
+        if error := obstacle(built):
+            self.not_run.append(error)
+            self.results.append(
+                {"arch": str(built.arch), "profile": None, "status": "not-run", "reason": error.message}
+            )
+        return error is None
+
+
+def note_shell() -> None:
+    if names := environment.ignored():
+        events.warn(f"Servers don't see {', '.join(names)} from the shell; a profile's env sets them.")
+
+
+def smoke_builds(builds: Sequence[Built], setups: Sequence[Setup], timeout: float) -> Smoked:
+    note_shell()
+    smoked = Smoked()
+    for built in builds:
+        for setup in setups if smoked.runnable(built) else ():
+            smoked.add(str(built.arch), subject_of(built), setup, timeout)
+    return smoked

@@ -1,0 +1,189 @@
+"""From builds to evidence: smoke, then parity in every variant, then blame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from buildtool import events, store
+from buildtool.build.products import Built
+from buildtool.checks import parity
+from buildtool.checks.parity import Outcome
+from buildtool.checks.subject import Setup, Subject
+from buildtool.checks.workload import Workload
+from buildtool.errors import BuildtoolError, DiffersError, InconclusiveError, SmokeError
+from buildtool.pipeline import blame, evidence, smoking
+from buildtool.pipeline.project import Project
+from buildtool.pipeline.smoking import Smoked
+from buildtool.recipe.arch import Arch
+from buildtool.recipe.schema import Verify
+from buildtool.server import flags, launch
+
+
+@dataclass
+class Verified:
+    require: str
+    smoked: Smoked = field(default_factory=Smoked)
+    results: list[dict[str, Any]] = field(default_factory=list)  # per arch, profile and variant
+    builds: list[Built] = field(default_factory=list)
+    evidence: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by build key, one a profile
+    no_effect: dict[str, list[str]] = field(default_factory=dict)  # by arch
+
+    def summary(self) -> dict[str, Any]:
+        results, smoked = self.results, self.smoked.summary()
+        verdicts = [result["verdict"] for result in results] + ([] if smoked["passed"] else ["inconclusive"])
+        equal = [result["tokens_equal"] for result in results if result["tokens_equal"] is not None]
+        return {
+            "passed": smoked["passed"] and bool(results) and all(result["passed"] for result in results),
+            "verdict": max(verdicts, key=parity.SEVERITY.index, default="inconclusive"),
+            "require": self.require,
+            "tokens_equal": all(equal) if equal else None,
+            "rows_compared": sum(result["rows_compared"] for result in results),
+            "culprit": next((result["culprit"] for result in results if result["culprit"]), None),
+            "no_effect": self.no_effect,
+            "overridden": [override.what for override in flags.PARITY],
+            "smoke": smoked["results"],
+            "results": results,
+        }
+
+    def error(self) -> BuildtoolError | None:
+        """The failure that sets the exit code."""
+        failed = [result for result in self.results if not result["passed"]]
+        differing = next((result for result in failed if result["verdict"] == "differs"), None)
+        if self.smoked.failures:
+            return self.smoked.failures[0]
+        if differing:
+            culprit = self.summary()["culprit"]
+            return DiffersError(
+                f"The build differs from its reference on profile {differing['profile']}: "
+                f"{differing['reason'] or differing['class']}."
+                + (f" The culprit is {culprit}." if culprit else ""),
+                f"Mend {'that patch' if culprit else 'the cause'}, or relax verify.require if other bits will do.",
+            )
+        if self.smoked.not_run:
+            return self.smoked.not_run[0]
+        if failed:
+            return InconclusiveError(
+                f"Parity is inconclusive on profile {failed[0]['profile']}: {failed[0]['reason'].rstrip('.')}.",
+                "Nothing is proven until both arms give steady rows; see docs/parity.md.",
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class Verifier:
+    settings: Verify
+    setups: Sequence[Setup]
+    timeout: float
+    find_culprit: bool = True
+    reuse: bool = False  # take a stored verdict where one fits
+
+    def binaries(self, candidate: Path, reference: Path) -> Verified:
+        smoking.note_shell()
+        verified, subject = Verified(self.settings.require), Subject.from_binary(candidate)
+        for setup in self.setups:
+            if verified.smoked.add(None, subject, setup, self.timeout, check_logits=False):
+                self._parity(verified, setup, subject, Subject.from_binary(reference))
+        return verified
+
+    def project(self, project: Project) -> Verified:
+        smoking.require_server(project)
+        smoking.note_shell()
+        if self.settings.reference.binary:
+            launch.known_flags(
+                self.settings.reference.binary.resolve()
+            )  # a wrong path shows before the build
+        verified = Verified(self.settings.require)
+        for arch in project.arches:
+            built = project.build(arch)
+            verified.builds.append(built)
+            if verified.smoked.runnable(built):
+                self._build(verified, project, built)
+        return verified
+
+    def _reference(self, project: Project, arch: Arch) -> Built | Path:
+        wanted = self.settings.reference
+        if wanted.recipe:
+            other = project.other(wanted.recipe)
+            smoking.require_server(other)
+            return other.build(arch)
+        return wanted.binary or project.build(arch, 0)
+
+    def _build(self, verified: Verified, project: Project, built: Built) -> None:
+        arch, subject = str(built.arch), smoking.subject_of(built)
+        reference = self._reference(project, built.arch)
+        unpatched = not (self.settings.reference.recipe or self.settings.reference.binary)
+        if isinstance(reference, Built):
+            against = smoking.subject_of(reference)
+            described = {key: reference.record[key] for key in ("commit", "tree", "files")}
+            described |= {"kind": "unpatched" if unpatched else "recipe", "key": reference.key}
+        else:
+            against = Subject.from_binary(reference)
+            described = {"kind": "binary", "files": _files_beside(against.binary)}
+        base = reference if unpatched and isinstance(reference, Built) else None
+        verified.no_effect[arch] = blame.without_effect(project.series, built, base)
+        for setup in self.setups:
+            conditions = evidence.conditions(built, described, setup, self.settings)
+            found = evidence.load(conditions) if self.reuse else None
+            if found:
+                events.note(f"Using the stored verdict for arch {arch}, profile {setup.name}.")
+                verified.smoked.results.append(found["smoke"])
+                verified.results += found["results"]
+            else:
+                evidence.forget(conditions)  # an old pass must not outlive a new failure
+                if not verified.smoked.add(arch, subject, setup, self.timeout, check_logits=False):
+                    continue
+                smoke = verified.smoked.results[-1]
+                same = reference.key == built.key if isinstance(reference, Built) else None
+                results = self._parity(verified, setup, subject, against, same, (project, built, unpatched))
+                found = conditions | {
+                    "smoke": smoke,
+                    "results": results,
+                    "no_effect": verified.no_effect[arch],
+                }
+                if results and all(result["verdict"] != "inconclusive" for result in results):
+                    evidence.save(conditions, found)
+            verified.evidence.setdefault(built.key, []).append(found)
+
+    def _parity(
+        self,
+        verified: Verified,
+        setup: Setup,
+        subject: Subject,
+        reference: Subject,
+        same_build: bool | None = None,
+        origin: tuple[Project, Built, bool] | None = None,
+    ) -> list[dict[str, Any]]:
+        """One profile in every variant. Gives its results; none if the candidate stopped working."""
+        arch = str(origin[1].arch) if origin else None
+        load = Workload(self.settings.tokens, self.settings.long_prompt)
+        results: list[dict[str, Any]] = []
+        with parity.trial(reference, setup, load, self.timeout) as trial:
+            for variant in ({}, *filter(None, self.settings.variants)):
+                try:
+                    outcome = trial.judge(subject, variant, same_build=same_build)
+                except SmokeError as error:
+                    verified.smoked.fail(arch, setup, error)
+                    return []
+                culprit = None
+                if origin and self._wants_culprit(outcome, verified, arch):
+                    project, built, unpatched = origin
+                    culprit = blame.culprit(project, built, trial, variant, against_unpatched=unpatched)
+                place = {"arch": arch, "profile": setup.name, "variant": variant}
+                judged = {"passed": outcome.meets(self.settings.require), "culprit": culprit}
+                results.append(place | judged | outcome.summary())
+                verified.results.append(results[-1])
+        return results
+
+    def _wants_culprit(self, outcome: Outcome, verified: Verified, arch: str | None) -> bool:
+        """One search an arch, since each may rebuild the whole series."""
+        found = any(result["culprit"] for result in verified.results if result["arch"] == arch)
+        return self.find_culprit and outcome.verdict == "differs" and not found
+
+
+def _files_beside(binary: Path) -> dict[str, str]:
+    folders = (binary.parent, *binary.parent.parent.glob("lib*"))
+    libraries = (
+        path for folder in folders for name in ("llama", "ggml") for path in folder.glob(f"lib{name}*.so*")
+    )
+    return {path.name: store.sha256(path) for path in (binary, *sorted(libraries)) if path.is_file()}

@@ -1,0 +1,180 @@
+"""From a recipe file and those that it extends to one checked `Recipe`."""
+
+import difflib
+import os
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from buildtool.errors import UsageError
+from buildtool.recipe import paths, yamlfile
+from buildtool.recipe.schema import SCHEMA_VERSION, SELECTORS, Recipe, split_args
+from buildtool.recipe.yamlfile import Document, KeyPath
+
+_HINT = "docs/recipes.md describes every key."
+
+
+@dataclass(frozen=True)
+class RecipeFile:
+    path: Path
+    recipe: Recipe
+
+    @property
+    def name(self) -> str:
+        return self.path.parent.name if self.path.name == paths.LOCAL_RECIPE else self.path.stem
+
+
+def load(name: str | Path | None) -> RecipeFile:
+    """Load a path or a shipped name; with None, ./recipe.yaml or else the default recipe."""
+    path = paths.find_recipe(None if name is None else os.path.expanduser(name), Path.cwd())
+    documents = _chain(path)
+    data: dict[str, Any] = {}
+    for document in reversed(documents):
+        _anchor(document)
+        data = _merge(data, document.data, ())
+    try:
+        recipe = Recipe.model_validate(data)
+    except ValidationError as error:
+        raise _explain(error, documents) from error
+    for profile_name, profile in recipe.profiles.items():
+        for role, model in (("target", profile.target), ("draft", profile.draft)):
+            if model is not None and model not in recipe.models:
+                raise UsageError(
+                    f"{_where(documents, ('profiles', profile_name, role))}: no model is named '{model}'.",
+                    f"Add it under `models`, or use one of: {', '.join(recipe.models) or '(none yet)'}.",
+                )
+    return RecipeFile(path, recipe)
+
+
+def _chain(path: Path) -> list[Document]:
+    """The recipe, then what it extends, and so on."""
+    documents: list[Document] = []
+    while True:
+        document = yamlfile.read(path)
+        documents.append(document)
+        if (version := document.data.get("schema")) not in (None, str(SCHEMA_VERSION)):
+            raise UsageError(
+                f"{document.where(('schema',))}: schema is {version}; this release reads {SCHEMA_VERSION}.",
+                "Upgrade buildtool, or correct the number.",
+            )
+        parent, where = document.data.pop("extends", None), document.where(("extends",))
+        if parent is None:
+            return documents
+        if not isinstance(parent, str):
+            raise UsageError(f"{where}: extends takes one path or shipped name.", _HINT)
+        try:
+            path = paths.find_recipe(paths.expand(parent, where), path.parent)
+        except UsageError as error:
+            raise UsageError(f"{where}: {error.message.removeprefix(f'{where}: ')}", error.hint) from error
+        if any(path == earlier.path for earlier in documents):
+            cycle = " -> ".join([*(earlier.path.name for earlier in documents), path.name])
+            raise UsageError(f"{where}: extends makes a cycle: {cycle}.", "Remove one of these links.")
+
+
+def _anchor(document: Document) -> None:
+    """Expand a file's paths and make them absolute, before a merge forgets which file named them."""
+    base = document.path.parent
+
+    def local(value: str) -> str:
+        return os.path.normpath(base / value)
+
+    def remote(value: str) -> str:
+        return value if paths.is_url(value) else local(value)
+
+    rules: dict[str, Callable[[str], object]] = {
+        "source.repo": remote,
+        "source.mirrors": remote,
+        "source.mirrors.*": remote,
+        "source.mirrors.*.repo": remote,
+        "patches": lambda value: paths.find_patches(value, base),
+        "patches.*": lambda value: paths.find_patches(value, base),
+        "models.*.path": local,
+        "profiles.*.env.*": str,
+        "verify.reference.binary": local,
+        "verify.reference.recipe": lambda value: paths.find_recipe(value, base),
+    }
+    for pattern, rule in rules.items():
+        for holder, keys in _select(document.data, pattern.split("."), ()):
+            if isinstance(value := holder[keys[-1]], str) and value:
+                holder[keys[-1]] = str(rule(paths.expand(value, document.where(keys))))
+    for holder, keys in _select(document.data, ["profiles", "*", "args"], ()):
+        try:
+            args = split_args(holder["args"])
+        except ValueError as error:
+            raise UsageError(f"{document.where(keys)}: args: {error}.", "Close the quote.") from error
+        if isinstance(args, list) and all(isinstance(arg, str) for arg in args):
+            expanded = [paths.expand(arg, document.where(keys)) for arg in args]
+            holder["args"] = tuple(paths.anchor_files(expanded, base))
+
+
+def _select(node: Any, pattern: list[str], keys: KeyPath) -> Iterator[tuple[Any, KeyPath]]:
+    """The containers and key paths that a dotted pattern with `*` matches."""
+    if not isinstance(node, dict | list):
+        return
+    for key in list(node) if isinstance(node, dict) else range(len(node)):
+        if pattern[0] in ("*", key):
+            if len(pattern) == 1:
+                yield node, (*keys, key)
+            else:
+                yield from _select(node[key], pattern[1:], (*keys, key))
+
+
+def _merge(base: dict[str, Any], over: dict[str, Any], keys: KeyPath) -> dict[str, Any]:
+    """Maps merge, all else replaces, and null removes. A new pin, model or reference replaces the old."""
+    merged = dict(base)
+    if keys == ("source",) and any(over.get(name) for name in SELECTORS):
+        merged = {key: value for key, value in base.items() if key not in SELECTORS}
+    elif keys == ("verify", "reference") or (keys[:1] == ("models",) and len(keys) == 2):
+        merged = merged if set(over) <= {"sha256"} else {}
+    for key, value in over.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict):
+            inherited = merged.get(key)
+            merged[key] = _merge(inherited if isinstance(inherited, dict) else {}, value, (*keys, key))
+        else:
+            merged[key] = value
+    return merged
+
+
+def _where(documents: list[Document], keys: KeyPath) -> str:
+    for length in range(len(keys), 0, -1):
+        for document in documents:
+            if keys[:length] in document.lines:
+                return document.where(keys)
+    return str(documents[0].path)
+
+
+def _explain(error: ValidationError, documents: list[Document]) -> UsageError:
+    # A misspelt key also leaves the right one missing, so it goes first.
+    problem = min(error.errors(), key=lambda entry: entry["type"] != "extra_forbidden")
+    keys = tuple(key for key in problem["loc"] if key != "[key]")
+    where, dotted = _where(documents, keys), ".".join(map(str, keys))
+    if problem["type"] == "extra_forbidden":
+        valid = _valid_keys(keys[:-1])
+        near = difflib.get_close_matches(str(keys[-1]).lower(), valid, 1)
+        guess = f"Did you mean '{near[0]}'? " if near else ""
+        return UsageError(f"{where}: unknown key '{dotted}'.", f"{guess}Valid here: {', '.join(valid)}.")
+    if problem["type"] == "missing":
+        return UsageError(f"{where}: '{dotted}' is required.", _HINT)
+    reason = {
+        "model_type": "expected a map of keys and values",
+        "dict_type": "expected a map of keys and values",
+        "tuple_type": "expected a list",
+    }.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+    return UsageError(f"{where}: {dotted}: {reason}.", _HINT)
+
+
+def _valid_keys(keys: KeyPath) -> list[str]:
+    kind: Any = Recipe
+    for key in keys:
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            kind = kind.model_fields[str(key)].annotation
+        else:  # dict[Name, Section] or tuple[Section, ...]
+            kind = typing.get_args(kind)[1 if typing.get_origin(kind) is dict else 0]
+    names = [field.alias or name for name, field in kind.model_fields.items()]
+    return names if keys else [*names, "extends"]

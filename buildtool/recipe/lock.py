@@ -1,0 +1,78 @@
+"""The lock file: what a recipe's pin resolved to, and the hash of each patch."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import yaml
+from pydantic import Field, ValidationError
+
+from buildtool import store
+from buildtool.errors import UsageError
+from buildtool.recipe import paths, yamlfile
+from buildtool.recipe.load import RecipeFile
+from buildtool.recipe.schema import SELECTORS, Commit, Section, Sha256
+from buildtool.text import redact
+
+LOCK_VERSION = 1
+
+
+class LockedSource(Section):
+    asked: dict[str, str]  # the recipe's lines; the lock holds only while they stay the same
+    commit: Annotated[Commit, Field(min_length=40)]
+
+
+class LockedPatch(Section):
+    name: str
+    sha256: Sha256
+
+
+class Lock(Section):
+    lock: int = LOCK_VERSION
+    source: LockedSource
+    patches: tuple[LockedPatch, ...] = ()
+
+
+def path_of(file: RecipeFile) -> Path:
+    return file.path.with_suffix(".lock")
+
+
+def asked(file: RecipeFile) -> dict[str, str]:
+    """The pin as the lock records it: with no credential, and a local repo relative to the recipe."""
+    source = file.recipe.source
+    local = not paths.is_url(source.repo)
+    repo = os.path.relpath(source.repo, file.path.parent) if local else redact(source.repo)
+    return {"repo": repo} | {name: str(value) for name in SELECTORS if (value := getattr(source, name))}
+
+
+def read(file: RecipeFile) -> Lock | None:
+    path = path_of(file)
+    if not path.exists():
+        return None
+    hint = "Restore it from version control, or write a new one with `buildtool lock --update`."
+    try:
+        data = yamlfile.read(path).data
+    except UsageError as error:
+        raise UsageError(error.message, hint) from error
+    if data.get("lock", str(LOCK_VERSION)) != str(LOCK_VERSION):
+        raise UsageError(
+            f"{path} has format {data['lock']}; this release reads {LOCK_VERSION}.", "Upgrade buildtool."
+        )
+    try:
+        return Lock.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        raise UsageError(f"{path} is damaged: {field}: {problem['msg']}.", hint) from error
+
+
+def write(file: RecipeFile, lock: Lock) -> None:
+    path = path_of(file)
+    body = yaml.safe_dump(lock.model_dump(mode="json"), sort_keys=False)
+    try:
+        with store.replacing(path) as partial:
+            partial.write_text(f"# Written by `buildtool lock`. Keep it with the recipe.\n{body}")
+    except OSError as error:
+        raise UsageError(
+            f"Can't write {path}: {error.strerror}.", "Lock a recipe of your own that extends this one."
+        ) from error

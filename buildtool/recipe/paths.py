@@ -1,0 +1,58 @@
+"""Finding the files that a recipe or the command line names."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from buildtool.errors import UsageError
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel holds recipes/ and patches/ inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+DEFAULT_RECIPE = "fastfork"
+LOCAL_RECIPE = "recipe.yaml"
+
+
+def expand(value: str, where: str) -> str:
+    """Replace `${VAR}` and a leading `~`."""
+
+    def variable(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise UsageError(f"{where}: ${{{match[1]}}} is not set.", f"Export {match[1]}, or write it out.")
+        return os.environ[match[1]]
+
+    return os.path.expanduser(re.sub(r"\$\{(\w+)\}", variable, value))
+
+
+def is_url(remote: str) -> bool:
+    return bool(re.match(r"[\w+.-]+://|[^/]+:", remote))
+
+
+def find_recipe(name: str | None, base: Path) -> Path:
+    """A recipe by its path from `base`, its folder, or its shipped name."""
+    if name is None:
+        name = LOCAL_RECIPE if (base / LOCAL_RECIPE).is_file() else DEFAULT_RECIPE
+    for candidate in (base / name, base / name / LOCAL_RECIPE, SHIPPED / "recipes" / f"{name}.yaml"):
+        if os.path.isfile(candidate):
+            return candidate.resolve()
+    shipped = ", ".join(sorted(path.stem for path in (SHIPPED / "recipes").glob("*.yaml")))
+    raise UsageError(
+        f"No recipe '{name}': {base / name} doesn't exist.",
+        f"Give a recipe's path, or a shipped name: {shipped}.",
+    )
+
+
+def find_patches(name: str, base: Path) -> Path:
+    """A patch or a folder of patches by its path from `base`, or a shipped set by its name."""
+    shipped = SHIPPED / "patches" / name
+    if "/" not in name and not os.path.exists(base / name) and os.path.isdir(shipped):
+        return shipped
+    return Path(os.path.realpath(base / name))
+
+
+def anchor_files(args: Iterable[str], base: Path) -> list[str]:
+    """Make absolute the server arguments that name files, since servers run in an empty folder."""
+    return [
+        str(base / arg) if re.search(r"[./]", arg) and os.path.isfile(base / arg) else arg for arg in args
+    ]

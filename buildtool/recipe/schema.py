@@ -1,0 +1,201 @@
+"""The recipe format. YAML scalars arrive as text, and each field reads its own kind."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from buildtool.recipe import arch as arches
+
+SCHEMA_VERSION = 1
+SELECTORS = ("commit", "tag", "branch", "pr")
+
+
+def _matching(pattern: str, what: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"'{value}' is not {what}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _lowered(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _pr_number(value: Any) -> Any:
+    return value.removeprefix("#") if isinstance(value, str) else value
+
+
+def split_args(value: Any) -> Any:
+    """Flags as one string, or as a list in which an item may be a flag with its value ("-c 4096")."""
+    if isinstance(value, str):
+        return shlex.split(re.sub(r"\\\s", lambda m: " " if m[0][1] == "\n" else m[0], value))
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        paired = re.compile(r"--?[a-zA-Z][\w-]*\s")
+        return [word for item in value for word in (shlex.split(item) if paired.match(item) else [item])]
+    return value
+
+
+Lowered = BeforeValidator(_lowered)
+Listed = BeforeValidator(_as_list)
+Commit = Annotated[str, Lowered, _matching(r"[0-9a-f]{7,40}", "a commit hash of 7 to 40 hex digits")]
+Sha256 = Annotated[str, Lowered, _matching(r"[0-9a-f]{64}", "a sha256 of 64 hex digits")]
+RefName = Annotated[str, _matching(r"(?!-)(?!.*\.\.)[^\x00-\x20~^:?*\[\\]+", "a valid git ref name")]
+Remote = Annotated[str, _matching(r"(?!-)(?!\w+::)[^\x00-\x1f]+", "a git URL or a path")]
+Name = Annotated[str, _matching(r"\w[\w.+-]*", "a name of letters, digits and . _ + -")]
+Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "a variable's name")]
+Environment = dict[Variable, str]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Mirror(Section):
+    """Another git remote, or a Python source distribution that carries the git objects."""
+
+    repo: Remote | None = None
+    pypi: Annotated[str, _matching(r"\w[\w.-]*==[\w.]+", "of the form NAME==VERSION")] | None = None
+    sha256: Sha256 | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"repo": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if bool(self.repo) == bool(self.pypi) or bool(self.pypi) != bool(self.sha256):
+            raise ValueError("a mirror is a git URL or path, or has both pypi and sha256")
+        return self
+
+
+class Source(Section):
+    repo: Remote = "https://github.com/ggml-org/llama.cpp"
+    commit: Commit | None = None
+    tag: RefName | None = None
+    branch: RefName | None = None
+    pr: Annotated[int, BeforeValidator(_pr_number), Field(gt=0)] | None = None
+    mirrors: Annotated[tuple[Mirror, ...], Listed] = ()
+
+    @model_validator(mode="after")
+    def _one_pin(self) -> Self:
+        given = [name for name in SELECTORS if getattr(self, name)]
+        if not given:
+            raise ValueError("say what to build with commit, tag, branch or pr")
+        if len(set(given) - {"commit"}) > 1:
+            raise ValueError(f"{' and '.join(given)} can't be combined; only commit may join another")
+        return self
+
+    @property
+    def ref(self) -> str | None:
+        """The remote ref that the pin names, if any."""
+        if self.pr:
+            return f"refs/pull/{self.pr}/head"
+        if self.tag:
+            return f"refs/tags/{self.tag}"
+        return f"refs/heads/{self.branch}" if self.branch else None
+
+
+class Build(Section):
+    arch: Annotated[tuple[str, ...], Listed] = ()
+    cpu: Annotated[Literal["portable", "native", "all-variants"], Lowered] = "portable"
+    cuda_graphs: bool = True
+    cuda_toolkit: Annotated[str, _matching(r"\d+(\.\d+)?|managed", "a version, or 'managed'")] | None = None
+    kernels: Annotated[Literal["all", "models"], Lowered] = "all"
+    programs: Annotated[tuple[Name, ...], Listed, Field(min_length=1)] = ("llama-server",)
+    cmake: dict[Variable, str] = {}
+
+    @field_validator("arch")
+    @classmethod
+    def _known(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        for entry in arches.split(entries):
+            arches.parse(entry)
+        return entries
+
+
+class Model(Section):
+    path: Path | None = None
+    fixture: str | None = None
+    sha256: Sha256 | None = None
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if bool(self.path) == bool(self.fixture):
+            raise ValueError("a model has either path or fixture")
+        return self
+
+
+class Expect(Section):
+    """What a smoke load must show beyond generating."""
+
+    loader: dict[str, str] = {}
+    log: Annotated[tuple[str, ...], Listed] = ()
+    min_acceptance: Annotated[float, Field(ge=0, le=1)] | None = None
+
+
+class Profile(Section):
+    target: str
+    draft: str | None = None
+    args: Annotated[tuple[str, ...], BeforeValidator(split_args)] = ()
+    env: Environment = {}
+    expect: Expect = Field(default_factory=Expect)
+
+
+class Reference(Section):
+    """With neither field, the recipe's own source without its patches."""
+
+    recipe: Path | None = None
+    binary: Path | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            if _lowered(value) != "unpatched":
+                raise ValueError("the reference is unpatched, {recipe: FILE} or {binary: FILE}")
+            return {}
+        return value
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.recipe and self.binary:
+            raise ValueError("the reference is a recipe or a binary, not both")
+        return self
+
+
+Requirement = Literal["bitwise", "tokens", "near-tie"]
+
+
+class Verify(Section):
+    reference: Reference = Field(default_factory=Reference)
+    require: Annotated[Requirement, Lowered] = "bitwise"
+    variants: tuple[Environment, ...] = ()
+    tokens: Annotated[int, Field(ge=8, le=16384)] = 32
+    long_prompt: Annotated[int, Field(ge=16, le=2**20)] | None = None
+
+
+class Recipe(Section):
+    version: int = Field(SCHEMA_VERSION, alias="schema")
+    source: Source
+    patches: Annotated[tuple[Path, ...], Listed] = ()
+    build: Build = Field(default_factory=Build)
+    models: dict[Name, Model] = {}
+    profiles: dict[Name, Profile] = {}
+    verify: Verify = Field(default_factory=Verify)

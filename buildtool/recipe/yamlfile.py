@@ -1,0 +1,106 @@
+"""Reading YAML without its guesses: scalars stay text, so `off`, `12.10` and `1234e56` survive."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from buildtool import text
+from buildtool.errors import UsageError
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # with aliases expanded
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass
+class Document:
+    path: Path
+    data: dict[str, Any] = field(default_factory=dict)
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    _values: int = 0
+
+    def where(self, keys: KeyPath) -> str:
+        """FILE:LINE of a key, or of the nearest key above it that the file has."""
+        while keys and keys not in self.lines:
+            keys = keys[:-1]
+        return f"{self.path}:{self.lines.get(keys, 1)}"
+
+    def _convert(self, node: yaml.Node, keys: KeyPath) -> Any:
+        self._values += 1
+        if len(keys) > MAX_DEPTH or self._values > MAX_VALUES:
+            raise _too_large(self.path)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, keys)
+        if isinstance(node, yaml.SequenceNode):
+            self.lines.update({(*keys, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
+            return [self._convert(item, (*keys, i)) for i, item in enumerate(node.value)]
+        if "\0" in node.value:
+            raise UsageError(f"{self.where(keys)}: the value holds a NUL character.", "Remove it.")
+        return None if node.tag == "tag:yaml.org,2002:null" else node.value
+
+    def _mapping(self, node: yaml.MappingNode, keys: KeyPath) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key, line = key_node.value, key_node.start_mark.line + 1
+            if not isinstance(key, str):
+                raise UsageError(f"{self.path}:{line}: a key must be plain text.", "Quote the value.")
+            if key in own:
+                raise UsageError(
+                    f"{self.path}:{line}: '{key}' is given twice (first on line {self.lines[*keys, key]}).",
+                    "Keep one of them, or join them.",
+                )
+            self.lines[*keys, key] = line
+            value = self._convert(value_node, (*keys, key))
+            if key != "<<":
+                own[key] = value
+                continue
+            for base in reversed(value if isinstance(value, list) else [value]):
+                if not isinstance(base, dict):
+                    raise UsageError(f"{self.path}:{line}: '<<' merges maps only.", "Give it a map's alias.")
+                merged.update(base)
+        return merged | own
+
+
+def read(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Can't read {path}: {error.strerror}.", "Check the path.") from error
+    if len(raw) > MAX_BYTES:
+        raise _too_large(path)
+    content = text.decode(raw).replace("\N{NO-BREAK SPACE}", " ")
+    try:
+        root = yaml.compose(content, yaml.SafeLoader)
+    except RecursionError:
+        raise _too_large(path) from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        if "\t" in content.split("\n")[line]:
+            raise UsageError(f"{path}:{line + 1}: YAML allows no tab here.", "Use spaces.") from error
+        raise UsageError(
+            f"{path}:{line + 1}: not valid YAML: {error.problem}.",
+            "Check the indentation, and quote values that hold ': ', '{' or '#'.",
+        ) from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise UsageError(f"{path} is not a YAML text file.", "Check that this is the right file.") from error
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(
+            f"{path} {'is empty' if root is None else 'is not a map of keys and values'}.",
+            "`buildtool init DIR` writes a recipe to start from.",
+        )
+    document = Document(path)
+    document.data = document._convert(root, ())
+    return document
+
+
+def _too_large(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} is past a limit: 1 MiB, {MAX_DEPTH} levels, or {MAX_VALUES:,} values with aliases expanded.",
+        "Check that this is the right file, and that no alias refers to itself.",
+    )

@@ -1,0 +1,1 @@
+"""Archives, manifests and the folder that they are published to."""

@@ -1,0 +1,58 @@
+"""The manifest: what a published binary is, and why it can be trusted."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+from buildtool import __version__, store
+from buildtool.build import options
+from buildtool.build.products import Built
+from buildtool.recipe import paths
+from buildtool.source.series import Series
+from buildtool.text import redact
+
+MANIFEST_VERSION = 1
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)($|_)")
+_SECRET_FLAGS = ("-hft", "--hf-token")
+_PATH = re.compile(r"(?:(?<![\w.:/*$-])|(?<=-[IL]))/[^\s;:,\"']*/[^\s;:,\"']*")
+
+
+def create(
+    recipe: str, pin: dict[str, str], series: Series, built: Built, evidence: list[dict[str, Any]]
+) -> dict[str, Any]:
+    record = built.record
+    cuda = record["toolchain"]["cuda"]
+    device = f"cuda{cuda.rpartition('.')[0]}-sm{built.arch}" if cuda else "cpu"
+    native = "-native" if options.is_true(record["options"]["GGML_NATIVE"]) else ""
+    label = re.sub(r"[^\w.+-]+", "-", recipe, flags=re.ASCII).strip("-.") or "recipe"
+    repo = pin["repo"] if paths.is_url(pin["repo"]) and not pin["repo"].startswith("file:") else "(local)"
+    body = {
+        "buildtool": __version__,
+        "recipe": recipe,
+        "source": {**pin, "repo": repo} | series.summary(),
+        "build": {"key": built.key, "arch": str(built.arch)}
+        | {key: record[key] for key in ("programs", "options", "toolchain")},
+        "needs": record["runtime"],
+        "files": built.files,
+        "links": record["links"],
+        "evidence": evidence,
+    }
+    name = f"{label}-{series.commit[:9]}-{device}{native}-{built.key[:8]}"
+    return {"format": MANIFEST_VERSION, "name": name, **_public(body)}
+
+
+def _public(value: Any) -> Any:
+    """The value with no secret and no folder of this machine."""
+    if isinstance(value, dict):
+        return {key: "***" if _SECRET_NAME.search(key) else _public(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        before = [None, *value]
+        return [
+            "***" if flag in _SECRET_FLAGS else _public(item)
+            for flag, item in zip(before, value, strict=False)
+        ]
+    if not isinstance(value, str):
+        return value
+    if value.startswith("/"):
+        return PurePath(value).name
+    return _PATH.sub(lambda path: PurePath(path[0]).name, redact(value).replace(str(store.home()), "/state"))

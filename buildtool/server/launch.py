@@ -1,0 +1,83 @@
+"""Starting llama-server on loopback, in an empty folder and with the tap, and stopping it."""
+
+import os
+import secrets
+import shlex
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from buildtool import diagnosis, process, store
+from buildtool.errors import SmokeError
+from buildtool.server import environment, flags, tap
+from buildtool.server.client import Client, ServerFailure
+from buildtool.server.tap import Capture
+
+
+@dataclass(frozen=True)
+class Server:
+    client: Client
+    pid: int
+
+
+@cache
+def known_flags(binary: Path) -> frozenset[str]:
+    if not (os.path.isfile(binary) and os.access(binary, os.X_OK)):
+        raise SmokeError(f"{binary} is not an executable file.", "Give the path of a llama-server.")
+    with store.scratch("help") as empty:
+        result = process.capture([binary, "--help"], env=environment.clean(binary, empty), cwd=empty)
+    known = flags.known(result.output)
+    if not result.ok:
+        found = diagnosis.diagnose(result.output)
+        raise SmokeError(
+            f"{binary} doesn't start: it {process.describe_exit(result.code)}: {found.cause}",
+            found.fix or "Check that it is a llama-server built for this machine.",
+        )
+    if "--port" not in known:
+        raise SmokeError(f"{binary} is not a llama-server: it has no --port.", "Give the path of one.")
+    return known
+
+
+@contextmanager
+def serve(
+    binary: Path, args: Sequence[str], env: Mapping[str, str], capture: Capture, log: Path, timeout: float
+) -> Iterator[Server]:
+    """A server that is ready. Here and in the block, `ServerFailure` says how it failed."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [str(binary), *args, "--host", "127.0.0.1", "--port", str(port)]
+    key = secrets.token_hex(16)  # shuts out other users, and tells this server from any other on the port
+    capture.path.unlink(missing_ok=True)
+    with store.scratch("server") as work, log.open("ab", buffering=0) as output, ExitStack() as stack:
+        (work / "empty").mkdir()
+        (work / "tap.so").symlink_to(tap.library())
+        full = environment.clean(binary, work / "empty") | dict(env)
+        # LD_PRELOAD can't hold a path with a space or a colon, and the state folder's may have one.
+        full["LD_PRELOAD"] = f"../tap.so {env.get('LD_PRELOAD', '')}".strip()
+        full |= {"BUILDTOOL_TAP": str(capture.path), "LLAMA_API_KEY": key}
+        output.write(f"$ {shlex.join(command)}\n".encode(errors="replace"))
+        child = stack.enter_context(
+            process.spawn(command, output=output, env=full, cwd=work / "empty", orphan_signal=signal.SIGKILL)
+        )
+        client = Client(port, key, timeout)
+        try:
+            deadline = time.monotonic() + timeout
+            while not client.ready():
+                if child.poll() is not None:
+                    raise ServerFailure("did not load")
+                if time.monotonic() > deadline:
+                    raise ServerFailure(f"was not ready within {timeout:g} s")
+                time.sleep(0.03)
+            capture.path.touch()  # the tap starts to record
+            yield Server(client, child.pid)
+        except ServerFailure as failure:
+            with suppress(subprocess.TimeoutExpired):
+                raise ServerFailure(f"{failure} and {process.describe_exit(child.wait(1))}") from failure
+            raise

@@ -1,0 +1,1 @@
+"""From a pin and a series of patches to a git tree."""

@@ -1,0 +1,223 @@
+"""Reading unified diffs as people save them, and writing them back in the one form that git applies."""
+
+import codecs
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from buildtool import text
+
+_HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
+_MODE = re.compile(r"(old mode|new mode|new file mode|deleted file mode) \d+$")
+_MOVE = re.compile(r"(rename|copy) (from|to) (.+)")
+_EPOCH = re.compile(r"\s(1970-01-01|1969-12-31) \d\d:\d\d:00")  # how `diff -N` marks a missing file
+_STAMP = re.compile(r"\t.*|\s+\d{4}-\d\d-\d\d \d\d:.*")
+_BACKUP = re.compile(r"(\.(orig|old|bak|new)|~)$")
+_NAMES = re.compile(r'diff --git ("(?:\\.|[^"\\])*"|.+?) ("(?:\\.|[^"\\])*"|b/.+|\S+)$')
+
+
+class DiffError(Exception):
+    """The text is not a usable diff."""
+
+
+@dataclass
+class Hunk:
+    header: str
+    lines: list[str] = field(default_factory=list)  # each with its marker: space, +, - or backslash
+
+
+@dataclass
+class FileDiff:
+    """The change to one file. Names are as written, with any prefix; None is no file."""
+
+    old: str | None
+    new: str | None
+    from_git: bool
+    headers: list[str] = field(default_factory=list)  # modes and blob hashes
+    move: str | None = None  # rename or copy; its names have no prefix
+    hunks: list[Hunk] = field(default_factory=list)
+    binary: list[str] = field(default_factory=list)
+
+
+def normalize(data: bytes) -> bytes:
+    """Undo what saving did to the whole file. A CR in hunks alone belongs to the patched file, and stays."""
+    data = text.to_utf8(data)
+    if re.search(rb"^(\+\+\+|diff --git) .*\r$", data, re.MULTILINE):
+        data = data.replace(b"\r\n", b"\n")
+    return data.removesuffix(b"\n") + b"\n"
+
+
+def parse(data: bytes) -> list[FileDiff]:
+    """Every file's diff, in order. Mail headers, messages and signatures between them are passed over."""
+    # Latin-1 maps bytes to characters one to one, so hunks keep their encoding.
+    lines = normalize(data).decode("latin-1").split("\n")[:-1]
+    diffs: list[FileDiff] = []
+    at = 0
+    while at < len(lines):
+        if lines[at].startswith("diff --git "):
+            diff, at = _git_header(lines, at)
+        elif _starts_file(lines, at):
+            diff = FileDiff(_name(lines[at][4:]), _name(lines[at + 1][4:]), from_git=False)
+            at += 2
+        elif _HUNK.match(lines[at]):
+            raise DiffError(f"line {at + 1}: a hunk follows no file header, or the one before is miscounted")
+        elif re.match(r"Binary files .* differ$|diff --(cc|combined) ", lines[at]):
+            raise DiffError(f"line {at + 1}: a binary or merge diff lacks its content; use git diff --binary")
+        else:
+            at += 1
+            continue
+        while at < len(lines) and _HUNK.match(lines[at]):
+            hunk, at = _hunk(lines, at)
+            diff.hunks.append(hunk)
+        if not (diff.hunks or diff.binary or diff.move or any(map(_MODE.match, diff.headers))):
+            raise DiffError(f"line {at}: the diff of {diff.new or diff.old} has no hunk; is it cut off?")
+        if diff.old is None and diff.new is None:
+            raise DiffError(f"line {at}: the diff names no file")
+        diffs.append(diff)
+    return diffs
+
+
+def _starts_file(lines: list[str], at: int) -> bool:
+    return [line[:4] for line in lines[at : at + 2]] == ["--- ", "+++ "]
+
+
+def _git_header(lines: list[str], at: int) -> tuple[FileDiff, int]:
+    names = _NAMES.match(lines[at].rstrip())
+    if not names:
+        raise DiffError(f"line {at + 1}: can't read the file names")
+    diff = FileDiff(_name(names[1]), _name(names[2]), from_git=True)
+    for at in range(at + 1, len(lines) + 1):  # noqa: B020 (the position after the header is the result)
+        line = lines[at].rstrip() if at < len(lines) else ""
+        if move := _MOVE.match(line):
+            diff.move = move[1]
+            setattr(diff, "old" if move[2] == "from" else "new", _name(move[3]))
+        elif _MODE.match(line) or line.startswith("index "):
+            diff.headers.append(line)
+            diff.old = None if line.startswith("new file") else diff.old
+            diff.new = None if line.startswith("deleted file") else diff.new
+        elif "similarity index" not in line:
+            break
+    if _starts_file(lines, at):
+        if not diff.move:
+            diff.old, diff.new = _name(lines[at][4:]), _name(lines[at + 1][4:])
+        return diff, at + 2
+    if line.startswith("Binary files"):
+        raise DiffError(f"line {at + 1}: a binary diff lacks its content; use git diff --binary")
+    if line == "GIT binary patch":
+        while at < len(lines) and re.fullmatch(
+            r"GIT binary patch|(literal|delta) \d+|[A-Za-z]\S+|", lines[at]
+        ):
+            diff.binary.append(lines[at])
+            at += 1
+    return diff, at
+
+
+def _name(written: str) -> str | None:
+    name = _STAMP.sub("", written).rstrip()
+    if name == "/dev/null" or _EPOCH.search(written):
+        return None
+    raw = name.encode("latin-1")
+    if name.startswith('"'):
+        try:
+            raw = codecs.decode(raw[1:-1], "unicode_escape").encode("latin-1")
+        except UnicodeError as error:
+            raise DiffError(f"can't read the file name {name}") from error
+    return raw.decode(errors="surrogateescape")
+
+
+def _hunk(lines: list[str], at: int) -> tuple[Hunk, int]:
+    counts = _HUNK.match(lines[at])
+    assert counts is not None
+    start, hunk = at + 1, Hunk(counts[0])
+    old, new = int(counts[2] or 1), int(counts[4] or 1)
+    at += 1
+    while old > 0 or new > 0 or lines[at : at + 1] and lines[at].startswith("\\ "):  # noqa: RUF021
+        if at >= len(lines) and 0 < old == new <= 3 and _ends_in_context(hunk, old):
+            line = " "  # an editor trimmed blank context lines from the end of the file
+        elif at >= len(lines) or lines[at][:1] not in " +-\\":
+            raise DiffError(f"line {start}: the hunk is shorter than its header says; is it cut off?")
+        else:
+            line = " " + lines[at] if lines[at] in ("", "\r") else lines[at]
+        old -= line[0] in " -"
+        new -= line[0] in " +"
+        hunk.lines.append(line)
+        at += 1
+    following = lines[at] if at < len(lines) else ""
+    spills = following[:1] in ("+", "-") and following.rstrip() not in ("--", "---")
+    if old < 0 or new < 0 or (spills and not _starts_file(lines, at)):
+        raise DiffError(f"line {start}: the hunk is longer than its header says; was it edited by hand?")
+    return hunk, at
+
+
+def _ends_in_context(hunk: Hunk, missing: int) -> bool:
+    """Whether `missing` lines could all be trailing context; git then checks that they are blank."""
+    markers = "".join(line[0] for line in hunk.lines)
+    return bool(markers.strip()) and len(markers) - len(markers.rstrip()) + missing <= 3
+
+
+def locate(diffs: list[FileDiff], exists: Callable[[str], bool]) -> list[tuple[str | None, str | None]]:
+    """Each diff's old and new path in the tree, with prefixes such as a/ and suffixes such as .orig gone."""
+
+    def at_depth(depth: int) -> list[tuple[str | None, str | None]]:
+        return [_paths(diff, depth, exists) for diff in diffs]
+
+    def fit(depth: int) -> int:
+        return sum(old is not None and exists(old) for old, _ in at_depth(depth))
+
+    usual = 1 if any(map(_has_prefix, diffs)) else 0
+    depths = [usual] if all(diff.from_git for diff in diffs) and usual else [usual, 1 - usual]
+    located = at_depth(max(depths, key=fit))
+    for path in (path for pair in located for path in pair if path is not None):
+        if {"", "..", ".git"} & set(path.lower().split("/")) or "\0" in path:
+            raise DiffError(f"the path '{path}' is not inside the source tree")
+    return located
+
+
+def _has_prefix(diff: FileDiff) -> bool:
+    tops = {name.partition("/")[0] for name in (diff.old, diff.new) if name and "/" in name}
+    if diff.move:
+        return False
+    if diff.old is None or diff.new is None:
+        return bool(tops) and (not diff.from_git or tops <= set("abciwo"))
+    return len(tops) == 2
+
+
+def _paths(diff: FileDiff, depth: int, exists: Callable[[str], bool]) -> tuple[str | None, str | None]:
+    def strip(name: str | None) -> str | None:
+        if name is None or diff.move or name.startswith(("/", "../")):
+            return name
+        return name.split("/", depth)[-1].removeprefix("./")
+
+    old, new = strip(diff.old), strip(diff.new)
+    if old is None or new is None or diff.move:
+        return old, new
+    path = next((name for name in (new, old) if exists(name)), _BACKUP.sub("", new))
+    created = not exists(path) and [hunk.header[:8] for hunk in diff.hunks] == ["@@ -0,0 "]
+    return None if created else path, path
+
+
+def render(diffs: list[FileDiff], paths: list[tuple[str | None, str | None]], *, crlf: bool = False) -> bytes:
+    """The diffs in git's format. With `crlf`, for files whose lines end in CRLF."""
+    out = []
+    for diff, (old, new) in zip(diffs, paths, strict=True):
+        out.append(f"diff --git {_quote('a/', old or new)} {_quote('b/', new or old)}")
+        if (old is None or new is None) and not any("file mode" in line for line in diff.headers):
+            out.append(f"{'new' if old is None else 'deleted'} file mode 100644")
+        if diff.move:
+            out += [f"{diff.move} from {_quote('', old)}", f"{diff.move} to {_quote('', new)}"]
+        out += diff.headers + diff.binary + ([""] if diff.binary else [])
+        if diff.hunks:
+            out += [f"--- {_quote('a/', old)}", f"+++ {_quote('b/', new)}"]
+        for hunk in diff.hunks:
+            out.append(hunk.header)
+            for line, following in zip(hunk.lines, [*hunk.lines[1:], " "], strict=True):
+                ended = "\\" not in (line[0], following[0])
+                out.append(line.removesuffix("\r") + "\r" if crlf and ended else line)
+    return "".join(f"{line}\n" for line in out).encode("latin-1")
+
+
+def _quote(prefix: str, path: str | None) -> str:
+    if path is None:
+        return "/dev/null"
+    raw = (prefix + path).encode(errors="surrogateescape")
+    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in raw) + '"'

@@ -1,0 +1,131 @@
+"""From a recipe's pin to a commit in the git store."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from buildtool import events, process
+from buildtool.errors import SourceError
+from buildtool.recipe import paths
+from buildtool.recipe.schema import Mirror, Source
+from buildtool.source import mirrors
+from buildtool.source.gitstore import GitFailure, GitStore, remote_environment
+from buildtool.text import redact
+
+_HEAD_CHECK_INTERVAL = 3600
+_HEAD_CHECK_TIMEOUT = 5
+
+
+def resolve(git: GitStore, source: Source, locked: str | None, *, fresh: bool = False) -> str:
+    """The pin's commit, fetched if the store lacks it.
+
+    A commit from the recipe or the lock never moves. A bare name is asked of the remote; unless
+    `fresh`, its last answer stands in while the remote can't be reached.
+    """
+    _warn_of_uncommitted(source.repo)
+    if locked and source.ref and not source.commit:
+        _warn_if_moved(git, source, source.ref, locked)
+    wanted = locked or source.commit or _head(git, source, fresh)
+    return git.pinned(wanted) or _fetch(git, source, wanted)
+
+
+def _remote_head(git: GitStore, repo: str, ref: str, timeout: float = 120) -> str | None:
+    output = git.remote("ls-remote", "--", repo, ref, f"{ref}^{{}}", timeout=timeout)
+    heads = {line.partition("\t")[2]: line.partition("\t")[0] for line in output.splitlines()}
+    return heads.get(f"{ref}^{{}}") or heads.get(ref)
+
+
+def _head(git: GitStore, source: Source, fresh: bool) -> str:
+    assert source.ref is not None
+    repo = redact(source.repo)
+    try:
+        head = _remote_head(git, source.repo, source.ref)
+    except GitFailure as failure:
+        last: str | None = git.recall("head", repo, source.ref)
+        if last and not fresh:
+            events.warn(f"{repo} can't be reached; using {last[:9]}, where {source.ref} last stood.")
+            return last
+        raise SourceError(
+            f"Can't ask {repo} for {source.ref}: {_reason(failure)}",
+            "Check source.repo and your network. Mirrors serve only a commit: pin or lock one to use them.",
+        ) from failure
+    if head is None:
+        raise SourceError(f"{repo} has no {source.ref}.", "Check the name or number in the recipe's source.")
+    git.remember(head, "head", repo, source.ref)
+    return head
+
+
+def _warn_if_moved(git: GitStore, source: Source, ref: str, locked: str) -> None:
+    """Ask a distant remote at most once an hour, so that an up-to-date build stays quick."""
+    question = ("checked", redact(source.repo), ref, locked)
+    when, head = git.recall(*question) or (0, locked)
+    distant = paths.is_url(source.repo) and not source.repo.startswith("file:")
+    if not distant or time.time() - when > _HEAD_CHECK_INTERVAL:
+        with suppress(GitFailure):
+            head = _remote_head(git, source.repo, ref, _HEAD_CHECK_TIMEOUT)
+        git.remember((time.time(), head), *question)
+    if head != locked:
+        state = f"has moved to {head[:9]}" if head else "is gone from the remote"
+        events.warn(f"{ref} {state}; using the locked {locked[:9]}. `buildtool lock --update` follows it.")
+
+
+def _warn_of_uncommitted(repo: str) -> None:
+    if paths.is_url(repo) or not Path(repo, ".git").exists():
+        return
+    command = ["git", "--no-optional-locks", "-C", repo, "status", "--porcelain"]
+    status = process.capture(command, env=remote_environment())
+    if status.ok and status.output.strip():
+        events.warn(f"{repo} has uncommitted changes. They are not built: commit them, or make a patch.")
+
+
+def _fetch(git: GitStore, source: Source, commit: str) -> str:
+    places = [Mirror(repo=source.repo), *source.mirrors]
+    if known := mirrors.known(commit):
+        commit = known[0]
+        places.append(known[1])
+    failures = []
+    with git.writing():
+        if found := git.pinned(commit):  # another run fetched it while we waited
+            return found
+        for place in places:
+            name = redact(place.repo or f"the source distribution {place.pypi}")
+            try:
+                with events.step(f"Fetch {commit[:9]} from {name}"), mirrors.as_repository(place) as repo:
+                    return _fetch_from(git, repo, commit, source.ref)
+            except GitFailure as failure:
+                failures.append(f"  {name}: {_reason(failure)}")
+    raise SourceError(
+        "\n".join([f"Can't get commit {commit}:", *failures]),
+        "Check source.repo, the hash and your network, or add a clone that has it to source.mirrors.",
+    )
+
+
+def _fetch_from(git: GitStore, repo: str, commit: str, ref: str | None) -> str:
+    fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
+    if len(commit) < 40 and not paths.is_url(repo):
+        command = ["git", "-C", repo, "rev-parse", "--verify", "--quiet", f"{commit}^{{commit}}"]
+        local = process.capture(command, env=remote_environment())
+        commit = local.output.strip() if local.ok and local.output.startswith(commit) else commit
+    by_hash = len(commit) == 40
+    if by_hash:
+        try:
+            git.remote(*fetch, "--depth=1", "--", repo, commit)
+        except GitFailure as failure:
+            if "unadvertised" not in str(failure):
+                raise
+            by_hash = False
+    if not by_hash:  # only a history can tell what a short or unadvertised hash means
+        wanted = f"+{ref}:refs/searched/ref" if ref else "+refs/heads/*:refs/searched/heads/*"
+        git.remote(*fetch, "--prune", f"--depth={2**31 - 1}", "--", repo, wanted)
+    full = git.commit_of(commit)
+    if not full or not full.startswith(commit):
+        raise GitFailure("it has no such commit")
+    git.pin(full)
+    return full
+
+
+def _reason(failure: GitFailure) -> str:
+    if "not our ref" in str(failure):
+        return "it has no such commit"
+    lines = redact(str(failure)).splitlines() or ["git gave no reason"]
+    return next((line for line in lines if line.startswith("fatal:")), lines[0]).removeprefix("fatal: ")

@@ -1,0 +1,171 @@
+"""The one bare, shallow git repository that holds every commit and tree that was ever built."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from buildtool import process, store
+from buildtool.errors import SourceError
+
+# Variables that say how to reach a remote. Every other GIT_* one could redirect or alter a command.
+_TRANSPORT = ("GIT_SSH", "GIT_SSL", "GIT_ASKPASS", "GIT_PROXY", "GIT_HTTP", "GIT_CONFIG", "GIT_ALLOW_PROTO")
+_SETTINGS = ("core.hooksPath=/dev/null", "gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
+_CONFIG = "[core]\n\trepositoryformatversion = 0\n\tbare = true\n"
+# Files reach a workspace byte for byte, whatever a tree's .gitattributes says.
+_ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding\n"
+
+
+class GitFailure(Exception):
+    """A git command failed; the text is what it said."""
+
+
+def _options() -> list[str]:
+    return [word for setting in _SETTINGS for word in ("-c", setting)]
+
+
+def remote_environment() -> dict[str, str]:
+    """For commands that reach a remote: the user's credentials and proxies hold."""
+    env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith(_TRANSPORT)}
+    stalled = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "60"}
+    return stalled | env | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+
+
+class GitStore:
+    def __init__(self) -> None:
+        if not shutil.which("git"):
+            raise SourceError("git is not installed.", "Install git and put it on PATH.")
+        self.path = store.home() / "git"
+        if not self.path.is_dir():
+            with store.lock("git", "the git store"), store.scratch("git") as work:
+                if not self.path.is_dir():
+                    create_bare(work / "git")
+                    (work / "git").rename(self.path)
+
+    def run(
+        self,
+        *args: str | Path,
+        data: bytes | None = None,
+        index: Path | None = None,
+        work_tree: Path | None = None,
+    ) -> tuple[bytes, str]:
+        """Run git on the store, deaf to the user's configuration. Gives its output and its messages."""
+        from git.cmd import Git  # slow to import, and a build that is up to date never gets here
+
+        env = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": str(self.path)}
+        env |= {"HOME": os.devnull, "XDG_CONFIG_HOME": os.devnull}  # for git before 2.32, and ignore files
+        if index:
+            env["GIT_INDEX_FILE"] = str(index)
+        if work_tree:
+            env["GIT_WORK_TREE"] = str(work_tree)
+        # GitPython can add variables but not remove them.
+        unset = [f"--unset={name}" for name in os.environ if name.startswith("GIT_") and name not in env]
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(data or b"")
+            stdin.seek(0)
+            code, output, messages = Git(work_tree or self.path).execute(
+                ["env", *unset, "git", *_options(), *map(str, args)],
+                istream=stdin,
+                env=env,
+                with_extended_output=True,
+                with_exceptions=False,
+                stdout_as_string=False,
+                strip_newline_in_stdout=False,
+            )
+        if code:
+            raise GitFailure(messages or f"git {args[0]} {process.describe_exit(code)}")
+        return output, messages
+
+    def text(self, *args: str | Path, data: bytes | None = None, index: Path | None = None) -> str:
+        return os.fsdecode(self.run(*args, data=data, index=index)[0]).strip()
+
+    def remote(self, *args: str, timeout: float = 3600) -> str:
+        """Run a git command that reaches another repository."""
+        result = process.capture(
+            ["git", f"--git-dir={self.path}", *_options(), *args],
+            env=remote_environment(),
+            cwd=self.path,
+            timeout=timeout,
+        )
+        if not result.ok:
+            raise GitFailure(result.output.strip())
+        return result.output
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the store for a fetch. Git's own lock files are then those of a run that was killed."""
+        with store.lock("git", "the git store"):
+            for stale in (self.path / "shallow.lock", *self.path.glob("refs/**/*.lock")):
+                stale.unlink(missing_ok=True)
+            yield
+
+    def commit_of(self, name: str) -> str | None:
+        try:
+            return self.text("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
+        except GitFailure:
+            return None
+
+    def pin(self, commit: str) -> None:
+        """Keep a commit for good, once every object of its tree is here."""
+        self.run("rev-list", "--objects", "--quiet", f"{commit}^{{tree}}")
+        self.run("update-ref", f"refs/pins/{commit}", commit)
+
+    def pinned(self, prefix: str) -> str | None:
+        """The one pinned commit whose hash starts with `prefix`."""
+        if (self.path / "refs/pins" / prefix).is_file():
+            return prefix
+        found = self.text("for-each-ref", "--format=%(objectname)", f"refs/pins/{prefix}*").split()
+        return found[0] if len(found) == 1 else None
+
+    def tree_of(self, commit: str) -> str:
+        tree: str | None = self.recall("tree", commit)
+        if tree is None:
+            tree = self.text("rev-parse", f"{commit}^{{tree}}")
+            self.remember(tree, "tree", commit)
+        return tree
+
+    def recall(self, *question: object) -> Any:
+        """A remembered result that names objects of this store; it goes when the store does."""
+        return store.read_json(self.path / "memo" / store.digest(question))
+
+    def remember(self, answer: object, *question: object) -> None:
+        (self.path / "memo").mkdir(exist_ok=True)
+        store.write_json(self.path / "memo" / store.digest(question), answer)
+
+    def files(self, tree: str) -> list[str]:
+        return _names(self.run("ls-tree", "-r", "-z", "--name-only", tree)[0])
+
+    def changes(self, old: str, new: str) -> dict[str, str]:
+        """Each path that differs between two trees, with git's letter for how (A, D, M or T)."""
+        fields = _names(self.run("diff-tree", "-r", "-z", "--no-renames", "--name-status", old, new)[0])
+        return dict(zip(fields[1::2], fields[0::2], strict=True))
+
+    @contextmanager
+    def index_of(self, tree: str) -> Iterator[Path]:
+        """A private index that holds `tree`, to edit and write back as another tree."""
+        with store.scratch("index") as work:
+            self.run("read-tree", tree, index=work / "index")
+            yield work / "index"
+
+    def check_out(self, tree: str, folder: Path, index: Path) -> None:
+        """Make `folder` hold exactly `tree`, writing only the files that differ."""
+        folder.mkdir(exist_ok=True)
+        index.with_name(f"{index.name}.lock").unlink(missing_ok=True)
+        self.run("read-tree", "--reset", "-u", tree, index=index, work_tree=folder)
+        self.run("clean", "-ffdxq", index=index, work_tree=folder)
+
+
+def create_bare(path: Path) -> None:
+    """An empty repository with no template, hook or inherited setting."""
+    for part in ("objects/pack", "refs", "info"):
+        (path / part).mkdir(parents=True, exist_ok=True)
+    (path / "HEAD").write_text("ref: refs/heads/unused\n")
+    (path / "config").write_text(_CONFIG)
+    (path / "info/attributes").write_text(_ATTRIBUTES)
+
+
+def _names(output: bytes) -> list[str]:
+    return [os.fsdecode(name) for name in output.split(b"\0") if name]

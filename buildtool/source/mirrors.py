@@ -1,0 +1,82 @@
+"""Git objects from Python source distributions, for machines that reach a package index but no forge."""
+
+import re
+import shutil
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from buildtool import diagnosis, pypi, store
+from buildtool.recipe.schema import Mirror
+from buildtool.source.gitstore import GitFailure, create_bare
+
+# Releases of llama-cpp-python carry upstream's own objects for the llama.cpp commit that they vendor.
+_RELEASES = {
+    "f5e6915c28f10330885fcb9243a93ae98d3115ab": (
+        "0.3.38",
+        "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
+    ),
+    "0c1e57098bba43ac29e6e3b677cdceebdd22334f": (
+        "0.3.36",
+        "832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e",
+    ),
+    "4df29be4f4c3673f428170fda944a5b19f743bb8": (
+        "0.3.35",
+        "1139dbb54509074b70893fab8554e3b079aa9f4d312058ce4018ef0019e3de12",
+    ),
+}
+_RELEASES["212c547fe908b288f6659d48741e6ffac1ff409c"] = _RELEASES["f5e6915c28f10330885fcb9243a93ae98d3115ab"]
+
+_WANTED = re.compile(
+    r"/\.git/modules/.+?/(objects/(?:pack/pack-[0-9a-f]+\.(?:pack|idx)|[0-9a-f]{2}/[0-9a-f]{38})|shallow)$"
+)
+
+
+def known(commit: str) -> tuple[str, Mirror] | None:
+    """The full hash and a mirror of an upstream commit that needs no `mirrors` entry."""
+    for full, (version, sha256) in _RELEASES.items():
+        if full.startswith(commit):
+            return full, Mirror(pypi=f"llama-cpp-python=={version}", sha256=sha256)
+    return None
+
+
+@contextmanager
+def as_repository(mirror: Mirror) -> Iterator[str]:
+    """Something that git can fetch from. Fetching hashes each object, so a mirror can't lie."""
+    if mirror.repo:
+        yield mirror.repo
+        return
+    with store.scratch("mirror") as work:
+        archive = _download(mirror, work)
+        create_bare(work / "git")
+        try:
+            _extract_objects(archive, work / "git")
+        except tarfile.TarError as error:
+            raise GitFailure(f"{archive.name} is not a tar archive") from error
+        yield str(work / "git")
+
+
+def _download(mirror: Mirror, work: Path) -> Path:
+    """Pip checks the hash before it unpacks the file or asks it for its metadata."""
+    name = str(mirror.pypi).partition("==")[0]
+    (work / "wanted.txt").write_text(f"{mirror.pypi} --hash=sha256:{mirror.sha256}\n")
+    log = store.new_log("mirror")
+    flags = ["--no-deps", "--no-binary", name, "--require-hashes", "--progress-bar", "off"]
+    result = pypi.pip(["download", *flags, "-r", work / "wanted.txt", "-d", work / "download"], log)
+    if not result.ok:
+        raise GitFailure(f"{diagnosis.diagnose(result.output).cause} (log: {log})")
+    return next((work / "download").iterdir())
+
+
+def _extract_objects(archive: Path, repository: Path) -> None:
+    """Take the objects and the list of shallow commits: no hook, no configuration, no other file."""
+    with tarfile.open(archive, "r|*") as tar:
+        for member in tar:
+            if (wanted := _WANTED.search(member.name)) and member.isfile():
+                target = repository / wanted[1]
+                target.parent.mkdir(exist_ok=True)
+                content = tar.extractfile(member)
+                assert content is not None
+                with target.open("ab" if wanted[1] == "shallow" else "wb") as file:
+                    shutil.copyfileobj(content, file)

@@ -1,0 +1,143 @@
+"""Applying patches in order to a tree of the git store, with no fuzz and no checkout."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from buildtool import __version__
+from buildtool.errors import PatchError
+from buildtool.source import diff
+from buildtool.source.gitstore import GitFailure, GitStore
+from buildtool.source.patches import Patch
+
+Status = Literal["applies", "already-upstream", "conflicts", "not-tried"]
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    sha256: str
+    status: Status
+    tree: str  # after this patch
+    changes: dict[str, str]  # path: A, D, M or T
+
+
+@dataclass(frozen=True)
+class Series:
+    commit: str
+    base_tree: str
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def tree(self) -> str:
+        return self.steps[-1].tree if self.steps else self.base_tree
+
+    def prefix(self, length: int) -> "Series":
+        return Series(self.commit, self.base_tree, self.steps[:length])
+
+    def summary(self) -> dict[str, Any]:
+        patches = [{"name": s.name, "status": s.status, "sha256": s.sha256} for s in self.steps]
+        return {"commit": self.commit, "tree": self.tree, "patches": patches}
+
+
+class _Refused(Exception):
+    """Why one patch can't be applied, and what to do."""
+
+
+def apply(git: GitStore, commit: str, patches: Sequence[Patch]) -> Series:
+    """Apply every patch, or raise `PatchError` with each one's status."""
+    base = git.tree_of(commit)
+    question = ("series", __version__, base, [(patch.name, patch.sha256) for patch in patches])
+    known = git.recall(*question) if patches else []
+    if known is not None:
+        return Series(commit, base, tuple(Step(**step) for step in known))
+    steps: list[Step] = []
+    tree, files = base, set(git.files(base))
+    with git.index_of(base) as index:
+        for patch in patches:
+            try:
+                status = _apply_one(git, index, patch, files)
+                after = git.text("write-tree", index=index)
+                if status == "applies" and after == tree:
+                    raise _Refused("changes nothing", "Remove it from the series.")
+            except _Refused as refusal:
+                raise _failure(Series(commit, base, tuple(steps)), patches, refusal) from refusal
+            changes = git.changes(tree, after)
+            files.update(changes)
+            files.difference_update(path for path, how in changes.items() if how == "D")
+            steps.append(Step(patch.name, patch.sha256, status, after, changes))
+            tree = after
+    git.remember([vars(step) for step in steps], *question)
+    return Series(commit, base, tuple(steps))
+
+
+def _failure(done: Series, patches: Sequence[Patch], refusal: _Refused) -> PatchError:
+    failed, *later = patches[len(done.steps) :]
+    data: dict[str, Any] = done.summary() | {"tree": None}
+    data["patches"].append({"name": failed.name, "status": "conflicts", "sha256": failed.sha256})
+    data["patches"] += [{"name": p.name, "status": "not-tried", "sha256": p.sha256} for p in later]
+    return PatchError(f"{failed.name} {refusal.args[0]}.", refusal.args[1], data=data)
+
+
+def _apply_one(git: GitStore, index: Path, patch: Patch, files: set[str]) -> Status:
+    try:
+        diffs = diff.parse(patch.content)
+        paths = diff.locate(diffs, files.__contains__)
+    except diff.DiffError as error:
+        raise _Refused(f"is not a valid patch: {error}", "Export or download it again.") from error
+    if not diffs:
+        raise _not_a_patch(patch.content)
+    # Saving a patch can't keep the CRLF of a file that it changes, so those ends are tried second.
+    failures = []
+    for crlf in (False, True):
+        data = diff.render(diffs, paths, crlf=crlf)
+        forward, backward = _offset(git, index, data), _offset(git, index, data, "--reverse")
+        if isinstance(backward, int) and (isinstance(forward, str) or _fits_better(backward, forward, diffs)):
+            return "already-upstream"
+        if isinstance(forward, int):
+            git.run("apply", "--cached", "--whitespace=nowarn", data=data, index=index)
+            return "applies"
+        failures.append(forward)
+    raise _Refused(
+        f"doesn't apply: {_describe(failures[0], diffs, paths)}",
+        "Update the patch for this commit, or pin the commit that it was written for. No fuzz is used.",
+    )
+
+
+def _offset(git: GitStore, index: Path, data: bytes, *flags: str) -> int | str:
+    """How many lines in all the hunks are from where the patch says, or git's reason that they fit nowhere."""
+    try:
+        _, said = git.run("apply", "--cached", "--check", "--verbose", *flags, data=data, index=index)
+    except GitFailure as failure:
+        return str(failure)
+    return sum(int(lines) for lines in re.findall(r"\(offset -?(\d+) line", said))
+
+
+def _fits_better(backward: int, forward: int, diffs: list[diff.FileDiff]) -> bool:
+    """Where context repeats a patch fits both ways: the nearer match wins, then the longer one."""
+    markers = [line[0] for file in diffs for hunk in file.hunks for line in hunk.lines]
+    return backward < forward or (backward == forward and markers.count("+") > markers.count("-"))
+
+
+def _describe(said: str, diffs: list[diff.FileDiff], paths: list[tuple[str | None, str | None]]) -> str:
+    problems = []
+    for path, line in re.findall(r"^error: patch failed: (.+):(\d+)$", said, re.MULTILINE):
+        hunks = [h for file, pair in zip(diffs, paths, strict=True) if path in pair for h in file.hunks]
+        number = next((n for n, h in enumerate(hunks, 1) if re.match(rf"@@ -{line}\b", h.header)), 1)
+        problems.append(f"hunk {number} of {path} (line {line}) matches nowhere")
+    for path, state in re.findall(r"^error: (.+): (does not exist|already exists) in index", said, re.M):
+        problems.append(f"{path} {state} in the tree")
+    return "; ".join(problems) or said.splitlines()[-1]
+
+
+def _not_a_patch(content: bytes) -> _Refused:
+    head = diff.normalize(content)[:4096].strip().lower()
+    if not head:
+        return _Refused("is empty", "Export it again (`git diff` omits staged changes), or remove it.")
+    if head.startswith(b"<") and b"html" in head:
+        return _Refused(
+            "is an HTML page, not a patch", "Download the raw file: add .patch to a PR's address."
+        )
+    return _Refused("holds no unified diff", "Export it with `git format-patch` or `diff -u`.")

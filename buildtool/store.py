@@ -1,0 +1,128 @@
+"""The state folder: where things live, locks, whole-or-nothing writes and content hashes."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from buildtool import events
+from buildtool.errors import UsageError
+
+_SETTLED_NS = 2 * 10**9  # a file younger than this could change again within its timestamp's tick
+
+
+def home() -> Path:
+    if given := os.environ.get("BUILDTOOL_HOME"):
+        return Path(given).expanduser().resolve()
+    import platformdirs
+
+    return platformdirs.user_cache_path("buildtool").resolve()
+
+
+def folder(*parts: str) -> Path:
+    """A folder of the state, made if it is missing."""
+    path = home().joinpath(*parts)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Can't create the state folder {path}: {error.strerror}.",
+            "Set BUILDTOOL_HOME to a writable folder with free space.",
+        ) from error
+    return path
+
+
+def new_log(name: str) -> Path:
+    handle, path = tempfile.mkstemp(".log", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-", folder("logs"))
+    os.close(handle)
+    return Path(path)
+
+
+@contextmanager
+def lock(name: str, what: str) -> Iterator[None]:
+    """Hold `name` against other runs, and say so if that means waiting."""
+    from filelock import FileLock, Timeout
+
+    held = FileLock(folder("locks") / f"{name}.lock")
+    try:
+        held.acquire(timeout=0.5)
+    except Timeout:
+        events.note(f"Waiting for another run that is using {what}.")
+        held.acquire()
+    try:
+        yield
+    finally:
+        held.release()
+
+
+@contextmanager
+def scratch(name: str) -> Iterator[Path]:
+    """A temporary folder on the state's disk, so that what is in it can be renamed into the store."""
+    path = Path(tempfile.mkdtemp(prefix=f"{name}-{os.getpid()}-", dir=folder("tmp")))
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a name to write to. It becomes `path` only if the block ends well."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}-{os.urandom(4).hex()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    """One of our own state files; None if it is missing or damaged, since it can be made again."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def digest(value: Any) -> str:
+    """The sha256 of a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def recall(*question: Any) -> Any:
+    """What `remember` was told for this question, or None."""
+    return read_json(home() / "memo" / digest(question))
+
+
+def remember(answer: Any, *question: Any) -> None:
+    write_json(folder("memo") / digest(question), answer)
+
+
+def sha256_afresh(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256(path: Path) -> str:
+    """A file's hash, read once for as long as its inode, size and change time stay the same."""
+    stat = path.stat()
+    question = ("sha256", stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    if isinstance(known := recall(*question), str):
+        return known
+    settled = time.time_ns() - stat.st_ctime_ns > _SETTLED_NS
+    value = sha256_afresh(path)
+    if settled:
+        remember(value, *question)
+    return value

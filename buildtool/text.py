@@ -1,0 +1,38 @@
+"""Text as editors save it, and text that is safe to show."""
+
+import codecs
+import re
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
+_SECRET_QUERY = re.compile(r"(?i)([?&][\w-]*(?:token|key|secret|signature|password)[\w-]*=)[^&\s'\"]+")
+
+
+def to_utf8(data: bytes) -> bytes:
+    """Undo a byte-order mark or UTF-16. Other bytes stay as they are, valid UTF-8 or not."""
+    if data.startswith(codecs.BOM_UTF8):
+        return data[len(codecs.BOM_UTF8) :]
+    head = data[:64]
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif head[1::2].count(0) > len(head) // 3:
+        encoding = "utf-16-le"
+    elif head[0::2].count(0) > len(head) // 3:
+        encoding = "utf-16-be"
+    else:
+        return data
+    return data.decode(encoding, "replace").encode()
+
+
+def decode(data: bytes) -> str:
+    """A text file's content with LF line ends, whichever editor wrote it."""
+    data = to_utf8(data)
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def redact(text: str) -> str:
+    """Hide the credentials of every URL in `text`."""
+    return _SECRET_QUERY.sub(r"\1***", _CREDENTIALS.sub("***@", text))

@@ -1,0 +1,71 @@
+"""Thin sessions. Arguments after `--` go to the command: `nox -s build -- --arch 86`."""
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.reuse_venv = "yes"
+
+
+def _install(session: nox.Session, extras: str = "") -> None:
+    if session.venv_backend != "none":  # ./run has installed everything already
+        session.install("--editable", f".{extras}")
+
+
+def _buildtool(session: nox.Session, *words: str) -> None:
+    _install(session)
+    with session.chdir(session.invoked_from):
+        session.run("buildtool", *words, *session.posargs)
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build, then smoke-test what this machine can run."""
+    _buildtool(session, "build", "--smoke")
+
+
+@nox.session
+def smoke(session: nox.Session) -> None:
+    """Load the models and generate."""
+    _buildtool(session, "smoke")
+
+
+@nox.session
+def verify(session: nox.Session) -> None:
+    """Compare the logits with the reference's."""
+    _buildtool(session, "verify")
+
+
+@nox.session
+def publish(session: nox.Session) -> None:
+    """Build, verify and write the archive."""
+    _buildtool(session, "publish")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The quick suite, on a miniature project."""
+    _install(session, "[dev]")
+    session.run("pytest", "--numprocesses", "auto", *session.posargs)
+
+
+@nox.session
+def e2e(session: nox.Session) -> None:
+    """The suite that builds real llama.cpp for the CPU."""
+    _install(session, "[dev]")
+    session.run("pytest", "-m", "e2e", "--durations", "5", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Ruff on all code, and the layering of the packages."""
+    _install(session, "[dev]")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Mypy on the source."""
+    _install(session, "[dev]")
+    session.run("mypy", "--strict")
