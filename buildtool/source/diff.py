@@ -191,7 +191,7 @@ def _paths(diff: FileDiff, depth: int, exists: Callable[[str], bool]) -> tuple[s
     old, new = strip(diff.old), strip(diff.new)
     if old is None or new is None or diff.move:
         return old, new
-    path = next((name for name in (new, old) if exists(name)), _BACKUP.sub("", new))
+    path = next((name for name in (new, old) if exists(name)), new if new == old else _BACKUP.sub("", new))
     created = not exists(path) and [hunk.header[:8] for hunk in diff.hunks] == ["@@ -0,0 "]
     return None if created else path, path
 

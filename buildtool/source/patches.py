@@ -57,7 +57,7 @@ def _listed(folder: Path) -> list[Path]:
 def _read(path: Path) -> Patch:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(min(path.stat().st_size, MAX_BYTES) + 1)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Can't read the patch {path}: {getattr(error, 'strerror', error)}.",

@@ -1,7 +1,8 @@
 """Applying patches in order to a tree of the git store, with no fuzz and no checkout."""
 
 import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -92,12 +93,13 @@ def _apply_one(git: GitStore, index: Path, patch: Patch, files: set[str]) -> Sta
     # Saving a patch can't keep the CRLF of a file that it changes, so those ends are tried second.
     failures = []
     for crlf in (False, True):
-        data = diff.render(diffs, paths, crlf=crlf)
-        forward, backward = _offset(git, index, data), _offset(git, index, data, "--reverse")
+        parts = [diff.render(diffs[part], paths[part], crlf=crlf) for part in _rounds(paths)]
+        backward = _offset(git, shutil.copyfile(index, index.with_name("trial")), parts[::-1], "--reverse")
+        forward = _offset(git, shutil.copyfile(index, index.with_name("trial")), parts)
         if isinstance(backward, int) and (isinstance(forward, str) or _fits_better(backward, forward, diffs)):
             return "already-upstream"
         if isinstance(forward, int):
-            git.run("apply", "--cached", "--whitespace=nowarn", data=data, index=index)
+            index.with_name("trial").replace(index)
             return "applies"
         failures.append(forward)
     raise _Refused(
@@ -106,10 +108,22 @@ def _apply_one(git: GitStore, index: Path, patch: Patch, files: set[str]) -> Sta
     )
 
 
-def _offset(git: GitStore, index: Path, data: bytes, *flags: str) -> int | str:
-    """How many lines in all the hunks are from where the patch says, or git's reason that they fit nowhere."""
+def _rounds(paths: list[tuple[str | None, str | None]]) -> Iterator[slice]:
+    """Runs of diffs that touch each file once. Given more, git deletes a file before it creates it."""
+    start, seen = 0, set[str]()
+    for at, pair in enumerate(paths):
+        if not seen.isdisjoint(pair):
+            yield slice(start, at)
+            start, seen = at, set()
+        seen.update(filter(None, pair))
+    yield slice(start, None)
+
+
+def _offset(git: GitStore, index: Path, parts: list[bytes], *flags: str) -> int | str:
+    """Apply to `index`. Gives how far in all the hunks had moved, or git's reason that they fit nowhere."""
+    command = ("apply", "--cached", "--whitespace=nowarn", "--verbose", *flags)
     try:
-        _, said = git.run("apply", "--cached", "--check", "--verbose", *flags, data=data, index=index)
+        said = "\n".join(git.run(*command, data=part, index=index)[1] for part in parts)
     except GitFailure as failure:
         return str(failure)
     return sum(int(lines) for lines in re.findall(r"\(offset -?(\d+) line", said))

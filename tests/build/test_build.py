@@ -1,0 +1,173 @@
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from elftools.elf.elffile import ELFFile
+from support import BUILDTOOL, MINI, Repo, run
+
+GREETING = '#define GREETING "mini"'
+
+
+def build(cli, path, *words):
+    return cli("build", path, *words).exits(0)["builds"][0]
+
+
+def version(built):
+    return run(Path(built["bin_dir"], "llama-server"), "--version").strip()
+
+
+def compiled(home):
+    """The sources that the newest build compiled."""
+    log = max((home / "logs").glob("*-build-*"), key=lambda path: path.stat().st_mtime_ns).read_text()
+    return sorted(re.findall(r"Building \w+ object .*/(\S+)\.o$", log, re.MULTILINE))
+
+
+def test_a_build_is_relocatable_and_kept(cli, recipe, mini, fresh_home, tmp_path):
+    first, second = build(cli, recipe()), build(cli, recipe())
+    assert (first["cached"], first["tree"], first["arch"]) == (False, mini.tree(), "cpu")
+    assert second == first | {"cached": True}
+    assert sorted(os.listdir(first["bin_dir"])) == [
+        "libllama.so",
+        "libllama.so.1",
+        "libllama.so.1.2.3",
+        "llama-server",
+    ]
+    with Path(first["bin_dir"], "llama-server").open("rb") as file:
+        tags = ELFFile(file).get_section_by_name(".dynamic").iter_tags("DT_RUNPATH")
+        assert [tag.runpath for tag in tags] == ["$ORIGIN"]
+    shutil.copytree(first["bin_dir"], tmp_path / "elsewhere", symlinks=True)
+    shutil.rmtree(fresh_home)
+    assert version({"bin_dir": tmp_path / "elsewhere"}) == "mini"
+
+
+def test_with_no_arch_and_no_gpu_it_builds_for_the_cpu_and_says_so(cli, recipe, no_gpu):
+    answer = cli("build", recipe(build={"arch": None})).exits(0)
+    assert answer["builds"][0]["arch"] == "cpu"
+    assert "building for the CPU" in answer.said
+
+
+def test_reference_and_patched_build_share_objects(cli, recipe, patches, fresh_home):
+    build(cli, recipe())
+    assert compiled(fresh_home) == ["generate.c", "llama.c", "main.c"]
+    patches.harmless()
+    build(cli, recipe())
+    assert compiled(fresh_home) == ["llama.c"]
+
+
+def test_an_edited_patch_is_rebuilt(cli, recipe, patches):
+    path = patches.folder / patches.replace("name", "src/llama.h", GREETING, '#define GREETING "one"')
+    assert version(build(cli, recipe())) == "one"
+    path.write_text(path.read_text().replace("one", "two"))
+    assert version(build(cli, recipe())) == "two"
+
+
+def test_a_changed_option_or_default_is_rebuilt(cli, recipe, patches):
+    assert version(build(cli, recipe())) == "mini"
+    assert version(build(cli, recipe(build={"cmake": {"MINI_LOUD": "on"}}))) == "mini!"
+    patches.replace("loud", "CMakeLists.txt", '--version" OFF', '--version" ON')
+    assert version(build(cli, recipe())) == "mini!"
+
+
+def test_added_and_removed_sources(cli, recipe, patches, fresh_home):
+    def exports_extra():
+        return b"extra_function" in Path(build(cli, recipe())["bin_dir"], "libllama.so").read_bytes()
+
+    assert not exports_extra()
+    patches.write("add", "src/extra.c", "int extra_function(void) { return 1; }\n", new=True)
+    assert exports_extra()
+    patches.write("remove", "src/extra.c", None)
+    patches.harmless()
+    assert not exports_extra()
+
+
+def test_a_new_header_that_hides_an_old_one(cli, recipe, patches, fresh_home):
+    build(cli, recipe())
+    patches.write(
+        "hide", "override/llama.h", (MINI / "src/llama.h").read_text().replace("mini", "new"), new=True
+    )
+    assert version(build(cli, recipe())) == "new"
+
+
+def test_a_compiler_changed_behind_its_wrapper(cli, recipe, patches, tmp_path, monkeypatch):
+    patches.replace("macro", "src/llama.h", GREETING, '#define GREETING (MARK ? "one" : "zero")')
+    inner, outer = tmp_path / "inner", tmp_path / "cc"
+    outer.write_text(f'#!/bin/sh\nexec {inner} "$@"\n')
+    monkeypatch.setenv("CC", str(outer))
+    for mark, expected in enumerate(("zero", "one")):
+        inner.write_text(f'#!/bin/sh\nexec gcc -DMARK={mark} "$@"\n')
+        inner.chmod(0o755)
+        outer.chmod(0o755)
+        assert version(build(cli, recipe())) == expected
+
+
+def test_flags_in_the_shell_are_ignored_aloud(cli, recipe, fresh_home, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "--no-such-flag")
+    assert "Ignoring CFLAGS" in cli("build", recipe()).exits(0).said
+
+
+def test_a_damaged_build_or_workspace_is_not_trusted(cli, recipe, fresh_home):
+    first = build(cli, recipe())
+    library = Path(first["bin_dir"], "libllama.so").resolve()
+    library.chmod(0o755)
+    library.write_bytes(library.read_bytes() + b"x")
+    header = next(fresh_home.glob("workspaces/*/src/src/llama.h"))
+    header.write_text(header.read_text().replace("mini", "edited"))
+    (header.parent / "stray.c").write_text("not C")
+    again = build(cli, recipe())
+    assert (again["key"], again["cached"], version(again)) == (first["key"], False, "mini")
+
+
+def test_a_compile_error_is_shown_and_the_next_run_carries_on(cli, recipe, patches):
+    patches.after_each_row("typo", "undeclared_name++;")
+    answer = cli("build", recipe()).exits(5)
+    assert re.search(r"llama\.c:\d+:\d+: error: 'undeclared_name'", answer.error)
+    assert "FAILED" in Path(answer["error"]["log"]).read_text()
+    patches.replace("mend", "src/llama.c", "undeclared_name++;", ";")
+    assert version(build(cli, recipe())) == "mini"
+
+
+@pytest.mark.parametrize(
+    ("settings", "code", "words"),
+    [
+        ({"cmake": {"MINI_LUOD": "ON"}}, 5, "Did you mean MINI_LOUD?"),
+        ({"programs": ["llama-sever"]}, 5, "it has llama-server"),
+        ({"cmake": {"GGML_CUDA": "ON"}}, 2, "Use build.arch"),
+        ({"cmake": {"LLAMA_USE_PREBUILT_UI": "ON"}}, 2, "download"),
+        ({"cmake": {"LLAMA_CURL": "ON"}}, 0, "LLAMA_CURL is deprecated"),
+        ({"cmake": {"GGML_CUDA_FA_QUANTS": "all"}}, 0, "no effect on a CPU build"),
+    ],
+)
+def test_no_option_is_dropped_silently(cli, recipe, settings, code, words):
+    assert words in cli("build", recipe(build=settings)).exits(code).said
+    if code:
+        cli("build", recipe(build=settings)).exits(code)  # nor on the second try
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('set(GGML_NATIVE ON CACHE BOOL "" FORCE)', "GGML_NATIVE is ON, not OFF"),
+        ("set(GGML_NATIVE ON)", "native, not portable"),
+    ],
+)
+def test_what_cmake_configured_is_read_back(cli, recipe, patches, line, words):
+    patches.insert("force", "CMakeLists.txt", "if (LLAMA_CURL)", line)
+    assert words in cli("build", recipe()).exits(5).error
+
+
+def test_awkward_folders(cli, recipe, patches, tmp_path, monkeypatch):
+    outer = Repo(tmp_path / "an outer repo")
+    monkeypatch.setenv("BUILDTOOL_HOME", str(outer.path / "state é"))
+    patches.harmless()
+    answer = cli("verify", recipe(), "--profile", "fixture").exits(0)
+    assert (answer["verdict"], answer["no_effect"]) == ("identical", {"cpu": []})
+
+
+def test_two_runs_at_once_build_once(recipe, fresh_home):
+    command = [*BUILDTOOL, "build", recipe()]
+    runs = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    outputs = sorted(process.communicate()[0] for process in runs)
+    assert [output.partition(" in ")[0] for output in outputs] == ["cpu: built", "cpu: up to date"]

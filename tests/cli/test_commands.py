@@ -1,0 +1,98 @@
+import os
+import pty
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+from support import BUILDTOOL, run
+
+from buildtool.recipe import load
+
+
+def test_init_writes_a_recipe_that_loads_and_overwrites_nothing(cli, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/.gitignore").write_text("mine\n")
+    recipe = load.load(cli("init", "project").exits(0)["recipe"]).recipe
+    assert recipe.source == load.load("upstream").recipe.source
+    assert recipe.patches == (tmp_path / "project/patches",)
+    assert (tmp_path / "project/.gitignore").read_text() == "mine\n"
+    assert "already exists" in cli("init", "project").exits(2).error
+
+
+def test_plan_compiles_nothing_and_foretells_the_key(cli, recipe, patches, fresh_home):
+    patches.harmless()
+    plan = cli("plan", recipe()).exits(0)
+    assert not (fresh_home / "workspaces").exists()
+    assert (list(plan["profiles"]), plan["builds"][0]["cached"]) == (["fixture", "fixture-draft"], False)
+    built = cli("build", recipe())["builds"][0]
+    assert (plan["builds"][0]["key"], plan["tree"]) == (built["key"], built["tree"])
+    assert cli("plan", recipe())["builds"][0]["cached"]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["frobnicate"], "No such command"),
+        (["build", "--arhc", "86"], "--arch"),
+        (["build", "missing.yaml"], "shipped name: fastfork"),
+        (["build", "--arch", "130"], "not a CUDA arch"),
+        (["smoke", "--binary", "x"], "need --target"),
+        (["smoke", "--profile", "nope"], "It has: fixture"),
+        (["verify", "--binary", "x", "--target", "y"], "needs --reference"),
+        (["verify", "--variant", "X"], "NAME=VALUE"),
+    ],
+)
+def test_usage_errors_are_json_too(cli, words, said):
+    assert said in cli(*words).exits(2).error
+
+
+def test_a_bug_shows_no_traceback_below_debug(cli, monkeypatch):
+    monkeypatch.setattr(load, "load", lambda name: 1 / 0)
+    assert "A bug in buildtool" in cli("plan").exits(1).error
+    assert "Traceback" in cli("plan", "--debug").said
+
+
+def test_results_for_people_are_plain_text(recipe, patches):
+    patches.harmless()
+    (patches.folder / "0001-harmless.patch").rename(patches.folder / "[bold]x.patch")
+    assert "[bold]x.patch" in run(*BUILDTOOL, "patch", "check", recipe())
+    assert run(*BUILDTOOL, "verify", recipe()).splitlines()[-1].startswith("identical: ")
+
+
+def test_a_terminal_gets_a_progress_bar(recipe, fresh_home):
+    ours, theirs = pty.openpty()
+    env = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen([*BUILDTOOL, "build", recipe()], stdout=theirs, stderr=theirs, env=env) as process:
+        os.close(theirs)
+        drawn = b""
+        with suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                drawn += chunk
+    os.close(ours)
+    assert process.returncode == 0
+    assert b"100%" in drawn
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_server_outlives_us(cli, recipe, patches, number):
+    patches.insert("slow", "server/main.c", "/* before loading */", "sleep(100);")
+    cli("build", recipe()).exits(0)
+    default_signals = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with psutil.Popen([*BUILDTOOL, "smoke", recipe()], preexec_fn=default_signals) as process:
+        servers = []
+        while not servers:
+            assert process.poll() is None
+            time.sleep(0.05)
+            with suppress(psutil.Error):
+                servers = [child for child in process.children() if "--port" in child.cmdline()]
+        process.send_signal(number)
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(200):
+            if servers[0].status() == psutil.STATUS_ZOMBIE:
+                return
+            time.sleep(0.05)
+        pytest.fail("the server is still running")

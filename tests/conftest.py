@@ -1,0 +1,74 @@
+import json
+import socket
+
+import pytest
+from support import MINI, Answer, Repo, Series, write_recipe
+
+from buildtool.cli import main
+
+
+@pytest.fixture(scope="session")
+def shared_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(autouse=True)
+def home(shared_home, tmp_path, monkeypatch):
+    """One state folder for the session, as a user has, and no way off this machine."""
+    connect = socket.socket.connect
+
+    def loopback_only(self, address):
+        assert self.family == socket.AF_UNIX or address[0] == "127.0.0.1", address
+        connect(self, address)
+
+    monkeypatch.setattr(socket.socket, "connect", loopback_only)
+    monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("BUILDTOOL_HOME", str(shared_home))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.chdir(tmp_path)
+    return shared_home
+
+
+@pytest.fixture
+def fresh_home(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("buildtool.gpu.cards", lambda: ())
+
+
+@pytest.fixture
+def cli(capfd):
+    def call(*words):
+        capfd.readouterr()
+        code = main.run(["--json", *map(str, words)])
+        out, said = capfd.readouterr()
+        return Answer(code, json.loads(out), said)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def mini(tmp_path_factory):
+    return Repo(tmp_path_factory.mktemp("mini") / "repo", MINI)
+
+
+@pytest.fixture
+def patches(tmp_path):
+    return Series(tmp_path / "patches")
+
+
+@pytest.fixture
+def recipe(mini, patches, tmp_path):
+    """Writes a CPU recipe for the miniature project with the `patches` fixture's series."""
+
+    def write(name="demo", *, build=None, **keys):
+        keys.setdefault("source", {"repo": mini.path, "commit": mini.first})
+        keys.setdefault("patches", [patches.folder] if any(patches.folder.iterdir()) else [])
+        return write_recipe(tmp_path / f"{name}.yaml", build={"arch": "cpu", **(build or {})}, **keys)
+
+    return write

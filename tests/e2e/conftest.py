@@ -1,0 +1,45 @@
+"""Real llama.cpp. Its state is kept between runs, outside the checkout."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+import pytest
+from support import Series, run, write_recipe
+
+from buildtool.recipe import load
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.e2e)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    path = Path(os.environ.get("BUILDTOOL_E2E_HOME") or platformdirs.user_cache_path("buildtool-e2e"))
+    monkeypatch.setenv("BUILDTOOL_HOME", str(path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.chdir(tmp_path)
+    return path
+
+
+@pytest.fixture
+def patches(cli, home, tmp_path):
+    """A series against the default pin."""
+    cli("patch", "check", "upstream").exits(0)
+    commit = load.load("upstream").recipe.source.commit
+    return Series(
+        tmp_path / "patches", lambda name: run("git", "-C", home / "git", "show", f"{commit}:{name}")
+    )
+
+
+@pytest.fixture
+def recipe(patches, tmp_path):
+    def write(**keys):
+        keys.setdefault("build", {"arch": "cpu"})
+        keys.setdefault("patches", [patches.folder] if any(patches.folder.iterdir()) else [])
+        return write_recipe(tmp_path / "e2e.yaml", extends="upstream", **keys)
+
+    return write

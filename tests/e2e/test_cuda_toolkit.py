@@ -1,0 +1,62 @@
+"""The managed toolkit and real nvcc, on the miniature project: no GPU and no driver are needed."""
+
+import os
+from pathlib import Path
+
+import pytest
+from elftools.elf.elffile import ELFFile
+from support import MINI, Series, write_recipe
+
+
+@pytest.fixture
+def patches(tmp_path):
+    return Series(tmp_path / "patches")
+
+
+@pytest.fixture
+def recipe(mini, patches, tmp_path, no_gpu):
+    def write(**build):
+        source = {"repo": mini.path, "commit": mini.first}
+        build = {"arch": 86, "cuda_toolkit": "managed", **build}
+        return write_recipe(tmp_path / "cuda.yaml", source=source, patches=[patches.folder], build=build)
+
+    return write
+
+
+def test_a_cuda_build_links_with_no_driver_and_is_never_passed_unrun(cli, recipe, tmp_path):
+    answer = cli("build", recipe(), "--smoke").exits(0)
+    assert "The smoke test was not run" in answer.said
+    folder = Path(answer["builds"][0]["bin_dir"])
+    with (folder / "libggml-cuda.so").open("rb") as file:
+        dynamic = ELFFile(file).get_section_by_name(".dynamic")
+        assert {"libcuda.so.1", "libcublas.so.13"} <= {tag.needed for tag in dynamic.iter_tags("DT_NEEDED")}
+        assert [tag.runpath for tag in dynamic.iter_tags("DT_RUNPATH")] == ["$ORIGIN"]
+    assert not [name for name in os.listdir(folder) if name.startswith("libcuda.")]
+    for command, code in (("smoke", 6), ("verify", 6), ("publish", 9)):
+        answer = cli(command, recipe()).exits(code)
+        assert not answer["passed"]
+        assert "built and not run" in answer.error
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("set(GGML_CUDA_GRAPHS OFF)", "CUDA graphs are off"),
+        ("set(GGML_CUDA OFF)", "has no CUDA code"),
+        ("set(CMAKE_CUDA_ARCHITECTURES 75)", "CUDA code is for arch 75"),
+    ],
+)
+def test_a_tree_that_overrules_what_was_asked(cli, recipe, patches, line, words):
+    patches.insert("overrule", "CMakeLists.txt", "if (LLAMA_CURL)", line)
+    assert words in cli("build", recipe()).exits(5).error
+
+
+def test_a_change_that_only_the_host_pass_of_nvcc_sees(cli, recipe, patches):
+    code = '#ifndef __CUDA_ARCH__\nextern "C" const char *mark() { return "mark one"; }\n#endif'
+    path = patches.folder / patches.write(
+        "host", "cuda/kernel.cu", f"{(MINI / 'cuda/kernel.cu').read_text()}{code}\n"
+    )
+    for mark in ("mark one", "mark two"):
+        path.write_text(path.read_text().replace("mark one", mark))
+        folder = cli("build", recipe()).exits(0)["builds"][0]["bin_dir"]
+        assert mark.encode() in Path(folder, "libggml-cuda.so").read_bytes()

@@ -1,0 +1,186 @@
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support import CHECKOUT, Repo, run
+
+from buildtool.models import fixtures
+
+CONTEXT = "src/llama-context.cpp"
+# Each planted fault goes at the end of a decode, and sets the low bit of one logit of one row.
+DECODE = "        case LLAMA_PROCESS_TYPE_DECODE: return ctx->decode(*batch);"
+FAULT = """        case LLAMA_PROCESS_TYPE_DECODE: {{
+            const int status = ctx->decode(*batch);
+            ctx->synchronize();
+            float * first = status == 0 ? ctx->get_logits() : nullptr;
+            float * last = first ? ctx->get_logits_ith(-1) : nullptr;
+            if (last && ({condition})) {{
+                uint32_t bits;
+                memcpy(&bits, last + 5, sizeof(bits));
+                bits ^= 1;
+                memcpy(last + 5, &bits, sizeof(bits));
+            }}
+            return status;
+        }}"""
+OLD_PIN = "4df29be4f4c3673f428170fda944a5b19f743bb8"
+
+
+def harmless(patches, title):
+    code = f'extern "C" __attribute__((visibility("default"))) int llama_{title}() {{ return 1; }}'
+    return patches.insert(title, "src/llama-io.cpp", "void llama_io_write_i::write_string(", code)
+
+
+def plant(patches, condition):
+    harmless(patches, "first")
+    planted = patches.replace("planted", CONTEXT, DECODE, FAULT.format(condition=condition))
+    harmless(patches, "third")
+    return planted
+
+
+def speculative(target, draft, kind="draft-dflash", **keys):
+    args = f"-c 2048 -ub 128 -fa on --spec-type {kind} --spec-draft-n-max 4 --spec-draft-p-min 0"
+    models = {"target": {"fixture": target}, "draft": {"fixture": draft}}
+    return {"models": models, "profiles": {"p": {"target": "target", "draft": "draft", "args": args, **keys}}}
+
+
+def test_the_default_recipe_is_verified_and_published(cli, tmp_path):
+    verified = cli("verify", "--arch", "cpu", "--locked").exits(0)
+    assert (verified["verdict"], len(verified["results"])) == ("identical", 6)
+    drafted = verified["results"][-1]
+    assert 0 < drafted["accepted"] < drafted["drafted"] <= drafted["draft_rows_compared"]
+    artifact = cli("publish", "--arch", "cpu").exits(0)["artifacts"][0]
+    run("tar", "xf", artifact["path"])
+    binary = tmp_path / json.loads(Path(artifact["manifest"]).read_text())["name"] / "llama-server"
+    cli("smoke", "--binary", binary, "--target", "fixture:dense", "--", "-c", "512").exits(0)
+
+
+def test_a_harmless_series_is_identical(cli, recipe, patches):
+    harmless(patches, "first")
+    cuda = patches.insert("cuda", "ggml/src/ggml-cuda/scale.cu", '#include "scale.cuh"', "// a remark")
+    answer = cli("verify", recipe()).exits(0)
+    assert (answer["verdict"], answer["no_effect"]) == ("identical", {"cpu": [cuda]})
+    loaded = answer["results"][0]["loaded"]
+    assert loaded["reference"] != loaded["candidate"]
+
+
+def test_one_low_bit_of_one_logit(cli, recipe, patches):
+    planted = plant(patches, "llama_memory_seq_pos_max(ctx->get_memory(), 0) == 410")
+    answer = cli("verify", recipe(), "--profile", "fixture").exits(7)
+    assert (answer["tokens_equal"], answer["culprit"]) == (True, planted)
+    result = answer["results"][0]
+    assert (result["rows_differing"], result["class"]) == (1, "logits only")
+    row = result["first_row"]
+    assert (row["request"], row["logits_differing"], row["first_token_id"], row["max_ulps"]) == (
+        "long",
+        1,
+        5,
+        1,
+    )
+
+
+def test_the_last_verify_column_alone(cli, recipe, patches):
+    planted = plant(patches, "last != first")
+    # This draft is never accepted, so the server never even looks at that column.
+    answer = cli("verify", recipe(**speculative("dense", "dflash2"))).exits(7)
+    assert (answer["tokens_equal"], answer["culprit"]) == (True, planted)
+    result = answer["results"][0]
+    assert result["accepted"] < 3
+    assert (result["first_row"]["model"], result["first_row"]["column"], result["first_row"]["columns"]) == (
+        "target",
+        4,
+        5,
+    )
+
+
+def test_the_draft_alone(cli, recipe, patches):
+    planted = plant(patches, "llama_model_n_layer(llama_get_model(ctx)) == 4")
+    answer = cli("verify", recipe()).exits(7)
+    assert (answer["tokens_equal"], answer["culprit"]) == (True, planted)
+    plain, drafted = answer["results"]
+    assert (plain["verdict"], drafted["first_row"]["model"]) == ("identical", "draft")
+    assert drafted["rows_differing"] == drafted["draft_rows_compared"]
+
+
+@pytest.mark.parametrize(("target", "draft"), [("dense-q2_0", "dflash"), ("moe", "dflash2")])
+def test_dflash_drafts_on_the_default_pin(cli, recipe, target, draft):
+    expect = {"loader": {"block_size": 8, "mask_token_id": 3, "n_extract": 5}}
+    assert (
+        cli("smoke", recipe(**speculative(target, draft, expect=expect))).exits(0)["results"][0]["drafted"]
+        > 0
+    )
+
+
+def test_flags_that_would_hide_the_logits_are_overridden(cli, recipe):
+    keys = speculative("dense", "dflash")
+    keys["profiles"]["p"]["args"] += " -bs --spec-draft-backend-sampling -np 2 --api-key secret --log-disable"
+    result = cli("verify", recipe(**keys), "--variant", "UNUSED=1").exits(0)["results"][1]
+    assert result["verdict"] == "identical"
+    assert result["rows_compared"] > result["draft_rows_compared"] >= result["drafted"] > 0
+
+
+def test_a_draft_with_another_vocabulary_fails(cli, recipe):
+    answer = cli("smoke", recipe(**speculative("dense", "draft+vocab=4001", "draft-simple"))).exits(6)
+    assert "vocab" in answer.error
+
+
+@pytest.mark.parametrize("embedding", ["Q1_0", "Q2_0", "F8_E4M3", "IQ1_M", "NVFP4"])
+def test_embedding_types_that_only_llama_cpp_can_judge(cli, embedding):
+    assert embedding in fixtures.EMBEDDINGS
+    words = ("--target", f"fixture:draft+embedding={embedding}", "--", "-c", "512")
+    assert cli("smoke", "upstream", "--arch", "cpu", *words).exits(0)["results"][0]["tokens"] == 64
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_an_installed_copy_runs_the_shipped_recipe(how, tmp_path):
+    tracked = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).splitlines()
+    copy = Repo(tmp_path / "copy")
+    copy.commit({name: (CHECKOUT / name).read_bytes() for name in tracked if (CHECKOUT / name).is_file()})
+    pip = (sys.executable, "-m", "pip")
+    package = f"git+{copy.path.as_uri()}"
+    if how == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, copy.path)
+        package = next(tmp_path.glob("*.whl"))
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    run(*pip, "--python", tmp_path / "venv/bin/python", "install", "--no-compile", package)
+    shutil.rmtree(copy.path)
+    program = tmp_path / "venv/bin/buildtool"
+    answer = json.loads(run(program, "smoke", "--arch", "cpu", "--locked", "--json"))
+    assert answer["passed"]
+    run(program, "init", "project")
+    assert json.loads(run(program, "plan", "--json"))["recipe"].startswith(str(tmp_path / "venv"))
+
+
+@pytest.mark.skipif(
+    not os.environ.get("BUILDTOOL_E2E_OLD_PIN"), reason="a second full build; set BUILDTOOL_E2E_OLD_PIN"
+)
+def test_a_dflash2_draft_on_a_dflash1_tree(cli, recipe):
+    answer = cli("smoke", recipe(source={"commit": OLD_PIN}, **speculative("dense", "dflash2"))).exits(6)
+    mismatch = answer["results"][0]["tensor_mismatch"]
+    assert (mismatch["tensors_in_file"], mismatch["tensors_claimed"], len(mismatch["unclaimed"])) == (
+        81,
+        58,
+        23,
+    )
+    assert all(name in answer.error for name in mismatch["unclaimed"])
+    assert "27342" in answer.error
+    # The same tree decodes through llama_decode, and the tap must see every column there too.
+    old = cli("verify", recipe(source={"commit": OLD_PIN}, **speculative("dense", "dflash"))).exits(0)[
+        "results"
+    ][0]
+    assert old["rows_compared"] > old["drafted"] > 0
+
+
+@pytest.mark.skipif(
+    not os.environ.get("BUILDTOOL_E2E_REFERENCE"), reason="set BUILDTOOL_E2E_REFERENCE to a llama-server"
+)
+def test_a_reference_built_elsewhere(cli):
+    reference = os.environ["BUILDTOOL_E2E_REFERENCE"]
+    answer = cli("verify", "upstream", "--arch", "cpu", "--profile", "fixture", "--reference", reference)
+    result = answer["results"][0]
+    assert result["rows_compared"] > 0
+    assert (answer.code, answer["verdict"]) == (
+        (7, "differs") if result["rows_differing"] else (0, "identical")
+    )

@@ -1,0 +1,8 @@
+find_package(CUDAToolkit REQUIRED)
+enable_language(CUDA)
+add_library(ggml-cuda kernel.cu)
+target_link_libraries(ggml-cuda PRIVATE CUDA::cudart CUDA::cublas CUDA::cuda_driver)
+if (GGML_CUDA_GRAPHS)
+    target_compile_definitions(ggml-cuda PRIVATE GGML_CUDA_USE_GRAPHS)
+endif()
+target_compile_definitions(llama PRIVATE WITH_CUDA)

@@ -1,0 +1,97 @@
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "generate.h"
+
+static const char *HELP = "-m, --model FILE\n-md FILE\n--host HOST\n--port PORT\n--spec-type TYPE\n"
+                          "-c N\n-ub N\n-fa MODE\n-ngl N\n-ngld N\n--spec-draft-n-max N\n--spec-draft-p-min P\n"
+                          "--vocab N\n-np, --parallel N\n-v, --verbose\n";
+
+static struct llama_context *target, *draft;
+static char request[1 << 16];
+
+static int32_t tokenize(const char *key, int32_t *tokens) {
+    char *at = strstr(request, key) + strlen(key) + 2;
+    int32_t count = 0;
+    if (*at == '[') {
+        while (*at != ']') tokens[count++] = strtol(at + 1, &at, 10);
+    } else {
+        for (at++; *at != '"' && count < 2000; at++) tokens[count++] = *at % 32;
+    }
+    return count;
+}
+
+static void print_tokens(FILE *out, const int32_t *tokens, int32_t count) {
+    fputs("\"tokens\": [", out);
+    for (int32_t i = 0; i < count; i++) fprintf(out, "%s%d", i ? ", " : "", tokens[i]);
+    fputs("]", out);
+}
+
+static void complete(FILE *out, const char *key) {
+    static int32_t tokens[MAX_CONTEXT];
+    int32_t length = tokenize(key, tokens), wanted = atoi(strstr(request, "n_predict") + 11);
+    /* before each request */
+    struct result result = generate(target, draft, tokens, length, wanted);
+    fprintf(out, "{\"tokens_evaluated\": %d, \"content\": \"", length);
+    for (int32_t i = 0; i < wanted; i++) fputc('a' + tokens[length + i] % 26, out);
+    fprintf(out, "\", \"timings\": {\"draft_n\": %d, \"draft_n_accepted\": %d}, ", result.drafted, result.accepted);
+    print_tokens(out, tokens + length, wanted);
+    fputs("}", out);
+}
+
+static void answer(int peer) {
+    size_t size = 0;
+    for (char *body = NULL, *stated; !body || strlen(body + 4) < (stated ? atoi(stated + 15) : 0);) {
+        ssize_t got = read(peer, request + size, sizeof request - size - 1);
+        if (got <= 0) return;
+        request[size += got] = 0;
+        body = strstr(request, "\r\n\r\n");
+        stated = strstr(request, "Content-Length:");
+    }
+    FILE *out = fdopen(dup(peer), "w");
+    fputs("HTTP/1.0 200 OK\r\n\r\n", out);
+    if (!strncmp(request, "POST /completion", 16)) {
+        complete(out, "\"prompt\"");
+    } else if (!strncmp(request, "POST /v1/chat", 13)) {
+        fputs("{\"__verbose\": ", out);
+        complete(out, "\"content\"");
+        fputs("}", out);
+    } else if (!strncmp(request, "POST /tokenize", 14)) {
+        static int32_t tokens[MAX_CONTEXT];
+        fputs("{", out);
+        print_tokens(out, tokens, tokenize("\"content\"", tokens));
+        fputs("}", out);
+    } else {
+        fputs("{\"default_generation_settings\": {\"n_ctx\": 2048}}", out);
+    }
+    fclose(out);
+}
+
+int main(int argc, char **argv) {
+    int port = 0, has_draft = 0, speculate = 0, n_vocab = 64;
+    for (int i = 1; i < argc; i++) {
+        const char *flag = argv[i];
+        if (!strcmp(flag, "--help")) return fputs(HELP, stdout) < 0;
+        if (!strcmp(flag, "--version")) return printf("%s%s\n", GREETING, LOUD ? "!" : "") < 0;
+        if (!strcmp(flag, "--verbose")) continue;
+        if (!strstr(HELP, flag) || ++i == argc) return fprintf(stderr, "error: invalid argument: %s\n", flag) > 0;
+        if (!strcmp(flag, "--port")) port = atoi(argv[i]);
+        if (!strcmp(flag, "--vocab")) n_vocab = atoi(argv[i]);
+        has_draft |= !strcmp(flag, "-md");
+        speculate |= !strcmp(flag, "--spec-type");
+    }
+    /* before loading */
+    fprintf(stderr, "print_info: n_vocab = %d, block_size=4\n", n_vocab);
+    target = llama_new_context(0, n_vocab);
+    draft = has_draft && speculate ? llama_new_context(1, n_vocab) : NULL;
+    generate(target, NULL, (int32_t[8]){getpid() % 32}, 1, 1);  // a warm-up that no check may depend on
+
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    struct sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+    if (bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, 8)) return 1;
+    for (int peer; (peer = accept(listener, NULL, NULL)) >= 0; close(peer)) answer(peer);
+}

@@ -1,0 +1,108 @@
+import gguf
+import numpy as np
+import pytest
+
+from buildtool.errors import SmokeError, UsageError
+from buildtool.models import files, fixtures, header, types
+from buildtool.models.fixtures import blocks, writer
+from buildtool.recipe.schema import Model
+
+
+def fixture(name):
+    return files.obtain(Model(fixture=name)).header
+
+
+def test_the_header_agrees_with_the_gguf_package():
+    ours = fixture("moe")
+    theirs = gguf.GGUFReader(ours.path).tensors
+    assert [(t.name, t.shape, t.type_id) for t in ours.tensors] == [
+        (t.name, tuple(t.shape), t.tensor_type) for t in theirs
+    ]
+    assert (ours.architecture, ours.get("attention.key_length"), ours.get("expert_count")) == (
+        "qwen3moe",
+        256,
+        8,
+    )
+
+
+def test_type_sizes_agree_with_the_gguf_package():
+    for kind, sizes in gguf.GGML_QUANT_SIZES.items():
+        if kind.name != "Q8_1":  # never in a file, and the package has its size wrong
+            assert types.BY_ID[kind][1:] == (kind.name, *sizes)
+
+
+def test_dflash_drafts():
+    first, second = fixture("dflash"), fixture("dflash2")
+    assert (len(first.tensors), first.draft_kind) == (58, "dflash")
+    assert (len(second.tensors), second.draft_kind) == (81, "dflash2")
+
+
+def test_a_fixture_depends_on_its_seed_alone(tmp_path):
+    for name, seed in (("a", 0), ("b", 1)):
+        writer.write(fixtures.Fixture("draft", "Q2_0", seed=seed), tmp_path / name)
+    stored = fixture("draft-q2_0").path.read_bytes()
+    assert stored == (tmp_path / "a").read_bytes()
+    assert stored[-4096:] != (tmp_path / "b").read_bytes()[-4096:]
+
+
+@pytest.mark.parametrize("name", sorted(set(fixtures.EMBEDDINGS) - {"Q1_0", "Q2_0", "F8_E4M3"}))
+def test_blocks_decode_to_sane_weights(name):
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((16, 256), dtype=np.float32)
+    data = blocks.encode(weights, name, rng).reshape(16, -1)
+    decoded = gguf.quants.dequantize(data, gguf.GGMLQuantizationType[name])
+    assert 0.2 < decoded.std() < 5
+    if name in ("Q4_K", "Q6_K"):
+        assert np.abs(decoded - weights).mean() < {"Q4_K": 0.08, "Q6_K": 0.02}[name]
+
+
+def test_q2_0_uses_all_four_codes():
+    rng = np.random.default_rng(0)
+    data = blocks.encode(rng.standard_normal((16, 256), dtype=np.float32), "Q2_0", rng).reshape(-1, 18)
+    assert set((data[:, 2:] & 3).flat) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("name", ["huge", "dense-q9", "dense+seed=x", "dense+vocab=5", "dense+colour=1"])
+def test_unknown_fixtures(name):
+    with pytest.raises(UsageError, match="no fixture"):
+        fixtures.parse(name)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: b"<!doctype html>", "HTML page"),
+        (lambda data: data[:1000], "cut off inside its header"),
+        (lambda data: data[:-1], "is cut off"),
+        (lambda data: data[:8] + b"\xff" * 8 + data[16:], "past the limit"),
+    ],
+)
+def test_files_that_are_no_model(tmp_path, damage, words):
+    (tmp_path / "m.gguf").write_bytes(damage(fixture("draft").path.read_bytes()))
+    with pytest.raises(SmokeError, match=words):
+        header.read(tmp_path / "m.gguf")
+
+
+def test_a_wrong_checksum():
+    with pytest.raises(SmokeError, match="wrong sha256"):
+        files.obtain(Model(path=fixture("draft").path, sha256="0" * 64))
+
+
+def test_shards(tmp_path):
+    split = gguf.GGUFWriter(tmp_path / "m.gguf", "llama", split_max_tensors=1)
+    for name in "ab":
+        split.add_tensor(name, np.ones(8, np.float32))
+    split.write_header_to_file()
+    split.write_kv_data_to_file()
+    split.write_tensors_to_file()
+    split.close()
+    first, second = sorted(tmp_path.glob("*.gguf"))
+    assert [tensor.name for tensor in header.read(first).tensors] == ["a", "b"]
+    (tmp_path / "joined.gguf").write_bytes(first.read_bytes() + second.read_bytes())
+    with pytest.raises(SmokeError, match="joined end to end"):
+        header.read(tmp_path / "joined.gguf")
+    second.unlink()
+    with pytest.raises(SmokeError, match="Shard 2 of 2 is missing"):
+        header.read(first)

@@ -1,0 +1,134 @@
+from pathlib import Path
+
+import pytest
+
+from buildtool.errors import UsageError
+from buildtool.recipe import arch, load, paths
+
+TYPED = """\
+source:
+  commit: 1234e56
+build:
+  arch: 8.6
+  cuda_toolkit: 12.10
+  cuda_graphs: off
+  cmake: {A: ON, B: off, C: 010}
+models:
+  m: {path: ~/é.gguf}
+profiles:
+  p:
+    target: m
+    args: [-fa, on, -c 4096, --temp, 0.70]
+    env: {X: 1}
+"""
+SOURCE = "source: {branch: main}\n"
+
+
+def read(text, name="r.yaml"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load.load(name).recipe
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_values_are_read_as_the_person_meant(encoding):
+    recipe = read(TYPED.replace("\n", "\r\n").encode(encoding))
+    assert recipe.source.commit == "1234e56"
+    assert (recipe.build.cuda_toolkit, recipe.build.cuda_graphs) == ("12.10", False)
+    assert recipe.build.cmake == {"A": "ON", "B": "off", "C": "010"}
+    assert recipe.models["m"].path == Path.home() / "é.gguf"
+    assert recipe.profiles["p"].args == ("-fa", "on", "-c", "4096", "--temp", "0.70")
+    assert recipe.profiles["p"].env == {"X": "1"}
+
+
+def test_extends_merges_maps_replaces_lists_and_keeps_each_files_paths(tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELS", "/models")
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/chat.jinja").touch()
+    base = """
+    source: {repo: clone, commit: abcdef1}
+    patches: [a.patch]
+    build: {arch: [86, 89], cmake: {A: 1, B: 1, C: 1}}
+    models: {m: {fixture: dense}}
+    profiles: {p: {target: m, args: "--chat-template-file chat.jinja \\\\\\n -c 9"}}
+    """
+    read(base, "base/base.yaml")
+    recipe = read("""
+    extends: base/base.yaml
+    source: {pr: 5}
+    build: {arch: [120], cmake: {B: 2, C: null}}
+    models: {m: {path: "${MODELS}/m.gguf"}}
+    """)
+    assert (recipe.source.repo, recipe.source.commit, recipe.source.pr) == (
+        str(tmp_path / "base/clone"),
+        None,
+        5,
+    )
+    assert recipe.patches == (tmp_path / "base/a.patch",)
+    assert (recipe.build.arch, recipe.build.cmake) == (("120",), {"A": "1", "B": "2"})
+    assert recipe.models["m"].path == Path("/models/m.gguf")
+    assert recipe.profiles["p"].args == ("--chat-template-file", str(tmp_path / "base/chat.jinja"), "-c", "9")
+
+
+def test_shipped_names():
+    assert read("extends: fastfork").patches == (paths.SHIPPED / "patches/fastfork",)
+    assert read(f"{SOURCE}patches: [fastfork]").patches == (paths.SHIPPED / "patches/fastfork",)
+    assert load.load(None).name == "fastfork"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            f"{SOURCE}build:\n  cuda_grahps: on",
+            "r.yaml:3: unknown key 'build.cuda_grahps'. Did you mean 'cuda_graphs'?",
+        ),
+        ("sorce: {branch: main}", "Did you mean 'source'?"),
+        (f"{SOURCE}profiles: {{p: {{target: m, expect: {{loder: {{}}}}}}}}", "Did you mean 'loader'?"),
+        ("source: {branch: x, mirrors: [{pypy: x}]}", "Did you mean 'pypi'?"),
+        (f"{SOURCE}patches: []\npatches: []", "r.yaml:3: 'patches' is given twice (first on line 2)"),
+        ("source:\n\tbranch: main", "r.yaml:2: YAML allows no tab"),
+        ("extends: r.yaml", "cycle: r.yaml -> r.yaml"),
+        ("extends: nothing", "r.yaml:1: No recipe 'nothing'"),
+        (f"schema: 2\n{SOURCE}", "Upgrade buildtool"),
+        ("", "is empty"),
+        ("patches: []", "'source' is required"),
+        ("source: {repo: x}", "commit, tag, branch or pr"),
+        ("source: {tag: a, branch: b}", "can't be combined"),
+        ("source: {branch: --upload-pack=x}", "not a valid git ref name"),
+        ("source: {branch: x, repo: 'ext::sh -c x'}", "not a git URL or a path"),
+        (f"{SOURCE}build: {{arch: 130}}", "looks like a toolkit version"),
+        (f"{SOURCE}profiles: {{p: {{target: m}}}}", "no model is named 'm'"),
+        (f"{SOURCE}profiles: {{p: {{target: m, args: -x 'a}}}}", "Close the quote"),
+        (f"{SOURCE}patches: ['${{NOT_SET}}/a']", "r.yaml:2: ${NOT_SET} is not set"),
+        ("a: &a [*a]", "past a limit"),
+        ("a: " + "[" * 5000, "past a limit"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_mistakes_are_placed_and_explained(text, words):
+    with pytest.raises(UsageError) as raised:
+        read(text)
+    assert words in f"{raised.value.message} {raised.value.hint}"
+
+
+@pytest.mark.parametrize(
+    ("given", "builds"),
+    [
+        *((name, "86") for name in ("8.6", "sm_86", "SM86", "86-real", "3090", "RTX 3080 Ti", "86,86")),
+        *((name, "120") for name in ("120a", "12.0", "RTX 5080")),
+        *((name, "86 120") for name in ("86;120", "86, 120", "86 120")),
+        ("120+86,cpu", "86+120 cpu"),
+    ],
+)
+def test_arch_spellings(given, builds):
+    assert " ".join(map(str, arch.choose([given]))) == builds
+
+
+def test_native_needs_a_gpu(no_gpu):
+    with pytest.raises(UsageError, match="needs an NVIDIA GPU"):
+        arch.choose(["native"])
+
+
+def test_which_cards_an_arch_runs_on():
+    assert [sm for sm in arch.KNOWN_SMS if arch.Arch((86, 120)).runs_on(sm)] == [86, 87, 88, 89, 120]

@@ -1,0 +1,76 @@
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+from support import run
+
+FLIP = "((uint32_t *)row)[1] ^= 1;"
+
+
+def test_an_archive_runs_elsewhere_and_carries_its_evidence(cli, recipe, patches, tmp_path, fresh_home):
+    name = patches.harmless()
+    (tmp_path / "template.jinja").touch()
+    env = {"HF_TOKEN": "hunter2", "FILE": str(tmp_path / "template.jinja")}
+    profiles = {"p": {"target": "m", "args": "--api-key hunter2 -c 2048", "env": env}}
+    artifact = cli("publish", recipe(models={"m": {"fixture": "dense"}}, profiles=profiles)).exits(0)[
+        "artifacts"
+    ][0]
+    archive = Path(artifact["path"])
+    assert archive.parent == tmp_path / "artifacts"
+    assert run("sha256sum", "--check", "SHA256SUMS", cwd=archive.parent).count(": OK") == 2
+    assert f"{artifact['sha256']}  {archive.name}" in (archive.parent / "SHA256SUMS").read_text()
+
+    text = Path(artifact["manifest"]).read_text()
+    assert "hunter2" not in text
+    assert str(tmp_path.parent) not in text
+    manifest = json.loads(text)
+    assert (manifest["format"], manifest["source"]["patches"][0]["name"]) == (1, name)
+    (evidence,) = manifest["evidence"]
+    assert (evidence["results"][0]["verdict"], evidence["results"][0]["rows_compared"]) == ("identical", 160)
+    assert evidence["results"][0]["loaded"]["candidate"] == manifest["files"]
+    assert evidence["candidate"]["key"] == manifest["build"]["key"]
+
+    shutil.rmtree(fresh_home)
+    with tarfile.open(archive) as tar:
+        assert {Path(member).parts[0] for member in tar.getnames()} == {manifest["name"]}
+    run("tar", "xf", archive)
+    assert (tmp_path / manifest["name"] / "licenses/LICENSE").is_file()
+    cli("smoke", "--binary", tmp_path / manifest["name"] / "llama-server", "--target", "fixture:dense").exits(
+        0
+    )
+
+
+def test_a_rerun_is_safe_and_other_bytes_are_never_replaced(cli, recipe, patches):
+    patches.harmless("published")
+    first = cli("publish", recipe(), "--to", "out").exits(0)
+    again = cli("publish", recipe(), "--to", "out").exits(0)
+    assert again["artifacts"] == first["artifacts"]
+    assert "stored verdict" in again.said
+    archive = Path(first["artifacts"][0]["path"])
+    archive.write_bytes(b"other")
+    assert "other bytes" in cli("publish", recipe(), "--to", "out").exits(9).error
+    assert archive.read_bytes() == b"other"
+
+
+def test_a_build_that_differs_is_refused(cli, recipe, patches, tmp_path):
+    planted = patches.after_each_row("bit", FLIP)
+    answer = cli("publish", recipe()).exits(9)
+    assert (answer["artifacts"], answer["verdict"], answer["culprit"]) == ([], "differs", planted)
+    assert not (tmp_path / "artifacts").exists()
+
+
+def test_a_verdict_fits_only_its_own_conditions(cli, recipe, patches):
+    patches.after_each_row("switch", f'if (getenv("SWITCH")) {FLIP}')
+    cli("publish", recipe()).exits(0)
+    cli("publish", recipe(verify={"variants": [{"SWITCH": "1"}]})).exits(9)
+
+
+def test_an_old_pass_does_not_outlive_a_new_failure(cli, recipe, patches, tmp_path):
+    patches.insert(
+        "fuse", "server/main.c", "/* before loading */", f'if (!access("{tmp_path}/fuse", 0)) abort();'
+    )
+    cli("verify", recipe()).exits(0)
+    (tmp_path / "fuse").touch()
+    cli("verify", recipe()).exits(6)
+    assert "Aborted" in cli("publish", recipe()).exits(9).error

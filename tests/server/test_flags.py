@@ -1,0 +1,27 @@
+import pytest
+
+from buildtool.errors import UsageError
+from buildtool.server import flags
+
+HELP = """\
+-np,   --parallel N                     number of slots
+                                        -1 = auto
+-fit,  --fit [on|off]                   fit
+--draft, --draft-max N                  the argument has been removed. use another
+--warmup, --no-warmup                   warm up
+"""
+
+
+def test_known_flags_leave_out_removed_ones():
+    assert flags.known(HELP) == {"-np", "--parallel", "-fit", "--fit", "--warmup", "--no-warmup"}
+
+
+def test_overrides_keep_every_other_flag():
+    args = ["-np", "-1", "-c", "9", "--backend_sampling", "--fit", "-fa", "on", "--cache-ram", "5", "--odd"]
+    result = flags.apply(args, flags.PARITY, flags.known(HELP))
+    assert result == ["-c", "9", "-fa", "on", "--odd", "--parallel", "1", "--fit", "off"]
+
+
+def test_a_model_among_the_flags_is_refused():
+    with pytest.raises(UsageError, match="-md"):
+        flags.apply(["-md", "draft.gguf"], (), ())

@@ -1,0 +1,148 @@
+import shutil
+import subprocess
+
+import pytest
+from support import Repo, diff, write_recipe
+
+LINES = "".join(f"line {n}\n" if n % 4 else "\n" for n in range(1, 41))
+CHANGED = LINES.replace("line 5\n", "five é\n").replace("line 33\n", "thirty-three\n")
+CLEAN = diff("src/a.txt", LINES, CHANGED)
+
+
+@pytest.fixture
+def repo(tmp_path):
+    repo = Repo(tmp_path / "repo")
+    repo.first = repo.commit({"src/a.txt": LINES, "b c.txt": "one\ntwo\n", "dos.txt": "x\r\ny\r\n"})
+    return repo
+
+
+@pytest.fixture
+def check(cli, repo, tmp_path):
+    def call(*contents, commit=None):
+        names = [f"{n}.patch" for n in range(1, len(contents) + 1)]
+        for name, content in zip(names, contents, strict=True):
+            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        source = {"repo": repo.path, "commit": commit or repo.first}
+        return cli("patch", "check", write_recipe(tmp_path / "r.yaml", source=source, patches=names))
+
+    return call
+
+
+def statuses(answer):
+    return [patch["status"] for patch in answer["patches"]]
+
+
+SAVED = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "no final newline": CLEAN.removesuffix("\n"),
+    "blank context stripped": CLEAN.replace("\n \n", "\n\n"),
+    "trimmed at the end": CLEAN.rstrip(),
+    "in a mail": f"Subject: x\n\nSee:\n--- not a diff\n---\n{CLEAN}-- \n2.39\n",
+    "x.orig": CLEAN.replace("a/src/a.txt", "src/a.txt.orig\t2026-01-01 10:00:00").replace("b/src", "src"),
+    "moved lines": CLEAN.replace("-30,7 +30,7", "-28,7 +28,7"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_patch_as_saved_gives_the_same_tree(check, repo, form):
+    repo.commit({"src/a.txt": CHANGED})
+    answer = check(SAVED[form]).exits(0)
+    assert (answer["tree"], statuses(answer)) == (repo.tree(), ["applies"])
+
+
+@pytest.mark.parametrize(
+    "flags", [["format-patch", "--stdout"], ["diff", "--binary"], ["diff", "--binary", "--no-prefix"]]
+)
+def test_all_that_git_can_say(check, repo, flags):
+    repo.commit({"src/a.txt": CHANGED, "new/é.txt": "no newline", "blob": bytes(range(256)), "empty": ""})
+    repo.git("mv", "b c.txt", "d e.txt")
+    (repo.path / "dos.txt").chmod(0o755)
+    repo.commit({"src/a.txt": CHANGED + "more\n", "dos.txt": "x\r\nz\r\n"})
+    repo.commit({"new/é.txt": None})
+    patch = subprocess.run(["git", *flags, repo.first], cwd=repo.path, capture_output=True, check=True).stdout
+    assert check(patch).exits(0)["tree"] == repo.tree()
+    assert statuses(check(patch, commit=repo.commit({}))) == ["already-upstream"]
+
+
+def test_a_recursive_diff(check, repo, tmp_path):
+    ignore = shutil.ignore_patterns(".git")
+    shutil.copytree(repo.path, tmp_path / "old", ignore=ignore)
+    repo.commit({"src/a.txt": CHANGED, "src/new.txt": "new\n", "b c.txt": None})
+    shutil.copytree(repo.path, tmp_path / "new", ignore=ignore)
+    assert (
+        check(subprocess.run(["diff", "-ruN", "old", "new"], capture_output=True).stdout)["tree"]
+        == repo.tree()
+    )
+
+
+def test_a_crlf_patch_to_a_crlf_file(check, repo):
+    repo.commit({"dos.txt": "x\r\nz\r\n"})
+    assert check(diff("dos.txt", "x\ny\n", "x\nz\n").replace("\n", "\r\n")).exits(0)["tree"] == repo.tree()
+
+
+def test_a_conflict_names_patch_file_and_hunk_and_is_never_fuzzed(check):
+    first, last = diff("b c.txt", "one\ntwo\n", "one\n"), diff("z", None, "z\n")
+    answer = check(first, CLEAN.replace(" line 30\n", " other\n"), last).exits(4)
+    assert (answer["tree"], statuses(answer)) == (None, ["applies", "conflicts", "not-tried"])
+    assert "2.patch doesn't apply: hunk 2 of src/a.txt" in answer.error
+
+
+def test_already_upstream(check, repo):
+    merged = repo.commit({"src/a.txt": CHANGED})
+    answer = check(CLEAN, commit=merged).exits(0)
+    assert (answer["tree"], statuses(answer)) == (repo.tree(), ["already-upstream"])
+
+
+def test_repeated_context_is_patched_once(check, repo):
+    block = "a\nb\nc\nd\ne\nf\n"
+    before, after = f"top\n{block * 3}end\n", "top\n" + block.replace("d", "new\nd") + f"{block * 2}end\n"
+    patch = diff("r.txt", before, after)
+    assert statuses(check(patch, commit=repo.commit({"r.txt": before}))) == ["applies"]
+    assert statuses(check(patch, commit=repo.commit({"r.txt": after}))) == ["already-upstream"]
+    assert statuses(check(diff("r.txt", after, before), commit=repo.commit({}))) == ["applies"]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "is empty"),
+        ("<!DOCTYPE html>\n<html></html>", "HTML page"),
+        ("just words\n", "no unified diff"),
+        (CLEAN[: CLEAN.index("+thirty")], "cut off"),
+        (CLEAN.replace("+five é\n", "+five\n+and more\n"), "longer than its header"),
+        (CLEAN.replace("+five é", "+line 5").replace("+thirty-three", "+line 33"), "changes nothing"),
+        (diff("../outside", None, "x\n"), "not inside the source tree"),
+        (diff(".git/hooks/x", None, "x\n"), "not inside the source tree"),
+        (diff("missing.txt", "a\n", "b\n"), "missing.txt does not exist"),
+    ],
+)
+def test_refused(check, content, words):
+    assert words in check(content).exits(4).error
+
+
+def test_the_users_git_settings_change_nothing(check, repo, tmp_path, monkeypatch, fresh_home):
+    repo.commit({"src/a.txt": CHANGED.replace("five é", "five é  ")})
+    config = tmp_path / "gitconfig"
+    config.write_text("[core]\nautocrlf = true\n[apply]\nwhitespace = fix\nignoreWhitespace = change\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(config))
+    monkeypatch.setenv("GIT_DIR", str(tmp_path / "nowhere"))
+    monkeypatch.setenv("GIT_OBJECT_DIRECTORY", str(tmp_path / "nowhere"))
+    assert check(CLEAN.replace("five é", "five é  ")).exits(0)["tree"] == repo.tree()
+    check(CLEAN.replace(" line 30", " line  30")).exits(4)
+
+
+def test_a_folder_follows_its_series_file(cli, repo, tmp_path):
+    folder = tmp_path / "set"
+    folder.mkdir()
+    for name in "abc":
+        (folder / f"{name}.patch").write_text(diff(name, None, "x\n"))
+    path = write_recipe(tmp_path / "r.yaml", source={"repo": repo.path, "commit": repo.first}, patches="set")
+    assert [patch["name"][0] for patch in cli("patch", "check", path)["patches"]] == ["a", "b", "c"]
+    (folder / "series").write_bytes("# order\r\nc.patch -p1\r\n\r\na.patch # why\r\n".encode("utf-8-sig"))
+    answer = cli("patch", "check", path)
+    assert [patch["name"][0] for patch in answer["patches"]] == ["c", "a"]
+    assert "not applied: b.patch" in answer.said

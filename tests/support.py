@@ -1,0 +1,118 @@
+"""Real git repositories, patches and command lines for the tests."""
+
+import difflib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+MINI = Path(__file__).parent / "mini"
+CHECKOUT = Path(__file__).parent.parent
+BUILDTOOL = [sys.executable, "-m", "buildtool"]
+
+_GIT_ENV = {
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    **{f"GIT_{who}_NAME": "test" for who in ("AUTHOR", "COMMITTER")},
+    **{f"GIT_{who}_EMAIL": "test@localhost" for who in ("AUTHOR", "COMMITTER")},
+    **{f"GIT_{who}_DATE": "2026-01-01T00:00:00Z" for who in ("AUTHOR", "COMMITTER")},
+}
+
+
+def run(*command, cwd=None, env=None):
+    result = subprocess.run([str(word) for word in command], cwd=cwd, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+class Repo:
+    def __init__(self, path, template=None):
+        self.path = path
+        shutil.copytree(template, path) if template else path.mkdir()
+        self.git("init", "-q", "-b", "main")
+        self.first = self.commit({}) if template else None
+
+    def git(self, *args):
+        return run("git", *args, cwd=self.path, env={"PATH": os.environ["PATH"], **_GIT_ENV})
+
+    def commit(self, files, message="change"):
+        """Write files (None deletes one) and commit them."""
+        for name, content in files.items():
+            path = self.path / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if content is None:
+                path.unlink()
+            else:
+                path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        self.git("add", "-A")
+        self.git("commit", "-q", "--allow-empty", "-m", message)
+        return self.git("rev-parse", "HEAD").strip()
+
+    def tree(self, commit="HEAD"):
+        return self.git("rev-parse", f"{commit}^{{tree}}").strip()
+
+
+def diff(name, before, after):
+    """A unified diff; None is a missing file."""
+    old, new = (None if text is None else text.splitlines(keepends=True) for text in (before, after))
+    names = ("/dev/null" if old is None else f"a/{name}", "/dev/null" if new is None else f"b/{name}")
+    return "".join(difflib.unified_diff(old or [], new or [], *names))
+
+
+class Series:
+    """Writes patches to a folder, each on top of those before."""
+
+    def __init__(self, folder, read=lambda name: (MINI / name).read_text()):
+        self.folder, self._read, self._files = folder, read, {}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, title, name, after, *, new=False):
+        before = None if new else self._files.get(name) or self._read(name)
+        self._files[name] = after
+        path = self.folder / f"{len(list(self.folder.glob('*.patch'))) + 1:04}-{title}.patch"
+        path.write_text(diff(name, before, after))
+        return path.name
+
+    def replace(self, title, name, old, new):
+        before = self._files.get(name) or self._read(name)
+        assert before.count(old) == 1
+        return self.write(title, name, before.replace(old, new))
+
+    def insert(self, title, name, marker, code):
+        return self.replace(title, name, marker, f"{code}\n{marker}")
+
+    def after_each_row(self, title, code):
+        return self.insert(title, "src/llama.c", "/* after each row */", code)
+
+    def harmless(self, title="harmless"):
+        marker = "static uint32_t mix("
+        return self.insert(title, "src/llama.c", marker, f"int {title}(void) {{ return 1; }}")
+
+
+def write_recipe(path, **keys):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(yaml.safe_dump(json.loads(json.dumps(keys, default=str))))
+    return path
+
+
+@dataclass
+class Answer:
+    code: int
+    data: dict
+    said: str  # standard error, which with --json holds all that is meant for people
+
+    def __getitem__(self, key):
+        return self.data[key]
+
+    @property
+    def error(self):
+        return f"{self.data['error']['message']} {self.data['error']['hint']}"
+
+    def exits(self, code):
+        assert self.code == code, self.said
+        assert "Traceback" not in self.said
+        return self
