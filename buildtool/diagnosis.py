@@ -24,6 +24,11 @@ _KNOWN = (
         "Install an older g++ and name it in CXX, or choose a newer build.cuda_toolkit.",
     ),
     (
+        r"this build leaves out the CUDA kernel (?:void )?(\w+)\(.*?\)( \[.*\])?;",
+        r"this build leaves out the CUDA kernel \1\2",
+        "Add the model to the recipe's profiles and build again, or build with --kernels all.",
+    ),
+    (
         r"no kernel image is available",
         "the binary holds no code for this card",
         "Build with this card's --arch, or with --arch native.",

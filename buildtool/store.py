@@ -1,5 +1,6 @@
 """The state folder: where things live, locks, whole-or-nothing writes and content hashes."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ from buildtool import events
 from buildtool.errors import UsageError
 
 _SETTLED_NS = 2 * 10**9  # a file younger than this could change again within its timestamp's tick
+
+
+_RUN = f"{os.getpid()}-{os.urandom(4).hex()}"
+_held: dict[Path, int] = {}  # what this command uses: a descriptor with a shared lock on each
 
 
 def home() -> Path:
@@ -39,9 +44,50 @@ def folder(*parts: str) -> Path:
 
 
 def new_log(name: str) -> Path:
+    own_folder()  # `gc` leaves the logs alone while any run holds one
     handle, path = tempfile.mkstemp(".log", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-", folder("logs"))
     os.close(handle)
     return Path(path)
+
+
+def _lock_path(path: Path) -> Path:
+    return home() / "locks/use" / digest(str(path))[:32]
+
+
+def _use_lock(path: Path) -> int:
+    folder("locks", "use")
+    return os.open(_lock_path(path), os.O_RDWR | os.O_CREAT, 0o666)
+
+
+def hold(path: Path) -> Path:
+    """Keep `gc` off an entry of the state until `release`. Call it before looking whether the entry exists."""
+    if path not in _held:
+        _held[path] = _use_lock(path)
+        fcntl.flock(_held[path], fcntl.LOCK_SH)
+    return path
+
+
+def release() -> None:
+    while _held:
+        path, handle = _held.popitem()
+        if path.name == _RUN:
+            shutil.rmtree(path, ignore_errors=True)
+            _lock_path(path).unlink(missing_ok=True)
+        os.close(handle)
+
+
+@contextmanager
+def unused(path: Path) -> Iterator[bool]:
+    """Whether no run holds `path`. If so, none can start to until the block ends."""
+    with ExitStack() as stack:
+        handle = _use_lock(path)
+        stack.callback(os.close, handle)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
 
 
 @contextmanager
@@ -61,10 +107,16 @@ def lock(name: str, what: str) -> Iterator[None]:
         held.release()
 
 
+def own_folder() -> Path:
+    """This command's temporary folder. One that no command holds was left by a run that was killed."""
+    hold(home() / "tmp" / _RUN)
+    return folder("tmp", _RUN)
+
+
 @contextmanager
 def scratch(name: str) -> Iterator[Path]:
     """A temporary folder on the state's disk, so that what is in it can be renamed into the store."""
-    path = Path(tempfile.mkdtemp(prefix=f"{name}-{os.getpid()}-", dir=folder("tmp")))
+    path = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=own_folder()))
     try:
         yield path
     finally:

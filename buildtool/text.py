@@ -36,3 +36,15 @@ def decode(data: bytes) -> str:
 def redact(text: str) -> str:
     """Hide the credentials of every URL in `text`."""
     return _SECRET_QUERY.sub(r"\1***", _CREDENTIALS.sub("***@", text))
+
+
+def parse_size(size: object) -> int:
+    """Bytes, from text such as 500M, 1.5 GiB or 20gb. Units are powers of 1024. Raises ValueError."""
+    match = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])i?)?b?\s*", str(size).lower())
+    if not match:
+        raise ValueError(f"'{size}' is not a size such as 500M or 20G")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def show_size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -2,7 +2,7 @@ import json
 import socket
 
 import pytest
-from support import MINI, Answer, Repo, Series, write_recipe
+from support import MINI, Answer, Repo, Series, program, write_recipe
 
 from buildtool.cli import main
 
@@ -72,3 +72,17 @@ def recipe(mini, patches, tmp_path):
         return write_recipe(tmp_path / f"{name}.yaml", build={"arch": "cpu", **(build or {})}, **keys)
 
     return write
+
+
+@pytest.fixture
+def configure(tmp_path):
+    """Writes the user's configuration."""
+    return lambda **keys: write_recipe(tmp_path / "config/buildtool/config.yaml", **keys)
+
+
+@pytest.fixture(params=["ccache", "sccache"])
+def engine(request, configure):
+    if request.param == "ccache":
+        program("ccache")
+    configure(cache={"engine": request.param})
+    return request.param

@@ -4,12 +4,19 @@ import difflib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import yaml
+
+from buildtool import process
 
 MINI = Path(__file__).parent / "mini"
 CHECKOUT = Path(__file__).parent.parent
@@ -116,3 +123,34 @@ class Answer:
         assert self.code == code, self.said
         assert "Traceback" not in self.said
         return self
+
+
+def program(name):
+    """A program that a test needs. CI must have it; elsewhere the test is skipped without it."""
+    path = shutil.which(name)
+    if path is None and not os.environ.get("CI"):
+        pytest.skip(f"{name} is not installed")
+    assert path, f"{name} is not installed"
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def service(command, port, **env):
+    """A server on loopback, from when it accepts connections until the block ends."""
+    with (
+        tempfile.TemporaryFile() as log,
+        process.spawn(command, output=log, env={**os.environ, **env}) as child,
+    ):
+        for _ in range(600):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            assert child.poll() is None, (log.seek(0), log.read())[1]
+            time.sleep(0.05)
+        yield

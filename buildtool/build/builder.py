@@ -1,10 +1,12 @@
 """One build: its key, and making it when the store lacks it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from buildtool import store
 from buildtool.build import cache, cmake, compilers, ninja, options, products
+from buildtool.build.cache.engine import Site
+from buildtool.build.kernels.cut import Cut
 from buildtool.build.options import Options
 from buildtool.build.products import Built
 from buildtool.build.toolchain import Toolchain
@@ -24,6 +26,11 @@ class Job:
     programs: tuple[str, ...]
     options: Options
     toolchain: Toolchain
+    cut: Cut | None = None  # None for every kernel
+
+    @property
+    def compiled_tree(self) -> str:
+        return self.cut.tree if self.cut else self.tree
 
     def configuration(self) -> dict[str, Any]:
         """What builds that share a workspace have in common."""
@@ -38,30 +45,36 @@ class Job:
 
     def key(self) -> str:
         parts = [self.tree, self.commit, self.number, sorted(self.programs), self.configuration()]
-        return store.digest([products.RECORD_VERSION, *parts])[:24]
+        kernels = [self.cut.tree, self.cut.selection.to_json()] if self.cut else []
+        return store.digest([products.RECORD_VERSION, *parts, *kernels])[:24]
 
 
 def build(git: GitStore, job: Job, jobs: int | None, title: str) -> Built:
     key = job.key()
     if found := products.find(key):
         return found
-    name = f"{job.arch}-{store.digest(job.configuration())[:12]}"
+    name = f"{job.arch}-{'models-' if job.cut else ''}{store.digest(job.configuration())[:12]}"
     with store.lock(f"workspace-{name}", f"the workspace for arch {job.arch}"):
-        return products.find(key) or _make(git, job, Workspace(name), jobs or ninja.default_jobs(), title)
+        return products.find(key) or _make(git, job, Workspace(name), jobs, title)
 
 
-def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int, title: str) -> Built:
+def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title: str) -> Built:
     compilers.note_ignored_flags()
     log = store.new_log(f"build-{job.arch}")
     values = {"LLAMA_BUILD_COMMIT": job.commit[:9], "LLAMA_BUILD_NUMBER": str(job.number)}
     values |= options.for_machine(job.options, job.toolchain, str(workspace.root))
     # CMake asks git for a version: it must not find a repository that happens to lie above the state.
     env = compilers.environment() | {"GIT_CEILING_DIRECTORIES": str(workspace.root)}
-    with cache.launcher(job.toolchain, workspace.root, git.files(job.tree), log) as launcher:
+    with cache.launcher(Site(job.toolchain, workspace.root, git.files(job.compiled_tree))) as launcher:
         env |= launcher.env
-        configured = workspace.move_to(git, job.tree, job.options, launcher.values | values, env, log)
+        configured = workspace.move_to(
+            git, job.compiled_tree, job.options, launcher.values | values, env, log
+        )
         cmake.check_result(job.options, configured, job.programs, log)
+        launcher.reset_stats()
+        jobs = jobs or max(launcher.jobs or 1, ninja.default_jobs())
         ninja.compile_targets(workspace.build, job.programs, jobs, env, log, title)
+        stats = launcher.report()
     record = {
         "tree": job.tree,
         "commit": job.commit,
@@ -69,8 +82,9 @@ def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int, title: str) 
         "programs": list(job.programs),
         "options": job.options.values,
         "toolchain": job.toolchain.describe(),
+        "kernels": job.cut.summary() if job.cut else None,
     }
-    return products.keep(
+    built = products.keep(
         job.key(),
         record,
         configured=configured,
@@ -79,3 +93,4 @@ def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int, title: str) 
         inputs=ninja.inputs(workspace.build, workspace.source, job.programs) | configured.inputs,
         runtime=job.toolchain.cuda.runtime() if job.toolchain.cuda else {},
     )
+    return replace(built, cache=stats)

@@ -19,7 +19,7 @@ def offers(version: str) -> bool:
 
 
 def _folder(version: str) -> Path:
-    return store.home() / "toolkits" / f"cuda-{version}"
+    return store.hold(store.home() / "toolkits" / f"cuda-{version}")
 
 
 def existing(version: str) -> Toolkit | None:

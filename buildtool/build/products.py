@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from buildtool import events, store
+from buildtool.build.cache.engine import Stats
 from buildtool.build.cmake import Configured
+from buildtool.build.kernels import selection
 from buildtool.errors import BuildError
 from buildtool.recipe.arch import Arch
 
@@ -21,6 +23,7 @@ class Built:
     key: str
     record: dict[str, Any]  # build.json: what went in, and the hash of each file that came out
     cached: bool
+    cache: Stats | None = None  # of the compiler cache, if this run compiled it
 
     @property
     def folder(self) -> Path:
@@ -49,6 +52,8 @@ class Built:
             "tree": self.record["tree"],
             "bin_dir": str(self.bin_dir),
             "cached": self.cached,
+            "kernels": "models" if self.record.get("kernels") else "all",
+            "cache": vars(self.cache) if self.cache else None,
         }
 
 
@@ -58,7 +63,7 @@ def _folder(key: str) -> Path:
 
 def find(key: str) -> Built | None:
     """The build with this key, if it is there and still what was stored."""
-    record = store.read_json(_folder(key) / "build.json")
+    record = store.read_json(store.hold(_folder(key)) / "build.json")
     if not isinstance(record, dict) or record.get("format") != RECORD_VERSION:
         return None
     built = Built(key, record, cached=True)
@@ -102,6 +107,9 @@ def keep(
                 while named.is_symlink():  # libx.so, libx.so.1, libx.so.1.0
                     links[named.name] = Path(os.readlink(named)).name
                     named = named.parent / os.readlink(named)
+        if record["kernels"]:
+            store.write_json(entry / "bin" / selection.FILE_NAME, record["kernels"]["selection"])
+            files[selection.FILE_NAME] = store.sha256_afresh(entry / "bin" / selection.FILE_NAME)
         # With the toolkit's libraries linked in, the programs run from here with no LD_LIBRARY_PATH.
         for name, to in {**links, **runtime}.items():
             (entry / "bin" / name).symlink_to(to)

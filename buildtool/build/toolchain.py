@@ -42,8 +42,8 @@ def choose_toolkit(arch: Arch, wanted: str | None) -> Toolkit | str:
     """The best complete toolkit, or the version of the managed one that has yet to be set up."""
     named, others = ([], []) if wanted == "managed" else toolkit.installed()
     asked = None if wanted == "managed" else wanted
-    driver = min((card.cuda for card in gpu.cards()), default=None)
-    others.sort(key=lambda kit: driver is not None and kit.release[0] > driver)
+    if len(others) > 1 and gpu.cards():  # one that the driver can run comes first
+        others.sort(key=lambda kit: kit.release[0] > gpu.cards()[0].cuda)
     passed_over = []
     for kit in {kit.root: kit for kit in named + others}.values():
         reason = _unfit(kit, arch)

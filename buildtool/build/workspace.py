@@ -18,6 +18,7 @@ class Workspace:
     """Use it under its lock. Its state file names a tree only once that tree is configured."""
 
     def __init__(self, name: str) -> None:
+        store.hold(store.home() / "workspaces" / name)
         self.root = store.folder("workspaces", name)
         self.source = self.root / "src"
         self.build = self.root / "build"

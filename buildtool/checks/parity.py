@@ -121,6 +121,13 @@ class Trial:
             "drafted": candidate.total("drafted"),
             "accepted": candidate.total("accepted"),
             "long_prompt": long_prompt,
+            "batch_widths": sorted(
+                {
+                    row.columns
+                    for each in candidate.exchanges
+                    for row in candidate.capture.rows(each.span, "target")
+                }
+            ),
             "graph_replays": candidate.graph_replays,
             "loaded": {
                 "reference": reference.loaded.files | reference.loaded.cuda,

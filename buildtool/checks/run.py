@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool import gpu, store
-from buildtool.checks import loadfailure
+from buildtool.build.kernels import selection
+from buildtool.checks import loadfailure, needs
 from buildtool.checks.subject import Setup, Subject
 from buildtool.checks.workload import Workload
 from buildtool.errors import SmokeError
@@ -64,6 +65,8 @@ class Runner:
     def run(self, subject: Subject, variant: Mapping[str, str], name: str) -> Run:
         """Raises `SmokeError` unless the server generated, drafted and used the GPU as it should."""
         setup, env = self.setup, {**self.setup.env, **variant}
+        if covered := selection.beside(subject.binary):
+            needs.require(covered, setup, variant)
         args = setup.model_args() + flags.apply(
             setup.args, self.overrides, launch.known_flags(subject.binary)
         )

@@ -10,12 +10,12 @@ from typing import NoReturn
 
 import click
 
-from buildtool import __version__, events
+from buildtool import __version__, events, store
 from buildtool.cli.output import Output
 from buildtool.errors import BuildError, BuildtoolError, UsageError
 
 # A command's module is imported only when it runs, which keeps the quick ones quick.
-_COMMANDS = ("init", "plan", "lock", "patch", "build", "smoke", "verify", "publish", "fixture")
+_COMMANDS = ("init", "plan", "lock", "patch", "build", "smoke", "verify", "publish", "fixture", "gc")
 _TAKE_SERVER_FLAGS = ("smoke", "verify")
 
 
@@ -68,6 +68,8 @@ def run(argv: Sequence[str]) -> int:
         failure = _as_failure(error)
         output.failure(failure)
         return failure.exit_code
+    finally:
+        store.release()
 
 
 def _as_failure(error: BaseException) -> BuildtoolError:

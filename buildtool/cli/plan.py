@@ -34,6 +34,10 @@ def command(output: Output, project: Callable[[], Project]) -> None:
         )
         line("", ", ".join(f"{name} {version}" for name, version in build["toolchain"].items() if version))
         line("", shlex.join(f"-D{name}={value}" for name, value in build["options"].items()))
+    if kernels := build["kernels"]:
+        line("kernels", f"only for {'; '.join(kernels['covers'])}")
+        for launcher in kernels["left_out"]:
+            line("", f"without {launcher}")
     for name, profile in plan["profiles"].items():
         models = " with ".join(filter(None, (profile["target"], profile["draft"])))
         line("profile", f"{name}: {models} {shlex.join(profile['args'])}")

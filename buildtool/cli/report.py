@@ -53,6 +53,8 @@ def verification(output: Output, summary: dict[str, Any]) -> None:
         output.table(headings, map(row, summary["results"]))
         output.say()
         output.say(f"Overridden in both arms: {', '.join(summary['overridden'])}.")
+    if any("all" not in result["kernels"].values() for result in summary["results"]):
+        output.say("Both arms have only the kernels for their models, so the cut itself is not compared.")
     for result in summary["results"]:
         if result["verdict"] != "identical":
             _explain(output, result)

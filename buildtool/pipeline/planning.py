@@ -35,11 +35,13 @@ def plan(project: Project) -> dict[str, Any]:
 
 def _build(project: Project, arch: Arch) -> dict[str, Any]:
     settings = project.recipe.build
-    planned = {
+    planned: dict[str, Any] = {
         "arch": str(arch),
         "programs": settings.programs,
         "options": options.choose(settings, arch).values,
     }
+    cut = project.cut(project.series, arch)
+    planned["kernels"] = cut.summary() if cut else None
     kit = toolchain.choose_toolkit(arch, settings.cuda_toolkit) if arch.sms else None
     if isinstance(kit, str):
         return planned | {

@@ -8,8 +8,13 @@ from pathlib import Path
 from buildtool import events
 from buildtool.build import builder, options, toolchain
 from buildtool.build.builder import Job
+from buildtool.build.kernels import cut
+from buildtool.build.kernels.cut import Cut
+from buildtool.build.kernels.selection import Selection
 from buildtool.build.products import Built
+from buildtool.checks import needs
 from buildtool.errors import SourceError, UsageError
+from buildtool.pipeline import profiles
 from buildtool.recipe import arch as arches
 from buildtool.recipe import load, lock
 from buildtool.recipe.arch import Arch
@@ -56,6 +61,26 @@ class Project:
                 events.note(f"{step.name} is already in the source, so it is not applied again.")
         return applied
 
+    @cached_property
+    def selection(self) -> Selection | None:
+        """What every profile needs of CUDA; None when all kernels are to be built."""
+        if (self.kernels or self.recipe.build.kernels) == "all":
+            return None
+        needed = Selection()
+        for setup in profiles.prepare(self.recipe):
+            needed |= needs.of(setup, self.recipe.verify.variants)
+        return needed
+
+    def cut(self, source: Series, arch: Arch) -> Cut | None:
+        if not arch.sms or self.selection is None:
+            return None
+        made = cut.make(self.git, source.tree, self.selection, arch.sms)
+        if made.left_whole:
+            events.note(f"Not recognised in this tree, so compiled whole: {', '.join(made.left_whole)}.")
+        elif not made.left_out:
+            events.note("No CUDA kernel of this tree is recognised, so all are compiled.")
+        return made if made.left_out else None
+
     def job(self, source: Series, arch: Arch) -> Job:
         settings = self.recipe.build
         tag = re.fullmatch(r"b(\d+)", self.recipe.source.tag or "")
@@ -66,6 +91,7 @@ class Project:
             arch=arch,
             programs=settings.programs,
             options=options.choose(settings, arch),
+            cut=self.cut(source, arch),
             toolchain=toolchain.prepare(arch, settings.cuda_toolkit),
         )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from buildtool import events, store
+from buildtool.build.kernels import selection
 from buildtool.build.products import Built
 from buildtool.checks import parity
 from buildtool.checks.parity import Outcome
@@ -157,6 +158,8 @@ class Verifier:
         """One profile in every variant. Gives its results; none if the candidate stopped working."""
         arch = str(origin[1].arch) if origin else None
         load = Workload(self.settings.tokens, self.settings.long_prompt)
+        arms = {"candidate": subject, "reference": reference}
+        kernels = {name: "models" if selection.beside(arm.binary) else "all" for name, arm in arms.items()}
         results: list[dict[str, Any]] = []
         with parity.trial(reference, setup, load, self.timeout) as trial:
             for variant in ({}, *filter(None, self.settings.variants)):
@@ -170,7 +173,11 @@ class Verifier:
                     project, built, unpatched = origin
                     culprit = blame.culprit(project, built, trial, variant, against_unpatched=unpatched)
                 place = {"arch": arch, "profile": setup.name, "variant": variant}
-                judged = {"passed": outcome.meets(self.settings.require), "culprit": culprit}
+                judged = {
+                    "passed": outcome.meets(self.settings.require),
+                    "culprit": culprit,
+                    "kernels": kernels,
+                }
                 results.append(place | judged | outcome.summary())
                 verified.results.append(results[-1])
         return results

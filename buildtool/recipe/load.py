@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import types
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ def load(name: str | Path | None) -> RecipeFile:
     try:
         recipe = Recipe.model_validate(data)
     except ValidationError as error:
-        raise _explain(error, documents) from error
+        raise explain(error, documents, Recipe) from error
     for profile_name, profile in recipe.profiles.items():
         for role, model in (("target", profile.target), ("draft", profile.draft)):
             if model is not None and model not in recipe.models:
@@ -149,13 +150,13 @@ def _where(documents: list[Document], keys: KeyPath) -> str:
     return str(documents[0].path)
 
 
-def _explain(error: ValidationError, documents: list[Document]) -> UsageError:
+def explain(error: ValidationError, documents: list[Document], root: type[BaseModel]) -> UsageError:
     # A misspelt key also leaves the right one missing, so it goes first.
     problem = min(error.errors(), key=lambda entry: entry["type"] != "extra_forbidden")
     keys = tuple(key for key in problem["loc"] if key != "[key]")
     where, dotted = _where(documents, keys), ".".join(map(str, keys))
     if problem["type"] == "extra_forbidden":
-        valid = _valid_keys(keys[:-1])
+        valid = _valid_keys(root, keys[:-1])
         near = difflib.get_close_matches(str(keys[-1]).lower(), valid, 1)
         guess = f"Did you mean '{near[0]}'? " if near else ""
         return UsageError(f"{where}: unknown key '{dotted}'.", f"{guess}Valid here: {', '.join(valid)}.")
@@ -166,15 +167,17 @@ def _explain(error: ValidationError, documents: list[Document]) -> UsageError:
         "dict_type": "expected a map of keys and values",
         "tuple_type": "expected a list",
     }.get(problem["type"], problem["msg"].removeprefix("Value error, "))
-    return UsageError(f"{where}: {dotted}: {reason}.", _HINT)
+    return UsageError(": ".join(filter(None, (where, dotted, f"{reason}."))), _HINT)
 
 
-def _valid_keys(keys: KeyPath) -> list[str]:
-    kind: Any = Recipe
+def _valid_keys(root: type[BaseModel], keys: KeyPath) -> list[str]:
+    kind: Any = root
     for key in keys:
         if isinstance(kind, type) and issubclass(kind, BaseModel):
             kind = kind.model_fields[str(key)].annotation
         else:  # dict[Name, Section] or tuple[Section, ...]
             kind = typing.get_args(kind)[1 if typing.get_origin(kind) is dict else 0]
+        if isinstance(kind, types.UnionType):  # Section | None
+            kind = typing.get_args(kind)[0]
     names = [field.alias or name for name, field in kind.model_fields.items()]
-    return names if keys else [*names, "extends"]
+    return [*names, "extends"] if kind is Recipe else names

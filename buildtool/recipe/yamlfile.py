@@ -66,7 +66,7 @@ class Document:
         return merged | own
 
 
-def read(path: Path) -> Document:
+def read(path: Path, *, may_be_empty: bool = False) -> Document:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -89,6 +89,8 @@ def read(path: Path) -> Document:
         ) from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} is not a YAML text file.", "Check that this is the right file.") from error
+    if root is None and may_be_empty:
+        return Document(path)
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(
             f"{path} {'is empty' if root is None else 'is not a map of keys and values'}.",

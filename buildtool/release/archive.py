@@ -47,7 +47,7 @@ def pack(built: Built, manifest: dict[str, Any], path: Path) -> None:
         for name, file in sorted(files.items()):
             with file.open("rb") as content:
                 tar.addfile(
-                    entry(name, 0o755 if name in built.files else 0o644, file.stat().st_size), content
+                    entry(name, 0o755 if file.stat().st_mode & 0o100 else 0o644, file.stat().st_size), content
                 )
         for name, to in sorted(manifest["links"].items()):
             tar.addfile(entry(name, 0o777, kind=tarfile.SYMTYPE, to=to))

@@ -31,13 +31,14 @@ def create(
         "recipe": recipe,
         "source": {**pin, "repo": repo} | series.summary(),
         "build": {"key": built.key, "arch": str(built.arch)}
-        | {key: record[key] for key in ("programs", "options", "toolchain")},
+        | {key: record.get(key) for key in ("programs", "options", "toolchain", "kernels")},
         "needs": record["runtime"],
         "files": built.files,
         "links": record["links"],
         "evidence": evidence,
     }
-    name = f"{label}-{series.commit[:9]}-{device}{native}-{built.key[:8]}"
+    cut = "-models" if record.get("kernels") else ""
+    name = f"{label}-{series.commit[:9]}-{device}{native}{cut}-{built.key[:8]}"
     return {"format": MANIFEST_VERSION, "name": name, **_public(body)}
 
 

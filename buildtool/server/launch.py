@@ -1,4 +1,4 @@
-"""Starting llama-server on loopback, in an empty folder and with the tap, and stopping it."""
+"""Starting llama-server on loopback, in an empty folder, and stopping it."""
 
 import os
 import secrets
@@ -46,7 +46,12 @@ def known_flags(binary: Path) -> frozenset[str]:
 
 @contextmanager
 def serve(
-    binary: Path, args: Sequence[str], env: Mapping[str, str], capture: Capture, log: Path, timeout: float
+    binary: Path,
+    args: Sequence[str],
+    env: Mapping[str, str],
+    capture: Capture | None,
+    log: Path,
+    timeout: float,
 ) -> Iterator[Server]:
     """A server that is ready. Here and in the block, `ServerFailure` says how it failed."""
     with socket.socket() as probe:
@@ -54,14 +59,15 @@ def serve(
         port = probe.getsockname()[1]
     command = [str(binary), *args, "--host", "127.0.0.1", "--port", str(port)]
     key = secrets.token_hex(16)  # shuts out other users, and tells this server from any other on the port
-    capture.path.unlink(missing_ok=True)
     with store.scratch("server") as work, log.open("ab", buffering=0) as output, ExitStack() as stack:
         (work / "empty").mkdir()
-        (work / "tap.so").symlink_to(tap.library())
-        full = environment.clean(binary, work / "empty") | dict(env)
-        # LD_PRELOAD can't hold a path with a space or a colon, and the state folder's may have one.
-        full["LD_PRELOAD"] = f"../tap.so {env.get('LD_PRELOAD', '')}".strip()
-        full |= {"BUILDTOOL_TAP": str(capture.path), "LLAMA_API_KEY": key}
+        full = environment.clean(binary, work / "empty") | dict(env) | {"LLAMA_API_KEY": key}
+        if capture:
+            capture.path.unlink(missing_ok=True)
+            # LD_PRELOAD can't hold a path with a space or a colon, and the state folder's may have one.
+            (work / "tap.so").symlink_to(tap.library())
+            full["LD_PRELOAD"] = f"../tap.so {env.get('LD_PRELOAD', '')}".strip()
+            full["BUILDTOOL_TAP"] = str(capture.path)
         output.write(f"$ {shlex.join(command)}\n".encode(errors="replace"))
         child = stack.enter_context(
             process.spawn(command, output=output, env=full, cwd=work / "empty", orphan_signal=signal.SIGKILL)
@@ -75,7 +81,8 @@ def serve(
                 if time.monotonic() > deadline:
                     raise ServerFailure(f"was not ready within {timeout:g} s")
                 time.sleep(0.03)
-            capture.path.touch()  # the tap starts to record
+            if capture:
+                capture.path.touch()  # the tap starts to record
             yield Server(client, child.pid)
         except ServerFailure as failure:
             with suppress(subprocess.TimeoutExpired):

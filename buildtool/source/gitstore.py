@@ -1,9 +1,10 @@
 """The one bare, shallow git repository that holds every commit and tree that was ever built."""
 
+import io
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -137,6 +138,25 @@ class GitStore:
 
     def files(self, tree: str) -> list[str]:
         return _names(self.run("ls-tree", "-r", "-z", "--name-only", tree)[0])
+
+    def read(self, tree: str, paths: list[str]) -> dict[str, bytes]:
+        wanted = b"".join(os.fsencode(f"{tree}:{path}\n") for path in paths)
+        output = io.BytesIO(self.run("cat-file", "--batch=%(objectsize)", data=wanted)[0])
+        return {path: output.read(int(output.readline()) + 1)[:-1] for path in paths}
+
+    def edited(self, tree: str, edits: Mapping[str, bytes | None]) -> str:
+        """The tree with these files replaced, or for None removed."""
+        written = {path: content for path, content in edits.items() if content is not None}
+        with self.index_of(tree) as index:
+            for number, content in enumerate(written.values()):
+                index.with_name(str(number)).write_bytes(content)
+            names = (index.with_name(str(number)) for number in range(len(written)))
+            blobs = dict(
+                zip(written, self.text("hash-object", "-w", "--no-filters", *names).split(), strict=True)
+            )
+            lines = (f"100644 {blobs[p]}\t{p}\0" if p in blobs else f"0 {'0' * 40}\t{p}\0" for p in edits)
+            self.run("update-index", "-z", "--index-info", data=os.fsencode("".join(lines)), index=index)
+            return self.text("write-tree", index=index)
 
     def changes(self, old: str, new: str) -> dict[str, str]:
         """Each path that differs between two trees, with git's letter for how (A, D, M or T)."""

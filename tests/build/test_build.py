@@ -28,7 +28,7 @@ def compiled(home):
 def test_a_build_is_relocatable_and_kept(cli, recipe, mini, fresh_home, tmp_path):
     first, second = build(cli, recipe()), build(cli, recipe())
     assert (first["cached"], first["tree"], first["arch"]) == (False, mini.tree(), "cpu")
-    assert second == first | {"cached": True}
+    assert second == first | {"cached": True, "cache": None}
     assert sorted(os.listdir(first["bin_dir"])) == [
         "libllama.so",
         "libllama.so.1",
@@ -83,7 +83,7 @@ def test_added_and_removed_sources(cli, recipe, patches, fresh_home):
     assert not exports_extra()
 
 
-def test_a_new_header_that_hides_an_old_one(cli, recipe, patches, fresh_home):
+def test_a_new_header_that_hides_an_old_one(cli, recipe, patches, fresh_home, engine):
     build(cli, recipe())
     patches.write(
         "hide", "override/llama.h", (MINI / "src/llama.h").read_text().replace("mini", "new"), new=True
@@ -91,7 +91,7 @@ def test_a_new_header_that_hides_an_old_one(cli, recipe, patches, fresh_home):
     assert version(build(cli, recipe())) == "new"
 
 
-def test_a_compiler_changed_behind_its_wrapper(cli, recipe, patches, tmp_path, monkeypatch):
+def test_a_compiler_changed_behind_its_wrapper(cli, recipe, patches, tmp_path, monkeypatch, engine):
     patches.replace("macro", "src/llama.h", GREETING, '#define GREETING (MARK ? "one" : "zero")')
     inner, outer = tmp_path / "inner", tmp_path / "cc"
     outer.write_text(f'#!/bin/sh\nexec {inner} "$@"\n')
@@ -158,7 +158,7 @@ def test_what_cmake_configured_is_read_back(cli, recipe, patches, line, words):
     assert words in cli("build", recipe()).exits(5).error
 
 
-def test_awkward_folders(cli, recipe, patches, tmp_path, monkeypatch):
+def test_awkward_folders(cli, recipe, patches, tmp_path, monkeypatch, engine):
     outer = Repo(tmp_path / "an outer repo")
     monkeypatch.setenv("BUILDTOOL_HOME", str(outer.path / "state é"))
     patches.harmless()

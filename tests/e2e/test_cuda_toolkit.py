@@ -51,7 +51,7 @@ def test_a_tree_that_overrules_what_was_asked(cli, recipe, patches, line, words)
     assert words in cli("build", recipe()).exits(5).error
 
 
-def test_a_change_that_only_the_host_pass_of_nvcc_sees(cli, recipe, patches):
+def test_a_change_that_only_the_host_pass_of_nvcc_sees(cli, recipe, patches, engine):
     code = '#ifndef __CUDA_ARCH__\nextern "C" const char *mark() { return "mark one"; }\n#endif'
     path = patches.folder / patches.write(
         "host", "cuda/kernel.cu", f"{(MINI / 'cuda/kernel.cu').read_text()}{code}\n"

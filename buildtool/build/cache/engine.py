@@ -1,0 +1,70 @@
+"""What a compiler cache must offer."""
+
+import shlex
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from buildtool import events, store
+from buildtool.build.toolchain import Toolchain
+from buildtool.text import redact
+
+_PORTS = {"redis": 6379, "rediss": 6379, "http": 80, "https": 443}
+
+
+class Unusable(Exception):
+    """Why an engine can't be used here."""
+
+
+@dataclass(frozen=True)
+class Site:
+    toolchain: Toolchain
+    workspace: Path
+    files: list[str]  # of the tree being built
+
+    def identity(self, kind: str) -> str:
+        """Of the real compilers. An engine by itself would see only a wrapper or a driver."""
+        host, cuda = self.toolchain.host.identity, self.toolchain.cuda
+        return store.digest([host, cuda.identity()]) if cuda and kind == "cuda" else host
+
+
+@dataclass(frozen=True)
+class Stats:
+    engine: str
+    hits: int
+    misses: int
+    host_misses: int
+    distributed: int = 0
+    remote_errors: int = 0
+
+
+class Engine(Protocol):
+    name: str
+    identity: str
+    env: dict[str, str]
+    jobs: int | None
+
+    def script(self, kind: str) -> str:
+        """Shell lines that run the compile command in "$@", for a compiler of `kind`: host or cuda."""
+
+    def reset_stats(self) -> None: ...
+
+    def stats(self) -> Stats | None: ...
+
+
+def through(*words: str) -> str:
+    """A script that runs its arguments after `words`."""
+    return f'exec {shlex.join(words)} "$@"\n'
+
+
+def answers(url: str, what: str) -> bool:
+    """Whether anything listens at `url`. Asking once spares every compile its own time-out."""
+    parts = urlsplit(url)
+    try:
+        socket.create_connection((parts.hostname, parts.port or _PORTS[parts.scheme]), timeout=3).close()
+    except OSError as error:
+        events.warn(f"Building without {what}: {redact(url)} doesn't answer ({error.strerror or error}).")
+        return False
+    return True

@@ -1,0 +1,113 @@
+"""Freeing disk space: the least recently used goes first, and nothing that is in use goes at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildtool import store
+
+# What can be made again. Pinned commits can't, so the git store stays.
+_ENTRIES = (
+    "builds/*",
+    "workspaces/*",
+    "toolkits/*",
+    "fixtures/*/*",
+    "logs/*",
+    "ccache",
+    "sccache",
+    "sccache-dist",
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    used: float
+
+
+@dataclass(frozen=True)
+class Collection:
+    before: int
+    removed: list[Entry]
+    in_use: list[Entry]
+
+    @property
+    def after(self) -> int:
+        return self.before - sum(entry.size for entry in self.removed)
+
+
+def collect(budget: int, *, dry_run: bool) -> Collection:
+    home = store.home()
+    removed: list[Entry] = []
+    in_use: list[Entry] = []
+    with store.lock("gc", "gc"):
+        size = before = _measure(home).size
+        busy = _used_by_processes(home)
+        abandoned = [_measure(path) for path in home.glob("tmp/*") if path != store.own_folder()]
+        entries = sorted(
+            (_measure(p) for pattern in _ENTRIES for p in home.glob(pattern)), key=lambda e: e.used
+        )
+        needed_toolkits: set[Path] | None = None
+        # A toolkit is judged last, once it is known which builds stay and link to it.
+        for entry in (*abandoned, *sorted(entries, key=lambda entry: entry.path.parent.name == "toolkits")):
+            if size <= budget and entry not in abandoned:
+                break
+            if entry.path.parent.name == "toolkits" and needed_toolkits is None:
+                gone = {other.path for other in removed}
+                links = (link for link in home.glob("builds/*/bin/*") if link.parent.parent not in gone)
+                needed_toolkits = {link.resolve() for link in links if link.is_symlink()}
+            held = any(path.is_relative_to(entry.path) for path in busy | (needed_toolkits or set()))
+            if not held and _remove(entry.path, dry_run):
+                removed.append(entry)
+                size -= entry.size
+            else:
+                in_use.append(entry)
+    return Collection(before, removed, in_use)
+
+
+def _remove(path: Path, dry_run: bool) -> bool:
+    """Take it out of the store in one step, so that no half-deleted entry is ever found there."""
+    if path.parent.name == "logs":  # a run reads its logs back, and any run may have written this one
+        free = all(
+            _remove(run, dry_run=True) for run in store.home().glob("tmp/*") if run != store.own_folder()
+        )
+        if free and not dry_run:
+            path.unlink(missing_ok=True)
+        return free
+    with store.scratch("gc") as trash, store.unused(path) as free:
+        if free and not dry_run:
+            with suppress(FileNotFoundError):
+                path.rename(trash / "entry")
+    return free
+
+
+def _walk(path: Path) -> Iterator[os.stat_result]:
+    with suppress(OSError):  # another run may be deleting its own files
+        yield path.lstat()
+    for folder, folders, files in os.walk(path):
+        for name in (*folders, *files):
+            with suppress(OSError):
+                yield os.lstat(os.path.join(folder, name))
+
+
+def _measure(path: Path) -> Entry:
+    size, used = 0, 0.0
+    for stat in _walk(path):
+        size, used = size + stat.st_blocks * 512, max(used, stat.st_mtime)
+    return Entry(path, size, used)
+
+
+def _used_by_processes(home: Path) -> set[Path]:
+    """Files of the state that any process has mapped or open, such as a server started by hand."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            lines = (process / "maps").read_text(errors="surrogateescape").splitlines()
+            found |= {line[line.index("/") :] for line in lines if " /" in line}
+            for link in (process / "cwd", *(process / "fd").iterdir()):
+                with suppress(OSError):
+                    found.add(os.readlink(link))
+    return {Path(name) for name in found if name.startswith(f"{home}/")}

@@ -1,0 +1,70 @@
+"""What models need of the CUDA back end, as a plain value."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from buildtool import store
+from buildtool.errors import SmokeError
+from buildtool.models import types
+
+FILE_NAME = "kernels.json"  # beside the programs of a cut build, so that it travels with them
+_FORMAT = 1
+ANY = 0  # as a head size or a GQA ratio: not known, so every one
+
+
+@dataclass(frozen=True)
+class Selection:
+    types: frozenset[int] = frozenset()  # of the matrices that are multiplied
+    attention: frozenset[tuple[int, int]] = frozenset()  # head size, GQA ratio
+    kv: frozenset[tuple[str, str]] = frozenset()  # the types of K and V, as ggml.h names them
+    layers: frozenset[str] = frozenset()  # the rarer kinds: indexer, rwkv, ssm
+
+    def __or__(self, other: "Selection") -> "Selection":
+        return Selection(**{name: value | getattr(other, name) for name, value in vars(self).items()})
+
+    def lacks(self, needed: "Selection") -> list[str]:
+        """What of `needed` is not covered, in words."""
+        heads = [
+            (size, ratio)
+            for size, ratio in sorted(needed.attention)
+            if not self.attention & {(size, ratio), (size, ANY), (ANY, ANY)}
+        ]
+        rest = Selection(
+            needed.types - self.types, frozenset(heads), needed.kv - self.kv, needed.layers - self.layers
+        )
+        return rest.describe()
+
+    def describe(self) -> list[str]:
+        return [
+            *(f"{types.name_of(type_id)} matrices" for type_id in sorted(self.types)),
+            *(
+                f"head size {size or 'any'} with GQA ratio {ratio or 'any'}"
+                for size, ratio in sorted(self.attention)
+            ),
+            *(f"{k}/{v} KV cache" for k, v in sorted(self.kv)),
+            *(f"{name} layers" for name in sorted(self.layers)),
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "types": sorted(self.types),
+            "attention": sorted(map(list, self.attention)),
+            "kv": sorted(map(list, self.kv)),
+            "layers": sorted(self.layers),
+        }
+
+
+def beside(binary: Path) -> Selection | None:
+    """The selection that a program was built for; None if it has every kernel."""
+    path = binary.with_name(FILE_NAME)
+    if not path.exists():
+        return None
+    data = store.read_json(path)
+    if not isinstance(data, dict) or data.get("format") != _FORMAT:
+        raise SmokeError(
+            f"{path} is damaged, or from a newer release.", "Unpack the build again, or upgrade buildtool."
+        )
+    pairs = (frozenset(map(tuple, data[name])) for name in ("attention", "kv"))
+    return Selection(frozenset(data["types"]), next(pairs), next(pairs), frozenset(data["layers"]))

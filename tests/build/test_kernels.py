@@ -1,0 +1,173 @@
+"""Kernel selection on a small back end of our own, which g++ can compile and run."""
+
+import dataclasses
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import Repo, run
+
+from buildtool import diagnosis, store
+from buildtool.build.kernels import cpp, cut, rules
+from buildtool.build.kernels.selection import ANY, Selection
+from buildtool.checks import needs
+from buildtool.checks.subject import Setup
+from buildtool.models import files
+from buildtool.recipe.schema import Model, Source
+from buildtool.source import fetch
+from buildtool.source.gitstore import GitStore
+
+GGML_H = """\
+#include <cstdio>
+#include <cstdlib>
+enum ggml_type { GGML_TYPE_Q8_0 = 8, GGML_TYPE_Q4_K = 12, GGML_TYPE_Q5_K = 13, GGML_TYPE_FORK = 42 };
+#define GGML_ABORT(...) (fprintf(stderr, __VA_ARGS__), exit(9))
+"""
+MMQ = """\
+#include "ggml.h"
+template <ggml_type type> void kernel() { printf("kernel %d", type); }
+
+template <ggml_type type>
+void mul_mat_q_case(int unused) {
+    // a brace in a comment } and one in a string
+    (void)"{";
+    kernel<type>();
+}
+#define DECL_MMQ_CASE(type) template void mul_mat_q_case<type>(int)
+"""
+MAIN = """\
+#include "ggml.h"
+template <ggml_type type> void mul_mat_q_case(int);
+int main(int, char **argv) {
+    int type = atoi(argv[1]);
+    if (type == 8) mul_mat_q_case<GGML_TYPE_Q8_0>(0);
+    if (type == 12) mul_mat_q_case<GGML_TYPE_Q4_K>(0);
+    if (type == 13) mul_mat_q_case<GGML_TYPE_Q5_K>(0);
+    if (type == 42) mul_mat_q_case<GGML_TYPE_FORK>(0);
+}
+"""
+BACKEND = {
+    "mmq.cuh": MMQ,
+    "main.cu": MAIN,
+    "mmvq.cu": "// A fork renamed the launcher here.\n",
+    "CMakeLists.txt": 'file(GLOB SRCS "template-instances/mmq*.cu")\n',
+    **{
+        f"template-instances/mmq-instance-{name}.cu": f'#include "../mmq.cuh"\nDECL_MMQ_CASE(GGML_TYPE_{name});\n'
+        for name in ("Q8_0", "Q4_K", "Q5_K", "FORK")
+    },
+}
+DISPATCH = """\
+static best_fattn_kernel ggml_cuda_get_best_fattn_kernel(int cc) {
+    if (turing_mma_available(cc)) {
+        /* more */
+        return BEST_FATTN_KERNEL_MMA_F16;
+    }
+    return BEST_FATTN_KERNEL_TILE;
+}
+"""
+
+
+def setup(target, args="", draft=None, **env):
+    models = [files.obtain(Model(fixture=name)) if name else None for name in (target, draft)]
+    return Setup("p", *models, tuple(args.split()), env)
+
+
+def test_what_is_left_out_stops_and_what_is_not_known_stays(tmp_path):
+    repo = Repo(tmp_path / "repo")
+    commit = repo.commit(
+        {"ggml/include/ggml.h": GGML_H} | {f"ggml/src/ggml-cuda/{k}": v for k, v in BACKEND.items()}
+    )
+    git = GitStore()
+    tree = git.tree_of(fetch.resolve(git, Source(repo=str(repo.path), commit=commit), None))
+    made = cut.make(git, tree, Selection(frozenset({12})), (86,))
+    assert (made.left_whole, made.units_saved) == (["mul_mat_vec_q_switch_ncols_dst in mmvq.cu"], 1)
+    assert made.tree != cut.make(git, tree, Selection(frozenset({13})), (86,)).tree
+
+    git.check_out(made.tree, tmp_path / "cut", tmp_path / "index")
+    run(
+        "g++",
+        "-std=c++17",
+        "-I",
+        "cut/ggml/include",
+        "-x",
+        "c++",
+        *tmp_path.glob("cut/**/*.cu"),
+        "-o",
+        "program",
+    )
+    assert (run("./program", 12), run("./program", 42)) == ("kernel 12", "kernel 42")
+    assert run("nm", "-C", "program").count("void kernel<") == 2
+    stopped = subprocess.run(["./program", "13"], capture_output=True, text=True)
+    found = diagnosis.diagnose(stopped.stderr)
+    assert (stopped.returncode, stopped.stdout) == (9, "")
+    assert "mul_mat_q_case [with ggml_type type = GGML_TYPE_Q5_K]" in found.cause
+    assert "--kernels all" in found.fix
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "void f(int);\n",
+        "void f() {\n}\nvoid f(int) {\n}\n",
+        "void f() {\n#if A\n if (a) {\n#else\n {\n#endif\n }\n}\n",
+        "#if A\nvoid f() {\n#else\nint g() {\n }\n#endif\n}\n",
+    ],
+)
+def test_an_unusual_function_is_not_found(text):
+    assert cpp.find(text, "f") is None
+
+
+def attention(ratio, sms, dispatch=DISPATCH, size=128):
+    selection = Selection(attention=frozenset({(size, ratio)}))
+    return {
+        rule.instances: rule.unwanted for rule in rules.derive(selection, sms, {"fattn.cu": dispatch}, "")
+    }
+
+
+def test_the_cut_suits_every_arch_and_follows_the_trees_dispatch():
+    def drops_tiles(*args, **keys):
+        return str(keys.get("size", 128)) in attention(4, *args, **keys)["fattn-tile"][0]["DKQ"]
+
+    assert drops_tiles((75, 120))
+    assert not drops_tiles((70, 86))
+    assert not drops_tiles((86,), size=72)
+    assert not drops_tiles((86,), DISPATCH.replace("/* more */", "if (x) return BEST_FATTN_KERNEL_TILE;"))
+    assert not drops_tiles((86,), DISPATCH.replace("(cc))", "(cc) && x)"))
+    assert attention(4, (86,))["fattn-mma-f16"][1]["ncols2"] == ("2", "8")
+    assert attention(6, (86,))["fattn-mma-f16"][1]["ncols2"] == ("4",)  # 8 from Turing on, 2 on Volta
+    assert "fattn-mma-f16" not in attention(ANY, (86,), size=ANY)
+
+
+def test_needs_come_from_headers_and_flags():
+    assert needs.of(setup("dense", "-fa on", "draft")).describe() == [
+        *(f"{name} matrices" for name in ("F32", "Q8_0", "Q4_K", "Q6_K")),
+        "head size 128 with GQA ratio 4",
+        "F16/F16 KV cache",
+    ]
+    assert needs.of(setup("moe-q2_0", "-ctk q8_0"), [{"LLAMA_ARG_CACHE_TYPE_V": "q4_0"}]).describe() == [
+        *(f"{name} matrices" for name in ("F32", "F16", "Q4_0", "Q8_0", "Q2_0")),
+        "head size 256 with GQA ratio 8",
+        "Q8_0/F16 KV cache",
+        "Q8_0/Q4_0 KV cache",
+    ]
+
+
+def test_a_header_that_says_too_little_keeps_all_attention():
+    dense = setup("dense")
+    bare = dataclasses.replace(dense.target, header=dataclasses.replace(dense.target.header, metadata={}))
+    assert needs.of(dataclasses.replace(dense, target=bare)).attention == {(ANY, ANY)}
+
+
+def test_smoke_refuses_a_model_that_the_build_does_not_cover(cli, recipe, tmp_path):
+    folder = Path(
+        shutil.copytree(cli("build", recipe())["builds"][0]["bin_dir"], tmp_path / "bin", symlinks=True)
+    )
+    store.write_json(folder / "kernels.json", needs.of(setup("dense")).to_json())
+    binary = folder / "llama-server"
+    answer = cli("verify", "--binary", binary, "--reference", binary, "--target", "fixture:dense").exits(0)
+    assert answer["results"][0]["kernels"] == {"candidate": "models", "reference": "models"}
+    assert "the cut itself is not compared" in answer.said
+    answer = cli("smoke", "--binary", binary, "--target", "fixture:moe-q2_0").exits(6)
+    assert "Q2_0 matrices; head size 256 with GQA ratio 8" in answer.error
+    assert "--kernels all" in answer.error
