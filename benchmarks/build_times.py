@@ -38,7 +38,7 @@ _MEASURE = (
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.work = args, args.work.resolve()
+        self.args, self.work = args, Path(args.work).resolve()
         self.work.mkdir(parents=True, exist_ok=True)
         self.results: dict[str, Figures] = store.read_json(self.work / "results.json") or {}
         self.project = Project(load.load(args.recipe), arch=(args.arch,), kernels="all")
