@@ -1,8 +1,9 @@
 import json
 import socket
+import threading
 
 import pytest
-from support import MINI, Answer, Repo, Series, program, write_recipe
+from support import MINI, Answer, Repo, Series, Web, program, write_recipe
 
 from buildtool.cli import main
 
@@ -86,3 +87,11 @@ def engine(request, configure):
         program("ccache")
     configure(cache={"engine": request.param})
     return request.param
+
+
+@pytest.fixture
+def web():
+    with Web() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()

@@ -1,6 +1,7 @@
 """Real git repositories, patches and command lines for the tests."""
 
 import difflib
+import hashlib
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,20 @@ class Repo:
         self.git("add", "-A")
         self.git("commit", "-q", "--allow-empty", "-m", message)
         return self.git("rev-parse", "HEAD").strip()
+
+    @classmethod
+    def at(cls, path):
+        repo = cls.__new__(cls)
+        repo.path = path
+        return repo
+
+    def pull(self, number, start, changes):
+        """Open a pull request, or force-push it, as a forge records that."""
+        self.git("checkout", "-q", "--detach", start)
+        for files in changes:
+            self.commit(files)
+        self.git("update-ref", f"refs/pull/{number}/head", "HEAD")
+        self.git("checkout", "-q", "main")
 
     def tree(self, commit="HEAD"):
         return self.git("rev-parse", f"{commit}^{{tree}}").strip()
@@ -154,3 +170,36 @@ def service(command, port, **env):
             assert child.poll() is None, (log.seek(0), log.read())[1]
             time.sleep(0.05)
         yield
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+class Web(ThreadingHTTPServer):
+    """Serves `files` with ranges. Each entry of `cuts` drops one connection after that many bytes."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Files)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files, self.cuts, self.requests = {}, [], []
+
+
+class _Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(dict(self.headers))
+        if (content := self.server.files.get(self.path.partition("?")[0])) is None:
+            self.send_error(404)
+            return
+        tag = f'"{hashlib.sha256(content).hexdigest()}"'
+        resumed = "Range" in self.headers and self.headers.get("If-Range", tag) == tag
+        start = int(self.headers["Range"][6:-1]) if resumed else 0
+        self.send_response(206 if resumed else 200)
+        self.send_header("ETag", tag)
+        self.send_header("Content-Length", str(len(content) - start))
+        self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+        self.end_headers()
+        self.wfile.write(content[start:][: self.server.cuts.pop(0) if self.server.cuts else None])
+
+    def log_message(self, *args):
+        pass

@@ -1,6 +1,8 @@
 """One build: its key, and making it when the store lacks it."""
 
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from buildtool import store
@@ -11,8 +13,11 @@ from buildtool.build.options import Options
 from buildtool.build.products import Built
 from buildtool.build.toolchain import Toolchain
 from buildtool.build.workspace import Workspace
+from buildtool.recipe import paths
 from buildtool.recipe.arch import Arch
 from buildtool.source.gitstore import GitStore
+
+_SYSTEM = ("/usr/include/", "/usr/lib/", "/usr/lib64/", "/lib/")  # the compilers' identity stands for these
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,16 @@ class Job:
 
     def configuration(self) -> dict[str, Any]:
         """What builds that share a workspace have in common."""
+        given = [self.options.values[name] for name in sorted(self.options.from_recipe)]
         native = options.is_true(self.options.values["GGML_NATIVE"])
+        named = [store.sha256(path) for path in paths.named_files(given)]
         return {
             "options": self.options.values,
             "compilers": self.toolchain.host.identity,
             "libraries": self.toolchain.host.libraries,
             "toolkit": self.toolchain.cuda.identity() if self.toolchain.cuda else None,
             "cpu": compilers.cpu_description() if native else None,
-        }
+        } | ({"files": named} if named else {})
 
     def key(self) -> str:
         parts = [self.tree, self.commit, self.number, sorted(self.programs), self.configuration()]
@@ -65,7 +72,10 @@ def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title
     values |= options.for_machine(job.options, job.toolchain, str(workspace.root))
     # CMake asks git for a version: it must not find a repository that happens to lie above the state.
     env = compilers.environment() | {"GIT_CEILING_DIRECTORIES": str(workspace.root)}
-    with cache.launcher(Site(job.toolchain, workspace.root, git.files(job.compiled_tree))) as launcher:
+    hidden = {key: value for key, value in job.configuration().items() if key in ("cpu", "files") and value}
+    with cache.launcher(
+        Site(job.toolchain, workspace.root, git.files(job.compiled_tree), hidden)
+    ) as launcher:
         env |= launcher.env
         configured = workspace.move_to(
             git, job.compiled_tree, job.options, launcher.values | values, env, log
@@ -75,7 +85,16 @@ def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title
         jobs = jobs or max(launcher.jobs or 1, ninja.default_jobs())
         ninja.compile_targets(workspace.build, job.programs, jobs, env, log, title)
         stats = launcher.report()
+    read = ninja.inputs(workspace.build, job.programs) | configured.outside
+    inside = f"{workspace.source}/"
+    toolkit = [f"{job.toolchain.cuda.root}/"] if job.toolchain.cuda else []
+    keyed = (*_SYSTEM, f"{store.home()}/", *toolkit)
     record = {
+        "outside": {
+            path: store.sha256(Path(path))
+            for path in read
+            if not path.startswith(keyed) and os.path.isfile(path)
+        },
         "tree": job.tree,
         "commit": job.commit,
         "sms": list(job.arch.sms),
@@ -90,7 +109,7 @@ def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title
         configured=configured,
         build=workspace.build,
         source=workspace.source,
-        inputs=ninja.inputs(workspace.build, workspace.source, job.programs) | configured.inputs,
+        inputs={path.removeprefix(inside) for path in read if path.startswith(inside)} | configured.inputs,
         runtime=job.toolchain.cuda.runtime() if job.toolchain.cuda else {},
     )
     return replace(built, cache=stats)

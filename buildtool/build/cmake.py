@@ -31,6 +31,7 @@ class Configured:
     cache: dict[str, str]
     targets: dict[str, Any]  # by name, as the File API describes them
     inputs: frozenset[str]  # the files of the source tree that CMake read
+    outside: frozenset[str]  # and those from elsewhere, but for its own modules
 
     def closure(self, names: Iterable[str]) -> list[Any]:
         """These targets and all that they depend on."""
@@ -78,6 +79,7 @@ def read_back(build: Path) -> Configured:
         {entry["name"]: entry["value"] for entry in cache["entries"]},
         {target["name"]: load(target["jsonFile"]) for target in model["configurations"][0]["targets"]},
         frozenset(entry["path"] for entry in files["inputs"] if not Path(entry["path"]).is_absolute()),
+        frozenset(e["path"] for e in files["inputs"] if e.get("isExternal") and not e.get("isCMake")),
     )
 
 

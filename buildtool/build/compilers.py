@@ -52,11 +52,11 @@ def c_compiler() -> Compiler:
 
 def find() -> HostCompilers:
     cxx = _identify(_find("CXX", ("g++", "c++", "clang++")), "cc1plus")
+    folders = _ask(cxx.path, "-print-search-dirs").rpartition("libraries: =")[2].split(":")
     libraries = {}
     for name in _LIBRARIES:
-        found = Path(_ask(cxx.path, f"-print-file-name=lib{name}.so"))
-        if found.is_absolute() and found.is_file():
-            libraries[name] = store.sha256(found)
+        if found := next(filter(os.path.isfile, (f"{folder}/lib{name}.so" for folder in folders)), None):
+            libraries[name] = store.sha256(Path(found))
     return HostCompilers(c_compiler(), cxx, libraries)
 
 

@@ -14,6 +14,7 @@ _ENTRIES = (
     "workspaces/*",
     "toolkits/*",
     "fixtures/*/*",
+    "downloads/*",
     "logs/*",
     "ccache",
     "sccache",

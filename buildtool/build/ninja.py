@@ -64,12 +64,10 @@ def headers(build: Path) -> dict[str, list[str]]:
     return found
 
 
-def inputs(build: Path, source: Path, targets: Iterable[str]) -> set[str]:
-    """The files of `source` that the targets were made from."""
+def inputs(build: Path, targets: Iterable[str]) -> set[str]:
+    """Every file that the targets were made from."""
     names = {line.strip("'") for line in _tool(build, "inputs", *targets).splitlines()}
     for output, read in headers(build).items():
         if output in names:
             names.update(read)
-    prefix = f"{source}/"
-    full = (os.path.normpath(os.path.join(build, name)) for name in names)
-    return {path.removeprefix(prefix) for path in full if path.startswith(prefix)}
+    return {os.path.normpath(os.path.join(build, name)) for name in names}

@@ -76,6 +76,10 @@ def find(key: str) -> Built | None:
     if not whole:
         events.warn(f"The stored build {key} was changed or damaged, so it is not used.")
         return None
+    for path, sha256 in record.get("outside", {}).items():
+        if not os.path.isfile(path) or store.sha256(Path(path)) != sha256:
+            events.note(f"{path} has changed since the stored build read it.")
+            return None
     os.utime(built.folder)  # its last use
     return built
 

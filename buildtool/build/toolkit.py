@@ -60,13 +60,20 @@ class Toolkit:
 def inspect(nvcc: Path, *, managed: bool = False) -> Toolkit | None:
     """Ask an nvcc, which may be a wrapper script, where it lives and what it supports."""
     env = compilers.environment()
-    plan = process.capture([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], env=env).output
-    here = re.search(r"^#\$ _HERE_=(.+)", plan, re.MULTILINE)
-    real = (Path(here[1]) / "nvcc" if here else nvcc).resolve()
-    version = re.search(r"\bV(\d+\.\d+\.\d+)", process.capture([real, "--version"], env=env).output)
+    real = nvcc.resolve()
+    if not real.with_name("nvcc.profile").exists():
+        plan = process.capture([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], env=env).output
+        here = re.search(r"^#\$ _HERE_=(.+)", plan, re.MULTILINE)
+        real = (Path(here[1]) / "nvcc").resolve() if here else real
+    question = ("nvcc", store.sha256(real))
+    said = store.recall(*question)
+    if not (known := said):
+        said = [process.capture([real, flag], env=env).output for flag in ("--version", "--list-gpu-code")]
+    version, codes = re.search(r"\bV(\d+\.\d+\.\d+)", said[0]), said[1]
     if not version:
         return None
-    codes = process.capture([real, "--list-gpu-code"], env=env).output
+    if not known:
+        store.remember(said, *question)
     root = real.parent.parent
     if root.name == "nvidia-cuda-toolkit":  # Debian and Ubuntu spread theirs over /usr
         root, real = Path("/usr"), Path("/usr/bin/nvcc")

@@ -1,6 +1,7 @@
 """A source and a build folder at a stable path, moved from tree to tree with the least recompiling."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -40,9 +41,9 @@ class Workspace:
             changes = None
         setup = store.digest([dict(values), [str(path) for path in cmake.programs()]])
         store.write_json(self._state, {key: state[key] for key in state if key == "tree"})
-        self._forget_shadowed(
-            git.files(tree) if changes is None else [p for p in changes if changes[p] == "A"]
-        )
+        added = git.files(tree) if changes is None else [path for path in changes if changes[path] == "A"]
+        if added and (self.build / "build.ninja").exists():
+            self._forget_readers(added + _probing(git, tree, added))
         git.check_out(tree, self.source, self.root / "index")
         store.write_json(self._state, {"tree": tree})
 
@@ -60,10 +61,19 @@ class Workspace:
         store.write_json(self._state, {"tree": tree, "setup": setup})
         return configured
 
-    def _forget_shadowed(self, added: list[str]) -> None:
-        """A new header may hide an old one of the same name, and Ninja knows only of the old one."""
-        names = {os.path.basename(path) for path in added}
-        if names and (self.build / "build.ninja").exists():
-            for output, read in ninja.headers(self.build).items():
-                if not names.isdisjoint(map(os.path.basename, read)):
-                    (self.build / output).unlink(missing_ok=True)
+    def _forget_readers(self, paths: list[str]) -> None:
+        """Drop what read a file of one of these names: a new header may hide the old one that Ninja knows."""
+        names = set(map(os.path.basename, paths))
+        for output, read in ninja.headers(self.build).items():
+            if not names.isdisjoint(map(os.path.basename, read)):
+                (self.build / output).unlink(missing_ok=True)
+
+
+def _probing(git: GitStore, tree: str, added: list[str]) -> list[str]:
+    """The files that ask with __has_include for one of those added. Ninja records no missing file."""
+    names = set(map(os.path.basename, added))
+    return [
+        path
+        for path, code in git.grep(tree, "__has_include")
+        if names.intersection(re.findall(r"[\w.+-]+", code))
+    ]

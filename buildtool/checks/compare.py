@@ -51,6 +51,7 @@ class Comparison:
     draft_rows_compared: int
     drafted_equal: bool
     text_equal: bool
+    spelling_equal: bool  # whether equal tokens always gave equal text
     first_row: RowDifference | None
     flips: tuple[TokenDifference, ...]  # the first of each request
 
@@ -68,7 +69,11 @@ class Comparison:
             return None
         if self.tokens_equal:
             return "logits only" if self.text_equal else "diverged"
-        return "near-tie flip" if all(flip.near_tie for flip in self.flips) else "diverged"
+        return (
+            "near-tie flip"
+            if self.spelling_equal and all(flip.near_tie for flip in self.flips)
+            else "diverged"
+        )
 
     def summary(self) -> dict[str, Any]:
         return {"tokens_equal": self.tokens_equal, "class": self.kind} | asdict(self)
@@ -77,7 +82,7 @@ class Comparison:
 def compare(reference: Run, candidate: Run, *, with_rows: bool = True) -> Comparison:
     """Without `with_rows`, only what the servers answered is compared."""
     compared = differing = of_draft = 0
-    drafted_equal = text_equal = True
+    drafted_equal = text_equal = spelling_equal = True
     first: RowDifference | None = None
     flips = []
     for ours, theirs in zip(reference.exchanges, candidate.exchanges, strict=True):
@@ -108,9 +113,12 @@ def compare(reference: Run, candidate: Run, *, with_rows: bool = True) -> Compar
             theirs.reply.accepted,
         )
         text_equal &= ours.reply.text == theirs.reply.text
+        spelling_equal &= ours.reply.text == theirs.reply.text or ours.reply.tokens != theirs.reply.tokens
         if ours.reply.tokens != theirs.reply.tokens:
             flips.append(_flip(reference, candidate, ours, theirs))
-    return Comparison(compared, differing, of_draft, drafted_equal, text_equal, first, tuple(flips))
+    return Comparison(
+        compared, differing, of_draft, drafted_equal, text_equal, spelling_equal, first, tuple(flips)
+    )
 
 
 def _drafted(run: Run, exchange: Exchange) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,6 @@
 """Which CUDA kernels a profile calls, from its GGUF headers and its flags."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from buildtool.build.kernels.selection import ANY, Selection
 from buildtool.checks.subject import Setup
@@ -29,13 +28,10 @@ def of(setup: Setup, variants: Iterable[Mapping[str, str]] = ()) -> Selection:
     for model in setup.models:
         needed |= _weights(model.header) | _attention(model.header)
     # LoRA adapters and projectors. A projector's graph is not described by its header.
-    named = (
-        Path(part) for arg in (*setup.args, *setup.env.values()) for part in arg.replace(":", ",").split(",")
-    )
-    for extra in (header.read(path) for path in named if path.suffix == ".gguf"):
+    for extra in (header.read(path) for path in setup.other_files if path.suffix == ".gguf"):
         needed |= _weights(extra)
         if extra.architecture == "clip":
-            needed |= _WHOLE_ATTENTION | _multiplied("F16")
+            needed |= _WHOLE_ATTENTION | _multiplied("F16") | Selection(layers=frozenset({"media"}))
     for variant in ({}, *variants):
         needed |= _caches(setup, {**setup.env, **variant}, plain="indexer" not in needed.layers)
     return needed

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from buildtool import events, store
@@ -27,6 +28,7 @@ class Outcome:
     steady: bool | None = None  # whether the candidate agreed with itself
     whole: bool = False  # whether both arms gave steady and meaningful rows for every token
     facts: dict[str, Any] = field(default_factory=dict)
+    log: Path | None = None  # of the candidate's first run
 
     def meets(self, require: Requirement) -> bool:
         if self.verdict != "differs":
@@ -54,20 +56,20 @@ class Trial:
     def __init__(self, runner: Runner, reference: Subject) -> None:
         self._runner = runner
         self._reference: _Arm | None = None
-        self._doubt: str | None = None
+        self.doubt: str | None = None
         try:
             with events.step(f"Run the reference on {runner.setup.name}, twice"):
                 arm = self._reference = self._twice(reference, {}, "reference")
         except SmokeError as error:
-            self._doubt = f"the reference did not run: {error.message}"
+            self.doubt = f"the reference did not run: {error.message}"
             events.warn(
                 f"The reference did not run. {error.hint}" + (f" Log: {error.log}" if error.log else "")
             )
             return
         if not arm.against_itself.equal:
-            self._doubt = "the reference disagrees with itself"
+            self.doubt = "the reference disagrees with itself"
         elif problem := rows.degenerate(arm.run):
-            self._doubt = f"in the reference, {problem}"
+            self.doubt = f"in the reference, {problem}"
 
     def _twice(self, subject: Subject, variant: Mapping[str, str], name: str) -> _Arm:
         first, second = (self._runner.run(subject, variant, f"{name}-{n}") for n in (1, 2))
@@ -80,7 +82,7 @@ class Trial:
     def judge(self, candidate: Subject, variant: Mapping[str, str], *, same_build: bool | None) -> Outcome:
         """With `same_build` None, the arms are the same build if they loaded the same bytes."""
         if self._reference is None:
-            return Outcome("inconclusive", self._doubt)
+            return Outcome("inconclusive", self.doubt)
         shown = "".join(f" {name}={value}" for name, value in variant.items())
         with events.step(f"Run the candidate on {self._runner.setup.name}{shown}, twice"):
             ours, theirs = self._reference, self._twice(candidate, variant, "candidate")
@@ -93,8 +95,8 @@ class Trial:
             same_build = sorted(ours.run.loaded.files.values()) == sorted(theirs.run.loaded.files.values())
         verdict: Verdict
         reason, whole = None, False
-        if self._doubt:
-            verdict, reason = "inconclusive", self._doubt
+        if self.doubt:
+            verdict, reason = "inconclusive", self.doubt
         elif not steady:
             verdict, reason = "differs", "the candidate disagrees with itself, which points to a race"
             comparison = theirs.against_itself if comparison.equal else comparison
@@ -103,11 +105,15 @@ class Trial:
             verdict, whole = "differs", not reason
         elif gap or not comparison.rows_compared:
             verdict, reason = "inconclusive", gap or "no rows were compared"
+        elif self._runner.setup.speculation and not theirs.run.total("drafted"):
+            verdict, reason = "inconclusive", "no token was drafted, so speculation was not compared"
         elif same_build and not variant:
             verdict, reason, whole = "skipped", "the reference is the very same build", True
         else:
             verdict, whole = "identical", True
-        return Outcome(verdict, reason, comparison, steady, whole, self._facts(ours.run, theirs.run))
+        return Outcome(
+            verdict, reason, comparison, steady, whole, self._facts(ours.run, theirs.run), theirs.run.log
+        )
 
     def _facts(self, reference: Run, candidate: Run) -> dict[str, Any]:
         long_prompt = candidate.exchanges[-1].reply.prompt_tokens

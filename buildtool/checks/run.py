@@ -113,7 +113,7 @@ def _check_libraries(run: Run, subject: Subject) -> None:
 
 
 def _check_gpu(run: Run, subject: Subject, env: Mapping[str, str], log: str) -> None:
-    if not subject.cuda:
+    if not subject.cuda and not any(name.startswith("libggml-cuda") for name in run.loaded.files):
         return
     if not run.gpu_mib:
         reason = re.search(r"failed to initialize CUDA: (.*)", log)
@@ -147,7 +147,7 @@ def _check_output(run: Run, setup: Setup, log: str) -> None:
     )
     if said:
         cause, hint = f"the server said: {said[0].strip()}", "Use a draft that was made for this target."
-    elif setup.draft and not flags.value(setup.args, "--spec-type"):
+    elif setup.draft and not setup.speculation:
         cause = "a draft model does nothing without --spec-type"
         hint = f"Add --spec-type {_SPEC_TYPES[setup.draft.header.draft_kind]} to the server's flags."
     else:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from buildtool.models.files import ModelFile
+from buildtool.recipe import paths
 from buildtool.recipe.schema import Expect
 from buildtool.server import flags
 
@@ -41,9 +42,20 @@ class Setup:
         return [self.target, self.draft] if self.draft else [self.target]
 
     @property
+    def other_files(self) -> list[Path]:
+        """Adapters, templates and whatever else the flags and variables name."""
+        return paths.named_files([*self.args, *self.env.values()])
+
+    @property
+    def speculation(self) -> str:
+        """The kinds that are asked for; empty if none."""
+        kinds = flags.value(self.args, "--spec-type") or self.env.get("LLAMA_ARG_SPEC_TYPE", "")
+        return "" if kinds == "none" else kinds
+
+    @property
     def must_draft(self) -> bool:
         """N-gram speculation drafts only when the text repeats; a draft model or head always does."""
-        return self.draft is not None or "draft-" in (flags.value(self.args, "--spec-type") or "")
+        return self.draft is not None or "draft-" in self.speculation
 
     def model_args(self) -> list[str]:
         draft = ["-md", str(self.draft.header.path)] if self.draft else []

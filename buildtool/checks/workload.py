@@ -17,6 +17,7 @@ _CODE = '''def merge_sorted(left: list[int], right: list[int]) -> list[int]:
     while i < len(left) and'''
 _CHAT = "Explain in a few sentences why the tides follow the moon."
 _SAMPLED = "Here is a list of things to pack for a week in the mountains:"
+_REPEATED = f"{_PROSE} boats. {_CHAT} {_SAMPLED} boots, a map and a stove.\n" * 3 + "The ferry left"
 _THINGS = (
     "lantern",
     "compass",
@@ -53,6 +54,12 @@ class Workload:
             *short,
             Request("chat", _CHAT, self.tokens, chat=True),
             Request("sampled", _SAMPLED, self.tokens, temperature=0.7),
+            # N-gram speculation drafts only in text that it has seen, and not near the end.
+            *(
+                [Request("repeated", _REPEATED, max(self.tokens, 128))]
+                if "ngram" in setup.speculation
+                else []
+            ),
             Request("long", tuple(client.tokenize(" ".join(entries))[:length]), self.tokens),
         ]
 

@@ -23,7 +23,7 @@ def command(output: Output, folder: Path) -> None:
             "recipe.yaml", source=source, sms=sorted({card.sm for card in gpu.cards()})
         ),
         folder / "patches/README.md": templating.render("patches-readme.md"),
-        folder / ".gitignore": "/artifacts/\n",
+        folder / ".gitignore": "/artifacts/\n/*.edit/\n",
         folder / ".gitattributes": "*.patch -text\n",
     }
     written = [path for path in files if not path.exists()]

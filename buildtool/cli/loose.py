@@ -1,5 +1,6 @@
 """The options with which `smoke` and `verify` take a binary and models in place of a recipe's."""
 
+import os
 from pathlib import Path
 
 import click
@@ -54,4 +55,4 @@ def setups(
 def model(name: str) -> files.ModelFile:
     if name.startswith("fixture:"):
         return files.obtain(Model(fixture=name.removeprefix("fixture:") or "?"))
-    return files.obtain(Model(path=Path(name).expanduser().absolute()))
+    return files.obtain(Model(path=Path(os.path.expanduser(name)).absolute()))

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import os
 import signal
 import sys
 import traceback
@@ -15,7 +16,19 @@ from buildtool.cli.output import Output
 from buildtool.errors import BuildError, BuildtoolError, UsageError
 
 # A command's module is imported only when it runs, which keeps the quick ones quick.
-_COMMANDS = ("init", "plan", "lock", "patch", "build", "smoke", "verify", "publish", "fixture", "gc")
+_COMMANDS = (
+    "init",
+    "plan",
+    "lock",
+    "patch",
+    "build",
+    "smoke",
+    "verify",
+    "bisect",
+    "publish",
+    "fixture",
+    "gc",
+)
 _TAKE_SERVER_FLAGS = ("smoke", "verify")
 
 
@@ -100,6 +113,7 @@ def _as_failure(error: BaseException) -> BuildtoolError:
 
 
 def main() -> NoReturn:
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # it would search every installed package for them
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _on_signal)

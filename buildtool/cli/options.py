@@ -22,7 +22,7 @@ profile = click.option(
 )
 timeout = click.option(
     "--timeout",
-    type=click.FloatRange(0, 10**6, min_open=True),
+    type=click.IntRange(1, 10**6),
     default=900,
     show_default=True,
     help="Seconds that a server may take to load, and to answer a request.",

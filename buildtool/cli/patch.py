@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Any
 
 import click
@@ -5,6 +6,7 @@ import click
 from buildtool.cli import options
 from buildtool.cli.output import Output
 from buildtool.errors import PatchError
+from buildtool.pipeline import editing
 
 
 @click.group("patch")
@@ -20,7 +22,7 @@ def check(output: Output, recipe: str | None, locked: bool) -> None:
     """Apply the series to the pinned commit, compiling nothing."""
 
     def show(summary: dict[str, Any]) -> None:
-        for patch in summary.get("patches", ()):
+        for patch in (*summary.get("merges", ()), *summary.get("patches", ())):
             output.say(f"{patch['status']:<18}{patch['name']}")
 
     try:
@@ -31,3 +33,87 @@ def check(output: Output, recipe: str | None, locked: bool) -> None:
     show(summary)
     output.say(f"tree {summary['tree']}")
     output.result(summary)
+
+
+_folder = click.option(
+    "--dir", "folder", type=options.FILE, help="The checkout; by default NAME.edit beside the recipe."
+)
+
+
+def _show_saved(output: Output, saved: dict[str, Any]) -> None:
+    for patch in saved["patches"]:
+        output.say(f"{patch['status']:<11}{patch['name']}")
+    output.say(f"tree {saved['tree']} on commit {saved['commit']}")
+    output.result(saved)
+
+
+@command.command("edit")
+@options.recipe
+@_folder
+@click.pass_obj
+def edit(output: Output, recipe: str | None, folder: Path | None) -> None:
+    """Make a git checkout with one commit for each patch, and print its path."""
+    project = options.open_project(recipe)
+    checkout = editing.checkout_of(project, folder)
+    editing.edit(project, checkout)
+    output.note("Commit, amend or `git rebase -i base` there, then run `buildtool patch save`.")
+    output.say(str(checkout.folder))
+    output.result({"path": str(checkout.folder)})
+
+
+@command.command("save")
+@options.recipe
+@_folder
+@click.pass_obj
+def save(output: Output, recipe: str | None, folder: Path | None) -> None:
+    """Write the checkout's commits back as patch files."""
+    project = options.open_project(recipe)
+    _show_saved(output, editing.save(project, editing.checkout_of(project, folder)))
+
+
+@command.command("rebase")
+@options.recipe
+@click.option("--onto", metavar="REF", help="The new pin: a commit, a tag, a branch, or pr:N.")
+@click.option("--continue", "resume", is_flag=True, help="Go on after mending a conflict.")
+@click.option("--abort", is_flag=True, help="Give up; nothing has changed.")
+@_folder
+@click.pass_obj
+def rebase(
+    output: Output, recipe: str | None, onto: str | None, resume: bool, abort: bool, folder: Path | None
+) -> None:
+    """Move the series and the pin to another commit, with three-way merges."""
+    if bool(onto) + resume + abort != 1:
+        raise click.UsageError("Give one of --onto, --continue and --abort.")
+    project = options.open_project(recipe)
+    checkout = editing.checkout_of(project, folder)
+    if abort:
+        editing.abort_rebase(checkout)
+        output.say("The rebase is abandoned.")
+        output.result({"aborted": True})
+    else:
+        _show_saved(
+            output,
+            editing.rebase(project, checkout, onto) if onto else editing.finish_rebase(project, checkout),
+        )
+
+
+@command.command("import")
+@click.argument("words", metavar="[RECIPE] PATCH", nargs=-1, required=True)
+@click.option(
+    "--fuzz", type=click.IntRange(0), default=2, show_default=True, help="Context lines to ignore at most."
+)
+@click.pass_obj
+def import_(output: Output, words: tuple[str, ...], fuzz: int) -> None:
+    """Fit a patch that needs fuzz, show where it landed, and add an exact one to the series."""
+    if len(words) > 2:
+        raise click.UsageError("Import one patch at a time.")
+    project = options.open_project(words[0] if len(words) == 2 else None)
+    imported = editing.import_patch(project, Path(words[-1]).absolute(), fuzz)
+    for hunk in imported["hunks"]:
+        how = [f"fuzz {hunk['fuzz']}"] * bool(hunk["fuzz"]) + ["white space ignored"] * hunk["whitespace"]
+        place = f"{hunk['file']}: hunk {hunk['hunk']} landed at line {hunk['line']}, written for {hunk['stated_line']}"
+        output.say(", ".join([place, *how]))
+        if how:
+            output.say(hunk["text"])
+    output.say(f"Saved {imported['path']}")
+    output.result(imported)

@@ -24,6 +24,8 @@ def command(output: Output, project: Callable[[], Project]) -> None:
         "source",
         ", ".join(f"{key} {value}" for key, value in (plan["source"] | {"commit": plan["commit"]}).items()),
     )
+    for merged in plan["merges"]:
+        line("merge", f"{merged['name']} at {merged['commit'][:9]}: {merged['status']}")
     for patch in plan["patches"]:
         line("patch", f"{patch['name']}: {patch['status']}")
     line("tree", plan["tree"])
@@ -47,5 +49,5 @@ def command(output: Output, project: Callable[[], Project]) -> None:
         f"{verify['require']}, against {next(filter(None, verify['reference'].values()), 'the unpatched source')}",
     )
     for variant in verify["variants"]:
-        line("", "also with " + " ".join(f"{name}={value}" for name, value in variant.items()))
+        line("", "also with " + " ".join(f"{name}={value}" for name, value in variant["env"].items()))
     output.result(plan)

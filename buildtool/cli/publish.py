@@ -1,3 +1,4 @@
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def command(output: Output, project: Callable[[], Project], destination: str, ti
     )
     summary = verified.summary()
     report.verification(output, summary)
-    artifacts = publishing.publish(opened, verified, Path(destination).expanduser().resolve())
+    artifacts = publishing.publish(opened, verified, Path(os.path.expanduser(destination)).resolve())
     for artifact in artifacts:
         output.say(f"Published {artifact.path}")
     output.result(

@@ -61,6 +61,10 @@ def verification(output: Output, summary: dict[str, Any]) -> None:
     for arch, names in summary["no_effect"].items():
         if names:
             output.say(f"No effect on the build for {arch}: {', '.join(names)}.")
+    for proof in summary["proofs"]:
+        output.say(
+            f"Code of {proof['name']} on {proof['arch']}: {proof['status'].replace('missing', 'no sign that it ran')}."
+        )
     if summary["culprit"]:
         output.say(f"Culprit: {summary['culprit']}")
     relaxed = summary["passed"] and summary["verdict"] == "differs"

@@ -9,7 +9,7 @@ from buildtool.cli.output import Output
 from buildtool.pipeline import profiles
 from buildtool.pipeline.project import Project
 from buildtool.pipeline.verifying import Verifier
-from buildtool.recipe.schema import Reference, Verify
+from buildtool.recipe.schema import Reference, Variant, Verify
 
 
 @click.command("verify")
@@ -57,7 +57,7 @@ def command(
     def verifier(settings: Verify) -> Verifier:
         given: dict[str, Any] = {
             "require": require or settings.require,
-            "variants": (*settings.variants, *variant),
+            "variants": (*settings.variants, *(Variant(env=env) for env in variant)),
         }
         if reference:
             given["reference"] = Reference(binary=reference.absolute())

@@ -1,5 +1,6 @@
 """Stored verdicts. Each is filed under all that it depends on, so it fits nothing else."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,7 @@ def conditions(built: Built, reference: dict[str, Any], setup: Setup, settings: 
             "target": setup.target.summary(),
             "draft": setup.draft.summary() if setup.draft else None,
             "args": flags.apply(setup.args, flags.PLUMBING, ()),
-            "files": {
-                Path(a).name: store.sha256(Path(a)) for a in setup.args if a[:1] == "/" and Path(a).is_file()
-            },
+            "files": [[path.name, store.sha256(path)] for path in setup.other_files],
             "env": setup.env,
             "expect": setup.expect.model_dump(mode="json"),
         },
@@ -35,6 +34,7 @@ def conditions(built: Built, reference: dict[str, Any], setup: Setup, settings: 
         "machine": {
             "cpu": compilers.cpu_description()["name"],
             "cards": [asdict(card) for card in gpu.cards()] if built.arch.sms else [],
+            "visible": [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")],
             "cuda": {name: store.sha256(built.bin_dir / name) for name in built.record["runtime"]},
         },
     }
@@ -51,6 +51,23 @@ def load(conditions: dict[str, Any]) -> dict[str, Any] | None:
 
 def forget(conditions: dict[str, Any]) -> None:
     _path(conditions).unlink(missing_ok=True)
+
+
+def revoke(built: Built) -> None:
+    """After a failure, no earlier pass of this build counts, whatever its settings were."""
+    for path in store.home().glob(f"evidence/{built.key}/*.json"):
+        if all(result["passed"] for result in (store.read_json(path) or {}).get("results", ())):
+            path.unlink(missing_ok=True)
+
+
+def note_race(built: Built, profile: str, *, raced: bool) -> None:
+    """A race is remembered, since a second try may well miss it."""
+    marker = store.folder("evidence", built.key) / f"{profile}.race"
+    marker.touch() if raced else marker.unlink(missing_ok=True)
+
+
+def races(built: Built) -> list[str]:
+    return sorted(path.stem for path in store.home().glob(f"evidence/{built.key}/*.race"))
 
 
 def save(conditions: dict[str, Any], evidence: dict[str, Any]) -> None:

@@ -13,19 +13,17 @@ from buildtool.build.kernels.cut import Cut
 from buildtool.build.kernels.selection import Selection
 from buildtool.build.products import Built
 from buildtool.checks import needs
-from buildtool.errors import SourceError, UsageError
-from buildtool.pipeline import profiles
+from buildtool.pipeline import pinning, profiles
 from buildtool.recipe import arch as arches
 from buildtool.recipe import load, lock
 from buildtool.recipe.arch import Arch
 from buildtool.recipe.load import RecipeFile
 from buildtool.recipe.schema import Recipe
-from buildtool.source import fetch, patches, series
+from buildtool.source import patches, series
 from buildtool.source.gitstore import GitStore
+from buildtool.source.merge import Base
 from buildtool.source.patches import Patch
 from buildtool.source.series import Series
-
-_RELOCK = "Run `buildtool lock` if the change is meant."
 
 
 @dataclass(frozen=True)
@@ -53,9 +51,16 @@ class Project:
         return patches.read_all(self.recipe.patches)
 
     @cached_property
+    def base(self) -> Base:
+        """The pinned commit with its merges."""
+        held = lock.read(self.file)
+        pinning.check_drift(self.file, held, self.patches, strict=self.locked)
+        return pinning.resolve(self.git, self.file, held)
+
+    @cached_property
     def series(self) -> Series:
         """The pinned commit with every patch applied."""
-        applied = series.apply(self.git, self._commit(), self.patches)
+        applied = series.apply(self.git, self.base, self.patches)
         for step in applied.steps:
             if step.status == "already-upstream":
                 events.note(f"{step.name} is already in the source, so it is not applied again.")
@@ -68,7 +73,7 @@ class Project:
             return None
         needed = Selection()
         for setup in profiles.prepare(self.recipe):
-            needed |= needs.of(setup, self.recipe.verify.variants)
+            needed |= needs.of(setup, [variant.env for variant in self.recipe.verify.variants])
         return needed
 
     def cut(self, source: Series, arch: Arch) -> Cut | None:
@@ -86,8 +91,8 @@ class Project:
         tag = re.fullmatch(r"b(\d+)", self.recipe.source.tag or "")
         return Job(
             tree=source.tree,
-            commit=source.commit,
-            number=int(tag[1]) if tag else 0,
+            commit=source.base.commit,
+            number=int(tag[1]) if tag and source.base.commit == self.base.commit else 0,
             arch=arch,
             programs=settings.programs,
             options=options.choose(settings, arch),
@@ -110,32 +115,7 @@ class Project:
     def write_lock(self, *, update: bool) -> lock.Lock:
         """Pin the source as it stands in the lock, or with `update` as it stands on the remote."""
         old = None if update else lock.read(self.file)
-        kept = old.source.commit if old and old.source.asked == lock.asked(self.file) else None
-        commit = fetch.resolve(self.git, self.recipe.source, kept, fresh=True)
-        new = lock.Lock(
-            source=lock.LockedSource(asked=lock.asked(self.file), commit=commit), patches=self._patch_hashes()
-        )
-        if new != old:
+        base = pinning.resolve(self.git, self.file, old, fresh=True)
+        if (new := pinning.as_lock(self.git, self.file, base, self.patches)) != old:
             lock.write(self.file, new)
         return new
-
-    def _patch_hashes(self) -> tuple[lock.LockedPatch, ...]:
-        return tuple(lock.LockedPatch(name=patch.name, sha256=patch.sha256) for patch in self.patches)
-
-    def _commit(self) -> str:
-        held, name = lock.read(self.file), lock.path_of(self.file).name
-        if held is None and self.locked:
-            raise UsageError(f"--locked was given, and there is no {name}.", "Run `buildtool lock` first.")
-        same_pin = held is not None and held.source.asked == lock.asked(self.file)
-        if held and same_pin and not held.source.commit.startswith(self.recipe.source.commit or ""):
-            raise SourceError(
-                f"{name} holds another commit than the recipe names.", "Run `buildtool lock --update`."
-            )
-        drift = [] if held is None or same_pin else ["the source"]
-        if held and held.patches != (now := self._patch_hashes()):
-            drift += sorted({patch.name for patch in set(held.patches) ^ set(now)}) or ["the patches' order"]
-        if drift and self.locked:
-            raise SourceError(f"Changed since {name} was written: {', '.join(drift)}.", _RELOCK)
-        if drift:
-            events.warn(f"Changed since {name} was written: {', '.join(drift)}. {_RELOCK}")
-        return fetch.resolve(self.git, self.recipe.source, held.source.commit if held and same_pin else None)

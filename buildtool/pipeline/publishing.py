@@ -4,6 +4,7 @@ from pathlib import Path
 
 from buildtool import events
 from buildtool.errors import PublishError
+from buildtool.pipeline import evidence
 from buildtool.pipeline.project import Project
 from buildtool.pipeline.verifying import Verified
 from buildtool.recipe import lock
@@ -22,6 +23,12 @@ def publish(project: Project, verified: Verified, destination: Path) -> list[Art
             f"{cause.hint} `buildtool verify` runs the checks again.",
             log=cause.log,
             data=summary | {"artifacts": []},
+        )
+    if raced := [profile for built in verified.builds for profile in evidence.races(built)]:
+        raise PublishError(
+            f"Nothing is published: the last `verify` saw this build disagree with itself on profile {raced[0]}.",
+            "Find the race. If the machine was at fault, a `buildtool verify` that passes clears this.",
+            data={"artifacts": []},
         )
     artifacts = []
     for built in verified.builds:

@@ -10,6 +10,7 @@ from buildtool.build.products import Built
 from buildtool.checks import smoke
 from buildtool.checks.subject import Setup, Subject
 from buildtool.errors import SmokeError, UsageError
+from buildtool.pipeline import evidence
 from buildtool.pipeline.project import Project
 from buildtool.server import environment
 
@@ -96,5 +97,6 @@ def smoke_builds(builds: Sequence[Built], setups: Sequence[Setup], timeout: floa
     smoked = Smoked()
     for built in builds:
         for setup in setups if smoked.runnable(built) else ():
-            smoked.add(str(built.arch), subject_of(built), setup, timeout)
+            if not smoked.add(str(built.arch), subject_of(built), setup, timeout):
+                evidence.revoke(built)
     return smoked

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from buildtool import events, store
+from buildtool import events
 from buildtool.build.kernels import selection
 from buildtool.build.products import Built
 from buildtool.checks import parity
@@ -13,7 +13,7 @@ from buildtool.checks.parity import Outcome
 from buildtool.checks.subject import Setup, Subject
 from buildtool.checks.workload import Workload
 from buildtool.errors import BuildtoolError, DiffersError, InconclusiveError, SmokeError
-from buildtool.pipeline import blame, evidence, smoking
+from buildtool.pipeline import blame, evidence, proofs, smoking
 from buildtool.pipeline.project import Project
 from buildtool.pipeline.smoking import Smoked
 from buildtool.recipe.arch import Arch
@@ -32,20 +32,25 @@ class Verified:
 
     def summary(self) -> dict[str, Any]:
         results, smoked = self.results, self.smoked.summary()
-        verdicts = [result["verdict"] for result in results] + ([] if smoked["passed"] else ["inconclusive"])
+        complete = smoked["passed"] and not self._unproven()
+        verdicts = [result["verdict"] for result in results] + ([] if complete else ["inconclusive"])
         equal = [result["tokens_equal"] for result in results if result["tokens_equal"] is not None]
         return {
-            "passed": smoked["passed"] and bool(results) and all(result["passed"] for result in results),
+            "passed": complete and bool(results) and all(result["passed"] for result in results),
             "verdict": max(verdicts, key=parity.SEVERITY.index, default="inconclusive"),
             "require": self.require,
             "tokens_equal": all(equal) if equal else None,
             "rows_compared": sum(result["rows_compared"] for result in results),
             "culprit": next((result["culprit"] for result in results if result["culprit"]), None),
             "no_effect": self.no_effect,
+            "proofs": proofs.summarize(results),
             "overridden": [override.what for override in flags.PARITY],
             "smoke": smoked["results"],
             "results": results,
         }
+
+    def _unproven(self) -> list[str]:
+        return [proof["name"] for proof in proofs.summarize(self.results) if proof["status"] == "missing"]
 
     def error(self) -> BuildtoolError | None:
         """The failure that sets the exit code."""
@@ -67,6 +72,11 @@ class Verified:
             return InconclusiveError(
                 f"Parity is inconclusive on profile {failed[0]['profile']}: {failed[0]['reason'].rstrip('.')}.",
                 "Nothing is proven until both arms give steady rows; see docs/parity.md.",
+            )
+        if unproven := self._unproven():
+            return InconclusiveError(
+                f"Parity is inconclusive: no server logged the line that shows that {unproven[0]} ran.",
+                "Add a profile whose model and flags reach that code.",
             )
         return None
 
@@ -100,6 +110,12 @@ class Verifier:
             verified.builds.append(built)
             if verified.smoked.runnable(built):
                 self._build(verified, project, built)
+                failed = [result["arch"] for result in verified.results if not result["passed"]]
+                failed += [
+                    result["arch"] for result in verified.smoked.results if result["status"] == "failed"
+                ]
+                if str(arch) in failed:
+                    evidence.revoke(built)
         return verified
 
     def _reference(self, project: Project, arch: Arch) -> Built | Path:
@@ -120,12 +136,14 @@ class Verifier:
             described |= {"kind": "unpatched" if unpatched else "recipe", "key": reference.key}
         else:
             against = Subject.from_binary(reference)
-            described = {"kind": "binary", "files": _files_beside(against.binary)}
+            described = {"kind": "binary", "name": against.binary.name}  # each result names what it loaded
         base = reference if unpatched and isinstance(reference, Built) else None
         verified.no_effect[arch] = blame.without_effect(project.series, built, base)
         for setup in self.setups:
             conditions = evidence.conditions(built, described, setup, self.settings)
-            found = evidence.load(conditions) if self.reuse else None
+            conditions["proofs"] = [vars(proof) for proof in proofs.declared(project.patches, ())]
+            # Only running a binary from elsewhere shows which files it is made of.
+            found = evidence.load(conditions) if self.reuse and isinstance(reference, Built) else None
             if found:
                 events.note(f"Using the stored verdict for arch {arch}, profile {setup.name}.")
                 verified.smoked.results.append(found["smoke"])
@@ -142,6 +160,9 @@ class Verifier:
                     "results": results,
                     "no_effect": verified.no_effect[arch],
                 }
+                steady = results[0]["steady"] if results else None
+                if steady is False or (steady and not self.reuse):
+                    evidence.note_race(built, setup.name, raced=not steady)
                 if results and all(result["verdict"] != "inconclusive" for result in results):
                     evidence.save(conditions, found)
             verified.evidence.setdefault(built.key, []).append(found)
@@ -158,11 +179,12 @@ class Verifier:
         """One profile in every variant. Gives its results; none if the candidate stopped working."""
         arch = str(origin[1].arch) if origin else None
         load = Workload(self.settings.tokens, self.settings.long_prompt)
+        claims = proofs.declared(origin[0].patches if origin else (), self.settings.variants)
         arms = {"candidate": subject, "reference": reference}
         kernels = {name: "models" if selection.beside(arm.binary) else "all" for name, arm in arms.items()}
         results: list[dict[str, Any]] = []
         with parity.trial(reference, setup, load, self.timeout) as trial:
-            for variant in ({}, *filter(None, self.settings.variants)):
+            for variant in ({}, *(variant.env for variant in self.settings.variants if variant.env)):
                 try:
                     outcome = trial.judge(subject, variant, same_build=same_build)
                 except SmokeError as error:
@@ -178,7 +200,10 @@ class Verifier:
                     "culprit": culprit,
                     "kernels": kernels,
                 }
-                results.append(place | judged | outcome.summary())
+                said = outcome.log.read_text(errors="replace").partition("\n")[2] if outcome.log else ""
+                due = [proof for proof in claims if proof.applies(setup.env | variant, cuda=subject.cuda)]
+                shown = {proof.name: proof.log in said if proof in due else None for proof in claims}
+                results.append(place | judged | outcome.summary() | {"proofs": shown})
                 verified.results.append(results[-1])
         return results
 
@@ -186,11 +211,3 @@ class Verifier:
         """One search an arch, since each may rebuild the whole series."""
         found = any(result["culprit"] for result in verified.results if result["arch"] == arch)
         return self.find_culprit and outcome.verdict == "differs" and not found
-
-
-def _files_beside(binary: Path) -> dict[str, str]:
-    folders = (binary.parent, *binary.parent.parent.glob("lib*"))
-    libraries = (
-        path for folder in folders for name in ("llama", "ggml") for path in folder.glob(f"lib{name}*.so*")
-    )
-    return {path.name: store.sha256(path) for path in (binary, *sorted(libraries)) if path.is_file()}

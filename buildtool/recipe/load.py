@@ -23,6 +23,7 @@ _HINT = "docs/recipes.md describes every key."
 class RecipeFile:
     path: Path
     recipe: Recipe
+    extended: tuple[Path, ...] = ()
 
     @property
     def name(self) -> str:
@@ -48,7 +49,7 @@ def load(name: str | Path | None) -> RecipeFile:
                     f"{_where(documents, ('profiles', profile_name, role))}: no model is named '{model}'.",
                     f"Add it under `models`, or use one of: {', '.join(recipe.models) or '(none yet)'}.",
                 )
-    return RecipeFile(path, recipe)
+    return RecipeFile(path, recipe, tuple(document.path for document in documents[1:]))
 
 
 def _chain(path: Path) -> list[Document]:
@@ -88,6 +89,8 @@ def _anchor(document: Document) -> None:
 
     rules: dict[str, Callable[[str], object]] = {
         "source.repo": remote,
+        "source.archive": remote,
+        "source.merge.*.repo": remote,
         "source.mirrors": remote,
         "source.mirrors.*": remote,
         "source.mirrors.*.repo": remote,
@@ -127,8 +130,8 @@ def _select(node: Any, pattern: list[str], keys: KeyPath) -> Iterator[tuple[Any,
 def _merge(base: dict[str, Any], over: dict[str, Any], keys: KeyPath) -> dict[str, Any]:
     """Maps merge, all else replaces, and null removes. A new pin, model or reference replaces the old."""
     merged = dict(base)
-    if keys == ("source",) and any(over.get(name) for name in SELECTORS):
-        merged = {key: value for key, value in base.items() if key not in SELECTORS}
+    if keys == ("source",) and any(over.get(name) for name in (*SELECTORS, "archive")):
+        merged = {key: value for key, value in base.items() if key not in (*SELECTORS, "archive", "sha256")}
     elif keys == ("verify", "reference") or (keys[:1] == ("models",) and len(keys) == 2):
         merged = merged if set(over) <= {"sha256"} else {}
     for key, value in over.items():

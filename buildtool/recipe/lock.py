@@ -11,7 +11,7 @@ from buildtool import store
 from buildtool.errors import UsageError
 from buildtool.recipe import paths, yamlfile
 from buildtool.recipe.load import RecipeFile
-from buildtool.recipe.schema import SELECTORS, Commit, Section, Sha256
+from buildtool.recipe.schema import SELECTORS, Commit, Pin, Section, Sha256, Source
 from buildtool.text import redact
 
 LOCK_VERSION = 1
@@ -30,6 +30,8 @@ class LockedPatch(Section):
 class Lock(Section):
     lock: int = LOCK_VERSION
     source: LockedSource
+    merge: tuple[LockedSource, ...] = ()
+    tree: str | None = None  # after the merges, if there are any
     patches: tuple[LockedPatch, ...] = ()
 
 
@@ -37,12 +39,18 @@ def path_of(file: RecipeFile) -> Path:
     return file.path.with_suffix(".lock")
 
 
-def asked(file: RecipeFile) -> dict[str, str]:
-    """The pin as the lock records it: with no credential, and a local repo relative to the recipe."""
-    source = file.recipe.source
-    local = not paths.is_url(source.repo)
-    repo = os.path.relpath(source.repo, file.path.parent) if local else redact(source.repo)
-    return {"repo": repo} | {name: str(value) for name in SELECTORS if (value := getattr(source, name))}
+def asked(file: RecipeFile, pin: Pin | None = None) -> dict[str, str]:
+    """A pin, by default the source's, as the lock records it: with no credential and no absolute path."""
+
+    def portable(place: str) -> str:
+        return redact(place) if paths.is_url(place) else os.path.relpath(place, file.path.parent)
+
+    pin = pin or file.recipe.source
+    if isinstance(pin, Source) and pin.archive:
+        return {"archive": portable(pin.archive), "sha256": str(pin.sha256)}
+    return {"repo": portable(pin.repo)} | {
+        name: str(value) for name in SELECTORS if (value := getattr(pin, name))
+    }
 
 
 def read(file: RecipeFile) -> Lock | None:
@@ -68,7 +76,9 @@ def read(file: RecipeFile) -> Lock | None:
 
 def write(file: RecipeFile, lock: Lock) -> None:
     path = path_of(file)
-    body = yaml.safe_dump(lock.model_dump(mode="json"), sort_keys=False)
+    body = yaml.safe_dump(
+        {key: value for key, value in lock.model_dump(mode="json").items() if value}, sort_keys=False
+    )
     try:
         with store.replacing(path) as partial:
             partial.write_text(f"# Written by `buildtool lock`. Keep it with the recipe.\n{body}")

@@ -12,6 +12,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 DEFAULT_RECIPE = "fastfork"
 LOCAL_RECIPE = "recipe.yaml"
+_PARTS = r"[^,:]+"  # of a flag's value such as a.gguf:0.5,b.gguf:1
 
 
 def expand(value: str, where: str) -> str:
@@ -23,6 +24,10 @@ def expand(value: str, where: str) -> str:
         return os.environ[match[1]]
 
     return os.path.expanduser(re.sub(r"\$\{(\w+)\}", variable, value))
+
+
+def is_installed(path: Path) -> bool:
+    return path.is_relative_to(_PACKAGE)
 
 
 def is_url(remote: str) -> bool:
@@ -44,15 +49,29 @@ def find_recipe(name: str | None, base: Path) -> Path:
 
 
 def find_patches(name: str, base: Path) -> Path:
-    """A patch or a folder of patches by its path from `base`, or a shipped set by its name."""
+    """A patch or a folder of patches by its path from `base`, or a shipped one: SET or SET/FILE."""
     shipped = SHIPPED / "patches" / name
-    if "/" not in name and not os.path.exists(base / name) and os.path.isdir(shipped):
+    if re.fullmatch(r"\w+(/\w[^/]*)?", name) and not os.path.exists(base / name) and os.path.exists(shipped):
         return shipped
     return Path(os.path.realpath(base / name))
 
 
 def anchor_files(args: Iterable[str], base: Path) -> list[str]:
     """Make absolute the server arguments that name files, since servers run in an empty folder."""
-    return [
-        str(base / arg) if re.search(r"[./]", arg) and os.path.isfile(base / arg) else arg for arg in args
-    ]
+
+    def anchored(part: re.Match[str]) -> str:
+        return (
+            str(base / part[0]) if re.search(r"[./]", part[0]) and os.path.isfile(base / part[0]) else part[0]
+        )
+
+    return [re.sub(_PARTS, anchored, arg) for arg in args]
+
+
+def named_files(values: Iterable[str]) -> list[Path]:
+    """The existing files that arguments or options name by absolute path, alone or in a list."""
+    parts = (
+        part
+        for value in values
+        for part in (value, *re.findall(_PARTS, value), *re.findall(r"/[^\s,:;\"']+", value))
+    )
+    return [Path(part) for part in dict.fromkeys(parts) if part.startswith("/") and os.path.isfile(part)]

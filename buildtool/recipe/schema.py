@@ -86,18 +86,19 @@ class Mirror(Section):
         return self
 
 
-class Source(Section):
+class Pin(Section):
+    """A commit of a repository."""
+
     repo: Remote = "https://github.com/ggml-org/llama.cpp"
     commit: Commit | None = None
     tag: RefName | None = None
     branch: RefName | None = None
     pr: Annotated[int, BeforeValidator(_pr_number), Field(gt=0)] | None = None
-    mirrors: Annotated[tuple[Mirror, ...], Listed] = ()
 
     @model_validator(mode="after")
     def _one_pin(self) -> Self:
         given = [name for name in SELECTORS if getattr(self, name)]
-        if not given:
+        if not given and not getattr(self, "archive", None):
             raise ValueError("say what to build with commit, tag, branch or pr")
         if len(set(given) - {"commit"}) > 1:
             raise ValueError(f"{' and '.join(given)} can't be combined; only commit may join another")
@@ -111,6 +112,33 @@ class Source(Section):
         if self.tag:
             return f"refs/tags/{self.tag}"
         return f"refs/heads/{self.branch}" if self.branch else None
+
+    @property
+    def name(self) -> str:
+        return f"PR {self.pr}" if self.pr else self.tag or self.branch or str(self.commit)[:9]
+
+
+class Source(Pin):
+    archive: str | None = None
+    sha256: Sha256 | None = None
+    merge: tuple[Pin, ...] = ()
+    mirrors: Annotated[tuple[Mirror, ...], Listed] = ()
+
+    @model_validator(mode="after")
+    def _archive_alone(self) -> Self:
+        if bool(self.archive) != bool(self.sha256):
+            raise ValueError("archive and sha256 go together")
+        if self.archive and (self.commit or self.ref or self.merge):
+            raise ValueError("an archive has no history, so it takes no commit, tag, branch, pr or merge")
+        return self
+
+    @property
+    def merges(self) -> list[Pin]:
+        """The entries of `merge`, from the source's own repo unless they name another."""
+        return [
+            pin if "repo" in pin.model_fields_set else pin.model_copy(update={"repo": self.repo})
+            for pin in self.merge
+        ]
 
 
 class Build(Section):
@@ -180,13 +208,29 @@ class Reference(Section):
         return self
 
 
+class Variant(Section):
+    """Written as just the variables, or as `env` with the line of the log that shows their effect."""
+
+    env: Environment
+    log: str | None = None
+    backend: Annotated[Literal["any", "cuda"], Lowered] = "any"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"env": value} if isinstance(value, dict) and not isinstance(value.get("env"), dict) else value
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.env.items())
+
+
 Requirement = Literal["bitwise", "tokens", "near-tie"]
 
 
 class Verify(Section):
     reference: Reference = Field(default_factory=Reference)
     require: Annotated[Requirement, Lowered] = "bitwise"
-    variants: tuple[Environment, ...] = ()
+    variants: tuple[Variant, ...] = ()
     tokens: Annotated[int, Field(ge=8, le=16384)] = 32
     long_prompt: Annotated[int, Field(ge=16, le=2**20)] | None = None
 

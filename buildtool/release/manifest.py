@@ -25,11 +25,16 @@ def create(
     device = f"cuda{cuda.rpartition('.')[0]}-sm{built.arch}" if cuda else "cpu"
     native = "-native" if options.is_true(record["options"]["GGML_NATIVE"]) else ""
     label = re.sub(r"[^\w.+-]+", "-", recipe, flags=re.ASCII).strip("-.") or "recipe"
-    repo = pin["repo"] if paths.is_url(pin["repo"]) and not pin["repo"].startswith("file:") else "(local)"
+    places = {key: pin[key] for key in ("repo", "archive") if key in pin}
+    local = {
+        key: "(local)"
+        for key, place in places.items()
+        if not paths.is_url(place) or place.startswith("file:")
+    }
     body = {
         "buildtool": __version__,
         "recipe": recipe,
-        "source": {**pin, "repo": repo} | series.summary(),
+        "source": pin | local | series.summary(),
         "build": {"key": built.key, "arch": str(built.arch)}
         | {key: record.get(key) for key in ("programs", "options", "toolchain", "kernels")},
         "needs": record["runtime"],
@@ -38,7 +43,7 @@ def create(
         "evidence": evidence,
     }
     cut = "-models" if record.get("kernels") else ""
-    name = f"{label}-{series.commit[:9]}-{device}{native}{cut}-{built.key[:8]}"
+    name = f"{label}-{series.base.commit[:9]}-{device}{native}{cut}-{built.key[:8]}"
     return {"format": MANIFEST_VERSION, "name": name, **_public(body)}
 
 

@@ -16,6 +16,13 @@ _MODEL_FLAGS = (
     "-hfr",
     "--hf-repo",
     "-mu",
+    "--model-url",
+    "-dr",
+    "--docker-repo",
+    "-hfd",
+    "-hfrd",
+    "--spec-draft-hf",
+    "--hf-repo-draft",
 )
 
 

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
 from buildtool import text
@@ -63,6 +63,8 @@ def parse(data: bytes) -> list[FileDiff]:
             raise DiffError(f"line {at + 1}: a hunk follows no file header, or the one before is miscounted")
         elif re.match(r"Binary files .* differ$|diff --(cc|combined) ", lines[at]):
             raise DiffError(f"line {at + 1}: a binary or merge diff lacks its content; use git diff --binary")
+        elif re.match(r"Only in .+: ", lines[at]):
+            raise DiffError(f"line {at + 1}: a file is named and its content left out; use diff -ruN")
         else:
             at += 1
             continue
@@ -142,9 +144,12 @@ def _hunk(lines: list[str], at: int) -> tuple[Hunk, int]:
         new -= line[0] in " +"
         hunk.lines.append(line)
         at += 1
-    following = lines[at] if at < len(lines) else ""
+    if int(counts[1]) > (0 if counts[2] == "0" else 1) and all(line[0] != " " for line in hunk.lines):
+        raise DiffError(f"line {start}: the hunk has no context to find its place by; use diff -U3")
+    after = next((n for n in range(at, len(lines)) if lines[n][:1] != " "), len(lines))
+    following = lines[after] if after < len(lines) else ""
     spills = following[:1] in ("+", "-") and following.rstrip() not in ("--", "---")
-    if old < 0 or new < 0 or (spills and not _starts_file(lines, at)):
+    if old < 0 or new < 0 or (spills and not _starts_file(lines, after)):
         raise DiffError(f"line {start}: the hunk is longer than its header says; was it edited by hand?")
     return hunk, at
 
@@ -155,16 +160,16 @@ def _ends_in_context(hunk: Hunk, missing: int) -> bool:
     return bool(markers.strip()) and len(markers) - len(markers.rstrip()) + missing <= 3
 
 
-def locate(diffs: list[FileDiff], exists: Callable[[str], bool]) -> list[tuple[str | None, str | None]]:
+def locate(diffs: list[FileDiff], files: Set[str]) -> list[tuple[str | None, str | None]]:
     """Each diff's old and new path in the tree, with prefixes such as a/ and suffixes such as .orig gone."""
 
     def at_depth(depth: int) -> list[tuple[str | None, str | None]]:
-        return [_paths(diff, depth, exists) for diff in diffs]
+        return [_paths(diff, depth, files.__contains__) for diff in diffs]
 
     def fit(depth: int) -> int:
-        return sum(old is not None and exists(old) for old, _ in at_depth(depth))
+        return sum(old in files for old, _ in at_depth(depth))
 
-    usual = 1 if any(map(_has_prefix, diffs)) else 0
+    usual = 1 if any(_has_prefix(diff, files) for diff in diffs) else 0
     depths = [usual] if all(diff.from_git for diff in diffs) and usual else [usual, 1 - usual]
     located = at_depth(max(depths, key=fit))
     for path in (path for pair in located for path in pair if path is not None):
@@ -173,12 +178,13 @@ def locate(diffs: list[FileDiff], exists: Callable[[str], bool]) -> list[tuple[s
     return located
 
 
-def _has_prefix(diff: FileDiff) -> bool:
+def _has_prefix(diff: FileDiff, files: Set[str]) -> bool:
     tops = {name.partition("/")[0] for name in (diff.old, diff.new) if name and "/" in name}
     if diff.move:
         return False
     if diff.old is None or diff.new is None:
-        return bool(tops) and (not diff.from_git or tops <= set("abciwo"))
+        in_tree = (name.partition("/")[0] in tops for name in files)
+        return bool(tops) and (tops <= set("abciwo") or not (diff.from_git or any(in_tree)))
     return len(tops) == 2
 
 

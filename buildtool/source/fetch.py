@@ -1,13 +1,15 @@
 """From a recipe's pin to a commit in the git store."""
 
+import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from buildtool import events, process
-from buildtool.errors import SourceError
+from buildtool.errors import SourceError, UsageError
 from buildtool.recipe import paths
-from buildtool.recipe.schema import Mirror, Source
+from buildtool.recipe.schema import Mirror, Pin
 from buildtool.source import mirrors
 from buildtool.source.gitstore import GitFailure, GitStore, remote_environment
 from buildtool.text import redact
@@ -16,7 +18,9 @@ _HEAD_CHECK_INTERVAL = 3600
 _HEAD_CHECK_TIMEOUT = 5
 
 
-def resolve(git: GitStore, source: Source, locked: str | None, *, fresh: bool = False) -> str:
+def resolve(
+    git: GitStore, source: Pin, locked: str | None, others: Sequence[Mirror] = (), *, fresh: bool = False
+) -> str:
     """The pin's commit, fetched if the store lacks it.
 
     A commit from the recipe or the lock never moves. A bare name is asked of the remote; unless
@@ -26,7 +30,27 @@ def resolve(git: GitStore, source: Source, locked: str | None, *, fresh: bool = 
     if locked and source.ref and not source.commit:
         _warn_if_moved(git, source, source.ref, locked)
     wanted = locked or source.commit or _head(git, source, fresh)
-    return git.pinned(wanted) or _fetch(git, source, wanted)
+    return git.pinned(wanted) or _fetch(git, source, wanted, others)
+
+
+def pin_named(git: GitStore, repo: str, name: str) -> Pin:
+    """What a name on the command line means: a hash, pr:N, or a tag or branch of the remote."""
+    try:
+        if number := re.fullmatch(
+            r"(?:pr[:/ -]?|#)([0-9]+)|(?:refs/)?pull/([0-9]+)/head", name, re.IGNORECASE
+        ):
+            return Pin(repo=repo, pr=int(number[1] or number[2]))
+        if re.fullmatch(r"[0-9a-fA-F]{7,40}", name):
+            return Pin(repo=repo, commit=name)
+        tag = Pin(repo=repo, tag=name)
+    except ValueError as error:
+        raise UsageError(
+            f"'{name}' is no commit, tag, branch or PR.", "Give a hash, a name, or pr:N."
+        ) from error
+    with suppress(GitFailure):  # asking for the branch will say what is wrong
+        if _remote_head(git, repo, str(tag.ref)):
+            return tag
+    return Pin(repo=repo, branch=name)
 
 
 def _remote_head(git: GitStore, repo: str, ref: str, timeout: float = 120) -> str | None:
@@ -35,7 +59,7 @@ def _remote_head(git: GitStore, repo: str, ref: str, timeout: float = 120) -> st
     return heads.get(f"{ref}^{{}}") or heads.get(ref)
 
 
-def _head(git: GitStore, source: Source, fresh: bool) -> str:
+def _head(git: GitStore, source: Pin, fresh: bool) -> str:
     assert source.ref is not None
     repo = redact(source.repo)
     try:
@@ -55,7 +79,7 @@ def _head(git: GitStore, source: Source, fresh: bool) -> str:
     return head
 
 
-def _warn_if_moved(git: GitStore, source: Source, ref: str, locked: str) -> None:
+def _warn_if_moved(git: GitStore, source: Pin, ref: str, locked: str) -> None:
     """Ask a distant remote at most once an hour, so that an up-to-date build stays quick."""
     question = ("checked", redact(source.repo), ref, locked)
     when, head = git.recall(*question) or (0, locked)
@@ -78,8 +102,8 @@ def _warn_of_uncommitted(repo: str) -> None:
         events.warn(f"{repo} has uncommitted changes. They are not built: commit them, or make a patch.")
 
 
-def _fetch(git: GitStore, source: Source, commit: str) -> str:
-    places = [Mirror(repo=source.repo), *source.mirrors]
+def _fetch(git: GitStore, source: Pin, commit: str, others: Sequence[Mirror]) -> str:
+    places = [Mirror(repo=source.repo), *others]
     if known := mirrors.known(commit):
         commit = known[0]
         places.append(known[1])

@@ -3,7 +3,6 @@
 import io
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +14,16 @@ from buildtool.errors import SourceError
 # Variables that say how to reach a remote. Every other GIT_* one could redirect or alter a command.
 _TRANSPORT = ("GIT_SSH", "GIT_SSL", "GIT_ASKPASS", "GIT_PROXY", "GIT_HTTP", "GIT_CONFIG", "GIT_ALLOW_PROTO")
 _SETTINGS = ("core.hooksPath=/dev/null", "gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
+_SEALED = {
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "HOME": os.devnull,  # for git before 2.32, and for ignore files
+    "XDG_CONFIG_HOME": os.devnull,
+    "GIT_EDITOR": "true",
+    **{f"GIT_{who}_NAME": "buildtool" for who in ("AUTHOR", "COMMITTER")},
+    **{f"GIT_{who}_EMAIL": "buildtool@localhost" for who in ("AUTHOR", "COMMITTER")},
+    **{f"GIT_{who}_DATE": "2000-01-01T00:00:00Z" for who in ("AUTHOR", "COMMITTER")},
+}
 _CONFIG = "[core]\n\trepositoryformatversion = 0\n\tbare = true\n"
 # Files reach a workspace byte for byte, whatever a tree's .gitattributes says.
 _ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding\n"
@@ -35,39 +44,37 @@ def remote_environment() -> dict[str, str]:
     return stalled | env | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
 
 
-class GitStore:
-    def __init__(self) -> None:
-        if not shutil.which("git"):
-            raise SourceError("git is not installed.", "Install git and put it on PATH.")
-        self.path = store.home() / "git"
-        if not self.path.is_dir():
-            with store.lock("git", "the git store"), store.scratch("git") as work:
-                if not self.path.is_dir():
-                    create_bare(work / "git")
-                    (work / "git").rename(self.path)
+class Git:
+    """Commands on one repository."""
+
+    path: Path
+    work_tree: Path | None = None
 
     def run(
         self,
         *args: str | Path,
-        data: bytes | None = None,
+        data: bytes | Path = b"",
         index: Path | None = None,
         work_tree: Path | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> tuple[bytes, str]:
-        """Run git on the store, deaf to the user's configuration. Gives its output and its messages."""
-        from git.cmd import Git  # slow to import, and a build that is up to date never gets here
+        """Run git, deaf to the user's configuration. Gives its output and its messages."""
+        import git.cmd  # slow to import, and a build that is up to date never gets here
 
-        env = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": str(self.path)}
-        env |= {"HOME": os.devnull, "XDG_CONFIG_HOME": os.devnull}  # for git before 2.32, and ignore files
+        env = {**_SEALED, "GIT_DIR": str(self.path), **(env or {})}
         if index:
             env["GIT_INDEX_FILE"] = str(index)
-        if work_tree:
+        if work_tree := work_tree or self.work_tree:
             env["GIT_WORK_TREE"] = str(work_tree)
         # GitPython can add variables but not remove them.
         unset = [f"--unset={name}" for name in os.environ if name.startswith("GIT_") and name not in env]
-        with tempfile.TemporaryFile() as stdin:
-            stdin.write(data or b"")
-            stdin.seek(0)
-            code, output, messages = Git(work_tree or self.path).execute(
+        with (
+            data.open("rb") if isinstance(data, Path) else os.fdopen(os.memfd_create("input"), "w+b") as stdin
+        ):
+            if isinstance(data, bytes):
+                stdin.write(data)
+                stdin.seek(0)
+            code, output, messages = git.cmd.Git(work_tree or self.path).execute(
                 ["env", *unset, "git", *_options(), *map(str, args)],
                 istream=stdin,
                 env=env,
@@ -80,7 +87,7 @@ class GitStore:
             raise GitFailure(messages or f"git {args[0]} {process.describe_exit(code)}")
         return output, messages
 
-    def text(self, *args: str | Path, data: bytes | None = None, index: Path | None = None) -> str:
+    def text(self, *args: str | Path, data: bytes = b"", index: Path | None = None) -> str:
         return os.fsdecode(self.run(*args, data=data, index=index)[0]).strip()
 
     def remote(self, *args: str, timeout: float = 3600) -> str:
@@ -95,6 +102,40 @@ class GitStore:
             raise GitFailure(result.output.strip())
         return result.output
 
+    def commit_of(self, name: str) -> str | None:
+        try:
+            return self.text("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
+        except GitFailure:
+            return None
+
+    def commit(
+        self, tree: str, parents: list[str], message: str, author: Mapping[str, str] | None = None
+    ) -> str:
+        """A commit whose hash depends on these arguments alone."""
+        flags = [word for parent in parents for word in ("-p", parent)]
+        return (
+            self.run("commit-tree", *flags, tree, data=os.fsencode(f"{message}\n"), env=author)[0]
+            .decode()
+            .strip()
+        )
+
+    def shallow(self) -> set[str]:
+        """The commits whose parents have not been fetched."""
+        listed = self.path / "shallow"
+        return set(listed.read_text().split()) if listed.exists() else set()
+
+
+class GitStore(Git):
+    def __init__(self) -> None:
+        if not shutil.which("git"):
+            raise SourceError("git is not installed.", "Install git and put it on PATH.")
+        self.path = store.home() / "git"
+        if not self.path.is_dir():
+            with store.lock("git", "the git store"), store.scratch("git") as work:
+                if not self.path.is_dir():
+                    create_bare(work / "git")
+                    (work / "git").rename(self.path)
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the store for a fetch. Git's own lock files are then those of a run that was killed."""
@@ -102,12 +143,6 @@ class GitStore:
             for stale in (self.path / "shallow.lock", *self.path.glob("refs/**/*.lock")):
                 stale.unlink(missing_ok=True)
             yield
-
-    def commit_of(self, name: str) -> str | None:
-        try:
-            return self.text("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
-        except GitFailure:
-            return None
 
     def pin(self, commit: str) -> None:
         """Keep a commit for good, once every object of its tree is here."""
@@ -143,6 +178,16 @@ class GitStore:
         wanted = b"".join(os.fsencode(f"{tree}:{path}\n") for path in paths)
         output = io.BytesIO(self.run("cat-file", "--batch=%(objectsize)", data=wanted)[0])
         return {path: output.read(int(output.readline()) + 1)[:-1] for path in paths}
+
+    def grep(self, tree: str, pattern: str, *folders: str) -> list[tuple[str, str]]:
+        """The path and text of each line that matches an extended regular expression."""
+        try:
+            lines = self.text("grep", "-IzE", "-e", pattern, tree, "--", *folders).split("\n")
+        except GitFailure as failure:
+            if str(failure).endswith("exited with code 1"):  # no match
+                return []
+            raise
+        return [line.removeprefix(f"{tree}:").partition("\0")[::2] for line in lines]
 
     def edited(self, tree: str, edits: Mapping[str, bytes | None]) -> str:
         """The tree with these files replaced, or for None removed."""

@@ -33,23 +33,32 @@ def read_all(entries: Iterable[Path]) -> tuple[Patch, ...]:
     return tuple(_read(path) for entry in entries for path in (_listed(entry) if entry.is_dir() else [entry]))
 
 
-def _listed(folder: Path) -> list[Path]:
-    """A folder's patches: those in its `series` file, else all by name."""
-    found = sorted(
+def series_entry(line: str) -> str:
+    """The file that a line of a `series` file names; empty for a remark."""
+    return re.sub(r"(^|\s)#.*|\s-p\d\b", "", line).strip()
+
+
+def by_name(folder: Path) -> list[Path]:
+    return sorted(
         path
         for path in folder.iterdir()
         if path.suffix.lower() in _SUFFIXES
         and not path.name.startswith(".")
         and "cover-letter" not in path.name
     )
+
+
+def _listed(folder: Path) -> list[Path]:
+    """A folder's patches: those in its `series` file, else all by name."""
+    found = by_name(folder)
     if not (folder / "series").is_file():
         if not found:
             events.warn(f"{folder} holds no file that ends in {', '.join(_SUFFIXES)}.")
         return found
     lines = text.decode((folder / "series").read_bytes()).splitlines()
-    names = [re.sub(r"(^|\s)#.*|\s-p\d\b", "", line).strip() for line in lines]
-    listed = [folder / name for name in names if name]
-    if unlisted := [path.name for path in found if not any(path.name in line for line in lines)]:
+    listed = [folder / name for name in map(series_entry, lines) if name]
+    mentioned = {word for line in lines for word in line.replace("#", " ").split()}
+    if unlisted := [path.name for path in found if path not in listed and path.name not in mentioned]:
         events.warn(f"Not in {folder / 'series'}, so not applied: {', '.join(unlisted)}.")
     return listed
 

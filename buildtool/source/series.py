@@ -1,5 +1,6 @@
 """Applying patches in order to a tree of the git store, with no fuzz and no checkout."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from buildtool import __version__
 from buildtool.errors import PatchError
 from buildtool.source import diff
 from buildtool.source.gitstore import GitFailure, GitStore
+from buildtool.source.merge import Base
 from buildtool.source.patches import Patch
 
 Status = Literal["applies", "already-upstream", "conflicts", "not-tried"]
@@ -27,7 +29,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Series:
-    commit: str
+    base: Base
     base_tree: str
     steps: tuple[Step, ...] = ()
 
@@ -36,24 +38,25 @@ class Series:
         return self.steps[-1].tree if self.steps else self.base_tree
 
     def prefix(self, length: int) -> "Series":
-        return Series(self.commit, self.base_tree, self.steps[:length])
+        return Series(self.base, self.base_tree, self.steps[:length])
 
     def summary(self) -> dict[str, Any]:
         patches = [{"name": s.name, "status": s.status, "sha256": s.sha256} for s in self.steps]
-        return {"commit": self.commit, "tree": self.tree, "patches": patches}
+        merges = [vars(merged) for merged in self.base.merges]
+        return {"commit": self.base.commit, "merges": merges, "tree": self.tree, "patches": patches}
 
 
 class _Refused(Exception):
     """Why one patch can't be applied, and what to do."""
 
 
-def apply(git: GitStore, commit: str, patches: Sequence[Patch]) -> Series:
+def apply(git: GitStore, source: Base, patches: Sequence[Patch]) -> Series:
     """Apply every patch, or raise `PatchError` with each one's status."""
-    base = git.tree_of(commit)
+    base = git.tree_of(source.head)
     question = ("series", __version__, base, [(patch.name, patch.sha256) for patch in patches])
     known = git.recall(*question) if patches else []
     if known is not None:
-        return Series(commit, base, tuple(Step(**step) for step in known))
+        return Series(source, base, tuple(Step(**step) for step in known))
     steps: list[Step] = []
     tree, files = base, set(git.files(base))
     with git.index_of(base) as index:
@@ -64,14 +67,14 @@ def apply(git: GitStore, commit: str, patches: Sequence[Patch]) -> Series:
                 if status == "applies" and after == tree:
                     raise _Refused("changes nothing", "Remove it from the series.")
             except _Refused as refusal:
-                raise _failure(Series(commit, base, tuple(steps)), patches, refusal) from refusal
+                raise _failure(Series(source, base, tuple(steps)), patches, refusal) from refusal
             changes = git.changes(tree, after)
             files.update(changes)
             files.difference_update(path for path, how in changes.items() if how == "D")
             steps.append(Step(patch.name, patch.sha256, status, after, changes))
             tree = after
     git.remember([vars(step) for step in steps], *question)
-    return Series(commit, base, tuple(steps))
+    return Series(source, base, tuple(steps))
 
 
 def _failure(done: Series, patches: Sequence[Patch], refusal: _Refused) -> PatchError:
@@ -85,7 +88,7 @@ def _failure(done: Series, patches: Sequence[Patch], refusal: _Refused) -> Patch
 def _apply_one(git: GitStore, index: Path, patch: Patch, files: set[str]) -> Status:
     try:
         diffs = diff.parse(patch.content)
-        paths = diff.locate(diffs, files.__contains__)
+        paths = diff.locate(diffs, files)
     except diff.DiffError as error:
         raise _Refused(f"is not a valid patch: {error}", "Export or download it again.") from error
     if not diffs:
@@ -96,8 +99,16 @@ def _apply_one(git: GitStore, index: Path, patch: Patch, files: set[str]) -> Sta
         parts = [diff.render(diffs[part], paths[part], crlf=crlf) for part in _rounds(paths)]
         backward = _offset(git, shutil.copyfile(index, index.with_name("trial")), parts[::-1], "--reverse")
         forward = _offset(git, shutil.copyfile(index, index.with_name("trial")), parts)
-        if isinstance(backward, int) and (isinstance(forward, str) or _fits_better(backward, forward, diffs)):
-            return "already-upstream"
+        moved = all(new is None and not _has_folder(files, old) for old, new in paths)
+        if isinstance(backward, int) and not moved:
+            names = [str(new or old) for old, new in paths]
+            listed = git.run("--literal-pathspecs", "ls-files", "-sz", "--", *names, index=index)[0].split(
+                b"\0"
+            )
+            blobs = {os.fsdecode(line.partition(b"\t")[2]): line[7:47].decode() for line in listed}
+            fits = forward if isinstance(forward, int) else None
+            if _is_upstream(backward, fits, diffs, [blobs.get(name) for name in names]):
+                return "already-upstream"
         if isinstance(forward, int):
             index.with_name("trial").replace(index)
             return "applies"
@@ -106,6 +117,12 @@ def _apply_one(git: GitStore, index: Path, patch: Patch, files: set[str]) -> Sta
         f"doesn't apply: {_describe(failures[0], diffs, paths)}",
         "Update the patch for this commit, or pin the commit that it was written for. No fuzz is used.",
     )
+
+
+def _has_folder(files: set[str], path: str | None) -> bool:
+    """A file to delete that is missing along with its folder has more likely moved than been deleted."""
+    folder = os.path.dirname(path or "")
+    return not folder or any(name.startswith(f"{folder}/") for name in files)
 
 
 def _rounds(paths: list[tuple[str | None, str | None]]) -> Iterator[slice]:
@@ -129,10 +146,26 @@ def _offset(git: GitStore, index: Path, parts: list[bytes], *flags: str) -> int 
     return sum(int(lines) for lines in re.findall(r"\(offset -?(\d+) line", said))
 
 
-def _fits_better(backward: int, forward: int, diffs: list[diff.FileDiff]) -> bool:
-    """Where context repeats a patch fits both ways: the nearer match wins, then the longer one."""
+def _is_upstream(
+    backward: int, forward: int | None, diffs: list[diff.FileDiff], hashes: list[str | None]
+) -> bool:
+    """Whether a patch that fits in reverse is really in the tree. Where code repeats, it may only seem so."""
+    stated = [re.search(r"index (\w+)\.\.(\w+)", "\n".join(file.headers)) for file in diffs]
+    for side, verdict in ((1, False), (2, True)):
+        if all(
+            line and (now or "0" * 40).startswith(line[side])
+            for line, now in zip(stated, hashes, strict=True)
+        ):
+            return verdict
     markers = [line[0] for file in diffs for hunk in file.hunks for line in hunk.lines]
-    return backward < forward or (backward == forward and markers.count("+") > markers.count("-"))
+    if forward == 0:  # if both are exact, the longer match wins
+        return backward == 0 and markers.count("+") > markers.count("-")
+    if backward == 0 or (forward is None and "+" in markers):
+        return True
+    raise _Refused(
+        "doesn't apply for certain: the code has moved, and the change may be in it already",
+        "`buildtool patch rebase --onto` from the old pin settles that. Or drop the patch, or give it more context.",
+    )
 
 
 def _describe(said: str, diffs: list[diff.FileDiff], paths: list[tuple[str | None, str | None]]) -> str:

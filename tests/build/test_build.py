@@ -171,3 +171,30 @@ def test_two_runs_at_once_build_once(recipe, fresh_home):
     runs = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     outputs = sorted(process.communicate()[0] for process in runs)
     assert [output.partition(" in ")[0] for output in outputs] == ["cpu: built", "cpu: up to date"]
+
+
+def test_a_new_header_that_has_include_asks_for(cli, recipe, patches, fresh_home, engine):
+    patches.replace(
+        "probe",
+        "src/llama.h",
+        GREETING,
+        f'#if __has_include("tune.h")\n#include "tune.h"\n#else\n{GREETING}\n#endif',
+    )
+    assert version(build(cli, recipe())) == "mini"
+    patches.write("tune", "src/tune.h", '#define GREETING "tuned"\n', new=True)
+    assert version(build(cli, recipe())) == "tuned"
+
+
+@pytest.mark.parametrize("flag", ["-include {}/outside.h", "-I{} -include outside.h"])
+def test_a_file_outside_the_tree_that_the_build_reads(cli, recipe, patches, tmp_path, flag):
+    patches.replace("outside", "src/llama.h", GREETING, "")
+    for word in ("one", "two"):
+        (tmp_path / "outside.h").write_text(f'#define GREETING "{word}"\n')
+        assert version(build(cli, recipe(build={"cmake": {"CMAKE_C_FLAGS": flag.format(tmp_path)}}))) == word
+
+
+def test_native_objects_of_another_cpu_are_not_reused(cli, recipe, monkeypatch, fresh_home):
+    first = build(cli, recipe(build={"cpu": "native"}))
+    monkeypatch.setattr("buildtool.build.compilers.cpu_description", lambda: {"name": "another"})
+    second = build(cli, recipe(build={"cpu": "native"}))
+    assert (second["key"] != first["key"], second["cache"]["hits"]) == (True, 0)

@@ -236,3 +236,31 @@ def test_rows_are_compared_without_being_held(cli, recipe, patches):
     finally:
         tracemalloc.stop()
     assert peak < rows * 248320 * 4 / 8
+
+
+def test_speculation_that_drafts_nothing_is_inconclusive(cli, recipe, patches):
+    patches.harmless()
+    answer = cli("verify", recipe(), "--target", "fixture:dense", "--", "--spec-type", "ngram-mod").exits(8)
+    assert "no token was drafted" in answer.error
+
+
+@pytest.mark.parametrize(
+    ("declaration", "variants", "status"),
+    [
+        ("Proof-Log: fast path\nProof-When: FAST=1", [{"FAST": 1}], "ran"),
+        ("Proof-Log: fast path\nProof-When: FAST=1", [], "not exercised"),
+        ("Proof-Log: fast path\nProof-Backend: cuda", [], "not exercised"),
+        ("Proof-Log: fast path", [], "missing"),
+        ("", [{"env": {"FAST": 1}, "log": "fast path"}], "ran"),
+        ("", [{"env": {"FSAT": 1}, "log": "fast path"}], "missing"),
+    ],
+)
+def test_proof_that_a_patch_ran(cli, recipe, patches, declaration, variants, status):
+    code = 'if (getenv("FAST")) fputs("fast path taken\\n", stderr);'
+    path = patches.folder / patches.insert("fast", "server/main.c", "/* before each request */", code)
+    path.write_text(f"Go fast\n\n{declaration}\n{path.read_text()}")
+    answer = cli("verify", recipe(verify={"variants": variants}), "--profile", "fixture")
+    assert [proof["status"] for proof in answer["proofs"]] == [status]
+    assert (answer.code, answer["verdict"]) == (
+        (8, "inconclusive") if status == "missing" else (0, "identical")
+    )

@@ -184,3 +184,20 @@ def test_a_reference_built_elsewhere(cli):
     assert (answer.code, answer["verdict"]) == (
         (7, "differs") if result["rows_differing"] else (0, "identical")
     )
+
+
+@pytest.mark.parametrize("commit", ["f5e6915c2", "0c1e57098", OLD_PIN])
+def test_the_kernel_cut_recognises_each_known_tree(cli, recipe, commit):
+    path = recipe(source={"commit": commit}, build={"arch": 86, "kernels": "models"})
+    kernels = cli("plan", path).exits(0)["builds"][0]["kernels"]
+    left_out = "\n".join(kernels["left_out"])
+    for launcher in (
+        "mul_mat_q_case",
+        "mul_mat_vec_q_switch",
+        "mul_mat_f_cuda",
+        "mma_f16_case",
+        "tile_case",
+        "vec_case",
+    ):
+        assert launcher in left_out
+    assert ("Q5_K" in left_out, "Q4_K" in left_out, kernels["units_saved"] > 40) == (True, False, True)

@@ -74,3 +74,14 @@ def test_an_old_pass_does_not_outlive_a_new_failure(cli, recipe, patches, tmp_pa
     (tmp_path / "fuse").touch()
     cli("verify", recipe()).exits(6)
     assert "Aborted" in cli("publish", recipe()).exits(9).error
+
+
+def test_a_race_that_was_seen_once_is_remembered(cli, recipe, patches, tmp_path):
+    patches.after_each_row("race", f'if (!access("{tmp_path}/racy", 0)) row[1] += getpid() % 4096 / 8192.0f;')
+    cli("verify", recipe()).exits(0)
+    (tmp_path / "racy").touch()
+    cli("verify", recipe(), "--variant", "A=1").exits(7)
+    (tmp_path / "racy").unlink()
+    assert "disagree with itself" in cli("publish", recipe()).exits(9).error
+    cli("verify", recipe()).exits(0)
+    cli("publish", recipe()).exits(0)

@@ -165,3 +165,9 @@ def test_a_source_distribution_is_checked_before_it_runs(cli, pin, repo, tmp_pat
         == repo.tree()
     )
     assert not (fresh_home / "git/hooks").exists()
+
+
+def test_an_inherited_pin_follows_the_lock_that_it_comes_with(cli, pin, repo, tmp_path):
+    cli("lock", pin(branch="main")).exits(0)
+    repo.commit({"file": "3"})
+    assert commit(cli, write_recipe(tmp_path / "sub/child.yaml", extends="../r.yaml")) == repo.tip

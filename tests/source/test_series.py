@@ -112,6 +112,10 @@ def test_repeated_context_is_patched_once(check, repo):
         ("", "is empty"),
         ("<!DOCTYPE html>\n<html></html>", "HTML page"),
         ("just words\n", "no unified diff"),
+        ("--- a/src/a.txt\n+++ b/src/a.txt\n@@ -5,0 +6 @@\n+new\n", "no context"),
+        (f"Only in b/src: new.c\n{CLEAN}", "diff -ruN"),
+        (CLEAN.replace("@@ -30,7 +30,7 @@\n", " more\n+lost\n@@ -30,7 +30,7 @@\n"), "longer than its header"),
+        (diff("moved/a.txt", "x\n", None), "does not exist"),
         (CLEAN[: CLEAN.index("+thirty")], "cut off"),
         (CLEAN.replace("+five é\n", "+five\n+and more\n"), "longer than its header"),
         (CLEAN.replace("+five é", "+line 5").replace("+thirty-three", "+line 33"), "changes nothing"),
@@ -146,3 +150,18 @@ def test_a_folder_follows_its_series_file(cli, repo, tmp_path):
     answer = cli("patch", "check", path)
     assert [patch["name"][0] for patch in answer["patches"]] == ["c", "a"]
     assert "not applied: b.patch" in answer.said
+
+
+def test_a_moved_patch_beside_its_likeness_is_not_guessed_at(check, repo):
+    body, synced = "a\nb\nc\nd\ne\nf\n", "a\nb\nc\nsync\nd\ne\nf\n"
+    adding = diff("r.txt", f"one\n{synced}two\n{body}end\n", f"one\n{synced}two\n{synced}end\n")
+    moved = repo.commit({"r.txt": "pad\n" * 9 + f"one\n{synced}two\n{body}end\n"})
+    assert "for certain" in check(adding, commit=moved).exits(4).error
+    deleting = diff("r.txt", f"one\n{body}two\n{synced}end\n", f"one\n{body}two\n{body}end\n")
+    changed = repo.commit({"r.txt": f"one\n{body}two\n{synced.replace('sync', 'sync(x)')}end\n"})
+    check(deleting, commit=changed).exits(4)
+
+
+def test_a_new_file_with_no_prefix_keeps_its_folder(check, repo):
+    repo.commit({"src/new.txt": "x\n"})
+    assert check(diff("src/new.txt", None, "x\n").replace("b/src", "src")).exits(0)["tree"] == repo.tree()

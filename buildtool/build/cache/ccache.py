@@ -70,11 +70,19 @@ class Ccache:
             # Hashing what the preprocessor gives is exact, and blind to the -D flags of another arch.
             return engine.through("env", check, "CCACHE_NODIRECT=1", self._program)
         # `nvcc -E` shows only one of its passes, so CUDA code is hashed by the files that it reads.
-        # That alone would miss a new header that hides an old one, so headers that share a name count too.
+        # That alone would miss a new header that hides an old one or that __has_include asks for, so the
+        # names of headers count too, where they repeat or lie on the way to CUDA code.
         headers = [path for path in self._site.files if path.endswith((".h", ".hpp", ".cuh"))]
         counts = Counter(PurePath(path).name for path in headers)
         namesakes = self._site.workspace / "namesakes"
-        namesakes.write_text("\n".join(path for path in headers if counts[PurePath(path).name] > 1))
+        near = {
+            str(folder)
+            for path in self._site.files
+            if path.endswith(".cu")
+            for folder in PurePath(path).parents
+        }
+        listed = (p for p in map(PurePath, headers) if counts[p.name] > 1 or str(p.parent) in near)
+        namesakes.write_text("\n".join(map(str, listed)))
         return engine.through(
             "env", check, "CCACHE_DEPEND=1", f"CCACHE_EXTRAFILES={namesakes}", self._program
         )

@@ -4,7 +4,7 @@ import shlex
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from buildtool import events, store
@@ -23,10 +23,14 @@ class Site:
     toolchain: Toolchain
     workspace: Path
     files: list[str]  # of the tree being built
+    hidden: dict[
+        str, Any
+    ]  # what shapes the objects and shows in no command, such as the CPU behind -march=native
 
     def identity(self, kind: str) -> str:
         """Of the real compilers. An engine by itself would see only a wrapper or a driver."""
         host, cuda = self.toolchain.host.identity, self.toolchain.cuda
+        host = store.digest([host, self.hidden]) if self.hidden else host
         return store.digest([host, cuda.identity()]) if cuda and kind == "cuda" else host
 
 

@@ -72,6 +72,9 @@ def _make(git: GitStore, tree: str, selection: Selection, sms: tuple[int, ...]) 
         if rule.instances:
             _pool_instances(sources, rule, function.parameters)
     if left_out:
+        calls = "\n".join(line for _, line in git.grep(tree, rules.MEDIA_CALLS, "src", "common"))
+        if stubbed := _stub_operations(sources, rules.idle_operations(selection, calls)):
+            left_out.append(f"the operations {', '.join(stubbed)}")
         sources = {
             name: _narrow_cub(text) if name.endswith(".cu") else text for name, text in sources.items()
         }
@@ -117,8 +120,10 @@ def _pool_instances(sources: dict[str, str], rule: Rule, parameters: tuple[str, 
     """
     patterns = re.findall(r'file\(GLOB\s+SRCS\s+"([^"]+)"\)', sources.get("CMakeLists.txt", ""))
     listed = cpp.code_only(sources.get("CMakeLists.txt", ""))
-    idle: dict[str, list[str]] = {}
-    for name in fnmatch.filter(sorted(sources), f"template-instances/{rule.instances}-instance-*.cu"):
+    pools: dict[tuple[str, int], list[str]] = {}
+    for number, name in enumerate(
+        fnmatch.filter(sorted(sources), f"template-instances/{rule.instances}-instance-*.cu")
+    ):
         # The vector kernels' files are picked by name, according to the build's options.
         globbed = (
             any(fnmatch.fnmatch(name, pattern) for pattern in patterns) and rule.instances != "fattn-vec"
@@ -130,15 +135,33 @@ def _pool_instances(sources: dict[str, str], rule: Rule, parameters: tuple[str, 
             dict(zip(parameters, re.findall(r"\w+", a), strict=False))
             for a in re.findall(r"\((.*?)\)", parts[2])
         ]
-        if all(
+        if rule.instances == "mmf":  # all of these are small once cut
+            pools.setdefault((parts[1], number % 3), []).append(name)
+        elif all(
             any(all(call.get(k) in v for k, v in case.items()) for case in rule.unwanted) for call in calls
         ):
-            idle.setdefault(parts[1], []).append(name)
-    for include, names in idle.items():
+            pools.setdefault((parts[1], 0), []).append(name)
+    for (include, _), names in pools.items():
         declarations = [
             line for name in names for line in re.findall(r"DECL_\w+\([^()]*\);", sources.pop(name))
         ]
         sources[names[0]] = "\n".join([include, *declarations, ""])
+
+
+def _stub_operations(sources: dict[str, str], names: list[str]) -> list[str]:
+    """Replace whole files by one that stops in each function that their headers declare."""
+    if 'GGML_SOURCES_CUDA "*.cu"' not in sources.get("CMakeLists.txt", ""):
+        return []
+    stubs, declaration = {}, re.compile(r"^(void \w+\([^()=]*\));", re.MULTILINE)
+    for name in names:
+        code = re.sub(r"(?m)^#(include|define|pragma).*", "", cpp.code_only(sources.get(f"{name}.cuh", "?")))
+        if f"{name}.cu" in sources and not declaration.sub("", code).strip():
+            bodies = "".join(f"{signature} {{ {_STOP} }}\n" for signature in declaration.findall(code))
+            stubs[name] = f'#include "{name}.cuh"\n{bodies}'
+            del sources[f"{name}.cu"]
+    if stubs:
+        sources["left-out.cu"] = '#include "common.cuh"\n' + "".join(stubs.values())
+    return list(stubs)
 
 
 def _narrow_cub(text: str) -> str:

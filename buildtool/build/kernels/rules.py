@@ -29,6 +29,24 @@ _LAYERS = {
         ("wkv.cu", "ggml_cuda_op_rwkv_wkv7"),
     ),
 }
+# Operations for images, sound and training, each in a file of its own: the calls that would need it.
+_MEDIA = {
+    "conv2d": "ggml_conv_2d",
+    "conv2d-dw": "ggml_conv_2d",
+    "conv2d-transpose": "ggml_conv_transpose_2d",
+    "conv3d": "ggml_conv_3d",
+    "conv-transpose-1d": "ggml_conv_transpose_1d",
+    "col2im-1d": "ggml_col2im_1d",
+    "pad_reflect_1d": "ggml_pad_reflect_1d",
+    "upscale": "ggml_upscale|ggml_interpolate",
+    "snake": "ggml_sin[(_]",
+    "tsembd": "ggml_timestep_embedding",
+    "opt-step-adamw": "ggml_opt_step",
+    "opt-step-sgd": "ggml_opt_step",
+    "cross-entropy-loss": "ggml_cross_entropy_loss",
+    "count-equal": "ggml_count_equal",
+}
+MEDIA_CALLS = "|".join(dict.fromkeys(_MEDIA.values()))
 _FIRST_SM_WITHOUT_TILES = 75
 
 
@@ -52,6 +70,13 @@ def derive(selection: Selection, sms: tuple[int, ...], sources: Mapping[str, str
         *(Rule(*place, ({},)) for kind in _LAYERS if kind not in selection.layers for place in _LAYERS[kind]),
     ]
     return [rule for rule in rules if rule.unwanted]
+
+
+def idle_operations(selection: Selection, calls: str) -> list[str]:
+    """The files of operations that no language model's graph holds. `calls` are the tree's `MEDIA_CALLS`."""
+    return (
+        [] if "media" in selection.layers else [name for name in _MEDIA if not re.search(_MEDIA[name], calls)]
+    )
 
 
 def _cases(*cases: Mapping[str, Any]) -> tuple[Case, ...]:

@@ -18,7 +18,7 @@ class Selection:
     types: frozenset[int] = frozenset()  # of the matrices that are multiplied
     attention: frozenset[tuple[int, int]] = frozenset()  # head size, GQA ratio
     kv: frozenset[tuple[str, str]] = frozenset()  # the types of K and V, as ggml.h names them
-    layers: frozenset[str] = frozenset()  # the rarer kinds: indexer, rwkv, ssm
+    layers: frozenset[str] = frozenset()  # the rarer kinds: indexer, rwkv, ssm, and media for a projector
 
     def __or__(self, other: "Selection") -> "Selection":
         return Selection(**{name: value | getattr(other, name) for name, value in vars(self).items()})

@@ -1,0 +1,62 @@
+"""Log lines that show that a patch's code really ran. Equal bits from code that never ran prove nothing."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from buildtool import text
+from buildtool.errors import PatchError
+from buildtool.recipe.schema import Variant
+from buildtool.source.patches import Patch
+
+_DECLARED = re.compile(r"^Proof-(Log|Backend|When): *(.*?) *$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Proof:
+    name: str  # of the patch or the variant
+    log: str
+    backend: str  # any or cuda
+    when: dict[str, str]  # the variables that switch it on
+
+    def applies(self, env: Mapping[str, str], *, cuda: bool) -> bool:
+        return (cuda or self.backend != "cuda") and self.when.items() <= env.items()
+
+
+def declared(patches: Sequence[Patch], variants: Sequence[Variant]) -> list[Proof]:
+    found = []
+    for patch in patches:
+        message = re.split(r"(?m)^(?:diff |--- )", text.decode(patch.content))[0]
+        fields = dict(_DECLARED.findall(message))
+        backend, when = fields.get("Backend", "any").lower(), fields.get("When", "").split()
+        if fields and (
+            not fields.get("Log") or backend not in ("any", "cuda") or not all("=" in word for word in when)
+        ):
+            raise PatchError(
+                f"{patch.name} declares its proof wrongly.",
+                "Give Proof-Log: TEXT, and if needed Proof-Backend: cuda and Proof-When: NAME=VALUE.",
+            )
+        if fields:
+            found.append(Proof(patch.name, fields["Log"], backend, dict(word.split("=", 1) for word in when)))
+    return found + [
+        Proof(f"the variant {variant}", variant.log, variant.backend, variant.env)
+        for variant in variants
+        if variant.log
+    ]
+
+
+def summarize(results: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For each arch and proof: `ran` if any run showed it, `missing` if one should have, else `not exercised`."""
+    seen: dict[tuple[str | None, str], list[bool | None]] = {}
+    for result in results:
+        for name, shown in result["proofs"].items():
+            seen.setdefault((result["arch"], name), []).append(shown)
+    return [
+        {
+            "arch": arch,
+            "name": name,
+            "status": "ran" if any(shown) else "missing" if False in shown else "not exercised",
+        }
+        for (arch, name), shown in seen.items()
+    ]

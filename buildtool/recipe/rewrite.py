@@ -1,0 +1,85 @@
+"""Changing a few keys of a recipe file, and leaving its other lines and comments as they are."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from buildtool import text
+
+Value = str | list[str] | None  # None removes the key
+
+
+def changed(path: Path, edits: Iterable[tuple[str | None, Mapping[str, Value]]]) -> bytes:
+    """The file's new content. Each edit sets values in a top-level section, or for None at the top."""
+    raw = path.read_bytes()
+    content = text.decode(raw).removesuffix("\n") + "\n"
+    for section, values in edits:
+        for key, value in values.items():
+            content = _set(content, [section, key] if section else [key], value)
+    return content.replace("\n", "\r\n" if b"\r\n" in text.to_utf8(raw) else "\n").encode()
+
+
+def _scalar(value: str) -> str:
+    return (
+        value
+        if re.fullmatch(r"[\w./][\w./+-]*", value) and value.lower() != "null"
+        else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def _plain(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: _plain(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item) for item in node.value]
+    return None if node.tag.endswith(":null") else node.value
+
+
+def _end(node: yaml.Node) -> int:
+    """Where a value's own text ends. YAML's mark for a block takes in the comments after it."""
+    if isinstance(node, yaml.CollectionNode) and not node.flow_style and node.value:
+        last = node.value[-1]
+        return _end(last[1] if isinstance(last, tuple) else last)
+    return int(node.end_mark.index)
+
+
+def _entry(keys: list[str], value: Value, indent: int) -> str:
+    below = f"\n{' ' * (indent + 2)}"
+    if len(keys) > 1:
+        return f"{keys[0]}:{below}{_entry(keys[1:], value, indent + 2)}"
+    if isinstance(value, list):
+        return f"{keys[0]}:" + ("".join(f"{below}- {_scalar(item)}" for item in value) or " []")
+    return f"{keys[0]}: {_scalar(str(value))}"
+
+
+def _set(content: str, keys: list[str], value: Value) -> str:
+    node = yaml.compose(content, yaml.SafeLoader)
+    assert isinstance(node, yaml.MappingNode)
+    while not node.flow_style:
+        indent = node.value[0][0].start_mark.column
+        pair = next((pair for pair in node.value if pair[0].value == keys[0]), None)
+        if pair is None:
+            at = content.index("\n", _end(node) - 1) + 1
+            return (
+                content
+                if value is None
+                else f"{content[:at]}{' ' * indent}{_entry(keys, value, indent)}\n{content[at:]}"
+            )
+        if len(keys) > 1 and isinstance(pair[1], yaml.MappingNode):
+            node, keys = pair[1], keys[1:]
+            continue
+        start, end = pair[0].start_mark.index, _end(pair[1])
+        if value is None:
+            return content[: start - indent] + content[content.index("\n", end - 1) + 1 :]
+        return content[:start] + _entry(keys, value, indent) + content[end:]
+    data = inner = _plain(node)  # a {flow} map is written anew
+    for key in keys[:-1]:
+        inner[key] = inner.get(key) or {}
+        inner = inner[key]
+    inner.pop(keys[-1], None)
+    inner.update({} if value is None else {keys[-1]: value})
+    return f"{content[: node.start_mark.index]}{json.dumps(data, ensure_ascii=False)}{content[node.end_mark.index :]}"

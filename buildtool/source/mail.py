@@ -1,0 +1,57 @@
+"""Between a patch file and a commit."""
+
+import re
+from dataclasses import dataclass
+
+from buildtool import store
+from buildtool.source import diff
+from buildtool.source.gitstore import Git, GitFailure
+from buildtool.source.patches import Patch
+
+
+@dataclass(frozen=True)
+class Letter:
+    """All that a patch file says besides its diff."""
+
+    message: str
+    author: dict[str, str]  # as GIT_AUTHOR_* variables
+
+
+def read(git: Git, patch: Patch) -> Letter:
+    content = diff.normalize(patch.content)
+    if not re.match(rb"From[ :]|Subject:", content):
+        preamble = re.split(rb"(?m)^(?:diff |--- |Index: )", content)[0].decode(errors="replace").strip()
+        return Letter(preamble or patch.path.stem, {})
+    with store.scratch("mail") as work:
+        try:
+            said = git.text("mailinfo", "-b", work / "body", work / "diff", data=content)
+        except GitFailure:
+            return Letter(patch.path.stem, {})
+        body = (work / "body").read_text(errors="replace").strip()
+    fields = dict(re.findall(r"^(\w+): (.+)", said, re.MULTILINE))
+    names = {"Author": "NAME", "Email": "EMAIL", "Date": "DATE"}
+    author = {f"GIT_AUTHOR_{names[key]}": value for key, value in fields.items() if key in names}
+    return Letter(f"{fields.get('Subject', patch.path.stem)}\n\n{body}".strip(), author)
+
+
+def of_commit(git: Git, commit: str) -> Letter:
+    name, email, date, message = git.text("log", "-1", "--format=%an%n%ae%n%aD%n%B", commit).split("\n", 3)
+    return Letter(message, {"GIT_AUTHOR_NAME": name, "GIT_AUTHOR_EMAIL": email, "GIT_AUTHOR_DATE": date})
+
+
+def commit(git: Git, tree: str, parent: str, letter: Letter) -> str:
+    try:
+        return git.commit(tree, [parent], letter.message, letter.author)
+    except GitFailure:  # a date or a name that git can't read
+        return git.commit(tree, [parent], letter.message)
+
+
+def write(git: Git, tree: str, parent: str, letter: Letter) -> bytes:
+    """The change from `parent` to `tree`, as `git format-patch` writes it."""
+    flags = ("-1", "--stdout", "--zero-commit", "--no-signature", "--no-numbered", "--binary", "--abbrev=12")
+    return git.run("format-patch", *flags, commit(git, tree, parent, letter))[0]
+
+
+def file_name(number: int, letter: Letter) -> str:
+    words = re.sub(r"[^a-z0-9]+", "-", letter.message.partition("\n")[0].lower())[:52].strip("-")
+    return f"{number:04}-{words or 'change'}.patch"

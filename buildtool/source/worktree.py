@@ -1,0 +1,44 @@
+"""Ordinary git repositories beside the store, for what git does only with a HEAD: merge, rebase, bisect."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from buildtool import store
+from buildtool.source import gitstore
+from buildtool.source.gitstore import Git, GitStore
+
+
+class Worktree(Git):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder / ".git"
+        self.work_tree = folder
+
+    @classmethod
+    def create(cls, folder: Path) -> "Worktree":
+        gitstore.create_bare(folder / ".git")
+        (folder / ".git/config").write_text("[core]\n\trepositoryformatversion = 0\n\tautocrlf = false\n")
+        return cls(folder)
+
+    def conflicts(self) -> list[str]:
+        return self.text("diff", "--name-only", "--diff-filter=U").splitlines()
+
+    def take(self, other: Git, commit: str) -> None:
+        """Copy a commit without its history, so that this repository depends on no other."""
+        if self.commit_of(commit) is None:
+            self.remote("fetch", "--quiet", "--no-tags", "--depth=1", "--", str(other.path), commit)
+
+
+@contextmanager
+def borrowed(git: GitStore) -> Iterator[Worktree]:
+    """A temporary repository whose objects are the store's own."""
+    with store.scratch("worktree") as folder:
+        worktree = Worktree.create(folder)
+        shutil.rmtree(worktree.path / "objects")
+        os.symlink(git.path / "objects", worktree.path / "objects")
+        if git.shallow():
+            shutil.copyfile(git.path / "shallow", worktree.path / "shallow")
+        yield worktree

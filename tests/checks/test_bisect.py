@@ -1,0 +1,46 @@
+import pytest
+from support import MINI, Repo
+
+FAULTS = {
+    "bits": ("src/llama.c", "/* after each row */", "((uint32_t *)row)[1] ^= 1;"),
+    "load": ("server/main.c", "/* before loading */", 'fputs("error loading model\\n", stderr); return 1;'),
+    "break": ("src/broken.c", None, "not C"),
+    "mend": ("src/broken.c", None, None),
+    "idle": ("notes", None, "text"),
+}
+
+
+@pytest.fixture
+def bisect(cli, recipe, tmp_path):
+    def call(history, *words):
+        repo, commits = Repo(tmp_path / "upstream", MINI), []
+        for step in history:
+            name, marker, text = FAULTS[step]
+            commits.append(
+                repo.commit({name: (MINI / name).read_text().replace(marker, text) if marker else text}, step)
+            )
+        path = recipe(source={"repo": repo.path, "commit": repo.first})
+        return cli("bisect", path, "--bad", "main", "--profile", "fixture", *words), commits
+
+    return call
+
+
+def test_the_first_commit_that_changes_the_bits(bisect):
+    answer, commits = bisect(["idle", "break", "idle", "mend", "bits", "load"])
+    assert (answer.exits(0)["first_bad"], answer["subject"]) == (commits[4], "bits")
+    assert "skip" in [tested["mark"] for tested in answer["tested"]]
+
+
+def test_the_first_commit_that_stops_loading(bisect):
+    answer, commits = bisect(["bits", "load", "idle"], "--load-only")
+    assert answer.exits(0)["first_bad"] == commits[1]
+    assert "error loading model" in answer["reason"]
+
+
+def test_a_change_hidden_among_commits_that_dont_build(bisect):
+    answer, commits = bisect(["break", "bits", "mend"])
+    assert (answer.exits(8)["first_bad"], sorted(answer["candidates"])) == (None, sorted(commits))
+
+
+def test_a_bad_commit_that_is_good(bisect):
+    assert "not known to be bad" in bisect(["idle"])[0].exits(8).error

@@ -1,0 +1,118 @@
+import io
+import shutil
+import tarfile
+
+import pytest
+from support import Repo, run, sha256, write_recipe
+
+TEXT = "".join(f"line {n}\n" for n in range(30))
+
+
+@pytest.fixture
+def repo(tmp_path, fresh_home):
+    """Two PRs that left main long ago, so that a shallow fetch holds no common ancestor."""
+    repo = Repo(tmp_path / "upstream")
+    repo.root = repo.commit({"file": TEXT})
+    for number in (1, 2):
+        repo.pull(
+            number,
+            repo.root,
+            [{"file": TEXT.replace(f"line {number}0", f"pr {number}")}, {f"pr{number}": "x"}],
+        )
+    for n in range(40):
+        repo.commit({"counter": str(n)})
+    return repo
+
+
+@pytest.fixture
+def stack(repo, tmp_path):
+    return lambda *merge: write_recipe(
+        tmp_path / "r.yaml", source={"repo": repo.path, "branch": "main", "merge": merge}
+    )
+
+
+def statuses(answer):
+    return [merge["status"] for merge in answer.exits(0)["merges"]]
+
+
+def test_a_stack_gives_the_tree_that_a_full_clone_does(cli, repo, stack, fresh_home):
+    path = stack({"pr": 1}, {"commit": repo.git("rev-parse", "refs/pull/2/head").strip()})
+    answer = cli("patch", "check", path)
+    assert statuses(answer) == ["merged", "merged"]
+    shutil.rmtree(fresh_home)
+    assert cli("patch", "check", path).data == answer.data
+    for number in (1, 2):
+        repo.git("merge", "-q", "--no-edit", f"refs/pull/{number}/head")
+    assert answer["tree"] == repo.tree()
+
+
+def test_each_merge_is_locked_through_a_force_push(cli, repo, stack):
+    path = stack({"pr": 1}, {"pr": 2})
+    cli("lock", path).exits(0)
+    before = cli("patch", "check", path)["tree"]
+    repo.pull(2, repo.root, [{"rewritten": "x"}])
+    answer = cli("patch", "check", path, "--locked").exits(0)
+    assert (answer["tree"], "refs/pull/2/head has moved" in answer.said) == (before, True)
+    assert "the merges" in cli("patch", "check", stack({"pr": 1}), "--locked").exits(3).error
+    cli("lock", stack({"pr": 1}, {"pr": 2}), "--update").exits(0)
+    assert cli("patch", "check", path)["tree"] != before
+
+
+@pytest.mark.parametrize("subject", ["Add a thing (#1)", "Add a thing"])
+def test_a_squash_merged_pr(cli, repo, stack, subject):
+    repo.git("merge", "-q", "--squash", "refs/pull/1/head")
+    repo.commit({}, subject)
+    assert statuses(cli("patch", "check", stack({"pr": 1}, {"pr": 2}))) == ["already-upstream", "merged"]
+    repo.commit({"file": TEXT.replace("line 10", "pr 1, reworded")})
+    answer = cli("patch", "check", stack({"pr": 1}))
+    assert (statuses(answer), answer["tree"]) == (["already-upstream"], repo.tree())
+
+
+def test_a_conflict_is_not_taken_for_a_squash(cli, repo, stack):
+    repo.commit({"file": TEXT.replace("line 10", "something else")}, "Part of it (#1)")
+    assert "PR 1" in (error := cli("patch", "check", stack({"pr": 1})).exits(3).error)
+    assert "conflicts in file" in error
+
+
+def test_a_source_without_history_cant_be_merged(cli, repo, tmp_path):
+    run("git", "clone", "-q", "--depth=1", repo.path.as_uri(), "shallow")
+    run("git", "-C", "shallow", "fetch", "-q", "--depth=1", "origin", "refs/pull/1/head:refs/pull/1/head")
+    path = write_recipe(
+        tmp_path / "r.yaml", source={"repo": "shallow", "branch": "main", "merge": [{"pr": 1}]}
+    )
+    assert "history" in cli("patch", "check", path).exits(3).error
+
+
+class TestArchive:
+    @pytest.fixture
+    def check(self, cli, tmp_path, fresh_home):
+        def call(place="source.tar.gz", checksum=None):
+            source = {"archive": place, "sha256": checksum or sha256(tmp_path / "source.tar.gz")}
+            return cli("patch", "check", write_recipe(tmp_path / "r.yaml", extends="upstream", source=source))
+
+        return call
+
+    def test_it_gives_the_tree_that_it_was_made_from(self, check, tmp_path, web):
+        repo = Repo(tmp_path / "repo")
+        (repo.path / "link").symlink_to("sub/é x")
+        (repo.path / "tool").touch(0o755)
+        repo.commit({"sub/é x": "text", ".gitignore": ""})
+        repo.git("archive", "--prefix=top/", "-o", tmp_path / "source.tar.gz", "HEAD")
+        assert "wrong sha256" in check(checksum="0" * 64).exits(3).error
+        web.files["/source.tar.gz"] = (tmp_path / "source.tar.gz").read_bytes()
+        assert "404" in check(f"{web.url}/missing.tar.gz").exits(3).error
+        assert check(f"{web.url}/source.tar.gz").exits(0)["tree"] == repo.tree()
+        web.files.clear()
+        assert check(f"{web.url}/source.tar.gz").exits(0)["tree"] == repo.tree()
+
+    @pytest.mark.parametrize(("name", "link"), [("../x", None), ("/etc/x", None), ("top/x", "../../etc")])
+    def test_a_path_that_leaves_its_folder(self, check, tmp_path, name, link):
+        member = tarfile.TarInfo(name)
+        member.type, member.linkname = (tarfile.SYMTYPE, link) if link else (tarfile.REGTYPE, "")
+        with tarfile.open(tmp_path / "source.tar.gz", "w:gz") as tar:
+            tar.addfile(member, io.BytesIO())
+        assert "leaves its folder" in check().exits(3).error
+
+    def test_a_file_that_is_no_archive(self, check, tmp_path):
+        (tmp_path / "source.tar.gz").write_text("<html>")
+        assert "not a whole tar archive" in check().exits(3).error
