@@ -36,6 +36,17 @@ _MEASURE = (
 )
 
 
+def run_buildtool(words: list[str], env: dict[str, str]) -> Figures:
+    """The wall time, the peak memory and the JSON answer of one command."""
+    command = [sys.executable, "-Sc", _MEASURE, sys.executable, "-m", "buildtool", "--json", *words]
+    output = subprocess.run(
+        command, env=os.environ | env, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+    answer, _, measured = output.rstrip().rpartition("\n")
+    seconds, kib = map(float, measured.split())
+    return {"seconds": seconds, "mib": kib / 1024, "answer": json.loads(answer)}
+
+
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.work = args, Path(args.work).resolve()
@@ -61,26 +72,13 @@ class Bench:
         (self.work / "config.yaml").write_text(
             json.dumps({"cache": {"engine": self.args.engine, "remote": remote}})
         )
-        env = os.environ | {
+        env = {
             "BUILDTOOL_HOME": str(self.work / home),
             "BUILDTOOL_CONFIG": str(self.work / "config.yaml"),
         }
         if kit := self.job.toolchain.cuda:
             env["CUDA_HOME"] = str(kit.root)
-        command = [
-            sys.executable,
-            "-Sc",
-            _MEASURE,
-            sys.executable,
-            "-m",
-            "buildtool",
-            "--json",
-            *map(str, words),
-        ]
-        output = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
-        answer, _, measured = output.rstrip().rpartition("\n")
-        seconds, kib = map(float, measured.split())
-        return {"seconds": seconds, "mib": kib / 1024, "answer": json.loads(answer)}
+        return run_buildtool(list(map(str, words)), env)
 
     def build(self, home: str, patches: list[Path], *words: str, remote: str | None = None) -> Figures:
         chosen = ("--arch", self.args.arch) if "--arch" not in words else ()

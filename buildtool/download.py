@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -18,20 +17,18 @@ class DownloadError(Exception):
     """Why a file could not be had."""
 
 
-def fetch(
-    url: str, sha256: str | None, *, limit: int | None = None, headers: Mapping[str, str] | None = None
-) -> Path:
+def fetch(url: str, sha256: str | None, *, limit: int | None = None, beside: Path | None = None) -> Path:
     """The file, from the state folder if it is there. It is filed under its hash, or else its address."""
     name = re.sub(r"[^\w.+-]", "_", unquote(Path(urlsplit(url).path).name))[-120:].lstrip(".") or "download"
-    entry = (sha256 or store.digest(redact(url)))[:32]
+    entry = beside.parent.name if beside else (sha256 or store.digest(redact(url)))[:32]
     folder = store.hold(store.home() / "downloads" / entry)
-    path, partial = folder / name, folder / "partial"
+    path, partial = folder / name, folder / f".{name}.partial"
     with store.lock(f"download-{entry}", f"the download of {name}"):
         if path.exists() and (sha256 is None or store.sha256(path) == sha256):
             return path
         store.folder("downloads", entry)
         with events.step(f"Download {name}") as advance:
-            _complete(url, partial, limit, dict(headers or {}), advance)
+            _complete(url, partial, limit, advance)
         if sha256 and (actual := store.sha256_afresh(partial)) != sha256:
             partial.unlink()
             raise DownloadError(f"it has the wrong sha256: {actual}, where {sha256} was expected")
@@ -39,16 +36,14 @@ def fetch(
     return path
 
 
-def _complete(
-    url: str, partial: Path, limit: int | None, headers: dict[str, str], advance: events.Advance
-) -> None:
+def _complete(url: str, partial: Path, limit: int | None, advance: events.Advance) -> None:
     import requests
 
     partial.touch()
     failures, furthest = 0, partial.stat().st_size
     while True:
         try:
-            return _continue(url, partial, limit, headers, advance)
+            return _continue(url, partial, limit, advance)
         except requests.RequestException as error:
             size = partial.stat().st_size
             failures, furthest = (0, size) if size > furthest else (failures + 1, furthest)
@@ -58,13 +53,11 @@ def _complete(
             time.sleep(0.2 * 2**failures)
 
 
-def _continue(
-    url: str, partial: Path, limit: int | None, headers: dict[str, str], advance: events.Advance
-) -> None:
+def _continue(url: str, partial: Path, limit: int | None, advance: events.Advance) -> None:
     import requests
 
-    have, version = partial.stat().st_size, partial.with_name("version")
-    asked = headers | {"Accept-Encoding": "identity"}
+    have, version = partial.stat().st_size, partial.with_suffix(".version")
+    asked = {"Accept-Encoding": "identity"}
     if have and version.exists():  # the server sends all of it again if the file has changed
         asked |= {"Range": f"bytes={have}-"} | ({"If-Range": tag} if (tag := version.read_text()) else {})
     with requests.get(url, headers=asked, stream=True, timeout=(15, 60)) as response:

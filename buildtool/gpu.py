@@ -1,7 +1,13 @@
 """The NVIDIA cards of this machine, as the driver reports them."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -12,31 +18,60 @@ class Card:
     cuda: int  # the newest major CUDA version that the driver runs
 
 
-@cache
-def cards() -> tuple[Card, ...]:
+@dataclass(frozen=True)
+class Usage:
+    name: str
+    free_mib: int
+    total_mib: int
+    holders: tuple[str, ...]  # the processes that have memory on it, in words
+
+
+def _each_card(read: Callable[[Any, Any], Value]) -> tuple[Value, ...]:
     """Every card, whatever CUDA_VISIBLE_DEVICES says; none without a driver."""
     import pynvml
 
-    try:
+    found = []
+    with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return ()
-    try:
-        driver = pynvml.nvmlSystemGetDriverVersion()
-        cuda = pynvml.nvmlSystemGetCudaDriverVersion() // 1000
-        found = []
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            try:
-                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-                found.append(Card(pynvml.nvmlDeviceGetName(handle), major * 10 + minor, driver, cuda))
-            except pynvml.NVMLError:
-                continue  # a card that this user may not open
-        return tuple(found)
-    except pynvml.NVMLError:
-        return ()
-    finally:
-        pynvml.nvmlShutdown()
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with suppress(pynvml.NVMLError):  # a card that this user may not open
+                    found.append(read(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
+        finally:
+            pynvml.nvmlShutdown()
+    return tuple(found)
+
+
+@cache
+def cards() -> tuple[Card, ...]:
+    def read(nvml: Any, card: Any) -> Card:
+        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)
+        cuda = nvml.nvmlSystemGetCudaDriverVersion() // 1000
+        return Card(nvml.nvmlDeviceGetName(card), major * 10 + minor, nvml.nvmlSystemGetDriverVersion(), cuda)
+
+    return _each_card(read)
+
+
+def usage() -> tuple[Usage, ...]:
+    def holder(running: Any) -> str:
+        name = "a process"  # of another container, or gone by now
+        with suppress(OSError):
+            name = Path(f"/proc/{running.pid}/comm").read_text().strip()
+        size = f", {running.usedGpuMemory // 2**20:,} MiB" if running.usedGpuMemory else ""
+        return f"{name} (pid {running.pid}{size})"
+
+    def read(nvml: Any, card: Any) -> Usage:
+        memory, running = nvml.nvmlDeviceGetMemoryInfo(card), []
+        with suppress(nvml.NVMLError):
+            running = nvml.nvmlDeviceGetComputeRunningProcesses(card)
+        return Usage(
+            nvml.nvmlDeviceGetName(card),
+            memory.free // 2**20,
+            memory.total // 2**20,
+            tuple(map(holder, running)),
+        )
+
+    return _each_card(read)
 
 
 def describe() -> str:

@@ -1,12 +1,11 @@
 """Child processes: started without a shell, logged, and never left behind."""
 
-import ctypes
 import os
 import shlex
 import signal
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -15,9 +14,9 @@ from buildtool.text import redact
 
 Command = Sequence[str | Path]
 
-_PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5
-_prctl = ctypes.CDLL(None).prctl
+_WATCH = "read group || exit; read _; kill -TERM -$group; sleep 2; kill -KILL -$group"
+_SHORT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -37,27 +36,48 @@ def spawn(
     output: IO[bytes] | int,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
-    orphan_signal: signal.Signals = signal.SIGTERM,
+    watched: bool = True,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run a child in its own process group for the length of the block.
 
-    The kernel sends it `orphan_signal` if this process is killed outright.
+    If `watched`, the group ends even when this process is killed outright.
     """
-    child = subprocess.Popen(
-        [str(part) for part in command],
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=subprocess.STDOUT,
-        env=env,
-        cwd=cwd,
+    with ExitStack() as stack:
+        watcher = stack.enter_context(_watcher()) if watched else None
+        child = subprocess.Popen(
+            [str(part) for part in command],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=env,
+            cwd=cwd,
+            start_new_session=True,
+        )
+        stack.enter_context(child)
+        stack.callback(_stop, child)
+        if watcher:
+            watcher.write(b"%d\n" % child.pid)
+        yield child
+
+
+@contextmanager
+def _watcher() -> Iterator[IO[bytes]]:
+    """A process that is told a group, and ends that group if its input ever closes: that is, if we die."""
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _WATCH],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={"PATH": os.defpath},
+        cwd="/",
         start_new_session=True,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(orphan_signal)),
-    )
-    with child:
+    ) as watcher:
         try:
-            yield child
+            assert watcher.stdin is not None
+            yield watcher.stdin
         finally:
-            _stop(child)
+            watcher.kill()
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
@@ -73,11 +93,17 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
 
 
 def capture(
-    command: Command, *, env: Mapping[str, str] | None = None, cwd: Path | None = None, timeout: float = 120
+    command: Command,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    timeout: float = _SHORT_SECONDS,
 ) -> Result:
     """Run a short command. One that can't start or doesn't end is a failed result."""
     try:
-        with spawn(command, output=subprocess.PIPE, env=env, cwd=cwd) as child:
+        with spawn(
+            command, output=subprocess.PIPE, env=env, cwd=cwd, watched=timeout > _SHORT_SECONDS
+        ) as child:
             output, _ = child.communicate(timeout=timeout)
     except OSError as error:
         return Result(127, f"{command[0]}: {error.strerror}")

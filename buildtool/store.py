@@ -1,5 +1,6 @@
 """The state folder: where things live, locks, whole-or-nothing writes and content hashes."""
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -36,11 +37,19 @@ def folder(*parts: str) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise
         raise UsageError(
             f"Can't create the state folder {path}: {error.strerror}.",
             "Set BUILDTOOL_HOME to a writable folder with free space.",
         ) from error
     return path
+
+
+def raise_if_full() -> None:
+    """Call when a child failed: a full disk makes programs fail in ways that look like anything else."""
+    if shutil.disk_usage(home()).free < 2**18:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(home()))
 
 
 def new_log(name: str) -> Path:

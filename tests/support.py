@@ -188,7 +188,7 @@ class Web(ThreadingHTTPServer):
 class _Files(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(dict(self.headers))
-        if (content := self.server.files.get(self.path.partition("?")[0])) is None:
+        if (content := self.server.files.get(self.path.partition("?")[0].replace("1" * 40, "main"))) is None:
             self.send_error(404)
             return
         tag = f'"{hashlib.sha256(content).hexdigest()}"'
@@ -196,10 +196,14 @@ class _Files(BaseHTTPRequestHandler):
         start = int(self.headers["Range"][6:-1]) if resumed else 0
         self.send_response(206 if resumed else 200)
         self.send_header("ETag", tag)
+        self.send_header("X-Repo-Commit", "1" * 40)  # as the Hugging Face Hub does
         self.send_header("Content-Length", str(len(content) - start))
         self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
         self.end_headers()
-        self.wfile.write(content[start:][: self.server.cuts.pop(0) if self.server.cuts else None])
+        if self.command == "GET":
+            self.wfile.write(content[start:][: self.server.cuts.pop(0) if self.server.cuts else None])
+
+    do_HEAD = do_GET
 
     def log_message(self, *args):
         pass

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from buildtool import store
-from buildtool.build import cache, cmake, compilers, ninja, options, products
+from buildtool.build import cache, cmake, compilers, ninja, options, products, readiness
 from buildtool.build.cache.engine import Site
 from buildtool.build.kernels.cut import Cut
 from buildtool.build.options import Options
@@ -67,6 +67,7 @@ def build(git: GitStore, job: Job, jobs: int | None, title: str) -> Built:
 
 def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title: str) -> Built:
     compilers.note_ignored_flags()
+    readiness.before_compiling(job.toolchain.cuda)
     log = store.new_log(f"build-{job.arch}")
     values = {"LLAMA_BUILD_COMMIT": job.commit[:9], "LLAMA_BUILD_NUMBER": str(job.number)}
     values |= options.for_machine(job.options, job.toolchain, str(workspace.root))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from buildtool import diagnosis, events, process
+from buildtool import diagnosis, events, process, store
 from buildtool.build.options import Options, is_true
 from buildtool.errors import BuildError
 
@@ -58,6 +58,7 @@ def configure(source: Path, build: Path, values: Mapping[str, str], env: Mapping
     definitions = [f"-D{name}={value}" for name, value in {**values, "CMAKE_MAKE_PROGRAM": ninja}.items()]
     result = process.run_logged([cmake, "-S", source, "-B", build, "-G", "Ninja", *definitions], log, env=env)
     if not result.ok:
+        store.raise_if_full()
         found = diagnosis.diagnose(result.output)
         raise BuildError(
             f"CMake could not configure: {found.cause}",

@@ -46,18 +46,26 @@ def note_ignored_flags() -> None:
         events.warn(f"Ignoring {', '.join(ignored)} from the shell; put flags in the recipe's build.cmake.")
 
 
-def c_compiler() -> Compiler:
-    return _identify(_find("CC", ("gcc", "cc", "clang")), "cc1")
+def c_compiler(suffix: str = "") -> Compiler:
+    return _identify(_find("CC", (f"gcc{suffix}", "cc", "clang")), "cc1")
 
 
-def find() -> HostCompilers:
-    cxx = _identify(_find("CXX", ("g++", "c++", "clang++")), "cc1plus")
+def other_versions() -> list[str]:
+    """The suffixes of the g++-NN on PATH, newest first; none if CC or CXX has made the choice."""
+    names = {path.name for folder in os.get_exec_path() for path in Path(folder).glob("g++-[0-9]*")}
+    versions = [int(name[4:]) for name in names if name[4:].isdecimal() and shutil.which(f"gcc{name[3:]}")]
+    chosen = os.environ.get("CC") or os.environ.get("CXX")
+    return [] if chosen else [f"-{version}" for version in sorted(versions, reverse=True)]
+
+
+def find(suffix: str = "") -> HostCompilers:
+    cxx = _identify(_find("CXX", (f"g++{suffix}", "c++", "clang++")), "cc1plus")
     folders = _ask(cxx.path, "-print-search-dirs").rpartition("libraries: =")[2].split(":")
     libraries = {}
     for name in _LIBRARIES:
         if found := next(filter(os.path.isfile, (f"{folder}/lib{name}.so" for folder in folders)), None):
             libraries[name] = store.sha256(Path(found))
-    return HostCompilers(c_compiler(), cxx, libraries)
+    return HostCompilers(c_compiler(suffix), cxx, libraries)
 
 
 def _find(variable: str, names: tuple[str, ...]) -> Path:

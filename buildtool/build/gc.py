@@ -15,6 +15,7 @@ _ENTRIES = (
     "toolkits/*",
     "fixtures/*/*",
     "downloads/*",
+    "converted/*",
     "logs/*",
     "ccache",
     "sccache",

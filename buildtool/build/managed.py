@@ -1,6 +1,8 @@
-"""A CUDA toolkit put together from NVIDIA's wheels: it needs no root, no driver and no GPU."""
+"""CUDA toolkits set up from NVIDIA's wheels or from conda-forge: they need no root, no driver and no GPU."""
 
+import os
 import re
+import shutil
 from pathlib import Path
 
 from buildtool import diagnosis, events, process, pypi, store
@@ -8,14 +10,37 @@ from buildtool.build import compilers, toolkit
 from buildtool.build.toolkit import Toolkit
 from buildtool.errors import BuildError
 
-DEFAULT_VERSION = "13.0"
-OLDEST_SM = 75
+_WHEELS, _CONDA = "13.0", "12.9"  # the default version of each kind; earlier wheels hold no nvcc
+OLDEST_SM_OF_WHEELS = 75
 _PARTS = "nvcc,cudart,cublas,cccl,crt,nvvm,nvml"
+_CONDA_PARTS = (
+    "cuda-nvcc-impl",
+    "cuda-cudart-dev",
+    "cuda-cccl",
+    "libcublas-dev",
+    "cuda-driver-dev",
+    "cuda-nvml-dev",
+)
 
 
-def offers(version: str) -> bool:
-    """Earlier wheels hold no nvcc."""
+def version_for(asked: str | None, sms: tuple[int, ...]) -> str | None:
+    """The version to set up for these cards; None if there is no way to."""
+    old_cards = min(sms) < OLDEST_SM_OF_WHEELS
+    version = {None: _CONDA if old_cards else _WHEELS, "12": _CONDA, "13": _WHEELS}.get(asked, str(asked))
+    if _from_wheels(version):
+        return None if old_cards else version
+    return version if version.startswith("12.") and (_conda() or existing(version)) else None
+
+
+def _from_wheels(version: str) -> bool:
     return int(version.partition(".")[0]) >= 13
+
+
+def _conda() -> str | None:
+    found = (
+        shutil.which(name) for name in ("micromamba", "mamba", "conda", os.environ.get("CONDA_EXE", "conda"))
+    )
+    return next(filter(None, found), None)
 
 
 def _folder(version: str) -> Path:
@@ -23,15 +48,18 @@ def _folder(version: str) -> Path:
 
 
 def existing(version: str) -> Toolkit | None:
+    whole = _from_wheels(version) or (_folder(version) / "complete").exists()
     nvcc = _folder(version) / "bin/nvcc"
-    return toolkit.inspect(nvcc, managed=True) if nvcc.is_file() else None
+    return toolkit.inspect(nvcc, managed=True) if whole and nvcc.is_file() else None
 
 
 def install(version: str) -> Toolkit:
     with store.lock(f"toolkit-{version}", f"the managed CUDA {version} toolkit"):
-        if not _folder(version).exists():
-            with events.step(f"Set up CUDA {version} from NVIDIA's wheels (about 1 GB)"):
-                _assemble(version)
+        if existing(version) is None:
+            shutil.rmtree(_folder(version), ignore_errors=True)
+            origin = "NVIDIA's wheels" if _from_wheels(version) else "conda-forge"
+            with events.step(f"Set up CUDA {version} from {origin} (1 to 2 GB)"):
+                (_assemble if _from_wheels(version) else _create_environment)(version)
     found = existing(version)
     if found is None or found.missing():
         raise BuildError(
@@ -39,6 +67,22 @@ def install(version: str) -> Toolkit:
             "Delete that folder and run again, or install a CUDA toolkit.",
         )
     return found
+
+
+def _create_environment(version: str) -> None:
+    """A conda environment can't be moved into place, so a last file says that it is whole."""
+    log = store.new_log("toolkit")
+    flags = ["--yes", "--override-channels", "--channel", "conda-forge", "--prefix", str(_folder(version))]
+    result = process.run_logged(
+        [str(_conda()), "create", *flags, f"cuda-version={version}", *_CONDA_PARTS], log
+    )
+    if not result.ok:
+        raise BuildError(
+            f"Can't install CUDA {version} from conda-forge: {diagnosis.diagnose(result.output).cause}",
+            "Check build.cuda_toolkit and your access to conda-forge, or install a CUDA toolkit.",
+            log=log,
+        )
+    (_folder(version) / "complete").touch()
 
 
 def _assemble(version: str) -> None:

@@ -1,30 +1,49 @@
 """Compiling with Ninja, and asking it which files went into a build."""
 
+import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from buildtool import diagnosis, events, process
+from buildtool import diagnosis, events, process, store
 from buildtool.build import cmake
 from buildtool.errors import BuildError
 
-_MEMORY_PER_JOB = 3 * 2**29  # 1.5 GiB; the largest CUDA units take about that
+MEMORY_PER_JOB = 3 * 2**29  # 1.5 GiB; the largest CUDA units take about that
+_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def _limits(*names: str) -> Iterator[list[int]]:
+    """The numbers in a file of our control group and of each group above it. "max" and -1 are no limit."""
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            group = Path(line.split(":", 2)[-1].lstrip("/"))
+            for folder, name in itertools.product((group, *group.parents), names):
+                controller, _, file = name.rpartition("/")  # version 1 has a tree for each controller
+                with suppress(OSError, ValueError):
+                    numbers = [
+                        int(word) for word in (_GROUPS / controller / folder / file).read_text().split()
+                    ]
+                    if numbers and numbers[0] > 0:
+                        yield numbers
+
+
+def usable_memory() -> int:
+    import psutil
+
+    limits = (limit[0] for limit in _limits("memory.max", "memory/memory.limit_in_bytes"))
+    return min([psutil.virtual_memory().available, *limits])
 
 
 def default_jobs() -> int:
     """One per core that we may use, as far as memory allows."""
-    import psutil
-
-    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no cgroup, or "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return max(1, min(cores, memory // _MEMORY_PER_JOB))
+    quotas = (
+        math.ceil(limit[0] / [*limit, 100_000][1]) for limit in _limits("cpu.max", "cpu/cpu.cfs_quota_us")
+    )
+    return max(1, min(len(os.sched_getaffinity(0)), usable_memory() // MEMORY_PER_JOB, *quotas))
 
 
 def compile_targets(
@@ -36,15 +55,18 @@ def compile_targets(
             if status := re.match(r"\[(\d+)/(\d+)\] ", line):
                 advance(int(status[1]), int(status[2]))
 
-        command: process.Command = [cmake.programs()[1], "-C", build, f"-j{jobs}", *targets]
-        result = process.run_logged(command, log, env=env, on_line=on_line)
-        if not result.ok:
+        command: process.Command = [cmake.programs()[1], "-C", build, *targets]
+        while not (result := process.run_logged([*command, f"-j{jobs}"], log, env=env, on_line=on_line)).ok:
+            store.raise_if_full()
             found = diagnosis.diagnose(result.output)
-            raise BuildError(
-                f"The build failed: {found.cause}",
-                found.fix or "Mend the patch or the pin. What has compiled is kept for the next run.",
-                log=log,
-            )
+            if found.id != "compiler-killed" or jobs == 1:
+                raise BuildError(
+                    f"The build failed: {found.cause}",
+                    found.fix or "Mend the patch or the pin. What has compiled is kept for the next run.",
+                    log=log,
+                )
+            jobs //= 2
+            events.warn(f"Going on with --jobs {jobs}: {found.cause}.")
 
 
 def _tool(build: Path, *args: str) -> str:

@@ -1,6 +1,7 @@
 """The CMake options of a build."""
 
 import platform
+import re
 from dataclasses import dataclass
 
 from buildtool.build.toolchain import Toolchain
@@ -75,6 +76,11 @@ def choose(settings: Build, arch: Arch) -> Options:
     for name, value in settings.cmake.items():
         if name in _RESERVED and not _agrees(value, values.get(name)):
             raise UsageError(f"build.cmake can't set {name} to {value}.", _RESERVED[name])
+        # Ninja runs its commands through a shell, and CMake puts these into them unquoted.
+        if re.search(r"_FLAGS|_LAUNCHER|_LIBRARIES$", name) and re.search(r"[;&|<>`$\n]", value):
+            raise UsageError(
+                f"build.cmake's {name} holds characters that a shell would act on.", "Remove them."
+            )
         if name in _DOWNLOADS and is_true(value):
             raise UsageError(
                 f"build.cmake sets {name}, which makes the build download files that no pin covers.",

@@ -1,42 +1,29 @@
-"""Saying why a server did not load its models."""
+"""Saying why a server failed."""
 
 import re
+from typing import Any
 
-from buildtool import diagnosis
+from buildtool import diagnosis, gpu
 from buildtool.checks.subject import Setup
 from buildtool.diagnosis import Diagnosis
+from buildtool.models import support
 
-_DFLASH2 = re.compile(r"selector_(predecessor|successor|hidden)\b|blk\.\d+\.(attn|ffn)_conv_(base|proj)\b")
 
-
-def explain(log: str, setup: Setup) -> tuple[Diagnosis, dict[str, object]]:
-    """The cause and fix, and for a tensor-count mismatch its details."""
-    mismatch = re.search(r"wrong number of tensors; expected (\d+), got (\d+)", log)
-    if not mismatch:
-        return diagnosis.diagnose(log), {}
-    in_file, claimed = int(mismatch[1]), int(mismatch[2])
-    last_load = log[: mismatch.start()].rpartition("loaded meta data with")[2]
-    fitting = [model.header for model in setup.models if len(model.header.tensors) == in_file]
-    header = next((h for h in fitting if str(h.path) in last_load.partition("\n")[0]), None)
-    header = header or (fitting[-1] if fitting else None)
-    asked = set(re.findall(r"loading tensor (\S+)|unused tensor (\S+)", last_load))
-    names = {name for pair in asked for name in pair}
-    unclaimed = [t.name for t in header.tensors if t.name not in names] if header and names else []
-    cause = (
-        f"wrong number of tensors: {header.path.name if header else 'the file'} holds {in_file}, "
-        f"and this build's loader claimed {claimed}."
-    )
-    if unclaimed:
-        cause += f" The {len(unclaimed)} unclaimed: {', '.join(unclaimed)}"
-    if header and header.draft_kind == "dflash2" and all(map(_DFLASH2.match, unclaimed)):
-        fix = (
-            "These are DFlash2's tensors, and this tree has only DFlash 1. Upstream PR 27342 adds them "
-            "(in master as b10f9ca58): pin that or a later commit."
-        )
-    else:
-        fix = (
-            "The file has tensors that this tree doesn't know, so it was made for a fork or a newer "
-            "llama.cpp. Pin the source that its publisher names."
-        )
-    details = {"tensors_in_file": in_file, "tensors_claimed": claimed, "unclaimed": unclaimed}
-    return Diagnosis(cause, fix), {"tensor_mismatch": details}
+def explain(log: str, ending: str, setup: Setup) -> tuple[Diagnosis, dict[str, Any]]:
+    """The cause and fix, and for a tensor-count mismatch its details. `ending` says how the process ended."""
+    if counts := re.search(r"wrong number of tensors; expected (\d+), got (\d+)", log):
+        last_load = log[: counts.start()].rpartition("loaded meta data with")[2]
+        fitting = [model.header for model in setup.models if len(model.header.tensors) == int(counts[1])]
+        named = [header for header in fitting if str(header.path) in last_load.partition("\n")[0]]
+        asked = set(re.findall(r"(?:loading|unused) tensor (\S+)", last_load))
+        for header in (named or fitting)[-1:]:
+            unclaimed = [tensor.name for tensor in header.tensors if asked and tensor.name not in asked]
+            found = support.mismatch(header, int(counts[2]), unclaimed)
+            return Diagnosis(found.message, found.hint), found.data
+    known = diagnosis.diagnose(f"{log}\n{ending}")
+    if known.id == "gpu-memory":
+        held = [
+            f"{card.name} is also used by {', '.join(card.holders)}" for card in gpu.usage() if card.holders
+        ]
+        return Diagnosis("; ".join([known.cause, *held]), known.fix), {}
+    return known if known.id else diagnosis.diagnose(log), {}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import gpu, store
+from buildtool import diagnosis, gpu, store
 from buildtool.build.kernels import selection
 from buildtool.checks import loadfailure, needs
 from buildtool.checks.subject import Setup, Subject
@@ -80,7 +80,7 @@ class Runner:
                     exchanges.append(Exchange(request, reply, (start, capture.size())))
                 loaded = environment.loaded(server.pid)
         except ServerFailure as failure:
-            found, data = loadfailure.explain(log.read_text(errors="replace"), setup)
+            found, data = loadfailure.explain(log.read_text(errors="replace"), str(failure), setup)
             hung = "within" in str(failure) and not found.fix
             raise SmokeError(
                 f"llama-server {failure}." if hung else f"llama-server {failure}: {found.cause}",
@@ -119,7 +119,8 @@ def _check_gpu(run: Run, subject: Subject, env: Mapping[str, str], log: str) -> 
         reason = re.search(r"failed to initialize CUDA: (.*)", log)
         raise SmokeError(
             f"No GPU used: this CUDA build ran on the CPU{f' ({reason[1].strip()})' if reason else ''}.",
-            f"Check CUDA_VISIBLE_DEVICES, the driver, and -ngl and --device. Cards present: {gpu.describe()}.",
+            diagnosis.diagnose(reason[0] if reason else "").fix
+            or f"Check CUDA_VISIBLE_DEVICES, the driver, and -ngl and --device. Cards present: {gpu.describe()}.",
             log=run.log,
         )
     able = all(card.sm >= _FIRST_SM_WITH_GRAPHS for card in gpu.cards())

@@ -4,7 +4,7 @@ import click
 
 from buildtool.cli import options
 from buildtool.cli.output import Output
-from buildtool.pipeline import bisecting, profiles
+from buildtool.pipeline import bisecting
 from buildtool.pipeline.project import Project
 
 
@@ -34,7 +34,7 @@ def command(
     Commits are built without the recipe's merges and patches. One that doesn't build is skipped.
     """
     opened = project()
-    setups = profiles.prepare(opened.recipe, profile_names)
+    setups = opened.setups(profile_names)
     found = bisecting.bisect(opened, setups, good, bad, timeout, load_only=load_only)
     output.say(f"The first bad commit is {found['first_bad']}: {found['subject']}\n{found['reason']}")
     output.result(found)

@@ -23,11 +23,10 @@ def command(output: Output, project: Callable[[], Project], smoke: bool, timeout
         return output.result(data)
 
     from buildtool.cli import report  # NumPy comes with these, and a plain build does without
-    from buildtool.pipeline import profiles, smoking
+    from buildtool.pipeline import smoking
 
-    smoking.require_server(opened)
     runnable = any(smoking.obstacle(built) is None for built in builds)
-    smoked = smoking.smoke_builds(builds, profiles.prepare(opened.recipe) if runnable else [], timeout)
+    smoked = smoking.smoke_project(opened, opened.setups() if runnable else [], timeout)
     report.smoke(output, smoked.results)
     for error in smoked.not_run:
         output.say(f"The smoke test was not run. {error.message}")

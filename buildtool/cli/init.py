@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import click
@@ -6,7 +7,7 @@ from buildtool import gpu
 from buildtool.cli import options, templating
 from buildtool.cli.output import Output
 from buildtool.errors import UsageError
-from buildtool.recipe import load, paths
+from buildtool.recipe import jsonschema, load, paths
 
 
 @click.command("init")
@@ -23,6 +24,7 @@ def command(output: Output, folder: Path) -> None:
             "recipe.yaml", source=source, sms=sorted({card.sm for card in gpu.cards()})
         ),
         folder / "patches/README.md": templating.render("patches-readme.md"),
+        folder / jsonschema.FILE_NAME: json.dumps(jsonschema.generate(), indent=2) + "\n",
         folder / ".gitignore": "/artifacts/\n/*.edit/\n",
         folder / ".gitattributes": "*.patch -text\n",
     }

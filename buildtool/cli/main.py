@@ -14,10 +14,13 @@ import click
 from buildtool import __version__, events, store
 from buildtool.cli.output import Output
 from buildtool.errors import BuildError, BuildtoolError, UsageError
+from buildtool.text import redact
 
 # A command's module is imported only when it runs, which keeps the quick ones quick.
 _COMMANDS = (
     "init",
+    "doctor",
+    "inspect",
     "plan",
     "lock",
     "patch",
@@ -27,6 +30,7 @@ _COMMANDS = (
     "bisect",
     "publish",
     "fixture",
+    "schema",
     "gc",
 )
 _TAKE_SERVER_FLAGS = ("smoke", "verify")
@@ -77,7 +81,7 @@ def run(argv: Sequence[str]) -> int:
             return int(_root.main(arguments, "buildtool", standalone_mode=False, obj=output) or 0)
     except (Exception, _Stopped) as error:
         if debug:
-            traceback.print_exc()
+            click.echo(redact(traceback.format_exc()), err=True)
         failure = _as_failure(error)
         output.failure(failure)
         return failure.exit_code
@@ -100,11 +104,13 @@ def _as_failure(error: BaseException) -> BuildtoolError:
         stopped = BuildtoolError("Stopped by a signal.", "Run the command again to carry on from here.")
         stopped.exit_code = 128 + error.args[0]
         return stopped
-    if (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)) or "No space left" in str(
-        error
-    ):
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return BuildError(
-            f"The disk is full: {error}", "Free some space or move BUILDTOOL_HOME, and run again."
+            f"The disk is full: {error}", "Free some space with `buildtool gc`, or move BUILDTOOL_HOME."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG):
+        return UsageError(
+            f"Can't use {error.filename}: {error.strerror}.", "Check the path and its permissions."
         )
     return BuildtoolError(
         f"A bug in buildtool: {type(error).__name__}: {error}",

@@ -16,6 +16,9 @@ Command = Callable[..., None]
 FILE = click.Path(path_type=Path)
 
 recipe = click.argument("recipe", required=False)
+arch = click.option(
+    "--arch", multiple=True, metavar="A,B", help="A build for each: 86, 86+120, native or cpu."
+)
 locked = click.option("--locked", is_flag=True, help="Fail on any drift from the lock file.")
 profile = click.option(
     "--profile", "profile_names", multiple=True, help="Only this profile; may be repeated."
@@ -41,7 +44,7 @@ def building(command: Command) -> Command:
     """Add RECIPE and the options of a build. The command gets `project`, a function that opens it."""
 
     @recipe
-    @click.option("--arch", multiple=True, metavar="A,B", help="A build for each: 86, 86+120, native or cpu.")
+    @arch
     @click.option("--kernels", type=click.Choice(["all", "models"]), help="Which CUDA kernels to compile.")
     @click.option("--jobs", "-j", type=click.IntRange(1), help="Compilers to run at once.")
     @locked

@@ -6,7 +6,7 @@ import click
 
 from buildtool.cli import options, report
 from buildtool.cli.output import Output
-from buildtool.pipeline import profiles, publishing
+from buildtool.pipeline import publishing
 from buildtool.pipeline.project import Project
 from buildtool.pipeline.verifying import Verifier
 from buildtool.recipe import paths
@@ -22,9 +22,7 @@ def command(output: Output, project: Callable[[], Project], destination: str, ti
     if paths.is_url(destination):
         raise click.UsageError(f"--to takes a folder, not {destination}.")
     opened = project()
-    verified = Verifier(opened.recipe.verify, profiles.prepare(opened.recipe), timeout, reuse=True).project(
-        opened
-    )
+    verified = Verifier(opened.recipe.verify, opened.setups(), timeout, reuse=True).project(opened)
     summary = verified.summary()
     report.verification(output, summary)
     artifacts = publishing.publish(opened, verified, Path(os.path.expanduser(destination)).resolve())

@@ -3,10 +3,9 @@ from pathlib import Path
 
 import click
 
-from buildtool.checks.subject import Subject
 from buildtool.cli import loose, options, report
 from buildtool.cli.output import Output
-from buildtool.pipeline import profiles, smoking
+from buildtool.pipeline import smoking
 from buildtool.pipeline.project import Project
 
 
@@ -32,13 +31,9 @@ def command(
     """
     setups = loose.setups(binary, target, draft, output.server_flags, env)
     if binary:
-        smoking.note_shell()
-        smoked = smoking.Smoked()
-        smoked.add(None, Subject.from_binary(binary), setups[0], timeout)
+        smoked = smoking.smoke_binary(binary, setups[0], timeout)
     else:
         opened = project()
-        smoking.require_server(opened)
-        setups = setups or profiles.prepare(opened.recipe, profile_names)
-        smoked = smoking.smoke_builds([opened.build(arch) for arch in opened.arches], setups, timeout)
+        smoked = smoking.smoke_project(opened, setups or opened.setups(profile_names), timeout)
     report.smoke(output, smoked.results)
     output.result(smoked.summary(), next(iter(smoked.failures + smoked.not_run), None))

@@ -6,7 +6,6 @@ import click
 
 from buildtool.cli import loose, options, report
 from buildtool.cli.output import Output
-from buildtool.pipeline import profiles
 from buildtool.pipeline.project import Project
 from buildtool.pipeline.verifying import Verifier
 from buildtool.recipe.schema import Reference, Variant, Verify
@@ -67,7 +66,7 @@ def command(
         verified = verifier(Verify()).binaries(binary, reference)
     else:
         opened = project()
-        setups = setups or profiles.prepare(opened.recipe, profile_names)
+        setups = setups or opened.setups(profile_names)
         verified = verifier(opened.recipe.verify).project(opened)
     report.verification(output, verified.summary())
     output.result(verified.summary(), verified.error())

@@ -1,12 +1,14 @@
 """From a recipe's model entry to a checked file on disk."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from buildtool import store
+from buildtool import download, store
 from buildtool.errors import SmokeError
-from buildtool.models import fixtures, header
+from buildtool.models import convert, fixtures, header, hub
 from buildtool.models.header import Header
 from buildtool.recipe.schema import Model
+from buildtool.text import redact
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,17 @@ class ModelFile:
         return {"name": self.header.path.name, "sha256": [store.sha256(path) for path in self.header.shards]}
 
 
-def obtain(model: Model) -> ModelFile:
-    path = model.path or fixtures.obtain(fixtures.parse(str(model.fixture)))
+def obtain(model: Model, tools: Callable[[], convert.Tools] | None = None) -> ModelFile:
+    """`tools` are asked for only if the model has to be converted."""
+    if model.url:
+        return _download(model.url, model.sha256)
+    if model.hf and model.hf.endswith(".gguf"):
+        owner, name, file = model.hf.split("/", 2)
+        path = hub.gguf_file(f"{owner}/{name}", file, model.revision)
+    elif model.hf and tools:
+        path = convert.converted(model.hf, model.revision, (model.quant or "q8_0").lower(), tools())
+    else:
+        path = model.path or fixtures.obtain(fixtures.parse(str(model.fixture)))
     found = header.read(path)
     if model.sha256 and (actual := store.sha256(path)) != model.sha256:
         raise SmokeError(
@@ -27,3 +38,20 @@ def obtain(model: Model) -> ModelFile:
             "Download the model again, or correct the recipe if this is the file that you mean.",
         )
     return ModelFile(found)
+
+
+def _download(url: str, sha256: str | None) -> ModelFile:
+    first, *others = header.shard_names(url)
+    try:
+        paths = [download.fetch(first, sha256)]
+        paths += [download.fetch(shard, None, beside=paths[0]) for shard in others]
+    except download.DownloadError as error:
+        raise SmokeError(
+            f"Can't download {redact(url)}: {error}.", "Check the address, and run again to resume."
+        ) from error
+    try:
+        return ModelFile(header.read(paths[0]))
+    except SmokeError:
+        for path in paths if sha256 is None else ():  # an error page, which must not be kept for good
+            path.unlink()
+        raise

@@ -4,7 +4,9 @@ The gguf package takes many seconds and most of a gigabyte on a large vocabulary
 tensor types that it doesn't know, which are those that forks bring.
 """
 
+import hashlib
 import math
+import mmap
 import os
 import re
 import struct
@@ -15,14 +17,16 @@ from typing import Any, BinaryIO
 from buildtool.errors import SmokeError
 from buildtool.models import types
 
-MAX_COUNT = 2**20  # keys, and tensors
-MAX_ARRAY = 2**24
+MAX_COUNT = 2**17  # keys, and tensors
+MAX_ARRAY = 2**22
 MAX_STRING = 2**26
 _KEPT_ARRAY = 4096
 _KEPT_STRING = 2**16
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_LENGTH = struct.Struct("<Q").unpack_from
+_FREE_TOKENS = 5
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _AGAIN = "Download or convert the model again."
 
 
@@ -31,6 +35,7 @@ class Skipped:
     """An array or a string too long to be worth keeping."""
 
     length: int
+    digest: str | None = None  # of an array of strings, less the first few, in which vocabularies may differ
 
     def __len__(self) -> int:
         return self.length
@@ -60,6 +65,15 @@ class Header:
     def get(self, key: str) -> Any:
         """A value under the architecture's own prefix, or None."""
         return self.metadata.get(f"{self.architecture}.{key}")
+
+    @property
+    def tokens(self) -> Skipped:
+        tokens = self.metadata.get("tokenizer.ggml.tokens")
+        return tokens if isinstance(tokens, Skipped) else Skipped(0)
+
+    def number(self, key: str) -> int | None:
+        value = self.get(key)
+        return value if isinstance(value, int) else None
 
     @property
     def draft_kind(self) -> str | None:
@@ -113,15 +127,34 @@ class _Reader:
             raise _Malformed(f"it has a value of unknown type {kind}")
         item, length = self.scalar("I"), self.count(MAX_ARRAY, "items in an array")
         if item == _STRING:
-            for _ in range(length):
-                self.file.seek(self.count(MAX_STRING, "bytes in a string"), os.SEEK_CUR)
-        elif item not in _SCALARS:
+            return self.strings(length)
+        if item not in _SCALARS:
             raise _Malformed(f"it has an array of unknown type {item}")
-        elif length <= _KEPT_ARRAY:
+        if length <= _KEPT_ARRAY:
             return [self.scalar(_SCALARS[item]) for _ in range(length)]
-        else:
-            self.skip(length * struct.calcsize(_SCALARS[item]))
+        self.skip(length * struct.calcsize(_SCALARS[item]))
         return Skipped(length)
+
+    def strings(self, count: int) -> Skipped:
+        start = at = self.file.tell()
+        with mmap.mmap(self.file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            for index in range(count):
+                if at + 8 > self.size:
+                    raise EOFError
+                start = at if index == _FREE_TOKENS else start
+                at += 8 + _LENGTH(data, at)[0]
+                if at - start > MAX_STRING:
+                    raise _Malformed(f"an array of strings is past the limit of {MAX_STRING:,} bytes")
+            digest = hashlib.sha256(data[start:at]).hexdigest()
+        self.skip(at - self.file.tell())
+        return Skipped(count, digest)
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the shards that the first one's implies; for any other name, itself."""
+    first = re.search(r"-00001-of-(\d{5})\.gguf(?=$|\?)", name)
+    count = int(first[1]) if first else 0
+    return [name.replace("-00001-of-", f"-{number:05}-of-") for number in range(1, count + 1)] or [name]
 
 
 def read(path: Path) -> Header:
@@ -130,14 +163,14 @@ def read(path: Path) -> Header:
     count = first.metadata.get("split.count")
     if not isinstance(count, int) or count <= 1:
         return first
-    if first.metadata.get("split.no") or not _SHARD.search(path.name):
+    if first.metadata.get("split.no") or not SHARD.search(path.name):
         raise SmokeError(
             f"{path} is one of {count} shards, but not the first under its own name.",
             f"Name the file that ends in -00001-of-{count:05}.gguf, with the others beside it.",
         )
     shards, tensors = [path], list(first.tensors)
     for number in range(2, count + 1):
-        shard = path.with_name(_SHARD.sub(f"-{number:05}-of-{count:05}.gguf", path.name))
+        shard = path.with_name(SHARD.sub(f"-{number:05}-of-{count:05}.gguf", path.name))
         if not shard.exists():
             raise SmokeError(f"Shard {number} of {count} is missing: {shard}.", "Download every shard.")
         shards.append(shard)

@@ -14,7 +14,7 @@ def plan(project: Project) -> dict[str, Any]:
     declared, models = profiles.declared(project.recipe)
 
     def model(name: str | None) -> str | None:
-        return None if name is None else str(models[name].path or f"fixture:{models[name].fixture}")
+        return None if name is None else models[name].place
 
     return {
         "recipe": str(project.file.path),

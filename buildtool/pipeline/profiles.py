@@ -1,10 +1,11 @@
 """A recipe's profiles with their models on disk."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from buildtool.checks.subject import Setup
 from buildtool.errors import UsageError
 from buildtool.models import files
+from buildtool.models.convert import Tools
 from buildtool.recipe.schema import Model, Profile, Recipe
 
 # A small micro-batch lets a short prompt span several.
@@ -32,7 +33,7 @@ def declared(recipe: Recipe) -> tuple[dict[str, Profile], dict[str, Model]]:
     return profiles, {name: Model(fixture=name) for name in ("dense", "draft")}
 
 
-def prepare(recipe: Recipe, names: Sequence[str] = ()) -> list[Setup]:
+def prepare(recipe: Recipe, names: Sequence[str], tools: Callable[[], Tools]) -> list[Setup]:
     """The named profiles, or all."""
     profiles, models = declared(recipe)
     setups = []
@@ -40,7 +41,7 @@ def prepare(recipe: Recipe, names: Sequence[str] = ()) -> list[Setup]:
         if name not in profiles:
             raise UsageError(f"The recipe has no profile '{name}'.", f"It has: {', '.join(profiles)}.")
         profile = profiles[name]
-        draft = files.obtain(models[profile.draft]) if profile.draft else None
-        target = files.obtain(models[profile.target])
+        draft = files.obtain(models[profile.draft], tools) if profile.draft else None
+        target = files.obtain(models[profile.target], tools)
         setups.append(Setup(name, target, draft, profile.args, profile.env, profile.expect))
     return setups

@@ -1,6 +1,7 @@
 """A recipe with the command line's choices: the road's first steps, from recipe to source to builds."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,8 @@ from buildtool.build.kernels.cut import Cut
 from buildtool.build.kernels.selection import Selection
 from buildtool.build.products import Built
 from buildtool.checks import needs
+from buildtool.checks.subject import Setup
+from buildtool.models.convert import Tools
 from buildtool.pipeline import pinning, profiles
 from buildtool.recipe import arch as arches
 from buildtool.recipe import load, lock
@@ -66,13 +69,24 @@ class Project:
                 events.note(f"{step.name} is already in the source, so it is not applied again.")
         return applied
 
+    def setups(self, names: Sequence[str] = ()) -> list[Setup]:
+        """The named profiles, or all, with their models fetched or made."""
+
+        def quantizer() -> Path:
+            job = replace(self.job(self.series, Arch()), programs=("llama-quantize",))
+            return (
+                builder.build(self.git, job, self.jobs, "Compile llama-quantize").bin_dir / "llama-quantize"
+            )
+
+        return profiles.prepare(self.recipe, names, lambda: Tools(self.git, self.series.tree, quantizer))
+
     @cached_property
     def selection(self) -> Selection | None:
         """What every profile needs of CUDA; None when all kernels are to be built."""
         if (self.kernels or self.recipe.build.kernels) == "all":
             return None
         needed = Selection()
-        for setup in profiles.prepare(self.recipe):
+        for setup in self.setups():
             needed |= needs.of(setup, [variant.env for variant in self.recipe.verify.variants])
         return needed
 

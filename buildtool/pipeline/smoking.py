@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from buildtool import events, gpu
 from buildtool.build import options
 from buildtool.build.products import Built
-from buildtool.checks import smoke
+from buildtool.checks import preflight, smoke
 from buildtool.checks.subject import Setup, Subject
 from buildtool.errors import SmokeError, UsageError
 from buildtool.pipeline import evidence
@@ -78,6 +79,17 @@ class Smoked:
         failed = {"arch": arch, "profile": setup.name, "status": "failed", "reason": error.message}
         self.results.append(failed | error.data)
 
+    def cleared(self, setups: Sequence[Setup], project: Project | None) -> bool:
+        """Whether nothing is certain to fail. What is, is recorded, and nothing need be built."""
+        note_shell()
+        for setup in setups:
+            found = preflight.findings(setup, (project.git, project.series.tree) if project else None)
+            for warning in (finding for finding in found if finding.level == "warning"):
+                events.warn(warning.message)
+            for error in [finding for finding in found if finding.level == "error"][:1]:
+                self.fail(None, setup, error.as_error())
+        return not self.failures
+
     def runnable(self, built: Built) -> bool:
         if error := obstacle(built):
             self.not_run.append(error)
@@ -92,10 +104,17 @@ def note_shell() -> None:
         events.warn(f"Servers don't see {', '.join(names)} from the shell; a profile's env sets them.")
 
 
-def smoke_builds(builds: Sequence[Built], setups: Sequence[Setup], timeout: float) -> Smoked:
-    note_shell()
+def smoke_binary(binary: Path, setup: Setup, timeout: float) -> Smoked:
     smoked = Smoked()
-    for built in builds:
+    if smoked.cleared([setup], None):
+        smoked.add(None, Subject.from_binary(binary), setup, timeout)
+    return smoked
+
+
+def smoke_project(project: Project, setups: Sequence[Setup], timeout: float) -> Smoked:
+    require_server(project)
+    smoked = Smoked()
+    for built in map(project.build, project.arches if smoked.cleared(setups, project) else ()):
         for setup in setups if smoked.runnable(built) else ():
             if not smoked.add(str(built.arch), subject_of(built), setup, timeout):
                 evidence.revoke(built)

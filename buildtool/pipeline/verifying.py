@@ -90,22 +90,18 @@ class Verifier:
     reuse: bool = False  # take a stored verdict where one fits
 
     def binaries(self, candidate: Path, reference: Path) -> Verified:
-        smoking.note_shell()
         verified, subject = Verified(self.settings.require), Subject.from_binary(candidate)
-        for setup in self.setups:
+        for setup in self.setups if verified.smoked.cleared(self.setups, None) else ():
             if verified.smoked.add(None, subject, setup, self.timeout, check_logits=False):
                 self._parity(verified, setup, subject, Subject.from_binary(reference))
         return verified
 
     def project(self, project: Project) -> Verified:
         smoking.require_server(project)
-        smoking.note_shell()
-        if self.settings.reference.binary:
-            launch.known_flags(
-                self.settings.reference.binary.resolve()
-            )  # a wrong path shows before the build
+        if self.settings.reference.binary:  # a wrong path shows before the build
+            launch.known_flags(self.settings.reference.binary.resolve())
         verified = Verified(self.settings.require)
-        for arch in project.arches:
+        for arch in project.arches if verified.smoked.cleared(self.setups, project) else ():
             built = project.build(arch)
             verified.builds.append(built)
             if verified.smoked.runnable(built):

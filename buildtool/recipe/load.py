@@ -72,6 +72,10 @@ def _chain(path: Path) -> list[Document]:
             path = paths.find_recipe(paths.expand(parent, where), path.parent)
         except UsageError as error:
             raise UsageError(f"{where}: {error.message.removeprefix(f'{where}: ')}", error.hint) from error
+        if len(documents) >= yamlfile.MAX_DEPTH:
+            raise UsageError(
+                f"{where}: extends goes past the limit of {yamlfile.MAX_DEPTH} files.", "Join some."
+            )
         if any(path == earlier.path for earlier in documents):
             cycle = " -> ".join([*(earlier.path.name for earlier in documents), path.name])
             raise UsageError(f"{where}: extends makes a cycle: {cycle}.", "Remove one of these links.")
@@ -97,6 +101,7 @@ def _anchor(document: Document) -> None:
         "patches": lambda value: paths.find_patches(value, base),
         "patches.*": lambda value: paths.find_patches(value, base),
         "models.*.path": local,
+        "models.*.url": str,
         "profiles.*.env.*": str,
         "verify.reference.binary": local,
         "verify.reference.recipe": lambda value: paths.find_recipe(value, base),
@@ -133,7 +138,7 @@ def _merge(base: dict[str, Any], over: dict[str, Any], keys: KeyPath) -> dict[st
     if keys == ("source",) and any(over.get(name) for name in (*SELECTORS, "archive")):
         merged = {key: value for key, value in base.items() if key not in (*SELECTORS, "archive", "sha256")}
     elif keys == ("verify", "reference") or (keys[:1] == ("models",) and len(keys) == 2):
-        merged = merged if set(over) <= {"sha256"} else {}
+        merged = merged if set(over) <= {"sha256", "quant", "revision"} else {}
     for key, value in over.items():
         if value is None:
             merged.pop(key, None)

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from buildtool.recipe import arch as arches
+from buildtool.text import redact
 
 SCHEMA_VERSION = 1
 SELECTORS = ("commit", "tag", "branch", "pr")
@@ -161,13 +162,30 @@ class Build(Section):
 class Model(Section):
     path: Path | None = None
     fixture: str | None = None
+    url: Annotated[str, _matching(r"https?://\S+", "an http:// or https:// address")] | None = None
+    hf: (
+        Annotated[str, _matching(r"\w[\w.-]*/\w[\w.-]*(/.+\.gguf)?", "OWNER/NAME or OWNER/NAME/FILE.gguf")]
+        | None
+    ) = None
+    revision: RefName | None = None
+    quant: Variable | None = None
     sha256: Sha256 | None = None
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
-        if bool(self.path) == bool(self.fixture):
-            raise ValueError("a model has either path or fixture")
+        if sum(map(bool, (self.path, self.fixture, self.url, self.hf))) != 1:
+            raise ValueError("a model has one of path, url, hf and fixture")
+        if (self.revision or self.quant) and not self.hf:
+            raise ValueError("revision and quant go with hf")
+        if self.quant and str(self.hf).endswith(".gguf"):
+            raise ValueError("quant is for a repository to convert, not for a GGUF file")
         return self
+
+    @property
+    def place(self) -> str:
+        return redact(
+            str(self.path or self.url or (f"hf:{self.hf}" if self.hf else f"fixture:{self.fixture}"))
+        )
 
 
 class Expect(Section):

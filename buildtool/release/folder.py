@@ -28,6 +28,8 @@ def publish(built: Built, manifest: dict[str, Any], folder: Path) -> Artifact:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with store.lock(f"publish-{store.digest(str(folder))[:16]}", str(folder)):
+            for abandoned in folder.glob(f".{manifest['name']}.*.partial"):
+                abandoned.unlink()
             with store.replacing(path) as partial:
                 archive.pack(built, manifest, partial)
                 sha256 = store.sha256_afresh(partial)

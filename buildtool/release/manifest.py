@@ -13,7 +13,6 @@ from buildtool.text import redact
 
 MANIFEST_VERSION = 1
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)($|_)")
-_SECRET_FLAGS = ("-hft", "--hf-token")
 _PATH = re.compile(r"(?:(?<![\w.:/*$-])|(?<=-[IL]))/[^\s;:,\"']*/[^\s;:,\"']*")
 
 
@@ -52,11 +51,7 @@ def _public(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: "***" if _SECRET_NAME.search(key) else _public(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        before = [None, *value]
-        return [
-            "***" if flag in _SECRET_FLAGS else _public(item)
-            for flag, item in zip(before, value, strict=False)
-        ]
+        return [_public(item) for item in value]
     if not isinstance(value, str):
         return value
     if value.startswith("/"):

@@ -37,7 +37,7 @@ class Override:
 # A check must be able to reach the server and read its log.
 PLUMBING = (
     Override("address", ("--host", "--port", "--api-prefix", "--ssl-key-file", "--ssl-cert-file")),
-    Override("API key", ("--api-key", "--api-key-file")),
+    Override("keys", ("--api-key", "--api-key-file", "-hft", "--hf-token")),
     Override("outside connections", ("--connect-code",), ("--connect",)),
     Override(
         "logging",

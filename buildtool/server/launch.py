@@ -3,7 +3,6 @@
 import os
 import secrets
 import shlex
-import signal
 import socket
 import subprocess
 import time
@@ -18,6 +17,7 @@ from buildtool.errors import SmokeError
 from buildtool.server import environment, flags, tap
 from buildtool.server.client import Client, ServerFailure
 from buildtool.server.tap import Capture
+from buildtool.text import redact
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def known_flags(binary: Path) -> frozenset[str]:
         result = process.capture([binary, "--help"], env=environment.clean(binary, empty), cwd=empty)
     known = flags.known(result.output)
     if not result.ok:
-        found = diagnosis.diagnose(result.output)
+        found = diagnosis.diagnose(f"{result.output}\n{process.describe_exit(result.code)}")
         raise SmokeError(
             f"{binary} doesn't start: it {process.describe_exit(result.code)}: {found.cause}",
             found.fix or "Check that it is a llama-server built for this machine.",
@@ -68,10 +68,8 @@ def serve(
             (work / "tap.so").symlink_to(tap.library())
             full["LD_PRELOAD"] = f"../tap.so {env.get('LD_PRELOAD', '')}".strip()
             full["BUILDTOOL_TAP"] = str(capture.path)
-        output.write(f"$ {shlex.join(command)}\n".encode(errors="replace"))
-        child = stack.enter_context(
-            process.spawn(command, output=output, env=full, cwd=work / "empty", orphan_signal=signal.SIGKILL)
-        )
+        output.write(f"$ {redact(shlex.join(command))}\n".encode(errors="replace"))
+        child = stack.enter_context(process.spawn(command, output=output, env=full, cwd=work / "empty"))
         client = Client(port, key, timeout)
         try:
             deadline = time.monotonic() + timeout

@@ -1,5 +1,6 @@
 """The one bare, shallow git repository that holds every commit and tree that was ever built."""
 
+import errno
 import io
 import os
 import shutil
@@ -31,6 +32,12 @@ _ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding\n"
 
 class GitFailure(Exception):
     """A git command failed; the text is what it said."""
+
+
+def _failure(said: str) -> Exception:
+    """A full disk must not pass for a conflict or a missing commit."""
+    store.raise_if_full()
+    return OSError(errno.ENOSPC, said) if os.strerror(errno.ENOSPC) in said else GitFailure(said)
 
 
 def _options() -> list[str]:
@@ -84,7 +91,7 @@ class Git:
                 strip_newline_in_stdout=False,
             )
         if code:
-            raise GitFailure(messages or f"git {args[0]} {process.describe_exit(code)}")
+            raise _failure(messages or f"git {args[0]} {process.describe_exit(code)}")
         return output, messages
 
     def text(self, *args: str | Path, data: bytes = b"", index: Path | None = None) -> str:
@@ -99,7 +106,7 @@ class Git:
             timeout=timeout,
         )
         if not result.ok:
-            raise GitFailure(result.output.strip())
+            raise _failure(result.output.strip())
         return result.output
 
     def commit_of(self, name: str) -> str | None:

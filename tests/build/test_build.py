@@ -135,6 +135,7 @@ def test_a_compile_error_is_shown_and_the_next_run_carries_on(cli, recipe, patch
         ({"cmake": {"MINI_LUOD": "ON"}}, 5, "Did you mean MINI_LOUD?"),
         ({"programs": ["llama-sever"]}, 5, "it has llama-server"),
         ({"cmake": {"GGML_CUDA": "ON"}}, 2, "Use build.arch"),
+        ({"cmake": {"CMAKE_C_FLAGS": "-O2; touch x"}}, 2, "a shell would act on"),
         ({"cmake": {"LLAMA_USE_PREBUILT_UI": "ON"}}, 2, "download"),
         ({"cmake": {"LLAMA_CURL": "ON"}}, 0, "LLAMA_CURL is deprecated"),
         ({"cmake": {"GGML_CUDA_FA_QUANTS": "all"}}, 0, "no effect on a CPU build"),

@@ -1,11 +1,12 @@
 """Toolkit discovery. The toolkits are stand-ins, since no machine has all these broken ones."""
 
 import os
+import shutil
 
 import pytest
 
+from buildtool import diagnosis, gpu
 from buildtool.build import toolchain, toolkit
-from buildtool.errors import BuildError
 from buildtool.recipe.arch import Arch
 
 PARTS = (
@@ -19,14 +20,20 @@ def install(tmp_path, monkeypatch, no_gpu, fresh_home):
     monkeypatch.setattr(toolkit, "_USUAL_ROOTS", ())
     for name in ("CUDA_HOME", "CUDA_PATH", "CUDACXX", "CUDAToolkit_ROOT"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "tools").mkdir()
+    for name in ("git", "env", "gcc", "g++", "as", "ld"):
+        (tmp_path / "tools" / name).symlink_to(shutil.which(name))
+    monkeypatch.setenv("PATH", str(tmp_path / "tools"))
+    monkeypatch.delenv("CONDA_EXE", raising=False)
 
-    def add(version, sms, without="?"):
+    def add(version, sms, without="?", then=""):
         root = tmp_path / version
         for name in ("bin/nvcc", *(part for part in PARTS if without not in part)):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).touch()
-        (root / "bin/nvcc").write_text(f"#!/bin/sh\necho V{version}.1 {' '.join(f'sm_{sm}' for sm in sms)}\n")
+        (root / "bin/nvcc").write_text(
+            f"#!/bin/sh\necho V{version}.1 {' '.join(f'sm_{sm}' for sm in sms)}\n{then}\n"
+        )
         (root / "bin/nvcc").chmod(0o755)
         monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{root}/bin")
         return root
@@ -50,8 +57,35 @@ def test_a_managed_toolkit_is_the_fallback(install):
     assert toolchain.choose_toolkit(Arch((86,)), "managed") == "13.0"
 
 
-def test_no_toolkit_fits(install):
+@pytest.mark.parametrize(
+    ("arch", "asked", "words"),
+    [
+        (120, "12.4", "needs CUDA 12.8 or newer"),
+        (61, None, "needs CUDA 12.9 or older"),
+        (70, "13.0", "micromamba"),
+    ],
+)
+def test_no_toolkit_fits(cli, recipe, install, arch, asked, words):
     install("12.4", (86,))
-    with pytest.raises(BuildError, match="can't compile for arch 120") as raised:
-        toolchain.choose_toolkit(Arch((120,)), "12.4")
-    assert "12.8 or newer" in raised.value.hint
+    install("13.0", (86, 120))
+    answer = cli("build", recipe(build={"arch": arch, "cuda_toolkit": asked})).exits(5)
+    assert f"can't compile for arch {arch}" in answer.error
+    assert words in answer.error
+
+
+def test_the_choice_is_said_and_the_miscompiling_release_is_warned_of(cli, recipe, install, monkeypatch):
+    monkeypatch.setattr(gpu, "cards", lambda: (gpu.Card("RTX 3090", 86, "550.1", 12),))
+    root = install("13.2", (86,))
+    for command in ("doctor", "build"):  # the build then fails, since this nvcc compiles nothing
+        said = cli(command, recipe(build={"arch": 86})).exits(0 if command == "doctor" else 5).said
+        assert f"CUDA 13.2.1 in {root}" in said
+        assert "miscompile IQ3_S" in said
+        assert "river 550.1 can't run" in said
+
+
+def test_a_glibc_too_new_for_the_toolkit_shows_before_the_build(cli, recipe, install):
+    line = next(known["example"] for known in diagnosis.table() if known["id"] == "glibc-too-new")
+    install("12.8", (86,), then=f"""case "$*" in *trial*) echo '{line}'; exit 1 ;; esac""")
+    answer = cli("build", recipe(build={"arch": 86})).exits(5)
+    assert "clash with glibc 2.41" in answer.error
+    assert "Configure" not in answer.said

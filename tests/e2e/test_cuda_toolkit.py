@@ -1,11 +1,12 @@
 """The managed toolkit and real nvcc, on the miniature project: no GPU and no driver are needed."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
-from support import MINI, Series, write_recipe
+from support import MINI, Series, program, write_recipe
 
 
 @pytest.fixture
@@ -60,3 +61,27 @@ def test_a_change_that_only_the_host_pass_of_nvcc_sees(cli, recipe, patches, eng
         path.write_text(path.read_text().replace("mark one", mark))
         folder = cli("build", recipe()).exits(0)["builds"][0]["bin_dir"]
         assert mark.encode() in Path(folder, "libggml-cuda.so").read_bytes()
+
+
+def test_a_card_that_cuda_13_dropped_gets_a_toolkit_from_conda_forge(cli, recipe):
+    program("micromamba")
+    assert "managed CUDA 12.9" in cli("build", recipe(arch=61)).exits(0).said
+
+
+def test_a_host_compiler_that_the_toolkit_rejects(cli, recipe, tmp_path, monkeypatch):
+    """The default g++ claims a version from the future, which the real toolkit's own check refuses."""
+    for name, real, flags in (
+        ("g++", "g++", "-U__GNUC__ -D__GNUC__=99"),
+        ("g++-1", "g++", ""),
+        ("gcc-1", "gcc", ""),
+    ):
+        script = tmp_path / "bin" / name
+        script.parent.mkdir(exist_ok=True)
+        script.write_text(f'#!/bin/sh\nexec {shutil.which(real)} {flags} "$@"\n')
+        script.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    assert f"since a trial compile fails with {tmp_path}/bin/g++" in cli("build", recipe()).exits(0).said
+    monkeypatch.setenv("CXX", "g++")
+    answer = cli("build", recipe()).exits(5)
+    assert "rejects the host compiler: gcc versions later than" in answer.error
+    assert "Configure" not in answer.said

@@ -123,7 +123,43 @@ def test_flags_that_would_hide_the_logits_are_overridden(cli, recipe):
 
 def test_a_draft_with_another_vocabulary_fails(cli, recipe):
     answer = cli("smoke", recipe(**speculative("dense", "draft+vocab=4001", "draft-simple"))).exits(6)
-    assert "vocab" in answer.error
+    assert "vocabulary size is 4001" in answer.error
+
+
+def test_a_dflash2_draft_on_a_dflash1_tree_is_refused_before_any_build(cli, recipe):
+    answer = cli("smoke", recipe(source={"commit": OLD_PIN}, **speculative("dense", "dflash2"))).exits(6)
+    assert "holds 81, and this tree's loader claims 58. The 23 unclaimed" in answer.error
+    assert "Compile" not in answer.said
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--draft-max 4", "--draft-max: the argument has been removed"),
+        ("-fa", "-fa takes a value"),
+        ("-ctr f16", "-ctr"),
+    ],
+)
+def test_flags_that_the_real_server_refuses(cli, flag, words):
+    answer = cli(
+        "smoke", "upstream", "--arch", "cpu", "--target", "fixture:dense", "--", *flag.split()
+    ).exits(6)
+    assert words in answer.error
+    assert "loaded meta data" not in Path(answer["error"]["log"]).read_text()
+
+
+def test_options_that_the_real_tree_retired(cli, recipe):
+    answer = cli("build", recipe(build={"arch": "cpu", "cmake": {"LLAMA_CUBLAS": "ON"}})).exits(5)
+    assert "replaced the option LLAMA_CUBLAS with GGML_CUDA" in answer.error
+
+
+@pytest.mark.skipif(
+    not os.environ.get("BUILDTOOL_E2E_WEIGHTS"), reason="needs torch; set BUILDTOOL_E2E_WEIGHTS"
+)
+def test_real_weights(cli):
+    answer = cli("verify", "smollm2", "--arch", "cpu").exits(0)
+    assert answer["verdict"] == "identical"
+    assert all(result["accepted"] > result["drafted"] / 2 for result in answer["results"])
 
 
 @pytest.mark.parametrize("embedding", ["Q1_0", "Q2_0", "F8_E4M3", "IQ1_M", "NVFP4"])
@@ -157,8 +193,14 @@ def test_an_installed_copy_runs_the_shipped_recipe(how, tmp_path):
     not os.environ.get("BUILDTOOL_E2E_OLD_PIN"), reason="a second full build; set BUILDTOOL_E2E_OLD_PIN"
 )
 def test_a_dflash2_draft_on_a_dflash1_tree(cli, recipe):
-    answer = cli("smoke", recipe(source={"commit": OLD_PIN}, **speculative("dense", "dflash2"))).exits(6)
+    path = recipe(source={"commit": OLD_PIN}, **speculative("dense", "dflash2"))
+    binary = Path(cli("build", path).exits(0)["builds"][0]["bin_dir"], "llama-server")
+    models = ("--target", "fixture:dense", "--draft", "fixture:dflash2")
+    answer = cli("smoke", "--binary", binary, *models, "--", "--spec-type", "draft-dflash").exits(6)
     mismatch = answer["results"][0]["tensor_mismatch"]
+    assert (
+        mismatch == cli("smoke", path).exits(6)["results"][0]["tensor_mismatch"]
+    )  # as foretold from the source
     assert (mismatch["tensors_in_file"], mismatch["tensors_claimed"], len(mismatch["unclaimed"])) == (
         81,
         58,

@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from buildtool.errors import SmokeError, UsageError
+from buildtool.errors import UsageError
 from buildtool.models import files, fixtures, header, types
 from buildtool.models.fixtures import blocks, writer
 from buildtool.recipe.schema import Model
@@ -10,6 +10,18 @@ from buildtool.recipe.schema import Model
 
 def fixture(name):
     return files.obtain(Model(fixture=name)).header
+
+
+@pytest.fixture
+def refused(cli, recipe, fresh_home):
+    """The error for a model, which must come before anything is compiled."""
+
+    def call(**model):
+        answer = cli("verify", recipe(models={"m": model}, profiles={"p": {"target": "m"}})).exits(6)
+        assert not (fresh_home / "workspaces").exists()
+        return answer.error
+
+    return call
 
 
 def test_the_header_agrees_with_the_gguf_package():
@@ -79,18 +91,16 @@ def test_unknown_fixtures(name):
         (lambda data: data[:8] + b"\xff" * 8 + data[16:], "past the limit"),
     ],
 )
-def test_files_that_are_no_model(tmp_path, damage, words):
+def test_files_that_are_no_model(refused, tmp_path, damage, words):
     (tmp_path / "m.gguf").write_bytes(damage(fixture("draft").path.read_bytes()))
-    with pytest.raises(SmokeError, match=words):
-        header.read(tmp_path / "m.gguf")
+    assert words in refused(path="m.gguf")
 
 
-def test_a_wrong_checksum():
-    with pytest.raises(SmokeError, match="wrong sha256"):
-        files.obtain(Model(path=fixture("draft").path, sha256="0" * 64))
+def test_a_wrong_checksum(refused):
+    assert "wrong sha256" in refused(fixture="draft", sha256="0" * 64)
 
 
-def test_shards(tmp_path):
+def test_shards(refused, tmp_path):
     split = gguf.GGUFWriter(tmp_path / "m.gguf", "llama", split_max_tensors=1)
     for name in "ab":
         split.add_tensor(name, np.ones(8, np.float32))
@@ -101,8 +111,6 @@ def test_shards(tmp_path):
     first, second = sorted(tmp_path.glob("*.gguf"))
     assert [tensor.name for tensor in header.read(first).tensors] == ["a", "b"]
     (tmp_path / "joined.gguf").write_bytes(first.read_bytes() + second.read_bytes())
-    with pytest.raises(SmokeError, match="joined end to end"):
-        header.read(tmp_path / "joined.gguf")
+    assert "joined end to end" in refused(path="joined.gguf")
     second.unlink()
-    with pytest.raises(SmokeError, match="Shard 2 of 2 is missing"):
-        header.read(first)
+    assert "Shard 2 of 2 is missing" in refused(path=first)

@@ -1,6 +1,10 @@
+import json
 from pathlib import Path
 
+import jsonschema
 import pytest
+import yaml
+from support import CHECKOUT
 
 from buildtool.errors import UsageError
 from buildtool.recipe import arch, load, paths
@@ -106,10 +110,20 @@ def test_shipped_names():
     ],
     ids=lambda value: value[:30],
 )
-def test_mistakes_are_placed_and_explained(text, words):
-    with pytest.raises(UsageError) as raised:
-        read(text)
-    assert words in f"{raised.value.message} {raised.value.hint}"
+def test_mistakes_are_placed_and_explained(cli, text, words):
+    Path("r.yaml").write_text(text)
+    assert words in cli("plan", "r.yaml").exits(2).error
+
+
+def test_the_json_schema_takes_what_the_loader_does_and_is_up_to_date(cli):
+    schema = cli("schema").exits(0).data
+    assert schema == json.loads((CHECKOUT / "docs/recipe.schema.json").read_text())
+    validator = jsonschema.Draft202012Validator(schema)
+    example = (CHECKOUT / "docs/recipes.md").read_text().split("```yaml")[1].split("```")[0]
+    for text in (TYPED, example, *(path.read_text() for path in paths.SHIPPED.glob("recipes/*.yaml"))):
+        validator.validate(yaml.safe_load(text))
+    for wrong in ({"sorce": {}}, {"build": {"cpu": "fast"}}, {"profiles": {"p": {"targte": "m"}}}):
+        assert not validator.is_valid(wrong)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,11 @@ class Cache(Section):
     endpoint: Annotated[str, _url("http", "https")] | None = None  # of an S3 service other than AWS
     region: str | None = None
 
+    @property
+    def address(self) -> str | None:
+        """Where the shared cache listens, if we know."""
+        return self.endpoint if str(self.remote).startswith("s3:") else self.remote
+
 
 class Distributed(Section):
     scheduler: Annotated[str, _url("http", "https")]

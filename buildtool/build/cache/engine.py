@@ -64,11 +64,17 @@ def through(*words: str) -> str:
 
 
 def answers(url: str, what: str) -> bool:
-    """Whether anything listens at `url`. Asking once spares every compile its own time-out."""
+    """Asking once spares every compile its own time-out."""
+    if problem := silence(url):
+        events.warn(f"Building without {what}: {problem}.")
+    return problem is None
+
+
+def silence(url: str) -> str | None:
+    """Why nothing listens at `url`; None if something does."""
     parts = urlsplit(url)
     try:
         socket.create_connection((parts.hostname, parts.port or _PORTS[parts.scheme]), timeout=3).close()
     except OSError as error:
-        events.warn(f"Building without {what}: {redact(url)} doesn't answer ({error.strerror or error}).")
-        return False
-    return True
+        return f"{redact(url)} doesn't answer ({error.strerror or error})"
+    return None

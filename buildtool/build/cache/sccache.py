@@ -148,8 +148,7 @@ def _remote(settings: Cache) -> dict[str, str]:
     if settings.remote is None:
         return {}
     parts = urlsplit(settings.remote)
-    address = settings.endpoint if parts.scheme == "s3" else settings.remote
-    if address and not engine.answers(address, "the shared cache"):
+    if settings.address and not engine.answers(settings.address, "the shared cache"):
         return {}
     host, path = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", parts.path.strip("/")
     login = {

@@ -1,0 +1,26 @@
+import click
+
+from buildtool.build import doctor
+from buildtool.cli import options
+from buildtool.cli.output import Output
+from buildtool.errors import BuildError
+from buildtool.recipe import arch as arches
+from buildtool.recipe import load
+
+
+@click.command("doctor")
+@options.recipe
+@options.arch
+@click.pass_obj
+def command(output: Output, recipe: str | None, arch: tuple[str, ...]) -> None:
+    """Check the compilers, toolkits, driver, cards, memory, disk and caches."""
+    settings = load.load(recipe).recipe.build
+    checks = doctor.survey(arches.choose(arch or settings.arch), settings.cuda_toolkit)
+    for check in checks:
+        output.say(f"{check.status:<9}{check.name:<14}{check.detail}")
+        if check.fix:
+            output.say(f"{'':<23}{check.fix}")
+    errors = [BuildError(check.detail, str(check.fix)) for check in checks if check.status == "error"]
+    output.result(
+        {"passed": not errors, "checks": [vars(check) for check in checks]}, next(iter(errors), None)
+    )

@@ -1,0 +1,69 @@
+"""Files from the Hugging Face Hub, kept in its own cache, which other tools share."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from buildtool import store
+from buildtool.errors import SmokeError
+from buildtool.models import header
+
+_CONVERTIBLE = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def gguf_file(repo: str, name: str, revision: str | None) -> Path:
+    def download() -> Path:
+        from huggingface_hub import hf_hub_download
+
+        shards = [hf_hub_download(repo, shard, revision=revision) for shard in header.shard_names(name)]
+        return _checked([Path(shard) for shard in shards])[0]
+
+    return _once(f"{repo}/{name}", revision, download)
+
+
+def repository(repo: str, revision: str | None) -> Path:
+    """What conversion needs of a repository: no code and no pickle. The folder's name is the commit."""
+
+    def download() -> Path:
+        from huggingface_hub import snapshot_download
+
+        folder = Path(
+            snapshot_download(repo, revision=revision, allow_patterns=_CONVERTIBLE, ignore_patterns="*/*")
+        )
+        if not _checked(list(folder.glob("*.safetensors"))):
+            raise SmokeError(
+                f"{repo} has no safetensors file.", f"If it has a GGUF file, write {repo}/NAME.gguf."
+            )
+        return folder
+
+    return _once(repo, revision, download)
+
+
+def _once(name: str, revision: str | None, download: Callable[[], Path]) -> Path:
+    """A branch is resolved once, so that a model doesn't change between a check and its use."""
+    known = store.recall("hub", name, revision)
+    if known and os.path.exists(known):
+        return Path(known)
+    try:
+        path = download()
+    except SmokeError:
+        raise
+    except Exception as error:  # its own errors, and those of whichever HTTP library it uses
+        reason = " ".join(str(error).split())[:300]
+        raise SmokeError(
+            f"Can't get {name} from Hugging Face: {type(error).__name__}: {reason}",
+            "Check the name, the revision and your network. A gated model needs HF_TOKEN.",
+        ) from error
+    store.remember(str(path), "hub", name, revision)
+    return path
+
+
+def _checked(paths: list[Path]) -> list[Path]:
+    """The cache names a large file by the sha256 that the Hub states for it."""
+    for blob in (path.resolve() for path in paths):
+        if re.fullmatch(r"[0-9a-f]{64}", blob.name) and store.sha256(blob) != blob.name:
+            raise SmokeError(
+                f"{blob} has the wrong sha256: the download is damaged.", "Delete it and run again."
+            )
+    return paths

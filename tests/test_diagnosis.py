@@ -1,0 +1,18 @@
+import pytest
+
+from buildtool import diagnosis
+
+
+@pytest.mark.parametrize("known", diagnosis.table(), ids=lambda known: known["id"])
+def test_each_entry_is_reached_by_its_example(known):
+    found = diagnosis.diagnose(f"some output\n{known['example']}\nmore output\n")
+    assert found.id == known["id"]
+    assert "\\" not in found.cause + found.fix
+
+
+def test_an_unknown_failure_shows_the_first_real_error():
+    log = (
+        "[1/9] Building error.cpp.o\na.c:1: warning: unused\na.c:2:5: error: first\na.c:3:5: error: second\n"
+        + "noise\n" * 99
+    )
+    assert diagnosis.diagnose(log) == diagnosis.Diagnosis("a.c:2:5: error: first", None)
