@@ -44,6 +44,7 @@ def spawn(
     """
     with ExitStack() as stack:
         watcher = stack.enter_context(_watcher()) if watched else None
+        line = watcher.stdin.fileno() if watcher and watcher.stdin else None
         child = subprocess.Popen(
             [str(part) for part in command],
             stdin=subprocess.DEVNULL,
@@ -52,32 +53,29 @@ def spawn(
             env=env,
             cwd=cwd,
             start_new_session=True,
+            # The child names itself, so that there is no moment at which it runs unwatched.
+            preexec_fn=None if line is None else lambda: os.write(line, b"%d\n" % os.getpid()),
         )
-        stack.enter_context(child)
-        stack.callback(_stop, child)
-        if watcher:
-            watcher.write(b"%d\n" % child.pid)
-        yield child
+        with child:
+            try:
+                yield child
+            finally:
+                _stop(child)
+                if watcher:
+                    watcher.kill()
 
 
-@contextmanager
-def _watcher() -> Iterator[IO[bytes]]:
-    """A process that is told a group, and ends that group if its input ever closes: that is, if we die."""
-    with subprocess.Popen(
+def _watcher() -> subprocess.Popen[bytes]:
+    """A process that is told a group, and ends that group when its input closes, as it does if we die."""
+    return subprocess.Popen(
         ["/bin/sh", "-c", _WATCH],
-        bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         env={"PATH": os.defpath},
         cwd="/",
         start_new_session=True,
-    ) as watcher:
-        try:
-            assert watcher.stdin is not None
-            yield watcher.stdin
-        finally:
-            watcher.kill()
+    )
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:

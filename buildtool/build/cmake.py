@@ -57,8 +57,8 @@ def configure(source: Path, build: Path, values: Mapping[str, str], env: Mapping
     cmake, ninja = programs()
     definitions = [f"-D{name}={value}" for name, value in {**values, "CMAKE_MAKE_PROGRAM": ninja}.items()]
     result = process.run_logged([cmake, "-S", source, "-B", build, "-G", "Ninja", *definitions], log, env=env)
+    store.raise_if_full()  # CMake can end well with its files cut short
     if not result.ok:
-        store.raise_if_full()
         found = diagnosis.diagnose(result.output)
         raise BuildError(
             f"CMake could not configure: {found.cause}",
@@ -74,11 +74,19 @@ def read_back(build: Path) -> Configured:
     def load(name: str) -> Any:
         return json.loads((reply / name).read_bytes())
 
-    index = load(max(reply.glob("index-*.json")).name)["reply"]
-    model, cache, files = (load(index[query]["jsonFile"]) for query in _QUERIES)
+    try:
+        index = load(max(reply.glob("index-*.json")).name)["reply"]
+        model, cache, files = (load(index[query]["jsonFile"]) for query in _QUERIES)
+        targets = {
+            target["name"]: load(target["jsonFile"]) for target in model["configurations"][0]["targets"]
+        }
+    except (OSError, ValueError, KeyError) as error:
+        raise BuildError(
+            "CMake's account of the build is missing or cut short.", "If the disk is full, free some."
+        ) from error
     return Configured(
         {entry["name"]: entry["value"] for entry in cache["entries"]},
-        {target["name"]: load(target["jsonFile"]) for target in model["configurations"][0]["targets"]},
+        targets,
         frozenset(entry["path"] for entry in files["inputs"] if not Path(entry["path"]).is_absolute()),
         frozenset(e["path"] for e in files["inputs"] if e.get("isExternal") and not e.get("isCMake")),
     )

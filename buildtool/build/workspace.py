@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from buildtool import events, store
 from buildtool.build import cmake, ninja
 from buildtool.build.cmake import Configured
 from buildtool.build.options import Options
+from buildtool.errors import BuildError
 from buildtool.source.gitstore import GitFailure, GitStore
 
 # An edit to one of these is Ninja's business. Any other file could have been read while configuring.
@@ -49,10 +51,13 @@ class Workspace:
 
         configured = None
         if changes is not None and state.get("setup") == setup and (self.build / "build.ninja").exists():
-            configured = cmake.read_back(self.build)
-            read = configured.inputs
-            if any(how != "M" or not path.endswith(_CODE) or path in read for path, how in changes.items()):
-                configured = None
+            with suppress(BuildError):
+                kept = cmake.read_back(self.build)
+                edits = (
+                    how == "M" and path.endswith(_CODE) and path not in kept.inputs
+                    for path, how in changes.items()
+                )
+                configured = kept if all(edits) else None
         if configured is None:
             with events.step("Configure"):
                 output = cmake.configure(self.source, self.build, values, env, log)

@@ -170,7 +170,8 @@ def test_embedding_types_that_only_llama_cpp_can_judge(cli, embedding):
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])
-def test_an_installed_copy_runs_the_shipped_recipe(how, tmp_path):
+def test_an_installed_copy_runs_the_shipped_recipe(how, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     tracked = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).splitlines()
     copy = Repo(tmp_path / "copy")
     copy.commit({name: (CHECKOUT / name).read_bytes() for name in tracked if (CHECKOUT / name).is_file()})
