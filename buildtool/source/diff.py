@@ -42,6 +42,10 @@ class FileDiff:
 def normalize(data: bytes) -> bytes:
     """Undo what saving did to the whole file. A CR in hunks alone belongs to the patched file, and stays."""
     data = text.to_utf8(data)
+    if b"\n" not in data:
+        data = data.replace(b"\r", b"\n")
+    if re.search(rb"^\x1b\[[\d;]*m(@@|diff) ", data, re.MULTILINE):  # saved from `git diff --color`
+        data = re.sub(rb"\x1b\[[\d;]*m", b"", data)
     if re.search(rb"^(\+\+\+|diff --git) .*\r$", data, re.MULTILINE):
         data = data.replace(b"\r\n", b"\n")
     return data.removesuffix(b"\n") + b"\n"

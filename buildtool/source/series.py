@@ -115,7 +115,8 @@ def _apply_one(git: GitStore, index: Path, patch: Patch, files: set[str]) -> Sta
         failures.append(forward)
     raise _Refused(
         f"doesn't apply: {_describe(failures[0], diffs, paths)}",
-        "Update the patch for this commit, or pin the commit that it was written for. No fuzz is used.",
+        "No fuzz is used. Pin the commit that it was written for and run `buildtool patch rebase --onto`, "
+        "or take it out of the series and add it with `buildtool patch import`.",
     )
 
 

@@ -34,6 +34,8 @@ def statuses(answer):
 
 SAVED = {
     "clean": CLEAN,
+    "cr": CLEAN.replace("\n", "\r"),
+    "coloured": "".join(f"\x1b[1;32m{line}\x1b[m\n" for line in CLEAN.splitlines()),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
