@@ -1,7 +1,9 @@
 # The fastfork patches on real weights: SmolLM2 360M, with 135M as its draft (Hugging Face, Apache 2.0).
 # The first run downloads 1 GB and converts it, which needs buildtool's `convert` extra.
 schema: 1
-extends: fastfork.yaml
+extends: upstream.yaml
+patches:
+  - ../patches/fastfork
 models:
   target:
     hf: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -18,3 +20,7 @@ profiles:
     args: --spec-type draft-simple --spec-draft-n-max 4 --spec-draft-p-min 0.6 -c 2048 -ub 128 -ngl 99 -ngld 99 -fa on
     expect:
       min_acceptance: 0.5
+verify:
+  variants:
+    - {LLAMA_INPUT_OFFLOAD: "1"}
+    - {LLAMA_INPUT_OFFLOAD: "0", GGML_SCHED_ASYNC_INPUTS: "0"}
