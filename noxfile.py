@@ -36,6 +36,12 @@ def verify(session: nox.Session) -> None:
 
 
 @nox.session
+def bench(session: nox.Session) -> None:
+    """Measure the build against its reference."""
+    _buildtool(session, "bench")
+
+
+@nox.session
 def publish(session: nox.Session) -> None:
     """Build, verify and write the archive."""
     _buildtool(session, "publish")

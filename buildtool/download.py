@@ -17,7 +17,14 @@ class DownloadError(Exception):
     """Why a file could not be had."""
 
 
-def fetch(url: str, sha256: str | None, *, limit: int | None = None, beside: Path | None = None) -> Path:
+def fetch(
+    url: str,
+    sha256: str | None,
+    *,
+    limit: int | None = None,
+    beside: Path | None = None,
+    headers: dict[str, str] | None = None,
+) -> Path:
     """The file, from the state folder if it is there. It is filed under its hash, or else its address."""
     name = re.sub(r"[^\w.+-]", "_", unquote(Path(urlsplit(url).path).name))[-120:].lstrip(".") or "download"
     entry = beside.parent.name if beside else (sha256 or store.digest(redact(url)))[:32]
@@ -28,7 +35,7 @@ def fetch(url: str, sha256: str | None, *, limit: int | None = None, beside: Pat
             return path
         store.folder("downloads", entry)
         with events.step(f"Download {name}") as advance:
-            _complete(url, partial, limit, advance)
+            _complete(url, headers or {}, partial, limit, advance)
         if sha256 and (actual := store.sha256_afresh(partial)) != sha256:
             partial.unlink()
             raise DownloadError(f"it has the wrong sha256: {actual}, where {sha256} was expected")
@@ -36,14 +43,16 @@ def fetch(url: str, sha256: str | None, *, limit: int | None = None, beside: Pat
     return path
 
 
-def _complete(url: str, partial: Path, limit: int | None, advance: events.Advance) -> None:
+def _complete(
+    url: str, headers: dict[str, str], partial: Path, limit: int | None, advance: events.Advance
+) -> None:
     import requests
 
     partial.touch()
     failures, furthest = 0, partial.stat().st_size
     while True:
         try:
-            return _continue(url, partial, limit, advance)
+            return _continue(url, headers, partial, limit, advance)
         except requests.RequestException as error:
             size = partial.stat().st_size
             failures, furthest = (0, size) if size > furthest else (failures + 1, furthest)
@@ -53,11 +62,13 @@ def _complete(url: str, partial: Path, limit: int | None, advance: events.Advanc
             time.sleep(0.2 * 2**failures)
 
 
-def _continue(url: str, partial: Path, limit: int | None, advance: events.Advance) -> None:
+def _continue(
+    url: str, headers: dict[str, str], partial: Path, limit: int | None, advance: events.Advance
+) -> None:
     import requests
 
     have, version = partial.stat().st_size, partial.with_suffix(".version")
-    asked = {"Accept-Encoding": "identity"}
+    asked = headers | {"Accept-Encoding": "identity"}
     if have and version.exists():  # the server sends all of it again if the file has changed
         asked |= {"Range": f"bytes={have}-"} | ({"If-Range": tag} if (tag := version.read_text()) else {})
     with requests.get(url, headers=asked, stream=True, timeout=(15, 60)) as response:

@@ -50,4 +50,10 @@ class InconclusiveError(BuildtoolError):
 
 
 class PublishError(BuildtoolError):
+    """Publishing or installing failed."""
+
     exit_code = 9
+
+
+class SlowdownError(BuildtoolError):
+    exit_code = 10

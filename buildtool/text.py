@@ -2,9 +2,15 @@
 
 import codecs
 import re
+from pathlib import PurePath
+from typing import Any
+
+from buildtool import store
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 _SECRET_QUERY = re.compile(r"(?i)([?&][\w-]*(?:token|key|secret|signature|password)[\w-]*=)[^&\s'\"]+")
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)($|_)")
+_PATH = re.compile(r"(?:(?<![\w.:/*$-])|(?<=-[IL]))/[^\s;:,\"']*/[^\s;:,\"']*")
 
 
 def to_utf8(data: bytes) -> bytes:
@@ -48,3 +54,21 @@ def parse_size(size: object) -> int:
 
 def show_size(size: int) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def is_secret(name: str) -> bool:
+    """Whether a variable's name says that its value is."""
+    return bool(_SECRET_NAME.search(name))
+
+
+def public(value: Any) -> Any:
+    """A JSON value with no secret and no folder of this machine."""
+    if isinstance(value, dict):
+        return {key: "***" if is_secret(key) else public(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [public(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if value.startswith("/"):
+        return PurePath(value).name
+    return _PATH.sub(lambda path: PurePath(path[0]).name, redact(value).replace(str(store.home()), "/state"))

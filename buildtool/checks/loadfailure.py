@@ -1,12 +1,26 @@
 """Saying why a server failed."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from buildtool import diagnosis, gpu
 from buildtool.checks.subject import Setup
 from buildtool.diagnosis import Diagnosis
+from buildtool.errors import SmokeError
 from buildtool.models import support
+
+
+def as_error(ending: str, log: Path, setup: Setup) -> SmokeError:
+    found, data = explain(log.read_text(errors="replace"), ending, setup)
+    hung = "within" in ending and not found.fix
+    said_why = hung or (ending.startswith(("answered", "ended")) and not found.fix)
+    return SmokeError(
+        f"llama-server {ending}." if said_why else f"llama-server {ending}: {found.cause}",
+        found.fix or ("Raise --timeout if it is only slow." if hung else "Check the models and flags."),
+        log=log,
+        data=data,
+    )
 
 
 def explain(log: str, ending: str, setup: Setup) -> tuple[Diagnosis, dict[str, Any]]:

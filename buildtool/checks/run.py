@@ -80,35 +80,25 @@ class Runner:
                     exchanges.append(Exchange(request, reply, (start, capture.size())))
                 loaded = environment.loaded(server.pid)
         except ServerFailure as failure:
-            found, data = loadfailure.explain(log.read_text(errors="replace"), str(failure), setup)
-            hung = "within" in str(failure) and not found.fix
-            raise SmokeError(
-                f"llama-server {failure}." if hung else f"llama-server {failure}: {found.cause}",
-                found.fix
-                or ("Raise --timeout if it is only slow." if hung else "Check the models and flags."),
-                log=log,
-                data=data,
-            ) from failure
+            raise loadfailure.as_error(str(failure), log, setup) from failure
         text = log.read_text(errors="replace")
         on_gpu = re.findall(r"\b(?:CUDA\d+\w*|Meta\(.*\)) model buffer size = +([\d.]+) MiB", text)
         replays = capture.graph_replays() if subject.cuda else None
         run = Run(tuple(exchanges), capture, loaded, log, sum(map(float, on_gpu)), replays)
-        _check_libraries(run, subject)
+        check_libraries(loaded, subject, log)
         _check_gpu(run, subject, env, text)
         _check_output(run, setup, text)
         return run
 
 
-def _check_libraries(run: Run, subject: Subject) -> None:
-    known = subject.files or run.loaded.files
-    wrong = [*map(str, run.loaded.foreign)] or [
-        n for n, sha in run.loaded.files.items() if known.get(n) != sha
-    ]
+def check_libraries(loaded: Loaded, subject: Subject, log: Path) -> None:
+    known = subject.files or loaded.files
+    wrong = [*map(str, loaded.foreign)] or [n for n, sha in loaded.files.items() if known.get(n) != sha]
     if wrong:
         raise SmokeError(
             f"{subject.binary} loaded libraries that are not its own: {', '.join(wrong)}.",
             "Keep its libraries beside it and give it the run path $ORIGIN, as `buildtool build` does.",
-            log=run.log,
+            log=log,
         )
 
 

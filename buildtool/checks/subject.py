@@ -17,6 +17,7 @@ class Subject:
     cuda: bool
     graphs: bool = False  # asked for
     files: dict[str, str] | None = None  # the hashes that its program and libraries must have
+    arch: str | None = None
 
     @classmethod
     def from_binary(cls, path: Path) -> "Subject":

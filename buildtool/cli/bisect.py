@@ -1,11 +1,8 @@
-from collections.abc import Callable
-
 import click
 
 from buildtool.cli import options
 from buildtool.cli.output import Output
 from buildtool.pipeline import bisecting
-from buildtool.pipeline.project import Project
 
 
 @click.command("bisect")
@@ -22,7 +19,7 @@ from buildtool.pipeline.project import Project
 @click.pass_obj
 def command(
     output: Output,
-    project: Callable[[], Project],
+    project: options.Opener,
     good: str | None,
     bad: str,
     load_only: bool,

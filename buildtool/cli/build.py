@@ -1,10 +1,7 @@
-from collections.abc import Callable
-
 import click
 
 from buildtool.cli import options
 from buildtool.cli.output import Output
-from buildtool.pipeline.project import Project
 
 
 @click.command("build")
@@ -12,7 +9,7 @@ from buildtool.pipeline.project import Project
 @click.option("--smoke", is_flag=True, help="Then smoke-test each build that this machine can run.")
 @options.timeout
 @click.pass_obj
-def command(output: Output, project: Callable[[], Project], smoke: bool, timeout: float) -> None:
+def command(output: Output, project: options.Opener, smoke: bool, timeout: float) -> None:
     """Fetch, patch, configure and compile: one build per arch."""
     opened = project()
     builds = [opened.build(arch) for arch in opened.arches]

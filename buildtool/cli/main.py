@@ -28,12 +28,17 @@ _COMMANDS = (
     "smoke",
     "verify",
     "bisect",
+    "bench",
+    "serve",
     "publish",
+    "install",
+    "rollback",
+    "deploy",
     "fixture",
     "schema",
     "gc",
 )
-_TAKE_SERVER_FLAGS = ("smoke", "verify")
+_TAKE_SERVER_FLAGS = ("smoke", "verify", "bench", "serve", "deploy")
 
 
 class _Commands(click.Group):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ timeout = click.option(
     show_default=True,
     help="Seconds that a server may take to load, and to answer a request.",
 )
+prefix = click.option(
+    "--prefix", type=FILE, metavar="DIR", help="The folder of installs.  [default: ~/.local/share/buildtool]"
+)
 
 
 def open_project(name: str | None, **choices: Any) -> Project:
@@ -40,8 +44,23 @@ def open_project(name: str | None, **choices: Any) -> Project:
     return Project(file, **choices)
 
 
+@dataclass(frozen=True)
+class Opener:
+    """RECIPE and the options of a build, as given. Calling it loads the recipe."""
+
+    recipe: str | None
+    choices: dict[str, Any]
+
+    def __call__(self) -> Project:
+        return open_project(self.recipe, **self.choices)
+
+    def refuse_choices(self, option: str) -> None:
+        if any(self.choices.values()):
+            raise click.UsageError(f"{option} takes a build as it is, so no build option applies.")
+
+
 def building(command: Command) -> Command:
-    """Add RECIPE and the options of a build. The command gets `project`, a function that opens it."""
+    """Add RECIPE and the options of a build. The command gets `project`, an `Opener`."""
 
     @recipe
     @arch
@@ -50,11 +69,11 @@ def building(command: Command) -> Command:
     @locked
     @functools.wraps(command)
     def wrapper(*args: Any, recipe: str | None, **given: Any) -> None:
-        choices = {name: given.pop(name) for name in ("arch", "kernels", "jobs", "locked")}
-        if given.get("binary") and (recipe or any(choices.values())):
-            raise click.UsageError(
-                "--binary checks a binary as it is: it takes no RECIPE and no build option."
-            )
-        command(*args, project=lambda: open_project(recipe, **choices), **given)
+        if recipe and recipe.partition("?")[0].endswith(".tar.gz") and given.get("binary", "") is None:
+            recipe, given["binary"] = None, recipe
+        opener = Opener(recipe, {name: given.pop(name) for name in ("arch", "kernels", "jobs", "locked")})
+        if given.get("binary"):
+            opener.refuse_choices("--binary")
+        command(*args, project=opener, **given)
 
     return wrapper

@@ -1,18 +1,16 @@
 import shlex
-from collections.abc import Callable
 
 import click
 
 from buildtool.cli import options
 from buildtool.cli.output import Output
 from buildtool.pipeline import planning
-from buildtool.pipeline.project import Project
 
 
 @click.command("plan")
 @options.building
 @click.pass_obj
-def command(output: Output, project: Callable[[], Project]) -> None:
+def command(output: Output, project: options.Opener) -> None:
     """Show what would be built and checked, compiling nothing."""
     plan = planning.plan(project())
 

@@ -1,25 +1,22 @@
-from collections.abc import Callable
-from pathlib import Path
-
 import click
 
 from buildtool.cli import loose, options, report
 from buildtool.cli.output import Output
 from buildtool.pipeline import smoking
-from buildtool.pipeline.project import Project
 
 
 @click.command("smoke")
 @options.building
 @options.profile
-@loose.options
+@loose.binary
+@loose.models
 @options.timeout
 @click.pass_obj
 def command(
     output: Output,
-    project: Callable[[], Project],
+    project: options.Opener,
     profile_names: tuple[str, ...],
-    binary: Path | None,
+    binary: str | None,
     target: str | None,
     draft: str | None,
     env: list[dict[str, str]],
@@ -27,13 +24,15 @@ def command(
 ) -> None:
     """Load target and draft in llama-server, and generate.
 
-    With --target, llama-server's own flags follow `--`.
+    An archive can stand in place of RECIPE. With --target, llama-server's own flags follow `--`.
     """
-    setups = loose.setups(binary, target, draft, output.server_flags, env)
-    if binary:
-        smoked = smoking.smoke_binary(binary, setups[0], timeout)
+    checked = loose.Checked(
+        project, binary, loose.setups(target, draft, output.server_flags, env), profile_names
+    )
+    if checked.subject:
+        smoked = smoking.smoke_subject(checked.subject, checked.setups, timeout)
     else:
-        opened = project()
-        smoked = smoking.smoke_project(opened, setups or opened.setups(profile_names), timeout)
+        assert checked.project
+        smoked = smoking.smoke_project(checked.project, checked.setups, timeout)
     report.smoke(output, smoked.results)
     output.result(smoked.summary(), next(iter(smoked.failures + smoked.not_run), None))

@@ -1,45 +1,35 @@
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
 import click
 
 from buildtool.cli import loose, options, report
 from buildtool.cli.output import Output
-from buildtool.pipeline.project import Project
+from buildtool.pipeline import attaching
 from buildtool.pipeline.verifying import Verifier
-from buildtool.recipe.schema import Reference, Variant, Verify
 
 
 @click.command("verify")
 @options.building
 @options.profile
-@click.option(
-    "--reference", type=options.FILE, help="A llama-server to compare with, in place of the recipe's."
-)
+@loose.reference
 @click.option("--require", type=click.Choice(["bitwise", "tokens", "near-tie"]), help="What passes.")
-@click.option(
-    "--variant",
-    multiple=True,
-    metavar="NAME=VALUE",
-    callback=loose.assignments,
-    help="Also check with this set.",
-)
+@loose.variant
 @click.option(
     "--no-blame", is_flag=True, help="On a difference, don't rebuild the series to find the culprit."
 )
-@loose.options
+@click.option("--attach", is_flag=True, help="Add the evidence to the manifest beside the archive.")
+@loose.binary
+@loose.models
 @options.timeout
 @click.pass_obj
 def command(
     output: Output,
-    project: Callable[[], Project],
+    project: options.Opener,
     profile_names: tuple[str, ...],
-    reference: Path | None,
+    reference: str | None,
     require: str | None,
     variant: list[dict[str, str]],
     no_blame: bool,
-    binary: Path | None,
+    attach: bool,
+    binary: str | None,
     target: str | None,
     draft: str | None,
     env: list[dict[str, str]],
@@ -47,26 +37,37 @@ def command(
 ) -> None:
     """Smoke-test, then compare every row of logits with the reference's.
 
-    With --target, llama-server's own flags follow `--`.
+    An archive can stand in place of RECIPE. With --target, llama-server's own flags follow `--`.
     """
-    if binary and not reference:
-        raise click.UsageError("--binary needs --reference.")
-    setups = loose.setups(binary, target, draft, output.server_flags, env)
-
-    def verifier(settings: Verify) -> Verifier:
-        given: dict[str, Any] = {
-            "require": require or settings.require,
-            "variants": (*settings.variants, *(Variant(env=env) for env in variant)),
-        }
-        if reference:
-            given["reference"] = Reference(binary=reference.absolute())
-        return Verifier(settings.model_copy(update=given), setups, timeout, find_culprit=not no_blame)
-
-    if binary and reference:
-        verified = verifier(Verify()).binaries(binary, reference)
+    checked = loose.Checked(
+        project, binary, loose.setups(target, draft, output.server_flags, env), profile_names
+    )
+    if attach:
+        attaching.require_record(checked.unpacked)
+    against, companion = checked.reference(reference)
+    if binary and not against:
+        # An archive with no patch is its own reference, as its recipe's build would be.
+        if not checked.unpacked or checked.unpacked.has_reference:
+            raise click.UsageError(
+                "--binary needs --reference, unless a reference was published beside the archive."
+            )
+        against = checked.subject
+    settings = checked.verify(reference, variant)
+    settings = settings.model_copy(update={"require": require or settings.require})
+    verifier = Verifier(settings, checked.setups, timeout, find_culprit=not no_blame)
+    if checked.subject and against:
+        verified = verifier.subjects(checked.subject, against, checked.proofs)
     else:
-        opened = project()
-        setups = setups or opened.setups(profile_names)
-        verified = verifier(opened.recipe.verify).project(opened)
-    report.verification(output, verified.summary())
-    output.result(verified.summary(), verified.error())
+        assert checked.project
+        verified = verifier.project(checked.project)
+    summary = verified.summary()
+    report.verification(output, summary)
+    if attach and checked.unpacked and against:
+        attached = attaching.attach(
+            checked.unpacked, verifier, verified, attaching.describe(against, companion)
+        )
+        summary["attached"] = attached.get("manifest")
+        output.say(
+            f"Attached to {summary['attached']}" if attached else "Nothing is attached: nothing was shown."
+        )
+    output.result(summary, verified.error())

@@ -6,20 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from buildtool import __version__, gpu, store
-from buildtool.build import compilers
+from buildtool.build import compilers, toolkit
 from buildtool.build.products import Built
-from buildtool.checks.subject import Setup
+from buildtool.checks.subject import Setup, Subject
 from buildtool.recipe.schema import Verify
 from buildtool.server import flags
 
 EVIDENCE_VERSION = 1
 
 
-def conditions(built: Built, reference: dict[str, Any], setup: Setup, settings: Verify) -> dict[str, Any]:
+def conditions(
+    key: str, subject: Subject, reference: dict[str, Any], setup: Setup, settings: Verify
+) -> dict[str, Any]:
+    runtime = sorted(
+        path for name in toolkit.RUNTIME_LIBRARIES for path in subject.binary.parent.glob(f"lib{name}.so.*")
+    )
     return {
         "format": EVIDENCE_VERSION,
         "buildtool": __version__,
-        "candidate": {"key": built.key, "files": built.files},
+        "candidate": {"key": key, "files": subject.files},
         "reference": reference,
         "profile": {
             "name": setup.name,
@@ -33,9 +38,9 @@ def conditions(built: Built, reference: dict[str, Any], setup: Setup, settings: 
         "settings": settings.model_dump(mode="json", exclude={"reference"}),
         "machine": {
             "cpu": compilers.cpu_description()["name"],
-            "cards": [asdict(card) for card in gpu.cards()] if built.arch.sms else [],
+            "cards": [asdict(card) for card in gpu.cards()] if subject.cuda else [],
             "visible": [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")],
-            "cuda": {name: store.sha256(built.bin_dir / name) for name in built.record["runtime"]},
+            "cuda": {path.name: store.sha256(path) for path in runtime},
         },
     }
 

@@ -15,6 +15,7 @@ from buildtool.build.kernels.selection import Selection
 from buildtool.build.products import Built
 from buildtool.checks import needs
 from buildtool.checks.subject import Setup
+from buildtool.models import files
 from buildtool.models.convert import Tools
 from buildtool.pipeline import pinning, profiles
 from buildtool.recipe import arch as arches
@@ -71,14 +72,19 @@ class Project:
 
     def setups(self, names: Sequence[str] = ()) -> list[Setup]:
         """The named profiles, or all, with their models fetched or made."""
+        return profiles.prepare(self.recipe, names, self._tools)
 
+    def model(self, name: str) -> files.ModelFile:
+        return files.obtain(self.recipe.models[name], self._tools)
+
+    def _tools(self) -> Tools:
         def quantizer() -> Path:
             job = replace(self.job(self.series, Arch()), programs=("llama-quantize",))
             return (
                 builder.build(self.git, job, self.jobs, "Compile llama-quantize").bin_dir / "llama-quantize"
             )
 
-        return profiles.prepare(self.recipe, names, lambda: Tools(self.git, self.series.tree, quantizer))
+        return Tools(self.git, self.series.tree, quantizer)
 
     @cached_property
     def selection(self) -> Selection | None:

@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from buildtool import events, gpu
+from buildtool import events
 from buildtool.build import options
 from buildtool.build.products import Built
 from buildtool.checks import preflight, smoke
 from buildtool.checks.subject import Setup, Subject
 from buildtool.errors import SmokeError, UsageError
 from buildtool.pipeline import evidence
+from buildtool.pipeline.archives import SERVER
 from buildtool.pipeline.project import Project
+from buildtool.release import requirements
 from buildtool.server import environment
-
-SERVER = "llama-server"
 
 
 def require_server(project: Project) -> None:
@@ -27,22 +26,13 @@ def require_server(project: Project) -> None:
 
 def subject_of(built: Built) -> Subject:
     graphs = options.is_true(built.record["options"].get("GGML_CUDA_GRAPHS", ""))
-    return Subject(built.bin_dir / SERVER, bool(built.arch.sms), graphs, built.files)
+    return Subject(built.bin_dir / SERVER, bool(built.arch.sms), graphs, built.files, str(built.arch))
 
 
 def obstacle(built: Built) -> SmokeError | None:
     """Why this machine can't run a build, if it can't."""
-    if not built.arch.sms:
-        return None
-    fitting = [card for card in gpu.cards() if built.arch.runs_on(card.sm)]
-    cuda = int(built.record["toolchain"]["cuda"].partition(".")[0])
-    if not gpu.cards():
-        reason = "this machine has no NVIDIA GPU or no driver"
-    elif not fitting:
-        reason = f"it fits none of this machine's cards: {gpu.describe()}"
-    elif fitting[0].cuda < cuda:
-        reason = f"driver {fitting[0].driver} is too old for CUDA {cuda}"
-    else:
+    cuda = built.record["toolchain"]["cuda"]
+    if not built.arch.sms or not (reason := requirements.gpu_obstacle(built.arch, cuda)):
         return None
     return SmokeError(
         f"Arch {built.arch} was built and not run: {reason}.",
@@ -104,10 +94,10 @@ def note_shell() -> None:
         events.warn(f"Servers don't see {', '.join(names)} from the shell; a profile's env sets them.")
 
 
-def smoke_binary(binary: Path, setup: Setup, timeout: float) -> Smoked:
+def smoke_subject(subject: Subject, setups: Sequence[Setup], timeout: float) -> Smoked:
     smoked = Smoked()
-    if smoked.cleared([setup], None):
-        smoked.add(None, Subject.from_binary(binary), setup, timeout)
+    for setup in setups if smoked.cleared(setups, None) else ():
+        smoked.add(subject.arch, subject, setup, timeout)
     return smoked
 
 

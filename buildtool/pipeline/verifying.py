@@ -13,8 +13,9 @@ from buildtool.checks.parity import Outcome
 from buildtool.checks.subject import Setup, Subject
 from buildtool.checks.workload import Workload
 from buildtool.errors import BuildtoolError, DiffersError, InconclusiveError, SmokeError
-from buildtool.pipeline import blame, evidence, proofs, smoking
+from buildtool.pipeline import archives, blame, evidence, proofs, smoking
 from buildtool.pipeline.project import Project
+from buildtool.pipeline.proofs import Proof
 from buildtool.pipeline.smoking import Smoked
 from buildtool.recipe.arch import Arch
 from buildtool.recipe.schema import Verify
@@ -52,7 +53,7 @@ class Verified:
     def _unproven(self) -> list[str]:
         return [proof["name"] for proof in proofs.summarize(self.results) if proof["status"] == "missing"]
 
-    def error(self) -> BuildtoolError | None:
+    def error(self, *, excusing_unrun: bool = False) -> BuildtoolError | None:
         """The failure that sets the exit code."""
         failed = [result for result in self.results if not result["passed"]]
         differing = next((result for result in failed if result["verdict"] == "differs"), None)
@@ -66,7 +67,7 @@ class Verified:
                 + (f" The culprit is {culprit}." if culprit else ""),
                 f"Mend {'that patch' if culprit else 'the cause'}, or relax verify.require if other bits will do.",
             )
-        if self.smoked.not_run:
+        if self.smoked.not_run and not excusing_unrun:
             return self.smoked.not_run[0]
         if failed:
             return InconclusiveError(
@@ -89,17 +90,18 @@ class Verifier:
     find_culprit: bool = True
     reuse: bool = False  # take a stored verdict where one fits
 
-    def binaries(self, candidate: Path, reference: Path) -> Verified:
-        verified, subject = Verified(self.settings.require), Subject.from_binary(candidate)
+    def subjects(self, subject: Subject, reference: Subject, claims: Sequence[Proof] = ()) -> Verified:
+        """Builds from elsewhere. `claims` are the proofs that the candidate's patches declare."""
+        verified = Verified(self.settings.require)
         for setup in self.setups if verified.smoked.cleared(self.setups, None) else ():
-            if verified.smoked.add(None, subject, setup, self.timeout, check_logits=False):
-                self._parity(verified, setup, subject, Subject.from_binary(reference))
+            if verified.smoked.add(subject.arch, subject, setup, self.timeout, check_logits=False):
+                self._parity(verified, setup, subject, reference, claims)
         return verified
 
     def project(self, project: Project) -> Verified:
         smoking.require_server(project)
         if self.settings.reference.binary:  # a wrong path shows before the build
-            launch.known_flags(self.settings.reference.binary.resolve())
+            launch.known_flags(archives.subject(self.settings.reference.binary).binary)
         verified = Verified(self.settings.require)
         for arch in project.arches if verified.smoked.cleared(self.setups, project) else ():
             built = project.build(arch)
@@ -114,7 +116,7 @@ class Verifier:
                     evidence.revoke(built)
         return verified
 
-    def _reference(self, project: Project, arch: Arch) -> Built | Path:
+    def reference(self, project: Project, arch: Arch) -> Built | Path:
         wanted = self.settings.reference
         if wanted.recipe:
             other = project.other(wanted.recipe)
@@ -124,20 +126,21 @@ class Verifier:
 
     def _build(self, verified: Verified, project: Project, built: Built) -> None:
         arch, subject = str(built.arch), smoking.subject_of(built)
-        reference = self._reference(project, built.arch)
+        reference = self.reference(project, built.arch)
         unpatched = not (self.settings.reference.recipe or self.settings.reference.binary)
         if isinstance(reference, Built):
             against = smoking.subject_of(reference)
             described = {key: reference.record[key] for key in ("commit", "tree", "files")}
             described |= {"kind": "unpatched" if unpatched else "recipe", "key": reference.key}
         else:
-            against = Subject.from_binary(reference)
+            against = archives.subject(reference)
             described = {"kind": "binary", "name": against.binary.name}  # each result names what it loaded
         base = reference if unpatched and isinstance(reference, Built) else None
         verified.no_effect[arch] = blame.without_effect(project.series, built, base)
+        claims = proofs.declared(project.patches, ())
         for setup in self.setups:
-            conditions = evidence.conditions(built, described, setup, self.settings)
-            conditions["proofs"] = [vars(proof) for proof in proofs.declared(project.patches, ())]
+            conditions = evidence.conditions(built.key, subject, described, setup, self.settings)
+            conditions["proofs"] = [vars(proof) for proof in claims]
             # Only running a binary from elsewhere shows which files it is made of.
             found = evidence.load(conditions) if self.reuse and isinstance(reference, Built) else None
             if found:
@@ -150,7 +153,9 @@ class Verifier:
                     continue
                 smoke = verified.smoked.results[-1]
                 same = reference.key == built.key if isinstance(reference, Built) else None
-                results = self._parity(verified, setup, subject, against, same, (project, built, unpatched))
+                results = self._parity(
+                    verified, setup, subject, against, claims, same, (project, built, unpatched)
+                )
                 found = conditions | {
                     "smoke": smoke,
                     "results": results,
@@ -169,13 +174,14 @@ class Verifier:
         setup: Setup,
         subject: Subject,
         reference: Subject,
+        claims: Sequence[Proof],
         same_build: bool | None = None,
         origin: tuple[Project, Built, bool] | None = None,
     ) -> list[dict[str, Any]]:
         """One profile in every variant. Gives its results; none if the candidate stopped working."""
-        arch = str(origin[1].arch) if origin else None
+        arch = subject.arch
         load = Workload(self.settings.tokens, self.settings.long_prompt)
-        claims = proofs.declared(origin[0].patches if origin else (), self.settings.variants)
+        claims = [*claims, *proofs.declared((), self.settings.variants)]
         arms = {"candidate": subject, "reference": reference}
         kernels = {name: "models" if selection.beside(arm.binary) else "all" for name, arm in arms.items()}
         results: list[dict[str, Any]] = []

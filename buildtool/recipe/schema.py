@@ -253,6 +253,18 @@ class Verify(Section):
     long_prompt: Annotated[int, Field(ge=16, le=2**20)] | None = None
 
 
+def _percentage(value: Any) -> Any:
+    return (
+        float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
+    )
+
+
+class Bench(Section):
+    rounds: Annotated[int, Field(ge=1, le=1000)] = 5
+    tokens: Annotated[int, Field(ge=2, le=2**20)] = 256
+    max_slowdown: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_percentage)] | None = None
+
+
 class Recipe(Section):
     version: int = Field(SCHEMA_VERSION, alias="schema")
     source: Source
@@ -261,3 +273,4 @@ class Recipe(Section):
     models: dict[Name, Model] = {}
     profiles: dict[Name, Profile] = {}
     verify: Verify = Field(default_factory=Verify)
+    bench: Bench = Field(default_factory=Bench)

@@ -1,1 +1,1 @@
-"""Archives, manifests and the folder that they are published to."""
+"""Archives, manifests, the places that they are published to, installs and deployment files."""

@@ -1,7 +1,14 @@
-"""The part of llama-server's HTTP API that the checks use."""
+"""The part of llama-server's HTTP API that checks and benchmarks use."""
 
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import requests
 
 
 class ServerFailure(Exception):
@@ -36,19 +43,48 @@ class Client:
         self._session.trust_env = False  # no proxy stands between us and loopback
         self._session.headers.update({"Authorization": f"Bearer {key}", "Connection": "close"})
 
-    def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+    @contextmanager
+    def _open(
+        self, path: str, body: dict[str, Any] | None, timeout: float | None = None
+    ) -> Iterator["requests.Response"]:
         import requests
 
         method, limit = "GET" if body is None else "POST", timeout or self._timeout
         try:
-            response = self._session.request(method, self._base + path, json=body, timeout=limit)
-            if not response.ok:
-                raise ServerFailure(f"answered {path} with {response.status_code}: {response.text[:400]}")
-            return response.json()
-        except requests.Timeout as error:
-            raise ServerFailure(f"did not answer {path} within {limit:g} s") from error
-        except requests.RequestException as error:
+            with self._session.request(
+                method, self._base + path, json=body, timeout=limit, stream=True
+            ) as got:
+                if not got.ok:
+                    raise ServerFailure(f"answered {path} with {got.status_code}: {got.text[:400]}")
+                yield got
+        except (requests.RequestException, json.JSONDecodeError) as error:
+            if isinstance(error, requests.Timeout) or "timed out" in str(error):
+                raise ServerFailure(f"did not answer {path} within {limit:g} s") from error
             raise ServerFailure(f"dropped the request to {path}") from error
+
+    def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+        with self._open(path, body, timeout) as response:
+            return response.json()
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The server's events, each as soon as it arrives."""
+        with self._open(path, body | {"stream": True}) as response:
+            for line in response.iter_lines(chunk_size=None):
+                kind, _, data = line.partition(b": ")
+                event = json.loads(data.decode(errors="replace")) if data.startswith(b"{") else {}
+                if kind == b"error" or "error" in event:
+                    raise ServerFailure(f"ended {path} with an error: {data[:400].decode(errors='replace')}")
+                if kind == b"data" and event:
+                    yield event
+
+    def metrics(self) -> dict[str, float]:
+        """The counters of /metrics; none if the server doesn't have it."""
+        try:
+            with self._open("/metrics", None) as response:
+                found = re.findall(r"^llamacpp:(\w+) ([\d.e+]+)$", response.text, re.MULTILINE)
+        except ServerFailure:
+            return {}
+        return {name: float(value) for name, value in found}
 
     def ready(self) -> bool:
         try:
@@ -60,8 +96,15 @@ class Client:
     def context_size(self) -> int:
         return int(self.call("/props")["default_generation_settings"]["n_ctx"])
 
-    def tokenize(self, text: str) -> list[int]:
-        return list(self.call("/tokenize", {"content": text, "add_special": True})["tokens"])
+    def tokenize(self, text: str, *, special: bool = True) -> list[int]:
+        return list(self.call("/tokenize", {"content": text, "add_special": special})["tokens"])
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return str(self.call("/detokenize", {"tokens": list(tokens)})["content"])
+
+    def as_chat(self, text: str) -> str:
+        """A user's message in the model's chat template."""
+        return str(self.call("/apply-template", {"messages": [{"role": "user", "content": text}]})["prompt"])
 
     def generate(self, request: Request) -> Reply:
         body = {

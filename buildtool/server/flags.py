@@ -34,11 +34,15 @@ class Override:
     add: tuple[str, ...] = ()  # put in, if the binary knows the flag
 
 
-# A check must be able to reach the server and read its log.
-PLUMBING = (
+# We must be able to reach the server.
+ACCESS = (
     Override("address", ("--host", "--port", "--api-prefix", "--ssl-key-file", "--ssl-cert-file")),
     Override("keys", ("--api-key", "--api-key-file", "-hft", "--hf-token")),
     Override("outside connections", ("--connect-code",), ("--connect",)),
+)
+# A check must also be able to read its log.
+PLUMBING = (
+    *ACCESS,
     Override(
         "logging",
         ("-lv", "--verbosity", "--log-verbosity", "--log-file", "--log-colors"),
@@ -66,11 +70,18 @@ PARITY = (
 )
 
 
-def known(help_text: str) -> frozenset[str]:
-    """The flags that `--help` lists, less those that it lists as removed."""
+@dataclass(frozen=True)
+class Flag:
+    names: tuple[str, ...]  # with its negations, if it has any
+    takes_value: bool
+
+
+def known(help_text: str) -> dict[str, Flag]:
+    """The flags that `--help` lists, less those that it lists as removed, by each of their names."""
     lines = (line for line in help_text.splitlines() if line.startswith("-") and "been removed" not in line)
-    heads = (re.match(r"(?:--?[\w.-]+,?\s*)+", line) for line in lines)
-    return frozenset(flag for head in heads if head for flag in re.findall(r"--?[\w.-]+", head[0]))
+    heads = (re.match(r"(--?[\w.-]+(?:,?\s+--?[\w.-]+)*)( \S)?", line) for line in lines)
+    listed = (Flag(tuple(re.findall(r"--?[\w.-]+", head[1])), bool(head[2])) for head in heads if head)
+    return {name: flag for flag in listed for name in flag.names}
 
 
 def _canonical(word: str) -> str:

@@ -27,7 +27,7 @@ class Server:
 
 
 @cache
-def known_flags(binary: Path) -> frozenset[str]:
+def known_flags(binary: Path) -> Mapping[str, flags.Flag]:
     if not (os.path.isfile(binary) and os.access(binary, os.X_OK)):
         raise SmokeError(f"{binary} is not an executable file.", "Give the path of a llama-server.")
     with store.scratch("help") as empty:

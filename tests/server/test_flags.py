@@ -13,7 +13,10 @@ HELP = """\
 
 
 def test_known_flags_leave_out_removed_ones():
-    assert flags.known(HELP) == {"-np", "--parallel", "-fit", "--fit", "--warmup", "--no-warmup"}
+    known = flags.known(HELP)
+    assert set(known) == {"-np", "--parallel", "-fit", "--fit", "--warmup", "--no-warmup"}
+    assert known["-np"] == flags.Flag(("-np", "--parallel"), takes_value=True)
+    assert known["--warmup"] == flags.Flag(("--warmup", "--no-warmup"), takes_value=False)
 
 
 def test_overrides_keep_every_other_flag():

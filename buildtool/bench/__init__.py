@@ -1,0 +1,1 @@
+"""Measuring servers: arms, runs, GPU sampling, statistics and reports."""

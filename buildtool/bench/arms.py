@@ -1,0 +1,149 @@
+"""Which servers are measured, and which are compared with which."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from buildtool.checks.subject import Setup, Subject
+from buildtool.errors import SmokeError, UsageError
+from buildtool.models.files import ModelFile
+from buildtool.server import flags, launch
+
+MAX_POINTS = 200
+_DRAFTING = re.compile(r"--spec-|--draft|.*-draft$|LLAMA_ARG_(SPEC|DRAFT)_|LLAMA_ARG_.*_DRAFT$")
+_SWITCH = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str  # a flag, a variable in capitals, or `draft`
+    values: tuple[str, ...]
+    drafts: Mapping[str, ModelFile | SmokeError] = field(default_factory=dict)  # for `draft`, by value
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    subject: Subject
+    setup: Setup
+    broken: str | None = None  # why it can't even be started
+
+
+@dataclass(frozen=True)
+class Pair:
+    arm: str
+    against: str
+    kind: str  # reference, no-draft, sweep or variant
+
+
+@dataclass
+class Plan:
+    arms: list[Arm] = field(default_factory=list)
+    pairs: list[Pair] = field(default_factory=list)
+
+    def add(self, arm: Arm) -> str:
+        """Gives the arm's name, or that of an earlier one that runs the very same server."""
+        same = next((other for other in self.arms if replace(other, name=arm.name) == arm), None)
+        if same is None:
+            self.arms.append(arm)
+        return (same or arm).name
+
+    def pair(self, arm: str, against: str, kind: str) -> None:
+        if arm != against and all((arm, against) != (pair.arm, pair.against) for pair in self.pairs):
+            self.pairs.append(Pair(arm, against, kind))
+
+
+def parse_sweep(given: str) -> Sweep:
+    name, _, listed = given.partition("=")
+    values = tuple(dict.fromkeys(value.strip() for value in listed.split("|" if "|" in listed else ",")))
+    if not name.strip() or not all(values):
+        raise UsageError(
+            f"--sweep {given} is not NAME=VALUE,VALUE.", "Write it as in --sweep spec-draft-n-max=2,4,8."
+        )
+    return Sweep(name.strip(), values)
+
+
+def plan(
+    subject: Subject,
+    reference: Subject | None,
+    setup: Setup,
+    *,
+    sweeps: Sequence[Sweep] = (),
+    variants: Sequence[Mapping[str, str]] = (),
+    no_draft: bool = False,
+) -> Plan:
+    """The candidate and each variant at every point of the sweeps, each with its controls."""
+    points = list(product(*([(sweep, value) for value in sweep.values] for sweep in sweeps)))
+    if len(points) > MAX_POINTS:
+        raise UsageError(
+            f"The sweeps make {len(points)} points; the limit is {MAX_POINTS}.", "Split the run."
+        )
+    knows, made = launch.known_flags(subject.binary), Plan()
+    for point in points:
+        here, broken = setup, None
+        for sweep, value in sorted(point, key=lambda step: step[0].name == "draft"):
+            if isinstance(unusable := sweep.drafts.get(value), SmokeError):
+                broken = unusable.message
+            else:
+                here = _set(here, sweep, value, knows)
+        label = " ".join(f"{sweep.name.lstrip('-')}={value}" for sweep, value in point)
+        main = made.add(Arm(label or "candidate", subject, here, broken))
+        made.pair(main, made.arms[0].name, "sweep")
+        measured = [main]
+        for env in variants:
+            name = " ".join([label, *(f"{key}={value}" for key, value in env.items())]).strip()
+            measured.append(made.add(Arm(name, subject, replace(here, env={**here.env, **env}), broken)))
+            made.pair(measured[-1], main, "variant")
+        if reference and not broken:
+            control = made.add(Arm(f"reference {label}".strip(), reference, here))
+            for name in measured:
+                made.pair(name, control, "reference")
+        if no_draft and not broken and (here.draft or here.speculation):
+            kept = " ".join(f"{s.name.lstrip('-')}={v}" for s, v in point if not _is_drafting(s.name, knows))
+            control = made.add(Arm(f"no draft {kept}".strip(), subject, without_draft(here, knows)))
+            made.pair(main, control, "no-draft")
+    return made
+
+
+def _flag(name: str, knows: Mapping[str, flags.Flag]) -> str | None:
+    plain = name.replace("_", "-")
+    return next((word for word in (plain, f"--{plain}", f"-{plain}") if word in knows), None)
+
+
+def _is_drafting(name: str, knows: Mapping[str, flags.Flag]) -> bool:
+    flag = _flag(name, knows)
+    return name == "draft" or any(map(_DRAFTING.match, knows[flag].names if flag else [name]))
+
+
+def _without(args: Sequence[str], unwanted: Sequence[flags.Flag]) -> tuple[str, ...]:
+    with_value = tuple(name for flag in unwanted if flag.takes_value for name in flag.names)
+    bare = tuple(name for flag in unwanted if not flag.takes_value for name in flag.names)
+    return tuple(flags.apply(args, [flags.Override("swept", with_value, bare)], ()))
+
+
+def without_draft(setup: Setup, knows: Mapping[str, flags.Flag]) -> Setup:
+    drafting = [flag for flag in knows.values() if any(map(_DRAFTING.match, flag.names))]
+    env = {name: value for name, value in setup.env.items() if not _DRAFTING.match(name)}
+    return replace(setup, draft=None, args=_without(setup.args, drafting), env=env)
+
+
+def _set(setup: Setup, sweep: Sweep, value: str, knows: Mapping[str, flags.Flag]) -> Setup:
+    if sweep.name == "draft":
+        draft = sweep.drafts.get(value)
+        return replace(setup, draft=draft) if isinstance(draft, ModelFile) else without_draft(setup, knows)
+    if sweep.name.isupper() and sweep.name.isidentifier():
+        return replace(setup, env=setup.env | {sweep.name: value})
+    name = _flag(sweep.name, knows)
+    if name is None:
+        raise UsageError(
+            f"The server has no flag '{sweep.name}' to sweep.",
+            "Name a flag from its --help, a variable in capitals, or `draft`.",
+        )
+    flag, words = knows[name], [name, value]
+    if not flag.takes_value:
+        if value.lower() not in _SWITCH:
+            raise UsageError(f"{name} takes no value, so it can't be '{value}'.", "Sweep it over on,off.")
+        opposite = [other for other in flag.names if ("-no-" in other) != ("-no-" in name)]
+        words = [name] if _SWITCH[value.lower()] else opposite[-1:]
+    return replace(setup, args=(*_without(setup.args, [flag]), *words))

@@ -1,0 +1,83 @@
+"""What a benchmark asks of the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildtool import events, text
+from buildtool.errors import UsageError
+from buildtool.server.client import Client
+
+MAX_BYTES = 32 * 2**20
+SHIPPED = {
+    # Open-ended, so that a draft is right about as often as in real use.
+    "realistic": (
+        "Our nightly job loads about forty million order rows into PostgreSQL and then rebuilds three summary "
+        "tables. It used to take twenty minutes and now takes three hours, though the data has only doubled. "
+        "Nothing in the job has changed, but another team has added indexes and a logical replica. Explain the "
+        "likely causes, say how you would tell them apart, and propose a plan that we can try this week."
+    ),
+    # Close to the best case for speculation.
+    "predictable": (
+        "Continue this list in exactly the same form, up to row 500, and write nothing else.\n"
+        + "".join(f"row {n}: status is ready, next is row {n + 1}\n" for n in range(1, 9))
+    ),
+}
+WARM_UP = (
+    "Name some birds that winter by the sea, and say for each what it eats and where it nests in spring."
+)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    name: str
+    text: str
+
+
+def choose(names: Sequence[str]) -> list[Prompt]:
+    """Shipped prompts by name, and the user's from files; by default the shipped ones."""
+    chosen: list[Prompt] = []
+    for name in dict.fromkeys(names or SHIPPED):
+        path = Path(name).expanduser()
+        label = path.stem if all(path.stem != other.name for other in chosen) and path.stem != "all" else name
+        chosen.append(Prompt(label, SHIPPED[name] if name in SHIPPED else _read(path)))
+    return chosen
+
+
+def _read(path: Path) -> str:
+    hint = (
+        f"Give --prompt a text file of at most {text.show_size(MAX_BYTES)}, or one of: {', '.join(SHIPPED)}."
+    )
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Can't read the prompt {path}: {error.strerror}.", hint) from error
+    decoded = text.decode(content).rstrip()
+    if len(content) > MAX_BYTES or not decoded or "\0" in decoded:
+        raise UsageError(f"The prompt {path} is {'too large or not text' if decoded else 'empty'}.", hint)
+    return decoded
+
+
+def encode(client: Client, prompt: Prompt, budget: int | None, *, chat: bool) -> list[int]:
+    """The prompt's tokens. With a budget the text is cut, so that the chat template stays whole."""
+
+    def whole(content: str) -> list[int]:
+        return client.tokenize(client.as_chat(content) if chat else content)
+
+    tokens = whole(prompt.text)
+    if budget is None:
+        return tokens
+    if len(tokens) < budget:
+        events.warn(
+            f"The prompt {prompt.name} has only {len(tokens):,} tokens, and is not padded to {budget:,}."
+        )
+    own = client.tokenize(prompt.text, special=False)
+    while (excess := len(tokens) - budget) > 0:
+        if not (own := own[:-excess]):
+            raise UsageError(
+                f"A budget of {budget} tokens leaves no room beside the chat template.",
+                "Raise --prompt-tokens, or add --raw.",
+            )
+        tokens = whole(client.detokenize(own))
+    return tokens

@@ -1,0 +1,62 @@
+"""Verifying an archive that was built elsewhere, and adding that evidence to its record."""
+
+from typing import Any
+
+from buildtool import text
+from buildtool.checks.subject import Subject
+from buildtool.errors import PublishError, UsageError
+from buildtool.pipeline import evidence
+from buildtool.pipeline.archives import Unpacked
+from buildtool.pipeline.verifying import Verified, Verifier
+from buildtool.release import catalog, record
+from buildtool.release.places import Destination
+
+
+def require_record(unpacked: Unpacked | None) -> Destination:
+    """Gives the place that holds it."""
+    if not (unpacked and unpacked.found.record and isinstance(unpacked.found.place, Destination)):
+        raise UsageError(
+            "--attach needs an archive with its published manifest beside it, in a place that can be written to.",
+            f"Put the archive and its {record.SUFFIX} file into one folder.",
+        )
+    unpacked.found.place.require_writable()
+    return unpacked.found.place
+
+
+def attach(
+    unpacked: Unpacked, verifier: Verifier, verified: Verified, reference: dict[str, Any]
+) -> dict[str, Any]:
+    """A pass and a difference are both evidence. A run that showed neither adds nothing."""
+    found, summary = unpacked.found, verified.summary()
+    assert found.record
+    if summary["verdict"] == "skipped" and unpacked.has_reference and reference["kind"] != "published":
+        raise PublishError(
+            "Nothing is attached: the build was compared with itself.",
+            "Give the unpatched build as --reference.",
+        )
+    entries = []
+    for setup in verifier.setups:
+        results = [result for result in verified.results if result["profile"] == setup.name]
+        if summary["passed"] or any(
+            result["verdict"] == "differs" and not result["passed"] for result in results
+        ):
+            key = unpacked.manifest["build"]["key"]
+            entry = evidence.conditions(key, unpacked.subject, reference, setup, verifier.settings)
+            smoke = next(result for result in verified.smoked.results if result["profile"] == setup.name)
+            entries.append(
+                entry | {"proofs": unpacked.manifest["proofs"], "smoke": smoke, "results": results}
+            )
+    if not entries:
+        return {}
+    place = require_record(unpacked)
+    release = catalog.Release(record.with_evidence(found.record, text.public(entries)), {})
+    listed = place.has(catalog.INDEX) and place.has(found.record["archive"]["name"])
+    return catalog.publish(place, release, listed=listed)
+
+
+def describe(reference: Subject, companion: Unpacked | None) -> dict[str, Any]:
+    if companion is None:
+        return {"kind": "binary", "name": reference.binary.name}  # each result names what it loaded
+    source = companion.manifest["source"]
+    described = {"commit": source["commit"], "tree": source["tree"], "files": reference.files}
+    return described | {"kind": "published", "key": companion.manifest["build"]["key"]}

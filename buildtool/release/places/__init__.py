@@ -1,0 +1,60 @@
+"""Where releases are kept: a folder, a web server that hosts one, or a release on GitHub."""
+
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+from urllib.parse import unquote, urlsplit
+
+from buildtool.errors import UsageError
+from buildtool.recipe import paths
+from buildtool.release.places.folder import Folder
+from buildtool.release.places.github import GitHub
+from buildtool.release.places.web import Web
+from buildtool.text import redact
+
+__all__ = ["Destination", "Folder", "Source", "destination", "source"]
+
+
+class Source(Protocol):
+    def locate(self, name: str) -> str:
+        """The path or address of a file."""
+
+    def read(self, name: str) -> bytes | None:
+        """A small file; None if there is none."""
+
+    def fetch(self, name: str, sha256: str | None) -> Path:
+        """A large file, on this machine. The hash only finds an earlier download: the caller checks it."""
+
+
+@runtime_checkable
+class Destination(Source, Protocol):
+    def require_writable(self) -> None:
+        """Refuse what can be seen to fail, before a long build."""
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Make the place if it is missing, and keep other writers out as far as that can be done."""
+
+    def has(self, name: str) -> bool: ...
+
+    def sha256(self, name: str) -> str: ...
+
+    def put(self, name: str, file: Path) -> None:
+        """Add or replace a file. No reader sees part of it."""
+
+
+def source(given: str) -> Source:
+    return Web(given) if given.startswith(("http://", "https://")) else destination(given)
+
+
+def destination(given: str) -> Destination:
+    if given.startswith("github:"):
+        return GitHub(given.removeprefix("github:"))
+    if given.startswith("file://"):
+        given = unquote(urlsplit(given).path)
+    if paths.is_url(given) and not os.path.exists(given):
+        raise UsageError(
+            f"{redact(given)} is not a place that releases can be kept in.",
+            "Give a folder, or github:OWNER/REPO or github:OWNER/REPO@TAG.",
+        )
+    return Folder(Path(os.path.expanduser(given)).resolve())

@@ -1,0 +1,52 @@
+"""A published folder on a web server."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from buildtool import download
+from buildtool.errors import PublishError
+from buildtool.release import archive, manifest
+from buildtool.text import redact
+
+
+def fetch(url: str, sha256: str | None, headers: dict[str, str] | None = None) -> Path:
+    try:
+        return download.fetch(url, sha256, limit=archive.MAX_BYTES, headers=headers)
+    except download.DownloadError as error:
+        raise PublishError(
+            f"Can't download {redact(url)}: {error}.", "Check the address, and run again to resume."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Web:
+    url: str
+
+    def locate(self, name: str) -> str:
+        parts = urlsplit(self.url)
+        return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(name)}").geturl()
+
+    def read(self, name: str) -> bytes | None:
+        import requests
+        from requests.adapters import HTTPAdapter, Retry
+
+        url, content = self.locate(name), b""
+        retry = Retry(3, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504))
+        try:
+            with requests.Session() as session:
+                session.mount(f"{urlsplit(url).scheme}://", HTTPAdapter(max_retries=retry))
+                response = session.get(url, timeout=(15, 60), stream=True)
+                if response.status_code in (403, 404, 410):  # object stores hide a missing file behind 403
+                    return None
+                response.raise_for_status()
+                for chunk in response.iter_content(2**20):
+                    if len(content := content + chunk) > manifest.MAX_BYTES:
+                        break
+        except requests.RequestException as error:
+            status = error.response.status_code if error.response is not None else type(error).__name__
+            raise PublishError(f"Can't read {redact(url)}: {status}.", "Check the address.") from None
+        return content
+
+    def fetch(self, name: str, sha256: str | None) -> Path:
+        return fetch(self.locate(name), sha256)

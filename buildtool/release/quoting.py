@@ -1,0 +1,61 @@
+"""Keeping text as text in each kind of deployment file. These are the templates' filters."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def systemd(value: str) -> str:
+    """A word of a unit file, in which % starts a specifier."""
+    if re.fullmatch(r"[\w./:=,+@-]+", value, re.ASCII):
+        return value
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", value).replace("%", "%%") + '"'
+
+
+def systemd_exec(value: str) -> str:
+    """A word of a command, in which $ also starts a variable."""
+    return systemd(value.replace("$", "$$"))
+
+
+def systemd_command(words: Sequence[str]) -> list[str]:
+    """systemd refuses quotes and backslashes in a program's own path, though not in its arguments."""
+    through_shell = ["/bin/sh", "-c", 'exec "$@"', "sh"] if re.search(r"[\"'\\$*?\[]", words[0]) else []
+    return [*through_shell, *words]
+
+
+def llama_swap(value: str) -> str:
+    """A word of a command that llama-swap splits as a shell would, once it has replaced each ${MACRO}."""
+    return shlex.quote(value).replace("${", "$''{")
+
+
+def dockerfile(value: str) -> str:
+    return '"' + re.sub(r'["\\$]', r"\\\g<0>", value) + '"'
+
+
+def docker_mount(path: str) -> str:
+    """The value of --mount is a line of CSV."""
+    fields = ('"' + f"{key}={path}".replace('"', '""') + '"' for key in ("source", "target"))
+    return ",".join(("type=bind", *fields, "readonly"))
+
+
+def lines(words: Sequence[str], quote: str) -> list[str]:
+    """A command with each flag and its values on a line, quoted by the filter of that name."""
+    grouped: list[list[str]] = []
+    for word in words:
+        if not grouped or re.match(r"--?[a-zA-Z]", word):
+            grouped.append([])
+        grouped[-1].append(FILTERS[quote](word))
+    return [" ".join(group) for group in grouped]
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    "shell": lambda value: shlex.quote(str(value)),
+    "json": lambda value: json.dumps(value, ensure_ascii=False),
+    "powershell": lambda value: "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", value) + "'",
+    **{
+        function.__name__: function
+        for function in (systemd, systemd_exec, systemd_command, llama_swap, dockerfile, docker_mount, lines)
+    },
+}

@@ -1,0 +1,83 @@
+"""NAME.manifest.json, beside an archive: its manifest, with the evidence and the hashes of what was published.
+
+Evidence differs from machine to machine and can be added later, so the archive itself holds none.
+"""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from buildtool import store
+from buildtool.checks import parity
+from buildtool.release import manifest
+from buildtool.release.manifest import FileName, Sha256
+
+SUFFIX = ".manifest.json"
+PARTS = ("runtime", "reference", "archive")  # the files of a release, each a key of its record
+UNVERIFIED = "unverified"
+
+
+class Part(manifest.Shape):
+    name: FileName
+    sha256: Sha256
+
+
+class _Result(manifest.Shape):
+    verdict: parity.Verdict
+    passed: bool
+
+
+class _Evidence(manifest.Shape):
+    results: list[_Result]
+
+
+class _Record(manifest.Manifest):
+    archive: Part
+    reference: Part | None
+    runtime: Part | None
+    settings: dict[str, Any]
+    evidence: list[_Evidence]
+
+
+def part(path: Path) -> dict[str, Any]:
+    return {"name": path.name, "sha256": store.sha256_afresh(path), "size": path.stat().st_size}
+
+
+def parse(content: bytes, what: str) -> dict[str, Any]:
+    return with_evidence(manifest.parse(content, what, _Record), ())
+
+
+def with_evidence(record: dict[str, Any], evidence: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """None is ever dropped, so a failure on one machine is not hidden by a pass on the next."""
+
+    def identity(entry: dict[str, Any]) -> str:
+        outcome = [(result["verdict"], result["passed"]) for result in entry["results"]]
+        return store.digest([{k: v for k, v in entry.items() if k not in ("smoke", "results")}, outcome])
+
+    merged: dict[str, dict[str, Any]] = {}
+    for entry in (*record.get("evidence", ()), *evidence):
+        merged.setdefault(identity(entry), entry)
+    results = [result for entry in merged.values() for result in entry["results"]]
+    return record | {
+        "verified": bool(results) and all(result["passed"] for result in results),
+        "verdict": worst(result["verdict"] for result in results),
+        "evidence": list(merged.values()),
+    }
+
+
+def worst(verdicts: Iterable[str]) -> str:
+    return max(
+        verdicts,
+        key=("identical", "skipped", UNVERIFIED, "inconclusive", "differs").index,
+        default=UNVERIFIED,
+    )
+
+
+def has_failed(record: dict[str, Any]) -> bool:
+    return not record["verified"] and record["verdict"] != UNVERIFIED
+
+
+def merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Two records of one archive."""
+    kept = {key: old.get(key) for key in (*PARTS, "archive_smoke") if not new.get(key)}
+    return with_evidence(old | new | kept | {"evidence": old["evidence"]}, new["evidence"])

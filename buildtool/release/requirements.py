@@ -1,0 +1,120 @@
+"""What a build needs of the machine that runs it, and whether this machine has it."""
+
+import os
+import platform
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from buildtool import gpu
+from buildtool.build import compilers, options
+from buildtool.build.products import Built
+from buildtool.recipe.arch import Arch
+
+# The first driver of each major version of CUDA. Later minor versions run on it too, given device code.
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+_FEATURE_OF_OPTION = {
+    "GGML_SSE42": "sse4_2",
+    "GGML_AVX": "avx",
+    "GGML_AVX2": "avx2",
+    "GGML_BMI2": "bmi2",
+    "GGML_FMA": "fma",
+    "GGML_F16C": "f16c",
+    "GGML_AVX_VNNI": "avx_vnni",
+    "GGML_AVX512": "avx512f",
+    "GGML_AVX512_VBMI": "avx512vbmi",
+    "GGML_AVX512_VNNI": "avx512_vnni",
+    "GGML_AVX512_BF16": "avx512_bf16",
+    "GGML_AMX_TILE": "amx_tile",
+    "GGML_AMX_INT8": "amx_int8",
+    "GGML_AMX_BF16": "amx_bf16",
+}
+# The entries of /proc/cpuinfo that a compiler may use unasked.
+_INSTRUCTIONS = re.compile(
+    r"(sse|ssse|avx|amx|bmi|fma|asimd|sve|sme)\w*|f16c|popcnt|abm|movbe|gfni|xop|i8mm|bf16|fphp|atomics|lrcpc"
+)
+
+
+def is_native(built: Built) -> bool:
+    values = built.record["options"]
+    return options.is_true(values["GGML_NATIVE"]) or any(
+        re.search(r"-m(arch|cpu)=native", value) for value in values.values()
+    )
+
+
+def of(built: Built) -> dict[str, Any]:
+    values, cuda = built.record["options"], built.record["toolchain"]["cuda"]
+    needed, versions = _linked(built.bin_dir / name for name in built.files)
+    if is_native(built):  # its key holds the processor, so that is this machine's
+        features = [name for name in _features() if _INSTRUCTIONS.fullmatch(name)]
+    else:
+        features = [name for key, name in _FEATURE_OF_OPTION.items() if options.is_true(values.get(key, ""))]
+
+    def newest(prefix: str) -> str | None:
+        found = (re.fullmatch(rf"{prefix}_([\d.]+)", version) for version in versions)
+        return max((match[1] for match in found if match), key=_numbers, default=None)
+
+    return {
+        "machine": platform.machine(),
+        "cpu_features": sorted(features),
+        "glibc": newest("GLIBC"),
+        "glibcxx": newest("GLIBCXX"),
+        "libraries": sorted(needed - {*built.files, *built.record["links"], *built.record["runtime"]}),
+        "cuda_libraries": built.record["runtime"],
+        "cuda": cuda,
+        "driver": _FIRST_DRIVER.get(_numbers(cuda)[0]) if cuda else None,
+        "sms": list(built.arch.sms),
+    }
+
+
+def _linked(files: Iterable[Path]) -> tuple[set[str], set[str]]:
+    """The libraries and the symbol versions that ELF files ask for."""
+    from elftools.elf.dynamic import DynamicSection
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.gnuversions import GNUVerNeedSection
+
+    needed: set[str] = set()
+    versions: set[str] = set()
+    for path in files:
+        with path.open("rb") as file:
+            for section in ELFFile(file).iter_sections() if file.read(4) == b"\x7fELF" else ():
+                if isinstance(section, DynamicSection):
+                    needed |= {vars(tag)["needed"] for tag in section.iter_tags("DT_NEEDED")}
+                elif isinstance(section, GNUVerNeedSection):
+                    versions |= {entry.name for _, entries in section.iter_versions() for entry in entries}
+    return needed, versions
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+def _features() -> list[str]:
+    return compilers.cpu_description()["features"].split()
+
+
+def unmet(requires: dict[str, Any]) -> list[str]:
+    """Why this machine can't run the build; empty if nothing is known against it."""
+    if requires["machine"] != platform.machine():
+        return [f"it is for {requires['machine']}, and this machine is {platform.machine()}"]
+    reasons = []
+    if lacking := sorted(set(requires["cpu_features"]) - set(_features())):
+        reasons.append(f"this processor lacks {', '.join(lacking)}")
+    glibc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else None
+    if requires["glibc"] and _numbers(glibc or "") < _numbers(requires["glibc"]):
+        reasons.append(f"it needs glibc {requires['glibc']}, and this machine has {glibc or 'none'}")
+    if requires["sms"] and (reason := gpu_obstacle(Arch(tuple(requires["sms"])), requires["cuda"])):
+        reasons.append(reason)
+    return reasons
+
+
+def gpu_obstacle(arch: Arch, cuda: str) -> str | None:
+    fitting, major = [card for card in gpu.cards() if arch.runs_on(card.sm)], _numbers(cuda)[0]
+    if not gpu.cards():
+        return "this machine has no NVIDIA GPU or no driver"
+    if not fitting:
+        return f"it fits none of this machine's cards: {gpu.describe()}"
+    if fitting[0].cuda < major:
+        return f"driver {fitting[0].driver} is too old for CUDA {major}"
+    return None

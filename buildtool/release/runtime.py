@@ -1,0 +1,75 @@
+"""The CUDA runtime and cuBLAS: packing them, and finding them for a build that comes without."""
+
+import os
+import platform
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from buildtool import process, store
+from buildtool.build import managed, toolkit
+from buildtool.build.products import Built
+from buildtool.errors import PublishError
+from buildtool.release import archive
+
+_NOTICE = b"These libraries are NVIDIA's, under the licence agreement of the CUDA Toolkit, which governs their use.\n"
+
+
+class Missing(PublishError):
+    pass
+
+
+def of(built: Built) -> dict[str, Path]:
+    return {name: (built.bin_dir / name).resolve() for name in built.record["runtime"]}
+
+
+def name(libraries: dict[str, Path], requires: dict[str, Any]) -> str:
+    content = store.digest({each: store.sha256(path) for each, path in libraries.items()})
+    return f"cudart-{requires['cuda']}-{platform.machine()}-{content[:8]}"
+
+
+def pack(built: Built, requires: dict[str, Any], folder: Path) -> Path:
+    """Every build from one toolkit gives the same archive."""
+    top = name(of(built), requires)
+    path = folder / f"{top}{archive.SUFFIX}"
+    if not path.exists():
+        archive.pack(path, top, {**of(built), "licenses/NOTICE": _NOTICE}, {})
+    return path
+
+
+def _folders(cuda: str) -> Iterator[Path]:
+    """Where libraries may be, the toolkits of the build's own version first."""
+    release = cuda.rpartition(".")[0]
+    kits = [
+        *(kit for kind in toolkit.installed() for kit in kind),
+        *filter(None, [managed.existing(release)]),
+    ]
+    for kit in sorted(kits, key=lambda kit: not kit.version.startswith(f"{release}.")):
+        yield from {path.parent for path in kit.runtime().values()}
+    yield from (Path(part).absolute() for part in os.environ.get("LD_LIBRARY_PATH", "").split(":") if part)
+    ldconfig = shutil.which("ldconfig", path="/sbin:/usr/sbin:/usr/bin") or "ldconfig"
+    yield from map(Path, re.findall(r"=> (.*)/libcudart\.so", process.capture([ldconfig, "-p"]).output))
+    yield from sorted(Path("/usr/local").glob("cuda*/lib64"), reverse=True)
+
+
+def find(requires: dict[str, Any]) -> dict[str, Path]:
+    """This machine's copies of the libraries that a build needs."""
+    names = requires["cuda_libraries"]
+    for folder in _folders(requires["cuda"]) if names else ():
+        if all((folder / name).is_file() for name in names):
+            return {name: folder / name for name in names}
+    if names:
+        raise Missing(
+            f"The build needs the CUDA runtime, and this machine lacks it: {', '.join(names)}.",
+            f"Publish it with --with-runtime, or install the libraries of CUDA {requires['cuda'].rpartition('.')[0]}.",
+        )
+    return {}
+
+
+def link(folder: Path, libraries: dict[str, Path]) -> None:
+    """A build looks for libraries beside itself, so it then runs with no LD_LIBRARY_PATH."""
+    for name, path in libraries.items():
+        with store.replacing(folder / name) as partial:
+            partial.symlink_to(path)
