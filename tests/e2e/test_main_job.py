@@ -48,7 +48,7 @@ def speculative(target, draft, kind="draft-dflash", **keys):
 
 def test_the_default_recipe_is_verified_and_published(cli, tmp_path):
     verified = cli("verify", "--arch", "cpu", "--locked").exits(0)
-    assert (verified["verdict"], len(verified["results"])) == ("identical", 6)
+    assert (verified["verdict"], len(verified["results"])) == ("identical", 12)
     drafted = verified["results"][-1]
     assert 0 < drafted["accepted"] < drafted["drafted"] <= drafted["draft_rows_compared"]
     artifact = cli("publish", "--arch", "cpu").exits(0)["artifacts"][0]

@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -19,6 +21,7 @@ def test_an_archive_runs_elsewhere_and_carries_its_evidence(cli, recipe, patches
     archive = Path(artifact["path"])
     assert archive.parent == tmp_path / "artifacts"
     assert run("sha256sum", "--check", "SHA256SUMS", cwd=archive.parent).count(": OK") == 2
+    assert archive.name in (archive.parent / "index.html").read_text()
     assert f"{artifact['sha256']}  {archive.name}" in (archive.parent / "SHA256SUMS").read_text()
 
     text = Path(artifact["manifest"]).read_text()
@@ -29,6 +32,9 @@ def test_an_archive_runs_elsewhere_and_carries_its_evidence(cli, recipe, patches
     (evidence,) = manifest["evidence"]
     assert (evidence["results"][0]["verdict"], evidence["results"][0]["rows_compared"]) == ("identical", 160)
     assert evidence["results"][0]["loaded"]["candidate"] == manifest["files"]
+    assert (manifest["verified"], manifest["archive_smoke"][0]["status"]) == (True, "passed")
+    versions = re.findall(r"GLIBC_2\.(\d+)", run("objdump", "-p", *fresh_home.glob("builds/*/bin/*")))
+    assert manifest["requires"]["glibc"] == f"2.{max(map(int, versions))}"
     assert evidence["candidate"]["key"] == manifest["build"]["key"]
 
     shutil.rmtree(fresh_home)
@@ -85,3 +91,41 @@ def test_a_race_that_was_seen_once_is_remembered(cli, recipe, patches, tmp_path)
     assert "disagree with itself" in cli("publish", recipe()).exits(9).error
     cli("verify", recipe()).exits(0)
     cli("publish", recipe()).exits(0)
+
+
+def test_the_same_build_packs_to_the_same_bytes(cli, published, tmp_path):
+    first = published("out")
+    os.utime(Path(cli("build", tmp_path / "demo.yaml")["builds"][0]["bin_dir"], "llama-server"), (1, 1))
+    assert published("elsewhere")["sha256"] == first["sha256"]
+
+
+def test_native_code_is_named_as_such(published):
+    artifact = published(build={"cpu": "native"})
+    assert "-native-" in artifact["name"]
+    assert json.loads(Path(artifact["manifest"]).read_text())["requires"]["cpu_features"]
+
+
+def test_a_build_that_works_only_in_the_store_is_refused(cli, recipe, patches, tmp_path):
+    code = 'if (!strstr(argv[0], "/builds/")) return 1;'
+    patches.insert("rooted", "server/main.c", "/* before loading */", code)
+    assert "once it is unpacked elsewhere" in cli("publish", recipe()).exits(9).error
+    assert not (tmp_path / "artifacts").exists()
+
+
+def test_files_that_are_not_ours_are_left_alone(cli, published, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/index.html").write_text("mine")
+    published("site")
+    assert (tmp_path / "site/index.html").read_text() == "mine"
+    (tmp_path / "site/index.json").write_text("[1]")
+    assert "not one that buildtool wrote" in cli("publish", "demo.yaml", "--to", "site").exits(9).error
+    assert (tmp_path / "site/index.json").read_text() == "[1]"
+
+
+def test_merged_folders_are_carried_to_one_place(cli, published, tmp_path):
+    names = [published(f"jobs/{word}", word)["name"] for word in ("one", "two")]
+    cli("publish", "--from", "jobs", "--to", "all").exits(0)
+    assert [
+        build["name"] for build in json.loads((tmp_path / "all/index.json").read_text())["builds"]
+    ] == names
+    assert run("sha256sum", "--check", "SHA256SUMS", cwd=tmp_path / "all").count(": OK") == 4

@@ -1,0 +1,92 @@
+"""Building on one machine and verifying on another. e2e does this with a CUDA build too."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import run
+
+from buildtool.errors import SmokeError
+
+FLIP = "((uint32_t *)row)[1] ^= 1;"
+
+
+@pytest.fixture
+def unverified(cli, recipe, monkeypatch, tmp_path):
+    """Publishes as a machine that can't run the build would, then moves to one with no state and no recipe."""
+
+    def publish(**keys):
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr("buildtool.pipeline.smoking.obstacle", lambda built: SmokeError("Not run.", ""))
+            assert "--allow-unverified" in cli("publish", recipe(**keys)).exits(9).error
+            answer = cli("publish", recipe(**keys), "--allow-unverified").exits(0)
+        assert answer["verdict"] == "unverified"
+        monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "second"))
+        return answer["artifacts"][0]
+
+    return publish
+
+
+def record(artifact):
+    return json.loads(Path(artifact["manifest"]).read_text())
+
+
+def test_evidence_is_attached_later(cli, unverified, patches, tmp_path):
+    patches.harmless()
+    artifact = unverified(verify={"variants": [{"A": "1"}]})
+    assert (record(artifact)["verified"], record(artifact)["evidence"]) == (False, [])
+    assert "verdict is: unverified" in cli("install", artifact["path"]).exits(0).said
+    assert "is unverified" in cli("publish", "--from", "artifacts", "--to", "next").exits(9).error
+    assert cli("smoke", artifact["path"]).exits(0)["passed"]
+    answer = cli("verify", artifact["path"], "--attach").exits(0)
+    assert (answer["verdict"], len(answer["results"])) == ("identical", 4)
+    assert "Compile" not in answer.said
+    attached = record(artifact)
+    assert (attached["verified"], attached["verdict"], len(attached["evidence"])) == (True, "identical", 2)
+    assert attached["evidence"][0]["results"][0]["loaded"]["candidate"] == attached["files"]
+    assert run("sha256sum", "--check", "SHA256SUMS", cwd=tmp_path / "artifacts").count(": OK") == 3
+    assert cli("install", "artifacts").exits(0)["verdict"] == "identical"
+    cli("verify", artifact["path"], "--attach").exits(0)
+    assert record(artifact) == attached
+
+
+def test_a_difference_is_attached_and_no_later_pass_hides_it(cli, unverified, patches):
+    patches.after_each_row("switch", f'if (getenv("SWITCH")) {FLIP}')
+    artifact = unverified()
+    cli("verify", artifact["path"], "--attach", "--variant", "SWITCH=1").exits(7)
+    cli("verify", artifact["path"], "--attach").exits(0)
+    assert (record(artifact)["verified"], record(artifact)["verdict"]) == (False, "differs")
+    assert "failed its verification" in cli("install", artifact["path"]).exits(9).error
+    cli("publish", "--from", artifact["path"], "--to", "next", "--allow-unverified").exits(9)
+
+
+def test_a_build_is_not_its_own_evidence(cli, unverified, patches):
+    patches.after_each_row("bit", FLIP)
+    artifact = unverified()
+    words = ("verify", artifact["path"], "--attach")
+    assert "compared with itself" in cli(*words, "--reference", artifact["path"]).exits(9).error
+    Path(artifact["reference"]).unlink()
+    assert "needs --reference" in cli(*words).exits(2).error
+    assert record(artifact)["verdict"] == "unverified"
+
+
+def test_a_patch_must_show_that_it_ran_in_an_archive_too(cli, unverified, patches):
+    path = patches.folder / patches.harmless()
+    path.write_text(f"Proof-Log: never said\n\n{path.read_text()}")
+    artifact = unverified()
+    assert cli("verify", artifact["path"], "--attach").exits(8)["attached"] is None
+
+
+def test_profiles_with_local_files_need_the_recipe(cli, unverified, patches, tmp_path):
+    patches.harmless()
+    shutil.copy(cli("fixture", "dense").exits(0)["path"], tmp_path / "model.gguf")
+    artifact = unverified(models={"m": {"path": "model.gguf"}}, profiles={"mine": {"target": "m"}})
+    assert "Name the recipe" in cli("verify", artifact["path"]).exits(2).error
+    answer = cli("verify", "demo.yaml", "--binary", artifact["path"]).exits(0)
+    assert [(result["profile"], result["verdict"]) for result in answer["results"]] == [("mine", "identical")]
+
+
+def test_a_failed_check_is_never_published_as_unverified(cli, recipe, patches):
+    patches.after_each_row("bit", FLIP)
+    assert cli("publish", recipe(), "--allow-unverified").exits(9)["artifacts"] == []

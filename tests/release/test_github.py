@@ -1,0 +1,105 @@
+import json
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from github import TOKEN, GitHub
+
+from buildtool.release.places import github_api
+
+PLACE = "github:o/r@v1"
+UPLOAD = r"POST /uploads.*tar\.gz"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with GitHub() as server:
+        server.waits = []
+        monkeypatch.setattr(github_api, "time", SimpleNamespace(time=time.time, sleep=server.waits.append))
+        monkeypatch.setenv("GITHUB_API_URL", server.url)
+        monkeypatch.setenv("GITHUB_TOKEN", TOKEN)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("digests", [True, False])
+def test_publish_twice_and_install(cli, published, hub, monkeypatch, digests):
+    hub.digests = digests
+    one, two = published(PLACE, "one"), published(PLACE, "two")
+    assert len(hub.content()) == 6
+    assert [build["name"] for build in json.loads(hub.content()["index.json"])["builds"]] == [
+        one["name"],
+        two["name"],
+    ]
+    assert any("page=2" in line for line in hub.requests)
+    hub.requests.clear()
+    assert published(PLACE, "two") == two
+    assert all(line.startswith("GET") for line in hub.requests)
+    monkeypatch.delenv("GITHUB_TOKEN")
+    assert cli("install", PLACE).exits(0)["current"] == two["name"]
+    assert cli("install", f"{PLACE}/{one['name']}.tar.gz").exits(0)["current"] == one["name"]
+
+
+def test_other_bytes_are_never_replaced(cli, published, hub):
+    published(PLACE)
+    next(asset for asset in hub.assets.values() if asset["name"].endswith(".tar.gz"))["content"] = b"other"
+    before = hub.content()
+    assert "other bytes" in cli("publish", "demo.yaml", "--to", PLACE).exits(9).error
+    assert hub.content() == before
+
+
+@pytest.mark.parametrize(
+    ("fault", "wait"),
+    [
+        ((UPLOAD, 502, {}, "starter"), 0.5),
+        ((UPLOAD, None, {}, "uploaded"), 0.5),
+        ((UPLOAD, 403, {"Retry-After": 7}, None), 7),
+        ((UPLOAD, 429, {}, None), 60),
+        (("POST /repos", 500, {}, "uploaded"), 0.5),
+        (("GET .*/assets", 503, {}, None), 0.5),
+    ],
+)
+def test_a_fault_on_the_way(published, hub, fault, wait):
+    local = published()
+    hub.faults.append(fault)
+    published(PLACE)
+    assert (hub.faults, hub.waits, len(hub.releases), len(hub.assets)) == ([], [wait], 1, 4)
+    assert hub.content()[Path(local["path"]).name] == Path(local["path"]).read_bytes()
+
+
+def test_the_primary_rate_limit_is_waited_for_unless_that_is_long(cli, published, hub):
+    def limited(seconds):
+        return "GET", 403, {"X-RateLimit-Remaining": 0, "X-RateLimit-Reset": int(time.time()) + seconds}, None
+
+    hub.faults.append(limited(300))
+    published(PLACE)
+    assert 200 < hub.waits[0] <= 300
+    hub.faults.append(limited(3000))
+    assert "rate limit" in cli("install", PLACE).exits(9).error
+
+
+def test_a_run_that_stops_while_it_replaces_the_index_loses_nothing(cli, published, hub):
+    one = published(PLACE, "one")
+    published("out", "two")
+    index = next(number for number, asset in hub.assets.items() if asset["name"] == "index.json")
+    hub.faults.append((f"DELETE .*/{index}$", 400, {}, "uploaded"))
+    cli("publish", "--from", "out", "--to", PLACE).exits(9)
+    assert "index.json" not in hub.content()
+    cli("install", PLACE, "--name", one["name"]).exits(0)
+    published(PLACE, "three")
+    assert len(json.loads(hub.content()["index.json"])["builds"]) == 3
+    assert len(hub.assets) == 8
+
+
+def test_access_is_checked_before_anything_is_built(cli, recipe, hub, monkeypatch):
+    assert "repository's name" in cli("publish", recipe(), "--to", "github:o/other").exits(9).error
+    monkeypatch.setenv("GITHUB_TOKEN", "hunter2")
+    answer = cli("publish", recipe(), "--to", PLACE).exits(9)
+    assert "valid token" in answer.error
+    assert "hunter2" not in answer.said
+    assert "Smoke" not in answer.said
+    monkeypatch.delenv("GITHUB_TOKEN")
+    assert "needs a token" in cli("publish", recipe(), "--to", PLACE).exits(9).error

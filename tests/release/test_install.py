@@ -1,0 +1,180 @@
+import gzip
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from support import free_port, run, service
+
+from buildtool import gpu
+from buildtool.release import archive, requirements
+
+# Runs buildtool, and kills it as it is about to make its Nth change in the prefix.
+KILLED = """
+import os, sys
+from buildtool.cli import main
+left = int(sys.argv[1])
+def hook(event, args):
+    global left
+    writes = event in ("os.rename", "os.symlink", "os.mkdir") or (event == "open" and args[2] & os.O_CREAT)
+    if writes and "/opt/" in str(args) and not (left := left - 1):
+        os.kill(os.getpid(), 9)
+sys.addaudithook(hook)
+sys.exit(main.run(sys.argv[2:]))
+"""
+
+
+def current(prefix="opt"):
+    run(f"{prefix}/current/llama-server", "--version")
+    return Path(os.readlink(f"{prefix}/current")).name
+
+
+def test_install_and_roll_back_with_the_state_gone(cli, published, fresh_home, tmp_path):
+    one, two, three = (published("out", title) for title in ("one", "two", "three"))
+    shutil.rmtree(fresh_home)
+    assert "Nothing is installed" in cli("rollback", "--prefix", "opt").exits(9).error
+    for artifact in (one, two, two, three):
+        cli("install", artifact["path"], "--prefix", "opt").exits(0)
+        assert current() == artifact["name"]
+    (tmp_path / "opt").rename(tmp_path / "moved")
+    for artifact in (two, one):
+        assert (
+            cli("rollback", "--prefix", "moved").exits(0)["current"] == current("moved") == artifact["name"]
+        )
+    assert "No version came before" in cli("rollback", "--prefix", "moved").exits(9).error
+    cli("rollback", "--prefix", "moved", "--to", three["name"]).exits(0)
+    (tmp_path / "moved/versions" / one["name"] / "llama-server").write_text("rot")
+    assert "damaged" in cli("rollback", "--prefix", "moved").exits(9).error
+    assert current("moved") == three["name"]
+    cli("install", one["path"], "--prefix", "moved").exits(0)
+    assert current("moved") == one["name"]
+
+
+def test_from_a_folder_and_from_a_web_server(cli, published):
+    old, new = published("out", "one"), published("out", "two")
+    assert cli("install", "out").exits(0)["current"] == new["name"]
+    port = free_port()
+    with service([sys.executable, "-m", "http.server", "--bind", "127.0.0.1", str(port)], port):
+        url = f"http://127.0.0.1:{port}/out"
+        assert cli("install", url, "--name", old["name"]).exits(0)["current"] == old["name"]
+        assert cli("install", f"{url}/index.html").exits(0)["current"] == new["name"]
+        answer = cli("install", f"{url}/{Path(old['path']).name}", "--sha256", old["sha256"].upper()).exits(0)
+        assert (answer["current"], answer["verdict"]) == (old["name"], "identical")
+        assert "No build is listed" in cli("install", f"{url}/nothing/").exits(9).error
+        assert "404" in cli("install", f"{url}/nothing.tar.gz").exits(9).error
+    assert "lists no build" in cli("install", "out", "--name", "other").exits(9).error
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_changed_byte_is_refused(cli, published, tmp_path, alone):
+    good = published("out", "one")
+    cli("install", good["path"], "--prefix", "opt").exits(0)
+    path = Path(published("out", "two")["path"])
+    path = Path(shutil.copy(path, tmp_path)) if alone else path
+    whole = path.read_bytes()
+    for at in (0, 4, 9, 40, len(whole) // 2, len(whole) - 6, len(whole) - 1):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        error = cli("install", path, "--prefix", "opt", "--force").exits(9).error
+        assert ("damaged" if alone else "wrong sha256") in error
+    path.write_bytes(whole[:-20])
+    cli("install", path, "--prefix", "opt").exits(9)
+    assert [current()] == os.listdir("opt/versions") == [good["name"]]
+    path.write_bytes(whole)
+    assert "--sha256 says" in cli("install", path, "--prefix", "opt", "--sha256", "0" * 64).exits(9).error
+    assert ("No checksum" in cli("install", path, "--prefix", "opt").exits(0).said) == alone
+
+
+def test_changed_evidence_is_refused(cli, published):
+    artifact = published()
+    beside = Path(artifact["manifest"])
+    beside.write_text(beside.read_text().replace('"rows_compared": 160', '"rows_compared": 999'))
+    assert "SHA256SUMS says" in cli("install", artifact["path"]).exits(9).error
+
+
+def repack(source, change):
+    with tarfile.open(source) as tar:
+        members = [(info, tar.extractfile(info).read() if info.isreg() else None) for info in tar]
+    with (
+        open("repacked.tar.gz", "wb") as raw,
+        gzip.GzipFile("", "wb", 6, raw, mtime=0) as zipped,
+        tarfile.open(fileobj=zipped, mode="w") as tar,
+    ):
+        for info, content in change(members):
+            info.size = len(content or b"")
+            tar.addfile(info, content and io.BytesIO(content))
+    return "repacked.tar.gz"
+
+
+def added(name, link=None):
+    info = tarfile.TarInfo(name)
+    if link:
+        info.type, info.linkname = tarfile.SYMTYPE, link
+    return lambda members: [*members, (info, None if link else b"x")]
+
+
+def edited(name, old, new):
+    return lambda members: [(i, c.replace(old, new) if i.name.endswith(name) else c) for i, c in members]
+
+
+def test_an_archive_that_was_packed_again_with_other_content(cli, published, tmp_path, monkeypatch):
+    source = published()["path"]
+    for change, said in (
+        (edited("llama-server", b"--port", b"--post"), "llama-server doesn't have the sha256"),
+        (edited("manifest.json", b'"recipe": "demo"', b'"recipe": "dome"'), "doesn't match its name"),
+        (edited("manifest.json", b'"format": 1', b'"format": 2'), "Upgrade buildtool"),
+        (added("top/libggml-extra.so"), "doesn't list libggml-extra.so"),
+        (added("top/../../escaped"), "no place for"),
+        (added("top/out", link=str(tmp_path)), "no place for"),
+    ):
+        assert said in cli("install", repack(source, change), "--prefix", "opt").exits(9).error
+    monkeypatch.setattr(archive, "MAX_BYTES", 1000)
+    assert "past the limit" in cli("install", source, "--prefix", "opt").exits(9).error
+    assert not os.listdir("opt/versions")
+    assert not list(tmp_path.rglob("escaped"))
+
+
+def test_a_kill_at_any_step_leaves_the_old_version_working(cli, published, tmp_path):
+    old, new = published("out", "one"), published("out", "two")
+    cli("install", old["path"], "--prefix", "opt").exits(0)
+    for step in range(1, 100):
+        code = subprocess.run(
+            [sys.executable, "-c", KILLED, str(step), "install", new["path"], "--prefix", "opt"]
+        )
+        if code.returncode == 0:
+            break
+        assert (code.returncode, current()) == (-9, old["name"])
+    assert step > 10
+    assert current() == new["name"]
+    assert set(os.listdir("opt")) - {".lock"} == {"current", "install.json", "versions"}
+    assert len(os.listdir("opt/versions")) == 2
+    assert cli("rollback", "--prefix", "opt").exits(0)["current"] == old["name"]
+
+
+def test_a_processor_without_the_instructions_is_refused(cli, published, monkeypatch):
+    artifact = published(build={"cpu": "native"})
+    monkeypatch.setattr(requirements, "_features", list)
+    assert "this processor lacks" in cli("install", artifact["path"]).exits(9).error
+    cli("install", artifact["path"], "--force").exits(0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "card", "said"),
+    [
+        ({"glibc": "2.100"}, None, "needs glibc 2.100"),
+        ({"machine": "riscv64"}, None, "it is for riscv64"),
+        ({"sms": [86]}, None, "no NVIDIA GPU"),
+        ({"sms": [86]}, gpu.Card("T4", 75, "580.1", 13), "fits none of this machine's cards: T4"),
+        ({"sms": [86]}, gpu.Card("RTX 3090", 86, "550.1", 12), "driver 550.1 is too old"),
+        ({"sms": [86]}, gpu.Card("RTX 4090", 89, "580.1", 13), ""),
+    ],
+)
+def test_what_a_machine_must_have(published, monkeypatch, changes, card, said):
+    requires = json.loads(Path(published()["manifest"]).read_text())["requires"] | {"cuda": "13.0.88"}
+    monkeypatch.setattr(gpu, "cards", lambda: (card,) if card else ())
+    reasons = requirements.unmet(requires | changes)
+    assert [said in reason for reason in reasons] == [True] * bool(said)
