@@ -1,12 +1,13 @@
 """The managed toolkit and real nvcc, on the miniature project: no GPU and no driver are needed."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
-from support import MINI, Series, program, write_recipe
+from support import MINI, Series, program, run, write_recipe
 
 
 @pytest.fixture
@@ -85,3 +86,18 @@ def test_a_host_compiler_that_the_toolkit_rejects(cli, recipe, tmp_path, monkeyp
     answer = cli("build", recipe()).exits(5)
     assert "rejects the host compiler: gcc versions later than" in answer.error
     assert "Configure" not in answer.said
+
+
+def test_an_unverified_cuda_archive_with_its_runtime(cli, recipe, patches, tmp_path, monkeypatch):
+    patches.harmless()
+    (artifact,) = cli("publish", recipe(), "--allow-unverified", "--with-runtime").exits(0)["artifacts"]
+    assert (artifact["verdict"], "-cuda13.0-sm86-" in artifact["name"]) == ("unverified", True)
+    requires = json.loads(Path(artifact["manifest"]).read_text())["requires"]
+    assert (requires["driver"], requires["sms"], "libcuda.so.1" in requires["libraries"]) == (580, [86], True)
+    assert Path(artifact["reference"]).is_file()
+    assert "no NVIDIA GPU" in cli("install", artifact["path"], "--prefix", "opt").exits(9).error
+    assert "was not run" in cli("verify", artifact["path"]).exits(6).error
+    monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "empty"))
+    cli("install", artifact["path"], "--prefix", "opt", "--force").exits(0)
+    assert f"libcublas.so.13 => {tmp_path}/opt/" in run("ldd", tmp_path / "opt/current/libggml-cuda.so")
+    assert (tmp_path / "opt/current/libcublas.so.13").resolve().is_relative_to(tmp_path / "opt/runtime")

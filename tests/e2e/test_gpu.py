@@ -1,95 +1,153 @@
-"""What only a card can show. These need a full CUDA build, so they run only with BUILDTOOL_E2E_GPU set."""
+"""What only a card can show. These run only with BUILDTOOL_E2E_GPU set.
+
+Set to 1, they compile here. Set to a folder, they take the builds that were published into its subfolders
+fastfork, cut and reordered, so that a machine with no card can do the compiling.
+"""
 
 import os
 import shutil
+import signal
+import subprocess
+import time
 from pathlib import Path
 
+import psutil
 import pytest
-from support import write_recipe
+from support import free_port, write_recipe
 
 from buildtool.models import fixtures
+from buildtool.recipe import load
+from buildtool.server.client import Client, Request
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("BUILDTOOL_E2E_GPU"), reason="needs a GPU; set BUILDTOOL_E2E_GPU"
-)
+GIVEN = os.environ.get("BUILDTOOL_E2E_GPU", "")
+pytestmark = pytest.mark.skipif(not GIVEN, reason="needs a GPU; set BUILDTOOL_E2E_GPU")
 
-FLAGS = "-fa on -ngl 99"
-NO_GPU_LOOKUP = ("TQ1_0", "TQ2_0", "NVFP4")
-# A draft that is never right. The server shortens it near the end, so each request has every width from 2 to 9.
-DRAFTING = "--spec-type draft-simple --spec-draft-n-max 8 --spec-draft-p-min 0 -ngld 99"
-TARGETS = [f"{kind}-{quant}" for kind in ("dense", "moe") for quant in ("q4_k_m", "q2_0")]
-PROFILES = {
-    f"{target}.{kv}.{'draft' if draft else 'alone'}": {
-        "target": target,
-        "draft": draft,
-        "args": f"{FLAGS} -c 10240 -ctk {kv} -ctv {kv} {DRAFTING if draft else ''}",
-    }
-    for target in TARGETS
-    for kv in ("f16", "q8_0")
-    for draft in (None, "draft+seed=1")
+HERE = Path(__file__).parent / "gpu"
+RECIPES = {
+    "fastfork": "fastfork",
+    "whole": "upstream",
+    "cut": HERE / "cut.yaml",
+    "reordered": HERE / "reordered.yaml",
 }
+FLAGS = ("-fa", "on", "-ngl", "99")
+NO_GPU_LOOKUP = ("TQ1_0", "TQ2_0", "NVFP4")
 
 
 @pytest.fixture
-def cut_recipe(tmp_path):
-    return write_recipe(
-        tmp_path / "cut.yaml",
-        extends="upstream",
-        build={"arch": "native", "kernels": "models"},
-        models={name: {"fixture": name} for name in TARGETS} | {"stranger": {"fixture": "draft+seed=1"}},
-        profiles={name: keys | {"draft": keys["draft"] and "stranger"} for name, keys in PROFILES.items()},
-        verify={"reference": {"recipe": "upstream"}, "tokens": 12, "long_prompt": 8500},
-    )
+def server(cli, home):
+    """The llama-server of one of RECIPES."""
+
+    def obtain(name):
+        if not os.path.isdir(GIVEN):
+            return Path(cli("build", RECIPES[name]).exits(0)["builds"][0]["bin_dir"], "llama-server")
+        pattern = "fastfork/*.reference.tar.gz" if name == "whole" else f"{name}/*-????????.tar.gz"
+        (archive,) = Path(GIVEN).glob(pattern)
+        prefix = home / "installed" / archive.name
+        if not (prefix / "current").exists():
+            cli("install", archive, "--prefix", prefix).exits(0)
+        return (prefix / "current/llama-server").resolve()
+
+    return obtain
 
 
 def test_the_default_recipe_with_a_draft_and_graphs(cli):
-    answer = cli("verify").exits(0)
+    archives = Path(GIVEN).glob("fastfork/*-????????.tar.gz")
+    answer = cli("verify", *archives).exits(0)
     assert answer["verdict"] == "identical"
     assert all(result["graph_replays"] > 0 for result in answer["results"])
     assert answer["results"][-1]["drafted"] > 0
+    assert [proof["status"] for proof in answer["proofs"]] == ["ran"] * 4
 
 
-def test_smoke_fails_with_the_gpu_hidden(cli, monkeypatch):
+def test_smoke_fails_with_the_gpu_hidden(cli, server, monkeypatch):
+    binary = server("fastfork")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "No GPU used" in cli("smoke", "--profile", "fixture").exits(6).error
+    assert "No GPU used" in cli("smoke", "fastfork", "--binary", binary, "--profile", "q2_0").exits(6).error
 
 
-@pytest.mark.parametrize("embedding", fixtures.EMBEDDINGS)
-def test_input_offload_for_each_embedding_type(cli, tmp_path, embedding):
-    profile = {"target": "m", "args": f"{FLAGS} -c 1024 -ub 64"}
-    keys = {"extends": "fastfork", "models": {"m": {"fixture": f"draft+embedding={embedding}"}}}
-    off = cli("smoke", write_recipe(tmp_path / "off.yaml", profiles={"p": profile}, **keys)).exits(0)
-    profile |= {"env": {"LLAMA_INPUT_OFFLOAD": "1"}, "expect": {"log": "input layer offloaded to CUDA0"}}
-    on = cli(
-        "verify",
-        write_recipe(
-            tmp_path / "on.yaml", profiles={"p": profile}, verify={"variants": [], "tokens": 8}, **keys
-        ),
-    )
-    assert on.exits(0)["verdict"] == "identical"
-    moved = on["smoke"][0]["gpu_model_mib"] > off["results"][0]["gpu_model_mib"]
-    assert moved == (embedding not in NO_GPU_LOOKUP)
+def test_a_reordered_sum_in_the_kernel_is_caught(cli, server):
+    arms = ("--binary", server("reordered"), "--reference", server("whole"))
+    results = cli("verify", "fastfork", *arms, "--profile", "q2_0").exits(7)["results"]
+    verdicts = {result["variant"].get("GGML_CUDA_Q2_SOA"): result["verdict"] for result in results}
+    assert verdicts == {None: "identical", "0": "identical", "1": "differs"}
 
 
-@pytest.mark.parametrize("profile", PROFILES)
-def test_a_cut_build_is_identical_to_the_whole_one(cli, cut_recipe, profile):
-    (result,) = cli("verify", cut_recipe, "--profile", profile).exits(0)["results"]
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
+def test_the_sanitizer_finds_nothing_in_the_kernel(cli, server, tool, tmp_path):
+    port, log = free_port(), tmp_path / "log"
+    # initcheck has to see what the other kernels write.
+    only = [] if tool == "initcheck" else ["--kernel-name", "kns=q2_soa"]
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        *only,
+        server("fastfork"),
+        *FLAGS,
+        "-c",
+        "256",
+        "--verbose",
+    ]
+    command += ["-m", cli("fixture", "biased")["path"], "--fit", "off", "-np", "1", "--port", str(port)]
+    with log.open("wb") as output:
+        child = psutil.Popen(
+            command, stdout=output, stderr=subprocess.STDOUT, env=os.environ | {"GGML_CUDA_Q2_SOA": "1"}
+        )
+    try:
+        client = Client(port, "", 300)
+        while not client.ready():
+            assert child.poll() is None, log.read_text()[-2000:]
+            time.sleep(0.2)
+        assert len(client.generate(Request("short", (5,), 5)).tokens) == 5
+    finally:
+        for process in child.children(recursive=True):
+            if process.name() == "llama-server":
+                process.send_signal(signal.SIGINT)
+        child.wait(60)
+    said = log.read_text(errors="replace")
+    assert "kernel launched with gate=1 bias=1" in said
+    findings = [line for line in said.splitlines() if line.startswith("=========")]
+    assert any("SUMMARY: 0 " in line for line in findings), "\n".join(findings[:40])
+
+
+@pytest.mark.parametrize("profile", load.load(RECIPES["cut"]).recipe.profiles)
+def test_a_cut_build_is_identical_to_the_whole_one(cli, server, profile):
+    arms = ("--binary", server("cut"), "--reference", server("whole"))
+    (result,) = cli("verify", RECIPES["cut"], *arms, "--profile", profile).exits(0)["results"]
     assert (result["verdict"], result["kernels"]) == (
         "identical",
         {"candidate": "models", "reference": "all"},
     )
-    assert result["batch_widths"] == (list(range(1, 10)) if PROFILES[profile]["draft"] else [1])
+    assert result["batch_widths"] == (list(range(1, 10)) if profile.endswith("draft") else [1])
     assert result["long_prompt"] > 8192
 
 
-def test_a_model_outside_the_cut_is_refused(cli, cut_recipe, tmp_path):
-    words = ("--target", "fixture:dense-q4_0", "--", *FLAGS.split())
-    assert "It lacks: Q4_0 matrices" in cli("smoke", cut_recipe, *words).exits(6).error
+def test_a_model_outside_the_cut_is_refused(cli, server, tmp_path):
+    words = ("--target", "fixture:dense-q4_0", "--", *FLAGS)
+    assert "It lacks: Q4_0 matrices" in cli("smoke", "--binary", server("cut"), *words).exits(6).error
     # Without the list of kernels, as when the server is started by hand, the binary itself stops.
-    copy = Path(
-        shutil.copytree(cli("build", cut_recipe)["builds"][0]["bin_dir"], tmp_path / "bin", symlinks=True)
-    )
+    copy = Path(shutil.copytree(server("cut").parent, tmp_path / "bin", symlinks=True))
+    for link in copy.glob("libcu*"):
+        link.unlink()
+        link.symlink_to((server("cut").parent / link.name).resolve())
     (copy / "kernels.json").unlink()
     error = cli("smoke", "--binary", copy / "llama-server", *words).exits(6).error
     assert "this build leaves out the CUDA kernel" in error
     assert "Q4_0" in error
+
+
+@pytest.mark.parametrize("embedding", fixtures.EMBEDDINGS)
+def test_input_offload_for_each_embedding_type(cli, server, tmp_path, embedding):
+    profile = {
+        "target": "m",
+        "args": [*FLAGS, "-c", "1024", "-ub", "64"],
+        "env": {"LLAMA_INPUT_OFFLOAD": "1"},
+    }
+    keys = {"models": {"m": {"fixture": f"draft+embedding={embedding}"}}, "verify": {"tokens": 8}}
+    path = write_recipe(tmp_path / "on.yaml", extends="upstream", profiles={"p": profile}, **keys)
+    off = cli("smoke", path, "--binary", server("whole")).exits(0)
+    on = cli("verify", path, "--binary", server("fastfork"), "--reference", server("whole")).exits(0)
+    assert on["verdict"] == "identical"
+    moved = on["smoke"][0]["gpu_model_mib"] > off["results"][0]["gpu_model_mib"]
+    assert moved == (embedding not in NO_GPU_LOOKUP)

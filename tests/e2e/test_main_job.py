@@ -1,13 +1,17 @@
 import json
 import os
+import re
+import shlex
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from support import CHECKOUT, Repo, run
+from support import CHECKOUT, Repo, free_port, program, run, service
 
 from buildtool.models import fixtures
+from buildtool.server.client import Client, Request
 
 CONTEXT = "src/llama-context.cpp"
 # Each planted fault goes at the end of a decode, and sets the low bit of one logit of one row.
@@ -46,15 +50,25 @@ def speculative(target, draft, kind="draft-dflash", **keys):
     return {"models": models, "profiles": {"p": {"target": "target", "draft": "draft", "args": args, **keys}}}
 
 
-def test_the_default_recipe_is_verified_and_published(cli, tmp_path):
+def test_the_default_recipe_is_verified_and_published(cli, home):
     verified = cli("verify", "--arch", "cpu", "--locked").exits(0)
     assert (verified["verdict"], len(verified["results"])) == ("identical", 12)
     drafted = verified["results"][-1]
     assert 0 < drafted["accepted"] < drafted["drafted"] <= drafted["draft_rows_compared"]
     artifact = cli("publish", "--arch", "cpu").exits(0)["artifacts"][0]
-    run("tar", "xf", artifact["path"])
-    binary = tmp_path / json.loads(Path(artifact["manifest"]).read_text())["name"] / "llama-server"
-    cli("smoke", "--binary", binary, "--target", "fixture:dense", "--", "-c", "512").exits(0)
+    cli("install", artifact["path"], "--prefix", "opt").exits(0)
+    port = free_port()
+    cli(
+        "deploy", "--prefix", "opt", "--kind", "systemd", "--port", port, "--alias", "one", "--alias", "two"
+    ).exits(0)
+    unit = Path("deploy/llama-server.service").read_text().replace("\\\n", "")
+    command = shlex.split(re.search(r"ExecStart=(.*)", unit)[1])
+    # The state folder is hidden from the server behind an empty one.
+    with service([program("bwrap"), "--dev-bind", "/", "/", "--tmpfs", home, *command], port):
+        client = Client(port, "", 60)
+        assert any(client.ready() or time.sleep(0.1) for _ in range(600))
+        assert len(client.generate(Request("served", "Hello", 8)).tokens) == 8
+        assert set(client.call("/v1/models")["data"][0]["aliases"]) == {"one", "two"}
 
 
 def test_a_harmless_series_is_identical(cli, recipe, patches):
@@ -183,11 +197,11 @@ def test_an_installed_copy_runs_the_shipped_recipe(how, tmp_path, monkeypatch):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     run(*pip, "--python", tmp_path / "venv/bin/python", "install", "--no-compile", package)
     shutil.rmtree(copy.path)
-    program = tmp_path / "venv/bin/buildtool"
-    answer = json.loads(run(program, "smoke", "--arch", "cpu", "--locked", "--json"))
+    script = tmp_path / "venv/bin/buildtool"
+    answer = json.loads(run(script, "smoke", "--arch", "cpu", "--locked", "--json"))
     assert answer["passed"]
-    run(program, "init", "project")
-    assert json.loads(run(program, "plan", "--json"))["recipe"].startswith(str(tmp_path / "venv"))
+    run(script, "init", "project", "--workflow")
+    assert json.loads(run(script, "plan", "--json"))["recipe"].startswith(str(tmp_path / "venv"))
 
 
 @pytest.mark.skipif(

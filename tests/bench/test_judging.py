@@ -1,0 +1,69 @@
+"""The arithmetic of `bench`. e2e runs it on the real server."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+
+import pytest
+
+from buildtool.bench import meter, prompts, results, stats
+
+
+def test_the_interval_is_students():
+    # The logs are 0.1, 0.2 and 0.3: a mean of 0.2, with a standard error of 0.1 / sqrt(3).
+    found = stats.paired([1.10517, 1.22140, 1.34986])
+    assert (found["low"], found["high"]) == pytest.approx((-0.0473, 0.5658), abs=1e-3)
+    assert (found["delta"], found["verdict"]) == (pytest.approx(0.2214), "not separated")
+    assert stats.paired([2.0, 2.01])["verdict"] == "not separated"
+    assert [stats.paired([x, x + 0.01, x - 0.01])["verdict"] for x in (0.9, 1.1)] == ["slower", "faster"]
+
+
+@pytest.mark.parametrize("rounds", [3, 5, 12, 40])
+def test_equal_arms_are_separated_one_time_in_twenty(rounds):
+    rng = random.Random(rounds)
+    verdicts = [
+        stats.paired([rng.lognormvariate(0, 0.1) for _ in range(rounds)])["verdict"] for _ in range(2000)
+    ]
+    assert 0.935 < verdicts.count("not separated") / len(verdicts) < 0.965
+
+
+@pytest.mark.parametrize(
+    ("ratios", "failed", "status"),
+    [
+        ([0.99, 0.991, 0.989], None, "held"),
+        ([0.9, 0.91, 0.89], None, "failed"),
+        ([0.8, 1.0, 1.1], None, "undecided"),
+        (None, "candidate", "failed"),
+        (None, "reference", "undecided"),
+    ],
+)
+def test_the_limit_on_slowdown(ratios, failed, status):
+    pair = {"arm": "candidate", "against": "reference", "kind": "reference"}
+    group = {
+        "profile": "p",
+        "pairs": [pair],
+        "arms": [{"name": failed, "status": "failed"}] if failed else [],
+        "comparisons": [pair | {"prompt": "x", "state": "fresh"} | stats.paired(ratios)] if ratios else [],
+    }
+    assert results.gate([group], 0.03)["status"] == status
+    assert results.gate([group | {"pairs": [], "comparisons": []}], 0.03)["status"] == "not applied"
+
+
+def test_a_prompt_as_people_save_it(tmp_path):
+    forms = (b"one\ntwo", b"\xef\xbb\xbfone\r\ntwo\r\n", "one\r\ntwo\r\n".encode("utf-16"))
+    for number, content in enumerate(forms):
+        (tmp_path / f"{number}.txt").write_bytes(content)
+    assert [prompt.text for prompt in prompts.choose(["0.txt", "1.txt", "2.txt"])] == ["one\ntwo"] * 3
+
+
+def test_other_work_on_the_processor_is_noticed():
+    load = meter.OtherLoad(os.getpid())
+    spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
+    try:
+        assert any(time.sleep(0.1) or load.was_busy() for _ in range(100))
+    finally:
+        for child in spinning:
+            child.kill()
+            child.wait()

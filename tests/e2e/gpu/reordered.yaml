@@ -1,0 +1,3 @@
+extends: fastfork
+patches: [fastfork, reordered-sum.patch]
+build: {kernels: models}
