@@ -31,6 +31,11 @@ def test_the_real_server_takes_its_flags(cli, name):
 def test_the_shipped_series_rebases_to_an_older_commit_and_back(cli, tmp_path):
     shutil.copytree(paths.SHIPPED / "patches/fastfork", tmp_path / "patches")
     write_recipe(tmp_path / "recipe.yaml", extends="upstream", patches=["patches"])
+    # Upstream rewrote the code around 0002 between these commits; the others need at most a three-way merge.
+    (staging,) = tmp_path.glob("patches/0002-*")
+    assert f"{staging.name} conflicts" in cli("patch", "rebase", "--onto", "0c1e57098").exits(4).error
+    cli("patch", "rebase", "--abort").exits(0)
+    staging.unlink()
     start = cli("patch", "check").exits(0)
     older = cli("patch", "rebase", "--onto", "0c1e57098").exits(0)
     assert older["commit"].startswith("0c1e57098")
