@@ -37,7 +37,7 @@ def render(
     environment.filters.update(filters or {})
     try:
         return environment.get_template(f"{name}.j2").render(values)
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
+    except Exception as error:  # a template is a program, and can fail as any can
         if not (overrides and (overrides / f"{name}.j2").is_file()):
             raise
         line = f":{error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""

@@ -1,6 +1,7 @@
 """Text as editors save it, and text that is safe to show."""
 
 import codecs
+import os
 import re
 from pathlib import PurePath
 from typing import Any
@@ -9,8 +10,12 @@ from buildtool import store
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 _SECRET_QUERY = re.compile(r"(?i)([?&][\w-]*(?:token|key|secret|signature|password)[\w-]*=)[^&\s'\"]+")
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)($|_)")
-_PATH = re.compile(r"(?:(?<![\w.:/*$-])|(?<=-[IL]))/[^\s;:,\"']*/[^\s;:,\"']*")
+_SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API)?KEY|CREDENTIALS?)($|_)")
+_VARIABLES = ("env", "variant", "when", "options")  # the maps whose keys users choose
+_PATH = re.compile(
+    r"(?:(?<![\w.:/*$-])|(?<=:)(?!//)|(?<=file://)|(?<=-[ILB])|(?<=-isystem)|(?<=-include)|(?<=-isysroot))"
+    r"/[^\s;:,\"']*/[^\s;:,\"']*"
+)
 
 
 def to_utf8(data: bytes) -> bytes:
@@ -61,14 +66,20 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
-def public(value: Any) -> Any:
+def public(value: Any, under: str = "") -> Any:
     """A JSON value with no secret and no folder of this machine."""
     if isinstance(value, dict):
-        return {key: "***" if is_secret(key) else public(item) for key, item in value.items()}
+        return {
+            key: "***" if is_secret(key) and (key.isupper() or under in _VARIABLES) else public(item, key)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [public(item) for item in value]
     if not isinstance(value, str):
         return value
     if value.startswith("/"):
         return PurePath(value).name
-    return _PATH.sub(lambda path: PurePath(path[0]).name, redact(value).replace(str(store.home()), "/state"))
+    value = redact(value).replace(str(store.home()), "/state")
+    if len(home := os.path.expanduser("~")) > 1:  # it may hold spaces, at which the pattern would stop
+        value = value.replace(f"{home}/", "/home/")
+    return _PATH.sub(lambda path: PurePath(path[0]).name, value)

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import count, product
 
+from buildtool import text
 from buildtool.checks.subject import Setup, Subject
 from buildtool.errors import SmokeError, UsageError
 from buildtool.models.files import ModelFile
@@ -46,8 +47,12 @@ class Plan:
         """Gives the arm's name, or that of an earlier one that runs the very same server."""
         same = next((other for other in self.arms if replace(other, name=arm.name) == arm), None)
         if same is None:
-            self.arms.append(arm)
-        return (same or arm).name
+            names = (f"{arm.name} ({number})" if number > 1 else arm.name for number in count(1))
+            same = replace(
+                arm, name=next(name for name in names if all(name != each.name for each in self.arms))
+            )
+            self.arms.append(same)
+        return same.name
 
     def pair(self, arm: str, against: str, kind: str) -> None:
         if arm != against and all((arm, against) != (pair.arm, pair.against) for pair in self.pairs):
@@ -87,12 +92,12 @@ def plan(
                 broken = unusable.message
             else:
                 here = _set(here, sweep, value, knows)
-        label = " ".join(f"{sweep.name.lstrip('-')}={value}" for sweep, value in point)
+        label = " ".join(_label(sweep.name, value) for sweep, value in point)
         main = made.add(Arm(label or "candidate", subject, here, broken))
         made.pair(main, made.arms[0].name, "sweep")
         measured = [main]
         for env in variants:
-            name = " ".join([label, *(f"{key}={value}" for key, value in env.items())]).strip()
+            name = " ".join([label, *(_label(key, value) for key, value in env.items())]).strip()
             measured.append(made.add(Arm(name, subject, replace(here, env={**here.env, **env}), broken)))
             made.pair(measured[-1], main, "variant")
         if reference and not broken:
@@ -100,10 +105,15 @@ def plan(
             for name in measured:
                 made.pair(name, control, "reference")
         if no_draft and not broken and (here.draft or here.speculation):
-            kept = " ".join(f"{s.name.lstrip('-')}={v}" for s, v in point if not _is_drafting(s.name, knows))
+            kept = " ".join(_label(s.name, v) for s, v in point if not _is_drafting(s.name, knows))
             control = made.add(Arm(f"no draft {kept}".strip(), subject, without_draft(here, knows)))
             made.pair(main, control, "no-draft")
     return made
+
+
+def _label(name: str, value: str) -> str:
+    """Arms' names go into reports that are passed around."""
+    return f"{name.lstrip('-')}={'***' if text.is_secret(name.replace('-', '_')) else text.public(value)}"
 
 
 def _flag(name: str, knows: Mapping[str, flags.Flag]) -> str | None:

@@ -1,5 +1,6 @@
 """What a benchmark asks of the model."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,8 +39,12 @@ def choose(names: Sequence[str]) -> list[Prompt]:
     """Shipped prompts by name, and the user's from files; by default the shipped ones."""
     chosen: list[Prompt] = []
     for name in dict.fromkeys(names or SHIPPED):
-        path = Path(name).expanduser()
-        label = path.stem if all(path.stem != other.name for other in chosen) and path.stem != "all" else name
+        path = Path(os.path.expanduser(name))
+        label = path.stem
+        while label == "all" or any(
+            label == other.name for other in chosen
+        ):  # `all` labels the rows over all
+            label += "+"
         chosen.append(Prompt(label, SHIPPED[name] if name in SHIPPED else _read(path)))
     return chosen
 

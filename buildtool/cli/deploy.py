@@ -7,7 +7,7 @@ import click
 from buildtool.cli import options, serve
 from buildtool.cli.output import Output
 from buildtool.pipeline import archives, serving
-from buildtool.release import deployment, manifest
+from buildtool.release import deployment, install, manifest
 from buildtool.release.prefix import Prefix
 from buildtool.server import service
 
@@ -40,7 +40,7 @@ def command(output: Output, /, recipe: str | None, prefix: Path | None, **given:
     place = Prefix.at(prefix)
     described = manifest.check(place.version(place.require_current()), str(place.link))
     setup, binary = (
-        serve.chosen_setup(output, options.Opener(recipe, {}), given),
+        serve.chosen_setup(output, options.Opener(recipe, {}), given, install.record_of(place)),
         place.link / archives.SERVER,
     )
     serving.check(binary, setup)

@@ -10,9 +10,7 @@ import click
 
 from buildtool.checks.subject import Setup, Subject
 from buildtool.cli.options import Command, Opener
-from buildtool.errors import UsageError
 from buildtool.models import files
-from buildtool.models.convert import Tools
 from buildtool.pipeline import archives, profiles
 from buildtool.pipeline.archives import Unpacked
 from buildtool.pipeline.project import Project
@@ -117,19 +115,16 @@ class Checked:
         if self.project:
             return self.project.recipe
         if self.unpacked:
-            return self.unpacked.recipe(with_profiles=not self.given)
+            return archives.recipe_of(self.unpacked.found.record, with_profiles=not self.given)
         return Recipe.model_construct(source=Source.model_construct())
 
     @cached_property
     def setups(self) -> list[Setup]:
-        def no_tools() -> Tools:
-            raise UsageError("A model has to be converted, which takes the source.", "Name the recipe too.")
-
         if self.given:
             return self.given
         if self.project:
             return self.project.setups(self.profile_names)
-        return profiles.prepare(self.recipe, self.profile_names, no_tools)
+        return profiles.prepare(self.recipe, self.profile_names)
 
     @property
     def proofs(self) -> list[Proof]:

@@ -12,6 +12,7 @@ from buildtool.cli.options import Command
 from buildtool.cli.output import Output
 from buildtool.pipeline import archives, serving
 from buildtool.recipe import paths
+from buildtool.release import install, published
 from buildtool.release.prefix import Prefix
 from buildtool.server import launch, service
 
@@ -29,11 +30,26 @@ def service_options(command: Command) -> Command:
     return loose.models(command)
 
 
-def chosen_setup(output: Output, project: options.Opener, given: dict[str, Any]) -> Setup:
-    """The profile, with the flags after `--` and the variables of --env added."""
+def chosen_setup(
+    output: Output,
+    project: options.Opener,
+    given: dict[str, Any],
+    record: dict[str, Any] | None,
+    *,
+    built: bool = False,
+) -> Setup:
+    """The profile, with the flags after `--` and the variables of --env added.
+
+    Where there is no recipe, a build from elsewhere takes it from `record`, its published manifest.
+    """
     if given["target"] or given["draft"]:
         return loose.setups(given["target"], given["draft"], output.server_flags, given["env"])[0]
-    setup = serving.choose_profile(project(), given["profile"])
+    has_recipe = built or project.recipe or Path(paths.LOCAL_RECIPE).is_file()
+    if not (has_recipe or record):
+        raise click.UsageError(
+            "Nothing says which models this build serves: name a RECIPE, or give --target."
+        )
+    setup = serving.choose_profile(project() if has_recipe else archives.recipe_of(record), given["profile"])
     env = {name: value for pair in (setup.env, *given["env"]) for name, value in pair.items()}
     return replace(setup, args=(*setup.args, *paths.anchor_files(output.server_flags, Path.cwd())), env=env)
 
@@ -59,12 +75,22 @@ def command(
     """Run a profile until it is stopped. Flags after `--` are added to the profile's."""
     if prefix and binary:
         raise click.UsageError("Give --prefix or --binary, not both.")
+    record, program = None, None
     if prefix:
         project.refuse_choices("--prefix")
         installed = Prefix.at(prefix)
-        binary = str(installed.version(installed.require_current()) / archives.SERVER)
-    setup = chosen_setup(output, project, given)
-    program = (archives.subject(binary) if binary else serving.build(project())).binary
+        record, program = install.record_of(installed), (installed.link / archives.SERVER).resolve()
+    elif binary and published.is_archive(binary):
+        if only_print:
+            raise click.UsageError(
+                "An archive is unpacked only while it runs: install it, and give --prefix."
+            )
+        unpacked = archives.unpack(published.find(binary))
+        record, program = unpacked.found.record, unpacked.subject.binary
+    elif binary:
+        program = Path(binary).resolve()
+    setup = chosen_setup(output, project, given, record, built=program is None)
+    program = program or serving.build(project()).binary
     launch.known_flags(program)
     serving.check(program, setup)
     address = {key: given[key] for key in ("host", "port", "aliases")}

@@ -54,6 +54,8 @@ def command(
         against = checked.subject
     settings = checked.verify(reference, variant)
     settings = settings.model_copy(update={"require": require or settings.require})
+    if attach and checked.unpacked:
+        attaching.require_terms(checked.unpacked, settings.require, own_reference=companion is not None)
     verifier = Verifier(settings, checked.setups, timeout, find_culprit=not no_blame)
     if checked.subject and against:
         verified = verifier.subjects(checked.subject, against, checked.proofs)

@@ -51,22 +51,19 @@ class Unpacked:
         }
         return unpack(Published(self.found.place, path.name, path, None), libraries) if path else None
 
-    def recipe(self, *, with_profiles: bool) -> Recipe:
-        """What its manifest says of how to check it. With no manifest beside it, the built-in fixtures."""
-        settings = dict(self.found.record["settings"]) if self.found.record else {"portable": True}
-        hint = "Name the recipe too, as in `verify RECIPE --binary ARCHIVE`, or give --target."
-        if not with_profiles:
-            settings = {"verify": settings.get("verify", {})}
-        elif not settings.pop("portable", False):
-            raise UsageError(
-                f"The profiles of {self.found.name} need files or secrets that it doesn't hold.", hint
-            )
-        try:
-            return Recipe.model_validate(settings | {"source": {"commit": self.manifest["source"]["commit"]}})
-        except (ValidationError, KeyError) as error:
-            raise UsageError(
-                f"The profiles of {self.found.name} can't be read by this release.", hint
-            ) from error
+
+def recipe_of(record: dict[str, Any] | None, *, with_profiles: bool = True) -> Recipe:
+    """What a published manifest says of how to run its build. With none, the built-in fixtures."""
+    settings = dict(record["settings"]) if record else {"portable": True}
+    hint = "Name the recipe too, as in `verify RECIPE --binary ARCHIVE`, or give --target."
+    if not with_profiles:
+        settings = {"verify": settings.get("verify", {})}
+    elif not settings.pop("portable", False):
+        raise UsageError("This build's profiles need files or secrets that its manifest doesn't hold.", hint)
+    try:
+        return Recipe.model_validate(settings | {"source": {"commit": "0" * 40}})  # it is never built
+    except ValidationError as error:
+        raise UsageError("This build's profiles can't be read by this release.", hint) from error
 
 
 def settings(recipe: Recipe) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from buildtool import text
+from buildtool import events, text
 from buildtool.checks.subject import Subject
 from buildtool.errors import PublishError, UsageError
 from buildtool.pipeline import evidence
@@ -10,6 +10,8 @@ from buildtool.pipeline.archives import Unpacked
 from buildtool.pipeline.verifying import Verified, Verifier
 from buildtool.release import catalog, record
 from buildtool.release.places import Destination
+
+_STRICTEST_FIRST = ("bitwise", "tokens", "near-tie")
 
 
 def require_record(unpacked: Unpacked | None) -> Destination:
@@ -21,6 +23,21 @@ def require_record(unpacked: Unpacked | None) -> Destination:
         )
     unpacked.found.place.require_writable()
     return unpacked.found.place
+
+
+def require_terms(unpacked: Unpacked, require: str, *, own_reference: bool) -> None:
+    """Evidence counts only on the recipe's terms."""
+    assert unpacked.found.record
+    if unpacked.found.record["reference"] and not own_reference:
+        raise UsageError(
+            "--attach takes only the reference that was published with the archive.",
+            f"Leave out --reference, and keep {unpacked.found.record['reference']['name']} beside it.",
+        )
+    asked = unpacked.found.record["settings"]["verify"].get("require", _STRICTEST_FIRST[0])
+    if asked not in _STRICTEST_FIRST[_STRICTEST_FIRST.index(require) :]:
+        raise UsageError(
+            f"The archive's recipe requires {asked}, so --attach can't take {require}.", "Leave it out."
+        )
 
 
 def attach(
@@ -51,6 +68,10 @@ def attach(
     place = require_record(unpacked)
     release = catalog.Release(record.with_evidence(found.record, text.public(entries)), {})
     listed = place.has(catalog.INDEX) and place.has(found.record["archive"]["name"])
+    if lacking := record.unchecked(release.record, release.record["evidence"]):
+        events.warn(
+            f"The archive is not verified until these profiles of its recipe are: {', '.join(lacking)}."
+        )
     return catalog.publish(place, release, listed=listed)
 
 

@@ -33,7 +33,7 @@ def declared(recipe: Recipe) -> tuple[dict[str, Profile], dict[str, Model]]:
     return profiles, {name: Model(fixture=name) for name in ("dense", "draft")}
 
 
-def prepare(recipe: Recipe, names: Sequence[str], tools: Callable[[], Tools]) -> list[Setup]:
+def prepare(recipe: Recipe, names: Sequence[str], tools: Callable[[], Tools] | None = None) -> list[Setup]:
     """The named profiles, or all."""
     profiles, models = declared(recipe)
     setups = []

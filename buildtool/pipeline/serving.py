@@ -13,19 +13,20 @@ from buildtool.models import header
 from buildtool.models.files import ModelFile
 from buildtool.pipeline import profiles, smoking
 from buildtool.pipeline.project import Project
+from buildtool.recipe.schema import Recipe
 from buildtool.release import install
 from buildtool.release.prefix import Prefix
 from buildtool.server import service
 from buildtool.server.service import Service
 
 
-def choose_profile(project: Project, name: str | None) -> Setup:
+def choose_profile(source: Project | Recipe, name: str | None) -> Setup:
     """The named one; else the one called `default`; else the first."""
-    names = list(profiles.declared(project.recipe)[0])
+    names = list(profiles.declared(source.recipe if isinstance(source, Project) else source)[0])
     chosen = name or ("default" if "default" in names else names[0])
     if name is None and len(names) > 1:
         events.note(f"Using profile {chosen}; --profile picks from {', '.join(names)}.")
-    return project.setups([chosen])[0]
+    return (source.setups([chosen]) if isinstance(source, Project) else profiles.prepare(source, [chosen]))[0]
 
 
 def build(project: Project) -> Subject:

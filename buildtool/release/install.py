@@ -20,7 +20,7 @@ def install(found: Published, prefix: Prefix, *, force: bool = False, system_run
     if found.record and record.has_failed(found.record) and not force:
         raise PublishError(f"{found.name} failed its verification: {found.record['verdict']}.", _FORCE)
     with prefix.writing(), events.step(f"Install {found.name}"):
-        prefix.previous()  # a newer release's install is refused before anything changes
+        prefix.history()  # a newer release's install is refused before anything changes
         staged = prefix.staging("versions")
         described = found.unpack(staged)
         if not force and (reasons := requirements.unmet(described["requires"])):
@@ -61,7 +61,7 @@ def install(found: Published, prefix: Prefix, *, force: bool = False, system_run
 def rollback(prefix: Prefix, to: str | None) -> None:
     prefix.require_current()
     with prefix.writing():
-        name = to or prefix.previous().get(prefix.require_current())
+        name = to or prefix.previous
         if name is None or name not in prefix.versions():
             raise PublishError(
                 f"{name} is not installed in {prefix.path}."
@@ -71,6 +71,12 @@ def rollback(prefix: Prefix, to: str | None) -> None:
             )
         manifest.check(prefix.version(name), str(prefix.version(name)))
         prefix.switch(name, remember=to is not None)
+
+
+def record_of(prefix: Prefix) -> dict[str, Any] | None:
+    """What was published beside the current version."""
+    path = prefix.version(prefix.require_current()) / RECORD_NAME
+    return record.parse(path.read_bytes(), str(path)) if path.is_file() else None
 
 
 def _is_whole(folder: Path) -> bool:

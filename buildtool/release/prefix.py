@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ _STATE = "install.json"
 
 
 class _State(manifest.Shape):
-    previous: dict[manifest.FileName, manifest.FileName]  # for each version, the one that it replaced
+    history: list[manifest.FileName]  # in the order in which they became current
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Prefix:
 
     @property
     def current(self) -> str | None:
-        return Path(os.readlink(self.link)).name if self.link.is_symlink() else None
+        ours = self.link.is_symlink() and re.fullmatch(r"versions/(\w[\w.+-]*)/?", os.readlink(self.link))
+        return ours[1] if ours else None
 
     def version(self, name: str) -> Path:
         return self.path / "versions" / name
@@ -54,11 +56,18 @@ class Prefix:
             )
         return self.current
 
-    def previous(self) -> dict[str, str]:
+    def history(self) -> list[str]:
+        """It ends with the current version: what follows that was rolled back, or never became current."""
         path = self.path / _STATE
-        if not path.exists():
-            return {}
-        return dict(manifest.parse(path.read_bytes(), str(path), _State, INSTALL_VERSION)["previous"])
+        state = manifest.parse(path.read_bytes(), str(path), _State, INSTALL_VERSION) if path.exists() else {}
+        names = list(state.get("history", ()))
+        while self.current in names and names[-1] != self.current:
+            names.pop()
+        return names if self.current in names else [*filter(None, [self.current])]
+
+    @property
+    def previous(self) -> str | None:
+        return next(iter(self.history()[-2:-1]), None)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -73,7 +82,7 @@ class Prefix:
                 events.note(f"Waiting for another run that is using {self.path}.")
                 lock.acquire()
             try:
-                if os.path.lexists(self.link) and not self.link.is_symlink():
+                if os.path.lexists(self.link) and self.current is None:
                     raise PublishError(
                         f"{self.link} is not a link of ours.", "Move it, or use another --prefix."
                     )
@@ -89,8 +98,9 @@ class Prefix:
             ) from error
 
     def _tidy(self) -> None:
-        for path in self.path.glob("*/.buildtool-*"):
-            shutil.rmtree(path, ignore_errors=True)
+        for kind in ("versions", "runtime", "models"):
+            for path in self.path.glob(f"{kind}/.buildtool-{'[0-9a-f]' * 8}"):
+                shutil.rmtree(path, ignore_errors=True)
         for path in (*self.path.glob(".current.*.partial"), *self.path.glob(f".{_STATE}.*.partial")):
             path.unlink()
 
@@ -101,11 +111,9 @@ class Prefix:
 
     def switch(self, name: str, *, remember: bool) -> None:
         """The way back is written first: by itself it changes nothing."""
-        previous = self.previous()
-        if remember and self.current not in (None, name):
-            previous[name] = str(self.current)
+        history = self.history() + [name] * (remember and name != self.current)
         with store.replacing(self.path / _STATE) as partial, partial.open("w") as file:
-            file.write(json.dumps({"format": INSTALL_VERSION, "previous": previous}, indent=2) + "\n")
+            file.write(json.dumps({"format": INSTALL_VERSION, "history": history}, indent=2) + "\n")
             file.flush()
             os.fsync(file.fileno())
         with store.replacing(self.link) as partial:
@@ -115,7 +123,7 @@ class Prefix:
         return {
             "prefix": str(self.path),
             "current": self.current,
-            "previous": self.previous().get(self.current or ""),
+            "previous": self.previous,
             "path": str(self.link),
             "versions": self.versions(),
         }

@@ -42,13 +42,16 @@ class Published:
 
 
 def is_archive(given: str | Path) -> bool:
-    return urlsplit(str(given)).path.endswith(archive.SUFFIX) or str(given).endswith(archive.SUFFIX)
+    return str(given).partition("?")[0].endswith(archive.SUFFIX) or str(given).endswith(archive.SUFFIX)
 
 
 def _split(given: str) -> tuple[Source, str | None]:
     """The place, and the archive's name if one is given."""
     if given.startswith(("http://", "https://", "file://")):
-        parts = urlsplit(given)
+        try:
+            parts = urlsplit(given)
+        except ValueError as error:
+            raise UsageError(f"{redact(given)} is not an address: {error}.", "Correct it.") from error
         folder, _, last = parts.path.rpartition("/")
         if last.endswith(archive.SUFFIX) or last in (catalog.INDEX, catalog.PAGE):
             given = parts._replace(path=folder).geturl()
@@ -76,6 +79,12 @@ def every(given: str) -> list[Published]:
     if isinstance(place, places.Folder) and not file:
         # Folders that were merged, as a workflow's artifacts are, keep only one of their indexes.
         found = sorted(place.path.rglob(f"*{record.SUFFIX}"))
+        order = [
+            folder / entry["manifest"]["name"]
+            for folder in dict.fromkeys(path.parent for path in found)
+            for entry in catalog.entries(places.Folder(folder))
+        ]
+        found.sort(key=lambda path: order.index(path) if path in order else -1)  # the newest stays last
         return [find(str(path).removesuffix(record.SUFFIX) + archive.SUFFIX) for path in found]
     return (
         [find(given)]
@@ -116,7 +125,7 @@ def _open(place: Source, name: str, entry: dict[str, Any] | None, sha256: str | 
         place.read(beside),
         {key: entry and entry[key]["sha256"] for key in ("manifest", "archive")},
     )
-    if content is None and (entry or beside in sums) and not isinstance(place, places.Folder):
+    if content is None and (entry or (beside in sums and not isinstance(place, places.Folder))):
         raise PublishError(
             f"{redact(place.locate(beside))} is listed, but missing.", "Publish the build again."
         )

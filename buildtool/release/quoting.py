@@ -50,12 +50,21 @@ def lines(words: Sequence[str], quote: str) -> list[str]:
     return [" ".join(group) for group in grouped]
 
 
+def powershell(value: str) -> str:
+    return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", value) + "'"
+
+
+def _for_any_value(quote: Callable[[str], str]) -> Callable[[object], str]:
+    return lambda value: quote(str(value))
+
+
 FILTERS: dict[str, Callable[..., Any]] = {
-    "shell": lambda value: shlex.quote(str(value)),
     "json": lambda value: json.dumps(value, ensure_ascii=False),
-    "powershell": lambda value: "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", value) + "'",
+    "lines": lines,
+    "systemd_command": systemd_command,
+    "shell": _for_any_value(shlex.quote),
     **{
-        function.__name__: function
-        for function in (systemd, systemd_exec, systemd_command, llama_swap, dockerfile, docker_mount, lines)
+        quote.__name__: _for_any_value(quote)
+        for quote in (systemd, systemd_exec, llama_swap, dockerfile, docker_mount, powershell)
     },
 }

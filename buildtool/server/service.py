@@ -16,7 +16,7 @@ from buildtool.server import environment, flags
 KEY = "LLAMA_API_KEY"
 _LOOPBACK, _PORT = "127.0.0.1", "8080"
 _KEPT_LINES = 5000
-_TAKEN_OUT = flags.Override("address and key", ("--host", "--port", "--api-key"))
+_TAKEN_OUT = flags.Override("address and key", ("--host", "--port", "--api-key", "-hft", "--hf-token"))
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ def define(
         raise UsageError(f"'{number}' is not a port.", "Give a number from 1 to 65535.")
     keys = [args[i + 1] for i, word in enumerate(args[:-1]) if word.replace("_", "-") == "--api-key"]
     full = dict(env) | ({KEY: ",".join(keys)} if keys else {})
+    if token := flags.value(args, "-hft", "--hf-token"):
+        full["HF_TOKEN"] = token
     if not _is_loopback(host) and not (full.get(KEY) or flags.value(args, "--api-key-file")):
         events.warn(f"Anyone who can reach {host} can use this server: it has no --api-key.")
     named = ("--alias", ",".join(aliases)) if aliases else ()

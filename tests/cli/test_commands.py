@@ -43,6 +43,7 @@ def test_plan_compiles_nothing_and_foretells_the_key(cli, recipe, patches, fresh
         (["smoke", "--binary", "x", "--arch", "86", "--target", "y"], "no build option"),
         (["smoke", "--profile", "nope"], "It has: q2_0"),
         (["verify", "--binary", "x", "--target", "fixture:dense"], "needs --reference"),
+        (["install", "http://[x"], "not an address"),
         (["verify", "--attach"], "needs an archive"),
         (["publish", "--to", "s3://bucket"], "github:OWNER/REPO"),
         (["bench", "--sweep", "ub"], "NAME=VALUE,VALUE"),

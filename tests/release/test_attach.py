@@ -61,12 +61,29 @@ def test_a_difference_is_attached_and_no_later_pass_hides_it(cli, unverified, pa
     cli("publish", "--from", artifact["path"], "--to", "next", "--allow-unverified").exits(9)
 
 
-def test_a_build_is_not_its_own_evidence(cli, unverified, patches):
+def test_only_the_recipes_own_terms_verify_a_build(cli, unverified, patches):
+    patches.after_each_row("bit", f'if (getenv("B")) {FLIP}')
+    profiles = {"a": {"target": "m"}, "b": {"target": "m", "env": {"B": "1"}}}
+    artifact = unverified(models={"m": {"fixture": "dense"}}, profiles=profiles)
+    words = ("verify", artifact["path"], "--attach")
+    assert (
+        "only the reference that was published" in cli(*words, "--reference", artifact["path"]).exits(2).error
+    )
+    assert "requires bitwise" in cli(*words, "--require", "tokens").exits(2).error
+    cli(*words, "--target", "fixture:dense").exits(0)
+    assert "of its recipe are: b." in cli(*words, "--profile", "a").exits(0).said
+    assert (record(artifact)["verdict"], len(record(artifact)["evidence"])) == ("unverified", 2)
+    cli(*words).exits(7)
+    Path(artifact["manifest"]).unlink()
+    assert "listed, but missing" in cli("install", "artifacts").exits(9).error
+
+
+def test_a_build_is_not_its_own_evidence(cli, recipe, unverified, patches):
+    binary = Path(cli("build", recipe())["builds"][0]["bin_dir"], "llama-server")
     patches.after_each_row("bit", FLIP)
-    artifact = unverified()
+    artifact = unverified(verify={"reference": {"binary": binary}})
     words = ("verify", artifact["path"], "--attach")
     assert "compared with itself" in cli(*words, "--reference", artifact["path"]).exits(9).error
-    Path(artifact["reference"]).unlink()
     assert "needs --reference" in cli(*words).exits(2).error
     assert record(artifact)["verdict"] == "unverified"
 

@@ -60,9 +60,10 @@ def test_the_unit_is_what_systemd_reads(deployed, tmp_path):
 
 def test_a_system_unit_from_a_plain_path(cli, published):
     cli("install", published()["path"]).exits(0)
-    (unit,) = cli("deploy", "demo.yaml", "--kind", "systemd", "--run-as", "nobody").exits(0)["files"]
+    (unit,) = cli("deploy", "--kind", "systemd", "--run-as", "nobody").exits(0)["files"]
     run(program("systemd-analyze"), "verify", "--man=no", unit)
     assert "User=nobody" in Path(unit).read_text()
+    assert "/dense-q4_k_m.gguf" in Path(unit).read_text()  # from the profiles that were published with it
 
 
 def test_the_entry_for_llama_swap(deployed):

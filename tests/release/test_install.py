@@ -55,6 +55,26 @@ def test_install_and_roll_back_with_the_state_gone(cli, published, fresh_home, t
     assert current("moved") == one["name"]
 
 
+def test_rollback_retraces_a_version_that_was_installed_twice(cli, published, tmp_path):
+    one, two, three = (published("out", title) for title in ("one", "two", "three"))
+    for artifact in (one, two, three, two):
+        cli("install", artifact["path"]).exits(0)
+    assert [cli("rollback").exits(0)["current"] for _ in range(3)] == [
+        three["name"],
+        two["name"],
+        one["name"],
+    ]
+    cli("publish", "--from", "out", "--to", "mirror").exits(0)
+    assert (tmp_path / "mirror/index.json").read_text() == (tmp_path / "out/index.json").read_text()
+
+
+def test_a_prefix_with_other_things_in_it(cli, published, tmp_path):
+    (tmp_path / "opt/project/.buildtool-home").mkdir(parents=True)
+    (tmp_path / "opt/current").symlink_to("project")
+    assert "not a link of ours" in cli("install", published()["path"], "--prefix", "opt").exits(9).error
+    assert (tmp_path / "opt/current/.buildtool-home").is_dir()
+
+
 def test_from_a_folder_and_from_a_web_server(cli, published):
     old, new = published("out", "one"), published("out", "two")
     assert cli("install", "out").exits(0)["current"] == new["name"]

@@ -13,7 +13,12 @@ FLIP = "((uint32_t *)row)[1] ^= 1;"
 def test_an_archive_runs_elsewhere_and_carries_its_evidence(cli, recipe, patches, tmp_path, fresh_home):
     name = patches.harmless()
     (tmp_path / "template.jinja").touch()
-    env = {"HF_TOKEN": "hunter2", "FILE": str(tmp_path / "template.jinja")}
+    env = {
+        "HF_TOKEN": "hunter2",
+        "my_apikey": "hunter2",
+        "LIST": f"lib:{tmp_path}/lib",
+        "FILE": str(tmp_path / "template.jinja"),
+    }
     profiles = {"p": {"target": "m", "args": "--api-key hunter2 -c 2048", "env": env}}
     artifact = cli("publish", recipe(models={"m": {"fixture": "dense"}}, profiles=profiles)).exits(0)[
         "artifacts"

@@ -4,7 +4,7 @@ import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol, runtime_checkable
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from buildtool.errors import UsageError
 from buildtool.recipe import paths
@@ -51,7 +51,7 @@ def destination(given: str) -> Destination:
     if given.startswith("github:"):
         return GitHub(given.removeprefix("github:"))
     if given.startswith("file://"):
-        given = unquote(urlsplit(given).path)
+        given = unquote(given.removeprefix("file://").removeprefix("localhost"))
     if paths.is_url(given) and not os.path.exists(given):
         raise UsageError(
             f"{redact(given)} is not a place that releases can be kept in.",
