@@ -78,6 +78,7 @@ def test_the_sanitizer_finds_nothing_in_the_kernel(cli, server, tool, tmp_path):
     port, log = free_port(), tmp_path / "log"
     # initcheck has to see what the other kernels write.
     only = [] if tool == "initcheck" else ["--kernel-name", "kns=q2_soa"]
+    only += ["--report-api-errors", "no"]  # upstream tries graph updates, and handles those that fail
     command = [
         "compute-sanitizer",
         "--tool",
