@@ -90,7 +90,7 @@ def command(
 def _with_models(sweep: arms.Sweep, project: Project | None) -> arms.Sweep:
     def obtain(name: str) -> files.ModelFile | SmokeError:
         try:
-            return project.model(name) if project and name in project.recipe.models else loose.model(name)
+            return project.model(name) if project and name in project.recipe.models else files.named(name)
         except SmokeError as error:
             return error
 

@@ -4,9 +4,8 @@ from typing import Any
 import click
 
 from buildtool import text
-from buildtool.cli import loose, options
 from buildtool.cli.output import Output
-from buildtool.models import fit, support, types
+from buildtool.models import files, fit, support, types
 from buildtool.models.header import Header
 
 
@@ -19,9 +18,11 @@ from buildtool.models.header import Header
 @click.pass_obj
 def command(output: Output, gguf: str, draft: str | None, against: str | None) -> None:
     """Say what a GGUF file is and whether it will load, compiling nothing."""
-    models = [loose.model(name).header for name in (gguf, draft) if name is not None]
+    models = [files.named(name).header for name in (gguf, draft) if name is not None]
     findings = (fit.alone(models[0]) or fit.check(*models)) if draft else []
     if against:
+        from buildtool.cli import options  # which brings all that a build needs
+
         project = options.open_project(against)
         findings += [
             found for model in models for found in support.check(project.git, project.series.tree, model)

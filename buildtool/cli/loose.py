@@ -1,6 +1,5 @@
 """The options with which a command takes a binary, an archive or models in place of a recipe's."""
 
-import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +15,7 @@ from buildtool.pipeline.archives import Unpacked
 from buildtool.pipeline.project import Project
 from buildtool.pipeline.proofs import Proof
 from buildtool.recipe import paths
-from buildtool.recipe.schema import Model, Recipe, Reference, Source, Variant, Verify
+from buildtool.recipe.schema import Recipe, Reference, Source, Variant, Verify
 from buildtool.release import published
 
 
@@ -71,13 +70,7 @@ def setups(
         return []
     args = tuple(paths.anchor_files(flags, Path.cwd()))
     merged = {name: value for pair in env for name, value in pair.items()}
-    return [Setup("command-line", model(target), model(draft) if draft else None, args, merged)]
-
-
-def model(name: str) -> files.ModelFile:
-    if name.startswith("fixture:"):
-        return files.obtain(Model(fixture=name.removeprefix("fixture:") or "?"))
-    return files.obtain(Model(path=Path(os.path.expanduser(name)).absolute()))
+    return [Setup("command-line", files.named(target), files.named(draft) if draft else None, args, merged)]
 
 
 @dataclass(frozen=True)

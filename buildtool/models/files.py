@@ -1,7 +1,9 @@
 """From a recipe's model entry to a checked file on disk."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from buildtool import download, store
 from buildtool.errors import SmokeError
@@ -38,6 +40,13 @@ def obtain(model: Model, tools: Callable[[], convert.Tools] | None = None) -> Mo
             "Download the model again, or correct the recipe if this is the file that you mean.",
         )
     return ModelFile(found)
+
+
+def named(name: str) -> ModelFile:
+    """A model as the command line gives it: a path, or fixture:NAME."""
+    if name.startswith("fixture:"):
+        return obtain(Model(fixture=name.removeprefix("fixture:") or "?"))
+    return obtain(Model(path=Path(os.path.expanduser(name)).absolute()))
 
 
 def _download(url: str, sha256: str | None) -> ModelFile:

@@ -11,6 +11,7 @@ import os
 import re
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -138,13 +139,18 @@ class _Reader:
     def strings(self, count: int) -> Skipped:
         start = at = self.file.tell()
         with mmap.mmap(self.file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            for index in range(count):
-                if at + 8 > self.size:
-                    raise EOFError
-                start = at if index == _FREE_TOKENS else start
-                at += 8 + _LENGTH(data, at)[0]
+            # In runs, so that the loop over a large vocabulary does nothing but step.
+            for first, end in pairwise([0, *range(_FREE_TOKENS, count, 1024), count]):
+                start, cut_off = at if first == _FREE_TOKENS else start, False
+                try:
+                    for _ in range(end - first):
+                        at += 8 + _LENGTH(data, at)[0]
+                except (struct.error, OverflowError):
+                    cut_off = True
                 if at - start > MAX_STRING:
                     raise _Malformed(f"an array of strings is past the limit of {MAX_STRING:,} bytes")
+                if cut_off:
+                    raise EOFError
             digest = hashlib.sha256(data[start:at]).hexdigest()
         self.skip(at - self.file.tell())
         return Skipped(count, digest)

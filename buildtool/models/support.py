@@ -16,7 +16,7 @@ _OTHER_SOURCE = (
 
 
 def check(git: GitStore, tree: str, model: Header) -> list[Finding]:
-    present = [path for path in (_ARCHITECTURES, _TYPES) if path in git.files(tree)]
+    present = git.files(tree, _ARCHITECTURES, _TYPES)
     read = {path: data.decode(errors="replace") for path, data in git.read(tree, present).items()}
     architectures = re.findall(r'\{\s*LLM_ARCH_\w+\s*,\s*"([^"]+)"\s*\}', read.get(_ARCHITECTURES, ""))
     numbered = re.findall(r"(?m)^\s*GGML_TYPE_(?!COUNT)(\w+)\s*=\s*(\d+)", read.get(_TYPES, ""))

@@ -178,8 +178,8 @@ class GitStore(Git):
         (self.path / "memo").mkdir(exist_ok=True)
         store.write_json(self.path / "memo" / store.digest(question), answer)
 
-    def files(self, tree: str) -> list[str]:
-        return _names(self.run("ls-tree", "-r", "-z", "--name-only", tree)[0])
+    def files(self, tree: str, *only: str) -> list[str]:
+        return _names(self.run("ls-tree", "-r", "-z", "--name-only", tree, "--", *only)[0])
 
     def read(self, tree: str, paths: list[str]) -> dict[str, bytes]:
         wanted = b"".join(os.fsencode(f"{tree}:{path}\n") for path in paths)
