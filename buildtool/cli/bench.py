@@ -103,7 +103,8 @@ def _show(output: Output, document: dict[str, Any]) -> None:
         output.say(tables.title(group), bold=True)
         for table in (tables.figures(group, document["settings"]["streams"]), tables.comparisons(group)):
             if table.rows:
-                output.table(table.headings, table.rows)
+                keys = sum(heading in ("prompt", "state", "arm", "against") for heading in table.headings)
+                output.table(table.headings, table.rows, keys=keys)
                 output.say()
         for remark in tables.remarks(group):
             output.say(remark, fg="yellow")

@@ -76,14 +76,31 @@ class Output(Listener):
         """A line of the result for people. With --json it goes to standard error."""
         click.echo(click.style(redact(line), **style) if style else redact(line), err=self.as_json)
 
-    def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]], *, keys: int = 0) -> None:
+        """With `keys`, a table too wide for the terminal comes in parts that each repeat that many columns."""
         from rich import console, table, text
 
-        drawn = table.Table(*headings, box=None, pad_edge=False)
-        for row in rows:
-            drawn.add_row(*(text.Text("-" if cell is None else redact(str(cell))) for cell in row))
         stream = sys.stderr if self.as_json else sys.stdout
-        console.Console(file=stream, width=None if stream.isatty() else 400).print(drawn)
+        terminal = console.Console(file=stream, width=None if stream.isatty() else 400)
+        cells = [["-" if cell is None else redact(str(cell)) for cell in row] for row in rows]
+        widths = [
+            max(map(len, [*name.split(), *(row[n] for row in cells)])) + 2 for n, name in enumerate(headings)
+        ]
+        parts = [list(range(keys))]
+        for column in range(keys, len(headings)):
+            if keys and parts[-1][keys:] and sum(widths[n] for n in (*parts[-1], column)) > terminal.width:
+                parts.append(list(range(keys)))
+            parts[-1].append(column)
+        for part in parts:
+            narrow = keys and stream.isatty()  # there a heading takes several lines
+            columns = (
+                table.Column(headings[n], overflow="fold", width=widths[n] - 2 if narrow else None)
+                for n in part
+            )
+            drawn = table.Table(*columns, box=None, pad_edge=False)
+            for row in cells:
+                drawn.add_row(*(text.Text(row[n]) for n in part))
+            terminal.print(drawn, new_line_start=part is not parts[0])
 
     def result(self, data: dict[str, Any], error: BuildtoolError | None = None) -> None:
         """End the command: with its JSON object, or with `error`, which then carries that object."""

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from support import BUILDTOOL, run
 
+from buildtool.cli.output import Output
 from buildtool.recipe import load
 
 
@@ -103,3 +104,13 @@ def test_no_server_outlives_us(cli, recipe, patches, number):
                 return
             time.sleep(0.05)
         pytest.fail("the server is still running")
+
+
+def test_a_narrow_terminal_cuts_nothing_from_a_table(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    figures = [f"{n}23,456-{n}34,567" for n in range(1, 6)]
+    Output(as_json=False).table(["arm", *"abcde"], [["candidate", *figures]], keys=1)
+    drawn = capsys.readouterr().out
+    assert all(figure in drawn for figure in figures)
+    assert drawn.count("candidate") == 5
