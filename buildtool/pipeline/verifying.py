@@ -141,6 +141,7 @@ class Verifier:
         for setup in self.setups:
             conditions = evidence.conditions(built.key, subject, described, setup, self.settings)
             conditions["proofs"] = [vars(proof) for proof in claims]
+            conditions["patches"] = [step.name for step in project.series.steps]  # the results name them
             # Only running a binary from elsewhere shows which files it is made of.
             found = evidence.load(conditions) if self.reuse and isinstance(reference, Built) else None
             if found:

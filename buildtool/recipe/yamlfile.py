@@ -80,7 +80,8 @@ def read(path: Path, *, may_be_empty: bool = False) -> Document:
     except RecursionError:
         raise _too_large(path) from None
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
+        # YAML's own count also ends a line at NEL and the like, which no editor does.
+        line = content.count("\n", 0, error.problem_mark.index if error.problem_mark else 0)
         if "\t" in content.split("\n")[line]:
             raise UsageError(f"{path}:{line + 1}: YAML allows no tab here.", "Use spaces.") from error
         raise UsageError(
