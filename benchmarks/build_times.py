@@ -237,7 +237,7 @@ def main() -> None:
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)}; by default all of them")
     parser.add_argument("--work", type=Path, required=True, help="a folder of its own, with 10 GB free")
-    parser.add_argument("--recipe", default="fastfork")
+    parser.add_argument("--recipe", default=str(Path(__file__).with_suffix(".yaml")))
     parser.add_argument("--arch", default="90")
     parser.add_argument("--second-arch", default="86")
     parser.add_argument("--jobs", type=int, default=ninja.default_jobs())
