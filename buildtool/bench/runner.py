@@ -93,7 +93,9 @@ def _visit(arm: Arm, round_: int, settings: Settings, measured: Measured) -> lis
             client = server.client
             run.check_libraries(environment.loaded(server.pid), arm.subject, log)
             if (slots := client.call("/props").get("total_slots", 1)) < settings.streams:
-                measured.warn(f"{arm.name} has {slots} slots for {settings.streams} streams, so some wait.")
+                measured.warn(
+                    f"{arm.name} has slots for {slots} of {settings.streams} streams, so some wait."
+                )
             warm_up = replace(settings, tokens=min(settings.tokens, _WARM_UP_TOKENS), prompt_tokens=None)
             _together(client, _encode(client, Prompt("warm-up", prompts.WARM_UP), warm_up), warm_up, 0)
             if (

@@ -34,7 +34,7 @@ def check(git: GitStore, tree: str, model: Header) -> list[Finding]:
         ),
         Finding(
             "unknown",
-            f"Whether the loader for '{model.architecture}' claims each tensor, in the shape that it has.",
+            f"Whether the loader for '{model.architecture}' claims each tensor of {model.path.name}, in its shape.",
         ),
     ]
 

@@ -145,7 +145,7 @@ class Checkout:
                     Exported(origin.path if origin else None, mail.write(git, tree, parent, letter), letter)
                 )
             parent = commit
-        return exported
+        return _tie_by_subject(git, exported, unused)
 
     def start_rebase(self, git: GitStore, onto: str) -> None:
         self.repo.take(git, onto)
@@ -171,6 +171,19 @@ class Checkout:
                 "or give up with --abort. The recipe and its patches are unchanged.",
                 data={"path": str(self.folder), "patch": name or None, "conflicts": files},
             ) from failure
+
+
+def _tie_by_subject(git: GitStore, exported: Sequence[Exported], unused: Sequence[Patch]) -> list[Exported]:
+    """A commit made in the checkout has no `Patch-File:` line, but keeps its file when it is amended."""
+    spare: dict[str, list[Path]] = {}
+    for patch in unused:
+        spare.setdefault(mail.read(git, patch).subject, []).append(patch.path)
+    return [
+        replace(item, origin=paths.pop(0))
+        if not item.origin and (paths := spare.get(item.letter.subject))
+        else item
+        for item in exported
+    ]
 
 
 def _says(git: GitStore, patch: Patch, letter: mail.Letter, parent: str, tree: str) -> bool:

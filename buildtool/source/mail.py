@@ -16,6 +16,10 @@ class Letter:
     message: str
     author: dict[str, str]  # as GIT_AUTHOR_* variables
 
+    @property
+    def subject(self) -> str:
+        return " ".join(self.message.partition("\n\n")[0].split())
+
 
 def read(git: Git, patch: Patch) -> Letter:
     content = diff.normalize(patch.content)

@@ -98,7 +98,7 @@ def test_concurrent_streams_count_by_the_wall_clock(cli):
         assert (sample["tokens"], sample["engine_tps"], sample["metrics_agree"]) == (36, None, True)
         assert sample["end_to_end_tps"] == pytest.approx(36 / sample["seconds"])
     assert [warning for warning in group["warnings"] if "slots" in warning] == [
-        "np=1 has 1 slots for 3 streams, so some wait."
+        "np=1 has slots for 1 of 3 streams, so some wait."
     ]
 
 

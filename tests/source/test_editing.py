@@ -81,6 +81,20 @@ def test_an_amended_and_a_new_commit(cli, checkout):
     assert set(statuses(cli("patch", "save")).values()) == {"unchanged"}
 
 
+def test_a_new_commit_keeps_its_file_when_it_is_amended(cli, checkout):
+    checkout.commit({"one": "1\n"}, "Work")
+    checkout.commit({"two": "2\n"}, "Work")
+    cli("patch", "save").exits(0)
+    (checkout.path / "two").write_text("22\n")
+    checkout.git("commit", "-qa", "--amend", "--no-edit")
+    saved = cli("patch", "save")
+    assert list(statuses(saved).items())[2:] == [
+        ("0003-work.patch", "unchanged"),
+        ("0004-work.patch", "changed"),
+    ]
+    assert saved["tree"] == checkout.tree()
+
+
 def test_reordering_and_dropping(cli, checkout, home):
     first, second = checkout.git("rev-list", "--reverse", "base..").split()
     before = files()
