@@ -7,6 +7,7 @@ it builds on, if they are missing. The source and any toolkit are fetched before
 """
 
 import argparse
+import compileall
 import difflib
 import json
 import os
@@ -21,6 +22,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import buildtool
 from buildtool import process, store
 from buildtool.build import cmake, compilers, ninja, options
 from buildtool.pipeline.project import Project
@@ -38,6 +40,8 @@ _MEASURE = (
 
 def run_buildtool(words: list[str], env: dict[str, str]) -> Figures:
     """The wall time, the peak memory and the JSON answer of one command."""
+    # As pip does. Under PYTHONDONTWRITEBYTECODE a clone would compile its own source on every run.
+    compileall.compile_dir(buildtool.__path__[0], quiet=2)
     command = [sys.executable, "-Sc", _MEASURE, sys.executable, "-m", "buildtool", "--json", *words]
     output = subprocess.run(
         command, env=os.environ | env, stdout=subprocess.PIPE, text=True, check=True
