@@ -1,6 +1,7 @@
 """The entry point: finds the command, and turns every failure into a message and an exit code."""
 
 import errno
+import gc
 import importlib
 import os
 import signal
@@ -124,8 +125,11 @@ def _as_failure(error: BaseException) -> BuildtoolError:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # imports make many objects and little garbage
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # it would search every installed package for them
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _on_signal)
-    sys.exit(run(sys.argv[1:]))
+    code = run(sys.argv[1:])
+    gc.freeze()  # which spares the collections at exit
+    sys.exit(code)
