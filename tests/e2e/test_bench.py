@@ -106,7 +106,9 @@ def test_a_recipe_can_make_a_slowdown_fail(cli, recipe, patches):
     line = "        case LLAMA_PROCESS_TYPE_DECODE: return ctx->decode(*batch);"
     pause = "for (const int64_t end = ggml_time_us() + 100000; ggml_time_us() < end;) {} return"
     patches.replace("pause", "src/llama-context.cpp", line, line.replace("return", pause))
-    path = recipe(bench={"max_slowdown": "5%", "tokens": 4, "rounds": 4})
-    answer = cli("bench", path, "--profile", "fixture", "--prompt", "predictable", "--no-verify").exits(10)
+    path = recipe(bench={"max_slowdown": "5%", "tokens": 4, "rounds": 6})
+    # On a busy machine, threads that wait for each other make pauses longer than the planted one.
+    one_thread = ("--target", "fixture:dense", "--", "-c", "2048", "-t", "1")
+    answer = cli("bench", path, "--prompt", "predictable", "--no-verify", *one_thread).exits(10)
     assert answer["gate"]["status"] == "failed"
     assert "from 2 rounds" in cli("bench", path, "--rounds", "2").exits(2).error
