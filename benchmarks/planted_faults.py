@@ -3,7 +3,7 @@
 python benchmarks/planted_faults.py --work DIR --faults 40
 python benchmarks/planted_faults.py --work DIR --faults 10 --area cuda --arch 90 --jobs 5
 
-Host faults lie in the lines that run when the four deployments are served, or with --anywhere in any that is compiled.
+Faults lie in the lines that run when the four deployments are served, or with --anywhere in any that is compiled.
 The recipe that is verified names no model. Each result is kept in DIR, so an interrupted run carries on.
 """
 
@@ -97,8 +97,8 @@ def drawn(area: str, sources: dict[str, bytes], args: argparse.Namespace) -> Ite
     """An area's faults in a seeded order, each place as likely as any other."""
     paths = sorted(path for path in sources if path.startswith(AREAS[area]))
     faults = [fault for path in paths for fault in faults_in(path, sources[path])]
-    if area != "cuda" and not args.anywhere:
-        served, places = served_lines.find(args.work), len(faults)
+    if not args.anywhere:
+        served, places = served_lines.find(args.work, args.arch), len(faults)
         faults = [fault for fault in faults if (fault.path, fault.line) in served]
         print(f"{area}: {len(faults):,} of {places:,} places are in lines that the deployments run")
     random.Random(args.seed + area).shuffle(faults)
@@ -155,12 +155,14 @@ def main() -> None:
         "--jobs", type=int, default=1, help="faults that are verified at once, on a large card"
     )
     args = parser.parse_args()
+    areas = args.area or [area for area in AREAS if area != "cuda"]
+    if any((area == "cuda") == (args.arch == "cpu") for area in areas):
+        parser.error("the area cuda needs a card's --arch, and the others need --arch cpu")
 
     project = Project(load.load("upstream"), arch=(args.arch,), kernels="models")
     compiled = project.build(project.arches[0]).inputs() & set(project.git.files(project.series.tree))
     code = sorted(path for path in compiled if path.endswith((".c", ".cpp", ".cu", ".cuh")))
     sources = project.git.read(project.series.tree, code)
-    areas = args.area or [area for area in AREAS if area != "cuda"]
     queues = {area: drawn(area, sources, args) for area in areas}
     turns = [queues[areas[number % len(areas)]] for number in range(args.faults)]
     with ThreadPoolExecutor(args.jobs) as pool:

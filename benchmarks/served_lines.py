@@ -1,21 +1,28 @@
-"""Find the host lines of the default pin that run when it serves the deployments of served_lines.yaml.
+"""Find the lines of the default pin that run when it serves the deployments of served_lines.yaml.
 
 A build with gcov's counters starts, takes the scenarios of `verify` and a client's calls, and stops. Counters make
 the CPU's kernels many times slower, so those are counted in a second build, on two short prompts.
+A CUDA kernel has no counters: once it is launched, each line that its PTX comes from counts, in any branch.
 """
 
 import json
+import os
+import re
 import shutil
+import subprocess
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from buildtool import events, store
 from buildtool.builder import builder, ninja
-from buildtool.reach import counters, units
+from buildtool.reach import counters, cubins, units
 from buildtool.reach.plan import Need
 from buildtool.recipe import load
 from buildtool.server import flags
+from buildtool.server.profile import Profile
 from buildtool.server.tap import Capture
+from buildtool.server.target import Target
 from buildtool.targets import resolve
 from buildtool.targets.project import Project
 from buildtool.verify import api, hostchecks, run, scenarios
@@ -27,46 +34,62 @@ from buildtool.verify.workload import Workload
 _SECONDS = 3600  # far more than is needed
 _KERNELS = "ggml/src/ggml-cpu/"
 _HOST = ("src/", "common/", "tools/server/")
+_CUDA = "ggml/src/ggml-cuda/"
+
+Line = tuple[str, int]  # its file and number
 
 
-def find(work: Path) -> set[tuple[str, int]]:
-    """Return the file and number of each line that ran. `work` keeps them."""
-    kept = work / "served-lines.json"
+def find(work: Path, arch: str) -> set[Line]:
+    """Return the lines that ran: for the CPU those of the host code, else those of ggml-cuda. `work` keeps them."""
+    kept = work / f"served-lines-{arch}.json"
     if not kept.exists():
-        project = Project(load.load(Path(__file__).with_suffix(".yaml")), arch=("cpu",))
-        played = [
-            api.CHAT,
-            api.STOPS,
-            api.ENDPOINTS,
-            *scenarios.planned(project.recipe.verify, speculation=True),
-        ]
-        _build(project, work / "host", _HOST)
-        _build(project, work / "kernels", (_KERNELS,))
-        lines = _serve(project, work / "host", Recording(played, Budget.of(_SECONDS), 1, _SECONDS))
-        lines += _serve(project, work / "kernels", Workload(tokens=6, brief=True))
+        project = Project(load.load(Path(__file__).with_suffix(".yaml")), arch=(arch,), kernels="models")
+        planned = scenarios.planned(project.recipe.verify, speculation=True)
+        played = Recording([api.CHAT, api.STOPS, api.ENDPOINTS, *planned], Budget.of(_SECONDS), 1, _SECONDS)
+        if arch == "cpu":
+            _build(project, work / "kernels", (_KERNELS,))
+            _build(project, work / "host", _HOST)
+            lines = _serve(project, work / "host", played)
+            lines += _serve(project, work / "kernels", Workload(tokens=6, brief=True))
+        else:
+            with_ptx = ("-lineinfo", f"--generate-code=arch=compute_{arch},code=compute_{arch}")
+            _build(project, work / "cuda", (_CUDA,), with_ptx)
+            lines = _serve(project, work / "cuda", played)
         store.write_json(kept, lines)
     return {(file, line) for file, line in json.loads(kept.read_text())}
 
 
-def _build(project: Project, folder: Path, folders: tuple[str, ...]) -> None:
+def _build(project: Project, folder: Path, folders: tuple[str, ...], extra: tuple[str, ...] = ()) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     built, job = project.build(project.arches[0]), project.job(project.series, project.arches[0])
     with builder.compiled(project.git, job, None) as workspace:
         commands = units.read(workspace, job.programs)
-        counted = [unit for unit in commands.units if any(path.startswith(folders) for path in unit.reads)]
+        counted = [
+            replace(unit, command=(*unit.command, *extra))
+            for unit in commands.units
+            if any(path.startswith(folders) for path in unit.reads)
+        ]
         compiler = units.Compiler(workspace, workspace.root)
         counters.build(compiler, built, counted, commands.links, folder, ninja.default_jobs())
 
 
-def _serve(project: Project, folder: Path, workload: Recording | Workload) -> list[tuple[str, int]]:
+def _serve(project: Project, folder: Path, workload: Recording | Workload) -> list[Line]:
     arch = project.arches[0]
     target = replace(resolve.resolve(project, arch), binary=folder / "bin/llama-server", files=None)
     template = hostchecks.chat_template(project.git, project.series.tree, [])
     gcov = counters.find_gcov(project.job(project.series, arch).toolchain.host.cxx.path)
-    assert gcov, "The compiler has no gcov."
+    assert gcov and template, "The compiler has no gcov, or the tree no chat template."
+    return lines_of(target, project.profiles(), template, workload, gcov)
+
+
+def lines_of(
+    target: Target, profiles: Collection[Profile], template: Path, workload: Recording | Workload, gcov: Path
+) -> list[Line]:
+    """Serve each profile on a build that has counters, and return the lines that ran."""
+    launched: set[str] = set()
     with store.scratch("counts") as counts:
-        for profile in project.profiles():
+        for profile in profiles:
             # No untrained draft is accepted unless the server is told to.
             args = (*profile.args, "--chat-template-file", str(template), "--spec-synth-len", "2")
             case = Case(
@@ -76,5 +99,22 @@ def _serve(project: Project, folder: Path, workload: Recording | Workload) -> li
                 counters.environment(counts),
             )
             with events.step(f"Serve {profile.name}"):
-                run.run(target, case, Capture(counts / profile.name), _SECONDS)
-        return sorted(line for line, met in counters.read(gcov, folder, counts).items() if Need.LINE in met)
+                capture = Capture(counts / profile.name)
+                launched |= run.run(target, case, capture, _SECONDS, list_kernels=target.cuda).launched
+        counted = counters.read(gcov, target.binary.parents[1], counts)
+    lines = {line for line, met in counted.items() if Need.LINE in met}
+    if target.cuda:
+        lines.update(kernel_lines(target.binary.with_name("libggml-cuda.so"), launched))
+    return sorted(lines)
+
+
+def kernel_lines(library: Path, symbols: Collection[str]) -> Iterator[Line]:
+    """Yield the lines of ggml-cuda that the PTX of these kernels comes from."""
+    dump = subprocess.check_output([cubins.cuobjdump(), "--dump-ptx", library], text=True)
+    for unit in dump.split("Fatbin ptx code:"):
+        files = dict(re.findall(r'(?m)^\.file\s+(\d+) ".*?/(ggml/src/ggml-cuda/.*?)"', unit))
+        for symbol, body in re.findall(r"(?ms)\.entry (\w+)\((.*?)(?=\.entry |\.func |\Z)", unit):
+            if cubins.plain_symbol(symbol) in symbols:
+                for file, line in re.findall(r"\.loc\s+(\d+) (\d+)", body):
+                    if file in files:
+                        yield os.path.normpath(files[file]), int(line)

@@ -43,16 +43,21 @@ class Code:
 Kernels = dict[str, list[Code]]
 
 
+def cuobjdump() -> Path:
+    """Return the program of NVIDIA's wheel that reads a binary's device code."""
+    files = metadata.distribution("nvidia-cuda-cuobjdump").files or []
+    return next(Path(file.locate()) for file in files if file.name == "cuobjdump")
+
+
 def extract(binaries: Iterable[Path], folder: Path) -> dict[str, Path]:
     """Unpack the cubins of these files into `folder`, and return them by their hashes."""
-    program = metadata.distribution("nvidia-cuda-cuobjdump").files or []
-    cuobjdump = next(Path(file.locate()) for file in program if file.name == "cuobjdump")
+    program = cuobjdump()
     folder.mkdir(parents=True, exist_ok=True)
     for binary in binaries:
         with binary.open("rb") as file:
             if file.read(4) != b"\x7fELF" or ELFFile(file).get_section_by_name(".nv_fatbin") is None:
                 continue
-        result = process.capture([cuobjdump, "-xelf", "all", binary.resolve()], cwd=folder, timeout=600)
+        result = process.capture([program, "-xelf", "all", binary.resolve()], cwd=folder, timeout=600)
         if not result.ok:
             store.raise_if_full()
             raise BuildError(
