@@ -33,7 +33,8 @@ _ERROR_LINES = (
     ),
     re.compile(r"^fatal: (?!not a git repository)"),
 )
-_REMARK = re.compile(r"[\d.]+ [DIW] |-- ")  # of llama.cpp and of CMake
+# Of llama.cpp and of CMake. Every start with a DFlash draft logs an error that calls itself normal.
+_REMARK = re.compile(r"[\d.]+ [DIW] |-- |.*\(this warning is normal")
 
 
 @cache

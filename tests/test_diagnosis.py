@@ -18,6 +18,12 @@ def test_an_unknown_failure_shows_the_first_real_error():
     assert diagnosis.diagnose(log) == diagnosis.Diagnosis("a.c:2:5: error: first", None)
 
 
+def test_a_crash_beside_a_dflash_draft_is_not_blamed_on_memory_fitting():
+    fitting = "0.1 E dflash requires ctx_other to be set (this warning is normal during memory fitting)"
+    crash = "0.2 E CUDA error: an illegal memory access was encountered"
+    assert diagnosis.diagnose(f"{fitting}\n{crash}\n0.3 E   current device: 0\n").cause == crash
+
+
 @pytest.mark.parametrize(
     ("rest", "cause"),
     [

@@ -69,11 +69,14 @@ class Edit:
         return bool(re.search(_whole(_SEVERAL_GPUS), text, re.IGNORECASE))
 
     def types(self) -> list[str]:
-        """The quantized types that its function and then its callers are named after, or else that its lines name."""
-        quantized = [name for name in fixtures.QUANTS if "Q" in name or name == "MXFP4"]
-        if own := _named(quantized, self.function):
-            return list(dict.fromkeys([*own, *_named(quantized, self.callers)]))
-        return _named(quantized, self.lines)
+        """The types that its function and then its callers are named after, or else that its lines name.
+
+        F32 and F16 don't count, since the kernels of every type name them.
+        """
+        known = [name for name in fixtures.QUANTS if "Q" in name or name in ("MXFP4", "BF16")]
+        if own := _named(known, self.function):
+            return list(dict.fromkeys([*own, *_named(known, self.callers)]))
+        return _named(known, self.lines)
 
 
 def read(git: GitStore, old: str, new: str, paths: Collection[str]) -> list[Edit]:
@@ -154,7 +157,7 @@ def operators(ggml_h: str, edits: Iterable[Edit]) -> list[str]:
     for edit in edits:
         names = _operators_in(known, f"{edit.function} {PurePath(edit.path).stem}")
         names = names or _named(known, " ".join(re.findall(r"_OP_(\w+)", edit.lines + edit.labels)))
-        names = names or _operators_in(known, edit.callers)
+        names = names or _operators_in(known, f"{edit.callers} {edit.lines}")
         types = [_as_ggml_spells(name) for name in edit.types()]
         for name in names:
             if types and name in (*_CONVERSIONS, "FLASH_ATTN_EXT"):

@@ -26,6 +26,7 @@ class HostCheck:
         return (word for word in self.args.split() if word.startswith("-"))
 
 
+# Each --spec-draft-p-min ends about one draft token in ten, so that a draft's probabilities count too.
 CHECKS = (
     HostCheck(
         "host-api",
@@ -40,7 +41,7 @@ CHECKS = (
         "tiny_hybrid",
         None,
         "--kv-unified-per-slot 1024 -np 2 --kv-unified -ub 32 -t 1 -ctk q4_0 -ctv q4_0 -ctkd q8_0 -ctvd q8_0 "
-        "--jinja --backend-sampling --spec-type draft-mtp --spec-draft-n-max 3",
+        "--jinja --backend-sampling --spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0.19",
         (api.CHAT, scenarios.EDITED_TURN, scenarios.RESUMED_TURN, scenarios.SLOTS),
     ),
     HostCheck(
@@ -56,7 +57,15 @@ CHECKS = (
         "host-draft",
         "tiny_hybrid",
         "tiny_hybrid+seed=1",
-        "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-simple --spec-draft-n-max 2 --spec-draft-p-min 0",
+        "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-simple --spec-draft-n-max 2 --spec-draft-p-min 0.19",
+        (scenarios.EDITED_TURN,),
+    ),
+    HostCheck(
+        "host-dflash",
+        "tiny_hybrid",
+        "tiny_dflash",
+        "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-dflash --spec-draft-n-max 4 --spec-draft-p-min 0.33 "
+        "--no-spec-draft-backend-sampling",
         (scenarios.EDITED_TURN,),
     ),
 )

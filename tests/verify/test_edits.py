@@ -11,6 +11,7 @@ CUDA = "ggml/src/ggml-cuda/"
     ("path", "function", "expected"),
     [
         (CUDA + "vecdotq.cuh", "vec_dot_q5_K_q8_1_impl_vmmq", ["MUL_MAT:q5_K", "MUL_MAT_ID:q5_K"]),
+        ("ggml/src/ggml-cpu/vec.cpp", "ggml_vec_dot_bf16", ["MUL_MAT:bf16", "MUL_MAT_ID:bf16"]),
         (CUDA + "gated_delta_net.cu", "launch", ["GATED_DELTA_NET"]),
         (CUDA + "fattn-mma-f16.cuh", "iterate", ["FLASH_ATTN_EXT"]),
         ("ggml/src/ggml-cpu/unary-ops.cpp", "op_floor", ["FLOOR"]),
@@ -20,6 +21,11 @@ CUDA = "ggml/src/ggml-cuda/"
 def test_operators_follow_from_names(path, function, expected):
     found = edits.operators(GGML_H, [Edit(path, function, "+x")])
     assert [name for name in found if not name.endswith("q8_1")] == expected
+
+
+def test_an_edit_to_a_table_that_is_filled_at_the_start_tests_the_operator_that_reads_it():
+    edit = Edit("ggml/src/ggml-cpu/ggml-cpu.c", "ggml_cpu_init", "-    ggml_table_floor_f16[i] = f;")
+    assert edits.operators(GGML_H, [edit]) == ["FLOOR"]
 
 
 @pytest.mark.parametrize(
