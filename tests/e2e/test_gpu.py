@@ -123,8 +123,9 @@ def test_the_sanitizer_finds_nothing_in_the_kernels(cli, server, tool, name, tmp
     if tool == "initcheck":
         (total,) = re.findall(r"ERROR SUMMARY: (\d+) error", said)
         reads = [line for line in findings if re.match(r"=+\s+at ", line)]
-        copies = [line for line in findings if re.match(r"=+ Host API", line)]
-        assert len(reads) + len(copies) == int(total), "\n".join(findings[:40])
+        # A launch reports its first 256 reads, and then a warning that counts as one more error.
+        overflows = [line for line in findings if "Some records have been dropped" in line]
+        assert len(reads) + len(overflows) == int(total), "\n".join(findings[:40])
         assert [line for line in reads if re.search(kernels, line)] == []
     else:
         assert any("SUMMARY: 0 " in line for line in findings), "\n".join(findings[:40])
