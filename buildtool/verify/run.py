@@ -20,6 +20,9 @@ from buildtool.server.target import Target
 from buildtool.verify.case import Case
 from buildtool.verify.session import Exchange, Played, Session
 
+# OpenMP's threads otherwise spin for milliseconds at each barrier, and crawl if anything else wants a core.
+_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "500"}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -91,7 +94,9 @@ def run(
     needs.require(target.binary, profile, case.variant)
     log, began, session = store.new_log(f"server-{profile.name}-{capture.path.name}"), time.monotonic(), None
     try:
-        with launch.serve(target.binary, args, env | tracer, capture, log, timeout) as server:
+        with launch.serve(
+            target.binary, args, _BRIEF_SPINNING | env | tracer, capture, log, timeout
+        ) as server:
             session = Session(profile, server.client, capture, advance, began)
             if (
                 server.client.frees_slots_late()
