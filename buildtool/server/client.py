@@ -32,6 +32,7 @@ class Call:
 
     path: str
     body: Json | None = None
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -82,15 +83,16 @@ class Client:
 
     @contextmanager
     def _open(
-        self, path: str, body: Json | None, timeout: float | None = None, *, may_refuse: bool = False
+        self, call: Call, timeout: float | None = None, *, may_refuse: bool = False
     ) -> Iterator["requests.Response"]:
         import requests
         from urllib3.exceptions import ReadTimeoutError
 
-        method, limit = "GET" if body is None else "POST", timeout or self._timeout
+        path, limit = call.path, timeout or self._timeout
+        method = "GET" if call.body is None else "POST"
         try:
             with self._session.request(
-                method, self._base + path, json=body, timeout=limit, stream=True
+                method, self._base + path, json=call.body, headers=call.headers, timeout=limit, stream=True
             ) as got:
                 if not (got.ok or may_refuse):
                     raise ServerRefusal(f"answered {path} with {got.status_code}: {got.text[:400]}")
@@ -102,12 +104,12 @@ class Client:
             raise ServerFailure(f"dropped the request to {path}") from error
 
     def call(self, path: str, body: Json | None = None, timeout: float | None = None) -> Any:
-        with self._open(path, body, timeout) as response:
+        with self._open(Call(path, body), timeout) as response:
             return response.json()
 
     def stream(self, path: str, body: Json) -> Iterator[Json]:
         """The server's events, each as soon as it arrives."""
-        with self._open(path, body | {"stream": True}) as response:
+        with self._open(Call(path, body | {"stream": True})) as response:
             for line in response.iter_lines(chunk_size=None):
                 kind, _, data = line.partition(b": ")
                 event = json.loads(data.decode(errors="replace")) if data.startswith(b"{") else {}
@@ -119,7 +121,7 @@ class Client:
     def metrics(self) -> dict[str, float]:
         """The counters of /metrics; none if the server doesn't have it."""
         try:
-            with self._open("/metrics", None) as response:
+            with self._open(Call("/metrics")) as response:
                 found = re.findall(r"^llamacpp:(\w+) ([\d.e+]+)$", response.text, re.MULTILINE)
         except ServerFailure:
             return {}
@@ -159,7 +161,7 @@ class Client:
     def generate_all(self, request: Request) -> list[Reply]:
         """Return a reply for each prompt of a request, in their order."""
         if request.call:
-            with self._open(request.call.path, request.call.body, may_refuse=True) as got:
+            with self._open(request.call, may_refuse=True) as got:
                 kind, text = got.headers.get("Content-Type", ""), got.content.decode(errors="replace")
             return [Reply(0, (), "", 0, 0, answer=answers.values(got.status_code, kind, text))]
         given = {

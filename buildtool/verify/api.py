@@ -5,6 +5,8 @@ from buildtool.verify import workload
 from buildtool.verify.scenarios import Scenario
 from buildtool.verify.stage import Stage
 
+ALLOWED_ORIGIN = "https://chat.example"
+
 _TOKENS = 10
 _FIXED: Json = {"seed": 7, "max_tokens": _TOKENS}
 _TEXT = "Zoë's café costs 1,250 €  in\tKøbenhavn.\n\n漢字 🙂 <|im_end|>"
@@ -130,9 +132,25 @@ def _endpoints(stage: Stage) -> None:
     stage.call("/v1/chat/completions", {"messages": [{"content": "no role"}]})
 
 
+def _access(stage: Stage) -> None:
+    """What browsers send from an allowed page and from others, and requests with a wrong key."""
+    stage.call("/completion", _FIXED | {"prompt": _TEXT}, {"Origin": ALLOWED_ORIGIN})
+    for headers in (
+        {"Origin": ALLOWED_ORIGIN},
+        {"Origin": "https://other.example"},
+        {"Host": "other.example"},
+        {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"},
+        {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Mode": "no-cors"},
+        {"Authorization": "Bearer wrong"},
+    ):
+        for path in ("/", "/health", "/lora-adapters"):
+            stage.call(path, headers=headers)
+
+
 SAMPLERS = Scenario("samplers", _samplers)
 STOPS = Scenario("stops", _stops)
 CHAT = Scenario("chat", _chat)
 TOOLS = Scenario("tools", _tools)
 SHIFTS = Scenario("shifts", _shifts)
 ENDPOINTS = Scenario("endpoints", _endpoints)
+ACCESS = Scenario("access", _access)

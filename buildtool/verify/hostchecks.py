@@ -11,6 +11,19 @@ from buildtool.verify import api, scenarios
 from buildtool.verify.scenarios import Scenario
 
 _TREE_TEMPLATE = "models/templates/Qwen3.5-4B.jinja"
+# The server has no parser for this template and has to derive one. Its turns begin with white space.
+_UNKNOWN_TEMPLATE = r"""
+{%- for message in messages -%}
+    {{- "\n<|im_start|>" + message.role + "\n" -}}
+    {%- if message.reasoning_content -%}
+        {{- "<think>\n" + message.reasoning_content + "\n</think>\n\n" -}}
+    {%- endif -%}
+    {{- (message.content or "") + "<|im_end|>" -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- "\n<|im_start|>assistant\n<think>\n" -}}
+{%- endif -%}
+"""
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,7 @@ class HostCheck:
     draft: str | None
     args: str
     scenarios: tuple[Scenario, ...]
+    template: str | None = None  # in place of the served models' chat template
 
     @property
     def flags(self) -> Iterator[str]:
@@ -35,6 +49,14 @@ CHECKS = (
         "-c 3072 -np 2 -ub 32 -t 1 -fa off --jinja --context-shift --cache-reuse 8 --metrics --slot-save-path . "
         r"--reverse-prompt zz\x41\n\tz",
         (api.SAMPLERS, api.STOPS, api.CHAT, api.ENDPOINTS, api.TOOLS, api.SHIFTS, scenarios.SLOTS),
+    ),
+    HostCheck(
+        "host-browser",
+        "tiny",
+        None,
+        f"-c 1024 -np 1 -ub 32 -t 1 --jinja --cors-origins {api.ALLOWED_ORIGIN}",
+        (api.ACCESS, api.CHAT),
+        _UNKNOWN_TEMPLATE,
     ),
     HostCheck(
         "host-mtp",
@@ -76,9 +98,12 @@ def chat_template(git: GitStore, tree: str, served: Sequence[Profile]) -> Path |
     own = [profile.target.header.metadata.get("tokenizer.chat_template") for profile in served]
     texts = [text.encode(errors="surrogateescape") for text in own if isinstance(text, str)]
     texts += git.read(tree, git.files(tree, _TREE_TEMPLATE)).values()
-    if not texts:
-        return None
-    path = store.hold(store.folder("fixtures", "templates") / f"{store.digest(texts[0].hex())[:24]}.jinja")
+    return template_file(texts[0]) if texts else None
+
+
+def template_file(text: bytes) -> Path:
+    """Return a file of the store that holds this template."""
+    path = store.hold(store.folder("fixtures", "templates") / f"{store.digest(text.hex())[:24]}.jinja")
     with store.replacing(path) as partial:
-        partial.write_bytes(texts[0])
+        partial.write_bytes(text)
     return path

@@ -79,11 +79,12 @@ class Stage:
         )
         return self.session.send(request)
 
-    def call(self, path: str, body: Json | None = None) -> None:
+    def call(self, path: str, body: Json | None = None, headers: dict[str, str] | None = None) -> None:
         """Send a request to any endpoint, so that its whole answer is compared."""
         if not self.budget.left():
             raise OutOfTime
-        self.session.send(Request(self.scenario, "", 0, call=Call(path, copy.deepcopy(body))))
+        call = Call(path, copy.deepcopy(body), headers or {})
+        self.session.send(Request(self.scenario, "", 0, call=call))
 
     def batches(self, exchange: Exchange) -> list[Batch]:
         return self.session.capture.batches(exchange.span)

@@ -102,7 +102,7 @@ class _Further:
     def _host_profiles(self, until: Budget) -> Iterator[tuple[Profile, hostchecks.HostCheck]]:
         """Each host check whose flags the reference knows."""
         known = launch.known_flags(self.reference.bin_dir / SERVER)
-        template = hostchecks.chat_template(self.project.git, self.reference.record.tree, self.served)
+        served = hostchecks.chat_template(self.project.git, self.reference.record.tree, self.served)
         for host in hostchecks.CHECKS:
             if unknown := [flag for flag in host.flags if flag not in known]:
                 events.note(f"Profile {host.name} is not run, since the reference has no {unknown[0]}.")
@@ -111,6 +111,7 @@ class _Further:
                 events.note(f"Profile {host.name} is not run, since the budget ran out.")
                 continue
             args = tuple(host.args.split())
+            template = hostchecks.template_file(host.template.encode()) if host.template else served
             if template:
                 args += ("--chat-template-file", str(template))
             draft = _fixture(host.draft) if host.draft else None

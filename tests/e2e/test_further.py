@@ -49,6 +49,7 @@ def test_harmless_changes_there_pass_as_run(cli, recipe, patches):
         "samplers",
         "tools",
         "endpoints",
+        "access",
         "drafts",
     }
     assert {case["verdict"] for case in added} == {"identical"}

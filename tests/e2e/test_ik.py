@@ -64,7 +64,7 @@ def test_a_harmless_patch_is_identical(cli, recipe):
 def test_the_host_checks_that_it_cannot_serve_are_named(cli, recipe, patches):
     patches.insert("host", "common/sampling.cpp", ACCEPT, "GGML_ASSERT(id >= 0);")
     answer = cli("verify", recipe).exits(0)
-    for name in ("host-api", "host-mtp", "host-ngram", "host-draft", "host-dflash"):
+    for name in ("host-api", "host-browser", "host-mtp", "host-ngram", "host-draft", "host-dflash"):
         assert f"Profile {name} is not run, since the reference has no -" in answer.said
 
 
