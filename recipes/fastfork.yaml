@@ -51,6 +51,7 @@ profiles:
       -c 2048 -np 2 --kv-unified -ub 64 -fa on -ngl 99 -ctk q4_0 -ctv q4_0 -ctkd q8_0 -ctvd q8_0
       --spec-type draft-mtp --spec-draft-n-max 3
 verify:
+  tokens: 24
   budget: 70
   variants:
     - {GGML_CUDA_Q2_SOA: "1", LLAMA_INPUT_OFFLOAD: "1", GGML_SCHED_ASYNC_INPUTS: "1", GGML_CUDA_FA_IN_PLACE: "2"}
