@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -49,17 +50,24 @@ def job(mini, tmp_path, home, monkeypatch):
     return "publish", str(path), "--to", str(tmp_path / "state/artifacts")
 
 
+def is_killed(process):
+    """Whether SIGKILL is pending. The kernel can keep such a process for minutes while it waits for a disk."""
+    masks = re.findall(r"(?:Sig|Shd)Pnd:\s+(\w+)", Path(f"/proc/{process.pid}/status").read_text())
+    return any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in masks)
+
+
 def survivors(folder):
     found = []
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.pid != os.getpid() and str(folder) in f"{process.cmdline()} {process.cwd()}":
-                found.append(process.cmdline())
+        with suppress(psutil.Error, OSError):
+            is_ours = process.pid != os.getpid() and str(folder) in f"{process.cmdline()} {process.cwd()}"
+            if is_ours and not is_killed(process):
+                found.append((process.status(), process.ppid(), process.cmdline()))
     return found
 
 
 def nothing_outlives(folder):
-    deadline = time.monotonic() + 60  # a process can wait that long for a busy disk
+    deadline = time.monotonic() + 60
     while survivors(folder) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not survivors(folder)
