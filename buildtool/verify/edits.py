@@ -71,12 +71,13 @@ class Edit:
     def types(self) -> list[str]:
         """The types that its function and then its callers are named after, or else that its lines name.
 
-        F32 and F16 don't count, since the kernels of every type name them.
+        F32 and F16 don't count, since the kernels of every type name them. Nor does BF16 in a line, where
+        it often stands beside those two.
         """
-        known = [name for name in fixtures.QUANTS if "Q" in name or name in ("MXFP4", "BF16")]
-        if own := _named(known, self.function):
-            return list(dict.fromkeys([*own, *_named(known, self.callers)]))
-        return _named(known, self.lines)
+        quantized = [name for name in fixtures.QUANTS if "Q" in name or name == "MXFP4"]
+        if own := _named([*quantized, "BF16"], self.function):
+            return list(dict.fromkeys([*own, *_named(quantized, self.callers)]))
+        return _named(quantized, self.lines)
 
 
 def read(git: GitStore, old: str, new: str, paths: Collection[str]) -> list[Edit]:
