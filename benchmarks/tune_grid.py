@@ -73,7 +73,7 @@ def median_scores(finalists: list[Arm], trials: Trials) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, required=True)
-    parser.add_argument("--work", type=Path, required=True, help="keeps all trials, to carry on from")
+    parser.add_argument("--work", type=Path, required=True, help="keeps the grid's trials, to carry on from")
     parser.add_argument("--vram", default="18G")
     parser.add_argument("--depth", type=int, default=4096)
     parser.add_argument("--target", default="fixture:35b_a3b")
@@ -100,10 +100,7 @@ def main() -> None:
     words += ["--depth", given.depth, "--tokens", TOKENS, "--rounds", 1, "--fresh", "--json"]
     words += [f"--sweep={each}" for each in sweeps]
     command = [sys.executable, "-m", "buildtool", "tune", *map(str, words), "--", *profile.args]
-    report = given.work / "tuned.json"
-    if not report.exists():
-        report.write_bytes(subprocess.check_output(command))
-    tuned = Report.model_validate_json(report.read_bytes())
+    tuned = Report.model_validate_json(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert tuned.best
 
     trials = Trials(goal, stored, Budget.of(10**6))

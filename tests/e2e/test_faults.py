@@ -51,7 +51,7 @@ def job(mini, tmp_path, home, monkeypatch):
 
 
 def is_killed(process):
-    """Whether SIGKILL is pending. The kernel can keep such a process for minutes while it waits for a disk."""
+    """Whether SIGKILL is pending. Such a process runs none of its own code again."""
     masks = re.findall(r"(?:Sig|Shd)Pnd:\s+(\w+)", Path(f"/proc/{process.pid}/status").read_text())
     return any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in masks)
 
