@@ -25,7 +25,7 @@ from typing import Any
 import buildtool
 from buildtool import process, store
 from buildtool.builder import cmake, compilers, ninja, options
-from buildtool.reach import cubins
+from buildtool.changes import cubins
 from buildtool.recipe import load
 from buildtool.targets.project import Project
 

@@ -23,7 +23,7 @@ from pathlib import Path
 import served_lines
 from tree_sitter import Node
 
-from buildtool.reach import syntax
+from buildtool.changes import syntax
 from buildtool.recipe import load
 from buildtool.targets.project import Project
 from buildtool.verify.summary import Summary

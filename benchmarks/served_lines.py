@@ -16,8 +16,9 @@ from pathlib import Path
 
 from buildtool import events, store
 from buildtool.builder import builder, ninja
-from buildtool.reach import counters, cubins, units
-from buildtool.reach.plan import Need
+from buildtool.changes import cubins, units
+from buildtool.changes.change_set import Need
+from buildtool.coverage import counters
 from buildtool.recipe import load
 from buildtool.server import flags
 from buildtool.server.profile import Profile

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from buildtool import events, store, templating, text
+from buildtool.coverage import report
+from buildtool.coverage.report import Reach
 from buildtool.document import Document
 from buildtool.errors import PublishError
-from buildtool.reach import report
-from buildtool.reach.report import Reach
 from buildtool.release import archive, images, manifest, record
 from buildtool.release.places import Destination, Repository, Source
 from buildtool.release.places.folder import Folder

@@ -10,9 +10,9 @@ from typing import Self
 from pydantic import Field
 
 from buildtool import store
+from buildtool.coverage import report
+from buildtool.coverage.report import Reach
 from buildtool.document import Document
-from buildtool.reach import report
-from buildtool.reach.report import Reach
 from buildtool.release import manifest
 from buildtool.release.manifest import FileName, Manifest, Sha256
 from buildtool.release.terms import Terms

@@ -17,8 +17,9 @@ from buildtool.targets import archives, effect, fixes, profiles, resolve
 from buildtool.targets.project import Project
 from buildtool.targets.resolve import Origin
 from buildtool.verify import preflight, prompts
-from buildtool.verify.check import Check, Pair
+from buildtool.verify.check import Check
 from buildtool.verify.evidence import ReferenceKind
+from buildtool.verify.pair import BuildPair
 from buildtool.verify.results import SmokeResult
 
 
@@ -120,20 +121,22 @@ class Inputs:
             launch.known_flags(self.against[0].resolve())
         return self.against
 
-    def pair(self, candidate: Target) -> Pair:
+    def pair(self, candidate: Target) -> BuildPair:
         """The candidate with its reference, which is built if need be."""
         origin, kind = self.require_reference()
         built, project = candidate.built, self.origin
         if not (built and isinstance(project, Project)):
-            return Pair(candidate, resolve.resolve(origin), kind)
+            return BuildPair(candidate, resolve.resolve(origin), kind)
         if kind != "unpatched":
             reference = resolve.resolve(origin, built.arch)
-            return Pair(candidate, reference, kind, effect.patches_without(project.series.steps, built, None))
+            return BuildPair(
+                candidate, reference, kind, effect.patches_without(project.series.steps, built, None)
+            )
         count = fixes.count(project, built.arch)
         unpatched = project.build(built.arch, count)
         reference = replace(resolve.resolve(unpatched), patches=candidate.patches[:count])
         idle = effect.patches_without(project.series.steps[count:], built, unpatched)
-        return Pair(candidate, reference, kind, idle)
+        return BuildPair(candidate, reference, kind, idle)
 
 
 def recipe_of(origin: Origin, *, with_profiles: bool) -> Recipe:

@@ -13,32 +13,13 @@ from buildtool.verify import evidence, history, judge, outcome, parity, smoke, w
 from buildtool.verify.budget import Budget
 from buildtool.verify.case import Case
 from buildtool.verify.deployed import Deployment, Found
-from buildtool.verify.evidence import Evidence, Reference, ReferenceKind
+from buildtool.verify.evidence import Evidence, Reference
 from buildtool.verify.operators import OperatorRun
 from buildtool.verify.outcome import Compared
+from buildtool.verify.pair import BuildPair
 from buildtool.verify.results import BASIC, CaseResult, ScenarioResult, SmokeResult
 from buildtool.verify.scenarios import Scenario, planned
 from buildtool.verify.workload import Workload
-
-
-@dataclass(frozen=True)
-class Pair:
-    candidate: Target
-    reference: Target
-    kind: ReferenceKind
-    no_effect: tuple[str, ...] = ()  # the candidate's patches that touch nothing that its build read
-
-    @property
-    def fixes(self) -> tuple[str, ...]:
-        """The candidate's patches that its own reference has too, since the tree needs them to compile."""
-        if self.kind == "unpatched":
-            return self.reference.patches
-        return self.candidate.fixes if self.kind == "published" or self.reference == self.candidate else ()
-
-    @property
-    def built_here(self) -> bool:
-        """Whether both come from the store, so that their files are known without running them."""
-        return self.kind in ("unpatched", "recipe")
 
 
 @dataclass(frozen=True)
@@ -91,7 +72,7 @@ class Ran:
         )
 
 
-def basics(pair: Pair, checks: Sequence[Check], timeout: float, *, reuse: bool) -> list[Ran]:
+def basics(pair: BuildPair, checks: Sequence[Check], timeout: float, *, reuse: bool) -> list[Ran]:
     """Run each check's smoke test and basic case. With `reuse`, a stored pass under the same conditions is taken."""
     found = []
     for check in checks:
@@ -109,7 +90,7 @@ def basics(pair: Pair, checks: Sequence[Check], timeout: float, *, reuse: bool) 
     return found
 
 
-def scenarios(pair: Pair, so_far: Sequence[Ran], budget: Budget, timeout: float) -> list[Ran]:
+def scenarios(pair: BuildPair, so_far: Sequence[Ran], budget: Budget, timeout: float) -> list[Ran]:
     """Run each check's scenarios in its share of the budget, until anything has failed. Store each difference."""
     found = list(so_far)
     due = [n for n, ran in enumerate(found) if ran.evidence.results and not (ran.is_stored or ran.is_played)]
@@ -132,21 +113,21 @@ def scenarios(pair: Pair, so_far: Sequence[Ran], budget: Budget, timeout: float)
     return found
 
 
-def _conditions(pair: Pair, check: Check) -> evidence.Conditions:
+def _conditions(pair: BuildPair, check: Check) -> evidence.Conditions:
     reference = Reference.of(pair.reference, pair.kind)
     if pair.fixes:
         reference = reference.replace(fixes=pair.fixes)
     return evidence.conditions(pair.candidate, reference, check.profile, check.settings)
 
 
-def _stored(pair: Pair, check: Check) -> Ran | None:
+def _stored(pair: BuildPair, check: Check) -> Ran | None:
     if not (pair.built_here and (stored := history.stored_pass(pair.candidate, _conditions(pair, check)))):
         return None
     events.note(f"Using the stored verdict for arch {pair.candidate.arch}, profile {check.profile.name}.")
     return Ran(check, stored, is_stored=True)
 
 
-def _unserved(pair: Pair, ran: Ran, timeout: float) -> str | None:
+def _unserved(pair: BuildPair, ran: Ran, timeout: float) -> str | None:
     """Say why a check that showed nothing is the reference's fault; None if it showed something, or is not."""
     if ran.passed or any(result.verdict == "differs" for result in ran.evidence.results):
         return None
@@ -154,7 +135,7 @@ def _unserved(pair: Pair, ran: Ran, timeout: float) -> str | None:
         return baseline.doubt()
 
 
-def _basic(pair: Pair, check: Check, timeout: float) -> Ran:
+def _basic(pair: BuildPair, check: Check, timeout: float) -> Ran:
     conditions = _conditions(pair, check)
     smoked = smoke.smoke(
         pair.candidate, check.profile, timeout, check_logits=False, advise=not check.optional
@@ -177,7 +158,7 @@ def _basic(pair: Pair, check: Check, timeout: float) -> Ran:
     )
 
 
-def _as_basic(pair: Pair, check: Check, result: CaseResult) -> CaseResult:
+def _as_basic(pair: BuildPair, check: Check, result: CaseResult) -> CaseResult:
     """Return the result of a basic case, judged and listed as the first of its cases."""
     if result.verdict == "identical" and not result.variant and _is_same_build(pair, result):
         result = result.replace(verdict="skipped", reason="the reference is the very same build")
@@ -199,7 +180,7 @@ def _as_basic(pair: Pair, check: Check, result: CaseResult) -> CaseResult:
     return result.replace(passed=judge.accepts(result, check.settings.require), cases=(listed,))
 
 
-def _is_same_build(pair: Pair, result: CaseResult) -> bool:
+def _is_same_build(pair: BuildPair, result: CaseResult) -> bool:
     """Builds from elsewhere count as the same if they loaded the same bytes."""
     if pair.built_here or result.loaded is None:
         return pair.built_here and pair.candidate.key == pair.reference.key

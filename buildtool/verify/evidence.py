@@ -11,9 +11,9 @@ from pydantic import JsonValue
 import buildtool
 from buildtool import gpu, store
 from buildtool.builder import compilers, toolkit
+from buildtool.coverage.report import Reach
 from buildtool.document import Document, Json
 from buildtool.models.files import ModelFile
-from buildtool.reach.report import Reach
 from buildtool.recipe.schema import ReachRule, Requirement, Verify
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server import flags

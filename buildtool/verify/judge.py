@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, get_args
 
+from buildtool.coverage import report
+from buildtool.coverage.report import Reach
 from buildtool.errors import BuildtoolError, DiffersError, InconclusiveError
-from buildtool.reach import report
-from buildtool.reach.report import Reach
 from buildtool.recipe.schema import ReachRule, Requirement
 from buildtool.verify.evidence import Evidence
 from buildtool.verify.results import BASIC, CaseResult, Kind, SmokeResult

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from buildtool import events, process, store
 from buildtool.builder.products import Built
-from buildtool.reach import launches
+from buildtool.coverage import launches
 from buildtool.source.gitstore import GitStore
 from buildtool.verify import treetools
 

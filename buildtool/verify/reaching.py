@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from buildtool import events, gpu, store
+from buildtool.changes.change_set import Change, CoveragePlan, Trace
+from buildtool.coverage import counters
+from buildtool.coverage.report import Reach
 from buildtool.errors import SmokeError
-from buildtool.reach import counters
-from buildtool.reach.plan import Change, Plan, Trace
-from buildtool.reach.report import Reach
 from buildtool.recipe.schema import Verify
 from buildtool.server.tap import Capture
 from buildtool.server.target import Target
@@ -22,7 +22,9 @@ _BUDGET_SHARE = 4  # once the rule is met, counting goes on for a quarter of the
 _LEAST_SECONDS = 120  # until it is met, for as long as the budget and at least this
 
 
-def measure(target: Target, plan: Plan, ran: Sequence[Ran], settings: Verify, timeout: float) -> list[Ran]:
+def measure(
+    target: Target, plan: CoveragePlan, ran: Sequence[Ran], settings: Verify, timeout: float
+) -> list[Ran]:
     """Return the checks with reach in their evidence. Stored evidence has it already.
 
     The compared runs listed their own kernels. For host lines, the side build runs the same cases
@@ -74,7 +76,7 @@ def _turn(case: Case | OperatorRun) -> tuple[int, bool]:
     return 0 if case.is_basic else 2, bool(case.variant)
 
 
-def _unfinished(target: Target, plan: Plan, trace: Trace) -> list[Reach]:
+def _unfinished(target: Target, plan: CoveragePlan, trace: Trace) -> list[Reach]:
     """The patches of which another run could show more."""
     return [_reach(target, change, trace) for change in plan.changes if trace.can_grow(change)]
 
@@ -99,7 +101,7 @@ def _reach(target: Target, change: Change, trace: Trace, *, at_least: bool = Fal
     )
 
 
-def _count_lines(target: Target, plan: Plan, case: Case | OperatorRun, timeout: float) -> Trace:
+def _count_lines(target: Target, plan: CoveragePlan, case: Case | OperatorRun, timeout: float) -> Trace:
     """Run a case on the side build. A run that fails shows nothing."""
     assert plan.side_build is not None
     if isinstance(case, OperatorRun):

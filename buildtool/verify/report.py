@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from buildtool import pages, templating
+from buildtool.coverage.report import Reach
 from buildtool.document import Document
 from buildtool.pages import Table
-from buildtool.reach.report import Reach
 from buildtool.verify.evidence import Machine, ProfileFacts
 from buildtool.verify.explain import words
 from buildtool.verify.results import CaseResult, ScenarioResult

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from buildtool import diagnosis, events, gpu, store
 from buildtool.builder import cuda
+from buildtool.coverage import launches
 from buildtool.errors import SmokeError
 from buildtool.models import fit
-from buildtool.reach import launches
 from buildtool.server import environment, flags, launch, layout, loadfailure, needs
 from buildtool.server.client import ServerFailure
 from buildtool.server.environment import Loaded

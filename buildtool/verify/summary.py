@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Self
 
+from buildtool.coverage import report
+from buildtool.coverage.report import Reach
 from buildtool.document import Document
-from buildtool.reach import report
-from buildtool.reach.report import Reach
 from buildtool.recipe.schema import Requirement
 from buildtool.server import flags
 from buildtool.verify import judge

@@ -13,11 +13,12 @@ from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
 from buildtool.verify import history, judge, parity
 from buildtool.verify.case import Case
-from buildtool.verify.check import Pair, Ran
+from buildtool.verify.check import Ran
+from buildtool.verify.pair import BuildPair
 from buildtool.verify.parity import Baseline
 
 
-def with_culprit(inputs: Inputs, pair: Pair, so_far: Sequence[Ran]) -> list[Ran]:
+def with_culprit(inputs: Inputs, pair: BuildPair, so_far: Sequence[Ran]) -> list[Ran]:
     """Name a culprit on the first case that breaks what is required, or else changes any bit.
 
     Only one case is blamed, since each search may build the whole series.

@@ -7,14 +7,15 @@ from dataclasses import replace
 from buildtool import events
 from buildtool.errors import BuildtoolError
 from buildtool.verify import judge
-from buildtool.verify.check import Pair, Ran
+from buildtool.verify.check import Ran
 from buildtool.verify.explain import drift, tensor
 from buildtool.verify.explain.arms import Arms
 from buildtool.verify.outcome import Compared
+from buildtool.verify.pair import BuildPair
 from buildtool.verify.results import CaseResult, Drift
 
 
-def with_explanations(pair: Pair, so_far: Sequence[Ran], timeout: float) -> list[Ran]:
+def with_explanations(pair: BuildPair, so_far: Sequence[Ran], timeout: float) -> list[Ran]:
     """Name the first tensor of the difference that matters most, and measure how far the logits drift."""
     differing = [(ran, each) for ran in so_far for each in ran.compared if each.result.first_row]
     breaking = [each for ran, each in differing if judge.breaks(each.result, ran.check.settings.require)]
@@ -30,7 +31,7 @@ def with_explanations(pair: Pair, so_far: Sequence[Ran], timeout: float) -> list
 
 
 def _explained(
-    pair: Pair, ran: Ran, result: CaseResult, suspect: Compared | None, timeout: float
+    pair: BuildPair, ran: Ran, result: CaseResult, suspect: Compared | None, timeout: float
 ) -> CaseResult:
     drifts: list[Drift] = []
     for compared in ran.compared:

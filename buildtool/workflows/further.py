@@ -14,8 +14,9 @@ from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
 from buildtool.verify import check, edits, history, hostchecks, treetools
 from buildtool.verify.budget import Budget
-from buildtool.verify.check import Check, Pair, Ran
+from buildtool.verify.check import Check, Ran
 from buildtool.verify.edits import Edit
+from buildtool.verify.pair import BuildPair
 from buildtool.verify.treetools import Unavailable
 from buildtool.workflows import treetests
 
@@ -37,7 +38,7 @@ _HOST_TOKENS = 8  # in the basic case of a host check, whose scenarios do the wo
 
 
 def cases(
-    inputs: Inputs, pair: Pair, so_far: Sequence[Ran], budget: Budget, *, reuse: bool, find_culprit: bool
+    inputs: Inputs, pair: BuildPair, so_far: Sequence[Ran], budget: Budget, *, reuse: bool, find_culprit: bool
 ) -> list[Ran]:
     """Run the further cases until one fails. They need both arms' sources, and a recipe that asks for the same bits."""
     settings, project, ran = inputs.recipe.verify, inputs.origin, list(so_far)

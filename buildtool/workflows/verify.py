@@ -7,9 +7,10 @@ from buildtool.targets import changes, resolve
 from buildtool.targets.inputs import Inputs
 from buildtool.verify import check, history, judge, races, reaching
 from buildtool.verify.budget import Budget
-from buildtool.verify.check import Pair, Ran
+from buildtool.verify.check import Ran
 from buildtool.verify.evidence import Evidence
 from buildtool.verify.judge import Cause, Policy, Results, Verdict
+from buildtool.verify.pair import BuildPair
 from buildtool.verify.results import SmokeResult
 from buildtool.verify.summary import Summary
 from buildtool.workflows import blame, explain, further
@@ -79,7 +80,7 @@ def verify(inputs: Inputs, *, find_culprit: bool = True, reuse: bool = False) ->
     return Verification(policy, tuple(targets))
 
 
-def _with_reach(inputs: Inputs, pair: Pair, ran: list[Ran], policy: Policy) -> list[Ran]:
+def _with_reach(inputs: Inputs, pair: BuildPair, ran: list[Ran], policy: Policy) -> list[Ran]:
     """Measure reach if every check has passed. Only then, and only if it is enough, are the passes stored."""
     if not all(each.passed for each in ran):
         history.revoke(pair.candidate)

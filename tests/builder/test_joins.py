@@ -13,7 +13,7 @@ from buildtool.source import fetch
 from buildtool.source.gitstore import GitStore
 from buildtool.targets import changes, resolve
 from buildtool.targets.project import Project
-from buildtool.verify.check import Pair
+from buildtool.verify.pair import BuildPair
 
 CUDA = "ggml/src/ggml-cuda"
 TREE = {
@@ -88,7 +88,7 @@ def test_a_change_in_a_joined_file_is_named_by_its_own_file(recipe, series):
     candidate = resolve.resolve(project)
     assert run(candidate.binary) == "1 7"
     assert candidate.built.record.kernels.units_saved == 2
-    host, kernel = changes.plan(project, Pair(candidate, candidate, "unpatched")).changes
+    host, kernel = changes.plan(project, BuildPair(candidate, candidate, "unpatched")).changes
     assert [(place.file, place.line) for place in host.places] == [("common/ngram-mod.cpp", 3)]
     assert [(each.name, each.file) for each in kernel.kernels] == [("pad", f"{CUDA}/pad.cu")]
 

@@ -8,14 +8,14 @@ from support import Repo, Series, run, write_recipe
 
 from buildtool import store
 from buildtool.builder import toolkit
-from buildtool.reach import counters, planning
-from buildtool.reach.plan import Trace
-from buildtool.reach.report import Reach
+from buildtool.changes.change_set import Trace
+from buildtool.coverage import counters, side_build
+from buildtool.coverage.report import Reach
 from buildtool.recipe import load
 from buildtool.targets import changes, resolve
 from buildtool.targets.project import Project
 from buildtool.verify import judge
-from buildtool.verify.check import Pair
+from buildtool.verify.pair import BuildPair
 
 TREE = Path(__file__).parent / "tree"
 HOT = "ggml-cpu/hot.cpp"
@@ -55,7 +55,7 @@ def cuda(monkeypatch):
 
 def plan_of(project):
     candidate = resolve.resolve(project)
-    return changes.plan(project, Pair(candidate, candidate, "unpatched"))
+    return changes.plan(project, BuildPair(candidate, candidate, "unpatched"))
 
 
 def reached(project):
@@ -308,7 +308,7 @@ def test_a_binary_from_elsewhere_gives_its_kernels(series, project, cuda):
     series.replace("table", "kernels.cu", "{3.5f, 4.5f}", "{3.5f, 4.25f, 1}")
     made = project(cuda)
     old, new = (made.build(made.arches[0], prefix).bin_dir for prefix in (0, 1))
-    plan = planning.for_binaries([*old.iterdir()], [*new.iterdir()])
+    plan = side_build.for_binaries([*old.iterdir()], [*new.iterdir()])
     reach = Reach.of(None, plan.changes[0], Trace())
     assert kernels(reach) == ["anon::second<2>"]
     assert "built elsewhere" in reach.unknown

@@ -3,8 +3,8 @@
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from buildtool.reach.plan import Change, Kernel, Need, Place, Trace, Witness
-from buildtool.reach.report import Reach
+from buildtool.changes.change_set import Change, Kernel, Need, Place, Trace, Witness
+from buildtool.coverage.report import Reach
 from buildtool.verify.judge import Cause, Policy, Results, judge
 from buildtool.verify.results import CaseResult, RowDifference, SmokeResult, TokenDifference
 

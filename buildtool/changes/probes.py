@@ -8,9 +8,9 @@ from itertools import pairwise
 
 from tree_sitter import Node
 
-from buildtool.reach import syntax
-from buildtool.reach.plan import Need
-from buildtool.reach.syntax import Difference, Gap, ancestors, descendants, text_of
+from buildtool.changes import syntax
+from buildtool.changes.change_set import Need
+from buildtool.changes.syntax import Difference, Gap, ancestors, descendants, text_of
 
 _BLOCKS = ("compound_statement", "case_statement")
 _ENTRANCES = ("}", "case_statement", "labeled_statement")  # where a jump can land in a block

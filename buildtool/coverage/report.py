@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Self
 
+from buildtool.changes.change_set import Change, Trace
 from buildtool.document import Document
-from buildtool.reach.plan import Change, Trace
 
 
 class Count(Document):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from buildtool import diagnosis, events, gpu, pypi, seals, store
 from buildtool.builder import compilers, toolkit
+from buildtool.changes import cubins
 from buildtool.errors import BuildError
-from buildtool.reach import cubins
 
 _SOURCE = Path(__file__).with_name("launches.c")
 _FOLDERS = ("lib64", "lib", "extras/CUPTI/lib64", "targets/*/lib", "lib/*-linux-gnu")

@@ -13,9 +13,9 @@ from pathlib import Path
 from buildtool import events, process, seals, store
 from buildtool.builder import compilers
 from buildtool.builder.products import Built
-from buildtool.reach import units
-from buildtool.reach.plan import Need, Plan, Trace
-from buildtool.reach.units import CompileFailure, Compiler, Link, Unit
+from buildtool.changes import units
+from buildtool.changes.change_set import CoveragePlan, Need, Trace
+from buildtool.changes.units import CompileFailure, Compiler, Link, Unit
 
 _STOP = Path(__file__).with_name("stop.c")
 # gcov derives most counts by subtraction, so an update lost between threads could make a dead line look run.
@@ -99,7 +99,7 @@ def environment(counts: Path) -> dict[str, str]:
     return {"GCOV_PREFIX": str(counts), "GCOV_PREFIX_STRIP": "999"}
 
 
-def trace(plan: Plan, counts: Path) -> Trace:
+def trace(plan: CoveragePlan, counts: Path) -> Trace:
     """Return the plan's witnesses that hold, once a run that wrote its counters into `counts` has ended."""
     assert plan.gcov and plan.side_build
     store.raise_if_full()  # counters that were cut short would read as lines that did not run

@@ -11,11 +11,11 @@ from pathlib import Path
 from buildtool import store
 from buildtool.builder.products import Built
 from buildtool.builder.workspace import Workspace
-from buildtool.reach import cubins, history, units
-from buildtool.reach.history import Version
-from buildtool.reach.plan import Kernel, Need
-from buildtool.reach.probes import Probe, Site
-from buildtool.reach.units import Commands, CompileFailure, Compiler, Text, Unit
+from buildtool.changes import attribution, cubins, units
+from buildtool.changes.attribution import Version
+from buildtool.changes.change_set import Kernel, Need
+from buildtool.changes.probes import Probe, Site
+from buildtool.changes.units import Commands, CompileFailure, Compiler, Text, Unit
 from buildtool.source.gitstore import GitStore
 
 _BATCH = 32  # units whose preprocessed text is in memory at once
@@ -143,7 +143,7 @@ class Survey:
         assert final is not None
         patches = self._patches(unit)
         versions = [Version(at, self._trees[at], text) for at, text in zip(patches, before, strict=True)]
-        return history.sites(self._git, versions, self._trees[-1], final)
+        return attribution.sites(self._git, versions, self._trees[-1], final)
 
     def _host(self, unit: Unit, texts: list[Text | None]) -> list[Finding]:
         """The changed host code of a unit, given its text at each of its stages."""
@@ -163,7 +163,7 @@ class Survey:
                 return []
         found = defaultdict(set, self._sites(unit, texts))
         for patch, (before, after) in zip(self._patches(unit), pairwise(texts), strict=True):
-            if not found[patch] and history.is_unexplained(before, after):
+            if not found[patch] and attribution.is_unexplained(before, after):
                 found[patch].add(Site(unit.source, 1))
         for patch in self._configuring:
             is_only_listed = old is None and not any(

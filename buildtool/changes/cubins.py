@@ -15,8 +15,8 @@ from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import SymbolTableSection
 
 from buildtool import process, store
+from buildtool.changes.change_set import Kernel
 from buildtool.errors import BuildError
-from buildtool.reach.plan import Kernel
 
 _PRIVATE = re.compile(r"(\d+)(_GLOBAL__N_|_INTERNAL_)")  # names that nvcc makes from a file's path
 _LAUNCH_BOUNDS = re.compile(rb"\x04\x05\x0c\x00.{12}", re.DOTALL)  # the attribute EIATTR_MAX_THREADS

@@ -52,7 +52,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CoveragePlan:
     changes: tuple[Change, ...] = ()
     side_build: Path | None = None  # the folder of the instrumented programs, if any place has a witness
     gcov: Path | None = None

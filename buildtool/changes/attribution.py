@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from buildtool.reach import probes, syntax
-from buildtool.reach.probes import Site
-from buildtool.reach.syntax import Difference, Position
-from buildtool.reach.units import Text
+from buildtool.changes import probes, syntax
+from buildtool.changes.probes import Site
+from buildtool.changes.syntax import Difference, Position
+from buildtool.changes.units import Text
 from buildtool.source.gitstore import GitStore
 
 

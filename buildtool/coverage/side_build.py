@@ -13,12 +13,13 @@ from buildtool import events, seals, store
 from buildtool.builder import builder, ninja
 from buildtool.builder.builder import Job
 from buildtool.builder.products import Built
-from buildtool.reach import counters, cubins, history, units
-from buildtool.reach.counters import Lines
-from buildtool.reach.plan import Change, Need, Place, Plan, Witness
-from buildtool.reach.probes import Probe, Site
-from buildtool.reach.survey import Finding, Side, Survey
-from buildtool.reach.units import Commands, CompileFailure, Compiler
+from buildtool.changes import attribution, cubins, units
+from buildtool.changes.change_set import Change, CoveragePlan, Need, Place, Witness
+from buildtool.changes.probes import Probe, Site
+from buildtool.changes.survey import Finding, Side, Survey
+from buildtool.changes.units import Commands, CompileFailure, Compiler
+from buildtool.coverage import counters
+from buildtool.coverage.counters import Lines
 from buildtool.source.gitstore import GitStore
 
 WHOLE = "all changes"  # stands for the patches of a binary from elsewhere
@@ -26,7 +27,9 @@ WHOLE = "all changes"  # stands for the patches of a binary from elsewhere
 _T = TypeVar("_T")
 
 
-def for_series(git: GitStore, patches: Sequence[str], stages: Sequence[Job], jobs: int | None) -> Plan:
+def for_series(
+    git: GitStore, patches: Sequence[str], stages: Sequence[Job], jobs: int | None
+) -> CoveragePlan:
     """Return the plan of a series, given the job before the first patch and the one after each.
 
     It is made once, and kept in the folder of the last job's build.
@@ -35,12 +38,12 @@ def for_series(git: GitStore, patches: Sequence[str], stages: Sequence[Job], job
     trees = [stage.compiled_tree for stage in stages]
     folder = new.folder / "reach" / store.digest([_version(), stages[0].key(), patches, trees])[:16]
     with store.lock(f"reach-{new.key}", "the side build"):
-        stored = _load(TypeAdapter(Plan), folder / "plan.json")
+        stored = _load(TypeAdapter(CoveragePlan), folder / "plan.json")
         if stored and seals.is_intact(folder) and _is_usable(stored):
             return stored
         old = builder.build(git, stages[0], jobs, "Compile the unpatched source")
         if old.files == new.files:
-            return Plan(tuple(map(Change, patches)))
+            return CoveragePlan(tuple(map(Change, patches)))
         before = Side(old, _commands_of(git, stages[0], old, jobs))
         with builder.compiled(git, stages[-1], jobs) as workspace, store.scratch("reach") as work:
             after = Side(new, units.read(workspace, stages[-1].programs))
@@ -57,7 +60,7 @@ def for_series(git: GitStore, patches: Sequence[str], stages: Sequence[Job], job
                     survey, patch, [each for each in findings if each.patch == at], lines, unknown
                 )
                 changes.append(replace(change, places=_in_patched_tree(git, stages[-1], change.places)))
-            plan = Plan(tuple(changes), sms=new.record.sms)
+            plan = CoveragePlan(tuple(changes), sms=new.record.sms)
             if lines:
                 plan = replace(plan, side_build=folder / "bin", gcov=gcov)
             if not unknown:  # else the next run tries again, in case the cause is gone
@@ -65,22 +68,24 @@ def for_series(git: GitStore, patches: Sequence[str], stages: Sequence[Job], job
     return plan
 
 
-def for_binaries(reference: Sequence[Path], candidate: Sequence[Path]) -> Plan:
+def for_binaries(reference: Sequence[Path], candidate: Sequence[Path]) -> CoveragePlan:
     """Return the plan of a binary from elsewhere, given the program and the libraries of each side."""
     if set(map(store.sha256, reference)) == set(map(store.sha256, candidate)):
-        return Plan((Change(WHOLE),))
+        return CoveragePlan((Change(WHOLE),))
     with store.scratch("cubins") as work:
         old, new = cubins.extract(reference, work / "old"), cubins.extract(candidate, work / "new")
         by_arch = cubins.changed_by_arch(cubins.read(old), cubins.read(new, unless_in=old))
     kernels = cubins.with_arches(cubins.named(set[str]().union(*by_arch.values())), by_arch)
     sms = tuple({cubins.arch_of(path) for path in new.values()})
-    return Plan((Change(WHOLE, kernels=kernels, unknown="it was built elsewhere"),), sms=sms)
+    return CoveragePlan((Change(WHOLE, kernels=kernels, unknown="it was built elsewhere"),), sms=sms)
 
 
 @cache
 def _version() -> str:
     """The version of what is stored: the hash of the code that makes it."""
-    return store.digest([store.sha256(path) for path in sorted(Path(__file__).parent.glob("*.*"))])[:16]
+    packages = (Path(units.__file__).parent, Path(__file__).parent)
+    sources = sorted(path for package in packages for path in package.glob("*.*"))
+    return store.digest([store.sha256(path) for path in sources])[:16]
 
 
 def _load(adapter: TypeAdapter[_T], path: Path) -> _T | None:
@@ -90,12 +95,12 @@ def _load(adapter: TypeAdapter[_T], path: Path) -> _T | None:
         return None
 
 
-def _save(plan: Plan, entry: Path, folder: Path) -> None:
-    (entry / "plan.json").write_bytes(TypeAdapter(Plan).dump_json(plan))
+def _save(plan: CoveragePlan, entry: Path, folder: Path) -> None:
+    (entry / "plan.json").write_bytes(TypeAdapter(CoveragePlan).dump_json(plan))
     seals.move_in(entry, folder)
 
 
-def _is_usable(plan: Plan) -> bool:
+def _is_usable(plan: CoveragePlan) -> bool:
     if plan.side_build is None or plan.gcov is None:
         return True
     return (
@@ -191,7 +196,7 @@ def _in_patched_tree(git: GitStore, job: Job, places: Sequence[Place]) -> tuple[
     """Number the lines as in the patched tree, where leaving out kernels has moved them."""
     cut = git.changes(job.tree, job.compiled_tree)
     files = {place.file for place in places if cut.get(place.file) == "M"}
-    maps = {file: history.line_map(git, file, job.tree, job.compiled_tree) for file in files}
+    maps = {file: attribution.line_map(git, file, job.tree, job.compiled_tree) for file in files}
     return tuple(
         replace(place, line=maps.get(place.file, {}).get(place.line, place.line)) for place in places
     )
