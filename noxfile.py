@@ -100,3 +100,10 @@ def types(session: nox.Session) -> None:
     """Mypy on the source."""
     _install(session, "[dev]")
     session.run("mypy", "--strict")
+
+
+@nox.session
+def edition(session: nox.Session) -> None:
+    """Record a change to the shipped patches or pins, so that existing locks keep their trees."""
+    _install(session)
+    session.run("python", "scripts/record_edition.py")

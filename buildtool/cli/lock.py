@@ -7,7 +7,11 @@ from buildtool.recipe import lock
 
 @click.command("lock")
 @options.recipe
-@click.option("--update", is_flag=True, help="Move a locked branch, tag or PR to where it now stands.")
+@click.option(
+    "--update",
+    is_flag=True,
+    help="Move a locked branch, tag or PR to where it now stands, and take the current shipped pin and patches.",
+)
 @click.pass_obj
 def command(output: Output, recipe: str | None, update: bool) -> None:
     """Pin the recipe's source to a commit, and record each patch's hash."""

@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from buildtool import events
-from buildtool.recipe import load, paths
+from buildtool.recipe import paths
+from buildtool.source.locked import load_as_locked
 from buildtool.targets.project import Project
 
 Command = Callable[..., None]
@@ -57,7 +58,7 @@ def group(name: str, kind: type[Any], *members: Decorator) -> Decorator:
 
 
 def open_project(name: str | None, **choices: Any) -> Project:
-    file = load.load(name)
+    file = load_as_locked(name)
     if name is None:
         local = file.path.name == paths.LOCAL_RECIPE
         events.note(f"Using ./{file.path.name}." if local else f"Using the default recipe, {file.name}.")

@@ -20,8 +20,6 @@ from buildtool.recipe.load import RecipeFile
 from buildtool.source import mail, patches
 from buildtool.source.patches import Patch
 
-_SHIPPED = paths.SHIPPED / "patches"
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -65,12 +63,12 @@ def plan(file: RecipeFile, series: Sequence[Exported]) -> Plan:
     for entry in before:
         if entry.shared and entry.is_folder and entry.path not in listed:
             events.warn(
-                f"{entry.path} serves other recipes too, so it stays as it is. {file.name} now has "
+                f"{file.unrestored(entry.path)} serves other recipes too, so it stays as it is. {file.name} now has "
                 "its own copy of those patches, and no longer names that folder."
             )
     entries = None
     if listed != [entry.path for entry in before]:
-        entries = [_as_written(path, file.path.parent) for path in listed]
+        entries = [_as_written(file.unrestored(path), file.path.parent) for path in listed]
     saved = [Patch(path, patch.content, patch.strip) for patch, path in zip(series, placed, strict=True)]
     return Plan(saved, _outcomes(before, series, placed), _files(before, after), entries)
 
@@ -103,7 +101,8 @@ def _files(before: list[_Entry], after: list[_Entry]) -> dict[Path, bytes | None
 
 def _read_entry(file: RecipeFile, path: Path) -> _Entry:
     folder = path if path.is_dir() else path.parent
-    shipped = folder.is_relative_to(_SHIPPED) and not file.path.is_relative_to(paths.SHIPPED / "recipes")
+    is_restored = file.unrestored(path) != path
+    shipped = is_restored or bool(paths.shipped_name(folder) and not paths.is_shipped_recipe(file.path))
     extended = path in file.extended_patches or folder in file.extended_patches
     return _Entry(path, path.is_dir(), shipped or extended, patches.files_of(path))
 
@@ -250,6 +249,6 @@ def _with_strip(line: str, strip: int | None) -> str:
 
 def _as_written(path: Path, home: Path) -> str:
     """Return an entry as a recipe in the folder `home` names it."""
-    if path.is_relative_to(_SHIPPED) and not home.is_relative_to(paths.SHIPPED):
-        return str(path.relative_to(_SHIPPED))
+    if (shipped_name := paths.shipped_name(path)) and not home.is_relative_to(paths.SHIPPED):
+        return shipped_name
     return os.path.relpath(path, home)

@@ -1,10 +1,11 @@
 """Loads a recipe file, and those that it extends, as one checked `Recipe`."""
 
+import copy
 import difflib
 import os
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from buildtool.errors import UsageError
-from buildtool.recipe import journal, paths, words, yamlfile
+from buildtool.recipe import editions, journal, paths, words, yamlfile
+from buildtool.recipe.editions import ShippedRecipe
 from buildtool.recipe.schema import SCHEMA_VERSION, SELECTORS, Recipe
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.recipe.yamlfile import Document, KeyPath
@@ -26,17 +28,29 @@ class RecipeFile:
     recipe: Recipe
     extended: tuple[Path, ...] = ()
     extended_patches: tuple[Path, ...] = ()  # every entry of `patches` in those recipes
+    patches_listed_in: Path | None = None  # the recipe whose `patches` counts: this one, or an extended one
+    restored_sets: Path | None = None  # set if a lock holds an earlier edition: the folder of its sets
 
     @property
     def name(self) -> str:
         return self.path.parent.name if self.path.name == paths.LOCAL_RECIPE else self.path.stem
 
+    def unrestored(self, entry: Path) -> Path:
+        """Return an entry of `patches` as the recipe names it: for a restored set, the shipped set."""
+        if self.restored_sets and entry.is_relative_to(self.restored_sets):
+            return paths.shipped_sets() / entry.relative_to(self.restored_sets)
+        return entry
 
-def load(name: str | Path | None) -> RecipeFile:
-    """Load a path or a shipped name; with None, ./recipe.yaml or else the default recipe."""
+
+def load(name: str | Path | None, earlier_recipes: Mapping[str, ShippedRecipe] | None = None) -> RecipeFile:
+    """Load a path or a shipped name; with None, ./recipe.yaml or else the default recipe.
+
+    A shipped recipe that is in `earlier_recipes` takes its source and its patches from there.
+    """
     journal.recover()
     path = paths.find_recipe(None if name is None else os.path.expanduser(name), Path.cwd())
     documents = _chain(path)
+    _substitute_shipped_recipe(documents, earlier_recipes or {})
     data: dict[str, Any] = {}
     for document in reversed(documents):
         _make_paths_absolute(document)
@@ -55,7 +69,38 @@ def load(name: str | Path | None) -> RecipeFile:
                 )
     parents = documents[1:]
     extended_patches = tuple(path for parent in parents for path in _patches_of(parent))
-    return RecipeFile(path, recipe, tuple(parent.path for parent in parents), extended_patches)
+    patches_listed_in = next((document.path for document in documents if "patches" in document.data), None)
+    extended = tuple(parent.path for parent in parents)
+    return RecipeFile(path, recipe, extended, extended_patches, patches_listed_in)
+
+
+def read_shipped_recipe(path: Path) -> ShippedRecipe:
+    """Return what an edition records of a shipped recipe, as that is on disk now."""
+    recipe = load(path).recipe
+    return ShippedRecipe(
+        source=recipe.source.model_dump(mode="json", exclude_unset=True),
+        patches=tuple(os.path.relpath(entry, paths.shipped_sets()) for entry in recipe.patches),
+    )
+
+
+def _substitute_shipped_recipe(documents: list[Document], recipes: Mapping[str, ShippedRecipe]) -> None:
+    """Give the first document that is one of `recipes` that one's source and patches, and let it inherit none."""
+    for position, document in enumerate(documents):
+        if paths.is_shipped_recipe(document.path) and (recipe := recipes.get(document.path.stem)):
+            for parent in documents[position + 1 :]:
+                parent.data.pop("source", None)
+                parent.data.pop("patches", None)
+            document.data["source"] = copy.deepcopy(recipe.source)
+            document.data["patches"] = [str(paths.shipped_sets() / name) for name in recipe.patches]
+            return
+
+
+def _find_patches(name: str, base: Path) -> Path:
+    """Find an entry of `patches`. It may be a name that is no longer shipped, which a lock can still hold."""
+    path = paths.find_patches(name, base)
+    if not os.path.exists(path) and editions.was_ever_shipped(name):
+        return paths.shipped_sets() / name
+    return path
 
 
 def _patches_of(document: Document) -> list[Path]:
@@ -112,8 +157,8 @@ def _make_paths_absolute(document: Document) -> None:
         "source.mirrors": remote,
         "source.mirrors.*": remote,
         "source.mirrors.*.repo": remote,
-        "patches": lambda value: paths.find_patches(value, base),
-        "patches.*": lambda value: paths.find_patches(value, base),
+        "patches": lambda value: _find_patches(value, base),
+        "patches.*": lambda value: _find_patches(value, base),
         "models.*.path": local,
         "models.*.url": str,
         "verify.prompts": local,

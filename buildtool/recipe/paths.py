@@ -9,7 +9,7 @@ from buildtool.errors import UsageError
 from buildtool.text import redact
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-# A wheel holds recipes/ and patches/ inside the package; a checkout has them beside it.
+# A wheel holds recipes/, patches/ and editions/ inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 DEFAULT_RECIPE = "fastfork"
 LOCAL_RECIPE = "recipe.yaml"
@@ -29,6 +29,19 @@ def expand(value: str, where: str) -> str:
 
 def is_installed(path: Path) -> bool:
     return path.is_relative_to(_PACKAGE)
+
+
+def shipped_sets() -> Path:
+    return SHIPPED / "patches"
+
+
+def shipped_name(entry: Path) -> str | None:
+    """Return SET or SET/FILE for an entry of `patches` that lies among the shipped sets, and else None."""
+    return str(entry.relative_to(shipped_sets())) if entry.is_relative_to(shipped_sets()) else None
+
+
+def is_shipped_recipe(path: Path) -> bool:
+    return path.parent == SHIPPED / "recipes"
 
 
 def is_url(remote: str) -> bool:
@@ -62,7 +75,7 @@ def find_patches(name: str, base: Path) -> Path:
             f"`patches` takes files and folders, not the URL {redact(name)}.",
             "For a pull request use source.merge, as in `merge: [{pr: 123}]`. Download any other patch.",
         )
-    shipped = SHIPPED / "patches" / name
+    shipped = shipped_sets() / name
     if re.fullmatch(r"\w+(/\w[^/]*)?", name) and not os.path.exists(base / name) and os.path.exists(shipped):
         return shipped
     return Path(os.path.realpath(base / name))

@@ -39,6 +39,11 @@ def read_all(entries: Sequence[Path]) -> tuple[Patch, ...]:
     return tuple(Patch(path, _read(path), strip) for path, strip in listed)
 
 
+def read_entry(entry: Path) -> list[Patch]:
+    """Read the patches that one entry of `patches` gives, without looking at what it leaves out."""
+    return [Patch(path, _read(path), strip) for path, strip in _listed(entry)]
+
+
 def series_entry(line: str) -> tuple[str, int | None]:
     """Return the file that a line of a `series` file names, which is empty for a remark, and its -pN."""
     line = re.sub(r"(^|\s)#.*", "", line)

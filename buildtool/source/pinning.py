@@ -1,5 +1,6 @@
 """Resolves a recipe's source and its lock to the commit that the patches go on."""
 
+import shlex
 from collections.abc import Sequence
 
 from buildtool import events
@@ -69,6 +70,15 @@ def as_lock(git: GitStore, file: RecipeFile, base: Base, patches: Sequence[Patch
 
 def _hashes(patches: Sequence[Patch]) -> tuple[LockedPatch, ...]:
     return tuple(LockedPatch(name=patch.name, sha256=patch.sha256) for patch in patches)
+
+
+def note_earlier_edition(file: RecipeFile) -> None:
+    """Say so if a lock keeps the recipe on the shipped pin or patches of an earlier release."""
+    if file.restored_sets:
+        events.note(
+            f"A lock keeps {file.name} on the pin and patches that an earlier buildtool shipped. "
+            f"To take the current ones, run `buildtool lock --update {shlex.quote(str(file.path))}`."
+        )
 
 
 def check_drift(file: RecipeFile, saved_lock: Lock | None, patches: Sequence[Patch], *, strict: bool) -> None:

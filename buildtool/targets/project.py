@@ -27,6 +27,7 @@ from buildtool.server.profile import Profile
 from buildtool.server.target import SERVER
 from buildtool.source import patches, pinning, series
 from buildtool.source.gitstore import GitStore
+from buildtool.source.locked import load_as_locked
 from buildtool.source.merge import Base
 from buildtool.source.patches import Patch
 from buildtool.source.series import Series
@@ -73,6 +74,7 @@ class Project:
         if self.work:
             return self.work.series.base
         held = lock.read(self.file)
+        pinning.note_earlier_edition(self.file)
         pinning.check_drift(self.file, held, self.patches, strict=self.locked)
         return pinning.resolve(self.git, self.file, held)
 
@@ -195,12 +197,17 @@ class Project:
 
     def other(self, path: Path) -> "Project":
         """Another recipe, under the same choices but for the kernels."""
-        return replace(self, file=load.load(path), kernels=None, work=None)
+        return replace(self, file=load_as_locked(path), kernels=None, work=None)
 
     def write_lock(self, *, update: bool) -> lock.Lock:
-        """Pin the source as it stands in the lock, or with `update` as it stands on the remote."""
-        old = None if update else lock.read(self.file)
-        base = pinning.resolve(self.git, self.file, old, fresh=True)
-        if (new := pinning.as_lock(self.git, self.file, base, self.patches)) != old:
-            lock.write(self.file, new)
+        """Pin the source as it stands in the lock.
+
+        With `update`, pin it as it stands on the remote, and take what this release ships.
+        """
+        file = load.load(self.file.path) if update else self.file
+        pinning.note_earlier_edition(file)
+        old = None if update else lock.read(file)
+        base = pinning.resolve(self.git, file, old, fresh=True)
+        if (new := pinning.as_lock(self.git, file, base, patches.read_all(file.recipe.patches))) != old:
+            lock.write(file, new)
         return new

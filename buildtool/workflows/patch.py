@@ -10,7 +10,7 @@ from buildtool.patching import importing, rebasing, saving
 from buildtool.patching.checkout import Checkout
 from buildtool.patching.importing import Imported
 from buildtool.patching.saving import Saved
-from buildtool.recipe import load
+from buildtool.source.locked import load_as_locked
 from buildtool.targets.project import Project
 
 
@@ -18,7 +18,7 @@ from buildtool.targets.project import Project
 def _alone(project: Project) -> Iterator[Project]:
     """Wait for any other run that changes patches, and yield the project as that run left it."""
     with store.lock("patches", "a series of patches"):
-        yield replace(project, file=load.load(project.file.path))
+        yield replace(project, file=load_as_locked(project.file.path))
 
 
 def _checkout(project: Project, folder: Path | None) -> Checkout:

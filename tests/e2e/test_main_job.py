@@ -213,6 +213,12 @@ def test_an_installed_copy_runs_the_shipped_recipe(how, tmp_path, monkeypatch):
     script = tmp_path / "venv/bin/buildtool"
     answer = json.loads(run(script, "smoke", "--arch", "cpu", "--locked", "--json"))
     assert answer["passed"]
+    # These are the trees that the releases themselves gave for their locks.
+    for release, tree in {"51f2d25": "26b262c1e59bbc171b7c", "99c145e": "f1297ca1fd39b594cf95"}.items():
+        Path("old.yaml").write_text("extends: fastfork\n")
+        shutil.copy(CHECKOUT / f"tests/source/released_locks/{release}-fastfork.lock", "old.lock")
+        checked = json.loads(run(script, "patch", "check", "old.yaml", "--locked", "--json"))
+        assert checked["tree"].startswith(tree)
     run(script, "init", "project", "--workflow")
     assert json.loads(run(script, "plan", "--json"))["recipe"].startswith(str(tmp_path / "venv"))
 
