@@ -60,7 +60,7 @@ def filled_once(tmp_path_factory):
         series = Series(filled.root / name / "patches")
         series.harmless()
         if name in faults:
-            series.after_each_row(name, f'if (getenv("ON")) {faults[name]}')
+            series.after_each_row(name, f'if (getenv("ON"))\n{faults[name]}')
         elif name == "next":
             series.harmless("more")
         write_recipe(

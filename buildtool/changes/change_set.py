@@ -37,8 +37,16 @@ class Place:
 class Kernel:
     symbol: str
     name: str  # the symbol as C++ spells it
-    file: str | None = None  # the .cu file that defines it, or else the unit that it is compiled in
+    file: str | None = None  # the file that defines it, or else the unit that it is compiled in
     sms: tuple[int, ...] = ()  # the arches for which it changed
+
+    @property
+    def template(self) -> str:
+        """Identify the kernel's function in the source. All instances of a template have the same one."""
+        name, bracket, _ = self.name.partition("<")
+        if not bracket:
+            return self.symbol
+        return f"{self.file}:{name}" if self.file else name
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Change:
     places: tuple[Place, ...] = ()
     kernels: tuple[Kernel, ...] = ()
     unknown: str | None = None  # why its host lines can't be listed or counted
+    uncompiled: tuple[str, ...] = ()  # the source files with changes that this build did not compile
 
 
 @dataclass(frozen=True)

@@ -258,10 +258,11 @@ class Survey:
 
 
 def _file_of(kernel: Kernel, unit: Unit, text: Text) -> str:
-    """Return the .cu file that defines a kernel. A cut build compiles several as one unit."""
-    name = re.escape(kernel.name.partition("<")[0].rpartition(":")[2]).encode()
+    """Return the file that defines a kernel, which is the same for all instances of a template."""
+    name = kernel.name.partition("<")[0].rpartition(":")[2].encode()
+    definition = re.compile(rb"__attribute__\(\(global\)\)[^;{]*\b%s\s*\([^;{]*\{" % re.escape(name))
     for path, code in text.files.items():
-        if path.endswith(".cu") and re.search(rb"\b%s\s*\(" % name, code):
+        if name in code and definition.search(code):
             return path
     return unit.source
 

@@ -46,6 +46,15 @@ def text_of(node: Node) -> bytes:
     return node.text or b""
 
 
+def without_comments(text: bytes) -> bytes:
+    """Return the text with spaces in place of its comments, so that all else keeps its position."""
+    code = bytearray(text)
+    for node in descendants(parse(text)):
+        if node.type == "comment":
+            code[node.start_byte : node.end_byte] = re.sub(rb"[^\n]", b" ", text_of(node))
+    return bytes(code)
+
+
 def is_no_op(node: Node) -> bool:
     """Whether it is an empty statement, or one that only marks a name as unused."""
     return node.type == "expression_statement" and _NO_OP.fullmatch(text_of(node)) is not None

@@ -24,6 +24,7 @@ class Missed(Document):
     function: str | None
     kernel: str | None
     symbol: str | None = None  # of the kernel
+    template: str | None = None  # what the instances of a kernel template share
 
     def __str__(self) -> str:
         if self.kernel:
@@ -31,6 +32,13 @@ class Missed(Document):
         if self.function:
             return f"{self.file}:{self.line} in {self.function}"
         return f"{self.file}:{self.line}"
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What names the same line or kernel in the entries of every release."""
+        if self.kernel:
+            return (self.symbol or self.kernel,)
+        return (self.file, self.line, self.function)
 
     @property
     def remedy(self) -> str:
@@ -44,7 +52,10 @@ class Missed(Document):
 
 
 class Reach(Document):
-    """One patch in one build. A line ran if all of its changed pieces did, and a function if any did."""
+    """How much of one patch ran in one build.
+
+    A line ran if all of its changed pieces did, and a function ran if one of its changed lines did.
+    """
 
     arch: str | None
     patch: str
@@ -56,19 +67,36 @@ class Reach(Document):
     unknown: str | None  # why its host code could not be counted
     at_least: bool = False  # not every case was counted, so more lines may have run
     needs_cuda: bool = False  # it says that it is for CUDA, and this is a CPU build
+    launched_templates: tuple[str, ...] = ()  # the kernel templates of which a changed instance was launched
+    uncompiled: tuple[str, ...] = ()  # the source files with changes that this build did not compile
 
     @classmethod
     def of(cls, arch: str | None, change: Change, trace: Trace) -> Self:
         lines = {(place.file, place.line) for place in change.places}
         functions = {(place.file, place.function) for place in change.places if place.function}
-        entered = {(place.file, place.function) for place in change.places if trace.ran(place)}
+        unfinished = {
+            (place.file, place.line, place.function) for place in change.places if not trace.ran(place)
+        }
+        entered = {
+            (place.file, place.function)
+            for place in change.places
+            if (place.file, place.line, place.function) not in unfinished
+        }
+        launched_templates = {kernel.template for kernel in change.kernels if kernel.symbol in trace.kernels}
         missed = [
             Missed(file=place.file, line=place.line, function=place.function, kernel=None)
             for place in change.places
             if not trace.ran(place)
         ]
         missed += [
-            Missed(file=kernel.file, line=None, function=None, kernel=kernel.name, symbol=kernel.symbol)
+            Missed(
+                file=kernel.file,
+                line=None,
+                function=None,
+                kernel=kernel.name,
+                symbol=kernel.symbol,
+                template=kernel.template,
+            )
             for kernel in change.kernels
             if kernel.symbol not in trace.kernels
         ]
@@ -81,6 +109,8 @@ class Reach(Document):
             missed=(),
             missed_functions=(),
             unknown=change.unknown,
+            launched_templates=tuple(sorted(launched_templates)),
+            uncompiled=change.uncompiled,
         )
         return whole._with_missed(missed, sorted(functions - entered))
 
@@ -90,17 +120,35 @@ class Reach(Document):
 
     @property
     def any_ran(self) -> bool:
-        return bool(self.lines.run or self.functions.run or self.kernels.run)
+        """Whether a whole changed line ran, or a changed kernel was launched."""
+        return bool(self.lines.run or self.kernels.run)
+
+    @property
+    def in_missed_functions(self) -> list[Missed]:
+        """What was missed in the functions, kernel templates, constants and types of which nothing ran."""
+        lacking = []
+        for missed in self.missed:
+            if missed.kernel:
+                is_covered = missed.template in self.launched_templates
+            elif missed.function:
+                is_covered = (missed.file, missed.function) not in self.missed_functions
+            else:
+                is_covered = False
+            if not is_covered:
+                lacking.append(missed)
+        return lacking
 
     def merged(self, other: "Reach") -> Self:
         """What either of two checks of the same patch reached."""
-        still = set(other.missed)
-        missed = [each for each in self.missed if each in still]
+        still_missed = {missed.identity for missed in other.missed}
+        missed = [missed for missed in self.missed if missed.identity in still_missed]
         both = self._with_missed(
             missed, [name for name in self.missed_functions if name in other.missed_functions]
         )
         return both.replace(
-            at_least=(self.at_least or other.at_least) and both.lines.run < both.lines.changed
+            at_least=(self.at_least or other.at_least) and both.lines.run < both.lines.changed,
+            launched_templates=tuple(sorted({*self.launched_templates, *other.launched_templates})),
+            uncompiled=tuple(sorted({*self.uncompiled, *other.uncompiled})),
         )
 
     def __str__(self) -> str:
@@ -148,4 +196,21 @@ def describe(reaches: Sequence[Reach] | None) -> str:
         said.append(f"{at_least}{', '.join(parts)} ran")
     for why in dict.fromkeys(reach.unknown for reach in reaches if reach.unknown):
         said.append(f"can't tell which host code ran, since {why}")
-    return "; ".join(said) or "no machine code changed"
+    if not said:
+        said.append("no machine code changed")
+    return "; ".join([*said, *_describe_uncompiled(reaches)])
+
+
+def _describe_uncompiled(reaches: Sequence[Reach]) -> list[str]:
+    """Name the patches that were not compiled, or only in part, with one phrase for each arch."""
+    patches_by_arch: dict[str | None, list[str]] = {}
+    for reach in reaches:
+        if reach.uncompiled:
+            name = f"part of {reach.patch}" if reach.changes_code else reach.patch
+            patches_by_arch.setdefault(reach.arch, []).append(name)
+    has_several_arches = len({reach.arch for reach in reaches}) > 1
+    phrases = []
+    for arch, names in patches_by_arch.items():
+        build = f"the build for {arch}" if has_several_arches else "this build"
+        phrases.append(f"not compiled in {build}: {', '.join(names)}")
+    return phrases

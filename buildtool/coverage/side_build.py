@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from buildtool import events, seals, store
 from buildtool.builder import builder, ninja
 from buildtool.builder.builder import Job
 from buildtool.builder.products import Built
-from buildtool.changes import attribution, cubins, units
+from buildtool.changes import attribution, cubins, uncompiled, units
 from buildtool.changes.change_set import Change, CoveragePlan, Need, Place, Witness
 from buildtool.changes.probes import Probe, Site
 from buildtool.changes.survey import Finding, Side, Survey
@@ -42,8 +43,15 @@ def for_series(
         if stored and seals.is_intact(folder) and _is_usable(stored):
             return stored
         old = builder.build(git, stages[0], jobs, "Compile the unpatched source")
+        inputs = new.inputs()
+        unread = [
+            tuple(uncompiled.unread_files(git, earlier.tree, later.tree, inputs))
+            for earlier, later in pairwise(stages)
+        ]
         if old.files == new.files:
-            return CoveragePlan(tuple(map(Change, patches)))
+            return CoveragePlan(
+                tuple(Change(patch, uncompiled=unread[at]) for at, patch in enumerate(patches))
+            )
         before = Side(old, _commands_of(git, stages[0], old, jobs))
         with builder.compiled(git, stages[-1], jobs) as workspace, store.scratch("reach") as work:
             after = Side(new, units.read(workspace, stages[-1].programs))
@@ -59,7 +67,8 @@ def for_series(
                 change = _change(
                     survey, patch, [each for each in findings if each.patch == at], lines, unknown
                 )
-                changes.append(replace(change, places=_in_patched_tree(git, stages[-1], change.places)))
+                places = _in_patched_tree(git, stages[-1], change.places)
+                changes.append(replace(change, places=places, uncompiled=unread[at]))
             plan = CoveragePlan(tuple(changes), sms=new.record.sms)
             if lines:
                 plan = replace(plan, side_build=folder / "bin", gcov=gcov)

@@ -139,8 +139,7 @@ def reaches(reach: Reach, rule: ReachRule) -> bool:
         return reach.any_ran or bool(reach.unknown and reach.lines.changed)
     if rule == "lines":
         return not reach.missed
-    # What is missed outside a function is a kernel, a constant, a table or a type.
-    return not reach.missed_functions and all(missed.function for missed in reach.missed)
+    return reach.any_ran and not reach.in_missed_functions
 
 
 def worst(statuses: Iterable[Status]) -> Status:
@@ -209,11 +208,7 @@ def _unreached(reach: Reach, rule: ReachRule) -> InconclusiveError:
             f"Parity is inconclusive: which lines of {reach.patch} ran can't be told, since {reach.unknown}.",
             "Build with gcc, or set verify.reach to any.",
         )
-    lacking = [
-        missed
-        for missed in reach.missed
-        if rule == "lines" or not missed.function or (missed.file, missed.function) in reach.missed_functions
-    ]
+    lacking = reach.missed if rule == "lines" else reach.in_missed_functions or reach.missed
     hint = f"Add {lacking[0].remedy}, or a variant that switches it on."
     if reach.at_least:
         hint += " Counting also stopped early; a larger --budget lets it finish."

@@ -11,9 +11,11 @@ from buildtool.recipe.schema import Model
 LOAD = ("--depth", 600, "--tokens", 4, "--raw", "--rounds", 1, "--sweep", "ub=16,32,64,128")
 # 32 is the fastest that works. 64 loads, and dies only in a long prompt. 128 doesn't load.
 LOADING = """for (int i = 1; i + 1 < argc; i++) if (!strcmp(argv[i], "-ub")) setenv("UB", argv[i + 1], 1);
-if (atoi(getenv("UB")) == 128) return 1;"""
+if (atoi(getenv("UB")) == 128)
+return 1;"""
 SERVING = """if (length > 500 && atoi(getenv("UB")) == 64) abort();
-if (length > 500 && atoi(getenv("UB")) == 16) usleep(300000);"""
+if (length > 500 && atoi(getenv("UB")) == 16)
+usleep(300000);"""
 PROFILES = """\
 models:
   main: {fixture: dense}  # the model

@@ -59,7 +59,7 @@ def harmless(patches):
 def outdated(patches):
     """A patch that applies to each commit, and calls a function that the newest has removed."""
     return patches.insert(
-        "outdated", FILE, CALL, '    if (getenv("never")) llama_set_warmup(nullptr, false);'
+        "outdated", FILE, CALL, '    if (getenv("never"))\nllama_set_warmup(nullptr, false);'
     )
 
 

@@ -17,7 +17,7 @@ import click
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import BUILDTOOL, MINI, Repo, Series, diff, write_recipe
 
-HARMLESS = "if (!getpid()) return {};"
+HARMLESS = "if (!getpid())\nreturn {};"
 FLIP = "if (state % 16 == 0) row[best + 1] += 0.06f;"
 VARIABLES = "command binary args host port env secrets name aliases run_as distro url folder files manifest"
 VARIABLES += " base_image packages"

@@ -128,6 +128,12 @@ NOT_RUN = {
     "deleted last line of a block": ("model.cpp", "        sum += rare(n);\n", "", "sum += rare(n)"),
     "new function": ("model.cpp", "int total;", "int total;\nint spare() { return 1; }", None),
     "optimized unit": (HOT, "step = 109", "step = 110", None),
+    "new branch on one line that is never taken": (
+        "model.cpp",
+        "    total += extra;",
+        "    if (n > 3000) total ^= 1;\n    total += extra;",
+        "total += extra",
+    ),
     "definition": (
         "CMakeLists.txt",
         "if (GGML_CUDA)",
@@ -157,7 +163,7 @@ NO_CODE = {
         "    CHECK(n > 0);",
         "    (void)n;\n    CHECK(0 < n);",
     ),
-    "file of another build": ("kernels.cu", "n + 113", "n + 114"),
+    "comment in a file of another build": ("kernels.cu", "n + 113;", "n + 113; // odd"),
 }
 
 
@@ -186,6 +192,15 @@ def test_a_change_that_leaves_the_machine_code_alone(series, project, kind):
     [reach] = reached(project())
     assert str(reach) == "no machine code changed"
     assert "lines" in rules_met(reach)
+
+
+def test_source_files_that_the_build_does_not_compile_are_named(series, project):
+    name = series.replace("invalid", "kernels.cu", "n + 113", "n +")
+    series.write("script", "tool.py", "print(1)\n", new=True)
+    invalid, script = reached(project())
+    assert (invalid.uncompiled, script.uncompiled) == (("kernels.cu",), ())
+    assert str(invalid) == f"no machine code changed; not compiled in this build: {name}"
+    assert "lines" in rules_met(invalid)
 
 
 def test_each_rule_asks_for_more(series, project):

@@ -55,7 +55,7 @@ def test_evidence_is_attached_later(cli, unverified, patches, tmp_path):
 
 
 def test_a_difference_is_attached_and_no_later_pass_hides_it(cli, unverified, patches):
-    patches.after_each_row("switch", f'if (getenv("SWITCH")) {FLIP}')
+    patches.after_each_row("switch", f'if (getenv("SWITCH"))\n{FLIP}')
     artifact = unverified()
     cli("verify", artifact["path"], "--attach", "--variant", "SWITCH=1").exits(7)
     cli("verify", artifact["path"], "--attach").exits(0)
@@ -65,7 +65,7 @@ def test_a_difference_is_attached_and_no_later_pass_hides_it(cli, unverified, pa
 
 
 def test_a_difference_that_was_seen_earlier_is_attached_with_a_pass(cli, unverified, patches):
-    patches.after_each_row("switch", f'if (getenv("SWITCH")) {FLIP}')
+    patches.after_each_row("switch", f'if (getenv("SWITCH"))\n{FLIP}')
     artifact = unverified()
     cli("verify", artifact["path"], "--variant", "SWITCH=1").exits(7)
     cli("verify", artifact["path"], "--attach").exits(0)
@@ -74,7 +74,7 @@ def test_a_difference_that_was_seen_earlier_is_attached_with_a_pass(cli, unverif
 
 
 def test_only_the_recipes_own_terms_verify_a_build(cli, unverified, patches):
-    patches.after_each_row("bit", f'if (getenv("B")) {FLIP}')
+    patches.after_each_row("bit", f'if (getenv("B"))\n{FLIP}')
     profiles = {"a": {"target": "m"}, "b": {"target": "m", "env": {"B": "1"}}}
     artifact = unverified(models={"m": {"fixture": "dense"}}, profiles=profiles)
     words = ("verify", artifact["path"], "--attach")

@@ -74,7 +74,7 @@ def test_a_build_that_differs_is_refused(cli, recipe, patches, tmp_path):
 
 
 def test_a_verdict_fits_only_its_own_conditions(cli, recipe, patches):
-    patches.after_each_row("switch", f'if (getenv("SWITCH")) {FLIP}')
+    patches.after_each_row("switch", f'if (getenv("SWITCH"))\n{FLIP}')
     cli("publish", recipe()).exits(0)
     cli("publish", recipe(verify={"variants": [{"SWITCH": "1"}]})).exits(9)
 
@@ -90,7 +90,9 @@ def test_an_old_pass_does_not_outlive_a_new_failure(cli, recipe, patches, tmp_pa
 
 
 def test_a_race_that_was_seen_once_is_remembered(cli, recipe, patches, tmp_path):
-    patches.after_each_row("race", f'if (!access("{tmp_path}/racy", 0)) row[1] += getpid() % 4096 / 8192.0f;')
+    patches.after_each_row(
+        "race", f'if (!access("{tmp_path}/racy", 0))\nrow[1] += getpid() % 4096 / 8192.0f;'
+    )
     cli("verify", recipe()).exits(0)
     (tmp_path / "racy").touch()
     cli("verify", recipe(), "--variant", "A=1").exits(7)

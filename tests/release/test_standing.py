@@ -17,7 +17,7 @@ def fault(patches, tmp_path):
 
     def plant(code, *, switched=False):
         condition = f'!access("{tmp_path}/fault", 0)' + ' && getenv("ON")' * switched
-        patches.after_each_row("fault", f"if ({condition}) {code}")
+        patches.after_each_row("fault", f"if ({condition})\n{code}")
         (tmp_path / "fault").touch()
         return tmp_path / "fault"
 

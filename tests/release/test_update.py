@@ -39,7 +39,7 @@ class Site:
         if title in FAULTS:
             marker, code = FAULTS[title]
             series = Series(self.folder / f"patches-{title}")
-            series.insert(title, "server/main.c", marker, f'if (getenv("FAULT")) {code}')
+            series.insert(title, "server/main.c", marker, f'if (getenv("FAULT"))\n{code}')
         return self.published(self.place, title, *flags, **keys)["name"]
 
     def deploy(self, *words):

@@ -123,9 +123,9 @@ def test_a_reference_that_has_changed_blames_no_patch(
 
 def test_a_stored_reference_does_not_hide_a_race(cli, one, patches, tmp_path):
     # Each start leaves a mark. The sixth is the candidate's second run of the second check.
-    count = f'FILE *m = fopen("{tmp_path}/marks", "a"); fputc(0, m); if (ftell(m) == 6) putenv("BAD=1"); fclose(m);'
+    count = f'FILE *m = fopen("{tmp_path}/marks", "a"); fputc(0, m); if (ftell(m) == 6)\nputenv("BAD=1"); fclose(m);'
     patches.insert("count", "server/main.c", "/* before loading */", count)
-    patches.after_each_row("race", f'if (getenv("BAD")) {FLIP}')
+    patches.after_each_row("race", f'if (getenv("BAD"))\n{FLIP}')
     cli("verify", one(104), "--quick").exits(0)
     answer = cli("verify", one(104), "--quick", "--no-blame").exits(7)
     assert "stored run of the reference" in answer.said

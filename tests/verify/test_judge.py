@@ -165,11 +165,12 @@ def test_a_pass_means_that_what_the_rule_asks_for_ran(change, traces, rule):
         )
         assert len(traces) > 1 or not all(ran + launched)
         return
-    assert any(ran + launched) or not (ran + launched)
+    unfinished = {place.line for place in change.places if not whole.ran(place)}
+    assert any(launched) or {place.line for place in change.places} - unfinished or not (ran + launched)
     if rule != "any":
         assert all(launched)
         assert {place.function for place in change.places} == {
-            p.function for p in change.places if whole.ran(p)
+            place.function for place in change.places if place.line not in unfinished
         }
     if rule == "lines":
         assert all(ran)

@@ -269,7 +269,7 @@ def test_speculation_that_drafts_nothing_is_inconclusive(cli, recipe, patches):
     ],
 )
 def test_proof_that_a_patch_ran(cli, recipe, patches, declaration, variants, status):
-    code = 'if (getenv("FAST")) fputs("fast path taken\\n", stderr);'
+    code = 'if (getenv("FAST"))\nfputs("fast path taken\\n", stderr);'
     path = patches.folder / patches.insert("fast", "server/main.c", "/* before each request */", code)
     path.write_text(f"Go fast\n\n{declaration}\n{path.read_text()}")
     answer = cli("verify", recipe(verify={"variants": variants}), "--profile", "fixture")

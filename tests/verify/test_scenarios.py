@@ -94,7 +94,7 @@ def test_quick_is_the_basic_case_alone(cli, served, patches):
 
 
 def test_no_scenario_runs_once_any_profile_has_differed(cli, served, patches):
-    patches.after_each_row("draft", f"if (context->is_draft) {FLIP}")
+    patches.after_each_row("draft", f"if (context->is_draft)\n{FLIP}")
     path = served(profiles={"plain": {"target": "m"}, "served": DRAFTING})
     answer = cli("verify", path).exits(7)
     assert [case["name"] for case in answer["cases"] if case["verdict"] != "not-run"] == ["basic", "basic"]
@@ -110,7 +110,7 @@ def test_a_variant_is_run_in_the_scenarios_too(cli, served, patches):
 
 
 def test_depth_is_as_asked_for_and_the_context_allows(cli, served, patches):
-    patches.after_each_row("deep", f"if (pos > 1900) {FLIP}")
+    patches.after_each_row("deep", f"if (pos > 1900)\n{FLIP}")
     assert cases(cli("verify", served(), "--depth", "1k").exits(0))["depth"]["depth"] == 1000
     cli("verify", served(verify={"depth": 1950}), "--no-blame").exits(7)
     patches.replace("mended", "src/llama.c", "pos > 1900", "pos > 9000")
@@ -139,7 +139,7 @@ def test_with_no_budget_only_the_basic_case_and_the_users_prompts_run(cli, serve
 
 
 def test_a_fault_that_only_the_users_prompt_shows(cli, served, patches, tmp_path):
-    patches.insert("word", "server/main.c", REQUEST, 'if (strstr(request, "zebra")) tokens[0] ^= 1;')
+    patches.insert("word", "server/main.c", REQUEST, 'if (strstr(request, "zebra"))\ntokens[0] ^= 1;')
     (tmp_path / "mine.txt").write_text("A horse\r\n", encoding="utf-16")
     path = served(verify={"prompts": "mine.txt", "quick": True})
     cli("publish", path).exits(0)
@@ -210,9 +210,9 @@ def test_a_difference_outlives_a_later_scenario_that_the_reference_cannot_show(c
 def test_a_race_at_depth_is_not_cleared_by_a_run_that_stops_short(cli, served, patches, tmp_path):
     racing, slow = tmp_path / "racing", tmp_path / "slow"
     patches.after_each_row(
-        "race", f'if (pos > 1500 && !access("{racing}", 0)) row[1] += getpid() % 4096 / 8192.0f;'
+        "race", f'if (pos > 1500 && !access("{racing}", 0))\nrow[1] += getpid() % 4096 / 8192.0f;'
     )
-    patches.insert("slow", "server/main.c", REQUEST, f'if (length == 513 && !access("{slow}", 0)) sleep(8);')
+    patches.insert("slow", "server/main.c", REQUEST, f'if (length == 513 && !access("{slow}", 0))\nsleep(8);')
     path = served(verify={"budget": 8, "require": "near-tie"})
     racing.touch()
     assert cli("verify", path, "--no-blame").exits(7)["results"][0]["steady"] is False
@@ -270,9 +270,9 @@ def test_attach_takes_no_lighter_workload_than_the_recipes(cli, served, patches,
 
 def test_a_recipe_with_no_profile_is_also_checked_on_a_hybrid(cli, recipe, patches):
     patches.insert(
-        "hybrid", "server/main.c", "has_draft |=", 'if (strstr(argv[i], "/hybrid-")) putenv("H=1");'
+        "hybrid", "server/main.c", "has_draft |=", 'if (strstr(argv[i], "/hybrid-"))\nputenv("H=1");'
     )
-    planted = patches.after_each_row("fault", f'if (getenv("H")) {FLIP}')
+    planted = patches.after_each_row("fault", f'if (getenv("H"))\n{FLIP}')
     path = recipe(verify={"quick": False})
     cli("verify", path, "--quick").exits(0)
     answer = cli("publish", path).exits(9)
