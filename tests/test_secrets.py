@@ -20,7 +20,7 @@ S = {place: f"s3cr3t{number:02}x" for number, place in enumerate(PLACES.split())
 # The server repeats what it is given, and gives other bits if it has OTHER_TOKEN.
 ECHO = 'for (char **each = environ; *each; each++) fprintf(stderr, "has %s\\n", *each);'
 FLIP = 'if (getenv("OTHER_TOKEN") && state % 16 == 0)\nrow[best + 1] += 0.06f;'
-DEPLOYED = ("llama-server.service", "llama-swap.yaml", "docker-run.sh")
+DEPLOYED = ("llama-swap.yaml", "docker-run.sh")
 
 
 def leaked(data):
@@ -112,10 +112,11 @@ def test_no_secret_is_shown_or_stored(
     said(0, "serve", demo, "--print", *more)
     said(6, "serve", demo, *more)
     said(6, "smoke", demo, "--target", "fixture:dense", *more)
-    said(0, "deploy", demo, "--prefix", "opt", *more)
+    (environment_file,) = said(0, "deploy", demo, "--prefix", "opt", *more)["secret_files"]
+    private = [Path(environment_file), *(tmp_path / "deploy" / name for name in DEPLOYED)]
     said(7, "verify", demo, "--no-blame", "--variant", f"OTHER_TOKEN={S['variant-command-line']}")
 
-    ours = {demo, config, *others, tmp_path / "keys", *(tmp_path / "deploy" / name for name in DEPLOYED)}
+    ours = {demo, config, *others, tmp_path / "keys", *private}
     written = [path for path in tmp_path.rglob("*") if path.is_file() and path not in ours]
     contents = {str(path): path.read_bytes() for path in written} | hub.content()
     for name, data in contents.items():
@@ -125,8 +126,7 @@ def test_no_secret_is_shown_or_stored(
         assert set(fresh_home.glob(pattern)) & set(written)
     assert any(b"has MY_PASSWORD=***\n" in data for data in contents.values())
     assert artifact["verified"]
-    for name in DEPLOYED:
-        path = tmp_path / "deploy" / name
+    for path in private:
         assert {"key-flag", "key-variable", "mcp", "variable-url", "fork-flag"} <= set(
             leaked(path.read_bytes())
         )

@@ -6,7 +6,7 @@ import click
 
 from buildtool.cli import options, running
 from buildtool.cli.output import Output
-from buildtool.release import deployment
+from buildtool.release import deployfiles, deployment
 from buildtool.release.prefix import Prefix
 from buildtool.release.timer import DEFAULT_SCHEDULE, Timer
 from buildtool.workflows.serve import deploy
@@ -47,7 +47,7 @@ _unit = options.group(
 )
 @click.option("--schedule", metavar="CALENDAR", help=f"When that runs.  [default: {DEFAULT_SCHEDULE}]")
 @click.option("--templates", type=_FOLDER, metavar="DIR", help="Templates to use in place of ours.")
-@click.option("--force", is_flag=True, help="Replace files that have other content.")
+@click.option("--force", is_flag=True, help="Replace files of an earlier deploy that have other content.")
 @click.pass_obj
 def command(
     output: Output,
@@ -77,16 +77,21 @@ def command(
     wanted, verdict = deploy(place, first, service.address, unit)
     unnamed = replace(service.address, aliases=())
     profiles = {first.name: wanted} | {each.name: deploy(place, each, unnamed, unit)[0] for each in others}
-    files = deployment.render(
-        wanted, kinds or list(deployment.KINDS), templates, profiles=profiles, timer=timer
+    secret_files = deployment.SecretFiles.in_prefix(place, unit, out)
+    rendered = deployment.render(
+        wanted, kinds or list(deployment.KINDS), templates, secret_files, profiles=profiles, timer=timer
     )
-    written = deployment.write(files, out, force=force)
-    for path in written:
+    files = {out / name: file for name, file in rendered.items()}
+    secrets = {
+        path: deployfiles.File(content, holds_secret=True) for path, content in secret_files.contents.items()
+    }
+    deployfiles.write(files | secrets, force=force)
+    for path in (*files, *secrets):
         output.say(f"Wrote {path}")
-    paths = [str(path.resolve()) for path in written]
     output.result(
         {
-            "files": paths,
+            "files": [str(path.resolve()) for path in files],
+            "secret_files": [str(path) for path in secrets],
             "url": wanted.service.listener.url,
             "verdict": verdict.status,
             "reached": verdict.reached,

@@ -225,6 +225,7 @@ _address = options.group(
     click.option(
         "--alias", "aliases", multiple=True, help="A name for the model in the API; may be repeated."
     ),
+    click.option("--no-key", is_flag=True, help="Allow a server with no API key beyond loopback."),
 )
 _served = click.option("--profile", "profile_name", help="[default: `default`, else the first]")
 checking = options.group(

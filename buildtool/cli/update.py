@@ -8,11 +8,12 @@ from buildtool.errors import PublishError
 from buildtool.release import deployment
 from buildtool.release.prefix import Prefix
 from buildtool.release.systemd import SystemdService
+from buildtool.release.timer import PLACE_VARIABLE
 from buildtool.workflows.update import Outcome, update
 
 
 @click.command("update")
-@click.argument("place")
+@click.argument("place", envvar=PLACE_VARIABLE)
 @options.prefix
 @click.option("--service", "name", default="llama-server", show_default=True, help="The unit that runs it.")
 @click.option("--system", is_flag=True, help="It is a system unit, and not a user unit.")

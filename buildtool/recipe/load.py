@@ -16,7 +16,7 @@ from buildtool.errors import UsageError
 from buildtool.recipe import editions, journal, paths, words, yamlfile
 from buildtool.recipe.editions import ShippedRecipe
 from buildtool.recipe.schema import SCHEMA_VERSION, SELECTORS, Recipe
-from buildtool.recipe.serverflags import ServerFlags
+from buildtool.recipe.serverflags import ServerFlags, is_for_serving_only
 from buildtool.recipe.yamlfile import Document, KeyPath
 
 _HINT = "docs/recipes.md describes every key."
@@ -184,13 +184,17 @@ def _read_server_flags(document: Document) -> None:
         except ValueError as error:
             raise UsageError(f"{where}: args: {error}.", "Close the quote.") from error
         if isinstance(args, list) and all(isinstance(arg, str) for arg in args):
-            holder["args"] = ServerFlags.read([paths.expand(arg, where) for arg in args]).anchored(base).args
+            expanded_args = []
+            for previous, arg in zip(["", *args], args, strict=False):
+                flag = arg if arg.startswith("-") or "=" in previous else previous
+                expanded_args.append(paths.expand(arg, where, keep_unset=is_for_serving_only(flag)))
+            holder["args"] = ServerFlags.read(expanded_args).anchored(base).args
     for pattern in ("profiles.*.env.*", "verify.variants.*.env.*", "verify.variants.*.*"):
         for holder, keys in _select(document.data, pattern.split("."), ()):
             name, value = keys[-1], holder[keys[-1]]
             is_beside_env = pattern == "verify.variants.*.*" and "env" in holder
             if isinstance(name, str) and isinstance(value, str) and not is_beside_env:
-                expanded = paths.expand(value, document.where(keys))
+                expanded = paths.expand(value, document.where(keys), keep_unset=is_for_serving_only(name))
                 holder[name] = ServerFlags.read(env={name: expanded}).anchored(base).env[name]
 
 

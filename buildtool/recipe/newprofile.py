@@ -53,7 +53,7 @@ def _as_written(file: RecipeFile, origin: str, flags: ServerFlags) -> Iterator[t
     spellings: dict[Setting, Setting] = {}
     for path in (*reversed(file.extended), file.path):
         for raw in _raw_settings(path, origin):
-            expanded = raw.with_values(lambda value: paths.expand(value, str(file.path)))
+            expanded = raw.with_values(lambda value: paths.expand(value, str(file.path), keep_unset=True))
             read = ServerFlags((expanded,))
             meant = ServerFlags.read(read.args, read.env).anchored(path.parent).settings[0]
             if path == file.path or any(value.startswith("${") for value in raw.values):

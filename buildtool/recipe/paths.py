@@ -16,11 +16,13 @@ LOCAL_RECIPE = "recipe.yaml"
 PARTS = r"[^,:]+"  # of a flag's value such as a.gguf:0.5,b.gguf:1
 
 
-def expand(value: str, where: str) -> str:
-    """Replace `${VAR}` and a leading `~`."""
+def expand(value: str, where: str, *, keep_unset: bool = False) -> str:
+    """Replace `${VAR}` and a leading `~`. A variable that is not set is an error, unless `keep_unset` is given."""
 
     def variable(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
+            if keep_unset:
+                return match[0]
             raise UsageError(f"{where}: ${{{match[1]}}} is not set.", f"Export {match[1]}, or write it out.")
         return os.environ[match[1]]
 

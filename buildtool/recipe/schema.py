@@ -204,12 +204,16 @@ class Expect(Section):
     min_acceptance: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
+KeyChecker = Literal["server", "llama-swap"]  # which program checks API keys in a llama-swap deployment
+
+
 class Profile(Section):
     target: str
     draft: str | None = None
     args: Annotated[tuple[str, ...], BeforeValidator(words.split)] = ()
     env: Environment = {}
     expect: Expect = Field(default_factory=Expect)
+    keys_checked_by: Annotated[KeyChecker, Lowered] = "server"
 
     @property
     def flags(self) -> ServerFlags:

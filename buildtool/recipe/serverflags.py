@@ -94,7 +94,7 @@ class Listener:
 
 def _is_local(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost" or host.endswith(".sock")
 
@@ -141,6 +141,14 @@ class ServerFlags:
     def adding(self, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Self:
         return self.read((*self.args, *args), {**self.env, **(env or {})})
 
+    def overridden_by(self, other: "ServerFlags") -> Self:
+        """Return the settings with those of the command line, which replace every setting of the same option.
+
+        That holds also for an option whose values the server would add up, such as --spec-type.
+        """
+        replaced = (setting.name for setting in other.settings)
+        return self.without(*replaced).adding(other.args, other.env)
+
     def under(self, variant: Mapping[str, str]) -> Self:
         """Return the settings with a variant's variables, less the flags that would overrule those."""
         return self.without(*variant).adding(env=variant)
@@ -155,10 +163,6 @@ class ServerFlags:
         if self.of("-mtp", "--multi-token-prediction"):  # a fork's spelling
             kinds.append("draft-mtp")
         return tuple(dict.fromkeys(kinds))
-
-    @property
-    def has_key(self) -> bool:
-        return any(self.values("--api-key") + self.values("--api-key-file"))
 
     def listener(self) -> Listener:
         """Return where the server listens. Raises `UsageError` if it can't."""
@@ -202,6 +206,11 @@ class ServerFlags:
                 raise UsageError(f"{before.name} takes one value.", "Quote it, or join several with commas.")
             if not each.values and each.option.kind not in (Kind.VALUE, Kind.SWITCH, Kind.UNKNOWN):
                 raise UsageError(f"{each.name} has no value.", "Give it one, or remove it.")
+
+
+def is_for_serving_only(name: str) -> bool:
+    """Return whether a flag or variable sets a secret that no check uses, so that a recipe loads without it."""
+    return serveroptions.find(name.partition("=")[0]).name in ("--api-key", "--hf-token", "--connect-code")
 
 
 def _flags(args: Sequence[str]) -> Iterator[Setting]:

@@ -2,21 +2,26 @@
 
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
+from typing import Self
 
 from buildtool import events, store, templating, vault
 from buildtool.errors import UsageError
-from buildtool.release import quoting, runtime
+from buildtool.recipe.serverflags import Listener
+from buildtool.release import quoting, runtime, unitsecrets
+from buildtool.release.deployfiles import File
 from buildtool.release.manifest import Manifest, Requires
+from buildtool.release.prefix import Prefix
 from buildtool.release.timer import Timer
+from buildtool.server import apikeys, flags
 from buildtool.server.service import Service
 
 # For each kind, its templates and the files that they give.
 KINDS = {
     "systemd": {"systemd.service": "{name}.service"},
-    "llama-swap": {"llama-swap.yaml": "llama-swap.yaml"},
+    "llama-swap": {name: name for name in ("llama-swap.yaml", "llama-swap-run.sh")},
     "docker": {"Dockerfile": "Dockerfile", "docker-run.sh": "docker-run.sh"},
     "wsl": {
         "systemd.service": "{name}.service",
@@ -25,6 +30,19 @@ KINDS = {
 }
 _PACKAGES = {"libgomp.so.1": "libgomp1", "libssl.so.3": "libssl3", "libcurl.so.4": "libcurl4"}
 _GLIBC_OF_UBUNTU = {"22.04": (2, 35), "24.04": (2, 39)}
+# These go before a command. Each stops a server that would start with no key.
+_KEY_VARIABLE_GUARD = [
+    "/bin/sh",
+    "-c",
+    f': "${{{apikeys.VARIABLE}:?is needed, since the server listens beyond loopback}}"; exec "$0" "$@"',
+]
+_KEY_FILE_CHECK = [
+    "/bin/sh",
+    "-c",
+    'grep -q -v -e "^#" -e "^$" "$@" || { echo "llama-server finds no API key in $*" >&2; exit 1; }',
+    "sh",
+]
+_CREDENTIAL = "/%d/api-keys"  # stands, in a command, for systemd's copy of the key file
 
 
 @dataclass(frozen=True)
@@ -84,6 +102,18 @@ class Deployment:
     def needs_gpu(self) -> bool:
         return bool(self.manifest.requires.cuda) and self.service.flags.value("--device") != "none"
 
+    @property
+    def key_file_check(self) -> list[str]:
+        """A command that fails if the key files, which may be edited later, would leave the server open."""
+        settings = self.service.flags
+        if (
+            self.service.listener.is_local
+            or apikeys.inline_keys(settings)
+            or not apikeys.is_protected(settings)
+        ):
+            return []
+        return [*_KEY_FILE_CHECK, *map(str, apikeys.key_files(settings))]
+
 
 @dataclass(frozen=True)
 class _Entry:
@@ -94,46 +124,123 @@ class _Entry:
     deployment: Deployment
 
 
-@dataclass(frozen=True)
-class File:
-    content: str
-    holds_secret: bool
+@dataclass
+class SecretFiles:
+    """The files that hold a service's secrets. They lie in the prefix, and are named `stem` and a suffix."""
+
+    stem: Path
+    contents: dict[Path, str] = field(default_factory=dict)
+
+    @classmethod
+    def in_prefix(cls, prefix: Prefix, unit: Unit, out: Path) -> Self:
+        """Deployments into different folders get different files, so that one can't change another's key."""
+        return cls(prefix.path / "secrets" / f"{unit.name}-{store.digest(str(out.resolve()))[:8]}")
+
+    def path(self, suffix: str) -> Path:
+        return Path(f"{self.stem}{suffix}")
+
+    def add(self, suffix: str, content: str) -> str | None:
+        """Add a file and return its path, unless it has no content."""
+        if not content:
+            return None
+        self.contents[self.path(suffix)] = content
+        return str(self.path(suffix))
+
+    def with_key_file(self, deployment: Deployment, suffix: str) -> Deployment:
+        """Return a deployment with no key among its flags, and add the file that then holds its keys."""
+        service, keys = deployment.service.with_key_file(self.path(suffix))
+        self.add(suffix, keys)
+        return replace(deployment, service=service)
 
 
 def render(
     deployment: Deployment,
     kinds: Sequence[str],
     overrides: Path | None,
+    secret_files: SecretFiles,
     *,
     profiles: Mapping[str, Deployment] | None = None,
     timer: Timer | None = None,
 ) -> dict[str, File]:
-    """Each file, by its name. With `profiles`, one of which is `deployment`, llama-swap gets an entry each."""
-    base_image = _base_image(deployment.manifest.requires) if "docker" in kinds else None
+    """Return each file by its name, and add to `secret_files` those that they refer to.
+
+    With `profiles`, one of which is `deployment`, llama-swap gets an entry for each.
+    """
+    templates = {template: name for kind in kinds for template, name in KINDS[kind].items()}
+    if timer:
+        templates |= _timer_templates(deployment, templates)
     entries = _swap_entries(deployment, profiles or {}) if "llama-swap" in kinds else []
+    swap_keys = _keys_for_llama_swap(entries)
+    shared: dict[str, object] = {
+        "base_image": _base_image(deployment.manifest.requires) if "docker" in kinds else None,
+        "llama_swap_args": _llama_swap_args(deployment, entries),
+    }
+    proxied = [
+        secret_files.with_key_file(_for_llama_swap(entry.deployment), f"-entry-{entry.name}.keys")
+        for entry in entries
+    ]
+    served_by_llama_swap = proxied[0] if proxied else deployment
+    deployment = secret_files.with_key_file(deployment, ".keys")
+    if "systemd.service" in templates:
+        shared |= _unit_values(deployment, secret_files)
+    if timer:
+        shared |= _update_unit_values(timer, deployment.unit, secret_files)
 
     def values(shown: Deployment, show: Callable[[str], str]) -> dict[str, object]:
-        whole = _values(shown, show) | {"base_image": base_image}
+        whole = _values(shown, show) | shared
+        whole["api_keys"] = [show(key) for key in swap_keys]
         whole["entries"] = [
-            _values(entry.deployment, show) | {"name": entry.name, "aliases": entry.aliases}
-            for entry in entries
+            _values(behind_proxy, show) | {"name": entry.name, "aliases": entry.aliases}
+            for entry, behind_proxy in zip(entries, proxied, strict=True)
         ]
         if timer:
             whole |= _timer_values(timer, deployment.unit, show)
         return whole
 
-    templates = {template: name for kind in kinds for template, name in KINDS[kind].items()}
-    if timer:
-        templates |= _timer_templates(deployment, templates)
     files = {}
     for template, name in templates.items():
-        shown = _for_llama_swap(deployment) if template in KINDS["llama-swap"] else deployment
+        shown = served_by_llama_swap if template in KINDS["llama-swap"] else deployment
         sealed, content = (
             templating.render(template, values(shown, show), filters=quoting.FILTERS, overrides=overrides)
             for show in (str, vault.reveal)
         )
         files[name.format(name=deployment.unit.name)] = File(content, holds_secret=content != sealed)
     return files
+
+
+def _unit_values(deployment: Deployment, secret_files: SecretFiles) -> dict[str, object]:
+    """Return the variables of the server's unit, none of which holds a secret."""
+    command = [*(runtime.GPU_GUARD if deployment.needs_gpu else []), *deployment.service.command]
+    check = deployment.key_file_check
+    key_file = secret_files.path(".keys")
+    # Another user can't read our key file, so systemd hands the service a copy.
+    is_credential = key_file in secret_files.contents and deployment.unit.run_as is not None
+    if is_credential:
+        command = [_CREDENTIAL if word == str(key_file) else word for word in command]
+        check = []
+    settings = unitsecrets.separate_secrets(command, deployment.service.env)
+    stand_in = quoting.systemd_exec(_CREDENTIAL)
+    return {
+        "exec_start": [
+            line.replace(stand_in, "${CREDENTIALS_DIRECTORY}/api-keys") for line in settings.exec_start
+        ],
+        "exec_start_pre": check,
+        "public_env": settings.public_env,
+        "environment_file": secret_files.add(".env", settings.environment_file),
+        "key_credential": str(key_file) if is_credential else None,
+    }
+
+
+def _update_unit_values(timer: Timer, unit: Unit, secret_files: SecretFiles) -> dict[str, object]:
+    """Return the variables of the update's unit, none of which holds a secret."""
+    command = timer.command(unit.name, is_system=unit.run_as is not None)
+    _require_printable((*command, *timer.env.values()))
+    settings = unitsecrets.separate_secrets(command, timer.env)
+    return {
+        "update_exec_start": settings.exec_start,
+        "update_public_env": settings.public_env,
+        "update_environment_file": secret_files.add("-update.env", settings.environment_file),
+    }
 
 
 def _timer_templates(deployment: Deployment, others: Container[str]) -> dict[str, str]:
@@ -147,10 +254,9 @@ def _timer_templates(deployment: Deployment, others: Container[str]) -> dict[str
 
 def _timer_values(timer: Timer, unit: Unit, show: Callable[[str], str]) -> dict[str, object]:
     command = timer.command(unit.name, is_system=unit.run_as is not None)
-    _require_printable((*command, *timer.env.values()))
     return {
         "update_command": [show(word) for word in command],
-        "update_env": timer.env,
+        "update_env": {name: show(value) for name, value in timer.env.items()},
         "schedule": timer.schedule,
     }
 
@@ -167,25 +273,65 @@ def _swap_entries(served: Deployment, profiles: Mapping[str, Deployment]) -> lis
                 raise UsageError(f"The alias {taken[0]} is the name of another profile.", "Choose another.")
             wanted = dict.fromkeys((*served.aliases, served.unit.name))
             aliases = [alias for alias in wanted if alias not in profiles]
-        entries.append(_Entry(name, aliases, _for_llama_swap(each)))
-    return entries
+        entries.append(_Entry(name, aliases, each))
+    return sorted(entries, key=lambda entry: entry.deployment is not served)
+
+
+def _keys_for_llama_swap(entries: Sequence[_Entry]) -> list[str]:
+    """Return the sealed keys of llama-swap's own `apiKeys`, each of which opens every entry."""
+    keys_by_entry = {}
+    for entry in entries:
+        service = entry.deployment.service
+        if service.keys_checked_by == "llama-swap":
+            keys_by_entry[entry.name] = apikeys.all_keys(service.flags)
+            if apikeys.is_protected(service.flags) and not keys_by_entry[entry.name]:
+                raise UsageError(
+                    f"llama-swap needs the keys of {entry.name}, whose key file can't be read.",
+                    "Make the file readable, or give the keys with --api-key.",
+                )
+    if len({frozenset(keys) for keys in keys_by_entry.values()}) > 1:
+        raise UsageError(
+            f"llama-swap has one list of keys, and {', '.join(keys_by_entry)} don't have the same keys.",
+            "Give them the same keys, or remove `keys_checked_by` from their profiles.",
+        )
+    keys = next(iter(keys_by_entry.values()), [])
+    _require_printable(keys)
+    return keys
+
+
+def _llama_swap_args(served: Deployment, entries: Sequence[_Entry]) -> list[str]:
+    """Return llama-swap's address and TLS flags. It listens beyond loopback only where every entry would."""
+    services = [entry.deployment.service for entry in entries]
+    common_hosts = [
+        host
+        for host in served.service.listener.hosts
+        if not host.endswith(".sock") and all(host in service.listener.hosts for service in services)
+    ]
+    address = Listener(
+        (common_hosts or ["127.0.0.1"])[0].strip("[]"), served.service.listener.port, "", False
+    )
+    args = ["--listen", address.url.removeprefix("http://")]
+    if encrypted := [service.flags for service in services if service.listener.has_tls]:
+        args += ["--tls-key-file", str(encrypted[0].value("--ssl-key-file"))]
+        args += ["--tls-cert-file", str(encrypted[0].value("--ssl-cert-file"))]
+    return args
 
 
 def _for_llama_swap(deployment: Deployment) -> Deployment:
     service = deployment.service
     if any("${" in vault.reveal(value) for value in (*service.env.values(), *deployment.aliases)):
         raise UsageError("llama-swap would read the ${ in a variable or an alias as a macro.", "Remove it.")
-    if service.listener.has_tls or service.listener.prefix:
-        events.warn(
-            "The llama-swap entry has no TLS and no --api-prefix: llama-swap reaches the server on loopback, "
-            "and clients see only llama-swap's own address and TLS."
-        )
+    if service.listener.prefix:
+        events.warn("The llama-swap entry has no --api-prefix: clients see only llama-swap's own paths.")
+    if service.keys_checked_by == "llama-swap":  # It doesn't pass the client's key on to the server.
+        service = replace(service, flags=service.flags.without(*flags.KEYS))
     return replace(deployment, service=service.behind_proxy())
 
 
 def _values(deployment: Deployment, show: Callable[[str], str]) -> dict[str, object]:
     """The templates' variables. `show` gives the text of a setting that may hold a sealed secret."""
     service, requires = deployment.service, deployment.manifest.requires
+    needs_key_variable = bool(apikeys.inline_keys(service.flags)) and not service.listener.is_local
     return {
         **asdict(deployment.unit),
         "aliases": deployment.aliases,
@@ -203,6 +349,8 @@ def _values(deployment: Deployment, show: Callable[[str], str]) -> dict[str, obj
         "files": [str(path) for path in deployment.files],
         "writable": [str(path) for path in deployment.writable],
         "gpu_guard": runtime.GPU_GUARD if deployment.needs_gpu else [],
+        "key_guard": _KEY_VARIABLE_GUARD if needs_key_variable else [],
+        "key_file_check": deployment.key_file_check,
         "packages": [package for library, package in _PACKAGES.items() if library in requires.libraries],
     }
 
@@ -215,32 +363,3 @@ def _base_image(requires: Requires) -> str:
             f"The build needs glibc {requires.glibc}, which Ubuntu {ubuntu} lacks: set the Dockerfile's BASE."
         )
     return f"nvidia/cuda:{major}.{minor}.0-runtime-ubuntu{ubuntu}" if requires.cuda else f"ubuntu:{ubuntu}"
-
-
-def write(files: dict[str, File], folder: Path, *, force: bool) -> list[Path]:
-    """Write all, or none if that would replace a file with other content."""
-    contents = {folder / name: file.content.encode() for name, file in files.items()}
-    try:
-        changed = [
-            str(path) for path, data in contents.items() if path.exists() and path.read_bytes() != data
-        ]
-        if changed and not force:
-            raise UsageError(
-                f"Nothing is written, since these exist with other content: {', '.join(changed)}.",
-                "--force replaces them; --out names another folder.",
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, data in contents.items():
-            mode = 0o755 if path.suffix == ".sh" else 0o644
-            if files[path.name].holds_secret:
-                mode &= 0o700
-                if path.exists():  # whose mode is kept
-                    path.chmod(mode)
-            with store.replacing(path) as partial:
-                partial.touch(mode)
-                partial.write_bytes(data)
-    except OSError as error:
-        raise UsageError(
-            f"Can't write in {folder}: {error.strerror}.", "Give --out a writable folder."
-        ) from error
-    return list(contents)

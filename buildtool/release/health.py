@@ -1,5 +1,6 @@
 """Whether a running service generates, and on the GPU. Its address and key are read from its own process."""
 
+import secrets
 import time
 import warnings
 from contextlib import suppress
@@ -8,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from buildtool import gpu, text, vault
-from buildtool.recipe import serverflags
+from buildtool import gpu, vault
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.server.client import Client, Request, ServerFailure
+from buildtool.server import apikeys
+from buildtool.server.client import Client, Request, ServerFailure, ServerRefusal
 
 _REQUEST = Request("health", "The quick brown fox jumps over the lazy dog, and then", tokens=16)
 _LEAST_MIB = 64  # less than a CUDA context takes
@@ -68,15 +69,32 @@ def check(folder: Path, main_pid: int | None, timeout: float) -> Serving:
         while main_pid and _is_alive(main_pid):
             with suppress(psutil.Error):  # it is ending
                 server = server_in(folder, main_pid)
-                if server and (client := _client(server, timeout)) and client.ready():
-                    serving = Serving(server.pid, _flags(server).value("--device") != "none")
-                    if not client.generate(_REQUEST).generated:
-                        raise ServerFailure("generated no token")
+                if server and (serving := _try_server(server, timeout)):
                     return serving
             if time.monotonic() > deadline:
                 raise ServerFailure(f"was not ready within {timeout:g} s")
             time.sleep(_POLL_SECONDS)
     raise ServerFailure("ended before it was ready")
+
+
+def _try_server(server: psutil.Process, timeout: float) -> Serving | None:
+    """Have a server generate, and see that it checks its key. Return None if it is not ready yet."""
+    flags = _flags(server)
+    url = _url(server, flags)
+    if url is None:
+        return None
+    keys = apikeys.all_keys(flags)
+    client = _ServiceClient(url, vault.reveal(keys[0]) if keys else "none", timeout)
+    if not client.ready():
+        return None
+    if not client.generate(_REQUEST).generated:
+        raise ServerFailure("generated no token")
+    if keys:
+        # A new build may have stopped reading the variable or the file that holds the key.
+        with suppress(ServerRefusal):
+            _ServiceClient(url, secrets.token_hex(16), timeout).generate(_REQUEST)
+            raise ServerFailure("answered a request with the wrong API key")
+    return Serving(server.pid, flags.value("--device") != "none")
 
 
 def require_gpu(pid: int, restart: Restart, now: gpu.Memory) -> None:
@@ -107,22 +125,12 @@ def _flags(server: psutil.Process) -> ServerFlags:
     return ServerFlags.read(server.cmdline()[1:], env).anchored(Path(server.cwd()))
 
 
-def _client(server: psutil.Process, timeout: float) -> Client | None:
-    """Return a client once the server itself listens, so that no other program can answer in its place."""
-    flags = _flags(server)
+def _url(server: psutil.Process, flags: ServerFlags) -> str | None:
+    """Return the address once the server itself listens, so that no other program can answer in its place."""
     listener = flags.listener()
-    for each in server.net_connections("tcp"):
-        if each.status == psutil.CONN_LISTEN and each.laddr:
-            host, port = each.laddr
+    for connection in server.net_connections("tcp"):
+        if connection.status == psutil.CONN_LISTEN and connection.laddr:
+            host, port = connection.laddr
             if port == listener.port:
-                reached = replace(listener, host=_OF_WILDCARD.get(host, host))
-                return _ServiceClient(reached.url, _key(flags), timeout)
+                return replace(listener, host=_OF_WILDCARD.get(host, host)).url
     return None
-
-
-def _key(flags: ServerFlags) -> str:
-    keys = [key for value in flags.values("--api-key") for key in serverflags.fields(vault.reveal(value))]
-    for name in flags.values("--api-key-file"):
-        lines = text.decode(Path(name).read_bytes()).splitlines()
-        keys += (line for line in lines if not line.startswith("#"))
-    return next(filter(None, keys), "none")

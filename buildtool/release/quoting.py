@@ -25,6 +25,21 @@ def systemd_command(words: Sequence[str]) -> list[str]:
     return [*through_shell, *words]
 
 
+def systemd_path(path: str) -> str:
+    """A path in a setting that takes no quotes, such as LoadCredential."""
+    return path.replace("%", "%%")
+
+
+def systemd_glob(path: str) -> str:
+    """A path in a setting that also takes wildcards, such as EnvironmentFile."""
+    return systemd_path(re.sub(r"[\\*?\[]", r"\\\g<0>", path))
+
+
+def environment_file(value: str) -> str:
+    """A value in an EnvironmentFile."""
+    return '"' + re.sub(r'["\\$`]', r"\\\g<0>", value) + '"'
+
+
 def llama_swap(value: str) -> str:
     """A word of a command that llama-swap splits as a shell would, once it has replaced each ${MACRO}."""
     return shlex.quote(value).replace("${", "$''{")
@@ -72,6 +87,8 @@ FILTERS: dict[str, Callable[..., Any]] = {
         for quote in (
             systemd,
             systemd_exec,
+            systemd_path,
+            systemd_glob,
             llama_swap,
             dockerfile,
             docker_mount,

@@ -6,12 +6,13 @@ import sys
 from dataclasses import dataclass
 from typing import Self
 
-from buildtool import process, text
+from buildtool import process, text, vault
 from buildtool.errors import UsageError
 from buildtool.release import places, published
 from buildtool.release.prefix import Prefix
 
 DEFAULT_SCHEDULE = "*-*-* 04:00"
+PLACE_VARIABLE = "BUILDTOOL_UPDATE_FROM"  # stands for the argument of `update`
 # These say where things are. A unit doesn't get them from the shell.
 _CARRIED = ("BUILDTOOL_HOME", "DOCKER_CONFIG", "GITHUB_API_URL", "SSL_CERT_FILE")
 
@@ -38,12 +39,20 @@ class Timer:
 
     @property
     def env(self) -> dict[str, str]:
-        found = {name: os.environ[name] for name in _CARRIED if os.environ.get(name)}
-        return {name: value if "://" in value else _absolute(value) for name, value in found.items()}
+        carried = {name: os.environ[name] for name in _CARRIED if os.environ.get(name)}
+        env = {
+            name: text.seal_urls(value) if "://" in value else _absolute(value)
+            for name, value in carried.items()
+        }
+        if vault.is_sealed(self.place):  # `ps` would show its login in the command.
+            env[PLACE_VARIABLE] = self.place
+        return env
 
     def command(self, service: str, *, is_system: bool) -> list[str]:
         # With -P, a folder named buildtool in the home folder is not taken for the package.
-        words = [sys.executable, "-P", "-m", "buildtool", "update", self.place]
+        words = [sys.executable, "-P", "-m", "buildtool", "update"]
+        if not vault.is_sealed(self.place):
+            words.append(self.place)
         words += ["--prefix", str(self.prefix.path), "--service", service]
         return [*words, "--system"] if is_system else words
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from buildtool.models.files import ModelFile
-from buildtool.recipe.schema import Expect
+from buildtool.recipe.schema import Expect, KeyChecker
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server.flags import PLUMBING, overridden
 
@@ -24,6 +24,7 @@ class Profile:
     expect: Expect = field(default_factory=Expect)
     cpu_only: bool = False  # whether a CUDA build is meant to use no GPU for it
     left_out: tuple[str, ...] = ()  # the options that it lost when it was published, such as its key
+    keys_checked_by: KeyChecker = "server"
 
     def __post_init__(self) -> None:
         self.flags.check()

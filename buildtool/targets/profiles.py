@@ -72,7 +72,17 @@ def prepare(recipe: Recipe, names: Sequence[str], tools: Callable[[], Tools] | N
         given = profiles[name]
         draft = files.obtain(models[given.draft], tools) if given.draft else None
         target = files.obtain(models[given.target], tools)
-        prepared.append(Profile(name, target, draft, given.args, given.env, given.expect))
+        prepared.append(
+            Profile(
+                name,
+                target,
+                draft,
+                given.args,
+                given.env,
+                given.expect,
+                keys_checked_by=given.keys_checked_by,
+            )
+        )
     return prepared
 
 

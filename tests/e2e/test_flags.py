@@ -16,7 +16,7 @@ from buildtool.recipe import serveroptions
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.recipe.serveroptions import Kind
 from buildtool.release import deployment, health, record
-from buildtool.release.deployment import Deployment, Unit
+from buildtool.release.deployment import Deployment, SecretFiles, Unit
 from buildtool.server import launch
 from buildtool.server.profile import Profile
 from buildtool.server.service import Address, define
@@ -79,7 +79,7 @@ def test_variables_and_paths_in_smoke_and_serve(cli, server):
     cli("smoke", *words, "--timeout", 120, "--", *flags).exits(0)
     port = free_port()
     words = ("serve", *words, "--port", str(port))
-    assert "no --api-key" not in cli(*words, "--print", "--host", "0.0.0.0").exits(0).said
+    cli(*words, "--print", "--host", "0.0.0.0").exits(0)
     url = cli(*words, "--print").exits(0)["url"]
     with service([*BUILDTOOL, *words, "--", *flags], port):
         assert get(f"{url}/props", "hunter2", verify="cert").json()["model_alias"] == "chatml"
@@ -92,7 +92,9 @@ def test_the_entry_for_llama_swap_is_healthy_where_it_says(server):
     defined = define(server, profile, Address(None, None, ()))
     wanted = Deployment(Unit("llm", None, "x"), defined, record.parse(RELEASED.read_bytes(), "it"), [], [])
     port = free_port()
-    content = deployment.render(wanted, ["llama-swap"], None)["llama-swap.yaml"].content
+    content = deployment.render(wanted, ["llama-swap"], None, SecretFiles(Path("secrets")))[
+        "llama-swap.yaml"
+    ].content
     entry = yaml.safe_load(content.replace("${PORT}", str(port)))["models"]["llm"]
     with service(shlex.split(entry["cmd"]), port, **dict(each.split("=", 1) for each in entry["env"])):
         assert get(entry["proxy"] + entry["checkEndpoint"]).status_code == 200

@@ -96,8 +96,6 @@ def test_where_a_server_listens():
     assert read("--host ::1 --ssl-key-file k").listener().url == "http://[::1]:8080"
     assert read("--host localhost,/run/a.sock").listener().is_local
     assert not read(LLAMA_ARG_HOST="127.0.0.1, 0.0.0.0").listener().is_local
-    assert read(LLAMA_ARG_API_KEY_FILE="keys").has_key
-    assert not read(LLAMA_API_KEY="").has_key
 
 
 def test_a_path_is_known_by_its_setting(tmp_path):

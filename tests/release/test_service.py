@@ -14,7 +14,7 @@ from support import CHECKOUT, program, run
 
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.release import deployment, record
-from buildtool.release.deployment import Deployment, Unit
+from buildtool.release.deployment import Deployment, SecretFiles, Unit
 from buildtool.server.service import Service
 from buildtool.verify import history
 
@@ -26,7 +26,7 @@ def rendered(words="", *, binary="/opt/llama-server", cuda=None, **env):
     manifest = manifest.replace(requires=manifest.requires.replace(cuda=cuda))
     service = Service(Path(binary), ServerFlags.read(words.split(), env).anchored(Path.cwd()))
     wanted = Deployment(Unit("llm", None, "Ubuntu"), service, manifest, [], [])
-    files = deployment.render(wanted, list(deployment.KINDS), None)
+    files = deployment.render(wanted, list(deployment.KINDS), None, SecretFiles(Path("/opt/secrets/llm")))
     return {name: file.content for name, file in files.items()}
 
 
@@ -55,7 +55,6 @@ def test_an_installed_profile_is_not_served_without_its_key(cli, published, monk
     whole = cli(*serve, "variables", "--port", 9002, "--host", "0.0.0.0").exits(0)
     assert (whole["url"], whole["verdict"]) == ("http://0.0.0.0:9002", "identical")
     assert "Publishing left" not in whole.said
-    assert "no --api-key" not in whole.said
 
 
 def test_a_missing_path_is_found_before_the_build(cli, recipe, fresh_home):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import minifork
+import psutil
 import pytest
 import requests
 from support import BUILDTOOL, Series, free_port, service
@@ -134,12 +135,14 @@ def test_a_key_protects_a_server_that_reads_no_variable(cli, recipe, monkeypatch
     monkeypatch.setenv("LLAMA_API_KEY", "hunter2hunter2")
     path, port = recipe(), free_port()
     printed = cli("serve", path, "--print").exits(0)
-    assert "--api-key-file hides it" in printed.said
     assert "hunter2" not in printed.said + json.dumps(printed.data)
     with service([*BUILDTOOL, "serve", path, "--port", str(port)], port):
         url = f"http://127.0.0.1:{port}/props"
         assert requests.get(url).status_code == 401
         assert requests.get(url, headers={"Authorization": "Bearer hunter2hunter2"}).ok
+        commands = [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
+        assert "--api-key-file" in str(commands)
+        assert "hunter2" not in str(commands)
 
 
 def test_a_server_that_frees_its_slot_late_is_given_the_time(cli, recipe, patches):

@@ -1,0 +1,56 @@
+"""The API keys that a server would ask its clients for."""
+
+import os
+from pathlib import Path
+
+from buildtool import vault
+from buildtool.recipe.serverflags import ServerFlags, fields
+
+VARIABLE = "LLAMA_API_KEY"
+_LARGEST_KEY_FILE = 2**20
+
+
+def inline_keys(flags: ServerFlags) -> list[str]:
+    """Return the keys of --api-key and of its variable, each one sealed."""
+    lists = (fields(vault.reveal(value)) for value in flags.values("--api-key"))
+    keys = (vault.seal(key) for keys in lists for key in keys if key)
+    return list(dict.fromkeys(keys))
+
+
+def key_files(flags: ServerFlags) -> list[Path]:
+    return [Path(name) for name in flags.values("--api-key-file") if name]
+
+
+def read_key_file(path: Path) -> list[str] | None:
+    """Return the keys of a file that a client can send, each one sealed. Return None if it can't be read here.
+
+    llama-server parts the bytes at line feeds, and takes every line that is not empty and doesn't start
+    with #. It strips nothing, so a line with a carriage return, a byte-order mark or a blank at either
+    end is a key that no client would send.
+    """
+    try:
+        if path.is_fifo():  # Reading a pipe would take its content from the server.
+            return None
+        with path.open("rb") as file:
+            lines = os.fsdecode(file.read(_LARGEST_KEY_FILE)).split("\n")
+    except OSError:
+        return None
+    return [vault.seal(line) for line in lines if _is_usable_key(line)]
+
+
+def _is_usable_key(line: str) -> bool:
+    return bool(line) and not line.startswith("#") and line.isprintable() and line == line.strip()
+
+
+def all_keys(flags: ServerFlags) -> list[str]:
+    """Return the keys of the settings and of the key files that can be read, each one sealed."""
+    from_files = [key for path in key_files(flags) for key in read_key_file(path) or ()]
+    return inline_keys(flags) + from_files
+
+
+def is_protected(flags: ServerFlags) -> bool:
+    """Return whether a server with these settings has a key.
+
+    A key file that can't be read here counts: the server doesn't start unless it can open the file.
+    """
+    return bool(inline_keys(flags)) or any(read_key_file(path) != [] for path in key_files(flags))
