@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from buildtool import vault
 from buildtool.text import redact
 
 Command = Sequence[str | Path]
@@ -128,7 +129,7 @@ def run_logged(
         with spawn(command, output=subprocess.PIPE, env=env, cwd=cwd) as child:
             assert child.stdout is not None
             for raw in child.stdout:
-                line = redact(raw.decode(errors="replace"))
+                line = redact(vault.without_echoes(raw.decode(errors="replace")))
                 file.write(line)
                 lines.append(line)
                 if on_line:

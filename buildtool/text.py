@@ -18,6 +18,11 @@ _SECRET_QUERY = re.compile(
 )
 _DEFINITION = re.compile(r"('-D(\w+)=)[^']*|(?<!\S)(-D(\w+)=)\S*")  # of CMake, as a shell quotes it
 _SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API)?KEY|CREDENTIALS?)($|_)")
+_CREDENTIAL_NAME = re.compile(
+    r"(?i)(api|access|secret|private)[_-]?key|(hf|hub|access|auth|api|bearer|bot)[_-]?token"
+    r"|secret|passw(or)?d|passphrase|credential|authorization"
+)
+_JSON_TEXT = re.compile(r'(?P<start>"(?P<name>[\w-]+)"\s*:\s*")(?P<value>(?:\\.|[^"\\])*)')
 _VARIABLES = ("env", "variant", "when", "options")  # the maps whose keys users choose
 _PATH = re.compile(
     r"(?:(?<![\w.:/*$-])|(?<=:)(?!//)|(?<=file://)|(?<=-[ILB])|(?<=-isystem)|(?<=-include)|(?<=-isysroot))"
@@ -68,6 +73,15 @@ def seal_urls(text: str) -> str:
     return _in_urls(text, vault.seal) if "://" in text else text
 
 
+def seal_embedded(text: str) -> str:
+    """Seal the credentials of every URL in `text`, and each JSON string with a name such as apiKey."""
+
+    def json_text(match: re.Match[str]) -> str:
+        return match["start"] + vault.seal(match["value"]) if is_credential(match["name"]) else match[0]
+
+    return seal_urls(_JSON_TEXT.sub(json_text, text))
+
+
 def _in_urls(text: str, change: Callable[[str], str]) -> str:
     text = _CREDENTIALS.sub(lambda found: change(found[0]), text)
     return _SECRET_QUERY.sub(lambda found: found[1] + change(found[2]), text)
@@ -88,6 +102,11 @@ def show_size(size: int) -> str:
 def is_secret(name: str) -> bool:
     """Return whether a variable's name says that its value is a secret."""
     return bool(_SECRET_NAME.search(name))
+
+
+def is_credential(name: str) -> bool:
+    """Return whether a name in code or JSON says so. There `token` or `key` alone says nothing, as in bos_token."""
+    return bool(_CREDENTIAL_NAME.search(name))
 
 
 def public(value: Any, under: str = "") -> Any:

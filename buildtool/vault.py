@@ -11,7 +11,11 @@ from collections.abc import Mapping
 
 HIDDEN = "***"
 MARK = re.compile(r"\*\*\*[0-9a-f]{16}")
-_SHORTEST_ECHO = 6  # a shorter secret can't be told from a log's own words
+_SHORTEST_ECHO = 6  # a shorter secret is told from a log's own words only by the name before it
+_BEFORE_SECRET = (
+    r"(?i:(?:key|token|secret|passw(?:or)?d|credential|bearer|code)\w{0,40}[\"']?[ \t=:]{1,8}[\"']?)"
+)
+_SWITCH = re.compile(r"(?i)[0-9]{1,2}|on|off|true|false|yes|no")  # a setting whose name only sounds secret
 
 _secrets: dict[str, str] = {}  # by mark
 
@@ -43,8 +47,10 @@ def reveal_all(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_echoes(output: str) -> str:
-    """Return a server's output with the secrets hidden that it repeats."""
+    """Return a program's output with the secrets hidden that it repeats."""
     for secret in sorted(_secrets.values(), key=len, reverse=True):
         if len(secret) >= _SHORTEST_ECHO:
             output = output.replace(secret, HIDDEN)
+        elif secret in output and not _SWITCH.fullmatch(secret):
+            output = re.sub(rf"({_BEFORE_SECRET}){re.escape(secret)}(?![\w-])", rf"\1{HIDDEN}", output)
     return output

@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from buildtool import text
+from buildtool.adopt import containers
 from buildtool.adopt.draft import Draft, placed
-from buildtool.adopt.shell import COMPUTED, Command, Script
+from buildtool.adopt.shell import COMPUTED, Command
 from buildtool.builder import options
 from buildtool.errors import UsageError
 from buildtool.recipe import arch
 from buildtool.recipe.schema import Build
+from buildtool.recipe.serverflags import ServerFlags
 
 _WITHOUT_EFFECT = (
     "set",
     "echo",
     "printf",
     "mkdir",
-    "exit",
     "[",
     "[[",
     "test",
@@ -34,15 +35,28 @@ _SERVER = re.compile(r"(.*/)?llama-server(\.exe)?|.*llama\.cpp:server[\w.-]*")
 _CLONE_VALUES = ("-b", "--branch", "--depth", "-o", "--origin", "-j", "--jobs", "--filter")
 
 
-def read(script: Script, folder: Path, draft: Draft, *, name: str = "default") -> None:
-    """Add to the draft what a script says, given the folder that it starts in."""
-    if script.has_choices:
-        draft.leave("conditions and loops: every branch was read, and a variable's last value counts")
-    for command in script.commands:
+def read(
+    commands: Sequence[Command],
+    folder: Path,
+    draft: Draft,
+    *,
+    name: str = "default",
+    added_args: Sequence[str] = (),
+) -> None:
+    """Add to the draft what a script's commands say, given the folder that it starts in.
+
+    Each launch of a server becomes a profile called `name`, with `added_args` after its own flags.
+    """
+    earlier_folders = []
+    for command in commands:
         program, *words = command.words
         if program in _WITHOUT_EFFECT:
             continue
-        if program in ("cd", "pushd"):
+        if program == "pushd":
+            earlier_folders.append(folder)
+        if program == "popd":
+            folder = earlier_folders.pop() if earlier_folders else folder
+        elif program in ("cd", "pushd"):
             if words and COMPUTED not in words[0]:
                 folder = Path(placed(os.path.expanduser(words[0].replace("${HOME}", "~")), folder))
         elif program == "git":
@@ -53,11 +67,11 @@ def read(script: Script, folder: Path, draft: Draft, *, name: str = "default") -
             _patches(words, command, folder, draft)
         elif program == "cmake":
             _cmake(words, draft)
-        elif not _launch(name, command, folder, draft):
+        elif not _launch(name, command, added_args, folder, draft):
             draft.leave(f"the command {PurePath(program).name}")
 
 
-def _launch(name: str, command: Command, folder: Path, draft: Draft) -> bool:
+def _launch(name: str, command: Command, added_args: Sequence[str], folder: Path, draft: Draft) -> bool:
     """Add a profile if the command starts a server, and return whether it does."""
     at = next((at for at, word in enumerate(command.words) if _SERVER.fullmatch(word)), None)
     if at is None or command.words[0] in _FILE_TOOLS:
@@ -66,11 +80,14 @@ def _launch(name: str, command: Command, folder: Path, draft: Draft) -> bool:
     for word in command.words[:at]:
         if assignment := re.fullmatch(r"([A-Z_][A-Z0-9_]*)=(.*)", word):
             env[assignment[1]] = assignment[2]
-        elif word in ("docker", "podman"):
+        elif word in containers.ENGINES:
             draft.leave(f"{word} and its options: correct the paths, which are those inside the container")
         elif word not in _WRAPPERS and word == command.words[0]:
             draft.leave(f"{word} before the server")
-    draft.add_launch(name, command.words[at + 1 :], env, folder)
+    settings = ServerFlags.read(command.words[at + 1 :], env).adding(added_args)
+    if any(PurePath(word).name in containers.ENGINES for word in command.words[:at]):
+        settings = containers.as_seen_from_outside(command.words[:at], settings)
+    draft.add_launch(name, settings, folder)
     return True
 
 
@@ -165,7 +182,7 @@ def _arches(value: str, draft: Draft) -> None:
 
 
 def _option(name: str, value: str, draft: Draft) -> None:
-    if text.is_secret(name) or name.endswith("_LAUNCHER"):
+    if text.is_secret(name) or text.redact(value) != value or name.endswith("_LAUNCHER"):
         draft.leave(f"the CMake option {name}")
         return
     try:

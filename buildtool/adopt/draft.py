@@ -1,15 +1,18 @@
 """The recipe that is being put together, and what could not go into it."""
 
+import itertools
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from buildtool import text, vault
 from buildtool.adopt.shell import COMPUTED
+from buildtool.recipe.schema import KeyChecker
 from buildtool.recipe.serverflags import ServerFlags, Setting
+from buildtool.server import apikeys
 
 # The variables that mean something to a server. A script exports others for its own use.
 _FOR_SERVER = re.compile(r"(LLAMA|GGML|CUDA|NCCL|OMP|MTMD)_\w+")
@@ -17,6 +20,9 @@ _MODEL_FLAGS = {
     "target": ("--model", "--model-url", "--hf-repo", "--hf-file", "--docker-repo"),
     "draft": ("--spec-draft-model", "--spec-draft-hf"),
 }
+# Without one of these a server would be more open, so it is never left out.
+_PROTECTING = ("--api-key-file", "--ssl-key-file", "--ssl-cert-file", "--cors-origins")
+_REFERENCES = re.compile(r"(\$\{\w+\}[,:]?)+")
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Launch:
     draft: str | None
     lines: tuple[str, ...]  # a flag on each
     env: dict[str, str]
+    keys_checked_by: KeyChecker = "server"
 
 
 @dataclass
@@ -39,34 +46,68 @@ class Draft:
     cmake: dict[str, str] = field(default_factory=dict)
     models: dict[str, dict[str, str]] = field(default_factory=dict)
     profiles: dict[str, Launch] = field(default_factory=dict)
-    not_carried: list[str] = field(default_factory=list)
+    not_carried: list[str] = field(default_factory=list, compare=False)
+    # The variable that the recipe names in place of each secret.
+    secret_variables: dict[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.profiles or self.source or self.arches or self.cmake)
 
     def leave(self, what: str) -> None:
         if (shown := text.redact(what)) not in self.not_carried:
             self.not_carried.append(shown)
 
-    def add_launch(self, name: str, args: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
+    def add_launch(self, name: str, settings: ServerFlags, folder: Path) -> None:
         """Add a profile for a llama-server that is started in `folder`."""
-        for variable in (each for each in env if not _FOR_SERVER.fullmatch(each)):
+        foreign = [variable for variable in settings.env if not _FOR_SERVER.fullmatch(variable)]
+        for variable in foreign:
             self.leave(f"the variable {variable}, which is not the server's own")
-        given = ServerFlags.read(
-            args, {key: value for key, value in env.items() if _FOR_SERVER.fullmatch(key)}
-        )
+        given = ServerFlags(tuple(setting for setting in settings.settings if setting.name not in foreign))
         target, draft = (self._model(role, given, folder) for role in _MODEL_FLAGS)
         if target is None:
             self.leave(f"the profile {name}, which names no model")
             return
         rest = given.without(*(flag for flags in _MODEL_FLAGS.values() for flag in flags))
+        with_references = map(self._with_references, _with_keys_in_variable(rest).settings)
         kept = ServerFlags(
-            tuple(self._placed(each, folder) for each in rest.settings if self._can_carry(each))
+            tuple(self._placed(each, folder) for each in with_references if self._can_carry(each))
         )
         lines = (shlex.join([each.name, *each.values]) for each in kept.settings if not each.is_variable)
         self.profiles[_unused(name, self.profiles)] = Launch(target, draft, tuple(lines), kept.env)
 
+    def let_llama_swap_check_keys(self) -> None:
+        self.profiles = {
+            name: replace(launch, keys_checked_by="llama-swap") for name, launch in self.profiles.items()
+        }
+
+    def _with_references(self, setting: Setting) -> Setting:
+        """Return a setting with a ${VARIABLE} in place of each secret, since a recipe is meant to be committed."""
+        option = setting.option
+        variable = option.variable or re.sub(r"\W", "_", option.name.lstrip("-")).upper()
+        if option.name in _PROTECTING and COMPUTED in " ".join(setting.values):
+            return setting.with_values(lambda value: f"${{{variable}}}")
+        if not setting.is_secret:
+            variable += "_SECRET"  # It stands for a part of the value, such as the login of a URL.
+
+        def reference(mark: re.Match[str]) -> str:
+            secret = vault.reveal(mark[0])
+            if _REFERENCES.fullmatch(secret):
+                return secret
+            # What two commands compute may differ, though it looks the same here.
+            identity = f"{option.name} {len(self.profiles)}" if COMPUTED in secret else mark[0]
+            if identity not in self.secret_variables:
+                numbered = (f"{variable}_{number}" for number in itertools.count(2))
+                names = itertools.chain([variable], numbered)
+                unused = next(name for name in names if name not in self.secret_variables.values())
+                self.secret_variables[identity] = unused
+                self.leave(f"the secret of {option.name}: export it as {unused}")
+            return f"${{{self.secret_variables[identity]}}}"
+
+        return setting.with_values(lambda value: vault.MARK.sub(reference, value))
+
     def _can_carry(self, setting: Setting) -> bool:
-        if any(map(vault.is_sealed, setting.values)):
-            self.leave(f"{setting.name}, which holds a secret: add it with a ${{VARIABLE}} as its value")
-        elif COMPUTED in " ".join([setting.name, *setting.values]):
+        if COMPUTED in " ".join([setting.name, *setting.values]):
             self.leave(f"{setting.name}, whose value comes from running something")
         elif setting.is_stray:
             self.leave("a word that belongs to no flag")
@@ -101,6 +142,16 @@ class Draft:
         name = known or _unused(PurePath(*entry.values()).stem, self.models)
         self.models[name] = entry
         return name
+
+
+def _with_keys_in_variable(settings: ServerFlags) -> ServerFlags:
+    """Return the settings with all their keys in one variable, which keeps `serve` from adding the shell's key."""
+    keys = [value for value in settings.values("--api-key") if value]
+    without_keys = settings.without("--api-key")
+    if not keys:
+        return without_keys
+    joined = Setting(apikeys.VARIABLE, (",".join(dict.fromkeys(keys)),), is_variable=True)
+    return ServerFlags((joined, *without_keys.settings))
 
 
 def placed(path: str, folder: Path) -> str:

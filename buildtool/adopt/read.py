@@ -4,12 +4,13 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import yaml
 
-from buildtool import text
-from buildtool.adopt import commands
+from buildtool import masking, text
+from buildtool.adopt import branches, commands
 from buildtool.adopt.draft import Draft
 from buildtool.adopt.shell import Script
 from buildtool.errors import UsageError
@@ -19,17 +20,20 @@ _PULL_REQUEST = re.compile(r"(https?://[^/@\s]+/[^/\s]+/[^/\s]+)/pulls?/([0-9]+)
 _HINT = "Give --from a llama-server command line, a script, a llama-swap file or a pull request's URL."
 
 
-def read(given: str) -> Draft:
-    """Read a file, `-` for standard input, a pull request's URL, or the command line itself."""
+def read(given: str, taken_branches: Collection[int] | None = None) -> Draft:
+    """Read a file, `-` for standard input, a pull request's URL, or the command line itself.
+
+    `taken_branches` is the user's answer to which branches a script takes.
+    """
     if pull := _PULL_REQUEST.fullmatch(given.strip()):
         return Draft(source={"repo": pull[1], "pr": pull[2]})
     content, folder = _content(given)
-    draft = Draft()
     if re.search(r"^models:", content, re.MULTILINE):
+        draft = Draft()
         _llama_swap(content, folder, draft)
     else:
-        commands.read(Script(content), folder, draft)
-    if not (draft.profiles or draft.source or draft.arches or draft.cmake):
+        draft = branches.read_script(Script(content), folder, taken_branches)
+    if draft.is_empty:
         reasons = "".join(f" Not carried over: {each}." for each in draft.not_carried[:3])
         raise UsageError(
             f"--from holds no launch of llama-server with a model, and no build.{reasons}", _HINT
@@ -38,7 +42,9 @@ def read(given: str) -> Draft:
         draft.source["branch"] = "master"
         draft.leave("which branch the clone has: check that it is master")
     for name in dict.fromkeys(re.findall(r"\$\{(?!HOME\})(\w+)\}", f"{draft.models} {draft.profiles}")):
-        draft.leave(f"the value of ${{{name}}}: export it, or write it into the recipe")
+        if name not in draft.secret_variables.values():
+            advice = "export it" if text.is_secret(name) else "export it, or write it into the recipe"
+            draft.leave(f"the value of ${{{name}}}: {advice}")
     return draft
 
 
@@ -52,7 +58,7 @@ def _content(given: str) -> tuple[str, Path]:
     elif "llama-server " in given:
         return given, Path.cwd()
     else:
-        raise UsageError(f"{text.redact(given)} is no file and no pull request.", _HINT)
+        raise UsageError(f"{masking.mask_script(given)} is no file and no pull request.", _HINT)
     if len(data) > _LARGEST:
         raise UsageError(f"{given} is larger than the limit of 1 MiB.", _HINT)
     return text.decode(data), folder
@@ -66,20 +72,33 @@ def _llama_swap(content: str, folder: Path, draft: Draft) -> None:
         own = {name: dict(entry.get("macros") or {}) for name, entry in models.items()}
     except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
         raise UsageError("--from has `models:`, and is no llama-swap file.", _HINT) from error
+    keys = config.get("apiKeys") or []
+    keys = [_fill_macros(str(key), shared, "apiKeys") for key in ([keys] if isinstance(keys, str) else keys)]
     for name, entry in models.items():
-        command = str(entry.get("cmd", ""))
         macros = {"MODEL_ID": name, **shared, **own[name]}
-        for macro, value in reversed(macros.items()):  # a macro may use those before it
-            command = command.replace(f"${{{macro}}}", str(value))
-            if len(command) > _LARGEST:
-                raise UsageError(f"The macros of {name} make more than the limit of 1 MiB.", _HINT)
-        command = re.sub(r"--port[ =]+\S*\$\{PORT\}\S*", "", command.replace("${env.", "${"))
+        command = _fill_macros(str(entry.get("cmd", "")), macros, name)
+        command = re.sub(r"--port[ =]+\S*\$\{PORT\}\S*", "", command)
         lines = [line.strip().removesuffix("\\") for line in command.splitlines()]
         words = [word for line in lines if not line.startswith("#") for word in (line, "\\\n")]
         before = len(draft.profiles)
-        env = shlex.join(map(str, entry.get("env") or ()))
-        commands.read(Script(" ".join(["env", env, *words])), folder, draft, name=name)
+        env = shlex.join(_fill_macros(str(variable), macros, name) for variable in entry.get("env") or ())
+        script = Script(" ".join(["env", env, *words]))
+        key_args = tuple(word for key in keys for word in ("--api-key", key))
+        # llama-swap runs no shell, so its command has no branches to choose from.
+        launches = script.commands([branch.number for branch in script.branches])
+        commands.read(launches, folder, draft, name=name, added_args=key_args)
         if len(draft.profiles) == before:
             draft.leave(f"the model {name}, which doesn't start llama-server")
         for key in entry.keys() - {"cmd", "env", "macros"}:
             draft.leave(f"llama-swap's own setting {key}")
+    if keys:
+        draft.let_llama_swap_check_keys()
+
+
+def _fill_macros(value: str, macros: Mapping[str, object], where: str) -> str:
+    """Replace llama-swap's macros, and write its ${env.NAME} as a recipe's ${NAME}."""
+    for macro, replacement in reversed(list(macros.items())):  # a macro may use those before it
+        value = value.replace(f"${{{macro}}}", str(replacement))
+        if len(value) > _LARGEST:
+            raise UsageError(f"The macros of {where} make more than the limit of 1 MiB.", _HINT)
+    return value.replace("${env.", "${")

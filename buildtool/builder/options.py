@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from buildtool import text, vault
 from buildtool.builder.toolchain import Toolchain
 from buildtool.errors import UsageError
 from buildtool.recipe.arch import Arch
@@ -76,6 +77,8 @@ def choose(settings: Build, arch: Arch) -> Options:
         values["CMAKE_CUDA_ARCHITECTURES"] = ";".join(f"{name}-real" for name in arch.names)
         values["GGML_CUDA_GRAPHS"] = switch(settings.cuda_graphs)
     for name, value in settings.cmake.items():
+        if text.is_secret(name):
+            vault.seal(value)  # Logs then hide it where CMake or a compiler repeats it.
         if name in _RESERVED and not _agrees(value, values.get(name)):
             raise UsageError(f"build.cmake can't set {name} to {value}.", _RESERVED[name])
         # Ninja runs its commands through a shell, and CMake puts these into them unquoted.

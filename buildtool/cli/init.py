@@ -26,8 +26,16 @@ _COMMON_ARCHES = ("86", "89", "120")
 @click.option(
     "--from", "start", metavar="FILE|URL|-", help="A command line, a script, a llama-swap file or a PR."
 )
+@click.option("--branches", metavar="N,N|none", help="The branches that the script of --from takes.")
 @click.pass_obj
-def command(output: Output, folder: Path, arch: tuple[str, ...], workflow: bool, start: str | None) -> None:
+def command(
+    output: Output,
+    folder: Path,
+    arch: tuple[str, ...],
+    workflow: bool,
+    start: str | None,
+    branches: str | None,
+) -> None:
     """Start a project: a recipe on the default pin, and a folder for your patches."""
     recipe = folder / paths.LOCAL_RECIPE
     recipes = [path for path in (recipe, *sorted(folder.glob("recipes/*.yaml"))) if path.is_file()]
@@ -36,7 +44,9 @@ def command(output: Output, folder: Path, arch: tuple[str, ...], workflow: bool,
             raise UsageError(
                 f"{taken} already exists, and is left as it is.", "Name another folder, or remove it."
             )
-    draft = read(start) if start else Draft()
+    if branches and not start:
+        raise click.UsageError("--branches needs --from.")
+    draft = read(start, _branch_numbers(branches) if branches else None) if start else Draft()
     if arch or (gpu.cards() and not draft.arches):
         draft.arches = [str(each) for each in arches.choose(arch)]
     files = {} if workflow and recipes and not start else _project(folder, draft)
@@ -71,6 +81,13 @@ def command(output: Output, folder: Path, arch: tuple[str, ...], workflow: bool,
         output.say(f"Not carried over: {what.rstrip('.')}.")
     paths_written = [str(path.resolve()) for path in written]
     output.result({"recipe": str(recipe.resolve()), "files": paths_written, "not_carried": draft.not_carried})
+
+
+def _branch_numbers(answer: str) -> list[int]:
+    words = [] if answer == "none" else answer.replace(",", " ").split()
+    if not all(word.isdecimal() and len(word) < 10 for word in words):
+        raise click.BadParameter("give numbers with commas between, or none", param_hint="--branches")
+    return [int(word) for word in words]
 
 
 def _followed(recipes: list[Path]) -> list[Path]:

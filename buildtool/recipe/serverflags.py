@@ -18,7 +18,7 @@ from buildtool.recipe.serveroptions import Kind, Option
 FLAG = re.compile(r"--?[a-zA-Z]")
 _MODELS = ("--model", "--model-url", "--hf-repo", "--docker-repo", "--spec-draft-model", "--spec-draft-hf")
 _TRUE = ("on", "enabled", "true", "1")
-_SECRET_FLAG = re.compile(r".*-(token|secret|password|api-key)")
+_SECRET_FLAG = re.compile(r".*-(token|secret|password|passphrase|credentials?|key|api-keys)")
 
 
 @dataclass(frozen=True)
@@ -248,7 +248,7 @@ def _switch_hint(flag: str, value: str) -> str:
 
 
 def _sealed(setting: Setting) -> Setting:
-    return setting.with_values(vault.seal if setting.is_secret else text.seal_urls)
+    return setting.with_values(vault.seal if setting.is_secret else text.seal_embedded)
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,17 @@ def pack(path: Path, top: str, files: Mapping[str, Path | bytes], links: Mapping
             tar.addfile(entry(name, 0o777, kind=tarfile.SYMTYPE, to=to))
 
 
+def _require_no_secret(path: Path, options: Mapping[str, str]) -> None:
+    """Refuse a file into which the value of a secret CMake option was compiled."""
+    for name, value in options.items():
+        is_distinctive = len(value) >= 8 and not value.isalpha()  # Any program may hold a plain word.
+        if text.is_secret(name) and is_distinctive and value.encode() in path.read_bytes():
+            raise PublishError(
+                f"Nothing is published, since {path.name} holds the value of the CMake option {name}.",
+                "Have the program read the secret when it runs. If it is no secret, rename the option.",
+            )
+
+
 def pack_build(path: Path, built: Built, described: Manifest) -> None:
     """Pack one top folder with the programs, their libraries, the licences and the manifest."""
     files: dict[str, Path | bytes] = {manifest.FILE_NAME: described.to_text().encode()}
@@ -56,6 +67,7 @@ def pack_build(path: Path, built: Built, described: Manifest) -> None:
                 f"{built.bin_dir / name} has changed since it was verified.",
                 "Run the command again to rebuild it.",
             )
+        _require_no_secret(built.bin_dir / name, built.record.options)
         files[name] = built.bin_dir / name
     files |= {f"licenses/{name}": built.folder / "licenses" / name for name in described.licenses}
     pack(path, described.name, files, described.links)

@@ -156,5 +156,5 @@ WRITERS: dict[str, Callable[[Report], str]] = {".json": Report.to_text, ".md": _
 
 def save(report: Report, path: Path) -> None:
     """Write the format that the name ends in, with no secret and no folder of this machine."""
-    public = report.replace(diffs=()).public().replace(diffs=report.diffs)  # code stays as it is
+    public = report.replace(diffs=()).public().replace(diffs=report.diffs)  # code is masked already
     pages.write(path, WRITERS[path.suffix.lower()](public))

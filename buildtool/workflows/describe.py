@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Collection, Iterator
 
-from buildtool import __version__, text
+from buildtool import __version__, masking, text
 from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
 from buildtool.verify.report import REPORT_VERSION, FileDiff, Line, Report
@@ -41,7 +41,8 @@ def diffs(inputs: Inputs, summary: Summary) -> tuple[FileDiff, ...]:
     for path in project.git.changes(old, new):
         missed = {each.line for reach in summary.reach for each in reach.missed if each.file == path}
         diff, _ = project.git.run("diff-tree", "-p", old, new, "--", f":(literal){path}")
-        found.append(FileDiff(path=path, lines=tuple(_lines(text.decode(diff), missed))))
+        masked = masking.mask_diff(path, text.decode(diff))
+        found.append(FileDiff(path=path, lines=tuple(_lines(masked, missed))))
     return tuple(found)
 
 

@@ -28,13 +28,15 @@ def adopt(cli):
         'A=(one "two three" # remark\n four)\nA+=(five)\nshow "${A[@]}" ${A[@]} "$@"',
         "N=${UNSET:-4}; E=; N+=2; show -c $N $E \"${E:-a b}\" \\\n  `# remark` \\\n -ot 'a|b=(C);' # end",
         "cat >/dev/null <<'END'\nit's show time\nEND\nexport X=1 Y; true && show a#b $X 2>&1",
+        'A=1; f() { local A=2; shift; B="$A $1"; }; f x y; (A=3); E=; show $A "$B" "$E" end',
+        'for n in 1 2; do A+=($n); done; set -- "${A[@]}" 3; go() { show "$@"; return; show no; }; go "$@"',
     ],
 )
 def test_words_are_those_that_bash_makes(script):
     shown = subprocess.run(
         ["bash", "-c", f"show() {{ printf '%s\\0' \"$@\"; }}\n{script}"], capture_output=True
     )
-    (command,) = (each for each in Script(script).commands if each.words[0] == "show")
+    (command,) = (each for each in Script(script).commands() if each.words[0] == "show")
     assert list(command.words[1:]) == shown.stdout.decode().split("\0")[:-1]
 
 
@@ -81,7 +83,7 @@ def test_a_build_and_a_launch(adopt, tmp_path):
     assert recipe.models[profile.target].path == tmp_path / "llama.cpp/m.gguf"
     template = str(tmp_path / "llama.cpp/chat.jinja")
     assert profile.args == ("--chat-template-file", template, "--alias", "no: #x", "--jinja")
-    assert profile.env == {"GGML_X": "1", "CUDA_VISIBLE_DEVICES": "1"}
+    assert profile.env.keys() == {"GGML_X", "CUDA_VISIBLE_DEVICES", "LLAMA_API_KEY"}
     for word in ("lost.diff", "CMAKE_CUDA_COMPILER", "touch", "pkill", "EDITOR", "-t,", "--api-key"):
         assert word in left
     assert "hunter22" not in left + Path("project/recipe.yaml").read_text()
