@@ -127,9 +127,7 @@ def test_no_secret_is_shown_or_stored(
     assert any(b"has MY_PASSWORD=***\n" in data for data in contents.values())
     assert artifact["verified"]
     for path in private:
-        assert {"key-flag", "key-variable", "mcp", "variable-url", "fork-flag"} <= set(
-            leaked(path.read_bytes())
-        )
+        assert {"key-command-line", "mcp", "variable-url", "fork-flag"} <= set(leaked(path.read_bytes()))
         assert path.stat().st_mode & 0o077 == 0
 
 

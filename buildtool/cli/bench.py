@@ -92,7 +92,7 @@ def command(
     sweeps, chosen = [arms.parse_axis(each) for each in sweep], prompts.choose(load.prompt)
     depths = () if load.depth is None else depth.parse(load.depth)
     widths = _widths(load.widths, is_report=not sweeps and any(map(formats.is_for_people, save)))
-    inputs = running.ScenarioOptions(quick).apply(check.inputs_with_flags(output, reference, variants))
+    inputs = running.ScenarioOptions(quick).apply(check.inputs(output, reference, variants))
     settings = Settings(
         prompts=tuple(prompt.name for prompt in chosen),
         rounds=load.rounds or inputs.recipe.bench.rounds,

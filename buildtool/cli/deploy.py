@@ -64,7 +64,8 @@ def command(
 ) -> None:
     """Write the files that run the installed build as a service. It starts nothing.
 
-    Flags after `--` are added to the profile's. `--kind llama-swap` takes every profile, unless one is named.
+    Flags after `--` replace the same options in the profile. `--kind llama-swap` takes every profile, unless
+    one is named.
     """
     place = Prefix.at(prefix)
     place.require_current()

@@ -53,19 +53,20 @@ class ModelOptions:
     draft: str | None
     env: list[dict[str, str]]
 
-    def add_to(self, profile: Profile, output: Output) -> Profile:
-        """The profile with the flags after `--` and the variables of --env."""
-        args = ServerFlags.read(output.server_flags).anchored(Path.cwd()).args
+    def flags(self, output: Output) -> ServerFlags:
+        """Return the flags after `--` and the variables of --env."""
         env = {name: value for pair in self.env for name, value in pair.items()}
-        return profile.with_flags(profile.flags.adding(args, env))
+        flags = ServerFlags.read(output.server_flags, env).anchored(Path.cwd())
+        flags.check()
+        return flags
 
     def profile(self, output: Output) -> Profile | None:
         """The profile that the command line describes; None if it leaves that to the recipe."""
         if self.target:
             draft = files.named(self.draft) if self.draft else None
-            return self.add_to(Profile("command-line", files.named(self.target), draft), output)
-        if self.draft or self.env or output.server_flags:
-            raise click.UsageError("--draft, --env and flags after `--` need --target.")
+            return Profile("command-line", files.named(self.target), draft).overridden_by(self.flags(output))
+        if self.draft:
+            raise click.UsageError("--draft needs --target.")
         return None
 
 
@@ -93,22 +94,11 @@ class CheckOptions:
                 raise click.UsageError("--binary needs --target, or a RECIPE for its profiles.")
             origin, project = resolve.locate(binary), build.open() if build.recipe else None
         recipe = project.recipe if project else inputs.recipe_of(origin, with_profiles=not given)
-        found = Inputs(origin, recipe, self.timeout, project, given, self.profile_names, reference)
+        flags = self.models.flags(output)
+        found = Inputs(origin, recipe, self.timeout, project, given, self.profile_names, reference, flags)
         own = recipe.verify.variants
         added = [Variant(env=env) for env in variants if all(env != other.env for other in own)]
         return found.with_settings(variants=(*own, *added))
-
-    def inputs_with_flags(
-        self, output: Output, reference: str | None = None, variants: Sequence[dict[str, str]] = ()
-    ) -> Inputs:
-        """Like `inputs`, but without --target the flags after `--` and --env change the recipe's profiles."""
-        if self.models.target or self.models.draft:
-            return self.inputs(output, reference, variants)
-        env = {name: value for pair in self.models.env for name, value in pair.items()}
-        added = ServerFlags.read(output.server_flags, env).anchored(Path.cwd())
-        added.check()
-        plain = replace(self, models=replace(self.models, env=[]))
-        return replace(plain.inputs(Output(as_json=output.as_json), reference, variants), added=added)
 
 
 @dataclass(frozen=True)
@@ -155,7 +145,7 @@ class ServiceOptions:
 
     def profiles(self, output: Output, build: BuildOptions, origin: Origin, *, every: bool) -> list[Profile]:
         """The profile to serve, and after it all the others, if `every` is set and none is named."""
-        if (self.models.target or self.models.draft) and (given := self.models.profile(output)):
+        if given := self.models.profile(output):
             return [given]
         project = origin if isinstance(origin, Project) else None
         if project is None and (build.recipe or Path(paths.LOCAL_RECIPE).is_file()):
@@ -171,9 +161,8 @@ class ServiceOptions:
             names += [name for name in recipe.profiles if name not in names]
         chosen = project.profiles(names) if project else profiles.prepare(recipe, names)
         left_out = record.settings.left_out if record else {}
-        return [
-            self.models.add_to(replace(each, left_out=left_out.get(each.name, ())), output) for each in chosen
-        ]
+        flags = self.models.flags(output)
+        return [replace(each, left_out=left_out.get(each.name, ())).overridden_by(flags) for each in chosen]
 
 
 binary = click.option("--binary", metavar="FILE", help="A llama-server or an archive, in place of a build.")

@@ -30,7 +30,7 @@ def command(
     service: running.ServiceOptions,
     only_print: bool,
 ) -> None:
-    """Run a profile until it is stopped. Flags after `--` are added to the profile's."""
+    """Run a profile until it is stopped. Flags after `--` replace the same options in the profile."""
     build, binary = running.archive_as_binary(build, binary)
     if binary and only_print and published.is_archive(binary):
         raise click.UsageError("An archive is unpacked only while it runs: install it, and give --prefix.")

@@ -11,7 +11,7 @@ from buildtool.workflows.smoke import smoke
 def command(output: Output, check: running.CheckOptions) -> None:
     """Load target and draft in llama-server, and generate.
 
-    An archive can stand in place of RECIPE. With --target, llama-server's own flags follow `--`.
+    An archive can stand in place of RECIPE. Flags after `--` replace the same options in each profile.
     """
     results = smoke(check.inputs(output))
     report.smoke(output, results)

@@ -76,7 +76,7 @@ def command(
     limit, depths = _mib(load.vram), () if load.depth is None else depth.parse(load.depth)
     if len(depths) > 1:
         raise click.BadParameter("it takes one depth", param_hint="--depth")
-    inputs = check.inputs_with_flags(output)
+    inputs = check.inputs(output)
     settings = Settings(
         prompts=(prompt.name,),
         rounds=rounds,

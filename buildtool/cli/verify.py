@@ -38,7 +38,7 @@ def command(
 ) -> None:
     """Smoke-test, then compare every row of logits with the reference's.
 
-    An archive can stand in place of RECIPE. With --target, llama-server's own flags follow `--`.
+    An archive can stand in place of RECIPE. Flags after `--` replace the same options in each profile.
     """
     for path in save:
         pages.check(path, saved.WRITERS)

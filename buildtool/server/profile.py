@@ -36,6 +36,10 @@ class Profile:
     def with_flags(self, flags: ServerFlags) -> Self:
         return replace(self, args=flags.args, env=flags.env)
 
+    def overridden_by(self, command_line: ServerFlags) -> Self:
+        """Return the profile with the flags after `--` and the variables of --env in place of its own."""
+        return self.with_flags(self.flags.overridden_by(command_line))
+
     @property
     def checked_flags(self) -> ServerFlags:
         """The settings that a check keeps: all but those for access and logging."""

@@ -64,11 +64,7 @@ class Inputs:
             found = self.project.profiles(self.names)
         else:
             found = profiles.prepare(self.recipe, self.names)
-        displaced = [each.name for each in self.added.settings]
-        return [
-            each.with_flags(each.flags.without(*displaced).adding(self.added.args, self.added.env))
-            for each in found
-        ]
+        return [profile.overridden_by(self.added) for profile in found]
 
     def checks(self, candidate: Target) -> list[Check]:
         """A check for each profile, and for the built-in hybrids if the recipe has only the built-in profiles.
