@@ -151,7 +151,7 @@ def test_the_report_and_the_history(cli, recipe, patches, mini):
 
 
 def test_a_released_result_is_still_read():
-    report = history.read(CHECKOUT / "tests/interface/released/bench.json")
+    report = history.read(CHECKOUT / "tests/interface/released/51f2d25/bench.json")
     assert {each.depth for each in history.speeds(report)} == {report.groups[0].rows[0].prompt_tokens.median}
     for name in ("b.md", "b.html", "b.csv"):
         formats.save(report, Path(name))

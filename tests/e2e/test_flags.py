@@ -22,7 +22,7 @@ from buildtool.server.profile import Profile
 from buildtool.server.service import Address, define
 
 SMALL = ("-t", "1", "-c", "1024")
-RELEASED = Path(__file__).parents[1] / "interface/released/manifest.json"
+RELEASED = Path(__file__).parents[1] / "interface/released/51f2d25/manifest.json"
 
 
 @pytest.fixture

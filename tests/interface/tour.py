@@ -1,27 +1,30 @@
-"""A tour of every command, and what a program may rely on in the answers.
+"""Tours of every command, and what a program may rely on in the answers.
 
-With 51f2d25 on PYTHONPATH, `python tests/interface/tour.py FOLDER` writes the files of `released`,
-all but the configuration, which only users write.
+`record.py` takes them with a release, and `test_promises.py` with today's code.
 """
 
 import json
-import os
 import shutil
 import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import click
+import pytest
+import usermanager
+from support import BUILDTOOL, MINI, Repo, Series, diff, free_port, write_recipe
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-from support import BUILDTOOL, MINI, Repo, Series, diff, write_recipe
-
-HARMLESS = "if (!getpid())\nreturn {};"
+# Its first lines run in every decode, and its last never does, so that answers list a missed line too.
+HARMLESS = "volatile int mark = {};\nif (!mark)\n    abort();"
 FLIP = "if (state % 16 == 0) row[best + 1] += 0.06f;"
+FLIP_BY_SWITCH = f'volatile int is_on = !!getenv("SWITCH");\nif (is_on) {{ {FLIP} }}'
+ONE_SMALL_PROFILE = {"models": {"small": {"fixture": "draft"}}, "profiles": {"chat": {"target": "small"}}}
+TUNING = ("--raw", "--depth", 600, "--tokens", 4, "--rounds", 1, "--sweep", "ub=16,32")
+BRIEF_BENCH = {"bench": {"rounds": 3, "tokens": 4, "max_slowdown": 0.99}}
 VARIABLES = "command binary args host port env secrets name aliases run_as distro url folder files manifest"
-VARIABLES += " base_image packages"
-FILTERS = "systemd systemd_exec llama_swap dockerfile docker_mount shell powershell json"
+VARIABLES += " base_image packages writable gpu_guard has_secret_args"
+FILTERS = (
+    "systemd systemd_exec llama_swap dockerfile docker_mount docker_writable_mount shell powershell json"
+)
 
 
 def call(*words, env=None):
@@ -74,9 +77,10 @@ def keys(value, path="", found=None):
 
 
 def notes_repo(folder):
-    """A source whose commit never changes, with one patch."""
+    """A source whose commits never change, with one pull request and one patch."""
     repo = Repo(folder / "notes")
-    repo.commit({"notes.txt": "one\n"})
+    first = repo.commit({"notes.txt": "one\n"})
+    repo.pull(1, first, [{"pull.txt": "first\n"}])
     (folder / "one.patch").write_text(diff("notes.txt", "one\n", "one\ntwo\n"))
     return repo
 
@@ -91,20 +95,30 @@ def mini_recipe(folder, repo, name, code, **more):
     )
 
 
-def tour(run, folder):
-    """Run every command in `folder`. Gives each step's exit code and JSON, and the files that were stored."""
-    repo, answers = Repo(folder / "mini", MINI), {}
+class Steps:
+    """Runs commands, and keeps each one's exit code and JSON under a title."""
 
-    def step(title, *words):
-        answers[title] = run(*words)
-        return answers[title][1]
+    def __init__(self, run):
+        self.run = run
+        self.answers = {}
 
+    def __call__(self, title, *words):
+        self.answers[title] = self.run(*words)
+        return self.answers[title][1]
+
+
+def main_tour(step, folder):
+    """Run every command that needs no other program, in `folder`. Returns the files that were stored."""
+    repo = Repo(folder / "mini", MINI)
+    run = step.run
     more = {"verify": {"variants": [{"A": "1"}]}, "bench": {"max_slowdown": 0.99}}
     good = mini_recipe(folder, repo, "good", HARMLESS.format(1), **more)
     newer = mini_recipe(folder, repo, "newer", HARMLESS.format(2))
     bad = mini_recipe(folder, repo, "bad", FLIP)
     broken = mini_recipe(folder, repo, "broken", "int x = ;")
     step("init", "init", "project", "--workflow", "--arch", "86")
+    (folder / "start.sh").write_text("export OTHER=$(date)\nllama-server -m model.gguf -c 4096 | tee log\n")
+    step("init --from", "init", "adopted", "--from", "start.sh", "--arch", "86")
     step("doctor", "doctor", good)
     target = step("fixture", "fixture", "dense")["path"]
     step("inspect", "inspect", target, "--draft", run("fixture", "dflash2")[1]["path"])
@@ -114,11 +128,15 @@ def tour(run, folder):
     step("build", "build", good, "--smoke")
     step("smoke", "smoke", good)
     step("smoke that fails", "smoke", good, "--target", target, "--", "--no-such-flag")
-    step("verify", "verify", good)
+    step("verify", "verify", good, "--save", "report.json")
     step("verify that differs", "verify", bad)
     step("verify that is inconclusive", "verify", good, "--target", target, "--", "--spec-type", "ngram-mod")
     brief = ("--profile", "fixture-draft", "--prompt", "realistic", "--raw", "--tokens", 8, "--rounds", 3)
     step("bench", "bench", good, *brief, "--save", "bench.json")
+    step("tune", "tune", tunable_recipe(folder, repo), *TUNING, "--write")
+    stored_builds = step("list", "list")["builds"]
+    measured_keys = [build["key"] for build in stored_builds if build["bench"]]
+    step("compare", "compare", *measured_keys)
     artifact = step("publish", "publish", good, "--to", "site")["artifacts"][0]
     step("publish that is refused", "publish", bad, "--to", "site")
     step("publish --from", "publish", "--from", "site", "--to", "mirror")
@@ -132,10 +150,15 @@ def tour(run, folder):
         "index.json": folder / "site/index.json",
         "install.json": Path(shutil.copy(folder / "opt/install.json", folder)),
         "bench.json": folder / "bench.json",
+        "report.json": folder / "report.json",
     }
     step("rollback", "rollback", "--prefix", "opt")
     step("serve", "serve", "--prefix", "opt", "--print", "--env", "A=1")
-    answers["template variables"] = 0, template_variables(step, folder)
+    step.answers["template variables"] = 0, template_variables(step, folder)
+    following = mini_recipe(folder, repo, "following", HARMLESS.format(1), **ONE_SMALL_PROFILE, **BRIEF_BENCH)
+    repo.commit({"server/main.c": (MINI / "server/main.c").read_text() + "int added_upstream;\n"})
+    step("follow", "follow", following, "--quick", "--write")
+    step("follow with nothing new", "follow", following)
     later = repo.commit({"src/llama.c": (MINI / "src/llama.c").read_text().replace("4.05f", "4.06f")})
     step("bisect", "bisect", good, "--bad", later, "--profile", "fixture")
     step("patch edit", "patch", "edit", newer)
@@ -150,7 +173,70 @@ def tour(run, folder):
     (folder / "patches-bad/0002.patch").write_text(diff("LICENSE", "other\n", "text\n"))
     step("a patch that doesn't apply", "patch", "check", bad)
     step("a patch that doesn't compile", "build", broken)
-    return answers, stored
+    return stored
+
+
+def publish_small(run, folder, repo, title, code, *words):
+    """Publish a recipe with one small profile and one patch. Every such recipe has the same name."""
+    recipe = mini_recipe(folder / title, repo, "small", code, **ONE_SMALL_PROFILE)
+    return run("publish", recipe, "--quick", *words)
+
+
+def registry_tour(step, folder, place, base_image):
+    """Publish an image to the `oci://` address `place`, and install from there."""
+    repo = Repo(folder / "mini", MINI)
+    destination = ("--to", place, "--base-image", base_image)
+    step.answers["publish to oci://"] = publish_small(
+        step.run, folder, repo, "first", HARMLESS.format(1), *destination
+    )
+    step("install from oci://", "install", place, "--prefix", "opt")
+    step("publish --from oci://", "publish", "--from", place, "--to", "mirror")
+
+
+def service_tour(step, folder):
+    """Update a service under a real systemd, to a good build and then to one that can't generate."""
+    repo = Repo(folder / "mini", MINI)
+
+    def publish(title, code):
+        assert publish_small(step.run, folder, repo, title, code, "--to", "site")[0] == 0
+
+    def update(title):
+        step(title, "update", "site", "--prefix", "opt")
+
+    publish("first", HARMLESS.format(1))
+    step.run("install", "site", "--prefix", "opt")
+    options = ("--kind", "systemd", "--port", free_port(), "--update-from", "site")
+    step("deploy --update-from", "deploy", "--prefix", "opt", *options)
+    with pytest.MonkeyPatch.context() as monkeypatch, usermanager.manager(folder / "deploy", monkeypatch):
+        usermanager.systemctl("start", usermanager.SERVICE)
+        update("update with nothing newer")
+        publish("second", HARMLESS.format(2))
+        update("update")
+        # The fault depends on a file, so the build passes its checks and then fails as a service.
+        publish(
+            "third", f'volatile int is_faulty = !access("{folder}/fault", F_OK);\nif (is_faulty) abort();'
+        )
+        (folder / "fault").touch()
+        update("update that is rolled back")
+        update("update that is held")
+
+
+def tunable_recipe(folder, repo):
+    """Write a recipe whose server is slow with its own `-ub 16`, so that `tune` always has a winner to confirm."""
+    series = Series(folder / "patches-tunable")
+    slow_if_16 = 'for (int i = 1; i < argc; i++) if (!strcmp(argv[i], "16")) setenv("IS_SLOW", "1", 1);'
+    series.insert("flags", "server/main.c", "/* before loading */", slow_if_16)
+    series.insert(
+        "delay", "server/main.c", "/* before each request */", 'if (getenv("IS_SLOW")) usleep(300000);'
+    )
+    return write_recipe(
+        folder / "tunable.yaml",
+        source={"repo": repo.path, "commit": repo.first},
+        patches=[series.folder],
+        build={"arch": "cpu"},
+        models={"small": {"fixture": "draft"}},
+        profiles={"chat": {"target": "small", "args": "-c 2048 -ub 16"}},
+    )
 
 
 def unpatched(run, folder, repo):
@@ -167,37 +253,3 @@ def template_variables(step, folder):
     (folder / "templates/Dockerfile.j2").write_text(f"{quoted}{{ {values} }}")
     step("deploy", "deploy", "--prefix", "opt", "--templates", "templates", "--env", "MY_TOKEN=x")
     return json.loads((folder / "deploy/Dockerfile").read_text())
-
-
-def _write(out):
-    from buildtool.build.kernels.selection import Selection
-    from buildtool.checks import needs
-    from buildtool.checks.subject import Setup
-
-    from buildtool.models import files
-
-    folder = Path(tempfile.mkdtemp())
-    os.chdir(folder)
-    os.environ["BUILDTOOL_HOME"] = str(folder / "home")
-    answers, stored = tour(call, folder)
-    notes_repo(folder)
-    recipe = "schema: 1\nsource: {repo: ./notes, branch: main}\npatches: [one.patch]\n"
-    (folder / "notes.yaml").write_text(recipe)
-    call("lock", "notes.yaml")
-    stored |= {name: folder / name for name in ("notes.yaml", "notes.lock")}
-    for name, path in (stored | {"recipe.yaml": folder / "project/recipe.yaml"}).items():
-        shutil.copy(path, out / name)
-    kernels: Selection = needs.of(Setup("dense", files.named("fixture:dense")))
-    written = {
-        "kernels.json": kernels.to_json(),
-        "commands.json": commands(),
-        "answers.json": {
-            title: {"exit": code, "keys": keys(data)} for title, (code, data) in answers.items()
-        },
-    }
-    for name, value in written.items():
-        (out / name).write_text(json.dumps(value, separators=(",", ":")).replace("],", "],\n") + "\n")
-
-
-if __name__ == "__main__":
-    _write(Path(sys.argv[1]).absolute())

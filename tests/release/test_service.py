@@ -18,7 +18,7 @@ from buildtool.release.deployment import Deployment, SecretFiles, Unit
 from buildtool.server.service import Service
 from buildtool.verify import history
 
-RELEASED = (CHECKOUT / "tests/interface/released/manifest.json").read_bytes()
+RELEASED = (CHECKOUT / "tests/interface/released/51f2d25/manifest.json").read_bytes()
 
 
 def rendered(words="", *, binary="/opt/llama-server", cuda=None, **env):

@@ -1,0 +1,3 @@
+schema: 1
+source: {repo: ./notes, branch: main, merge: [{pr: 1}]}
+patches: [one.patch]

@@ -1,0 +1,100 @@
+"""Each release is run from the project's history, and today's code carries on with what it left."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import usermanager
+from interface import tour
+from interface.releases import RELEASES, lost_values
+from support import CHECKOUT, MINI, Repo, free_port, run
+
+# The only difference that 51f2d25 recorded was a race, so its fault depends on the process.
+FAULTS = {
+    "51f2d25": 'if (getenv("SWITCH")) row[best + 1] += getpid() % 1000 * 1e-5f;',
+    "99c145e": tour.FLIP_BY_SWITCH,
+}
+
+
+@pytest.fixture(params=RELEASES)
+def run_release(request, tmp_path):
+    """Runs a command of the release, checks its exit code, and returns its JSON."""
+    commit = request.param
+    if commit == "51f2d25" and not hasattr(os, "memfd_create"):
+        pytest.skip("51f2d25 itself needs os.memfd_create, which this Python lacks")
+    if subprocess.run(["git", "-C", CHECKOUT, "cat-file", "-e", commit], capture_output=True).returncode:
+        pytest.skip("this copy of the project has no history")
+    folder = tmp_path / "release"
+    folder.mkdir()
+    run("git", "-C", CHECKOUT, "archive", "--output", tmp_path / "release.tar", commit)
+    run("tar", "--extract", "--file", tmp_path / "release.tar", "--directory", folder)
+
+    def run_command(*words, exits=0):
+        code, data = tour.call(*words, env=os.environ | {"PYTHONPATH": str(folder)})
+        assert code == exits, data
+        return data
+
+    run_command.commit = commit
+    return run_command
+
+
+def test_a_state_folder_a_lock_a_site_and_a_prefix(cli, run_release, fresh_home, tmp_path, monkeypatch):
+    """This is one test, since running the release takes most of its time."""
+    repo = Repo(tmp_path / "mini", MINI)
+    good = tour.mini_recipe(tmp_path, repo, "small", tour.HARMLESS.format(1), **tour.ONE_SMALL_PROFILE)
+    bad = tour.mini_recipe(tmp_path, repo, "switched", FAULTS[run_release.commit], **tour.ONE_SMALL_PROFILE)
+    run_release("lock", good)
+    locked_tree = run_release("patch", "check", good, "--locked")["tree"]
+    (artifact,) = run_release("publish", good, "--to", "site")["artifacts"]
+    run_release("install", "site", "--prefix", "opt")
+    run_release("deploy", "--prefix", "opt", "--kind", "systemd", "--port", free_port())
+    run_release("verify", bad, "--variant", "SWITCH=1", "--no-blame", exits=7)
+
+    (build,) = cli("build", good, "--locked").exits(0)["builds"]
+    assert (build["tree"], build["cached"]) == (locked_tree, True)
+    check_that_the_difference_stands(cli, bad)
+    check_the_site(cli, good, artifact)
+    cli("gc", "--max-size", 0).exits(0)
+
+    served = cli("serve", "--prefix", "opt", "--print").exits(0)
+    assert served["verdict"] == "identical"
+    newer = tour.mini_recipe(
+        tmp_path / "newer", repo, "small", tour.HARMLESS.format(2), **tour.ONE_SMALL_PROFILE
+    )
+    (newer_artifact,) = cli("publish", newer, "--quick", "--to", "site").exits(0)["artifacts"]
+    with usermanager.manager(tmp_path / "deploy", monkeypatch):
+        check_update_and_rollback(cli, artifact["name"], newer_artifact["name"])
+    cli("deploy", "--prefix", "opt", "--out", "deployed-again").exits(0)
+
+
+def check_that_the_difference_stands(cli, recipe):
+    """The build equals its reference without the variable, so only the stored difference can count against it."""
+    (build,) = cli("build", recipe).exits(0)["builds"]
+    verdicts = {listed["key"]: listed["verdict"] for listed in cli("list").exits(0)["builds"]}
+    assert verdicts[build["key"]] == "differs"
+    assert cli("serve", recipe, "--print").exits(0)["verdict"] == "differs"
+
+
+def check_the_site(cli, recipe, artifact):
+    manifest = json.loads(Path(artifact["manifest"]).read_text())
+    assert cli("install", "site", "--prefix", "other").exits(0)["verdict"] == "identical"
+    assert cli("smoke", artifact["path"]).exits(0)["passed"]
+    (carried,) = cli("publish", "--from", "site", "--to", "mirror").exits(0)["artifacts"]
+    assert lost_values(json.loads(Path(carried["manifest"]).read_text()), manifest) == []
+    (again,) = cli("publish", recipe, "--to", "mirror").exits(0)["artifacts"]
+    assert (again["sha256"], again["verified"]) == (artifact["sha256"], True)
+    evidence = json.loads(Path(again["manifest"]).read_text())["evidence"]
+    assert lost_values(evidence[:1], manifest["evidence"]) == []
+
+
+def check_update_and_rollback(cli, old_name, new_name):
+    """The service runs from the unit that the release wrote."""
+    usermanager.systemctl("start", usermanager.SERVICE)
+    updated = cli("update", "site", "--prefix", "opt").exits(0)
+    assert (updated["status"], updated["previous"]) == ("updated", old_name)
+    assert sorted(updated["versions"]) == sorted([old_name, new_name])
+    assert usermanager.running() == new_name
+    rolled_back = cli("rollback", "--prefix", "opt").exits(0)
+    assert (rolled_back["current"], rolled_back["verdict"]) == (old_name, "identical")
