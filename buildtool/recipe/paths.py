@@ -50,10 +50,23 @@ def is_url(remote: str) -> bool:
     return bool(re.match(r"[\w+.-]+://|[^/]+:", remote))
 
 
+def has_local_recipe(folder: Path) -> bool:
+    """Return whether a folder has a recipe.yaml. One under a name such as recipe.yml is refused, not passed over."""
+    if (folder / LOCAL_RECIPE).is_file():
+        return True
+    for path in sorted(folder.glob("[Rr]*")):
+        if re.fullmatch(r"recipe\.ya?ml(\.txt)?", path.name, re.IGNORECASE):
+            raise UsageError(
+                f"No recipe was named, and {path} is not a file named {LOCAL_RECIPE}.",
+                f"Rename it, or name the recipe that you mean: {path.name}, or {DEFAULT_RECIPE} for the default.",
+            )
+    return False
+
+
 def find_recipe(name: str | None, base: Path) -> Path:
     """Find a recipe by its path from `base`, its folder, or its shipped name."""
     if name is None:
-        name = LOCAL_RECIPE if (base / LOCAL_RECIPE).is_file() else DEFAULT_RECIPE
+        name = LOCAL_RECIPE if has_local_recipe(base) else DEFAULT_RECIPE
     for candidate in (base / name, base / name / LOCAL_RECIPE, SHIPPED / "recipes" / f"{name}.yaml"):
         if os.path.isfile(candidate):
             return candidate.resolve()

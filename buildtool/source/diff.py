@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from buildtool import text
 
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
+_ENCODED_MAIL = re.compile(r"Content-Transfer-Encoding: *(base64|quoted-printable)", re.IGNORECASE)
 _MODE = re.compile(r"(old mode|new mode|new file mode|deleted file mode) \d+$")
 _MOVE = re.compile(r"(rename|copy) (from|to) (.+)")
 _BINARY = re.compile(r"GIT binary patch|(literal|delta) \d+|[A-Za-z]\S+|")
@@ -64,6 +65,9 @@ def parse(data: bytes) -> list[FileDiff]:
     """Return every file's diff, in order. Mail headers, messages and signatures are passed over."""
     # Latin-1 maps bytes to characters one to one, so hunks keep their encoding.
     lines = normalize(data).decode("latin-1").split("\n")[:-1]
+    for line in lines:
+        if encoded := _ENCODED_MAIL.match(line):
+            raise DiffError(f"a mail is encoded as {encoded[1]}; run git am on it, then git format-patch")
     starts = [0, *(at for at, line in enumerate(lines) if line.startswith("Subject: ")), len(lines)]
     return [diff for start, end in itertools.pairwise(starts) for diff in _mail(lines, start, end)]
 
@@ -100,6 +104,10 @@ def _refuse_stray(line: str, at: int) -> None:
         raise DiffError(f"line {at + 1}: a binary or merge diff lacks its content; use git diff --binary")
     if re.match(r"Only in .+: ", line):
         raise DiffError(f"line {at + 1}: a file is named and its content left out; use diff -ruN")
+    if re.match(r"(Files|Symbolic links) \S+ and \S+ differ$", line):
+        raise DiffError(f"line {at + 1}: a change is named and its content left out; use git diff --binary")
+    if re.match(r"\*\*\* \d+(,\d+)? \*\*\*\*$", line):
+        raise DiffError(f"line {at + 1}: a hunk is in the context format; use diff -u")
 
 
 def _file(lines: list[str], at: int) -> tuple[FileDiff, int]:

@@ -38,8 +38,11 @@ def better_strip(diffs: list[diff.FileDiff], paths: list[diff.Paths], files: Set
     return None
 
 
-def stray_folder(changes: Mapping[str, str], files: Set[str]) -> str | None:
-    """Return a warning if a patch only adds files, in a new folder that looks like the top of the tree."""
+def stray_folder(changes: Mapping[str, str], files: Set[str], *, is_from_git: bool) -> str | None:
+    """Return the new folder in which a patch adds all its files, if that looks like the top of the tree.
+
+    Git writes paths from the top of a repository, so for its diffs only the folder's name is a sign.
+    """
     tops = {path.partition("/")[0] for path in changes}
     if len(tops) != 1 or any(how != "A" or "/" not in path for path, how in changes.items()):
         return None
@@ -47,12 +50,8 @@ def stray_folder(changes: Mapping[str, str], files: Set[str]) -> str | None:
     inner = {os.path.dirname(path.partition("/")[2]) for path in changes} - {""}
     if any(f"{folder}/".startswith(f"{top}/") for folder in folders):
         return None
-    if not (inner & folders or top.startswith("llama.cpp")):
-        return None
-    return (
-        f"makes a new folder, {top}/. If that stands for the top of the tree, put -p2 after the patch's name "
-        "in its folder's `series` file; if it is meant, -p1."
-    )
+    repeats_the_tree = bool(inner & folders) and not is_from_git
+    return top if repeats_the_tree or top.startswith("llama.cpp") else None
 
 
 def moves(

@@ -2,13 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool import events, text
 from buildtool.errors import PatchError, UsageError
-from buildtool.source import diff
+from buildtool.source import diff, strays
 
 MAX_BYTES = 64 * 2**20
 STRIP_OPTION = re.compile(r"\s+-p ?(\d)\b")
@@ -32,11 +32,15 @@ class Patch:
 
 
 def read_all(entries: Sequence[Path]) -> tuple[Patch, ...]:
-    """Read the patches that a recipe's `patches` gives, and name any in its folders that it leaves out."""
-    listed = [(path, strip) for entry in entries for path, strip in _listed(entry)]
+    """Read the patches that a recipe's `patches` gives. A folder with a patch that this leaves out is refused."""
+    patches = tuple(patch for entry in entries for patch in read_entry(entry))
+    contents = {patch.path: patch.content for patch in patches}
     for folder in filter(Path.is_dir, entries):
-        _warn_of_unused(folder, {path for path, _ in listed})
-    return tuple(Patch(path, _read(path), strip) for path, strip in listed)
+        lines = series_lines(folder)
+        strays.refuse_strays(folder, lines, contents)
+        if lines is None and not any(path.is_relative_to(folder) for path in contents):
+            events.warn(f"{folder} holds no file that ends in {', '.join(_SUFFIXES)}.")
+    return patches
 
 
 def read_entry(entry: Path) -> list[Patch]:
@@ -76,30 +80,6 @@ def _listed(entry: Path) -> list[tuple[Path, int | None]]:
     if (lines := series_lines(entry)) is None:
         return [(path, None) for path in sorted(entry.iterdir()) if is_patch(path)]
     return [(entry / name, strip) for name, strip in map(series_entry, lines) if name]
-
-
-def _warn_of_unused(folder: Path, used: set[Path]) -> None:
-    lines = series_lines(folder)
-    remarked = {folder / word for line in lines or () for word in line.replace("#", " ").split()}
-    found = list(_find(folder))
-    unused = ", ".join(
-        str(path.relative_to(folder)) for path in found if path not in used and path not in remarked
-    )
-    if unused and lines is not None:
-        events.warn(f"Not in {folder / 'series'}, so not applied: {unused}.")
-    elif unused:
-        events.warn(f"In a subfolder of {folder}, so not applied: {unused}. Add the subfolder to `patches`.")
-    elif not found and lines is None:
-        events.warn(f"{folder} holds no file that ends in {', '.join(_SUFFIXES)}.")
-
-
-def _find(folder: Path) -> Iterator[Path]:
-    """Yield the patches in a folder and below it, but not in hidden folders, links or checkouts."""
-    for path in sorted(folder.glob("[!.]*")):
-        if is_patch(path):
-            yield path
-        elif path.is_dir() and not path.is_symlink() and not (path / ".git").exists():
-            yield from _find(path)
 
 
 def _read(path: Path) -> bytes:

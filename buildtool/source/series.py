@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from buildtool import __version__, events
+from buildtool import __version__
 from buildtool.errors import PatchError
 from buildtool.source import diff, misfit
 from buildtool.source.gitstore import GitFailure, GitStore
@@ -26,7 +26,6 @@ class Step:
     status: Status
     tree: str  # after this patch
     changes: dict[str, str]  # path: A, D, M or T
-    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ def apply(git: GitStore, source: Base, patches: Sequence[Patch]) -> Series:
     with ExitStack() as stack:
         index: _Index | None = None
         for patch in patches:
-            key = ("step", __version__, tree, patch.name, patch.sha256, patch.strip)
+            key = ("applied", __version__, tree, patch.name, patch.sha256, patch.strip)
             if known := git.read_memo(*key):
                 step = Step(**known)
             else:
@@ -92,8 +91,6 @@ def apply(git: GitStore, source: Base, patches: Sequence[Patch]) -> Series:
                     _add_context(error, Series(source, base, tuple(steps)), patches)
                     raise
                 git.write_memo(vars(step), *key)
-            if step.warning:
-                events.warn(f"{step.name} {step.warning}")
             steps.append(step)
             tree = step.tree
     return Series(source, base, tuple(steps))
@@ -105,10 +102,15 @@ def _take_step(git: GitStore, index: _Index, patch: Patch) -> Step:
     if status == "applies" and index.tree == before:
         raise PatchError("changes nothing", "Remove it from the series.")
     changes = git.changes(before, index.tree)
-    warning = misfit.stray_folder(changes, index.files) if patch.strip is None else None
+    is_from_git = b"diff --git " in diff.normalize(patch.content)
+    if patch.strip is None and (top := misfit.stray_folder(changes, index.files, is_from_git=is_from_git)):
+        raise PatchError(
+            f"adds files only in a new folder, {top}/, which may stand for the top of the tree",
+            f"If it does, put `{patch.name} -p2` in its folder's `series` file. If the folder is meant, put -p1.",
+        )
     index.files.update(changes)
     index.files.difference_update(path for path, how in changes.items() if how == "D")
-    return Step(patch.name, patch.sha256, status, index.tree, changes, warning)
+    return Step(patch.name, patch.sha256, status, index.tree, changes)
 
 
 def _add_context(error: PatchError, done: Series, patches: Sequence[Patch]) -> None:

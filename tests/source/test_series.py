@@ -120,6 +120,9 @@ def test_repeated_context_is_patched_once(check, repo):
         ("<!DOCTYPE html>\n<html></html>", "HTML page"),
         ("just words\n", "no unified diff"),
         ("--- a/src/a.txt\n+++ b/src/a.txt\n@@ -5,0 +6 @@\n+new\n", "no context"),
+        (f"{CLEAN}*** a/b.txt\n--- b/b.txt\n***************\n*** 1 ****\n! x\n--- 1 ----\n! y\n", "diff -u"),
+        (f"Subject: a\n\n{CLEAN}Subject: b\nContent-Transfer-Encoding: base64\n\nLS0tCg==\n", "base64"),
+        (f"Symbolic links a/link and b/link differ\n{CLEAN}", "content left out"),
         (f"Only in b/src: new.c\n{CLEAN}", "diff -ruN"),
         (CLEAN.replace("@@ -30,7 +30,7 @@\n", " more\n+lost\n@@ -30,7 +30,7 @@\n"), "longer than its header"),
         (diff("moved/a.txt", "x\n", None), "does not exist"),
@@ -158,9 +161,10 @@ def test_a_folder_follows_its_series_file(cli, repo, tmp_path):
     path = write_recipe(tmp_path / "r.yaml", source={"repo": repo.path, "commit": repo.first}, patches="set")
     assert [patch["name"][0] for patch in cli("patch", "check", path)["patches"]] == ["a", "b", "c"]
     (folder / "series").write_bytes("# order\r\nc.patch -p1\r\n\r\na.patch # why\r\n".encode("utf-8-sig"))
-    answer = cli("patch", "check", path)
-    assert [patch["name"][0] for patch in answer["patches"]] == ["c", "a"]
-    assert "not applied: b.patch" in answer.said
+    assert "would not be applied: b.patch." in cli("patch", "check", path).exits(2).error
+    with (folder / "series").open("a") as series:
+        series.write("#b.patch\r\n")
+    assert [patch["name"][0] for patch in cli("patch", "check", path)["patches"]] == ["c", "a"]
 
 
 def test_a_moved_patch_beside_its_likeness_is_not_guessed_at(check, repo):
@@ -192,18 +196,14 @@ def folder(cli, repo):
     return call
 
 
-def test_patches_in_a_subfolder_are_named(folder):
-    assert (
-        "not applied: cuda/b.patch" in folder({"a.patch": CLEAN, "cuda/b.patch": diff("b", None, "x\n")}).said
-    )
-    assert "not applied: cuda/b.patch" in folder({"series": "a.patch\n"}).said
-    answer = folder({"series": "a.patch\ncuda/b.patch\n"})
-    assert (statuses(answer), "not applied" in answer.said) == (["applies"] * 2, False)
+def test_a_patch_as_a_browser_saves_it_is_refused_by_name(folder):
+    answer = folder({"0001-a.patch": CLEAN, "0002-b.patch.txt": diff("b", None, "x\n")})
+    assert "would not be applied: 0002-b.patch.txt." in answer.exits(2).error
 
 
 def test_one_more_leading_folder(cli, folder, repo):
     repo.commit({"src/new.txt": "x\n", "src/a.txt": CHANGED})
-    assert "put -p2 after" in folder({"1.patch": diff("top/src/new.txt", None, "x\n")}).said
+    assert "`1.patch -p2`" in folder({"1.patch": diff("top/src/new.txt", None, "x\n")}).exits(4).error
     answer = folder(
         {"2.patch": CLEAN.replace("/src/", "/top/src/"), "series": "1.patch -p2\n2.patch -p2 # why\n"}
     )
