@@ -7,6 +7,7 @@ from pathlib import Path
 
 from buildtool import store
 from buildtool.builder import (
+    absent_reads,
     cache,
     cmake,
     compilers,
@@ -27,6 +28,7 @@ from buildtool.builder.toolchain import Toolchain
 from buildtool.builder.workspace import Workspace
 from buildtool.recipe import paths
 from buildtool.recipe.arch import Arch
+from buildtool.source.absent import find_absent
 from buildtool.source.gitstore import GitStore
 
 
@@ -130,6 +132,7 @@ def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title
     done = _compile(git, job, workspace, jobs, title)
     source = f"{workspace.source}/"
     of_tree = {path.removeprefix(source) for path in done.read if path.startswith(source)}
+    absent_reads.refuse_if_compiling_looked(git, job.tree, find_absent(git, job.tree), of_tree)
     outside = {
         path: sha256 for path, sha256 in done.read.items() if not path.startswith(f"{workspace.root}/")
     }

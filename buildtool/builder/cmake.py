@@ -66,7 +66,9 @@ class Configured:
         return {word for word in words if word.startswith("/") and os.path.isdir(word)}
 
 
-def configure(source: Path, build: Path, values: Mapping[str, str], env: Mapping[str, str], log: Path) -> str:
+def configure(
+    source: Path, build: Path, values: Mapping[str, str], env: Mapping[str, str], log: Path, *flags: str
+) -> str:
     """Configure afresh, since a kept cache would hide a changed default. Returns what CMake printed."""
     (build / "CMakeCache.txt").unlink(missing_ok=True)
     for stale in (build / _API, *build.glob("CMakeFiles/[0-9]*.*")):
@@ -76,7 +78,9 @@ def configure(source: Path, build: Path, values: Mapping[str, str], env: Mapping
         (build / _API / "query" / query).touch()
     cmake, ninja = programs()
     definitions = [f"-D{name}={value}" for name, value in {**values, "CMAKE_MAKE_PROGRAM": ninja}.items()]
-    result = process.run_logged([cmake, "-S", source, "-B", build, "-G", "Ninja", *definitions], log, env=env)
+    result = process.run_logged(
+        [cmake, "-S", source, "-B", build, "-G", "Ninja", *flags, *definitions], log, env=env
+    )
     store.raise_if_full()  # CMake can end well with its files cut short
     if not result.ok:
         hint = "Check the recipe's build.cmake options and any patch to a CMake file."

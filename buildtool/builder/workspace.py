@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from buildtool import events, seals, store
-from buildtool.builder import cmake, inputs, ninja
+from buildtool.builder import absent_reads, cmake, inputs, ninja
 from buildtool.builder.cmake import Configured
 from buildtool.builder.options import Options
 from buildtool.errors import BuildError, DamagedStoreError
+from buildtool.source.absent import AbsentFiles, find_absent
 from buildtool.source.gitstore import GitStore
 
 # An edit to one of these is Ninja's business. Any other file could have been read while configuring.
@@ -64,11 +65,27 @@ class Workspace:
         configured = None if changes is None else self._kept_configuration(changes)
         if configured is None or setup(configured) != state.get("setup"):
             with events.step("Configure"):
-                output = cmake.configure(self.source, self.build, values, env, log)
+                output = self._configure(find_absent(git, tree), values, env, log)
                 configured = cmake.read_back(self.build)
                 cmake.check_options(options, configured, output, self.source, log)
         store.write_json(self._state, {"tree": tree, "setup": setup(configured)})
         return configured
+
+    def _configure(
+        self, absent: AbsentFiles, values: Mapping[str, str], env: Mapping[str, str], log: Path
+    ) -> str:
+        """Configure, and return what CMake printed. If the tree lacks files, see that it didn't look for them."""
+        if not absent.paths:
+            return cmake.configure(self.source, self.build, values, env, log)
+        with store.scratch("trace") as work:
+            flags = absent_reads.trace_options(work / "trace")
+            try:
+                output = cmake.configure(self.source, self.build, values, env, log, *flags)
+            except BuildError:
+                absent_reads.refuse_if_configuring_looked(absent, work / "trace", self.source)
+                raise
+            absent_reads.refuse_if_configuring_looked(absent, work / "trace", self.source)
+        return output
 
     def write_launcher(self, kind: str, lines: str) -> Path:
         """Write the shell script that CMake puts before each command of a kind: host, cuda or link."""

@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from buildtool import events
+from buildtool.errors import UsageError
 from buildtool.recipe import paths
+from buildtool.source import pinning
 from buildtool.source.locked import load_as_locked
 from buildtool.targets.project import Project
 
@@ -65,13 +67,20 @@ def open_project(name: str | None, **choices: Any) -> Project:
     return Project(file, **choices)
 
 
-def _warn_if_in_checkout() -> None:
+def _check_if_in_checkout() -> None:
+    """Inside a checkout of llama.cpp, don't take the default recipe for what the user means."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (
             (folder / ".git").exists()
             and (folder / "ggml").is_dir()
             and (folder / "include/llama.h").is_file()
         ):
+            if not paths.has_local_recipe(Path.cwd()) and not Path.cwd().is_relative_to(paths.SHIPPED):
+                raise UsageError(
+                    f"No recipe was named, and the default one would not use the checkout {folder}.",
+                    f"For the checkout, give `verify` --worktree {folder}. "
+                    f"For the default recipe, name {paths.DEFAULT_RECIPE}.",
+                )
             events.warn(f"The checkout {folder} is not used. For that, give `verify` --worktree {folder}.")
 
 
@@ -91,17 +100,18 @@ class BuildOptions:
             if self.base:
                 raise click.UsageError("--base needs --worktree.")
             if self.recipe is None:
-                _warn_if_in_checkout()
+                _check_if_in_checkout()
             return open_project(self.recipe, locked=self.locked, **choices)
         if self.locked:
             raise click.UsageError("--worktree takes a checkout as it is, so --locked doesn't apply.")
         from buildtool.source import userwork
 
-        has_recipe = self.recipe or Path(paths.LOCAL_RECIPE).is_file()
+        has_recipe = self.recipe or paths.has_local_recipe(Path.cwd())
         project = open_project(self.recipe if has_recipe else "upstream", **choices)
         if has_recipe:
             events.note(f"The source and the patches of {project.name} give way to the checkout.")
-        return replace(project, work=userwork.read(project.git, self.worktree.expanduser(), self.base))
+        pins = [] if self.base else pinning.pinned_commits(project.git, project.file)
+        return replace(project, work=userwork.read(project.git, self.worktree.expanduser(), self.base, pins))
 
     def refuse(self, option: str) -> None:
         """Raise if any option of a build is given, since `option` names a finished one."""
@@ -124,5 +134,7 @@ building_or_worktree = group(
     click.option(
         "--worktree", type=FILE, metavar="DIR", help="Your checkout as it is, in place of source and patches."
     ),
-    click.option("--base", metavar="REF", help="What the checkout grew from.  [default: upstream]"),
+    click.option(
+        "--base", metavar="REF", help="What the checkout grew from.  [default: the pin, or upstream]"
+    ),
 )

@@ -16,7 +16,6 @@ from buildtool.text import redact
 
 _HEAD_CHECK_INTERVAL = 3600
 _HEAD_CHECK_TIMEOUT = 5
-_LFS_POINTER = "^oid sha256:[0-9a-f]{64}$"
 
 
 def resolve(
@@ -107,23 +106,6 @@ def _warn_if_moved(git: GitStore, source: Pin, ref: str, locked: str) -> None:
     if head != locked:
         state = f"has moved to {head[:9]}" if head else "is gone from the remote"
         events.warn(f"{ref} {state}; using the locked {locked[:9]}. `buildtool lock --update` follows it.")
-
-
-def warn_of_absent_files(git: GitStore, commit: str) -> None:
-    """Name the submodules and Git LFS files of a commit, whose content is never fetched."""
-    absent = git.read_memo("absent", commit)
-    if absent is None:
-        entries = git.names("ls-tree", "-r", "-z", commit)
-        absent = ["the submodule " + each.partition("\t")[2] for each in entries if each.startswith("160000")]
-        attributes = git.grep(commit, "filter=lfs", "*.gitattributes")
-        if attributes:
-            absent += [f"the LFS file {path}" for path, _ in git.grep(commit, _LFS_POINTER)]
-        git.write_memo(absent, "absent", commit)
-    if absent:
-        events.warn(
-            f"Not fetched, so missing from the build: {', '.join(absent[:8])}. "
-            "If the build needs any, give a whole tarball as source.archive."
-        )
 
 
 def _warn_of_uncommitted(repo: str) -> None:

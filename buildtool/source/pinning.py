@@ -9,7 +9,7 @@ from buildtool.recipe import lock
 from buildtool.recipe.load import RecipeFile
 from buildtool.recipe.lock import Lock, LockedPatch, LockedSource
 from buildtool.recipe.schema import Pin
-from buildtool.source import archive, fetch, merge
+from buildtool.source import absent, archive, fetch, merge
 from buildtool.source.gitstore import GitStore
 from buildtool.source.merge import Base
 from buildtool.source.patches import Patch
@@ -39,7 +39,7 @@ def resolve(git: GitStore, file: RecipeFile, saved_lock: Lock | None, *, fresh: 
         commit = commit_of(source)
     merges = [(pin, commit_of(pin)) for pin in source.merges]
     base = merge.stack(git, commit, source.repo, merges)
-    fetch.warn_of_absent_files(git, base.head)
+    _note_absent_files(git, base)
     now = as_lock(git, file, base, ())
     if (
         saved_lock
@@ -51,6 +51,25 @@ def resolve(git: GitStore, file: RecipeFile, saved_lock: Lock | None, *, fresh: 
             "Use the version of git that wrote the lock, or run `buildtool lock --update`.",
         )
     return base
+
+
+def pinned_commits(git: GitStore, file: RecipeFile) -> list[str]:
+    """Return the recipe's pin with its merges, and then without. A source that can't be reached gives none."""
+    source = file.recipe.source
+    if source.commit and not source.merge:
+        return [source.commit]
+    try:
+        base = resolve(git, file, lock.read(file))
+    except SourceError as error:
+        events.warn(f"The recipe's pin is not known. {error.message}")
+        return []
+    return [base.head, base.commit]
+
+
+def _note_absent_files(git: GitStore, base: Base) -> None:
+    absent_files = absent.find_absent(git, git.tree_of(base.head))
+    if names := ", ".join(map(absent_files.describe, absent_files.paths[:8])):
+        events.note(f"Not fetched: {names}. A build that uses any of them is refused.")
 
 
 def _locked_commit(file: RecipeFile, saved_lock: Lock | None, pin: Pin) -> str | None:

@@ -1,12 +1,11 @@
 """Reading a user's own checkout as a series: its commits since a base, then its uncommitted work.
 
 Nothing is written to the checkout. Each step is a tree that is copied into the store, not a diff that is
-applied again, so the last one is exactly what lies on disk.
+applied again, so the last one is what lies on disk, less the untracked files that the build doesn't read.
 """
 
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from git import GitCommandError, InvalidGitRepositoryError, NoSuchPathError, Rep
 
 from buildtool import events
 from buildtool.errors import SourceError, UsageError
-from buildtool.source import fetch
+from buildtool.source import absent, cmake_paths, fetch, untracked, workbase
 from buildtool.source.gitstore import GitFailure, GitStore
 from buildtool.source.merge import Base
 from buildtool.source.patches import Patch
@@ -22,8 +21,7 @@ from buildtool.source.series import Series, Step
 
 UNCOMMITTED = "uncommitted work"
 MOST_COMMITS = 1000
-_LARGEST_UNTRACKED = 64 * 2**20
-_UPSTREAM = re.compile(r"[/:](ggml-org|ggerganov)/llama\.cpp(\.git)?/?$")
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -31,13 +29,23 @@ class UserWork:
     folder: Path
     series: Series
     messages: tuple[Patch, ...]  # of the commits, for the proofs that they declare
+    is_base_known: bool  # If it is not, HEAD stands in, which does for a build but not for a comparison.
+
+    def require_known_base(self) -> None:
+        if not self.is_base_known:
+            raise UsageError(
+                f"Can't tell which commits of {self.folder} are yours: it has neither the recipe's pin "
+                "nor a branch of upstream's.",
+                "Name the last commit that is not yours with --base, or give --base HEAD to check only uncommitted "
+                "work. Or add a remote named upstream, and fetch it.",
+            )
 
 
-def read(git: GitStore, folder: Path, base: str | None) -> UserWork:
-    """Read the checkout that holds `folder`, from where it forked from `base` or else from upstream."""
+def read(git: GitStore, folder: Path, base: str | None, pins: Sequence[str]) -> UserWork:
+    """Read the checkout that holds `folder`, from where it meets `base`, or else the recipe's `pins` or upstream."""
     try:
         with _open(folder) as repo:
-            return _read(git, repo, base)
+            return _read(git, repo, base, pins)
     except (GitCommandError, GitFailure) as error:
         said = " ".join(str(getattr(error, "stderr", error)).split())
         raise SourceError(
@@ -56,10 +64,18 @@ def _open(folder: Path) -> Repo:
     return repo
 
 
-def _read(git: GitStore, repo: Repo, base: str | None) -> UserWork:
+def _read(git: GitStore, repo: Repo, base: str | None, pins: Sequence[str]) -> UserWork:
     folder = Path(repo.working_dir)
-    fork = _fork_point(repo, base or _upstream_branch(repo))
-    trees = [git.tree_of(fetch.of_hash(git, str(folder), fork))]
+    fork_point = workbase.named_fork_point(repo, base) if base else workbase.default_fork_point(repo, pins)
+    fork = fork_point.commit if fork_point else repo.head.commit.hexsha
+    if fork_point:
+        events.note(f"The base is {fork[:9]}, where HEAD meets {fork_point.meets}.")
+
+    def tree_of(commit: str) -> str:
+        tree = git.tree_of(fetch.of_hash(git, str(folder), commit))
+        return absent.fill_from_checkout(git, tree, folder, Path(repo.common_dir))
+
+    trees = [tree_of(fork)]
     steps: list[Step] = []
     messages: list[Patch] = []
 
@@ -70,40 +86,13 @@ def _read(git: GitStore, repo: Repo, base: str | None) -> UserWork:
 
     for commit in map(repo.commit, _commits_since(repo, fork)):
         name = f"{commit.hexsha[:9]} {os.fsdecode(commit.summary)}"
-        add(name, git.tree_of(fetch.of_hash(git, str(folder), commit.hexsha)))
+        add(name, tree_of(commit.hexsha))
         messages.append(Patch(Path(name.replace("/", "_")), os.fsencode(commit.message)))
     add(UNCOMMITTED, _snapshot(git, repo, trees[-1]))
-    if not steps:
+    if fork_point and not steps:
         events.warn(f"Nothing in {folder} differs from the base {fork[:9]}. --base names another.")
-    return UserWork(folder, Series(Base(fork, fork), trees[0], tuple(steps)), tuple(messages))
-
-
-def _upstream_branch(repo: Repo) -> str:
-    """The main branch of upstream's remote, else of `origin`, else the local one; with none, HEAD."""
-    remotes = [remote.name for remote in repo.remotes if _UPSTREAM.search(remote.url)]
-    names = [
-        f"{remote}/{branch}"
-        for remote in (*remotes, "upstream", "origin")
-        for branch in ("HEAD", "master", "main")
-    ]
-    known = repo.git.for_each_ref("--format=%(refname)").split()
-    for prefix, candidates in (("refs/remotes/", names), ("refs/heads/", ["master", "main"])):
-        for name in candidates:
-            if prefix + name in known:
-                return name
-    return "HEAD"
-
-
-def _fork_point(repo: Repo, base: str) -> str:
-    hint = "Give --base a branch, a tag or a commit that HEAD grew from. A shallow clone may need `git fetch --deepen`."
-    try:
-        commit = repo.git.rev_parse("--verify", "--end-of-options", f"{base}^{{commit}}")
-    except GitCommandError as error:
-        raise UsageError(f"The checkout has no commit '{base}'.", hint) from error
-    if not (shared := repo.merge_base(commit, "HEAD")):
-        raise UsageError(f"HEAD has no history in common with {base}.", hint)
-    events.note(f"The base is {shared[0].hexsha[:9]}, where HEAD meets {base}.")
-    return shared[0].hexsha
+    series = Series(Base(fork, fork), trees[0], tuple(steps))
+    return UserWork(folder, series, tuple(messages), is_base_known=fork_point is not None)
 
 
 def _commits_since(repo: Repo, fork: str) -> list[str]:
@@ -122,8 +111,9 @@ def _commits_since(repo: Repo, fork: str) -> list[str]:
 def _snapshot(git: GitStore, repo: Repo, head: str) -> str:
     """The tree of the files on disk. Each is read, since the checkout's index may be told to overlook a change."""
     folder = Path(repo.working_dir)
-    names = {*git.files(head), *_listed(repo, "--cached"), *_untracked(repo)}
-    # A file that gave way to a folder is replaced by that folder's files. A submodule stays as it is.
+    tracked = {*git.files(head), *_listed(repo, "--cached")}
+    names = (tracked | _untracked_inputs(repo, tracked)) - _outside_sparse_checkout(repo)
+    # A file that gave way to a folder is replaced by that folder's files. An empty submodule stays as it is.
     files = sorted(name for name in names if (folder / name).is_symlink() or not (folder / name).is_dir())
     file_mode = repo.git.config("--type=bool", "--default=true", "core.fileMode")
     with git.index_of(head) as index:
@@ -150,11 +140,30 @@ def _listed(repo: Repo, *flags: str) -> list[str]:
     return [os.fsdecode(name) for name in output.split(b"\0") if name]
 
 
-def _untracked(repo: Repo) -> Iterator[str]:
-    for name in _listed(repo, "--others", "--exclude-standard"):
-        if name.endswith("/"):
-            events.warn(f"{name} is left out, since it is a repository of its own.")
-        elif Path(repo.working_dir, name).lstat().st_size > _LARGEST_UNTRACKED:
-            events.warn(f"{name} is left out, since it is untracked and larger than 64 MiB.")
-        else:
-            yield name
+def _outside_sparse_checkout(repo: Repo) -> set[str]:
+    """Return the files that git was told not to write to disk. They are unchanged, and not deleted."""
+    skipped = (line.removeprefix("S ") for line in _listed(repo, "-t") if line.startswith("S "))
+    return {name for name in skipped if not os.path.lexists(Path(repo.working_dir, name))}
+
+
+def _untracked_inputs(repo: Repo, tracked: set[str]) -> set[str]:
+    """Return the untracked files that the build reads. Any other may hold a secret, and is left out."""
+    folder = Path(repo.working_dir)
+    inputs = untracked.read_by_build(folder, tracked, untracked.list_untracked(folder, tracked))
+    input_folders = {f"{name}/" for name in cmake_paths.folders_of(inputs)}
+    left_out = set(_listed(repo, "--others", "--exclude-standard")) - inputs - input_folders
+    if inputs:
+        events.note(f"Untracked, and taken in since the build refers to them: {_some(inputs)}.")
+    if left_out:
+        events.note(
+            f"Untracked, and left out since the build doesn't refer to them: {_some(left_out)}. "
+            "To take one in, run `git add -N` on it."
+        )
+    return inputs
+
+
+def _some(names: set[str]) -> str:
+    """Return the first few names, with any source files first."""
+    ordered = sorted(names, key=lambda name: (not name.endswith(cmake_paths.CODE_SUFFIXES), name))
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(ordered[:_MOST_NAMED]) + more

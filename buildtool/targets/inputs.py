@@ -113,6 +113,8 @@ class Inputs:
                 "--binary needs --reference, unless a reference was published beside the archive.",
                 "Name the llama-server or the archive that it should equal.",
             )
+        if isinstance(self.origin, Project) and self.origin.work:
+            self.origin.work.require_known_base()
         if isinstance(self.origin, Project) and isinstance(self.against[0], Path):
             launch.known_flags(self.against[0].resolve())
         return self.against

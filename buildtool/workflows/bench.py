@@ -38,6 +38,8 @@ def bench(
 ) -> tuple[Report, BuildtoolError | None]:
     """The report, and the failure that sets the exit code. Unless `fresh`, an interrupted run is carried on."""
     _refuse_what_must_fail(inputs, experiment)
+    if check_parity and inputs.against:
+        inputs.require_reference()
     targets = resolve.resolve_all(inputs.origin)
     if targets[0].obstacle and all(target.obstacle for target in targets):
         raise targets[0].obstacle

@@ -12,7 +12,7 @@ FAULT = "((uint32_t *)row)[1] ^= 1;"
 
 @pytest.fixture
 def clone(mini, tmp_path):
-    run("git", "clone", "-q", mini.path, tmp_path / "mine")
+    run("git", "clone", "-q", "--origin", "upstream", mini.path, tmp_path / "mine")
     return Repo.at(tmp_path / "mine")
 
 
@@ -58,6 +58,7 @@ def test_the_tree_is_what_git_would_commit(cli, clone):
         (clone.path / name).write_bytes(b"\0\r\n")
     (clone.path / "file").chmod(0o755)
     os.symlink("src", clone.path / "link")
+    clone.git("add", "-N", "folder", "file", "link")
     assert built_tree(cli, clone) == clone.tree(clone.commit({}))
 
 
@@ -81,10 +82,27 @@ def test_a_recipe_gives_the_profiles_and_not_its_patches(cli, clone, recipe, pat
     assert "Nothing in" in answer.said
 
 
-def test_a_large_untracked_file_is_left_out(cli, clone):
-    with (clone.path / "weights").open("wb") as file:
-        file.truncate(65 * 2**20)
-    assert built_tree(cli, clone) == clone.tree()
+def test_untracked_files_that_the_build_does_not_read_are_not_in_the_report(cli, clone, tmp_path):
+    (clone.path / "src/new.c").write_text("int never(void) { return 0; }\n")
+    (clone.path / "src/llama.c").write_text(with_code(clone, "int never(void); if (never()) abort();"))
+    (clone.path / ".env").write_text("DOOR=open-sesame\n")
+    (clone.path / "start.sh").write_text("llama-server --alias open-sesame\n")
+    report = tmp_path / "report.md"
+    answer = cli("verify", "--arch", "cpu", "--quick", "--worktree", clone.path, "--save", report).exits(0)
+    assert "left out since the build doesn't refer to them: .env, start.sh." in answer.said
+    assert "int never(void) { return 0; }" in report.read_text()
+    assert [word for word in ("open-sesame", ".env", "start.sh") if word in report.read_text()] == []
+
+
+def test_pushed_commits_of_a_fork_are_not_taken_for_upstreams(cli, clone, recipe, tmp_path):
+    fault = clone.commit({"src/llama.c": with_code(clone, FAULT)}, "Go faster")
+    run("git", "clone", "-q", clone.path, tmp_path / "of-fork")
+    checkout = Repo.at(tmp_path / "of-fork")
+    checkout.commit({"src/llama.c": with_code(checkout, HARMLESS)})
+    words = ("--arch", "cpu", "--quick", "--worktree", checkout.path)
+    assert cli("verify", recipe(), *words).exits(7)["culprit"] == f"{fault[:9]} Go faster"
+    assert "--base" in cli("verify", *words).exits(2).error
+    assert built_tree(cli, checkout) == checkout.tree()
 
 
 def test_mistakes(cli, clone, tmp_path):
@@ -99,3 +117,5 @@ def test_a_checkout_that_is_not_used_is_named(cli, clone, recipe, monkeypatch):
     os.replace(recipe(), clone.path / "recipe.yaml")
     monkeypatch.chdir(clone.path)
     assert f"The checkout {clone.path} is not used" in cli("build").exits(0).said
+    os.remove(clone.path / "recipe.yaml")
+    assert f"--worktree {clone.path}" in cli("verify").exits(2).error

@@ -1,0 +1,95 @@
+"""The parts of a tree whose content git keeps elsewhere: submodules and Git LFS files.
+
+They are never fetched from a remote, but a user's checkout may have them.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildtool.errors import SourceError
+from buildtool.source import fetch
+from buildtool.source.gitstore import GitStore
+
+_SUBMODULE_MODE = "160000"
+
+
+@dataclass(frozen=True)
+class AbsentFiles:
+    submodules: Mapping[str, str | None]  # each path with its commit, which an archive doesn't record
+    lfs_files: Mapping[str, str]  # each path with the sha256 of its content
+
+    def describe(self, path: str) -> str:
+        return f"the submodule {path}" if path in self.submodules else f"the LFS file {path}"
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.submodules, *self.lfs_files]
+
+
+def find_absent(git: GitStore, tree: str) -> AbsentFiles:
+    known = git.read_memo("absent files", tree)
+    if known is None:
+        known = {"submodules": _find_submodules(git, tree), "lfs_files": _find_lfs_files(git, tree)}
+        git.write_memo(known, "absent files", tree)
+    return AbsentFiles(**known)
+
+
+def _find_submodules(git: GitStore, tree: str) -> dict[str, str | None]:
+    entries = {}
+    for line in git.names("ls-tree", "-r", "-z", tree):
+        description, _, path = line.partition("\t")
+        entries[path] = description.split()
+    submodules: dict[str, str | None] = {}
+    if ".gitmodules" in entries:
+        # A forge's tarball has this file, and nothing at the paths that it lists.
+        listing = git.text("cat-file", "blob", entries[".gitmodules"][2])
+        for path in re.findall(r"^\s*path\s*=\s*(.+?)\s*$", listing, re.MULTILINE):
+            if not any(name.startswith(f"{path}/") for name in entries):
+                submodules[path] = None
+    return submodules | {
+        path: commit for path, (mode, _, commit) in entries.items() if mode == _SUBMODULE_MODE
+    }
+
+
+def _find_lfs_files(git: GitStore, tree: str) -> dict[str, str]:
+    if not git.grep(tree, "filter=lfs", "*.gitattributes"):
+        return {}
+    pointers = {path for path, _ in git.grep(tree, "^version https://git-lfs")}
+    hashes = git.grep(tree, "^oid sha256:[0-9a-f]{64}$")
+    return {path: line.removeprefix("oid sha256:") for path, line in hashes if path in pointers}
+
+
+def fill_from_checkout(git: GitStore, tree: str, checkout: Path, git_folder: Path) -> str:
+    """Return a tree with the content of each submodule and LFS file that the user's checkout has for it."""
+    absent = find_absent(git, tree)
+    entries = []
+    for path, commit in absent.submodules.items():
+        if commit and (content := _submodule_tree(git, checkout / path, commit)):
+            entries.append(f"0 {'0' * 40}\t{path}")
+            entries += [
+                line.replace("\t", f"\t{path}/", 1) for line in git.names("ls-tree", "-r", "-z", content)
+            ]
+    for path, sha256 in absent.lfs_files.items():
+        stored = git_folder / "lfs/objects" / sha256[:2] / sha256[2:4] / sha256
+        if stored.is_file():
+            mode = git.text("--literal-pathspecs", "ls-tree", tree, "--", path).split()[0]
+            entries.append(f"{mode} {git.text('hash-object', '-w', '--no-filters', stored)}\t{path}")
+    if not entries:
+        return tree
+    with git.index_of(tree) as index:
+        listing = "".join(f"{entry}\0" for entry in entries).encode(errors="surrogateescape")
+        git.run("update-index", "-z", "--index-info", data=listing, index=index)
+        return git.text("write-tree", index=index)
+
+
+def _submodule_tree(git: GitStore, folder: Path, commit: str) -> str | None:
+    """Return the tree of a submodule's commit, or None if the checkout doesn't have that commit."""
+    if not (folder / ".git").exists():
+        return None
+    try:
+        tree = git.tree_of(fetch.of_hash(git, str(folder), commit))
+    except SourceError:
+        return None
+    return fill_from_checkout(git, tree, folder, folder / ".git")
