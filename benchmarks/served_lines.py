@@ -12,6 +12,7 @@ import shutil
 import subprocess
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 from buildtool import events, store
@@ -111,7 +112,9 @@ def lines_of(
 
 def kernel_lines(library: Path, symbols: Collection[str]) -> Iterator[Line]:
     """Yield the lines of ggml-cuda that the PTX of these kernels comes from."""
-    dump = subprocess.check_output([cubins.cuobjdump(), "--dump-ptx", library], text=True)
+    wheel_files = metadata.files("nvidia-cuda-cuobjdump") or []
+    cuobjdump = next(Path(file.locate()) for file in wheel_files if file.name == "cuobjdump")
+    dump = subprocess.check_output([cuobjdump, "--dump-ptx", library], text=True)
     for unit in dump.split("Fatbin ptx code:"):
         files = dict(re.findall(r'(?m)^\.file\s+(\d+) ".*?/(ggml/src/ggml-cuda/.*?)"', unit))
         for symbol, body in re.findall(r"(?ms)\.entry (\w+)\((.*?)(?=\.entry |\.func |\Z)", unit):

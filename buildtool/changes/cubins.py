@@ -6,7 +6,6 @@ import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,8 @@ from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import SymbolTableSection
 
 from buildtool import process, store
+from buildtool.changes import fatbin
 from buildtool.changes.change_set import Kernel
-from buildtool.errors import BuildError
 
 _PRIVATE = re.compile(r"(\d+)(_GLOBAL__N_|_INTERNAL_)")  # names that nvcc makes from a file's path
 _LAUNCH_BOUNDS = re.compile(rb"\x04\x05\x0c\x00.{12}", re.DOTALL)  # the attribute EIATTR_MAX_THREADS
@@ -43,28 +42,16 @@ class Code:
 Kernels = dict[str, list[Code]]
 
 
-def cuobjdump() -> Path:
-    """Return the program of NVIDIA's wheel that reads a binary's device code."""
-    files = metadata.distribution("nvidia-cuda-cuobjdump").files or []
-    return next(Path(file.locate()) for file in files if file.name == "cuobjdump")
-
-
 def extract(binaries: Iterable[Path], folder: Path) -> dict[str, Path]:
     """Unpack the cubins of these files into `folder`, and return them by their hashes."""
-    program = cuobjdump()
     folder.mkdir(parents=True, exist_ok=True)
+    paths = {}
     for binary in binaries:
-        with binary.open("rb") as file:
-            if file.read(4) != b"\x7fELF" or ELFFile(file).get_section_by_name(".nv_fatbin") is None:
-                continue
-        result = process.capture([program, "-xelf", "all", binary.resolve()], cwd=folder, timeout=600)
-        if not result.ok:
-            store.raise_if_full()
-            raise BuildError(
-                f"Can't read the CUDA kernels of {binary}: {result.output.strip()[-300:]}",
-                "Upgrade the Python package nvidia-cuda-cuobjdump.",
-            )
-    return {store.sha256_afresh(path): path for path in folder.iterdir()}
+        for cubin in fatbin.read_cubins(binary):
+            sha256 = hashlib.sha256(cubin.content).hexdigest()
+            paths[sha256] = folder / f"{sha256}.sm_{cubin.sm}.cubin"
+            paths[sha256].write_bytes(cubin.content)
+    return paths
 
 
 def read(cubins: Mapping[str, Path], *, unless_in: Collection[str] = ()) -> Kernels:

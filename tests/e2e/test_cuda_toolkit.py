@@ -12,6 +12,8 @@ import registries
 from elftools.elf.elffile import ELFFile
 from support import MINI, Series, program, run, sha256, write_recipe
 
+from buildtool.changes import cubins
+
 
 @pytest.fixture
 def patches(tmp_path):
@@ -110,6 +112,36 @@ def test_outside_files_of_cuda_code_count_by_content(cli, recipe, patches, tmp_p
 def test_a_card_that_cuda_13_dropped_gets_a_toolkit_from_conda_forge(cli, recipe):
     program("micromamba")
     assert "managed CUDA 12.9" in cli("build", recipe(arch=61)).exits(0).said
+
+
+def install_cuda_12_0(folder):
+    """The driver's stub and NVML's header only satisfy the linker, so those of a later release will do."""
+    options = ["--yes", "--override-channels", "--channel", "conda-forge", "--prefix", folder]
+    compiler = ["cuda-version=12.0", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cccl", "libcublas-dev"]
+    run(program("micromamba"), "create", *options, *compiler)
+    stubs = ["cuda-driver-dev=12.2", "cuda-driver-dev_linux-64=12.2", "cuda-nvml-dev=12.2"]
+    run("micromamba", "install", "--no-deps", *options, *stubs)
+
+
+def test_the_kernels_of_cuda_12_0_are_read(cli, recipe, patches, tmp_path, monkeypatch):
+    """The cuobjdump of CUDA 13 calls this toolkit's code for printf an invalid ELF."""
+    install_cuda_12_0(tmp_path / "cuda-12.0")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda-12.0"))
+
+    def build_and_read(name):
+        answer = cli("build", recipe(cuda_toolkit="12.0")).exits(0)
+        library = Path(answer["builds"][0]["bin_dir"], "libggml-cuda.so")
+        return cubins.read(cubins.extract([library], tmp_path / name))
+
+    reporters = '#include <cstdio>\n__global__ void report(int x) { printf("%d\\n", x + 1); }\n'
+    reporters += '__global__ void greet() { printf("hello\\n"); }'
+    patches.insert("reporters", "cuda/kernel.cu", "__global__ void twice", reporters)
+    before = build_and_read("before")
+    patches.replace("change", "cuda/kernel.cu", "x + 1", "x + 2")
+    after = build_and_read("after")
+    assert len(after) == 3
+    changed = cubins.changed_by_arch(before, after)
+    assert {sm: [kernel.name for kernel in cubins.named(changed[sm])] for sm in changed} == {86: ["report"]}
 
 
 def test_a_host_compiler_that_the_toolkit_rejects(cli, recipe, tmp_path, monkeypatch):
