@@ -3,6 +3,7 @@ import click
 from buildtool.builder import doctor
 from buildtool.cli import options
 from buildtool.cli.output import Output
+from buildtool.coverage import launches
 from buildtool.errors import BuildError
 from buildtool.recipe import arch as arches
 from buildtool.recipe import load
@@ -13,9 +14,10 @@ from buildtool.recipe import load
 @options.arch
 @click.pass_obj
 def command(output: Output, recipe: str | None, arch: tuple[str, ...]) -> None:
-    """Check the compilers, toolkits, driver, cards, memory, disk, caches and models."""
+    """Check the compilers, toolkits, driver, cards, CUPTI, memory, disk, caches and models."""
     loaded = load.load(recipe).recipe
     checks = doctor.survey(loaded, arches.choose(arch or loaded.build.arch))
+    checks += launches.doctor_checks()
     for check in checks:
         output.say(f"{check.status:<9}{check.name:<14}{check.detail}")
         if check.fix:

@@ -1,66 +1,118 @@
 """Listing the CUDA kernels that a program launches, through CUPTI and launches.c."""
 
+import os
+import sys
+from functools import cache
 from pathlib import Path
 
-from buildtool import diagnosis, events, gpu, pypi, seals, store
-from buildtool.builder import compilers, toolkit
+from buildtool import events, gpu, process, store
+from buildtool.builder import compilers
+from buildtool.builder.readiness import Check
 from buildtool.changes import cubins
-from buildtool.errors import BuildError
+from buildtool.changes.change_set import CoveragePlan
+from buildtool.coverage import cupti
+from buildtool.errors import BuildError, MachineError
 
 _SOURCE = Path(__file__).with_name("launches.c")
-_FOLDERS = ("lib64", "lib", "extras/CUPTI/lib64", "targets/*/lib", "lib/*-linux-gnu")
-_WHEELS = {11: "nvidia-cuda-cupti-cu11", 12: "nvidia-cuda-cupti-cu12", 13: "nvidia-cuda-cupti==13.0.*"}
+# The driver loads the tracer when it is initialized. This makes no context, so it takes no VRAM.
+_TRIAL_PROGRAM = "import ctypes; print('cuInit returned', ctypes.CDLL('libcuda.so.1').cuInit(0))"
+_TRIAL_SECONDS = 120
 
 
 def environment(listing: Path) -> dict[str, str]:
     """Return the variables with which a program lists its kernels in the file `listing`; none without CUPTI."""
     try:
-        cupti = _cupti()
-    except BuildError as error:
+        return _variables(require_cupti(), listing)
+    except (BuildError, MachineError) as error:
         events.warn(f"{error.message} {error.hint}")
         return {}
-    return {
-        "CUDA_INJECTION64_PATH": str(
-            compilers.shared_library(_SOURCE, store.sha256(_SOURCE), "the kernel tracer")
-        ),
-        "BUILDTOOL_CUPTI": str(cupti),
-        "BUILDTOOL_KERNELS": str(listing),
-    }
 
 
 def read(listing: Path) -> frozenset[str]:
     """Return the symbols of the kernels that were launched."""
+    if failure := _reported_failure(listing):
+        events.warn(f"{failure.message} {failure.hint}")
+        return frozenset()
     if not listing.exists():
-        events.warn("CUPTI did not start, so no kernel counts as run there. Is another profiler attached?")
+        events.warn("A program ran without the kernel tracer, so none of its kernels counts as run.")
         return frozenset()
     return frozenset(map(cubins.plain_symbol, listing.read_text().split()))
 
 
-def _cupti() -> Path:
-    """The libcupti of an installed toolkit that the driver can run, else that of NVIDIA's wheel."""
-    driver = min((card.cuda for card in gpu.cards()), default=max(_WHEELS))
-    named, others = toolkit.installed()
-    for kit in named + others:
-        found = [path for folder in _FOLDERS for path in kit.root.glob(f"{folder}/libcupti.so.*")]
-        if found and kit.release[0] == driver:
-            return found[0]
-    major = max(min(_WHEELS), min(driver, max(_WHEELS)))
-    folder = store.hold(store.home() / "toolkits" / f"cupti-{major}")
-    with store.lock("cupti", "CUPTI"):
-        if not seals.is_there(folder):
-            _install(_WHEELS[major], folder)
-    return min(folder.glob("nvidia/*/lib/libcupti.so.*"))
+def require_cupti() -> Path:
+    """Return the first CUPTI library that starts on this machine.
+
+    Raises `MachineError`, with CUPTI's own code and the cure, if none does.
+    """
+    failures = []
+    try:
+        for library in cupti.candidates():
+            failure = _trial_failure(library)
+            if failure is None:
+                return library
+            failures.append(failure)
+    except MachineError as error:
+        failures.append(error)
+    raise failures[0]
 
 
-def _install(wheel: str, folder: Path) -> None:
-    log = store.new_log("cupti")
-    with store.scratch("cupti") as work, events.step("Set up CUPTI from NVIDIA's wheel"):
-        flags = ["--only-binary", ":all:", "--no-compile", "--no-deps", "--progress-bar", "off"]
-        result = pypi.pip(["install", *flags, "--target", work / "wheel", wheel], log)
-        if not result.ok:
-            raise BuildError(
-                f"Can't install CUPTI, which shows the kernels that ran: {diagnosis.diagnose(result.output).cause}",
-                "Check pip's access to its index, or install a CUDA toolkit that has CUPTI.",
-                log=log,
-            )
-        seals.move_in(work / "wheel", folder)
+def require_tracing_of(plan: CoveragePlan) -> None:
+    """Raise `MachineError` if kernels have changed and this machine's cards can't show which of them run."""
+    if gpu.cards() and any(change.kernels for change in plan.changes):
+        require_cupti()
+
+
+def doctor_checks() -> list[Check]:
+    """Try CUPTI if there is a card. A failure is a warning, since building and serving need no CUPTI."""
+    if not gpu.cards():
+        return []
+    try:
+        return [Check("CUPTI", "ok", f"{require_cupti()} starts")]
+    except (BuildError, MachineError) as error:
+        return [Check("CUPTI", "warning", error.message, error.hint)]
+
+
+def _variables(library: Path, listing: Path) -> dict[str, str]:
+    tracer = compilers.shared_library(_SOURCE, store.sha256(_SOURCE), "the kernel tracer")
+    return {
+        "CUDA_INJECTION64_PATH": str(tracer),
+        "BUILDTOOL_CUPTI": str(library),
+        "BUILDTOOL_KERNELS": str(listing),
+        "BUILDTOOL_CUPTI_FAILURE": str(_failure_file(listing)),
+    }
+
+
+def _failure_file(listing: Path) -> Path:
+    return listing.with_name(f"{listing.name}.failure")
+
+
+@cache
+def _trial_failure(library: Path) -> MachineError | None:
+    """Have the driver start the tracer with this CUPTI, as it does in a server. Returns None if that works."""
+    with store.scratch("cupti") as work:
+        listing = work / "kernels"
+        result = process.capture(
+            [sys.executable, "-I", "-c", _TRIAL_PROGRAM],
+            env=os.environ | _variables(library, listing),
+            timeout=_TRIAL_SECONDS,
+        )
+        if failure := _reported_failure(listing):
+            return failure
+        if listing.exists():
+            return None
+    last_line = result.output.strip().rpartition("\n")[2] or process.describe_exit(result.code)
+    return _not_started(f"the driver did not start {library} ({last_line})", None)
+
+
+def _reported_failure(listing: Path) -> MachineError | None:
+    """Return the failure that launches.c wrote down, if it did."""
+    if not _failure_file(listing).exists():
+        return None
+    code, _, description = _failure_file(listing).read_text(errors="replace").strip().partition(" ")
+    return _not_started(description, int(code) if code.isdecimal() else None)
+
+
+def _not_started(cause: str, code: int | None) -> MachineError:
+    return MachineError(
+        f"CUPTI doesn't start, so no kernel can be shown to run: {cause}.", cupti.cure_for(code)
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from buildtool.changes.affected import AffectedParts
 from buildtool.changes.change_set import CoveragePlan
-from buildtool.coverage import side_build
+from buildtool.coverage import launches, side_build
 from buildtool.server import environment
 from buildtool.server.target import Target
 from buildtool.targets import fixes
@@ -16,7 +16,16 @@ from buildtool.verify.pair import BuildPair
 
 
 def plan(origin: Origin, pair: BuildPair) -> CoveragePlan:
-    """Return the code that a check of this pair should reach. For a recipe, this makes the side build."""
+    """Return the code that a check of this pair should reach. For a recipe, this makes the side build.
+
+    Raises `MachineError` if kernels have changed and CUPTI, which shows their launches, doesn't start.
+    """
+    coverage_plan = _changed_code(origin, pair)
+    launches.require_tracing_of(coverage_plan)
+    return coverage_plan
+
+
+def _changed_code(origin: Origin, pair: BuildPair) -> CoveragePlan:
     built = pair.candidate.built
     if not (built and isinstance(origin, Project)):
         return side_build.for_binaries(_files(pair.reference), _files(pair.candidate))
