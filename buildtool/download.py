@@ -1,17 +1,24 @@
 """Downloads that show progress, resume, and are checked before they count."""
 
+import gzip
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from buildtool import events, network, seals, store
 
+if TYPE_CHECKING:
+    from requests import Response
+
 _ATTEMPTS = 4  # in a row that bring no new byte
 _CHUNK = 2**16
+_GZIP_START = b"\x1f\x8b"
 
 
 class DownloadError(Exception):
@@ -77,6 +84,21 @@ def _version(headers: Mapping[str, str]) -> str:
     return headers.get("Last-Modified", "")
 
 
+def _is_declared_gzip(headers: Mapping[str, str]) -> bool:
+    return headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip")
+
+
+def _body(response: "Response") -> Iterator[bytes]:
+    """Yield an answer's bytes. One that is declared as gzip stays as it was sent, since it may be the file itself."""
+    import requests
+    import urllib3
+
+    try:
+        yield from response.raw.stream(_CHUNK, decode_content=not _is_declared_gzip(response.headers))
+    except urllib3.exceptions.HTTPError as error:
+        raise requests.ConnectionError(error) from error
+
+
 @dataclass(frozen=True)
 class _Transfer:
     url: str
@@ -90,14 +112,39 @@ class _Transfer:
         """Complete the partial file and check its hash. If bytes of an earlier run spoil it, start over once."""
         self.partial.touch()
         resumed = self.partial.stat().st_size > 0
-        self._retry_until_complete()
-        if self.sha256 and (actual := store.sha256_afresh(self.partial)) != self.sha256:
+        is_declared_gzip = self._retry_until_complete()
+        try:
+            if is_declared_gzip:
+                self._undo_compression_by_server()
+            if self.sha256 and (actual := store.sha256_afresh(self.partial)) != self.sha256:
+                raise DownloadError(f"it has the wrong sha256: {actual}, where {self.sha256} was expected")
+        except DownloadError:
             self.partial.unlink()
             if not resumed:
-                raise DownloadError(f"it has the wrong sha256: {actual}, where {self.sha256} was expected")
+                raise
             self.run()
 
-    def _retry_until_complete(self) -> None:
+    def _undo_compression_by_server(self) -> None:
+        """Unzip the file if the server zipped it. Some hosts declare a .tar.gz as gzip, and send it as it is."""
+        if self.sha256 and store.sha256_afresh(self.partial) == self.sha256:
+            return
+        try:
+            with gzip.open(self.partial) as content:
+                is_zipped_twice = content.peek(2).startswith(_GZIP_START)
+                if _file_name(self.url).endswith((".gz", ".tgz")) and not is_zipped_twice:
+                    return
+                with store.replacing(self.partial) as unzipped, unzipped.open("wb") as file:
+                    while chunk := content.read(_CHUNK):
+                        if self.limit and file.tell() + len(chunk) > self.limit:
+                            raise DownloadError(f"it is larger than the limit of {self.limit:,} bytes")
+                        file.write(chunk)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise DownloadError(
+                f"the server declared it as gzip, but it can't be unzipped ({error})"
+            ) from None
+
+    def _retry_until_complete(self) -> bool:
+        """Fetch what the partial file lacks, and return whether the server declared it as gzip."""
         import requests
 
         failures, furthest = 0, self.partial.stat().st_size
@@ -120,8 +167,11 @@ class _Transfer:
             return DownloadError(f"{reason}; the {size:,} bytes so far are kept")
         return DownloadError(reason)
 
-    def _request_rest(self) -> None:
-        """Ask for the missing bytes, or for all if nothing could show that the file is still the same."""
+    def _request_rest(self) -> bool:
+        """Ask for the missing bytes, or for all if nothing could show that the file is still the same.
+
+        Return whether the server declared them as gzip.
+        """
         import requests
 
         have, version_file = self.partial.stat().st_size, self.partial.with_suffix(".version")
@@ -150,7 +200,8 @@ class _Transfer:
             if status != 206 or not have:
                 os.truncate(self.partial, 0)
                 version_file.write_text(_version(given))
-            self._append(response.iter_content(_CHUNK), int(length) if length.isdecimal() else 0)
+            self._append(_body(response), int(length) if length.isdecimal() else 0)
+            return _is_declared_gzip(given)
 
     def _append(self, chunks: Iterable[bytes], total: int) -> None:
         import requests

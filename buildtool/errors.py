@@ -23,6 +23,10 @@ class UsageError(BuildtoolError):
     exit_code = 2
 
 
+class NotTextError(UsageError):
+    """A file that should be text is not in a Unicode encoding."""
+
+
 class SourceError(BuildtoolError):
     exit_code = 3
 

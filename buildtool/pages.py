@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Self
 
-from buildtool import store
+from buildtool import backups
 from buildtool.errors import UsageError
 
 
@@ -46,5 +46,4 @@ def check(path: Path, suffixes: Collection[str]) -> None:
 
 def write(path: Path, content: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with store.replacing(path) as partial:
-        partial.write_text(content, encoding="utf-8")
+    backups.write_output(path, content.encode())

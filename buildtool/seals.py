@@ -48,6 +48,10 @@ def changing(path: Path, *, but: Collection[str]) -> Iterator[None]:
     _write(path, _describe(path, known, but))
 
 
+def has_seal(path: Path) -> bool:
+    return _place(path).exists()
+
+
 def is_intact(path: Path) -> bool:
     """Whether an entry is there, sealed and undamaged. Ask this of what is quickly made again."""
     return path.exists() and _read(path) is not None and not is_damaged(path)

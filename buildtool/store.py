@@ -17,7 +17,10 @@ from buildtool import events
 from buildtool.errors import UsageError
 
 _SETTLED_NS = 2 * 10**9  # a file younger than this could change again within its timestamp's tick
-
+LOG_SUFFIX = ".buildtool.log"
+PARTIAL_NAME = (
+    r"\..+\.\d+-[0-9a-f]{8}\.partial"  # matches the name of a file that `replacing` has not finished
+)
 
 _RUN = f"{os.getpid()}-{os.urandom(4).hex()}"
 _held: dict[Path, int] = {}  # what this command uses: a descriptor with a shared lock on each
@@ -54,7 +57,7 @@ def raise_if_full() -> None:
 
 def new_log(name: str) -> Path:
     own_folder()  # `gc` leaves the logs alone while any run holds one
-    handle, path = tempfile.mkstemp(".log", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-", folder("logs"))
+    handle, path = tempfile.mkstemp(LOG_SUFFIX, f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-", folder("logs"))
     os.close(handle)
     return Path(path)
 
@@ -76,13 +79,19 @@ def hold(path: Path) -> Path:
     return path
 
 
+def was_held(path: Path) -> bool:
+    """Return whether any run has called `hold` on this path."""
+    return _lock_path(path).exists()
+
+
 def release() -> None:
     """Let go of all that this command holds, and delete its temporary folder."""
     while _held:
         path, handle = _held.popitem()
         if path.name == _RUN:
             shutil.rmtree(path, ignore_errors=True)
-            _lock_path(path).unlink(missing_ok=True)
+            if not path.exists():  # or else `gc` needs the lock to know that the folder is ours
+                _lock_path(path).unlink(missing_ok=True)
         os.close(handle)
 
 

@@ -24,7 +24,7 @@ def render(
 
     def read(wanted: str) -> str | None:
         found = (folder / wanted for folder in (overrides, FOLDER) if folder and (folder / wanted).is_file())
-        return next((text.decode(path.read_bytes()) for path in found), None)
+        return next((text.decode(path.read_bytes(), path) for path in found), None)
 
     environment = SandboxedEnvironment(
         loader=jinja2.FunctionLoader(read),

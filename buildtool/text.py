@@ -1,6 +1,6 @@
 """Text as editors save it, and text that is safe to show."""
 
-import math
+import json
 import os
 import re
 from collections.abc import Callable
@@ -8,9 +8,8 @@ from pathlib import PurePath
 from typing import Any
 
 from buildtool import store, vault
+from buildtool.errors import NotTextError
 
-# Statistics misread short files, so a reading with no NUL wins, then the lowest rank, then the shortest.
-_ENCODINGS = {"utf_8": 0, "utf_16": 1, "cp1252": 2, "latin_1": 3, "utf_16_le": 4, "utf_16_be": 4}
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]+|[^/\s:\[]*:(?!\d+/)[^\s@]+)(?=@)")  # a password may hold a /
 _SECRET_QUERY = re.compile(
     r"(?i)([?&](?:[\w-]*(?:token|key|secret|signature|password|credential)[\w-]*|sig|auth|authorization|jwt|pwd)=)"
@@ -30,19 +29,29 @@ _PATH = re.compile(
 )
 
 
-def to_utf8(data: bytes) -> bytes:
-    """Return a text file's content in UTF-8, with no byte-order mark and its line ends as they are."""
-    from charset_normalizer import from_bytes
+def to_utf8(data: bytes, name: object) -> bytes:
+    """Return a text file's content in UTF-8, with no byte-order mark and its line ends as they are.
 
-    # With no threshold, this gives each of the encodings in which the bytes are valid.
-    readings = from_bytes(data, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
-    best = min(readings, key=lambda each: ("\0" in str(each), _ENCODINGS[each.encoding], len(each.output())))
-    return str(best).encode()
+    The file must be UTF-8, UTF-16 or UTF-32, and `name` says in the error which file is not. A code page such as
+    GBK or cp1251 can only be guessed, and for a short file the guess is often wrong.
+    """
+    try:
+        return data.decode(json.detect_encoding(data)).encode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise NotTextError(
+            f"{name} is not UTF-8, UTF-16 or UTF-32 text: line {line} has the byte {error.object[error.start]:#04x}.",
+            "Save it as UTF-8 in your editor, or convert it from its encoding, as in `iconv -f GBK -t UTF-8`.",
+        ) from None
 
 
-def decode(data: bytes) -> str:
-    """Return a text file's content with LF line ends, whichever editor wrote it."""
-    return to_utf8(data).decode().replace("\r\n", "\n").replace("\r", "\n")
+def decode(data: bytes, name: object) -> str:
+    """Return a text file's content with LF line ends, whichever editor wrote it. See `to_utf8` for the encodings."""
+    return with_lf(to_utf8(data, name).decode())
+
+
+def with_lf(content: str) -> str:
+    return content.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def redact(text: str) -> str:

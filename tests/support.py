@@ -184,6 +184,7 @@ class Web(ThreadingHTTPServer):
 
     A name in `files` may have a query. `etags` and `if_range` say whether the server knows those headers.
     Each entry of `busy` is the status and the Retry-After, if any, with which one request is turned away.
+    The names in `declared_gzip` are sent as they are, with `Content-Encoding: gzip`.
     """
 
     etags = if_range = True
@@ -192,6 +193,7 @@ class Web(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Files)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.cuts, self.requests, self.busy = {}, [], [], []
+        self.declared_gzip = set()
 
 
 class _Files(BaseHTTPRequestHandler):
@@ -221,6 +223,8 @@ class _Files(BaseHTTPRequestHandler):
             self.end_headers()
             return
         self.send_response(206 if resumed else 200)
+        if self.path in self.server.declared_gzip:
+            self.send_header("Content-Encoding", "gzip")
         if self.server.etags:
             self.send_header("ETag", tag)
         self.send_header("X-Repo-Commit", "1" * 40)  # as the Hugging Face Hub does

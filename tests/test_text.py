@@ -1,8 +1,15 @@
+from pathlib import Path
+
 import pytest
 from support import CHECKOUT, diff
 
 from buildtool import text
+from buildtool.errors import UsageError
+from buildtool.recipe import yamlfile
 from buildtool.source import diff as reader
+from buildtool.source import proofs
+from buildtool.source.patches import Patch
+from buildtool.verify import prompts
 
 SAMPLES = [
     "one\ntwo",
@@ -16,20 +23,47 @@ SAMPLES = [
     "# ──── ✓ 🙂\nextends: upstream\n",
     "# José\n" + (CHECKOUT / "recipes/fastfork.yaml").read_text(),
 ]
+CODE_PAGES = [("模型", "gbk"), ("модель", "cp1251"), ("Größe", "cp1252"), ("モデル", "shift_jis")]
 PATCH = diff("file", "old\n", "é\n")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+)
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_text_as_editors_save_it(encoding, ending):
     for sample in SAMPLES:
-        if sample.encode(encoding, "replace").decode(encoding) == sample:
-            assert text.decode(sample.replace("\n", ending).encode(encoding)) == sample
+        assert text.decode(sample.replace("\n", ending).encode(encoding), "file") == sample
 
 
-def test_a_comment_in_an_unknown_encoding_leaves_the_rest_readable():
-    assert text.decode("# 、あ\nextends: upstream\n".encode("shift_jis")).endswith("\nextends: upstream\n")
-    assert text.decode(b"") == ""
+@pytest.mark.parametrize("sample", ["", "é", "你好", "Я", "~{ab~}", "+AGE-"])
+def test_the_shortest_utf_8_is_not_taken_for_anything_else(sample):
+    assert text.decode(sample.encode(), "file") == sample
+
+
+def test_a_prompt_in_utf_32():
+    Path("prompt.txt").write_text("Привет, 世界\n", "utf-32")
+    assert prompts.read(Path("prompt.txt")) == "Привет, 世界"
+
+
+@pytest.mark.parametrize(("word", "encoding"), CODE_PAGES)
+def test_a_prompt_or_a_value_in_a_code_page_is_refused_by_name(word, encoding):
+    Path("file").write_text(f"models:\n  m: {{path: {word}.gguf}}\n", encoding)
+    for read in (prompts.read, yamlfile.read):
+        with pytest.raises(UsageError, match=r"file is not UTF-8.*line 2"):
+            read(Path("file"))
+
+
+@pytest.mark.parametrize(("word", "encoding"), CODE_PAGES)
+def test_a_recipes_comments_may_be_in_any_code_page(word, encoding):
+    Path("file").write_text(f"# {word}\r\nextends: upstream  # {word}\r\n", encoding)
+    assert yamlfile.read(Path("file")).data == {"extends": "upstream"}
+
+
+def test_a_patch_to_a_file_in_a_code_page_keeps_its_proof():
+    content = "Subject: Fix\n\nProof-Log: größe\n---\n".encode() + PATCH.encode("latin-1")
+    (proof,) = proofs.of_patches([Patch(Path("a.patch"), content)])
+    assert proof.log == "größe"
 
 
 @pytest.mark.parametrize(

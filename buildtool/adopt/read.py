@@ -61,7 +61,7 @@ def _content(given: str) -> tuple[str, Path]:
         raise UsageError(f"{masking.mask_script(given)} is no file and no pull request.", _HINT)
     if len(data) > _LARGEST:
         raise UsageError(f"{given} is larger than the limit of 1 MiB.", _HINT)
-    return text.decode(data), folder
+    return text.decode(data, given), folder
 
 
 def _llama_swap(content: str, folder: Path, draft: Draft) -> None:

@@ -1,4 +1,7 @@
-"""Freeing disk space: the least recently used goes first, and nothing that is in use goes at all."""
+"""Freeing disk space: the least recently used goes first, and nothing that is in use goes at all.
+
+Only what buildtool made is counted or removed. The state folder may hold the user's files too.
+"""
 
 import os
 from collections.abc import Iterator
@@ -6,13 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import store
-
-# What can be made again. Pinned commits can't, so the git store stays.
-_ENTRIES = (
-    *("builds/*", "workspaces/*", "toolkits/*", "fixtures/*/*", "downloads/*", "converted/*", "logs/*"),
-    *("references/*", "pages/*", "progress/*", "ccache", "sccache", "sccache-dist"),
-)
+from buildtool import ownership, store
 
 
 @dataclass(frozen=True)
@@ -41,10 +38,11 @@ def collect(budget: int, *, dry_run: bool) -> Collection:
     """Remove what killed runs left, then the oldest entries until the state folder fits the budget."""
     home, removed, in_use = store.home(), list[Entry](), list[Entry]()
     with store.lock("gc", "gc"):
-        size = before = _measure(home).size
         busy = _used_by_processes(home)
-        abandoned = [_measure(path) for path in home.glob("tmp/*") if path != store.own_folder()]
-        entries = [_measure(path) for pattern in _ENTRIES for path in home.glob(pattern)]
+        abandoned = [_measure(path) for path in _other_runs()]
+        entries = [_measure(path) for path in ownership.removable_entries()]
+        lasting = [_measure(path) for path in ownership.lasting_entries()]
+        size = before = sum(entry.size for entry in (*abandoned, *entries, *lasting))
         # A toolkit is judged last, once it is known which builds stay and link to it.
         for entry in abandoned + sorted(entries, key=lambda entry: (entry.is_toolkit, entry.used)):
             if size <= budget and entry not in abandoned:
@@ -59,6 +57,10 @@ def collect(budget: int, *, dry_run: bool) -> Collection:
     return Collection(before, removed, in_use)
 
 
+def _other_runs() -> set[Path]:
+    return set(ownership.run_folders()) - {store.own_folder()}
+
+
 def _linked_by_builds(home: Path, but: set[Path]) -> set[Path]:
     return {link.resolve() for link in home.glob("builds/*/bin/*") if link.parent.parent not in but}
 
@@ -66,8 +68,7 @@ def _linked_by_builds(home: Path, but: set[Path]) -> set[Path]:
 def _remove(path: Path, dry_run: bool) -> bool:
     """Remove an entry unless a run holds it, and say whether. A rename does it, so none is left half-deleted."""
     if path.parent.name == "logs":  # a run reads its logs back, and any run may have written this one
-        runs = set(store.home().glob("tmp/*")) - {store.own_folder()}
-        free = all(_remove(run, dry_run=True) for run in runs)
+        free = all(_remove(run, dry_run=True) for run in _other_runs())
         if free and not dry_run:
             path.unlink(missing_ok=True)
         return free

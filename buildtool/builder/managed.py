@@ -5,10 +5,10 @@ import re
 import shutil
 from pathlib import Path
 
-from buildtool import diagnosis, events, gpu, process, pypi, seals, store
+from buildtool import diagnosis, events, gpu, ownership, process, pypi, seals, store
 from buildtool.builder import compilers, cuda, toolkit
 from buildtool.builder.toolkit import Toolkit
-from buildtool.errors import BuildError
+from buildtool.errors import BuildError, MachineError
 
 _WHEELS, _CONDA = "13.0", "12.9"  # the default version of each kind; earlier wheels hold no nvcc
 _CONDA_UNCOMPRESSED = "12.6"  # the newest whose builds every driver for CUDA 12 runs
@@ -58,10 +58,20 @@ def existing(version: str) -> Toolkit | None:
     return toolkit.inspect(nvcc, managed=True)
 
 
+def clear(folder: Path) -> None:
+    """Remove what an earlier attempt left in a toolkit's folder. A folder of the user's is refused."""
+    if not ownership.claim_toolkit(folder):
+        raise MachineError(
+            f"{folder} is in the way of a managed toolkit. Nothing shows that buildtool made it, so it stays.",
+            "Move or delete it, or set BUILDTOOL_HOME to another folder.",
+        )
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def install(version: str) -> Toolkit:
     with store.lock(f"toolkit-{version}", f"the managed CUDA {version} toolkit"):
         if existing(version) is None:
-            shutil.rmtree(_folder(version), ignore_errors=True)
+            clear(_folder(version))
             if _from_wheels(version):
                 with events.step(f"Set up CUDA {version} from NVIDIA's wheels (1 to 2 GB)"):
                     _install_wheels(version)
@@ -89,7 +99,7 @@ def program(package: str) -> Path | None:
         if not (folder / "complete").exists() or seals.is_damaged(folder):
             if not _conda():
                 return None
-            shutil.rmtree(folder, ignore_errors=True)
+            clear(folder)
             with events.step(f"Set up {package} from conda-forge"):
                 _create_environment(
                     folder, [package], package, "Check your access to conda-forge, or install it."

@@ -1,12 +1,13 @@
 import json
 import math
-from contextlib import suppress
+import os
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
 import yaml
 
-from buildtool import gpu, templating
+from buildtool import gpu, store, templating
 from buildtool.adopt.draft import Draft
 from buildtool.adopt.read import read
 from buildtool.cli import options
@@ -40,7 +41,7 @@ def command(
     recipe = folder / paths.LOCAL_RECIPE
     recipes = [path for path in (recipe, *sorted(folder.glob("recipes/*.yaml"))) if path.is_file()]
     for taken, is_due in ((folder / _WORKFLOW, workflow), (recipe, start or not workflow)):
-        if is_due and taken.exists():
+        if is_due and os.path.lexists(taken):
             raise UsageError(
                 f"{taken} already exists, and is left as it is.", "Name another folder, or remove it."
             )
@@ -63,13 +64,13 @@ def command(
             "arches": list(dict.fromkeys(listed or draft.arches or _COMMON_ARCHES)),
         }
         files[folder / _WORKFLOW] = templating.render("workflow.yml", values)
-    written = [path for path in files if not path.exists()]
+    written = [path for path in files if not os.path.lexists(path)]
     try:
-        for path in written:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(files[path])
+        _write_all({path: files[path] for path in written})
     except OSError as error:
-        raise UsageError(f"Can't write in {folder}: {error.strerror}.", "Name a writable folder.") from error
+        raise UsageError(
+            f"Can't write in {folder}: {error.strerror}.", "Name a writable folder with free space."
+        ) from error
     if recipe in written:
         output.say(
             f"Wrote {recipe}. Put your patches in {folder / 'patches'}, then run `buildtool verify {recipe}`."
@@ -88,6 +89,17 @@ def _branch_numbers(answer: str) -> list[int]:
     if not all(word.isdecimal() and len(word) < 10 for word in words):
         raise click.BadParameter("give numbers with commas between, or none", param_hint="--branches")
     return [int(word) for word in words]
+
+
+def _write_all(files: dict[Path, str]) -> None:
+    """Write every file under a temporary name, and only then rename them, the first one last.
+
+    A full disk thus leaves no file behind that would block the next run.
+    """
+    with ExitStack() as unfinished:
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            unfinished.enter_context(store.replacing(path)).write_text(content, encoding="utf-8")
 
 
 def _followed(recipes: list[Path]) -> list[Path]:

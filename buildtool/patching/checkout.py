@@ -10,9 +10,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from buildtool import events, store
+from buildtool import backups, events, store
 from buildtool.errors import UsageError
-from buildtool.recipe import journal
 from buildtool.source import isolated, mail
 from buildtool.source.gitstore import GitStore
 from buildtool.source.merge import Base
@@ -172,7 +171,7 @@ class Checkout:
         if state.rebase and state.running:  # git was killed before it listed the files that it wrote
             strays += self.in_the_way_of(state.rebase.base.head)
         changed = [self.folder / name for name in self.uncommitted("--untracked-files=no")]
-        journal.back_up({*changed, *strays})
+        backups.back_up({*changed, *strays})
         with self.running("checkout"):
             for path in strays:
                 path.unlink(missing_ok=True)
@@ -187,7 +186,18 @@ class Checkout:
     def in_the_way_of(self, commit: str) -> list[Path]:
         """Return the untracked and ignored files that checking out `commit` would overwrite."""
         missing = self.git.names("diff-index", "--cached", "-z", "--name-only", "--diff-filter=D", commit)
-        return [self.folder / name for name in missing if (self.folder / name).is_file()]
+        blocking: set[Path] = set()
+        for name in missing:
+            # A folder may stand where the commit has a file, and a file where it has a folder.
+            blocking.update((self.folder / name).rglob("*"))
+            blocking.update(self.folder / part for part in (Path(name), *Path(name).parents))
+        return sorted(path for path in blocking if self._is_own_file(path))
+
+    def _is_own_file(self, path: Path) -> bool:
+        """Return whether this is a file of the checkout, and not one that a link to another folder leads to."""
+        if not path.is_file():
+            return False
+        return path.parent.resolve() == self.folder.resolve() / path.parent.relative_to(self.folder)
 
     def keep(self, commit: str) -> None:
         """Put a commit on a branch of its own."""

@@ -42,5 +42,10 @@ def add(
     added = Exported(mail.write(git, tree, top, description), None, changed=True, subject=description.subject)
     plan = layout.plan(file, [*(Exported(old.content, old.path, strip=old.strip) for old in existing), added])
     saved = series.apply(git, source.base, plan.patches)
+    if saved.tree != tree:
+        raise PatchError(
+            f"As an exact patch, {patch.name} gives another tree than where it was fitted. Nothing was written.",
+            "Look for a commit message that quotes a whole patch, and indent or remove that.",
+        )
     journal.write(saving.changed_files(git, file, plan, source.base, {}))
     return Imported(plan.patches[-1].path, saved.tree, placements)

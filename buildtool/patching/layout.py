@@ -1,7 +1,7 @@
 """Plans where a changed series goes: the patch files, `series` files, and the recipe's `patches`.
 
 A folder of the user's stays in the recipe, so that files put into it later count. Shared patches, which
-are shipped or belong to an extended recipe, are never changed: an entry that would be is copied whole.
+are shipped or are used by another recipe, are never changed: an entry that would be is copied whole.
 """
 
 import itertools
@@ -9,13 +9,16 @@ import os
 import re
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from buildtool import events
+from buildtool.errors import UsageError
+from buildtool.patching import sharing
 from buildtool.patching.export import Exported
-from buildtool.recipe import paths
+from buildtool.recipe import paths, yamlfile
 from buildtool.recipe.load import RecipeFile
 from buildtool.source import mail, patches
 from buildtool.source.patches import Patch
@@ -51,11 +54,19 @@ class _Entry:
         return self.is_folder and not self.shared
 
 
-def plan(file: RecipeFile, series: Sequence[Exported]) -> Plan:
-    """Return the changes after which the recipe gives `series`. Nothing is written."""
-    before = [_read_entry(file, path) for path in dict.fromkeys(file.recipe.patches)]
+def plan(file: RecipeFile, series: Sequence[Exported], *, moves_pin: bool = False) -> Plan:
+    """Return the changes after which the recipe gives `series`. Nothing is written.
+
+    With `moves_pin` the series is for another commit, so it must not reach a recipe that stays on its own.
+    """
+    other_recipes = sharing.other_recipes(file)
+    heirs = [other.path for other in other_recipes if other.inherits_patches]
+    used_by_others = {
+        path for other in other_recipes if not other.inherits_patches for path in other.used_paths
+    }
+    before = [_read_entry(file, path, used_by_others) for path in dict.fromkeys(file.recipe.patches)]
     kept = [entry for entry in before if not entry.shared or _stays_whole(entry, series)]
-    after = _distribute(file, series, kept)
+    after = _distribute(file, series, kept, used_by_others)
     _name_files(after)
     placed = [path for entry in after for path in entry.placed]
 
@@ -68,9 +79,16 @@ def plan(file: RecipeFile, series: Sequence[Exported]) -> Plan:
             )
     entries = None
     if listed != [entry.path for entry in before]:
-        entries = [_as_written(file.unrestored(path), file.path.parent) for path in listed]
+        entries = [_as_written(file.unrestored(path), file.path) for path in listed]
     saved = [Patch(path, patch.content, patch.strip) for patch, path in zip(series, placed, strict=True)]
-    return Plan(saved, _outcomes(before, series, placed), _files(before, after), entries)
+    files = _files(before, after)
+    if moves_pin and heirs and (files or entries is not None):
+        raise UsageError(
+            f"{heirs[0]} has its own pin and inherits its patches from {file.name}, so moving them would change "
+            "its tree. Nothing was written.",
+            f"Copy the `patches` line of {file.name} into it, and run again. It then keeps the patches as they are.",
+        )
+    return Plan(saved, _outcomes(before, series, placed), files, entries)
 
 
 def _outcomes(before: list[_Entry], series: Sequence[Exported], placed: list[Path]) -> list[Outcome]:
@@ -99,12 +117,16 @@ def _files(before: list[_Entry], after: list[_Entry]) -> dict[Path, bytes | None
     return files
 
 
-def _read_entry(file: RecipeFile, path: Path) -> _Entry:
+def _read_entry(file: RecipeFile, path: Path, used_by_others: set[Path]) -> _Entry:
     folder = path if path.is_dir() else path.parent
     is_restored = file.unrestored(path) != path
     shipped = is_restored or bool(paths.shipped_name(folder) and not paths.is_shipped_recipe(file.path))
     extended = path in file.extended_patches or folder in file.extended_patches
-    return _Entry(path, path.is_dir(), shipped or extended, patches.files_of(path))
+    files = patches.files_of(path)
+    is_used_by_another = not used_by_others.isdisjoint(used.resolve() for used in (path, *files))
+    # The shipped recipes are changed together, by the developers of buildtool.
+    is_used_by_another = is_used_by_another and not paths.shipped_name(folder)
+    return _Entry(path, path.is_dir(), shipped or extended or is_used_by_another, files)
 
 
 def _stays_whole(entry: _Entry, series: Sequence[Exported]) -> bool:
@@ -114,7 +136,9 @@ def _stays_whole(entry: _Entry, series: Sequence[Exported]) -> bool:
     return not entry.old or any(unchanged[at : at + len(entry.old)] == entry.old for at in starts)
 
 
-def _distribute(file: RecipeFile, series: Sequence[Exported], entries: list[_Entry]) -> list[_Entry]:
+def _distribute(
+    file: RecipeFile, series: Sequence[Exported], entries: list[_Entry], used_by_others: set[Path]
+) -> list[_Entry]:
     """Give each patch to an entry, and return the entries in their new order.
 
     A folder takes everything from its first patch to its last, so that it is listed only once.
@@ -134,7 +158,7 @@ def _distribute(file: RecipeFile, series: Sequence[Exported], entries: list[_Ent
             unfilled = [each for each in entries if each.is_folder and each not in last]
             if patch.origin is None:
                 unfilled = [each for each in owners[at:] if each][:1] + unfilled
-            entry = _entry_for_new(file, patch, listed, unfilled)
+            entry = _entry_for_new(file, patch, listed, unfilled, used_by_others)
         if not entry.new:
             listed.append(entry)
         entry.new.append(patch)
@@ -150,14 +174,16 @@ def _place_after(earlier: list[_Entry], listed: list[_Entry]) -> int:
     return max((at + 1 for at, entry in enumerate(listed) if entry.path in before), default=0)
 
 
-def _entry_for_new(file: RecipeFile, patch: Exported, listed: list[_Entry], unfilled: list[_Entry]) -> _Entry:
+def _entry_for_new(
+    file: RecipeFile, patch: Exported, listed: list[_Entry], unfilled: list[_Entry], used_by_others: set[Path]
+) -> _Entry:
     """Return the entry for a patch that has none: the user's nearest folder, or else a new one."""
     if listed and listed[-1].is_own_folder:
         return listed[-1]
     for entry in unfilled:
         if entry.is_own_folder and not entry.new:
             return entry
-    taken = {*file.recipe.patches, *file.extended_patches, *(entry.path for entry in listed)}
+    taken = {*file.recipe.patches, *file.extended_patches, *used_by_others, *(entry.path for entry in listed)}
     if listed and patch.strip is None and not listed[-1].shared and listed[-1].path.parent not in taken:
         return _Entry(listed[-1].path, is_folder=False)  # beside the file before it; named later
     numbered = (f"patches-{file.name}-{number}" for number in itertools.count(2))
@@ -247,8 +273,19 @@ def _with_strip(line: str, strip: int | None) -> str:
     return line
 
 
-def _as_written(path: Path, home: Path) -> str:
-    """Return an entry as a recipe in the folder `home` names it."""
-    if (shipped_name := paths.shipped_name(path)) and not home.is_relative_to(paths.SHIPPED):
+def _as_written(path: Path, recipe: Path) -> str:
+    """Return the words by which a recipe names an entry: those that it has now, or else the plainest."""
+    home = recipe.parent
+    written = yamlfile.read(recipe).data.get("patches") or []
+    spellings = list(written) if isinstance(written, list) else [written]
+    shipped_name = paths.shipped_name(path)
+    if shipped_name and not home.is_relative_to(paths.SHIPPED) and not (home / shipped_name).exists():
         return shipped_name
-    return os.path.relpath(path, home)
+    spellings += [os.path.relpath(path, home), f"./{os.path.relpath(path, home)}"]
+    for spelling in spellings:
+        with suppress(UsageError):
+            if paths.find_patches(paths.expand(spelling, str(recipe)), home) == path.resolve():
+                return str(spelling)
+    raise UsageError(
+        f"{recipe} can't name {path}. Nothing was written.", "Rename it, so that it holds no ${...}."
+    )

@@ -73,22 +73,32 @@ def changed_files(git: GitStore, file: RecipeFile, moved: Move) -> dict[Path, by
 
     A commit goes into the recipe where it spelled one out, and else into the lock.
     """
-    old, new = file.recipe.source, moved.trial.recipe.source
+    source, keys = _source_to_write(file, moved.trial.recipe.source)
+    after = replace(file, recipe=file.recipe.model_copy(update={"source": source}))
+    must_lock = not all(pin.commit for pin in (source, *source.merge))
+    plan = layout.plan(file, moved.patches, moves_pin=True)
+    return saving.with_recipe(git, after, plan, moved.base, keys, must_lock=must_lock)
+
+
+def require_rewritable(file: RecipeFile, new: Source) -> None:
+    """Refuse, before anything is built, a recipe into which this source could not be written."""
+    if keys := _source_to_write(file, new)[1]:
+        rewrite.changed(file.path, keys)
+
+
+def _source_to_write(file: RecipeFile, new: Source) -> tuple[Source, dict[str, rewrite.Value]]:
+    """Return the source as the moved recipe will load it, and the keys to set for that."""
+    old = file.recipe.source
     pin = {name: getattr(new, name) for name in SELECTORS}
     pin["commit"] = _commit_to_write(old, new)
     keys: dict[str, rewrite.Value] = {}
     if any(getattr(old, name) != value for name, value in pin.items()):
         keys |= {f"source.{name}": value and str(value) for name, value in pin.items()}
     merges = _merges(file, new)
-    pins = tuple(each for each, _ in merges)
+    pins = tuple(merged for merged, _ in merges)
     if list(pins) != old.merges:
         keys["source.merge"] = [entry for _, entry in merges]
-    source = old.model_copy(update=pin | {"merge": pins})
-    after = replace(file, recipe=file.recipe.model_copy(update={"source": source}))
-    must_lock = not all(each.commit for each in (source, *pins))
-    return saving.with_recipe(
-        git, after, layout.plan(file, moved.patches), moved.base, keys, must_lock=must_lock
-    )
+    return old.model_copy(update=pin | {"merge": pins}), keys
 
 
 def _commit_to_write(old: Pin, new: Pin) -> str | None:

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from buildtool import events
+from buildtool import backups, events
 from buildtool.errors import PatchError, UsageError
 from buildtool.patching import saving
 from buildtool.patching.checkout import PATCH_FILE, Checkout, Rebase, Resolution
-from buildtool.recipe import journal, lock
+from buildtool.recipe import lock
 from buildtool.recipe.load import RecipeFile
 from buildtool.recipe.schema import SELECTORS
 from buildtool.source import fetch, mail, pinning
@@ -73,7 +73,7 @@ def advance(checkout: Checkout) -> Rebase:
             if rebase.resolution:
                 onto, after = rebase.resolution.resolved, rebase.resolution.original
             checkout.rewind()  # onto the branch `series`, so that no branch of the user's moves
-            journal.back_up(checkout.in_the_way_of(onto))
+            backups.back_up(checkout.in_the_way_of(onto))
             _run(checkout, "--merge", "--empty=drop", "--no-keep-empty", "--onto", onto, after)
     return rebase
 

@@ -31,7 +31,7 @@ def save(
 ) -> Saved:
     """Write the checkout's commits on `base` in place of `patches`, and mark the checkout as saved."""
     _check(checkout, patches, base, rebased=bool(pin))
-    plan = layout.plan(file, export.export(git, checkout, base.head, patches))
+    plan = layout.plan(file, export.export(git, checkout, base.head, patches), moves_pin=bool(pin))
     head = checkout.git.text("rev-parse", "HEAD")
     tree = series.apply(git, base, plan.patches).tree
     require_same_tree(git, checkout, tree)

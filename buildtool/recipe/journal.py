@@ -3,32 +3,17 @@
 import errno
 import glob
 import hashlib
+import os
 import shutil
-import tempfile
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-from buildtool import events, seals, store
+from buildtool import events, ownership, seals, store
+from buildtool.backups import back_up
 from buildtool.errors import UsageError
 
 JOURNAL_VERSION = 1
-
-
-def back_up(paths: Iterable[Path]) -> dict[Path, Path]:
-    """Copy those of `paths` that are files into a new backup folder, and return each one's copy."""
-    files = [path for path in paths if path.is_file()]
-    if not files:
-        return {}
-    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=store.folder("backups")))
-    copies = {
-        path: folder / f"{number}-{path.parent.name}-{path.name}" for number, path in enumerate(files, 1)
-    }
-    for path, copy in copies.items():
-        shutil.copy(path, copy)
-        seals.seal(copy)
-    events.note(f"The files that are replaced or removed are kept in {folder}.")
-    return copies
+_JOURNAL_START = f'{{\n  "format": {JOURNAL_VERSION},\n  "changes": ['.encode()
 
 
 def write(files: Mapping[Path, bytes | None]) -> None:
@@ -92,8 +77,10 @@ def _put(path: Path, content: bytes | None) -> None:
             path.unlink()
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        with store.replacing(path) as partial:
-            partial.write_bytes(content)
+        with store.replacing(path) as partial, partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave an empty file in place of the old one
     except OSError as error:
         if error.errno == errno.ENOSPC:
             raise
@@ -103,7 +90,16 @@ def _put(path: Path, content: bytes | None) -> None:
 
 
 def _journal() -> Path:
-    return store.home() / "journal.json"
+    return ownership.place("journal.json", _is_our_journal)
+
+
+def _is_our_journal(path: Path) -> bool:
+    """Return whether a file starts as our journals do. One that a crash has cut short is still ours."""
+    try:
+        with path.open("rb") as file:
+            return _JOURNAL_START.startswith(file.read(len(_JOURNAL_START)).rstrip(b"\0"))
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)  # another run has just finished with it
 
 
 def _sha256(content: bytes | None) -> str | None:

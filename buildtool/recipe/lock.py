@@ -7,7 +7,7 @@ from typing import Annotated
 import yaml
 from pydantic import Field, ValidationError
 
-from buildtool import store
+from buildtool import backups
 from buildtool.errors import UsageError
 from buildtool.recipe import paths, yamlfile
 from buildtool.recipe.load import RecipeFile
@@ -84,8 +84,7 @@ def render(lock: Lock) -> bytes:
 def write(file: RecipeFile, lock: Lock) -> None:
     path = path_of(file)
     try:
-        with store.replacing(path) as partial:
-            partial.write_bytes(render(lock))
+        backups.write_output(path, render(lock))
     except OSError as error:
         raise UsageError(
             f"Can't write {path}: {error.strerror}.", "Lock a recipe of your own that extends this one."

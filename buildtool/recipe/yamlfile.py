@@ -1,5 +1,6 @@
 """Reading YAML without its guesses: scalars stay text, so `off`, `12.10` and `1234e56` survive."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import yaml
 
 from buildtool import text
-from buildtool.errors import UsageError
+from buildtool.errors import NotTextError, UsageError
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -79,9 +80,32 @@ def read(path: Path, *, may_be_empty: bool = False) -> Document:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.", "Check the path.") from error
+    return parse(path, raw, may_be_empty=may_be_empty)
+
+
+def parse(path: Path, raw: bytes, *, may_be_empty: bool = False) -> Document:
+    """Read `raw` as the content of the file at `path`."""
     if len(raw) > MAX_BYTES:
         raise _too_large(path)
-    content = text.decode(raw).replace("\N{NO-BREAK SPACE}", " ")
+    try:
+        content = text.decode(raw, path)
+    except NotTextError:
+        # Comments mean nothing, so their encoding doesn't matter as long as all else is ASCII.
+        with suppress(UsageError):
+            document = _parse_text(path, text.with_lf(raw.decode("ascii", "replace")), may_be_empty)
+            if str(document.data).isascii():
+                return document
+        raise
+    return _parse_text(path, content, may_be_empty)
+
+
+def with_plain_spaces(content: str) -> str:
+    """Replace the no-break spaces that text has when it is copied from a web page. No character moves."""
+    return content.replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _parse_text(path: Path, content: str, may_be_empty: bool) -> Document:
+    content = with_plain_spaces(content)
     try:
         root = yaml.compose(content, yaml.SafeLoader)
     except RecursionError:

@@ -11,7 +11,7 @@ from buildtool import events, store, templating, text
 from buildtool.coverage import report
 from buildtool.coverage.report import Reach
 from buildtool.document import Document
-from buildtool.errors import PublishError
+from buildtool.errors import NotTextError, PublishError
 from buildtool.release import archive, images, manifest, record
 from buildtool.release.places import Destination, Repository, Source
 from buildtool.release.places.folder import Folder
@@ -56,17 +56,46 @@ class Sums:
 
     hashes: dict[str, str]  # by name
     pending: tuple[tuple[str, str], ...]  # sha256 and name
+    other_lines: tuple[
+        str, ...
+    ] = ()  # the user's comments and checksums in other forms, which stay as they are
 
     @classmethod
     def read(cls, place: Source) -> Self:
-        content = text.decode(place.read(SUMS) or b"")
-        lines = re.findall(r"(?m)^([0-9a-fA-F]{64}) [ *](?:\./)?(.+?) *$", content)
-        pending = re.findall(r"(?m)^# pending ([0-9a-f]{64}) (.+)$", content)
-        return cls({name: sha256.lower() for sha256, name in lines}, tuple(pending))
+        data = place.read(SUMS) or b""
+        if not data.strip(b"\0"):  # a crash can leave a file full of zeros
+            return cls({}, ())
+        try:
+            content = text.decode(data, text.redact(place.locate(SUMS)))
+        except NotTextError as error:
+            raise PublishError(error.message, error.hint) from error
+        hashes = {}
+        pending = []
+        other_lines = []
+        for line in content.splitlines(keepends=True):
+            # The last line of a file that was cut short is only the start of one of ours.
+            is_whole = line.endswith("\n")
+            line = line.rstrip("\0\n ")
+            if checksum := re.fullmatch(r"([0-9a-fA-F]{64}) [ *](?:\./)?(.+)", line):
+                is_listed_in_part = (
+                    not is_whole and isinstance(place, Destination) and not place.has(checksum[2])
+                )
+                if not is_listed_in_part:
+                    hashes[checksum[2]] = checksum[1].lower()
+            elif announcement := re.fullmatch(r"# pending ([0-9a-f]{64}) (.+)", line):
+                pending.append((announcement[1], announcement[2]))
+            elif is_whole or not re.fullmatch(r"[0-9a-f]*|# pending.*", line):
+                other_lines.append(line)
+        return cls(hashes, tuple(pending), tuple(other_lines))
 
     def write(self, place: Destination) -> None:
-        lines = [f"{self.hashes[name]}  {name}\n" for name in sorted(self.hashes) if place.has(name)]
-        _write(place, SUMS, "".join([*lines, *(f"# pending {sha} {name}\n" for sha, name in self.pending)]))
+        lines = list(self.other_lines)
+        for name, sha256 in sorted(self.hashes.items()):
+            is_deleted_build = name.endswith((archive.SUFFIX, record.SUFFIX)) and not place.has(name)
+            if not is_deleted_build:
+                lines.append(f"{sha256}  {name}")
+        lines += [f"# pending {sha256} {name}" for sha256, name in self.pending]
+        _write(place, SUMS, "".join(f"{line}\n" for line in lines))
 
 
 @dataclass(frozen=True)
@@ -164,7 +193,8 @@ def publish(place: Destination, release: Release, *, listed: bool = True) -> Art
         if listed or sums.hashes:
             # Earlier lines stay as they were, so a file that was tampered with still fails its check.
             hashes = _hashes(index) | sums.hashes | {part.name: part.sha256 for part in (*parts, written)}
-            Sums(hashes, tuple(line for line in sums.pending if line[1] != name)).write(place)
+            still_pending = tuple(line for line in sums.pending if line[1] != name)
+            replace(sums, hashes=hashes, pending=still_pending).write(place)
         return Artifact(
             name=new.name,
             arch=new.build.arch,

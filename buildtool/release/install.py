@@ -55,12 +55,14 @@ def make_current(staged: Unpacked, prefix: Prefix, libraries: dict[str, Path]) -
     """Move a prepared build into its place, unless it is there already, and switch to it."""
     name, record = staged.manifest.name, record_for(staged, prefix)
     folder = prefix.version(name)
-    if _is_whole(folder):
-        runtime.link(folder, libraries)
-    else:
-        if os.path.lexists(folder):
-            folder.rename(prefix.staging("versions"))
+    if not folder.exists():
         staged.folder.rename(folder)
+    else:
+        # The user may have put files into it, their own CUDA libraries among them. Those stay.
+        linked = {name: path for name, path in libraries.items() if not _is_plain_file(folder / name)}
+        if not _is_whole(folder):
+            _restore_files(staged, folder)
+        runtime.link(folder, linked)
     if record:
         store.write_json(folder / RECORD_NAME, record.to_json())
     prefix.switch(name, remember=True)
@@ -77,6 +79,17 @@ def rollback(prefix: Prefix, to: str | None) -> None:
             raise PublishError(f"{name} is not installed in {prefix.path}.", hint)
         manifest.check(prefix.version(name), str(prefix.version(name)))
         prefix.switch(name, remember=to is not None)
+
+
+def _restore_files(staged: Unpacked, folder: Path) -> None:
+    """Move each file of an unpacked build over the damaged install's."""
+    for name in staged.manifest.file_names():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (staged.folder / name).replace(folder / name)
+
+
+def _is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
 
 
 def _is_whole(folder: Path) -> bool:

@@ -14,7 +14,7 @@ from buildtool import store, text
 from buildtool.builder import options
 from buildtool.builder.products import Built
 from buildtool.document import Document, Json
-from buildtool.errors import PublishError
+from buildtool.errors import NotTextError, PublishError
 from buildtool.recipe import paths
 from buildtool.source.proofs import Proof
 from buildtool.source.series import Series
@@ -89,6 +89,10 @@ class Manifest(Document):
     def origin(self) -> _Source:
         return _Source.model_validate(self.source)
 
+    def file_names(self) -> list[str]:
+        """Return the path of every file and link of the unpacked build, relative to its folder."""
+        return [*self.files, *self.links, *(f"licenses/{name}" for name in self.licenses), FILE_NAME]
+
 
 def create(
     recipe: str,
@@ -153,9 +157,12 @@ def _digest(manifest: Json) -> str:
 
 def parse(content: bytes, what: str, kind: type[Parsed], version: int = MANIFEST_VERSION) -> Parsed:
     """Read a manifest, an index or an install's state. Raises `PublishError` if it is damaged or too new."""
-    hint, decoded = "Fetch it again, or publish it again.", text.decode(content)
+    hint = "Fetch it again, or publish it again."
     try:
+        decoded = text.decode(content, what)
         found = json.loads(decoded)
+    except NotTextError as error:
+        raise PublishError(error.message, hint) from error
     except (ValueError, RecursionError) as error:
         raise PublishError(f"{what} is not JSON: {error}.", hint) from error
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
@@ -186,9 +193,7 @@ def check(folder: Path, what: str, *, exact: bool = False) -> Manifest:
         raise damaged(f"it has no usable {FILE_NAME}")
     content = path.read_bytes()
     found = parse(content, f"The manifest of {what}", Manifest)
-    if not found.name.endswith(
-        _digest(json.loads(text.decode(content)))
-    ):  # as written, with no later default
+    if not found.name.endswith(_digest(json.loads(content))):  # as written, with no later default
         raise damaged("its manifest doesn't match its name")
     hashes = found.files | {f"licenses/{name}": sha256 for name, sha256 in found.licenses.items()}
     for name, sha256 in hashes.items():

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,6 +62,17 @@ class Prefix:
         """What was published beside a version's archive."""
         path = self.version(name) / RECORD_NAME
         return record.parse(path.read_bytes(), str(path)) if path.is_file() else None
+
+    def files_added_to(self, name: str) -> list[str]:
+        """Return the files in a version's folder that installing it did not put there."""
+        folder = self.version(name)
+        installed = {RECORD_NAME}
+        with suppress(PublishError, OSError):  # without its manifest, no file is known to be ours
+            build = manifest.parse((folder / manifest.FILE_NAME).read_bytes(), name, manifest.Manifest)
+            installed.update(build.file_names())
+            installed.update(link for link in build.requires.cuda_libraries if (folder / link).is_symlink())
+        files = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+        return sorted({str(path.relative_to(folder)) for path in files} - installed)
 
     def history(self) -> list[str]:
         """The versions in the order in which they became current, up to the current one."""

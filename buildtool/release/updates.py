@@ -108,11 +108,18 @@ def note_interruption(prefix: Prefix, name: str) -> None:
 
 
 def prune(prefix: Prefix) -> None:
-    """Delete the versions that `update` installed, but for the last few that were current."""
+    """Delete the versions that `update` installed, but for the last few that were current.
+
+    A version into which the user has put a file is left to them.
+    """
     with prefix.writing():
         state, recent = read(prefix), prefix.history()[-_KEPT_VERSIONS:]
         for name in state.installed:
-            if name not in recent and name in prefix.versions():
+            if name in recent or name not in prefix.versions():
+                continue
+            if added := prefix.files_added_to(name):
+                events.note(f"The old version {name} stays, since it holds {', '.join(added[:8])}.")
+            else:
                 events.note(f"Deleting the old version {name}.")
                 shutil.rmtree(prefix.version(name).rename(prefix.staging("versions")))
         _write(prefix, state.replace(installed=tuple(name for name in state.installed if name in recent)))

@@ -4,9 +4,11 @@ import codecs
 import itertools
 import re
 from collections.abc import Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from buildtool import text
+from buildtool.errors import NotTextError
 
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _ENCODED_MAIL = re.compile(r"Content-Transfer-Encoding: *(base64|quoted-printable)", re.IGNORECASE)
@@ -51,7 +53,8 @@ def normalize(data: bytes) -> bytes:
     if (
         b"+++ " not in data and b"diff --git " not in data
     ):  # a diff that can be read as bytes is never decoded
-        data = text.to_utf8(data)
+        with suppress(NotTextError):  # it is then refused as a file that holds no diff
+            data = text.to_utf8(data, "The patch")
     if b"\n" not in data:
         data = data.replace(b"\r", b"\n")
     if re.search(rb"^\x1b\[[\d;]*m(@@|diff) ", data, re.MULTILINE):  # saved from `git diff --color`

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from buildtool import events, process, store
+from buildtool import events, ownership, process, store
 from buildtool.errors import DamagedStoreError, SourceError
 
 # Variables that say how to reach a remote. Every other GIT_* one could redirect or alter a command.
@@ -22,7 +22,7 @@ OPTIONS = [word for setting in _SETTINGS for word in ("-c", setting)]
 _CONFIG = "[core]\n\trepositoryformatversion = 0\n\tbare = true\n"
 # Files reach a workspace byte for byte, whatever a tree's .gitattributes says.
 _ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding\n"
-_FIXED_FILES = {"HEAD": "ref: refs/heads/unused\n", "config": _CONFIG, "info/attributes": _ATTRIBUTES}
+_FIXED_FILES = {"HEAD": ownership.GIT_HEAD, "config": _CONFIG, "info/attributes": _ATTRIBUTES}
 _FATAL = 128  # git's exit code when it can't go on, as opposed to a conflict or no match
 # What git says of an object, a pack, a ref or the list of shallow commits that it can't read.
 _DAMAGE = re.compile(
@@ -55,9 +55,10 @@ def _failure(said: str, code: int) -> Exception:
 
 def _damaged(said: str) -> DamagedStoreError:
     store.raise_if_full()
+    parts = [str(ownership.git_store() / part) for part in ownership.GIT_PARTS]
     return DamagedStoreError(
         f"The git store is damaged ({said}).",
-        f"Delete it, and what it held is fetched again: rm -r {shlex.quote(str(store.home() / 'git'))}",
+        f"Delete it, and what it held is fetched again: rm -rf {shlex.join(parts)}",
     )
 
 
@@ -124,7 +125,7 @@ class Git:
                 raise _damaged("some of its objects are missing") from failure
 
     def _uses_store(self) -> bool:
-        return (self.path / "objects").resolve() == (store.home() / "git/objects").resolve()
+        return (self.path / "objects").resolve() == (ownership.git_store() / "objects").resolve()
 
     def text(self, *args: str | Path, data: bytes = b"", index: Path | None = None) -> str:
         return os.fsdecode(self.run(*args, data=data, index=index)[0]).strip()
@@ -179,7 +180,7 @@ class GitStore(Git):
     def __init__(self) -> None:
         if not shutil.which("git"):
             raise SourceError("git is not installed.", "Install git and put it on PATH.")
-        self.path = store.home() / "git"
+        self.path = ownership.git_store()
         if not self.path.is_dir():
             with store.lock("git", "the git store"), store.scratch("git") as work:
                 if not self.path.is_dir():

@@ -66,7 +66,7 @@ def series_lines(folder: Path) -> list[str] | None:
     """Return the lines of a folder's `series` file, or None if it has none."""
     if not (folder / "series").is_file():
         return None
-    return text.decode((folder / "series").read_bytes()).splitlines()
+    return text.decode((folder / "series").read_bytes(), folder / "series").splitlines()
 
 
 def files_of(entry: Path) -> list[Path]:

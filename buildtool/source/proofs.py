@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from buildtool import gpu, text
 from buildtool.errors import PatchError
 from buildtool.recipe.schema import Variant
+from buildtool.source import diff
 from buildtool.source.patches import Patch
 
 _DECLARED = re.compile(r"^Proof-(Log|Backend|Arch|When): *(.*?) *$", re.MULTILINE)
@@ -29,7 +30,9 @@ class Proof:
 def messages(patches: Sequence[Patch]) -> Iterator[tuple[str, str]]:
     """Yield a name and the text of each mail in the patches. No line of a diff can pass for a trailer."""
     for patch in patches:
-        preamble, *mails = re.split(r"(?m)^Subject: ", text.decode(patch.content))
+        # Hunks have the encoding of the files that they change, which need not be UTF-8.
+        content = text.with_lf(diff.normalize(patch.content).decode(errors="backslashreplace"))
+        preamble, *mails = re.split(r"(?m)^Subject: ", content)
         yield patch.name, preamble + "".join(mails[:1])
         for number, mail in enumerate(mails[1:], 2):
             yield f"{patch.name}, message {number}", mail

@@ -1,12 +1,11 @@
 """Where a recipe's source can move to. Each `Source` here is exact: it and all its merges have a commit."""
 
-import re
 from typing import TypeVar
 
 from buildtool import events
 from buildtool.errors import SourceError, UsageError
 from buildtool.recipe.schema import SELECTORS, Pin, Source
-from buildtool.source import fetch, history, merge
+from buildtool.source import fetch, history, merge, tags
 from buildtool.source.gitstore import GitFailure, GitStore
 from buildtool.source.merge import Base, MergeError
 from buildtool.text import redact
@@ -54,7 +53,7 @@ def newest(git: GitStore, source: Source, onto: str | None) -> Source:
         if not (source.pr or source.ref == wanted.ref is not None or git.is_ancestor(held, commit)):
             raise UsageError(
                 f"The pin {held[:9]} has commits that the newest upstream, {commit[:9]}, lacks.",
-                "Name its branch in source.branch. To leave those commits behind, give --onto.",
+                f"Name its branch in source.branch. To leave those commits behind, give --onto {wanted.tag or commit}.",
             )
     if wanted.ref is None:
         return at(source, commit)
@@ -120,27 +119,16 @@ def _refreshed(git: GitStore, pin: AnyPin) -> AnyPin:
 
 
 def _newest_pin(git: GitStore, source: Source) -> Pin:
-    """Return the source's branch, else the highest tag of its tag's form, else the repo's default branch."""
+    """Return the source's branch, else the newest tag of its tag's form, else the repo's default branch."""
     if source.branch:
         return Pin(repo=source.repo, branch=source.branch)
     if source.tag:
-        return Pin(repo=source.repo, tag=_highest_tag(git, source.repo, source.tag))
+        return Pin(repo=source.repo, tag=tags.newest_alike(git, source.repo, source.tag, str(source.commit)))
     if head := _ask(git, source.repo, "HEAD"):
         return Pin(repo=source.repo, commit=head)
     raise SourceError(
         f"{redact(source.repo)} has no default branch.", "Name one in source.branch, or give --onto."
     )
-
-
-def _highest_tag(git: GitStore, repo: str, tag: str) -> str:
-    try:
-        listed = git.remote("ls-remote", "--tags", "--refs", "--", repo)
-    except GitFailure as failure:
-        raise fetch.unreachable(repo, "its tags", failure) from failure
-    form = re.sub(r"[0-9]+", "([0-9]+)", re.escape(tag))
-    alike = re.finditer(rf"\trefs/tags/(?P<tag>{form})$", listed, re.MULTILINE)
-    highest = max(alike, key=lambda found: [int(number) for number in found.groups()[1:]], default=None)
-    return highest["tag"] if highest else tag
 
 
 def _ask(git: GitStore, repo: str, ref: str) -> str | None:

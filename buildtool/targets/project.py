@@ -17,6 +17,7 @@ from buildtool.builder.products import Built
 from buildtool.errors import BuildError
 from buildtool.models import files, presence
 from buildtool.models.convert import Tools
+from buildtool.patching import sharing
 from buildtool.recipe import arch as arches
 from buildtool.recipe import load, lock
 from buildtool.recipe.arch import Arch
@@ -66,7 +67,9 @@ class Project:
     def patches(self) -> tuple[Patch, ...]:
         if self.work:
             return self.work.messages
-        return patches.read_all(self.recipe.patches)
+        series_files = patches.read_all(self.recipe.patches)
+        sharing.remember(self.file, [patch.path for patch in series_files])
+        return series_files
 
     @cached_property
     def base(self) -> Base:

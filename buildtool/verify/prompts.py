@@ -18,7 +18,7 @@ def read(path: Path, hint: str = f"Give {ASKED_FOR}.") -> str:
         raise UsageError(f"Can't read the prompt {path}: {error.strerror}.", hint) from error
     if len(content) > MAX_BYTES:
         raise UsageError(f"The prompt {path} is too large or not text.", hint)
-    decoded = text.decode(content).rstrip()
+    decoded = text.decode(content, f"The prompt {path}").rstrip()
     if not decoded or "\0" in decoded:
         raise UsageError(f"The prompt {path} is {'too large or not text' if decoded else 'empty'}.", hint)
     return decoded

@@ -41,7 +41,7 @@ def diffs(inputs: Inputs, summary: Summary) -> tuple[FileDiff, ...]:
     for path in project.git.changes(old, new):
         missed = {each.line for reach in summary.reach for each in reach.missed if each.file == path}
         diff, _ = project.git.run("diff-tree", "-p", old, new, "--", f":(literal){path}")
-        masked = masking.mask_diff(path, text.decode(diff))
+        masked = masking.mask_diff(path, text.with_lf(diff.decode(errors="backslashreplace")))
         found.append(FileDiff(path=path, lines=tuple(_lines(masked, missed))))
     return tuple(found)
 

@@ -75,6 +75,8 @@ def follow(project: Project, inputs: Inputs, request: Request) -> tuple[Followed
         _warn_if_unlocked(project)
         return found.replace(commits=0), None
 
+    if request.write:
+        moving.require_rewritable(project.file, new)
     line = upstream.main_line(project.git, new, found.previous, found.commit)
     tried = trial.run(inputs, project, new, find_culprit=request.blame)
     found = _with_trial(found.replace(commits=len(line) - 1 if line else None), project, tried)

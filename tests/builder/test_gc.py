@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,8 +47,9 @@ def test_a_running_server_keeps_its_build(cli, builds):
 
 def test_what_another_run_holds_stays(builds, fresh_home):
     old, new = builds
-    abandoned = fresh_home / "tmp/killed"
-    abandoned.mkdir()
+    killed = "import os; from buildtool import store; print(store.own_folder(), flush=True); os._exit(0)"
+    abandoned = Path(run(sys.executable, "-c", killed).strip())
+    assert abandoned.is_dir()
     store.hold(old)
     log = store.new_log("live")
     with store.scratch("live") as live:
@@ -64,10 +66,11 @@ def test_what_another_run_holds_stays(builds, fresh_home):
 
 def test_a_toolkit_stays_while_a_build_links_to_it(cli, builds, fresh_home):
     old, _ = builds
-    used, spare = (fresh_home / "toolkits" / name for name in ("used", "spare"))
+    used, spare = (fresh_home / "toolkits" / name for name in ("cuda-13.0", "cuda-12.9"))
     for toolkit in (used, spare):
         toolkit.mkdir(parents=True)
         (toolkit / "libcudart.so.13").touch()
+        (toolkit / "complete").touch()
         os.utime(toolkit, (0, 0))
     (old / "bin/libcudart.so.13").symlink_to(used / "libcudart.so.13")
     with (old / "build.json").open():

@@ -6,6 +6,7 @@ import pytest
 from editing import TEXT, changed
 from support import Repo, diff
 
+from buildtool.errors import UsageError
 from buildtool.patching import moving
 from buildtool.recipe import journal, load
 from buildtool.source import upstream
@@ -79,6 +80,121 @@ def test_a_tag_moves_to_the_highest_of_its_form(repo, move):
         repo.git("tag", tag, repo.commit({"tag": tag}))
     write("source:\n  repo: upstream\n  tag: b9\n")
     assert move() == "source:\n  repo: upstream\n  tag: b100\n"
+
+
+def tag_with_hash(repo, form):
+    commit = repo.commit({"file": form + repo.git("rev-parse", "HEAD")})
+    repo.git("tag", "-a", "-m", "Release", tag := form.format(commit[:7]))
+    return tag
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ["fork-b140-{}", "fork-b141-{}", "fork-b142-{}"],
+        ["fork-b140-{}", "fork-b150-{}", "fork-b1-{}"],
+        ["master-{}"] * 4,
+        ["v1.2-3-g{}", "v1.2-4-g{}"],
+    ],
+)
+def test_tags_that_hold_a_hash_are_ordered_by_ancestry(repo, move, forms):
+    repo.git("config", "uploadpack.allowFilter", "true")
+    tags = [tag_with_hash(repo, form) for form in forms]
+    tag_with_hash(repo, "other-{}")
+    write(f"source:\n  repo: upstream\n  tag: {tags[0]}\n")
+    assert move() == f"source:\n  repo: upstream\n  tag: {tags[-1]}\n"
+
+
+@pytest.mark.parametrize(
+    ("old_form", "new_form"), [("fork-b140-{}", "fork-b150-{}"), ("master-{}", "master-{}")]
+)
+def test_a_fork_that_was_rebased_is_not_called_current(cli, repo, old_form, new_form):
+    write(f"source:\n  repo: upstream\n  tag: {tag_with_hash(repo, old_form)}\n")
+    repo.git("reset", "-q", "--hard", repo.first)
+    repo.commit({"upstream": "moved"})
+    later = tag_with_hash(repo, new_form)
+    error = cli("follow").exits(2).error
+    assert later in error and "--onto" in error
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source:\n\N{NO-BREAK SPACE} repo: upstream\n\N{NO-BREAK SPACE} commit: PIN  # good\nbuild:\n  arch: cpu\n",
+        "source:\n  commit: PIN\n  repo: upstream\n".replace(" ", "\N{NO-BREAK SPACE}"),
+        "source:\n  repo: upstream\n  commit: &pin PIN\n",
+        "source: {\n  repo: upstream,  # ours\n  # Tested in May.\n  commit: PIN  # good\n}\n",
+    ],
+)
+def test_only_the_pin_changes_however_the_recipe_is_written(cli, repo, move, text):
+    write(text.replace("PIN", repo.first))
+    tip = repo.commit({})
+    assert move() == text.replace("PIN", tip)
+    cli("patch", "rebase", "--onto", repo.first).exits(0)
+    assert Path("recipe.yaml").read_text() == text.replace("PIN", repo.first)
+
+
+@pytest.mark.parametrize("command", [("follow", "--write"), ("patch", "rebase", "--onto", "main")])
+def test_a_pin_that_another_key_refers_to_is_not_rewritten(cli, repo, command):
+    text = write(
+        f"source:\n  repo: upstream\n  commit: &pin {repo.first}\nbuild:\n  cmake: {{LABEL: *pin}}\n"
+    )
+    repo.commit({})
+    assert "Nothing was written" in cli(*command).exits(2).error
+    assert Path("recipe.yaml").read_text() == text
+
+
+@pytest.fixture
+def two_patches(repo):
+    Path("patches").mkdir()
+    Path("patches/five.patch").write_text(diff("file", TEXT, changed(l5="five")))
+    Path("patches/thirty.patch").write_text(diff("file", TEXT, changed(l30="thirty")))
+    write(f"source: {{repo: upstream, commit: {repo.first}}}\npatches: [patches]\n")
+    return {path: path.read_bytes() for path in Path("patches").iterdir()}
+
+
+@pytest.mark.parametrize("upstream_change", [{"l5": "five"}, {"l7": "seven"}], ids=["taken", "rebased"])
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [
+        ("stable.yaml", "patches"),
+        ("recipes/old.yml", "../patches/five.patch"),
+        ("../beside/r.yaml", "HERE/patches"),
+    ],
+)
+def test_patches_that_another_recipe_uses_stay_as_they_are(
+    repo, move, two_patches, name, entry, upstream_change
+):
+    Path(name).parent.mkdir(exist_ok=True)
+    entry = entry.replace("HERE", str(Path.cwd()))
+    Path(name).write_text(
+        f"source: {{tag: b1}}\npatches: [{entry}]\nmodels: {{m: {{path: '${{UNSET}}/m.gguf'}}}}\n"
+    )
+    repo.commit({"file": changed(**upstream_change)})
+    move()
+    assert {path: path.read_bytes() for path in Path("patches").iterdir()} == two_patches
+
+
+def test_a_recipe_anywhere_keeps_its_patches_once_it_has_been_used(cli, repo, move, two_patches):
+    distant = Path(".hidden/far/away/r.yaml")
+    distant.parent.mkdir(parents=True)
+    (distant.parent / "link").symlink_to(Path("patches").absolute())
+    distant.write_text(f"source: {{repo: {repo.path}, commit: {repo.first}}}\npatches: link\n")
+    tree = cli("patch", "check", distant).exits(0)["tree"]
+    repo.commit({"file": changed(l5="five")})
+    move()
+    assert cli("patch", "check", distant).exits(0)["tree"] == tree
+
+
+def test_a_recipe_that_inherits_the_patches_moves_along_or_stops_the_move(cli, repo, move, two_patches):
+    Path("follower.yaml").write_text("extends: recipe.yaml\n")
+    Path("stable.yaml").write_text(f"extends: recipe.yaml\nsource: {{commit: {repo.first}}}\n")
+    repo.commit({"file": changed(l5="five")})
+    with pytest.raises(UsageError, match=r"stable\.yaml has its own pin"):
+        move()
+    Path("stable.yaml").unlink()
+    assert "patches: [patches]" in move()
+    assert cli("patch", "check", "follower.yaml")["tree"] == cli("patch", "check")["tree"]
 
 
 def test_a_pinned_pull_request_is_carried_until_it_merges(cli, repo, move):

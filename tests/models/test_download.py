@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import os
 import subprocess
@@ -152,3 +153,28 @@ def test_a_hub_blob_that_is_shared_under_its_xet_hash(tmp_path, monkeypatch, fre
         hub.gguf_file("me/model", "m.gguf", snapshot.name)
     shared.write_bytes(b"weights")
     assert hub.gguf_file("me/model", "m.gguf", snapshot.name).read_bytes() == b"weights"
+
+
+@pytest.mark.parametrize("has_hash", [True, False])
+@pytest.mark.parametrize(
+    ("name", "zipped_by_server"), [("/a.tar.gz", False), ("/a.tar.gz", True), ("/m.gguf", True)]
+)
+def test_a_file_that_is_declared_as_gzip_arrives_as_it_was_published(
+    web, fresh_home, name, zipped_by_server, has_hash
+):
+    published = os.urandom(MIB)
+    if name.endswith(".gz"):
+        published = gzip.compress(published)
+    web.files[name] = gzip.compress(published) if zipped_by_server else published
+    web.declared_gzip.add(name)
+    web.cuts = [MIB // 2]
+    sha256 = hashlib.sha256(published).hexdigest() if has_hash else None
+    assert download.fetch(web.url + name, sha256).read_bytes() == published
+    assert web.requests[-1]["Range"] == f"bytes={MIB // 2}-"
+
+
+def test_the_limit_holds_for_what_a_download_unzips_to(web, fresh_home):
+    web.files["/f"] = gzip.compress(bytes(2 * MIB))
+    web.declared_gzip.add("/f")
+    with pytest.raises(download.DownloadError, match="larger than the limit"):
+        download.fetch(f"{web.url}/f", None, limit=MIB)

@@ -111,6 +111,14 @@ def test_no_branch_of_the_users_is_moved_or_lost(cli, repo, checkout, fresh_home
     checkout.git("fsck", "--strict")
 
 
+def test_an_ignored_folder_where_upstream_adds_a_file_is_backed_up(cli, repo, checkout, fresh_home):
+    (checkout.path / ".git/info/exclude").write_text("notes\n")
+    (checkout.path / "notes").mkdir()
+    (checkout.path / "notes/monday").write_text(IDEA)
+    cli("patch", "rebase", "--onto", repo.commit({"notes": "upstream's\n"})).exits(0)
+    assert IDEA.encode() in backups(fresh_home)
+
+
 def test_the_users_git_variables_do_not_reach_the_checkout(cli, repo, monkeypatch):
     for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"):
         monkeypatch.setenv(name, str(Path("nowhere").absolute()))

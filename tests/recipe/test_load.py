@@ -34,7 +34,7 @@ def read(text, name="r.yaml"):
     return load.load(name).recipe
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_values_are_read_as_the_person_meant(encoding):
     recipe = read(TYPED.replace("\n", "\r\n").encode(encoding))
     assert recipe.source.commit == "1234e56"

@@ -91,6 +91,22 @@ def test_from_a_folder_and_from_a_web_server(cli, published):
     assert "lists no build" in cli("install", "out", "--name", "other").exits(9).error
 
 
+def test_from_a_host_that_declares_archives_as_gzip(cli, published, web):
+    artifact = published("out")
+    web.files = {f"/{path.name}": path.read_bytes() for path in Path("out").iterdir()}
+    web.declared_gzip = {name for name in web.files if name.endswith(".gz")}
+    assert cli("install", web.url, "--prefix", "opt").exits(0)["current"] == current() == artifact["name"]
+
+
+def test_mending_a_damaged_install_keeps_the_users_files_in_it(cli, published):
+    artifact = published("out")
+    cli("install", "out", "--prefix", "opt").exits(0)
+    Path("opt/current/model.gguf").write_text("mine")
+    Path("opt/current/llama-server").unlink()
+    cli("install", "out", "--prefix", "opt").exits(0)
+    assert (current(), Path("opt/current/model.gguf").read_text()) == (artifact["name"], "mine")
+
+
 @pytest.mark.parametrize("alone", [False, True])
 def test_a_changed_byte_is_refused(cli, published, tmp_path, alone):
     good = published("out", "one")

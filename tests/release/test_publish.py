@@ -150,3 +150,12 @@ def test_a_lost_index_or_list_of_sums_is_made_again(cli, published, tmp_path):
             assert cli("install", "site").exits(0)["current"] == second["name"]
         cli("publish", "--from", first["path"], "--to", "site").exits(0)
         assert (index.read_bytes(), sums.read_bytes()) == whole
+
+
+def test_the_users_own_lines_in_the_list_of_sums_stay(published, tmp_path):
+    lines = ["# Our models", f"SHA256 (a.gguf) = {'a' * 64}", f"{'b' * 64}  elsewhere.gguf"]
+    sums = tmp_path / "site/SHA256SUMS"
+    sums.parent.mkdir()
+    sums.write_text("".join(f"{line}\n" for line in lines))
+    artifact = published("site")
+    assert {*lines, f"{artifact['sha256']}  {artifact['name']}.tar.gz"} < set(sums.read_text().splitlines())

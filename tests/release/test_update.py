@@ -16,6 +16,7 @@ from usermanager import JOB, SERVICE, TIMER, run_job, running, show, systemctl, 
 
 from buildtool import gpu, process
 from buildtool.release import health, updates
+from buildtool.release.prefix import Prefix
 from buildtool.release.systemd import SystemdService
 from buildtool.server.client import ServerFailure
 
@@ -189,6 +190,21 @@ def test_old_versions_that_it_installed_are_deleted(site, start, monkeypatch):
         names.append(site.publish(title))
         answer = site.update().exits(0)
     assert answer["versions"] == sorted([site.first, *names[1:]])
+
+
+def test_an_old_version_that_holds_a_file_of_the_users_stays(cli, published):
+    prefix = Prefix.at(Path("opt"))
+    first, second = (published("out", title) for title in ("one", "two"))
+    cli("install", first["path"], "--prefix", "opt").exits(0)
+    updates.begin(prefix, second["name"])
+    cli("install", second["path"], "--prefix", "opt").exits(0)
+    Path("opt/current/model.gguf").write_text("mine")
+    for name in ("a", "b", "c"):
+        prefix.version(name).mkdir()
+        prefix.switch(name, remember=True)
+    updates.prune(prefix)
+    assert (prefix.version(second["name"]) / "model.gguf").read_text() == "mine"
+    assert prefix.files_added_to(second["name"]) == ["model.gguf"]
 
 
 def test_a_build_is_not_held_if_the_old_one_fails_too(site, start, tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from urllib.parse import urlsplit
 
-from buildtool import process, store
+from buildtool import ownership, process, store
 from buildtool.builder.cache import engine
 from buildtool.builder.cache.config import Cache
 from buildtool.builder.cache.engine import Context, Engine, Stats, Unusable
@@ -43,14 +43,14 @@ class Ccache(Engine):
         self._stats_log = context.workspace.root / "ccache-stats.log"
         self._namesakes = context.workspace.root / "namesakes"
         self.identity = store.sha256(Path(program))
-        store.hold(store.home() / "ccache")
+        folder = store.hold(ownership.compiler_cache("ccache")).name
         self.env: dict[str, str] = {
-            "CCACHE_DIR": str(store.folder("ccache")),
+            "CCACHE_DIR": str(store.folder(folder)),
             "CCACHE_CONFIGPATH": "/dev/null",  # the system's could allow sloppy hits
             "CCACHE_MAXSIZE": f"{max(1, settings.size // 2**20)}Mi",
             "CCACHE_BASEDIR": str(store.home()),
             "CCACHE_NOHASHDIR": "1",
-            "CCACHE_TEMPDIR": str(store.folder("ccache", "tmp")),
+            "CCACHE_TEMPDIR": str(store.folder(folder, "tmp")),
             "CCACHE_STATSLOG": str(self._stats_log),
         }
         if settings.remote and engine.is_reachable(settings.remote, "the shared cache"):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from buildtool import diagnosis, events, process, store
+from buildtool import diagnosis, events, ownership, process, store
 from buildtool.builder import compilers
 from buildtool.builder.cache import engine
 from buildtool.builder.cache.config import Cache, Config, Distributed
@@ -39,7 +39,7 @@ def start(settings: Config, context: Context) -> Iterator["Sccache"]:
     if not (program := find()):
         raise Unusable("neither ccache nor sccache is installed")
     for name in ("sccache", "sccache-dist"):
-        store.hold(store.home() / name)
+        store.hold(ownership.compiler_cache(name))
     with store.scratch("sccache") as work, ExitStack() as stack:
         cluster = settings.distributed
         if cluster and not engine.is_reachable(cluster.scheduler, "the distributed compilers"):
@@ -72,7 +72,7 @@ class Sccache(Engine):
             "SCCACHE_SERVER_UDS": str(work / "socket"),
             "SCCACHE_CONF": str(work / "config.toml"),
             "SCCACHE_CACHED_CONF": str(work / "cached.toml"),
-            "SCCACHE_DIR": str(store.folder("sccache")),
+            "SCCACHE_DIR": str(store.folder(ownership.compiler_cache("sccache").name)),
             "SCCACHE_CACHE_SIZE": str(settings.size),
             "SCCACHE_BASEDIRS": f"{context.workspace.root}:{store.home()}",
             "SCCACHE_DIRECT": "false",  # it would miss a new header that hides an old one
@@ -176,7 +176,7 @@ def _remote(settings: Cache) -> dict[str, str]:
 
 
 def _dist_config(cluster: Distributed) -> str:
-    folder = store.folder("sccache-dist")
+    folder = store.folder(ownership.compiler_cache("sccache-dist").name)
     return (
         f"[dist]\nscheduler_url = {json.dumps(cluster.scheduler)}\n"
         f"cache_dir = {json.dumps(str(folder), ensure_ascii=False)}\n"

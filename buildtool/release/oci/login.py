@@ -58,7 +58,7 @@ def find(host: str) -> Login | None:
         return None
     key = _HUB_KEY if host == DOCKER_HUB else host
     try:
-        config = _Config.model_validate_json(text.decode(path.read_bytes()).strip() or "{}")
+        config = _Config.model_validate_json(text.decode(path.read_bytes(), path).strip() or "{}")
         helper = (config.helpers or {}).get(key, config.store)
         if helper and (found := _from_helper(helper, key)):
             return found

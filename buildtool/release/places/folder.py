@@ -48,7 +48,7 @@ class Folder:
                 with suppress(OSError):  # a network file system may lock no folder
                     fcntl.flock(handle, fcntl.LOCK_EX)
                     for path in self.path.glob(".*.partial"):  # of a run that was killed
-                        if re.search(r"\.\d+-[0-9a-f]{8}\.partial$", path.name):
+                        if re.fullmatch(store.PARTIAL_NAME, path.name):
                             path.unlink()
                 yield
             finally:

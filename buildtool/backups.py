@@ -1,0 +1,38 @@
+"""Copies of the user's files, made in the state folder before we replace or remove them."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from buildtool import events, seals, store
+
+
+def back_up(paths: Iterable[Path]) -> dict[Path, Path]:
+    """Copy those of `paths` that are files into a new backup folder, and return each one's copy."""
+    files = [path for path in paths if path.is_file()]
+    if not files:
+        return {}
+    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=store.folder("backups")))
+    copies = {
+        path: folder / f"{number}-{path.parent.name}-{path.name}" for number, path in enumerate(files, 1)
+    }
+    for path, copy in copies.items():
+        shutil.copy(path, copy)
+        seals.seal(copy)
+    events.note(f"The files that are replaced or removed are kept in {folder}.")
+    return copies
+
+
+def write_output(path: Path, content: bytes) -> None:
+    """Write a file that we generate, such as a report, in one step and through any symbolic link.
+
+    A file that is there is backed up first, unless it is exactly what we last wrote.
+    """
+    path = path.resolve()
+    if path.is_file() and store.sha256_afresh(path) != store.read_memo("output", str(path)):
+        back_up([path])
+    with store.replacing(path) as partial:
+        partial.write_bytes(content)
+    store.write_memo(store.sha256_afresh(path), "output", str(path))
