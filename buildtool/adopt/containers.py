@@ -25,7 +25,9 @@ def as_seen_from_outside(engine_words: Sequence[str], settings: ServerFlags) -> 
     mappings = [
         match for word in _values(engine_words, "-p", "--publish") if (match := _PUBLISHED.fullmatch(word))
     ]
-    published = next((mapping for mapping in mappings if inner_port in (None, mapping["inner"])), None)
+    # A mapping that is one unknown variable may name any address, so it counts as none.
+    known = (mapping for mapping in mappings if mapping["port"] is not None or mapping["inner"].isdecimal())
+    published = next((mapping for mapping in known if inner_port in (None, mapping["inner"])), None)
     if published is None:
         return settings.without("--host")
     address = ["--port", published["port"]] if published["port"] else []

@@ -12,7 +12,7 @@ import yaml
 from buildtool import masking, text
 from buildtool.adopt import branches, commands
 from buildtool.adopt.draft import Draft
-from buildtool.adopt.shell import Script
+from buildtool.adopt.shell import Command, Script
 from buildtool.errors import UsageError
 
 _LARGEST = 2**20
@@ -77,22 +77,31 @@ def _llama_swap(content: str, folder: Path, draft: Draft) -> None:
     for name, entry in models.items():
         macros = {"MODEL_ID": name, **shared, **own[name]}
         command = _fill_macros(str(entry.get("cmd", "")), macros, name)
-        command = re.sub(r"--port[ =]+\S*\$\{PORT\}\S*", "", command)
-        lines = [line.strip().removesuffix("\\") for line in command.splitlines()]
-        words = [word for line in lines if not line.startswith("#") for word in (line, "\\\n")]
+        # llama-swap chooses the port, also that which a container publishes.
+        command = re.sub(r"--port[ =]+\S*\$\{PORT\}\S*|\$\{PORT\}(?=:)", "", command)
+        variables = (_fill_macros(str(variable), macros, name) for variable in entry.get("env") or ())
+        env = dict(variable.partition("=")[::2] for variable in variables)
+        key_args = [word for key in keys for word in ("--api-key", key)]
         before = len(draft.profiles)
-        env = shlex.join(_fill_macros(str(variable), macros, name) for variable in entry.get("env") or ())
-        script = Script(" ".join(["env", env, *words]))
-        key_args = tuple(word for key in keys for word in ("--api-key", key))
-        # llama-swap runs no shell, so its command has no branches to choose from.
-        launches = script.commands([branch.number for branch in script.branches])
-        commands.read(launches, folder, draft, name=name, added_args=key_args)
+        if words := _split_as_llama_swap(command, name):
+            commands.read([Command(words, env)], folder, draft, name=name, added_args=key_args)
         if len(draft.profiles) == before:
             draft.leave(f"the model {name}, which doesn't start llama-server")
         for key in entry.keys() - {"cmd", "env", "macros"}:
             draft.leave(f"llama-swap's own setting {key}")
     if keys:
         draft.let_llama_swap_check_keys()
+
+
+def _split_as_llama_swap(command: str, name: str) -> tuple[str, ...]:
+    """Split a `cmd` into words. No shell reads it, so brackets and | are text."""
+    lines = [line.strip().removesuffix("\\") for line in command.splitlines()]
+    try:
+        return tuple(shlex.split(" ".join(line for line in lines if not line.startswith("#"))))
+    except ValueError as error:
+        raise UsageError(
+            f"The cmd of {name} can't be split into words: {error}.", "Close the quote."
+        ) from error
 
 
 def _fill_macros(value: str, macros: Mapping[str, object], where: str) -> str:

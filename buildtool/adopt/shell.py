@@ -257,6 +257,8 @@ class _Reading:
 
     def _value(self, expression: str) -> list[str]:
         """What a variable expands to. One that the script doesn't set stays, for the recipe to read."""
+        if if_set := re.fullmatch(r"(\w+):\+(.*)", expression, re.DOTALL):
+            return self._value_if_set(if_set[1], if_set[2])
         parts = re.fullmatch(r"(\w+|[@*])(?:\[[@*]\]|:?\?.*|:?[-=](.*))?", expression, re.DOTALL)
         if parts is None:
             return [COMPUTED]
@@ -271,3 +273,9 @@ class _Reading:
         if default is not None:
             return [self._whole(default)]
         return [COMPUTED if name.isdecimal() else f"${{{name}}}"]
+
+    def _value_if_set(self, name: str, words: str) -> list[str]:
+        """What ${NAME:+WORDS} expands to. Of an unknown variable, a key is kept, so that the server stays closed."""
+        if name in self._variables:
+            return [self._whole(words)] if any(self._variables[name]) else []
+        return [self._whole(words)] if words.startswith("--api-key") else [COMPUTED]

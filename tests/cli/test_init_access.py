@@ -37,6 +37,7 @@ def keys_of(profile):
     ("script", "variable"),
     [
         ('llama-server -m a.gguf --api-key "$KEY" --host 0.0.0.0', "KEY"),
+        ('llama-server -m a.gguf ${KEY:+--api-key "$KEY"} --host 0.0.0.0', "KEY"),
         ('KEY=hunter2; llama-server -m a.gguf --api-key "$KEY" --host 0.0.0.0', "LLAMA_API_KEY"),
         ('llama-server -m a.gguf --api-key="$(cat key)" --host 0.0.0.0', "LLAMA_API_KEY"),
         ('KEY=""; read -s KEY; LLAMA_API_KEY=$KEY llama-server -m a.gguf --host 0.0.0.0', "KEY"),
@@ -72,6 +73,16 @@ models:
     assert profiles()["b"].keys_checked_by == "llama-swap"
 
 
+def test_llama_swap_has_no_shell_to_cut_a_command_before_its_key(adopt):
+    adopt("""
+models:
+  a:
+    cmd: docker run -p 127.0.0.1:${PORT}:8080 llama.cpp:server -m a.gguf -ot (up|down)=CPU --api-key hunter2
+""")
+    profile = profiles()["a"]
+    assert (profile.args, keys_of(profile)) == (("-ot", "(up|down)=CPU"), "${LLAMA_API_KEY}")
+
+
 def test_servers_with_different_keys_keep_them_apart(adopt, monkeypatch):
     adopt("llama-server -m a.gguf --api-key hunter2a &\nllama-server -m b.gguf --api-key hunter2b")
     monkeypatch.setenv("LLAMA_API_KEY", "one")
@@ -84,6 +95,7 @@ def test_servers_with_different_keys_keep_them_apart(adopt, monkeypatch):
     [
         ("-p 127.0.0.1:9000:8080", ("127.0.0.1", 9000)),
         ("-p 81:81 --publish=[::1]:9000:8080/tcp", ("::1", 9000)),
+        ("-p $PORTS", ("127.0.0.1", 8080)),
         ("", ("127.0.0.1", 8080)),
         ("-p 9000:8080", ("0.0.0.0", 9000)),
         ("--network host", ("0.0.0.0", 8080)),

@@ -28,7 +28,7 @@ def adopt(cli):
         'A=(one "two three" # remark\n four)\nA+=(five)\nshow "${A[@]}" ${A[@]} "$@"',
         "N=${UNSET:-4}; E=; N+=2; show -c $N $E \"${E:-a b}\" \\\n  `# remark` \\\n -ot 'a|b=(C);' # end",
         "cat >/dev/null <<'END'\nit's show time\nEND\nexport X=1 Y; true && show a#b $X 2>&1",
-        'A=1; f() { local A=2; shift; B="$A $1"; }; f x y; (A=3); E=; show $A "$B" "$E" end',
+        'A=1; f() { local A=2; shift; B="$A $1"; }; f x y; (A=3); E=; show $A "$B" "$E" ${A:+-c $A} ${E:+no}',
         'for n in 1 2; do A+=($n); done; set -- "${A[@]}" 3; go() { show "$@"; return; show no; }; go "$@"',
     ],
 )
