@@ -42,7 +42,9 @@ _KEY_FILE_CHECK = [
     'grep -q -v -e "^#" -e "^$" "$@" || { echo "llama-server finds no API key in $*" >&2; exit 1; }',
     "sh",
 ]
-_CREDENTIAL = "/%d/api-keys"  # stands, in a command, for systemd's copy of the key file
+# Gives a system unit's user a key file in a folder that only that user can read.
+_WRITE_KEY_FILE = ["/bin/sh", "-c", 'printf %s "$API_KEY_FILE_CONTENT" > "$RUNTIME_DIRECTORY/api-keys"']
+_RUNTIME_KEY_FILE = "/%t/api-keys"  # stands for that file in a command until the command is quoted
 
 
 @dataclass(frozen=True)
@@ -211,23 +213,25 @@ def render(
 def _unit_values(deployment: Deployment, secret_files: SecretFiles) -> dict[str, object]:
     """Return the variables of the server's unit, none of which holds a secret."""
     command = [*(runtime.GPU_GUARD if deployment.needs_gpu else []), *deployment.service.command]
-    check = deployment.key_file_check
+    env = deployment.service.env
+    before_start = deployment.key_file_check
     key_file = secret_files.path(".keys")
-    # Another user can't read our key file, so systemd hands the service a copy.
-    is_credential = key_file in secret_files.contents and deployment.unit.run_as is not None
-    if is_credential:
-        command = [_CREDENTIAL if word == str(key_file) else word for word in command]
-        check = []
-    settings = unitsecrets.separate_secrets(command, deployment.service.env)
-    stand_in = quoting.systemd_exec(_CREDENTIAL)
+    # The user of a system unit can't read our key file, so the unit writes its own.
+    writes_key_file = key_file in secret_files.contents and deployment.unit.run_as is not None
+    if writes_key_file:
+        command = [_RUNTIME_KEY_FILE if word == str(key_file) else word for word in command]
+        env = env | {"API_KEY_FILE_CONTENT": vault.seal(secret_files.contents[key_file])}
+        before_start = _WRITE_KEY_FILE
+    settings = unitsecrets.separate_secrets(command, env)
+    stand_in = quoting.systemd_exec(_RUNTIME_KEY_FILE)
     return {
         "exec_start": [
-            line.replace(stand_in, "${CREDENTIALS_DIRECTORY}/api-keys") for line in settings.exec_start
+            line.replace(stand_in, "${RUNTIME_DIRECTORY}/api-keys") for line in settings.exec_start
         ],
-        "exec_start_pre": check,
+        "exec_start_pre": before_start,
         "public_env": settings.public_env,
         "environment_file": secret_files.add(".env", settings.environment_file),
-        "key_credential": str(key_file) if is_credential else None,
+        "writes_key_file": writes_key_file,
     }
 
 

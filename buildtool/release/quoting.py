@@ -25,14 +25,9 @@ def systemd_command(words: Sequence[str]) -> list[str]:
     return [*through_shell, *words]
 
 
-def systemd_path(path: str) -> str:
-    """A path in a setting that takes no quotes, such as LoadCredential."""
-    return path.replace("%", "%%")
-
-
 def systemd_glob(path: str) -> str:
-    """A path in a setting that also takes wildcards, such as EnvironmentFile."""
-    return systemd_path(re.sub(r"[\\*?\[]", r"\\\g<0>", path))
+    """A path in a setting that takes wildcards and no quotes, such as EnvironmentFile."""
+    return re.sub(r"[\\*?\[]", r"\\\g<0>", path).replace("%", "%%")
 
 
 def environment_file(value: str) -> str:
@@ -87,7 +82,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
         for quote in (
             systemd,
             systemd_exec,
-            systemd_path,
             systemd_glob,
             llama_swap,
             dockerfile,

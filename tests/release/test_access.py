@@ -163,6 +163,22 @@ def test_systemd_gives_the_server_its_secrets(cli, deploy, tmp_path, monkeypatch
             health.check(prefix, server.pid, 60)
 
 
+def test_a_system_unit_writes_its_own_key_file(deploy, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "buildtool.server.flags.ignores_variable", lambda flag, knows: True
+    )  # as some forks do
+    deploy("--kind", "systemd", "--run-as", "nobody", "--", "--api-key", f"{KEY},second").exits(0)
+    unit = Path("deploy", SERVICE)
+    assert KEY not in unit.read_text()
+    # A test has only a user manager, and `cat` shows what the server would read.
+    key_file = re.search(r"--api-key-file (\S+)", unit.read_text())[1]
+    head = unit.read_text().replace("User=nobody\n", "").partition("ExecStart=")[0]
+    unit.write_text(f"{head}ExecStart=/bin/cat {key_file}\n")
+    with usermanager.manager(tmp_path / "deploy", monkeypatch) as log:
+        systemctl("start", SERVICE)
+        wait_for(lambda: f"{KEY}\nsecond\n" in log.read_text(), 30)
+
+
 def test_force_replaces_only_what_deploy_made(deploy):
     Path("Dockerfile").write_text("FROM mine\n")
     assert "did not make them: Dockerfile" in deploy("--out", ".", "--force").exits(2).error
