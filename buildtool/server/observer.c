@@ -137,6 +137,12 @@ static bool is_transient(const struct ggml_tensor *tensor) {
     return buffer && ggml_backend_buffer_get_usage(buffer) == GGML_BACKEND_BUFFER_USAGE_COMPUTE;
 }
 
+static const char *storage_of(const struct ggml_tensor *tensor) {
+    if (is_transient(tensor)) return "graph";
+    ggml_backend_buffer_t buffer = owner_of(tensor)->buffer;
+    return buffer && ggml_backend_buffer_get_usage(buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS ? "weight" : "cache";
+}
+
 static bool computes(const struct ggml_tensor *node) {
 #ifdef HAS_COMPUTE_FLAG  // a graph may hold branches that this batch doesn't take
     if (!(node->flags & GGML_TENSOR_FLAG_COMPUTE)) return false;
@@ -175,20 +181,26 @@ static void put_name(const struct ggml_tensor *tensor) {
     for (const char *c = ggml_get_name(tensor); *c; c++) fputc(*c >= ' ' && *c <= '~' ? *c : '?', file);
 }
 
+static void put_shape(const struct ggml_tensor *tensor) {
+    for (int i = 0; i < GGML_MAX_DIMS; i++) fprintf(file, "%lld ", (long long)tensor->ne[i]);
+}
+
 static void put(const struct ggml_tensor *tensor, bool with_digest) {
     ggml_backend_buffer_t buffer = owner_of(tensor)->buffer;
     fprintf(file, "%s\t%p", part_of(tensor), (const void *)tensor);
     put_name(is_transient(tensor) ? tensor : owner_of(tensor));
     fprintf(file, "\t%s\t%s\t%s\t", ggml_op_desc(tensor), ggml_type_name(tensor->type),
             buffer ? ggml_backend_buffer_name(buffer) : "");
-    for (int i = 0; i < GGML_MAX_DIMS; i++) fprintf(file, "%lld ", (long long)tensor->ne[i]);
+    put_shape(tensor);
     fputc('\t', file);
     if (with_digest) fprintf(file, "%016llx", (unsigned long long)digest_of(tensor));
     for (int i = 0; level != LASTING && i < GGML_MAX_SRC; i++) {
         const struct ggml_tensor *source = tensor->src[i];
         if (!source) continue;
-        fprintf(file, "\t%p\t%d", (const void *)source, is_transient(source));
+        fprintf(file, "\t%p\t%s", (const void *)source, storage_of(source));
         put_name(is_transient(source) ? source : owner_of(source));
+        fprintf(file, "\t%s\t", ggml_type_name(source->type));
+        put_shape(source);
     }
     fputc('\n', file);
 }

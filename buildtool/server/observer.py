@@ -14,6 +14,7 @@ from buildtool.source.gitstore import GitStore
 
 _SOURCE = Path(__file__).with_name("observer.c")
 _HEADERS = "ggml/include"
+_FIELDS_OF_A_SOURCE = 5
 
 
 class Unobservable(Exception):
@@ -38,11 +39,27 @@ class Part(StrEnum):
     OUTPUT = "output"
 
 
+class Storage(StrEnum):
+    """Where the bytes of a tensor are kept."""
+
+    GRAPH = "graph"  # only while its graph runs
+    WEIGHT = "weight"
+    CACHE = "cache"
+
+
 @dataclass(frozen=True)
 class Source:
+    """A tensor that a node reads. A view of a weight or a cache has that tensor's name, and its own shape."""
+
     address: str
+    storage: Storage
     name: str
-    is_transient: bool  # neither a weight nor a cache
+    type: str
+    shape: tuple[int, ...]
+
+    @property
+    def is_transient(self) -> bool:
+        return self.storage is Storage.GRAPH
 
 
 @dataclass(frozen=True)
@@ -120,7 +137,17 @@ def _file(capture: Capture) -> Path:
 
 
 def _node(part: Part, fields: list[str]) -> Node:
-    address, name, operator, type_name, buffer, shape, digest, *rest = fields
-    sources = tuple(Source(rest[at], rest[at + 2], rest[at + 1] == "1") for at in range(0, len(rest), 3))
-    sizes = tuple(map(int, shape.split()))
-    return Node(part, address, name, operator, type_name, buffer, sizes, digest or None, sources)
+    address, name, operator, type_name, buffer, shape, digest, *source_fields = fields
+    sources = tuple(
+        _source(*source_fields[start : start + _FIELDS_OF_A_SOURCE])
+        for start in range(0, len(source_fields), _FIELDS_OF_A_SOURCE)
+    )
+    return Node(part, address, name, operator, type_name, buffer, _shape(shape), digest or None, sources)
+
+
+def _source(address: str, storage: str, name: str, type_name: str, shape: str) -> Source:
+    return Source(address, Storage(storage), name, type_name, _shape(shape))
+
+
+def _shape(field: str) -> tuple[int, ...]:
+    return tuple(map(int, field.split()))

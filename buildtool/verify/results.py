@@ -82,6 +82,15 @@ class AnswerDifference:
         return f"in an answer of {self.path}, {self.place} is {theirs or 'missing'}, not {ours}"
 
 
+class Operand(Document):
+    """A tensor that a node of the graph reads."""
+
+    name: str
+    kind: Literal["graph", "weight", "cache"]
+    type: str
+    shape: tuple[int, ...]
+
+
 class Tensor(Document):
     """A node of the candidate's graph."""
 
@@ -94,6 +103,8 @@ class Tensor(Document):
     buffer: str  # which names the device
     inputs: tuple[str, ...]  # those from the same graph
     stored_inputs: tuple[str, ...]  # weights and caches, which are not read
+    operands: tuple[Operand, ...] = ()  # all its inputs, in the operator's order; 0.1.0 recorded none
+    weight_type: str | None = None  # of the first operand that is a weight
 
 
 class FirstTensor(Document):

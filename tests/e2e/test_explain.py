@@ -35,6 +35,7 @@ def test_an_uncommitted_fault_is_found_and_its_operator_named(cli, patches, home
     assert (clone.git("status", "--porcelain=v2", "--branch", "--ignored"), clone.git("diff")) == before
     assert answer["culprit"] == "uncommitted work"
     assert "first tensor that differs: ffn_swiglu-0, SWIGLU, in layer 0 of the target" in answer.said
+    assert "from ffn_gate-0: f32 [" in answer.said
     (figures,) = answer["results"][0]["drift"]
     assert figures["tokens"] == 160
     assert 0 < figures["mean_kl"] < figures["max_kl"] < figures["max_abs"]
@@ -62,6 +63,11 @@ def test_a_fault_that_only_a_fused_kernel_has(first_tensor):
     assert "looking hides it" in said
     assert (found["status"], found["tensor"]["name"]) == ("hidden", "attn_norm-0")
     assert (found["tensor"]["operator"], found["computed_with"]) == ("MUL", ["RMS_NORM"])
+    normed, weight = found["tensor"]["operands"]
+    assert (normed["kind"], normed["shape"]) == ("graph", found["tensor"]["shape"])
+    assert (weight["name"], weight["kind"]) == ("blk.0.attn_norm.weight", "weight")
+    assert (found["tensor"]["weight_type"], weight["shape"]) == ("f32", [normed["shape"][0], 1])
+    assert "from the weight blk.0.attn_norm.weight: f32 [" in said
 
 
 def test_a_fault_long_before_the_first_row_that_shows_it(first_tensor):

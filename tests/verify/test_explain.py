@@ -5,12 +5,21 @@ import math
 import numpy as np
 import pytest
 
-from buildtool.server.observer import Graph, Node, Part, Source
-from buildtool.verify.explain import dataflow, drift
+from buildtool.server.observer import Graph, Node, Part, Source, Storage
+from buildtool.verify.explain import dataflow, drift, words
 from buildtool.verify.explain.arms import Unexplained
+from buildtool.verify.results import FirstTensor
 
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 SWAP = "if (pos % 4 == 0 && !context->is_draft) row[best + 1] += 3;"  # the second token takes the lead
+
+
+def source(name):
+    if name.endswith(".weight"):
+        return Source(name, Storage.WEIGHT, name, "q2_0", (64, 8, 1, 1))
+    if ".weight#" in name:  # a copy on another device
+        return Source(name, Storage.GRAPH, name, "q4_K", (256, 8, 4, 1))
+    return Source(name, Storage.GRAPH, name, "f32", (64, 2, 1, 1))
 
 
 def graph(*lines):
@@ -18,7 +27,7 @@ def graph(*lines):
     nodes = []
     for line in lines:
         part, name, operator, digest, *sources = line.split()
-        read = tuple(Source(each, each, not each.endswith(".weight")) for each in sources)
+        read = tuple(map(source, sources))
         known = None if digest == "-" else digest
         nodes.append(Node(Part(part), name, name, operator, "f32", "CPU", (8, 2, 1, 1), known, read))
     return Graph(1, "target", 0, nodes)
@@ -43,6 +52,29 @@ def test_a_difference_without_effect_is_passed_over():
     tensor = origin(layer("c", "d", "e"), layer("x", "y", "z"))
     assert (tensor.name, tensor.operator, tensor.layer, tensor.shape) == ("node_7", "MUL_MAT", 3, (8, 2))
     assert (tensor.inputs, tensor.stored_inputs) == (("picked-3",), ("blk.3.k.weight",))
+
+
+@pytest.mark.parametrize(
+    ("weight", "weight_type", "line"),
+    [
+        ("up.weight", "q2_0", "from the weight up.weight: q2_0 [64 x 8], not compared"),
+        ("CUDA0#up.weight#0", "q4_K", "from the weight up.weight: q4_K [256 x 8 x 4], not compared"),
+    ],
+)
+def test_the_tensor_comes_with_the_types_and_shapes_of_its_inputs(weight, weight_type, line):
+    def product(digest):
+        return graph("step norm-0 RMS_NORM a", f"output up-0 MUL_MAT {digest} {weight} norm-0")
+
+    tensor = origin(product("b"), product("x"))
+    assert tensor.weight_type == weight_type
+    assert tensor.to_json()["operands"][1] == {
+        "name": "norm-0",
+        "kind": "graph",
+        "type": "f32",
+        "shape": [64, 2],
+    }
+    _, details = words._first_tensor(FirstTensor(status="found", request="prose", tensor=tensor))
+    assert details[1:] == [line, "from norm-0: f32 [64 x 2]"]
 
 
 def test_nodes_that_a_harmless_change_added_are_passed_over():

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
-from buildtool.server.observer import Graph, Node, Part
-from buildtool.verify.results import Tensor
+from buildtool.server.observer import Graph, Node, Part, Source
+from buildtool.verify.results import Operand, Tensor
 
 _COPY = re.compile(r"[^#]+#(.*)#\d+")  # the scheduler's name for a tensor that it took to another device
 _UNNAMED = re.compile(r"(node_\d+|leaf_\d+)?( \(.*)?")
@@ -51,20 +51,35 @@ def computed_with(graph: Graph, end: Node) -> tuple[str, ...]:
 
 
 def describe(graph: Graph, node: Node) -> Tensor:
-    shape = list(node.shape)
-    while len(shape) > 2 and shape[-1] == 1:
-        shape.pop()
+    operands = tuple(map(_operand, node.sources))
     return Tensor(
         model=graph.role,
         name=_original(node.name),
         operator=None if node.part is Part.INPUT else node.operator,
         layer=_layer(graph, node),
-        shape=tuple(shape),
+        shape=_short_shape(node.shape),
         type=node.type,
         buffer=node.buffer,
         inputs=tuple(_original(source.name) for source in node.sources if source.is_transient),
         stored_inputs=tuple(source.name for source in node.sources if not source.is_transient),
+        operands=operands,
+        weight_type=next((operand.type for operand in operands if operand.kind == "weight"), None),
     )
+
+
+def _operand(source: Source) -> Operand:
+    name = _original(source.name)
+    # The scheduler copies a weight that is kept on the host, such as an expert's, into the graph's own memory.
+    is_copied_weight = name != source.name and name.endswith(".weight")
+    kind = "weight" if is_copied_weight else source.storage.value
+    return Operand(name=name, kind=kind, type=source.type, shape=_short_shape(source.shape))
+
+
+def _short_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return a shape without the sizes of 1 at its end, but with at least two dimensions."""
+    while len(shape) > 2 and shape[-1] == 1:
+        shape = shape[:-1]
+    return shape
 
 
 def _equal(reference: Graph, candidate: Graph) -> set[str]:

@@ -2,7 +2,7 @@
 
 import math
 
-from buildtool.verify.results import CaseResult, Drift, FirstTensor, Tensor
+from buildtool.verify.results import CaseResult, Drift, FirstTensor, Operand, Tensor
 
 _HIDDEN = "looking hides it: reading every node ends the difference, as with fusion, CUDA graphs or a race"
 
@@ -18,17 +18,30 @@ def _first_tensor(first: FirstTensor) -> tuple[str, list[str]]:
         return "no tensor differs up to the first row that does, so the cause is outside the graphs", []
     if tensor is None:
         return _HIDDEN, []
-    shape = " x ".join(map(str, tensor.shape))
-    details = [f"{tensor.type} [{shape}] on {tensor.buffer}, during the {first.request} request"]
+    details = [f"{_type_and_shape(tensor)} on {tensor.buffer}, during the {first.request} request"]
+    details += _inputs(tensor)
     if first.status == "hidden":
         if first.computed_with:
             details.append(f"computed together with: {', '.join(first.computed_with)}")
         return _HIDDEN, [f"first to differ when fewer are read: {_place(tensor)}", *details]
-    if tensor.inputs:
-        details.append(f"from: {', '.join(tensor.inputs)}")
-    if tensor.stored_inputs:
-        details.append(f"from weights or caches, which were not read: {', '.join(tensor.stored_inputs)}")
     return f"first tensor that differs: {_place(tensor)}", details
+
+
+def _inputs(tensor: Tensor) -> list[str]:
+    """Return a line for each input. Evidence of 0.1.0 has only their names."""
+    if not tensor.operands:
+        return [f"from {name}" for name in (*tensor.inputs, *tensor.stored_inputs)]
+    lines = []
+    for operand in tensor.operands:
+        if operand.kind == "graph":
+            lines.append(f"from {operand.name}: {_type_and_shape(operand)}")
+        else:
+            lines.append(f"from the {operand.kind} {operand.name}: {_type_and_shape(operand)}, not compared")
+    return lines
+
+
+def _type_and_shape(tensor: Tensor | Operand) -> str:
+    return f"{tensor.type} [{' x '.join(map(str, tensor.shape))}]"
 
 
 def _place(tensor: Tensor) -> str:
