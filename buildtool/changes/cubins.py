@@ -152,6 +152,7 @@ def arch_of(cubin: Path) -> int:
 def _read_cubin(elf: ELFFile, sm: int) -> dict[str, Code]:
     sections = list(elf.iter_sections())
     by_name = {section.name: section for section in sections}
+    index_by_name = {section.name: index for index, section in enumerate(sections)}
     table = by_name.get(".symtab")
     symbols = list(table.iter_symbols()) if isinstance(table, SymbolTableSection) else []
 
@@ -163,12 +164,17 @@ def _read_cubin(elf: ELFFile, sm: int) -> dict[str, Code]:
         return bytes(sections[where].data()[symbol["st_value"] :][: symbol["st_size"]])
 
     def targets(name: str) -> dict[int, bytes]:
-        """What each relocated offset of a section points at."""
+        """What each relocated offset of a section points at, outside that section.
+
+        CUDA 12.0 relocates the return address of a call, which points into the caller's own instructions.
+        """
         lists = (by_name.get(f".{kind}{name}") for kind in ("rel", "rela"))
         entries = [
             e for found in lists if isinstance(found, RelocationSection) for e in found.iter_relocations()
         ]
-        return {entry["r_offset"]: content(entry["r_info_sym"]) for entry in entries}
+        own_index = index_by_name.get(name)
+        outward = [entry for entry in entries if symbols[entry["r_info_sym"]]["st_shndx"] != own_index]
+        return {entry["r_offset"]: content(entry["r_info_sym"]) for entry in outward}
 
     def data(name: str) -> bytes:
         return bytes(by_name[name].data()) if name in by_name else b""

@@ -134,13 +134,14 @@ def test_the_kernels_of_cuda_12_0_are_read(cli, recipe, patches, tmp_path, monke
         return cubins.read(cubins.extract([library], tmp_path / name))
 
     reporters = '#include <cstdio>\n__global__ void report(int x) { printf("%d\\n", x + 1); }\n'
-    reporters += '__global__ void greet() { printf("hello\\n"); }'
+    reporters += '__global__ void complain() { printf("line %d\\n", __LINE__); }'
     patches.insert("reporters", "cuda/kernel.cu", "__global__ void twice", reporters)
     before = build_and_read("before")
-    patches.replace("change", "cuda/kernel.cu", "x + 1", "x + 2")
+    patches.replace("change", "cuda/kernel.cu", "x + 1", "x +\n2")
     after = build_and_read("after")
     assert len(after) == 3
-    changed = cubins.changed_by_arch(before, after)
+    # The patch moves `complain` from line 7 to line 8, which is no change.
+    changed = cubins.changed_by_arch(before, after, moved={(7, 8)})
     assert {sm: [kernel.name for kernel in cubins.named(changed[sm])] for sm in changed} == {86: ["report"]}
 
 
