@@ -1,12 +1,13 @@
 """Following one unit through a series of patches, to see what of its final code each of them made."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from buildtool.changes import probes, syntax
-from buildtool.changes.probes import Site
+from buildtool.changes.change_set import Site
 from buildtool.changes.syntax import Difference, Position
 from buildtool.changes.units import Text
 from buildtool.source.gitstore import GitStore
@@ -48,8 +49,19 @@ def line_map(git: GitStore, file: str, old_tree: str, new_tree: str) -> dict[int
     if not git.files(old_tree, file):
         return {}
     old, new = (git.read(tree, [file])[file].split(b"\n") for tree in (old_tree, new_tree))
+    if old == new:
+        return {number: number for number in range(1, len(new) + 1)}
     blocks = SequenceMatcher(None, old, new).get_matching_blocks()
     return {block.b + n + 1: block.a + n + 1 for block in blocks for n in range(block.size)}
+
+
+def added_lines(git: GitStore, file: str, old_tree: str, new_tree: str) -> set[int]:
+    """Return the numbers of the lines of a file that are new or changed in the second tree."""
+    diff = git.run("diff-tree", "-p", "-U0", "--text", old_tree, new_tree, "--", f":(literal){file}")[0]
+    lines: set[int] = set()
+    for start, count in re.findall(rb"^@@ \S+ \+(\d+),?(\d*) @@", diff, re.MULTILINE):
+        lines.update(range(int(start), int(start) + int(count or 1)))
+    return lines
 
 
 def _changes(

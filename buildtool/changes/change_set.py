@@ -15,6 +15,31 @@ class Need(StrEnum):
 
 
 @dataclass(frozen=True)
+class Probe:
+    """A line to look at. If there is none or it has no counter, the lines of the statement stand in.
+
+    Lines are numbered as in the compiled tree.
+    """
+
+    file: str
+    line: int | None
+    statement: tuple[int, int]  # its first and last line
+    need: Need
+
+
+@dataclass(frozen=True)
+class Site:
+    """A changed piece of one line. It ran if any of its probes did."""
+
+    file: str
+    line: int
+    function: str | None = None
+    probes: frozenset[Probe] = frozenset()
+    required: bool = False  # it counts as changed code even if no probe has a counter
+    device: bool = False  # device code holds it or uses it
+
+
+@dataclass(frozen=True)
 class Witness:
     """Lines of the compiled tree that all have to meet `need`."""
 
@@ -50,8 +75,44 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class UnitChange:
+    """What one patch changes in one unit. Its sites have the line numbers of the patched tree."""
+
+    output: str  # the unit's object, from the build folder
+    sites: frozenset[Site] = frozenset()
+    kernels: tuple[Kernel, ...] = ()
+
+
+@dataclass(frozen=True)
+class PatchChanges:
+    """The lines, functions and kernels that one patch changes in a build."""
+
+    patch: str
+    units: tuple[UnitChange, ...] = ()
+    uncompiled: tuple[str, ...] = ()  # the changed source files that the build did not read
+
+    @property
+    def sites(self) -> set[Site]:
+        return {site for unit in self.units for site in unit.sites}
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple({kernel.symbol: kernel for unit in self.units for kernel in unit.kernels}.values())
+
+
+@dataclass(frozen=True)
+class ChangeSet:
+    """What a series changes in a build. It chooses the cases of a plan, and then the lines to count."""
+
+    patches: tuple[PatchChanges, ...] = ()
+
+
+@dataclass(frozen=True)
 class Change:
-    """The code that one patch changes. With no place and no kernel, it leaves the machine code alone."""
+    """One patch's changes, with the counters that can show them running.
+
+    With no place and no kernel, it leaves the machine code alone.
+    """
 
     patch: str
     places: tuple[Place, ...] = ()

@@ -9,7 +9,7 @@ from itertools import pairwise
 from tree_sitter import Node
 
 from buildtool.changes import syntax
-from buildtool.changes.change_set import Need
+from buildtool.changes.change_set import Need, Probe, Site
 from buildtool.changes.syntax import Difference, Gap, ancestors, descendants, text_of
 
 _BLOCKS = ("compound_statement", "case_statement")
@@ -31,28 +31,6 @@ _HOLDERS = (*_FUNCTIONS, *_DECLARATIONS, "for_range_loop", "catch_clause")
 _ONLY_STRUCTURE = ("compound_statement", "else_clause", "try_statement", "do_statement")
 _ABORTS = re.compile(rb"(throw|(std::)?abort|ggml_abort|ggml_cuda_error)\b")
 _CUDA_SPACE = re.compile(rb"__attribute__\(\((global|device|host|constant)\)\)")
-
-
-@dataclass(frozen=True)
-class Probe:
-    """A line to look at. If there is none or it has no counter, the lines of the statement stand in."""
-
-    file: str
-    line: int | None
-    statement: range
-    need: Need
-
-
-@dataclass(frozen=True)
-class Site:
-    """A changed piece of one line. It ran if any of its probes did."""
-
-    file: str
-    line: int
-    function: str | None = None
-    probes: frozenset[Probe] = frozenset()
-    required: bool = False  # it counts as changed code even if no probe has a counter
-    device: bool = False  # device code holds it or uses it
 
 
 @dataclass(frozen=True)
@@ -98,7 +76,7 @@ class Finder:
             probes = _following(file, holder.children)
             probes = probes or _following(file, _later_cases(holder))
         elif holder.type == "ERROR":
-            probes = [Probe(file, site.line, range(0), Need.BLOCKS)]
+            probes = [Probe(file, site.line, (site.line, site.line), Need.BLOCKS)]
             site = replace(site, required=True)
         elif holder.type not in (*_DECLARATIONS, "translation_unit"):
             probes = [_probe(file, node)]
@@ -222,7 +200,7 @@ def _has_word(node: Node, word: bytes) -> bool:
 def _probe(file: str, node: Node) -> Probe:
     holder = _holder(node)
     head = _head(holder) or [holder]
-    lines = range(_line(head[0]), head[-1].end_point.row + 2)
+    lines = (_line(head[0]), head[-1].end_point.row + 1)
     if not _is_conditional(node, holder):  # its own line may count only an exception's cleanup
         return Probe(file, None, lines, Need.BLOCKS if _shares_line(holder, lines[-1]) else Need.LINE)
     choice = _around(node, ("conditional_expression",))
@@ -341,35 +319,21 @@ def _later_cases(label: Node) -> list[Node]:
     return current.children if current else []
 
 
-def _declarators(node: Node) -> list[Node]:
-    """A declarator and those inside it, down to the name."""
-    chain = [node]
-    while inner := chain[-1].child_by_field_name("declarator") or _wrapped(chain[-1]):
-        chain.append(inner)
-    return chain
-
-
-def _wrapped(node: Node) -> Node | None:
-    if node.type in ("reference_declarator", "parenthesized_declarator"):
-        return node.named_children[-1]
-    return None
-
-
 def _names(declaration: Node) -> list[bytes]:
     named = declaration.children_by_field_name("declarator") or declaration.children_by_field_name("name")
-    return [text_of(_declarators(node)[-1]).rpartition(b"::")[2].partition(b"<")[0] for node in named]
+    return [text_of(syntax.declarators(node)[-1]).rpartition(b"::")[2].partition(b"<")[0] for node in named]
 
 
 def _is_declared(name: Node) -> bool:
     parent = name.parent
     if parent is None:
         return False
-    return name in parent.children_by_field_name("declarator") or _wrapped(parent) == name
+    return name in parent.children_by_field_name("declarator") or syntax.wrapped(parent) == name
 
 
 def _only_declares_function(declaration: Node, node: Node) -> bool:
     """Whether the node is part of a prototype, other than a default argument."""
-    chain = _declarators(declaration)
+    chain = syntax.declarators(declaration)
     if len(chain) < 2 or chain[-2].type != "function_declarator" or _around(node, _FUNCTIONS):
         return False
     return _around(node, ("optional_parameter_declaration",)) is None
@@ -411,7 +375,7 @@ def _function_name(node: Node) -> str | None:
     function = _around(_holder(node), ("function_definition",))
     if function is None:
         return None
-    parts = [text_of(_declarators(function)[-1])]
+    parts = [text_of(syntax.declarators(function)[-1])]
     for outer in ancestors(function):
         if outer.type in _TYPES:
             parts = [*_names(outer), *parts]

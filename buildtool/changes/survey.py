@@ -13,13 +13,12 @@ from buildtool.builder.products import Built
 from buildtool.builder.workspace import Workspace
 from buildtool.changes import attribution, cubins, units
 from buildtool.changes.attribution import Version
-from buildtool.changes.change_set import Kernel, Need
-from buildtool.changes.probes import Probe, Site
+from buildtool.changes.change_set import Kernel, Need, Probe, Site
 from buildtool.changes.units import Commands, CompileFailure, Compiler, Text, Unit
 from buildtool.source.gitstore import GitStore
 
 _BATCH = 32  # units whose preprocessed text is in memory at once
-_ALL_LINES = range(1, 10**9)
+_ALL_LINES = (1, 10**9)
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Survey:
         self._git, self._trees, self._old, self.new = git, trees, old, new
         self.workspace, self._work, self.jobs = workspace, work, jobs
         self._old_units = {unit.output: unit for unit in old.commands.units}
+        self._new_units = {unit.output: unit for unit in new.commands.units}
         self._edits = [git.changes(before, after) for before, after in pairwise(trees)]
         read = {file for unit in new.commands.units for file in unit.reads}
         others = new.built.inputs() - read  # CMake's files, and those from which code is generated
@@ -84,6 +84,14 @@ class Survey:
                 if unit.is_cuda:
                     found += self._device(unit, old_kernels, old_cubins)
         return found
+
+    def unit(self, output: str) -> Unit:
+        """Return the unit that makes an object, in the patched build or else in the unpatched one."""
+        return self._new_units.get(output) or self._old_units[output]
+
+    def compiler_with(self, edits: Mapping[str, bytes]) -> Compiler:
+        """Return a compiler for a copy of the patched tree in which some files are replaced."""
+        return self._compiler_for(self._git.edited(self._trees[-1], edits))
 
     def leaves_code_alone(self, patch: int, unit: Unit) -> bool:
         """Whether the unit compiles to the same object before and after a patch, line numbers aside."""
@@ -112,11 +120,14 @@ class Survey:
         """A compiler for the tree after `stage` patches."""
         if self._trees[stage] == self._trees[-1]:
             return Compiler(self.workspace, self.workspace.root)
-        root = self._work / self._trees[stage]
+        return self._compiler_for(self._trees[stage])
+
+    def _compiler_for(self, tree: str) -> Compiler:
+        root = self._work / tree
         if not root.exists():
             root.mkdir()
             read = {file for side in (self._old, self.new) for u in side.commands.units for file in u.reads}
-            self._git.check_out_files(self._trees[stage], read.union(*self._edits), root / "src")
+            self._git.check_out_files(tree, read.union(*self._edits), root / "src")
         return Compiler(self.workspace, root)
 
     def _text(self, unit: Unit, stage: int, sm: str | None = None) -> Text | None:

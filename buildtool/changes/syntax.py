@@ -46,15 +46,6 @@ def text_of(node: Node) -> bytes:
     return node.text or b""
 
 
-def without_comments(text: bytes) -> bytes:
-    """Return the text with spaces in place of its comments, so that all else keeps its position."""
-    code = bytearray(text)
-    for node in descendants(parse(text)):
-        if node.type == "comment":
-            code[node.start_byte : node.end_byte] = re.sub(rb"[^\n]", b" ", text_of(node))
-    return bytes(code)
-
-
 def is_no_op(node: Node) -> bool:
     """Whether it is an empty statement, or one that only marks a name as unused."""
     return node.type == "expression_statement" and _NO_OP.fullmatch(text_of(node)) is not None
@@ -75,6 +66,21 @@ def descendants(node: Node) -> Iterator[Node]:
         current = pending.pop()
         yield current
         pending += reversed(current.children)
+
+
+def declarators(node: Node) -> list[Node]:
+    """Return a declarator and those inside it, down to the name."""
+    chain = [node]
+    while inner := chain[-1].child_by_field_name("declarator") or wrapped(chain[-1]):
+        chain.append(inner)
+    return chain
+
+
+def wrapped(node: Node) -> Node | None:
+    """Return the declarator inside `&name` or `(name)`, which the grammar gives no field name."""
+    if node.type in ("reference_declarator", "parenthesized_declarator"):
+        return node.named_children[-1]
+    return None
 
 
 def position(difference: Difference) -> Position:

@@ -3,16 +3,39 @@
 from dataclasses import replace
 from pathlib import Path
 
+from buildtool.builder.products import Built
+from buildtool.changes import affected, switches
 from buildtool.changes.affected import AffectedParts
 from buildtool.changes.change_set import CoveragePlan
+from buildtool.changes.series import SeriesBuilds
 from buildtool.coverage import launches, side_build
 from buildtool.server import environment
 from buildtool.server.target import Target
 from buildtool.targets import fixes
 from buildtool.targets.project import Project
 from buildtool.targets.resolve import Origin
-from buildtool.verify import edits
 from buildtool.verify.pair import BuildPair
+
+
+def find_changes(origin: Origin, pair: BuildPair) -> AffectedParts:
+    """Return the parts of llama.cpp that the candidate's patches change. This makes no side build.
+
+    Nothing is known of a candidate from elsewhere. Only the switches are given if the reference is from
+    elsewhere, or has the candidate's own bytes.
+    """
+    built = pair.candidate.built
+    reference = pair.reference.built
+    if not (built and isinstance(origin, Project)):
+        return AffectedParts()
+    git, series = origin.git, origin.series
+    own_switches = switches.find_switches(git, series.base_tree, series.tree)
+    if reference is None or reference.files == built.files:
+        return AffectedParts(switches=own_switches)
+    parts = AffectedParts()
+    if builds := _series_builds(origin, built):
+        parts = affected.find_affected(git, series.tree, built.inputs(), builds.change_set())
+    files = tuple(git.changes(reference.record.tree, built.record.tree))
+    return replace(parts, files=files, switches=own_switches)
 
 
 def plan(origin: Origin, pair: BuildPair) -> CoveragePlan:
@@ -29,45 +52,22 @@ def _changed_code(origin: Origin, pair: BuildPair) -> CoveragePlan:
     built = pair.candidate.built
     if not (built and isinstance(origin, Project)):
         return side_build.for_binaries(_files(pair.reference), _files(pair.candidate))
-    series = origin.series
-    first = fixes.count(origin, built.arch)
+    builds = _series_builds(origin, built)
+    return side_build.for_series(builds) if builds else CoveragePlan()
+
+
+def _series_builds(project: Project, built: Built) -> SeriesBuilds | None:
+    """Return the patches after the build fixes with their jobs, or None if there is no such patch."""
+    series = project.series
+    first = fixes.count(project, built.arch)
     if not series.steps[first:]:
-        return CoveragePlan()
-    patched = origin.job(series, built.arch)
-    earlier = [series.prefix(count) for count in range(first, len(series.steps))]
-    stages = [
-        *(replace(patched, tree=each.tree, cut=origin.cut(each, built.arch)) for each in earlier),
-        patched,
-    ]
-    return side_build.for_series(
-        origin.git, [step.name for step in series.steps[first:]], stages, origin.jobs
-    )
+        return None
+    patched = project.job(series, built.arch)
+    prefixes = [series.prefix(count) for count in range(first, len(series.steps))]
+    earlier = [replace(patched, tree=prefix.tree, cut=project.cut(prefix, built.arch)) for prefix in prefixes]
+    names = [step.name for step in series.steps[first:]]
+    return SeriesBuilds(project.git, names, [*earlier, patched], project.jobs)
 
 
 def _files(target: Target) -> list[Path]:
     return [target.binary, *environment.own_libraries(target.binary)]
-
-
-def find_changes(origin: Origin, pair: BuildPair) -> AffectedParts:
-    """Return the parts of llama.cpp that the candidate's patches change. Nothing is known of a foreign binary."""
-    built, reference = pair.candidate.built, pair.reference.built
-    if not (isinstance(origin, Project) and built and reference) or built.files == reference.files:
-        return AffectedParts()
-    git, series = origin.git, origin.series
-    hunks = edits.read(git, series.prefix(len(pair.fixes)).tree, series.tree, built.inputs())
-    ggml_h = b"".join(git.read(series.tree, git.files(series.tree, "ggml/include/ggml.h")).values())
-    in_kernels = sorted((hunk for hunk in hunks if hunk.in_kernels), key=lambda hunk: hunk.in_cuda)
-    operators = {}
-    for device, in_cuda in (("CUDA0", True), ("CPU", False)):
-        own = [hunk for hunk in in_kernels if hunk.in_cuda == in_cuda]
-        if names := edits.operators(ggml_h.decode("latin-1"), own):
-            operators[device] = tuple(names)
-    return AffectedParts(
-        files=tuple(git.changes(reference.record.tree, built.record.tree)),
-        architectures=tuple(edits.architectures(git, built.record.tree, hunks)),
-        multi_token_prediction=any("mtp" in hunk.function.lower() for hunk in hunks),
-        tensor_types={name: hunk.in_cuda for hunk in in_kernels for name in hunk.types()},
-        operators=operators,
-        shared_host_code=any(hunk.in_shared_host_code for hunk in hunks),
-        several_gpus=any(hunk.concerns_several_gpus for hunk in hunks),
-    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from buildtool.changes import uncompiled
 from buildtool.errors import UsageError
 from buildtool.recipe.schema import Recipe, Source, Variant
 from buildtool.recipe.serverflags import ServerFlags
@@ -13,7 +14,7 @@ from buildtool.server import launch
 from buildtool.server.profile import Profile
 from buildtool.server.target import Target
 from buildtool.source import proofs
-from buildtool.targets import archives, effect, fixes, profiles, resolve
+from buildtool.targets import archives, fixes, profiles, resolve
 from buildtool.targets.project import Project
 from buildtool.targets.resolve import Origin
 from buildtool.verify import preflight, prompts
@@ -128,12 +129,15 @@ class Inputs:
         if kind != "unpatched":
             reference = resolve.resolve(origin, built.arch)
             return BuildPair(
-                candidate, reference, kind, effect.patches_without(project.series.steps, built, None)
+                candidate,
+                reference,
+                kind,
+                uncompiled.patches_without_effect(project.series.steps, built, None),
             )
         count = fixes.count(project, built.arch)
         unpatched = project.build(built.arch, count)
         reference = replace(resolve.resolve(unpatched), patches=candidate.patches[:count])
-        idle = effect.patches_without(project.series.steps[count:], built, unpatched)
+        idle = uncompiled.patches_without_effect(project.series.steps[count:], built, unpatched)
         return BuildPair(candidate, reference, kind, idle)
 
 

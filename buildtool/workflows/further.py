@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from buildtool import events
 from buildtool.builder.products import Built
+from buildtool.changes.affected import AffectedParts
 from buildtool.models import files, types
 from buildtool.server import launch, needs
 from buildtool.server.profile import Profile
 from buildtool.server.target import SERVER
+from buildtool.targets.changes import find_changes
 from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
-from buildtool.verify import check, edits, history, hostchecks, treetools
+from buildtool.verify import check, history, hostchecks, treetools
 from buildtool.verify.budget import Budget
 from buildtool.verify.check import Check, Ran
-from buildtool.verify.edits import Edit
 from buildtool.verify.pair import BuildPair
 from buildtool.verify.treetools import Unavailable
 from buildtool.workflows import treetests
@@ -47,7 +47,9 @@ def cases(
         return ran
     if settings.quick or settings.require != "bitwise" or not inputs.is_whole_recipe or not _all_passed(ran):
         return ran
-    further = _Further(project, built, reference, [each.check.profile for each in ran], len(pair.fixes))
+    further = _Further(
+        project, built, reference, [each.check.profile for each in ran], find_changes(project, pair)
+    )
     until = budget.share(_SHARE)
     first = ran[0].check
     for added in further.checks(first, until):
@@ -56,7 +58,7 @@ def cases(
         if not _all_passed(ran):
             return ran
     tests = treetests.TreeTests(project, built, reference, len(pair.fixes), find_culprit)
-    suites = list(tests.suites(further.edits, inputs.timeout))
+    suites = list(tests.suites(further.changes, inputs.timeout))
     if ran[0].is_stored:
         listed = {entry.name for entry in ran[0].evidence.results[0].cases}
         if all(suite.name in listed for suite in suites):
@@ -80,13 +82,7 @@ class _Further:
     built: Built
     reference: Built
     served: Sequence[Profile]
-    fixes: int  # how many patches the reference has too
-
-    @cached_property
-    def edits(self) -> list[Edit]:
-        """What the patches change in the files that this build read."""
-        series = self.project.series
-        return edits.read(self.project.git, series.prefix(self.fixes).tree, series.tree, self.built.inputs())
+    changes: AffectedParts
 
     def checks(self, first: Check, until: Budget) -> Iterator[Check]:
         """The basic case of each further profile, and then the host checks, all in the first check's variants."""
@@ -94,7 +90,7 @@ class _Further:
         basic_only = settings.model_copy(update={"quick": True})
         for profile in self._profiles(until):
             yield replace(first, profile=profile, settings=basic_only, optional=True)
-        if not any(edit.in_shared_host_code for edit in self.edits):
+        if not self.changes.shared_host_code:
             return
         brief = settings.model_copy(update={"tokens": _HOST_TOKENS})
         for profile, host in self._host_profiles(until):
@@ -122,17 +118,11 @@ class _Further:
         """A profile for each changed architecture, tensor type and split that the recipe's own don't have."""
         headers = [model.header for profile in self.served for model in profile.models]
         architectures = {header.architecture for header in headers}
-        if any("mtp" in edit.function.lower() for edit in self.edits):
+        if self.changes.multi_token_prediction:
             architectures -= {"qwen35", "qwen35moe"}  # a profile that has the block may not draft with it
         used = {types.name_of(tensor.type_id) for header in headers for tensor in header.tensors}
-        on_gpu = {
-            name: edit.in_cuda
-            for edit in sorted(self.edits, key=lambda edit: edit.in_cuda)
-            if edit.in_kernels
-            for name in edit.types()
-            if name not in used
-        }
-        changed = edits.architectures(self.project.git, self.built.record.tree, self.edits)
+        on_gpu = {name: cuda for name, cuda in self.changes.tensor_types.items() if name not in used}
+        changed = self.changes.architectures
         for name in [*(name for name in changed if name not in architectures), *list(on_gpu)[:_MOST_TYPES]]:
             try:
                 if not until.left():
@@ -142,7 +132,7 @@ class _Further:
                 )
             except Unavailable as reason:
                 events.note(f"No model of {name} is run, since {reason}.")
-        if self.built.arch.sms and any(edit.concerns_several_gpus for edit in self.edits):
+        if self.built.arch.sms and self.changes.several_gpus:
             yield from self._on_virtual_devices(until)
 
     def _on_virtual_devices(self, until: Budget) -> Iterator[Profile]:

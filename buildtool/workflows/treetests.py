@@ -1,14 +1,14 @@
 """Adding the tree's own operator tests and unit tests to the cases of a check."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from buildtool.builder.products import Built
+from buildtool.changes.affected import AffectedParts
 from buildtool.targets.project import Project
-from buildtool.verify import edits, operators, treetools, unittests
+from buildtool.verify import operators, treetools, unittests
 from buildtool.verify.budget import Budget
 from buildtool.verify.check import Ran
-from buildtool.verify.edits import Edit
 from buildtool.verify.operators import Finding, OperatorRun
 from buildtool.verify.results import CaseResult, ScenarioResult
 from buildtool.verify.treetools import Unavailable
@@ -26,14 +26,11 @@ class TreeTests:
     fixes: int  # how many patches the reference has too
     find_culprit: bool
 
-    def suites(self, changes: Sequence[Edit], timeout: float) -> Iterator[Suite]:
+    def suites(self, changes: AffectedParts, timeout: float) -> Iterator[Suite]:
         """The tests of the changed operators on each device, and those of the changed files."""
         git, tree = self.project.git, self.reference.record.tree
-        ggml_h = b"".join(git.read(tree, git.files(tree, "ggml/include/ggml.h")).values()).decode("latin-1")
-        for device, in_cuda in (("CUDA0", True), ("CPU", False)):
-            own = [edit for edit in changes if edit.in_kernels and edit.in_cuda == in_cuda]
-            if names := edits.operators(ggml_h, own):
-                yield operators.Suite(git, self.reference, device, names, timeout)
+        for device, names in changes.operators.items():
+            yield operators.Suite(git, self.reference, device, names, timeout)
         units = unittests.Suite.of(git, self.reference, git.changes(tree, self.built.record.tree), timeout)
         if units.tests:
             yield units

@@ -2,9 +2,10 @@
 
 import pytest
 
+from buildtool.changes import affected
+from buildtool.changes.change_set import Kernel, Site
 from buildtool.recipe import load
 from buildtool.targets.project import Project
-from buildtool.verify import edits
 
 PROFILE = {
     "models": {"m": {"fixture": "draft"}},
@@ -55,18 +56,41 @@ def test_harmless_changes_there_pass_as_run(cli, recipe, patches):
     assert {case["verdict"] for case in added} == {"identical"}
 
 
-@pytest.mark.parametrize(
-    ("file", "line", "expected"),
-    [
-        ("ops.cpp", "int sect_dims = sections[0] + sections[1] + sections[2] + sections[3];", "ROPE"),
-        ("ggml-cpu.c", "size_t decode   = sizeof(float)", "FLASH_ATTN_EXT"),
-        ("ggml-cpu.c", "int chunk_size = 16;\n\n    // We need", "MUL_MAT"),
-    ],
-    ids=["by its caller", "by its case label", "after a goto's label"],
-)
-def test_the_operator_of_a_line_that_names_none_is_found(recipe, patches, file, line, expected):
-    path = f"ggml/src/ggml-cpu/{file}"
-    patches.replace("edit", path, line, f"const {line}")
+@pytest.fixture
+def sources(recipe):
+    """The pinned tree's source files, without the code for other machines."""
     project = Project(load.load(recipe()))
-    changed = edits.read(project.git, project.series.prefix(0).tree, project.series.tree, [path])
-    assert expected in edits.operators(patches.read("ggml/include/ggml.h"), changed)
+    git, tree = project.git, project.series.tree
+    paths = git.files(
+        tree, "src", "ggml/include", "ggml/src/ggml-cpu", "ggml/src/ggml-cuda", "ggml/src/ggml.c"
+    )
+    return git.read(tree, [path for path in paths if "/arch/" not in path and "/spacemit/" not in path])
+
+
+def test_what_uses_a_line_or_a_kernel_of_the_real_tree(sources):
+    def using(path, text):
+        line = sources[path].count(b"\n", 0, sources[path].index(text.encode())) + 1
+        return affected.affected_by(sources, [Site(path, line, required=True)], [])
+
+    def operators(file, text):
+        return using(f"ggml/src/ggml-cpu/{file}", text).operators.get("CPU", ())
+
+    def launching(name):
+        return affected.affected_by(sources, [], [Kernel(name, name)]).operators["CUDA0"]
+
+    assert operators("ops.cpp", "int sect_dims = sections[0] + sections[1]") == ("ROPE", "ROPE_BACK")
+    assert operators("ggml-cpu.c", "size_t decode   = sizeof(float)") == ("FLASH_ATTN_EXT",)
+    assert operators("ggml-cpu.c", "int chunk_size = 16;\n\n    // We need") == ("MUL_MAT",)
+    assert operators("ggml-cpu.c", "ggml_table_gelu_f16[i] =") == ("GEGLU", "GELU")
+    assert operators("ggml-cpu.c", "ggml_compute_forward(&params, node);") == ()
+    assert operators("ggml-cpu.c", "void ggml_barrier(") == ()
+    dot_product = using("ggml/src/ggml-cpu/quants.c", "void ggml_vec_dot_q2_0_q8_0")
+    assert dot_product.tensor_types == {"Q2_0": False}
+    assert dot_product.operators == {"CPU": ("FLASH_ATTN_EXT:q2_0", "MUL_MAT:q2_0", "MUL_MAT_ID:q2_0")}
+    assert launching("mul_mat_q<(ggml_type)13, 8, false>") == ("MUL_MAT:q5_K", "MUL_MAT_ID:q5_K")
+    assert launching("gated_delta_net_cuda<64>") == ("GATED_DELTA_NET",)
+    assert launching("flash_attn_ext_f16<64>") == ("FLASH_ATTN_EXT",)
+    assert using(*ARCHITECTURE).architectures == ("gemma3",)
+    assert {"qwen35", "qwen3next"} < set(
+        using("src/models/delta-net-base.cpp", "ggml_gated_delta_net").architectures
+    )

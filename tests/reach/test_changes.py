@@ -190,7 +190,8 @@ def test_a_change_that_did_not_run(series, project, kind):
 def test_a_change_that_leaves_the_machine_code_alone(series, project, kind):
     series.replace("change", *NO_CODE[kind])
     [reach] = reached(project())
-    assert str(reach) == "no machine code changed"
+    assert str(reach).partition(";")[0] == "no machine code changed"
+    assert bool(reach.uncompiled) == (kind == "code that is compiled out")
     assert "lines" in rules_met(reach)
 
 
@@ -201,6 +202,35 @@ def test_source_files_that_the_build_does_not_compile_are_named(series, project)
     assert (invalid.uncompiled, script.uncompiled) == (("kernels.cu",), ())
     assert str(invalid) == f"no machine code changed; not compiled in this build: {name}"
     assert "lines" in rules_met(invalid)
+
+
+def test_branches_that_the_preprocessor_leaves_out_are_named(series, project):
+    series.replace(
+        "kept", "model.h", "#define RARE_SCALE", "#ifdef __linux__\n#define ON 1\n#endif\n#define RARE_SCALE"
+    )
+    series.replace(
+        "left-out", "model.cpp", "total += 73;", "#ifdef _WIN32\nnot C++\n#else\ntotal += 75;\n#endif"
+    )
+    series.replace("comment", "model.cpp", "not C++\n", "not C++\n// as was said\n")
+    kept, left_out, comment = reached(project())
+    assert (kept.uncompiled, left_out.uncompiled, comment.uncompiled) == ((), ("model.cpp",), ())
+    assert str(left_out).endswith("not compiled in this build: part of 0002-left-out.patch")
+
+
+def test_changes_are_found_once_and_with_no_side_build(series, project, monkeypatch):
+    series.replace("host", "model.cpp", "total += 73", 'total += !std::getenv("HOST")')
+    series.replace("header", "model.cpp", '#include "model.h"', '#include "model.h"\n#include <cstdlib>')
+    series.replace("cuda", "kernels.cu", "n + 113", 'n + !getenv("DEVICE")')
+    made = project()
+    candidate = resolve.resolve(made)
+    pair = BuildPair(candidate, resolve.resolve(made.build(made.arches[0], 0)), "unpatched")
+    parts = changes.find_changes(made, pair)
+    assert (parts.files, parts.switches) == (("kernels.cu", "model.cpp"), {"HOST", "DEVICE"})
+    assert parts.shared_host_code and not list(candidate.built.folder.glob("reach/*/bin"))
+    monkeypatch.setattr(
+        "buildtool.changes.survey.Survey.findings", lambda survey: pytest.fail("surveyed again")
+    )
+    assert changes.plan(made, pair).changes[0].places
 
 
 def test_each_rule_asks_for_more(series, project):
