@@ -25,7 +25,7 @@ from buildtool.builder.ledger import Ledger
 from buildtool.builder.options import Options
 from buildtool.builder.products import Built, Record
 from buildtool.builder.toolchain import Toolchain
-from buildtool.builder.workspace import Workspace
+from buildtool.builder.workspace import Workspace, embedding_sources
 from buildtool.recipe import paths
 from buildtool.recipe.arch import Arch
 from buildtool.source.absent import find_absent
@@ -114,6 +114,8 @@ def _compile(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, ti
     # CMake asks git for a version: it must not find a repository that happens to lie above the state.
     env = compilers.environment() | {"GIT_CEILING_DIRECTORIES": str(workspace.root)}
     implicit = {key: value for key, value in job.configuration().items() if key in ("cpu", "files") and value}
+    if embedding_sources(git, tree):  # any file of the tree may then shape an object
+        implicit["tree"] = tree
     with cache.running(Context(job.toolchain, workspace, git.files(job.compiled_tree), implicit)) as engine:
         env |= engine.env
         configured = workspace.move_to(git, tree, job.options, values, env, log)

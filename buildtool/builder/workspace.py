@@ -105,6 +105,12 @@ class Workspace:
         store.write_json(self._state, {"tree": previous} if previous else {})
         if added and (self.build / "build.ninja").exists():
             self._forget_readers(added + _probing(git, tree, added))
+        if (
+            changes != {}
+            and (self.build / "build.ninja").exists()
+            and (embedding := embedding_sources(git, tree))
+        ):
+            self._forget_readers(embedding)
         git.check_out(tree, self.source, self.root / "index")
         store.write_json(self._state, {"tree": tree})
         return changes
@@ -126,6 +132,11 @@ class Workspace:
         for output, read in ninja.headers(self.build).items():
             if not names.isdisjoint(map(os.path.basename, read)):
                 (self.build / output).unlink(missing_ok=True)
+
+
+def embedding_sources(git: GitStore, tree: str) -> list[str]:
+    """Return the sources that have the assembler embed a file. Neither Ninja nor sccache learns which file that is."""
+    return [path for path, _ in git.grep(tree, r"\.incbin", *(f"*{suffix}" for suffix in _CODE))]
 
 
 def _probing(git: GitStore, tree: str, added: list[str]) -> list[str]:

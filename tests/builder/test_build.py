@@ -190,6 +190,19 @@ def test_a_new_header_that_has_include_asks_for(cli, recipe, patches, fresh_home
     assert version(build(cli, recipe())) == "tuned"
 
 
+def test_a_file_that_the_assembler_embeds(cli, recipe, patches, configure):
+    configure(cache={"engine": "sccache"})  # ccache never stores such an object
+    assembly = r'".pushsection .rodata\ngreeting: .incbin \"../src/greeting\"\n.byte 0\n.popsection"'
+    declaration = 'extern const char greeting[] __attribute__((visibility("hidden")));'
+    patches.replace(
+        "embed", "src/llama.h", GREETING, f"__asm__({assembly});\n{declaration}\n#define GREETING greeting"
+    )
+    patches.write("one", "greeting", "one\n", new=True)
+    assert version(build(cli, recipe())) == "one"
+    patches.write("two", "greeting", "two\n")
+    assert version(build(cli, recipe())) == "two"
+
+
 @pytest.mark.parametrize("flag", ["-include {}/outside.h", "-I{} -include outside.h"])
 def test_a_file_outside_the_tree_that_the_build_reads(cli, recipe, patches, tmp_path, flag):
     patches.replace("outside", "src/llama.h", GREETING, "")
