@@ -81,6 +81,8 @@ class UnitChange:
     output: str  # the unit's object, from the build folder
     sites: frozenset[Site] = frozenset()
     kernels: tuple[Kernel, ...] = ()
+    # The object has its old size and a use of __LINE__ has moved, so its instructions may be the old ones.
+    may_have_only_moved: bool = False
 
 
 @dataclass(frozen=True)

@@ -135,4 +135,4 @@ def _unit_change(finding: Finding, line_maps: Mapping[str, Mapping[int, int]]) -
     sites = {
         replace(site, line=line_maps.get(site.file, {}).get(site.line, site.line)) for site in finding.sites
     }
-    return UnitChange(finding.unit.output, frozenset(sites), finding.kernels)
+    return UnitChange(finding.unit.output, frozenset(sites), finding.kernels, finding.may_have_only_moved)

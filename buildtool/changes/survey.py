@@ -37,6 +37,7 @@ class Finding:
     unit: Unit
     sites: frozenset[Site] = frozenset()
     kernels: tuple[Kernel, ...] = ()
+    may_have_only_moved: bool = False  # as in `UnitChange`
 
 
 class Survey:
@@ -92,6 +93,10 @@ class Survey:
     def compiler_with(self, edits: Mapping[str, bytes]) -> Compiler:
         """Return a compiler for a copy of the patched tree in which some files are replaced."""
         return self._compiler_for(self._git.edited(self._trees[-1], edits))
+
+    def has_only_moved(self, unit: Unit) -> bool:
+        """Whether the unit compiles to the same object with and without the series, line numbers aside."""
+        return self._same_code(unit, 0, len(self._edits))
 
     def leaves_code_alone(self, patch: int, unit: Unit) -> bool:
         """Whether the unit compiles to the same object before and after a patch, line numbers aside."""
@@ -160,19 +165,24 @@ class Survey:
         """The changed host code of a unit, given its text at each of its stages."""
         old = self._old_units.get(unit.output)
         first, final = texts[0], texts[-1]
+        may_have_only_moved = False
         if old is None:
             texts = [None, *texts[1:]]
         elif first and final and (old.options, old.generated) == (unit.options, unit.generated):
             if first.digest == final.digest:
                 return []
-            only_moved = (
+            may_have_only_moved = (
                 old.size == unit.size
                 and not unit.is_cuda
                 and units.numbered_lines(first) != units.numbered_lines(final)
             )
-            if only_moved and self._same_code(unit, 0, len(self._edits)):
-                return []
         found = defaultdict(set, self._sites(unit, texts))
+        # Telling takes two compilations. A changed statement is almost always other code, so the cases don't wait.
+        has_statement = any(site.probes for sites in found.values() for site in sites)
+        if may_have_only_moved and not has_statement:
+            if self.has_only_moved(unit):
+                return []
+            may_have_only_moved = False
         for patch, (before, after) in zip(self._patches(unit), pairwise(texts), strict=True):
             if not found[patch] and attribution.is_unexplained(before, after):
                 found[patch].add(Site(unit.source, 1))
@@ -185,7 +195,11 @@ class Survey:
                 found[patch].add(Site(unit.source, 1, probes=frozenset([anywhere])))
             if old is not None and old.generated != unit.generated:
                 found[patch].add(Site(unit.source, 1))
-        return [Finding(patch, unit, frozenset(sites)) for patch, sites in found.items() if sites]
+        return [
+            Finding(patch, unit, frozenset(sites), may_have_only_moved=may_have_only_moved)
+            for patch, sites in found.items()
+            if sites
+        ]
 
     def _other_changes(self) -> list[Finding]:
         """Units that are no longer built, and links with other flags. No counter can show either."""

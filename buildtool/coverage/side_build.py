@@ -75,6 +75,7 @@ def _make_plan(builds: SeriesBuilds, entry: Path, folder: Path) -> CoveragePlan:
         return CoveragePlan(tuple(changes))
     gcov = counters.find_gcov(builds.stages[-1].toolchain.host.cxx.path)
     with builds.survey() as survey:
+        change_set = _without_moved_units(survey, change_set)
         lines, unknown = _side_build(survey, change_set, gcov, entry)
         left_out = uncompiled.left_out(survey, branches)
         changes = []
@@ -84,6 +85,19 @@ def _make_plan(builds: SeriesBuilds, entry: Path, folder: Path) -> CoveragePlan:
             changes.append(replace(change, uncompiled=tuple(sorted(files))))
     plan = CoveragePlan(tuple(changes), sms=builds.patched.record.sms)
     return replace(plan, side_build=folder / "bin", gcov=gcov) if lines else plan
+
+
+def _without_moved_units(survey: Survey, change_set: ChangeSet) -> ChangeSet:
+    """Leave out the units whose statements were rewritten and still compile to the same instructions."""
+    doubtful = {
+        unit.output for patch in change_set.patches for unit in patch.units if unit.may_have_only_moved
+    }
+    moved = {output for output in doubtful if survey.has_only_moved(survey.unit(output))}
+    patches = [
+        replace(patch, units=tuple(unit for unit in patch.units if unit.output not in moved))
+        for patch in change_set.patches
+    ]
+    return ChangeSet(tuple(patches))
 
 
 def _side_build(

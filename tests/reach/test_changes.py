@@ -233,6 +233,16 @@ def test_changes_are_found_once_and_with_no_side_build(series, project, monkeypa
     assert changes.plan(made, pair).changes[0].places
 
 
+def test_a_new_line_that_moves_an_assertion_is_found_without_compiling(series, project, monkeypatch):
+    series.replace("line", "model.cpp", "    CHECK(n > 0);", "    extra++;\n    CHECK(n > 0);")
+    made = project()
+    pair = BuildPair(resolve.resolve(made), resolve.resolve(made.build(made.arches[0], 0)), "unpatched")
+    with monkeypatch.context() as patched:
+        patched.setattr("buildtool.changes.units.Compiler.compile", lambda *_: pytest.fail("it compiled"))
+        assert changes.find_changes(made, pair).shared_host_code
+    assert len(changes.plan(made, pair).changes[0].places) == 1
+
+
 def test_each_rule_asks_for_more(series, project):
     series.replace(
         "lines",
