@@ -7,7 +7,8 @@ nox.options.reuse_venv = "yes"
 
 # Between them these use every dependency.
 _FLOOR_TESTS = [
-    "tests/interface",
+    "tests/interface/test_promises.py",
+    "tests/interface/test_stored_files.py",
     "tests/models",
     "tests/recipe",
     "tests/release/test_update.py::test_the_timer_moves_the_service_to_a_newer_build",

@@ -35,7 +35,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--patch", action="append", choices=PATCHES, help="by default all")
     parser.add_argument("--arch", default="cpu")
-    parser.add_argument("--budget", default="600", help="of each verify")
     args = parser.parse_args()
 
     project = Project(load.load("upstream"))

@@ -124,7 +124,7 @@ def verify(fault: Fault, text: bytes, args: argparse.Namespace) -> Ending:
         (folder / "fault.patch").write_bytes(fault.patch(text))
         (folder / "recipe.yaml").write_text(json.dumps({"extends": "upstream", "patches": ["fault.patch"]}))
         command = [sys.executable, "-m", "buildtool", "--json", "verify", str(folder), "--no-blame"]
-        command += ["--arch", args.arch, "--kernels", "models", "--budget", args.budget, "--timeout", "120"]
+        command += ["--arch", args.arch, "--kernels", "models", "--timeout", "120"]
         with (folder / "log").open("wb") as log:
             done = subprocess.run(command, stdout=subprocess.PIPE, stderr=log)
         answer = json.loads(done.stdout)
@@ -149,7 +149,6 @@ def main() -> None:
     parser.add_argument("--area", action="append", choices=AREAS, help="by default all but cuda")
     parser.add_argument("--anywhere", action="store_true", help="also in lines that no deployment runs")
     parser.add_argument("--arch", default="cpu")
-    parser.add_argument("--budget", default="600", help="of each verify")
     parser.add_argument("--seed", default="1")
     parser.add_argument(
         "--jobs", type=int, default=1, help="faults that are verified at once, on a large card"

@@ -28,12 +28,12 @@ from buildtool.server.target import Target
 from buildtool.targets import resolve
 from buildtool.targets.project import Project
 from buildtool.verify import api, hostchecks, run, scenarios
-from buildtool.verify.budget import Budget
 from buildtool.verify.case import Case
 from buildtool.verify.script import Recording
 from buildtool.verify.workload import Workload
 
 _SECONDS = 3600  # far more than is needed
+_CONTEXT, _MICRO_BATCH = 2048, 512  # as in the profiles
 _KERNELS = "ggml/src/ggml-cpu/"
 _HOST = ("src/", "common/", "tools/server/")
 _CUDA = "ggml/src/ggml-cuda/"
@@ -46,8 +46,11 @@ def find(work: Path, arch: str) -> set[Line]:
     kept = work / f"served-lines-{arch}.json"
     if not kept.exists():
         project = Project(load.load(Path(__file__).with_suffix(".yaml")), arch=(arch,), kernels="models")
-        planned = scenarios.planned(project.recipe.verify, speculation=True)
-        played = Recording([api.CHAT, api.STOPS, api.ENDPOINTS, *planned], Budget.of(_SECONDS), 1, _SECONDS)
+        planned = [
+            *scenarios.standard(_CONTEXT, _MICRO_BATCH, project.recipe.verify.depth),
+            scenarios.drafts(_CONTEXT),
+        ]
+        played = Recording([api.CHAT, api.STOPS, api.ENDPOINTS, *planned])
         if arch == "cpu":
             _build(project, work / "kernels", (_KERNELS,))
             _build(project, work / "host", _HOST)

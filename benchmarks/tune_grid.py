@@ -22,13 +22,13 @@ from buildtool.bench import arms, progress, prompts
 from buildtool.bench.arms import Arm
 from buildtool.bench.report import Settings
 from buildtool.bench.tuning import space
+from buildtool.bench.tuning.budget import Budget
 from buildtool.bench.tuning.report import Report
 from buildtool.bench.tuning.space import Point
 from buildtool.bench.tuning.trials import Goal, Trials
 from buildtool.models import files
 from buildtool.server.profile import Profile
 from buildtool.targets import resolve
-from buildtool.verify.budget import Budget
 from buildtool.workflows.bench import with_models
 
 # An untrained draft is never right, so --spec-synth-len accepts three tokens a step on average.

@@ -33,6 +33,23 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+class SideBySide(Listener):
+    """Passes on the reports of one of several threads. A step becomes a note, since only one can have a bar."""
+
+    def __init__(self) -> None:
+        self._listener = _listener.get()
+
+    def note(self, message: str) -> None:
+        self._listener.note(message)
+
+    def warn(self, message: str) -> None:
+        self._listener.warn(message)
+
+    def step(self, title: str) -> AbstractContextManager[Advance]:
+        self._listener.note(title)
+        return super().step(title)
+
+
 def note(message: str) -> None:
     _listener.get().note(message)
 

@@ -19,6 +19,8 @@ _GRACE_SECONDS = 5
 _WATCH = "read group || exit; read _; kill -TERM -$group; sleep 2; kill -KILL -$group"
 _SHORT_SECONDS = 120
 
+_running: set[subprocess.Popen[bytes]] = set()  # the children of `spawn`, from every thread
+
 
 @dataclass(frozen=True)
 class Result:
@@ -59,11 +61,20 @@ def spawn(
         )
         with child:
             try:
+                _running.add(child)
                 yield child
             finally:
+                _running.discard(child)
                 _stop(child)
                 if watcher:
                     watcher.kill()
+
+
+def kill_children() -> None:
+    """Kill every child that `spawn` is running, so that the threads which wait for them come to an end."""
+    for child in list(_running):
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
 
 
 def _watcher() -> subprocess.Popen[bytes]:

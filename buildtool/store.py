@@ -24,6 +24,7 @@ PARTIAL_NAME = (
 
 _RUN = f"{os.getpid()}-{os.urandom(4).hex()}"
 _held: dict[Path, int] = {}  # what this command uses: a descriptor with a shared lock on each
+answers_of_this_command: dict[object, str] = {}  # what programs said, by question, until `release`
 
 
 def home() -> Path:
@@ -86,6 +87,7 @@ def was_held(path: Path) -> bool:
 
 def release() -> None:
     """Let go of all that this command holds, and delete its temporary folder."""
+    answers_of_this_command.clear()
     while _held:
         path, handle = _held.popitem()
         if path.name == _RUN:

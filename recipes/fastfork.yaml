@@ -1,5 +1,6 @@
 # The default recipe: both shipped sets of patches on the default pin, checked on generated models
 # with each switch on and off. A profile that sets a patch's switch to 1 must show that the patch ran.
+# The patches change no CPU kernel, so each profile has one thread, which lets several run side by side.
 schema: 1
 extends: upstream.yaml
 patches:
@@ -16,21 +17,21 @@ models:
 profiles:
   q2_0:
     target: biased
-    args: -c 2048 -ub 64 -fa on -ngl 99
+    args: -c 2048 -t 1 -ub 64 -fa on -ngl 99
   q4_k_m-draft:
     target: dense
     draft: draft
-    args: -c 2048 -ub 128 -fa on -ngl 99 -ngld 99 --spec-type draft-simple --spec-draft-n-max 4 --spec-draft-p-min 0
+    args: -c 2048 -t 1 -ub 128 -fa on -ngl 99 -ngld 99 --spec-type draft-simple --spec-draft-n-max 4 --spec-draft-p-min 0
   q2_0-draft:
     target: biased
     draft: biased-draft
-    args: -c 2048 -ub 64 -fa on -ngl 99 -ngld 99 --spec-type draft-simple --spec-draft-n-max 4 --spec-draft-p-min 0
+    args: -c 2048 -t 1 -ub 64 -fa on -ngl 99 -ngld 99 --spec-type draft-simple --spec-draft-n-max 4 --spec-draft-p-min 0
     env: {GGML_CUDA_Q2_MMA: "1"}
   hybrid-draft:
     target: hybrid
     draft: hybrid-draft
     args: >-
-      -c 2048 -np 1 -ub 64 -fa on -ngl 99 -ngld 99 -ctk q4_0 -ctv q4_0 --presence-penalty 1.5
+      -c 2048 -t 1 -np 1 -ub 64 -fa on -ngl 99 -ngld 99 -ctk q4_0 -ctv q4_0 --presence-penalty 1.5
       --spec-type draft-dflash --spec-draft-n-max 4
     env:
       GGML_CUDA_FA_IN_PLACE: "1"
@@ -43,16 +44,15 @@ profiles:
     target: hybrid-moe
     draft: hybrid-draft
     args: >-
-      -c 2048 -np 1 -ub 64 -fa on -ngl 99 -ngld 99 -ctk q8_0 -ctv q8_0
+      -c 2048 -t 1 -np 1 -ub 64 -fa on -ngl 99 -ngld 99 -ctk q8_0 -ctv q8_0
       --spec-type draft-dflash --spec-draft-n-max 7
   hybrid-slots-mtp:
     target: hybrid
     args: >-
-      -c 2048 -np 2 --kv-unified -ub 64 -fa on -ngl 99 -ctk q4_0 -ctv q4_0 -ctkd q8_0 -ctvd q8_0
+      -c 2048 -t 1 -np 2 --kv-unified -ub 64 -fa on -ngl 99 -ctk q4_0 -ctv q4_0 -ctkd q8_0 -ctvd q8_0
       --spec-type draft-mtp --spec-draft-n-max 3
 verify:
   tokens: 24
-  budget: 70
   variants:
     - {GGML_CUDA_Q2_SOA: "1", LLAMA_INPUT_OFFLOAD: "1", GGML_SCHED_ASYNC_INPUTS: "1", GGML_CUDA_FA_IN_PLACE: "2"}
     - GGML_CUDA_Q2_SOA: "0"

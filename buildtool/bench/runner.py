@@ -238,7 +238,7 @@ def _time_widths(run: Run, settings: Settings) -> Outcome:
     knows, name = launch.known_flags(run.arm.target.binary), run.arm.name
     profile = arms.without_draft(run.arm.profile, knows)
     profile = profile.with_flags(flags.overridden(profile.flags, _WHOLE_BATCHES, knows))
-    widest = workload.micro_batch(profile)
+    widest = workload.micro_batch(profile.flags)
     warnings = [
         f"{name}: no batch is wider than its micro-batch, {widest}." for n in run.widths if n > widest
     ]

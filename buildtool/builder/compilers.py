@@ -109,6 +109,14 @@ def _find(variable: str, names: tuple[str, ...]) -> Path:
 
 
 def _ask(compiler: Path, *flags: str) -> str:
+    """Return what a compiler prints. One command asks each question once."""
+    question = (compiler, store.Stamp.of(compiler), flags, tuple(environment().items()))
+    if question not in store.answers_of_this_command:
+        store.answers_of_this_command[question] = _run_compiler(compiler, flags)
+    return store.answers_of_this_command[question]
+
+
+def _run_compiler(compiler: Path, flags: Sequence[str]) -> str:
     result = process.capture([compiler, *flags], env=environment())
     if not result.ok:
         raise BuildError(

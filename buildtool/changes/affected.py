@@ -44,6 +44,16 @@ _SEVERAL_GPUS = (
 
 
 @dataclass(frozen=True)
+class OperatorCode:
+    """A changed function or kernel, and an operator that is dispatched to it."""
+
+    name: str
+    symbol: str | None  # of a kernel
+    operator: str
+    tensor_type: str | None  # as ggml spells it; None if the operator runs this code for every type
+
+
+@dataclass(frozen=True)
 class AffectedParts:
     """What the changed code of one build is used by."""
 
@@ -58,6 +68,8 @@ class AffectedParts:
     shared_host_code: bool = False
     several_gpus: bool = False  # whether code that spreads a model over several GPUs is changed
     switches: frozenset[str] = frozenset()  # the variables that the series' own lines read with getenv
+    changes_kernels: bool = False  # whether any CUDA kernel has other machine code
+    operator_code: tuple[OperatorCode, ...] = ()
 
 
 def find_affected(git: GitStore, tree: str, inputs: Collection[str], change_set: ChangeSet) -> AffectedParts:
@@ -76,8 +88,8 @@ def affected_by(
     host_sites = [site for site in sites if site.probes or not site.device]
     # A prototype, or a declaration that nothing uses, has no code that an operator or a model could reach.
     live_sites = [site for site in host_sites if site.probes or site.required]
-    cpu = _dispatches(files, _CPU_CODE, live_sites, kernels=())
-    cuda = _dispatches(files, _CUDA_CODE, live_sites, kernels)
+    cpu, cpu_code = _dispatches(files, _CPU_CODE, live_sites, kernels=())
+    cuda, cuda_code = _dispatches(files, _CUDA_CODE, live_sites, kernels)
     operators = {"CUDA0": _operator_names(cuda), "CPU": _operator_names(cpu)}
     return AffectedParts(
         architectures=_architectures(files, live_sites),
@@ -86,24 +98,41 @@ def affected_by(
         operators={device: names for device, names in operators.items() if names},
         shared_host_code=any(_is_shared_host_code(site.file) for site in host_sites),
         several_gpus=any(_has_term(name, _SEVERAL_GPUS) for name in _names(files, host_sites, kernels)),
+        changes_kernels=bool(kernels),
+        operator_code=tuple(dict.fromkeys([*cpu_code, *cuda_code])),
     )
 
 
 def _dispatches(
     files: Mapping[str, bytes], prefixes: tuple[str, ...], sites: Iterable[Site], kernels: Collection[Kernel]
-) -> list[list[Dispatch]]:
-    """Return what leads to the changes in one back end, with a list for each function or kernel template."""
+) -> tuple[list[list[Dispatch]], list[OperatorCode]]:
+    """Return what leads to the changes in one back end, with a list for each function or kernel template.
+
+    Also return each changed function and kernel with each of its operators.
+    """
     source = SourceIndex({path: text for path, text in files.items() if path.startswith(prefixes)})
     lines = {(site.file, site.function, site.line) for site in sites if site.file in source}
     if not (lines or kernels):
-        return []
+        return [], []
     back_end = BackEnd(source, Enumerations(files.get(_GGML_HEADER, b"")))
     by_function: dict[object, list[Dispatch]] = defaultdict(list)
-    for file, function, line in lines:
-        by_function[file, function].append(back_end.of_line(file, line))
+    code: list[OperatorCode] = []
+    for file, function, line in sorted(lines, key=str):
+        dispatch = back_end.of_line(file, line)
+        by_function[file, function].append(dispatch)
+        code += _operator_code(f"{function or f'line {line}'} in {file}", None, dispatch)
     for kernel in kernels:
-        by_function[kernel.template].append(back_end.of_kernel(kernel))
-    return list(by_function.values())
+        dispatch = back_end.of_kernel(kernel)
+        by_function[kernel.template].append(dispatch)
+        code += _operator_code(f"the kernel {kernel.name}", kernel.symbol, dispatch)
+    return list(by_function.values()), code
+
+
+def _operator_code(name: str, symbol: str | None, dispatch: Dispatch) -> list[OperatorCode]:
+    return [
+        OperatorCode(name, symbol, use.operator, use.tensor_type and spelled(use.tensor_type))
+        for use in dispatch.uses
+    ]
 
 
 def _operator_names(functions: Iterable[Sequence[Dispatch]]) -> tuple[str, ...]:

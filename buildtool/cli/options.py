@@ -28,10 +28,11 @@ locked = click.option("--locked", is_flag=True, help="Fail on any drift from the
 profile = click.option(
     "--profile", "profile_names", multiple=True, help="Only this profile; may be repeated."
 )
+DEFAULT_TIMEOUT = 900
 timeout = click.option(
     "--timeout",
     type=click.IntRange(1, 10**6),
-    default=900,
+    default=DEFAULT_TIMEOUT,
     show_default=True,
     help="Seconds that a server may take to load, and to answer a request.",
 )

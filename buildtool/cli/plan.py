@@ -3,20 +3,29 @@ from dataclasses import asdict
 
 import click
 
-from buildtool.cli import options
+from buildtool.cli import options, running
 from buildtool.cli.output import Output
 from buildtool.recipe import lock
+from buildtool.server.target import SERVER
+from buildtool.targets.inputs import Inputs
 from buildtool.workflows import plan
+from buildtool.workflows.plan import PlannedVerification
 
 
 @click.command("plan")
 @options.building
+@running.scenarios
 @click.pass_obj
-def command(output: Output, build: options.BuildOptions) -> None:
+def command(output: Output, build: options.BuildOptions, scenarios: running.ScenarioOptions) -> None:
     """Show what would be built and checked, compiling nothing."""
     project = build.open()
-    pin, series, verify = lock.asked(project.file), project.series, project.recipe.verify
+    inputs = scenarios.apply(Inputs.of(project, options.DEFAULT_TIMEOUT))
+    pin, series, verify = lock.asked(project.file), project.series, inputs.recipe.verify
     builds, profiles = [plan.build(project, arch) for arch in project.arches], plan.checks(project)
+    verifications = []
+    if SERVER in project.recipe.build.programs:
+        for arch, planned in zip(project.arches, builds, strict=True):
+            verifications.append(plan.verification(inputs, project, arch, planned))
 
     def line(label: str, value: object) -> None:
         output.say(f"{label:<10}{value}")
@@ -52,6 +61,9 @@ def command(output: Output, build: options.BuildOptions) -> None:
     line("verify", f"{verify.require}, against {reference}")
     for variant in verify.variants:
         line("", f"also with {variant}")
+    for verification in verifications:
+        _show_cases(output, verification)
+    cases = [case for verification in verifications for case in verification.plan.cases]
     output.result(
         {
             "recipe": str(project.file.path),
@@ -61,6 +73,38 @@ def command(output: Output, build: options.BuildOptions) -> None:
                 asdict(each) | {"kernels": each.kernels and each.kernels.summary()} for each in builds
             ],
             "profiles": {name: asdict(profile) for name, profile in profiles.items()},
-            "verify": verify.model_dump(mode="json"),
+            "verify": verify.model_dump(mode="json") | {"reach": verify.reach_rule},
+            "cases": [case.to_json() for case in cases],
+            "planned": len(cases),
+            "whole_plan": all(verification.is_whole for verification in verifications),
+            "left_out": [words for verification in verifications for words in verification.plan.left_out],
+            "estimated_seconds": round(sum(verification.seconds for verification in verifications)),
         }
     )
+
+
+def _show_cases(output: Output, verification: PlannedVerification) -> None:
+    """Print each case once, with the number of variants in which it runs again."""
+    verify_plan = verification.plan
+    rows = []
+    for batch in verify_plan.batches:
+        variants = sum(bool(group.variant) for group in batch)
+        for case in batch[0].cases:
+            size = f"{case.size:,} {case.unit}"
+            rows.append(
+                [case.id, case.profile, case.name, size, f"+{variants}" if variants else None, case.why]
+            )
+    output.say()
+    output.table(("id", "profile", "case", "size", "variants", "why"), rows)
+    kind = "quick" if verify_plan.quick else "full"
+    minutes = max(1, round(verification.seconds / 60))
+    output.say(
+        f"The {kind} plan for {verify_plan.arch} has {len(verify_plan.cases):,} cases, "
+        f"and takes roughly {minutes:,} min once both builds are there."
+    )
+    if not verification.is_whole:
+        output.say(
+            "The patches' changes add more cases. Those are listed once both builds and the models are here."
+        )
+    for words in verify_plan.left_out:
+        output.say(f"Not checked: {words}.")

@@ -6,9 +6,9 @@ from buildtool.cli.output import Output
 from buildtool.verify.explain import words
 from buildtool.verify.results import (
     BASIC,
+    CaseOutcome,
     CaseResult,
     RowDifference,
-    ScenarioResult,
     SmokeResult,
 )
 from buildtool.verify.scenarios import DEPTH
@@ -43,6 +43,8 @@ def verification(output: Output, summary: Summary) -> None:
 
     smoke(output, summary.smoke)
     if not summary.results:
+        if summary.planned:
+            output.say(f"{summary.verdict}: nothing was compared; {summary.reached}", fg="yellow", bold=True)
         return
     output.say()
     headings = ("arch", "profile", "variant", "rows", "differing", "tokens", "drafts", "text", "verdict")
@@ -64,12 +66,13 @@ def verification(output: Output, summary: Summary) -> None:
     _reach(output, summary)
     if summary.culprit:
         output.say(f"Culprit: {summary.culprit}")
+    if all(case.verdict != "differs" for case in summary.results):
+        for description in summary.known_differences:
+            output.say(f"An earlier check saw this build {description}.")
     line = f"{summary.verdict}: {summary.rows_compared:,} rows of logits compared"
     if summary.passed and summary.verdict == "differs":
         line += f", and passed under require: {summary.require}"
-    if summary.reach or summary.passed or summary.fixes:
-        line += f"; {summary.reached}"
-    output.say(line, fg=_COLOURS.get(summary.verdict, "yellow"), bold=True)
+    output.say(f"{line}; {summary.reached}", fg=_COLOURS.get(summary.verdict, "yellow"), bold=True)
 
 
 def _in_brief(variant: dict[str, str]) -> str | None:
@@ -79,9 +82,9 @@ def _in_brief(variant: dict[str, str]) -> str | None:
     return " ".join(settings) or None
 
 
-def _scenarios(output: Output, cases: Sequence[ScenarioResult]) -> None:
+def _scenarios(output: Output, cases: Sequence[CaseOutcome]) -> None:
     """Say which scenarios ran, how deep, and what was left undone; of a variant, only if it fared otherwise."""
-    grouped: dict[str, dict[str, list[ScenarioResult]]] = {}
+    grouped: dict[str, dict[str, list[CaseOutcome]]] = {}
     several_arches = len({case.arch for case in cases}) > 1
     for case in cases:
         if case.name != BASIC:
@@ -98,11 +101,11 @@ def _scenarios(output: Output, cases: Sequence[ScenarioResult]) -> None:
                     output.say(f"  {line}")
 
 
-def _describe_scenarios(cases: Sequence[ScenarioResult]) -> list[str]:
+def _describe_scenarios(cases: Sequence[CaseOutcome]) -> list[str]:
     names: dict[tuple[str, str | None], list[str]] = {}
     for case in cases:
         name = f"{case.name} {case.depth:,}" if case.name == DEPTH and case.depth else case.name
-        names.setdefault((case.verdict.replace("-", " "), case.reason), []).append(name)
+        names.setdefault((case.outcome or case.verdict, case.reason), []).append(name)
     return [
         f"{verdict}: {', '.join(listed)}" + (f" ({reason.rstrip('.')})" if reason else "")
         for (verdict, reason), listed in names.items()

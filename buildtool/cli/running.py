@@ -116,15 +116,16 @@ class ScenarioOptions:
             for name, value in (("budget", self.budget), ("depth", self.depth))
             if value is not None
         }
-        if self.quick and given:
-            raise click.UsageError("--quick runs no scenario, so it takes no --budget and no --depth.")
+        if self.quick and self.depth:
+            raise click.UsageError("--quick runs no scenario, so it takes no --depth.")
         try:
             parsed = Verify.model_validate(given)
         except ValidationError as error:
             problem = error.errors()[0]
             raise click.BadParameter(problem["msg"].lower(), param_hint=f"--{problem['loc'][0]}") from error
-        if given:
-            found = found.with_settings(quick=False, **{name: getattr(parsed, name) for name in given})
+        found = found.with_settings(**{name: getattr(parsed, name) for name in given})
+        if self.depth:
+            found = found.with_settings(quick=False)
         if self.reach:
             found = found.with_settings(reach=self.reach)
         if self.quick:
@@ -179,13 +180,15 @@ variants = click.option(
     callback=_assignments,
     help='Also run the candidate with this set; "A=1 B=2" sets both.',
 )
-quick = click.option("--quick", is_flag=True, help="Check parity on the basic case only, with no scenarios.")
+quick = click.option("--quick", is_flag=True, help="Run a smaller plan: the basic cases, with no scenarios.")
 scenarios = options.group(
     "scenarios",
     ScenarioOptions,
     quick,
     click.option(
-        "--budget", metavar="SECONDS", help="The time for all cases but the basic ones. [default: 600]"
+        "--budget",
+        metavar="SECONDS",
+        help="Stop after this long. What is left makes the verdict inconclusive, and the next run carries on.",
     ),
     click.option("--depth", metavar="N", help="The longest prompt, in tokens. [default: 90% of the context]"),
     click.option(

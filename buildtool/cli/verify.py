@@ -46,7 +46,7 @@ def command(
     if require:
         inputs = inputs.with_settings(require=require)
     archive = attaching.prepare(inputs) if attach else None
-    verification = verify(inputs, find_culprit=not no_blame)
+    verification = verify(archive.inputs if archive else inputs, find_culprit=not no_blame)
     summary = verification.summary()
     report.verification(output, summary)
     for path in save:

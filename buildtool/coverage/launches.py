@@ -9,7 +9,6 @@ from buildtool import events, gpu, process, store
 from buildtool.builder import compilers
 from buildtool.builder.readiness import Check
 from buildtool.changes import cubins
-from buildtool.changes.change_set import CoveragePlan
 from buildtool.coverage import cupti
 from buildtool.errors import BuildError, MachineError
 
@@ -54,12 +53,6 @@ def require_cupti() -> Path:
     except MachineError as error:
         failures.append(error)
     raise failures[0]
-
-
-def require_tracing_of(plan: CoveragePlan) -> None:
-    """Raise `MachineError` if kernels have changed and this machine's cards can't show which of them run."""
-    if gpu.cards() and any(change.kernels for change in plan.changes):
-        require_cupti()
 
 
 def doctor_checks() -> list[Check]:

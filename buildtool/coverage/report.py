@@ -120,8 +120,11 @@ class Reach(Document):
 
     @property
     def any_ran(self) -> bool:
-        """Whether a whole changed line ran, or a changed kernel was launched."""
-        return bool(self.lines.run or self.kernels.run)
+        """Whether a whole changed line ran, or a changed kernel was launched.
+
+        A function has run only if a whole line of it has, except in evidence of format 1, which keeps its verdict.
+        """
+        return bool(self.lines.run or self.functions.run or self.kernels.run)
 
     @property
     def in_missed_functions(self) -> list[Missed]:

@@ -274,14 +274,19 @@ ReachRule = Literal["any", "functions", "lines"]  # from the weakest to the stri
 class Verify(Section):
     reference: Reference = Field(default_factory=Reference)
     require: Annotated[Requirement, Lowered] = "bitwise"
-    reach: Annotated[ReachRule, Lowered] = "any"
+    reach: Annotated[ReachRule, Lowered] | None = None
     variants: tuple[Variant, ...] = ()
     tokens: Annotated[int, Field(ge=8, le=16384)] = 32
     long_prompt: Annotated[int, Field(ge=16, le=2**20)] | None = None
     quick: bool = False
-    budget: Annotated[float, Field(ge=0, le=10**7)] = 600
+    budget: Annotated[float, Field(ge=0, le=10**7)] | None = None
     depth: Annotated[int, Field(ge=16, le=2**24), BeforeValidator(_thousands)] | None = None
     prompts: Annotated[tuple[Path, ...], Listed] = ()
+
+    @property
+    def reach_rule(self) -> ReachRule:
+        """The rule that was set, or else `functions` for a full plan and `any` for a quick one."""
+        return self.reach or ("any" if self.quick else "functions")
 
 
 def _percentage(value: Any) -> Any:

@@ -134,6 +134,11 @@ class ServerFlags:
         """Return the value that counts: the last flag's, else the variable's."""
         return next(reversed(self.values(name)), None)
 
+    def number(self, name: str) -> int | None:
+        """Return the value that counts as a whole number; None if there is none, or it is negative or a word."""
+        value = self.value(name)
+        return int(value) if value and value.isdecimal() else None
+
     def without(self, *names: str) -> Self:
         unwanted = self.of(*names)
         return replace(self, settings=tuple(each for each in self.settings if each not in unwanted))

@@ -33,6 +33,8 @@ class Entry(Document):
     verdict: str
     reach: tuple[Reach, ...] = ()
     reached: str = report.describe(None)  # the totals in words
+    planned: int | None = None  # cases; this and the next are absent if 0.1.0 listed it
+    completed: int | None = None
     requires: manifest.Requires
     runtime: Part | None
     reference: Part | None

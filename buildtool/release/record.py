@@ -19,7 +19,7 @@ from buildtool.release.terms import Terms
 from buildtool.verify import judge
 from buildtool.verify.evidence import Evidence
 from buildtool.verify.judge import Results, Status
-from buildtool.verify.results import SmokeResult
+from buildtool.verify.results import PlannedCase, SmokeResult
 
 SUFFIX = ".manifest.json"
 
@@ -46,11 +46,16 @@ class Record(Manifest):
     # The files of each profile, as `ProfileFacts.contents` gives them.
     contents: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     archive_smoke: tuple[SmokeResult, ...]
+    # The cases that evidence has to cover; None in a record from before checks had a plan.
+    cases: tuple[PlannedCase, ...] | None = None
     # The judge's answer, for other programs to read. `with_evidence` sets them.
     verified: bool = False
     verdict: Status = "unverified"
     reach: tuple[Reach, ...] = ()
     reached: str = report.describe(None)  # the totals in words
+    planned: int = 0  # cases
+    completed: int = 0
+    profile_verdicts: dict[str, Status] = Field(default_factory=dict)
     evidence: tuple[Evidence, ...]
 
     @property
@@ -59,7 +64,13 @@ class Record(Manifest):
 
     @property
     def results(self) -> Results:
-        return self.settings.results(self.evidence, self.contents)
+        """Every difference in the evidence counts, but a profile is checked only once all its cases are covered."""
+        if self.cases is None:
+            return Results.of(self.evidence, self.settings.unchecked_profiles(self.evidence, self.contents))
+        # Evidence with no reach is of a run that failed, or did not come to its end.
+        covered = Results.of([entry for entry in self.evidence if entry.reach is not None]).covered
+        unchecked = dict.fromkeys(case.profile for case in self.cases if case.id not in covered)
+        return Results.of(self.evidence, list(unchecked))
 
     def with_evidence(self, added: Iterable[Evidence]) -> Self:
         """The record with more evidence, judged anew. None is dropped, so no later pass hides a failure."""
@@ -68,14 +79,21 @@ class Record(Manifest):
             outcomes = [
                 (result.variant, result.verdict, result.kind, result.reason) for result in entry.results
             ]
-            distinct.setdefault(store.digest([entry.digest(), outcomes]), entry)
+            plan = entry.plan and entry.plan.planned
+            distinct.setdefault(store.digest([entry.digest(), outcomes, plan]), entry)
         whole = self.replace(evidence=tuple(distinct.values()))
         verdict = judge.judge(whole.results, whole.settings.policy)
+        planned = verdict.scope.planned
+        if whole.cases is not None and not verdict.passed:
+            planned = max(planned, len(whole.cases))
         return whole.replace(
             verified=verdict.passed,
             verdict=verdict.status,
             reach=verdict.reach or (),
             reached=verdict.reached,
+            planned=planned,
+            completed=verdict.scope.completed,
+            profile_verdicts=verdict.profiles,
         )
 
     def after(self, earlier: "Record") -> Self:

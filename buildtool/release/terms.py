@@ -12,7 +12,7 @@ from buildtool.recipe.schema import Model, Profile, Recipe, Verify
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server import flags
 from buildtool.verify.evidence import Evidence, ModelFacts, Settings
-from buildtool.verify.judge import Policy, Results
+from buildtool.verify.judge import Policy
 
 _LOCAL = (*(name for override in flags.ACCESS for name in override.remove), "--log-file")
 _HINT = "Name the recipe too, as in `verify RECIPE --binary ARCHIVE`, or give --target."
@@ -87,10 +87,20 @@ class Terms(Document):
     def policy(self) -> Policy:
         return Policy(self.verify.require, self.verify.reach)
 
-    def results(self, evidence: Sequence[Evidence], contents: Mapping[str, tuple[str, ...]]) -> Results:
-        """Every difference in the evidence counts, but a profile is checked only by evidence that meets the terms."""
-        met = {e.profile.name for e in evidence if self._are_met_by(e, contents.get(e.profile.name))}
-        return Results.of(evidence, [name for name in self.profiles if name not in met])
+    def unchecked_profiles(
+        self, evidence: Sequence[Evidence], contents: Mapping[str, tuple[str, ...]]
+    ) -> list[str]:
+        """Return the profiles that no evidence was taken on as these terms have them.
+
+        This is for where no plan is at hand to compare ids with: a recipe that is only served, and
+        an archive of release 0.1.0.
+        """
+        met = {
+            entry.profile.name
+            for entry in evidence
+            if self._are_met_by(entry, contents.get(entry.profile.name))
+        }
+        return [name for name in self.profiles if name not in met]
 
     def _are_met_by(self, evidence: Evidence, contents: tuple[str, ...] | None) -> bool:
         """Whether evidence was taken on one of these profiles as it was published, with no lighter workload.

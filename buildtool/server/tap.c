@@ -10,6 +10,9 @@
 // A run that only measures a difference sets BUILDTOOL_TAP_FORCE: the server then samples the tokens that this
 // file lists. The rows are recorded as they were computed.
 //
+// BUILDTOOL_TAP_WATCH lists variables, each followed by a comma. Those that the server asks for with getenv are
+// noted in the file BUILDTOOL_TAP_ASKED.
+//
 // llama_decode takes a struct that differs from tree to tree. The BATCH_ macros say where its fields lie, and
 // without them that function is left alone. Every other structure of the library is opaque here.
 //
@@ -106,6 +109,33 @@ static void put(int to, const void *bytes, size_t size) {
         if (written < 0 && errno != EINTR) die("can't write the capture");
         if (written > 0) done += written;
     }
+}
+
+static char *value_of(const char *name) {
+    size_t length = strlen(name);
+    for (char **entry = environ; entry && *entry; entry++) {
+        if (!strncmp(*entry, name, length) && (*entry)[length] == '=') return *entry + length + 1;
+    }
+    return NULL;
+}
+
+static void note_if_watched(const char *name) {
+    static volatile bool noted[256];  // by place in the list; a later one is noted each time
+    const char *watched = value_of("BUILDTOOL_TAP_WATCH"), *path = value_of("BUILDTOOL_TAP_ASKED");
+    size_t length = strlen(name), place = 0;
+    for (const char *end; watched && path && (end = strchr(watched, ',')); watched = end + 1, place++) {
+        if ((size_t)(end - watched) != length || strncmp(watched, name, length)) continue;
+        if (place < sizeof noted && noted[place]) return;
+        int asked = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+        if (asked < 0 || dprintf(asked, "%s\n", name) < 0) die("can't write the capture");
+        close(asked);
+        if (place < sizeof noted) noted[place] = true;
+    }
+}
+
+char *getenv(const char *name) {
+    note_if_watched(name);
+    return value_of(name);
 }
 
 static void keep_floats(const uint8_t *digest, const float *row, int32_t count, bool always) {

@@ -37,6 +37,9 @@ class Kind(IntEnum):
     BATCH = 7
 
 
+_ROW_KINDS = {kind.value: kind for kind in (Kind.LOGITS, Kind.UNREADABLE, Kind.SAMPLED, Kind.HEAD)}
+
+
 def version() -> str:
     """Return a hash of the tap's source, which decides what a capture holds."""
     return store.digest([store.sha256(path) for path in (_SOURCE, _SOURCE.with_name("blake2b.h"))])
@@ -52,8 +55,7 @@ def role_of(context: int) -> Role:
     return "target" if context == _TARGET else "draft"
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """One output of a decode call."""
 
     kind: Kind
@@ -113,6 +115,7 @@ class Capture:
     keep: frozenset[str] = frozenset()  # digests of rows whose floats are wanted, however late they come
     kept_bytes: int = _KEPT_BYTES
     layout: Layout | None = None  # of the server's batches
+    watched: frozenset[str] = frozenset()  # variables of which to note whether the server asks for them
     # Only for runs that explain a difference:
     beside: Path | None = None  # another library to preload
     settings: Mapping[str, str] = field(default_factory=dict)
@@ -121,16 +124,27 @@ class Capture:
     def _floats(self) -> Path:
         return self.path.parent / "floats"
 
+    @property
+    def _asked(self) -> Path:
+        return self.path.with_suffix(".asked")
+
+    def unread_variables(self) -> frozenset[str]:
+        """Return the watched variables that the server never asked for."""
+        return self.watched - set(self._asked.read_text().split())
+
     def prepare(self) -> dict[str, str]:
         """Clear the capture, and return the variables that make the tap write to it once it exists."""
         self.path.unlink(missing_ok=True)
         self._floats.mkdir(exist_ok=True)
+        self._asked.write_text("")
         return {
             "BUILDTOOL_TAP": str(self.path),
             "BUILDTOOL_TAP_FLOATS": str(self._floats),
             "BUILDTOOL_TAP_BYTES": str(self.kept_bytes),
             "BUILDTOOL_TAP_KEEP": ",".join(sorted(self.keep)),
             "BUILDTOOL_TAP_FORCE": "",
+            "BUILDTOOL_TAP_WATCH": "".join(f"{name}," for name in sorted(self.watched)),
+            "BUILDTOOL_TAP_ASKED": str(self._asked),
             **self.settings,
         }
 
@@ -146,16 +160,17 @@ class Capture:
     def _records(self, span: Span) -> Iterator[tuple[int, _Record]]:
         with self.path.open("rb") as file:
             file.seek(span[0])
-            for offset in range(*span, _RECORD.size):
-                yield offset, _Record._make(_RECORD.unpack(file.read(_RECORD.size)))
+            content = file.read(span[1] - span[0])
+        records = map(_Record._make, _RECORD.iter_unpack(content))
+        return zip(range(*span, _RECORD.size), records, strict=True)
 
     def rows(self, span: Span, role: Role | None = None) -> Iterator[Row]:
         for offset, record in self._records(span):
             own = role_of(record.context)
-            if record.kind in (Kind.GRAPH_CAPTURE, Kind.GRAPH_LAUNCH, Kind.BATCH) or role not in (None, own):
+            if record.kind not in _ROW_KINDS or role not in (None, own):
                 continue
             yield Row(
-                Kind(record.kind),
+                _ROW_KINDS[record.kind],
                 own,
                 record.sequence,
                 record.position,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from buildtool import gpu
 from buildtool.builder.products import Built
 from buildtool.changes import affected, switches
 from buildtool.changes.affected import AffectedParts
@@ -38,17 +39,19 @@ def find_changes(origin: Origin, pair: BuildPair) -> AffectedParts:
     return replace(parts, files=files, switches=own_switches)
 
 
+def require_tracing(origin: Origin, pair: BuildPair, parts: AffectedParts) -> None:
+    """Raise `MachineError` if kernels have changed and CUPTI, which shows their launches, doesn't start."""
+    if not (pair.candidate.cuda and gpu.cards()):
+        return
+    was_surveyed = pair.candidate.built and pair.reference.built
+    if parts.changes_kernels or (
+        not was_surveyed and any(change.kernels for change in plan(origin, pair).changes)
+    ):
+        launches.require_cupti()
+
+
 def plan(origin: Origin, pair: BuildPair) -> CoveragePlan:
-    """Return the code that a check of this pair should reach. For a recipe, this makes the side build.
-
-    Raises `MachineError` if kernels have changed and CUPTI, which shows their launches, doesn't start.
-    """
-    coverage_plan = _changed_code(origin, pair)
-    launches.require_tracing_of(coverage_plan)
-    return coverage_plan
-
-
-def _changed_code(origin: Origin, pair: BuildPair) -> CoveragePlan:
+    """Return the code that a check of this pair should reach. For a recipe, this makes the side build."""
     built = pair.candidate.built
     if not (built and isinstance(origin, Project)):
         return side_build.for_binaries(_files(pair.reference), _files(pair.candidate))

@@ -7,18 +7,16 @@ from pathlib import Path
 
 from buildtool.changes import uncompiled
 from buildtool.errors import UsageError
-from buildtool.recipe.schema import Recipe, Source, Variant
+from buildtool.recipe.schema import Recipe, Source, Verify
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.release.published import Unpacked
 from buildtool.server import launch
 from buildtool.server.profile import Profile
 from buildtool.server.target import Target
-from buildtool.source import proofs
 from buildtool.targets import archives, fixes, profiles, resolve
 from buildtool.targets.project import Project
 from buildtool.targets.resolve import Origin
 from buildtool.verify import preflight, prompts
-from buildtool.verify.check import Check
 from buildtool.verify.evidence import ReferenceKind
 from buildtool.verify.pair import BuildPair
 from buildtool.verify.results import SmokeResult
@@ -34,6 +32,7 @@ class Inputs:
     names: Sequence[str] = ()  # by --profile
     reference: str | None = None  # by --reference
     added: ServerFlags = field(default_factory=ServerFlags)  # by `--` and --env, to the recipe's profiles
+    published_settings: Verify | None = None  # of an archive; their cases are run too, so that it is verified
 
     @classmethod
     def of(cls, project: Project, timeout: float, names: Sequence[str] = ()) -> "Inputs":
@@ -66,23 +65,6 @@ class Inputs:
         else:
             found = profiles.prepare(self.recipe, self.names)
         return [profile.overridden_by(self.added) for profile in found]
-
-    def checks(self, candidate: Target) -> list[Check]:
-        """A check for each profile, and for the built-in hybrids if the recipe has only the built-in profiles.
-
-        A switch that a patch declares, and that no profile or variant sets, becomes a variant.
-        """
-        settings = self.recipe.verify
-        variants = [{}, *(variant.env for variant in settings.variants)]
-        tried = [profile.env | variant for profile in self.profiles for variant in variants]
-        switches = tuple(proofs.unset_switches(candidate.proofs, tried, cuda=candidate.cuda))
-        added = (Variant.model_construct(env=env) for env in switches)
-        settings = settings.model_copy(update={"variants": (*settings.variants, *added)})
-        found = [Check(profile, settings, switches=switches) for profile in self.profiles]
-        if self.is_whole_recipe:
-            hybrids = profiles.hybrids(self.recipe, cuda=candidate.cuda)
-            found += [Check(profile, settings, optional=True, switches=switches) for profile in hybrids]
-        return found
 
     def preflight(self) -> tuple[SmokeResult, ...]:
         """The failures that are certain before anything is built."""

@@ -41,7 +41,9 @@ _HYBRIDS = {
         args=("-c", "32768", "-np", "1", "-fa", "on", "-ngl", "99", "-ctk", "q8_0", "-ctv", "q8_0"),
     ),
 }
-_ONLY_ON_A_GPU = ("fixture-deep",)  # a CPU would spend the whole budget on its depth
+HYBRID_MODELS = {name: Model(fixture=name) for name in ("hybrid", "hybrid_moe", "hybrid_dflash2")}
+WHY_HYBRIDS = "The recipe names no model, and most that are served are hybrids."
+_ONLY_ON_A_GPU = ("fixture-deep",)  # a CPU would take too long for its depth
 
 
 def declared(recipe: Recipe) -> tuple[dict[str, schema.Profile], dict[str, Model]]:
@@ -51,11 +53,17 @@ def declared(recipe: Recipe) -> tuple[dict[str, schema.Profile], dict[str, Model
     return _BUILT_IN, {name: Model(fixture=name) for name in ("dense", "draft")}
 
 
-def hybrids(recipe: Recipe, *, cuda: bool) -> list[Profile]:
+def declared_hybrids(recipe: Recipe, *, cuda: bool) -> dict[str, schema.Profile]:
     """The profiles that `verify` adds to the other built-in ones, which an archive's terms spell out."""
     if recipe.verify.quick or declared(recipe)[0] != _BUILT_IN:
-        return []
-    return prepare(recipe, [name for name in _HYBRIDS if cuda or name not in _ONLY_ON_A_GPU])
+        return {}
+    return {name: profile for name, profile in _HYBRIDS.items() if cuda or name not in _ONLY_ON_A_GPU}
+
+
+def hybrids(recipe: Recipe, *, cuda: bool) -> list[Profile]:
+    """The added hybrid profiles, with their models made."""
+    names = list(declared_hybrids(recipe, cuda=cuda))
+    return prepare(recipe, names) if names else []
 
 
 def prepare(recipe: Recipe, names: Sequence[str], tools: Callable[[], Tools] | None = None) -> list[Profile]:
@@ -64,7 +72,7 @@ def prepare(recipe: Recipe, names: Sequence[str], tools: Callable[[], Tools] | N
     wanted = dict.fromkeys(names or profiles)
     if profiles == _BUILT_IN:
         profiles = profiles | _HYBRIDS
-        models = models | {name: Model(fixture=name) for name in ("hybrid", "hybrid_moe", "hybrid_dflash2")}
+        models = models | HYBRID_MODELS
     prepared = []
     for name in wanted:
         if name not in profiles:

@@ -1,5 +1,8 @@
 """The verdict on a build from everything that is known of it, for the commands that use it and run no check."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from buildtool import events, store
 from buildtool.release.record import Record
 from buildtool.release.terms import Terms
@@ -7,7 +10,7 @@ from buildtool.server.target import Target
 from buildtool.targets import profiles, resolve
 from buildtool.targets.project import Project
 from buildtool.targets.resolve import Origin
-from buildtool.verify import history, judge
+from buildtool.verify import evidence_store, judge
 from buildtool.verify.evidence import Evidence
 from buildtool.verify.judge import Policy, Results, Verdict
 
@@ -17,26 +20,60 @@ def standing(origin: Origin, record: Record | None = None) -> Verdict:
 
     `record` stands in for the one that the origin has.
     """
-    target, record = resolve.resolve(origin), record or resolve.record_of(origin)
+    target = resolve.resolve(origin)
+    record = record or resolve.record_of(origin)
     if record and _is_as_published(target, record):
         results, policy = record.results, record.settings.policy
-    elif isinstance(origin, Project):
-        terms = Terms.of(*profiles.declared(origin.recipe), origin.recipe.verify)
-        passes = [each.public() for each in _passes(target)]
-        results, policy = terms.results(passes, {}), terms.policy
     else:
-        results, policy = Results.of(_passes(target)), Policy()
-    known = history.held_against(target, results.cases, policy.require)
-    return judge.judge(results + Results(cases=tuple(each.result for each in known)), policy)
+        results, policy = _results_on_this_machine(origin, target)
+    known = evidence_store.known_differences(target, results.cases, policy.require)
+    return judge.judge(results + Results(known=tuple(difference.as_known() for difference in known)), policy)
 
 
-def _passes(target: Target) -> list[Evidence]:
-    """The stored passes. Equalling some binary doesn't count for a build that differs from its own reference."""
-    passes = history.passes(target)
-    known = (each.evidence for each in history.differences(target) if each.evidence)
-    if any(evidence.reference.kind != "binary" for evidence in known):
-        return [each for each in passes if each.reference.kind != "binary"]
-    return passes
+def _results_on_this_machine(origin: Origin, target: Target) -> tuple[Results, Policy]:
+    """Return the stored evidence as results, with the rules to judge it by.
+
+    Plans that a deadline stopped count only while the finished ones leave a profile unchecked.
+    """
+    evidence = _counted(target, evidence_store.finished_evidence(target))
+    unchecked = _unchecked_profiles(origin, evidence)
+    if unchecked or not evidence:
+        evidence += _counted(target, evidence_store.unfinished_evidence(target))
+    policy = _policy_of(evidence)
+    if isinstance(origin, Project):
+        asked = origin.recipe.verify
+        policy = replace(policy, require=asked.require, reach=asked.reach or policy.reach)
+    return Results.of(evidence, unchecked), policy
+
+
+def _unchecked_profiles(origin: Origin, evidence: Sequence[Evidence]) -> list[str]:
+    """Return the profiles of a recipe that lack evidence. A quick plan counts, and the verdict names it."""
+    if not isinstance(origin, Project):
+        return []
+    lightest = origin.recipe.verify.model_copy(update={"quick": True, "prompts": ()})
+    terms = Terms.of(*profiles.declared(origin.recipe), lightest)
+    return terms.unchecked_profiles([entry.public() for entry in evidence], {})
+
+
+def _policy_of(evidence: Sequence[Evidence]) -> Policy:
+    """Return the rules of the fullest check, so that a build keeps the verdict which that check gave it."""
+    if not evidence:
+        return Policy()
+
+    def fullness(entry: Evidence) -> tuple[bool, int, bool]:
+        is_whole = entry.plan is None or entry.plan.whole_recipe
+        return is_whole, len(entry.plan.planned) if entry.plan else 0, entry.settings.reach == "any"
+
+    settings = max(evidence, key=fullness).settings
+    return Policy(settings.require, settings.reach)
+
+
+def _counted(target: Target, evidence: Sequence[Evidence]) -> list[Evidence]:
+    """Leave out the equalling of some binary, for a build that differs from its own reference."""
+    known = [difference.evidence for difference in evidence_store.differences(target) if difference.evidence]
+    if any(entry.reference.kind != "binary" for entry in known):
+        return [entry for entry in evidence if entry.reference.kind != "binary"]
+    return list(evidence)
 
 
 def announce(verdict: Verdict) -> Verdict:
@@ -47,6 +84,8 @@ def announce(verdict: Verdict) -> Verdict:
         )
     elif verdict.status == "differs":
         events.warn("This build's verdict is: differs. It gives other bits, which its verify.require allows.")
+    elif verdict.scope.quick or verdict.scope.cut_by_budget or verdict.scope.left_out:
+        events.note(f"This build is verified only in part: {verdict}.")
     return verdict
 
 

@@ -147,10 +147,11 @@ def _access(stage: Stage) -> None:
             stage.call(path, headers=headers)
 
 
-SAMPLERS = Scenario("samplers", _samplers)
-STOPS = Scenario("stops", _stops)
-CHAT = Scenario("chat", _chat)
-TOOLS = Scenario("tools", _tools)
-SHIFTS = Scenario("shifts", _shifts)
-ENDPOINTS = Scenario("endpoints", _endpoints)
-ACCESS = Scenario("access", _access)
+# The sizes are round figures, since a chat template decides the length of most of these prompts.
+SAMPLERS = Scenario("samplers", _samplers, "Each sampler runs, on the host and on the back end.", 64)
+STOPS = Scenario("stops", _stops, "Stop words and split characters end a reply.", 50)
+CHAT = Scenario("chat", _chat, "Turns with reasoning are streamed.", 100)
+TOOLS = Scenario("tools", _tools, "Tool calls and schemas are parsed in each API.", 800)
+SHIFTS = Scenario("shifts", _shifts, "The cache is reused, and the context shifts.", 1500)
+ENDPOINTS = Scenario("endpoints", _endpoints, "Every other endpoint answers or refuses.", 1500)
+ACCESS = Scenario("access", _access, "Foreign origins and wrong keys are refused.", 50)

@@ -17,6 +17,7 @@ class Case:
     variant: dict[str, str] = field(default_factory=dict)  # variables that only the candidate gets
     proofs: tuple[Proof, ...] = ()  # to look for in the candidate's log
     must_prove: bool = True  # whether a proof that applies is missing if its line is not logged
+    watched: frozenset[str] = frozenset()  # variables of which the tap notes whether the server asks for them
 
     @property
     def is_basic(self) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import platform
-from functools import cache
 from pathlib import Path
 from typing import Literal, Self
 
@@ -20,10 +19,10 @@ from buildtool.server import flags
 from buildtool.server.profile import Profile
 from buildtool.server.target import Target
 from buildtool.source.proofs import Proof
-from buildtool.verify import prompts
-from buildtool.verify.results import CaseResult, SmokeResult
+from buildtool.verify import code_version, prompts
+from buildtool.verify.results import CaseResult, PlanSummary, SmokeResult
 
-EVIDENCE_VERSION = 1
+EVIDENCE_VERSION = 2
 _SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")  # every llama-server reads it
 
 ReferenceKind = Literal["unpatched", "recipe", "published", "binary"]
@@ -118,30 +117,33 @@ class Settings(Document):
     tokens: int = Verify.model_fields["tokens"].default
     long_prompt: int | None = None
     quick: bool = True  # 0.1.0 had no scenarios, and no such key
-    budget: float = Verify.model_fields["budget"].default
     depth: int | None = None
     prompt_digests: tuple[str, ...] = ()  # of the user's prompts, whose text stays private
 
     @classmethod
     def of(cls, settings: Verify, *, with_defaults: bool = True) -> Self:
         given = settings.model_dump(
-            mode="json", exclude={"reference", "prompts"}, exclude_defaults=not with_defaults
+            mode="json", exclude={"reference", "prompts", "budget"}, exclude_defaults=not with_defaults
         )
         digests = [store.digest(prompts.read(path)) for path in settings.prompts]
-        return cls.model_validate(given | {"quick": settings.quick, "prompt_digests": digests})
+        return cls.model_validate(
+            given | {"quick": settings.quick, "reach": settings.reach_rule, "prompt_digests": digests}
+        )
 
     def section(self) -> Json:
-        """Return the keys of a recipe's `verify` section. The user's prompts can't be among them."""
-        return {key: value for key, value in self.to_json().items() if key != "prompt_digests"}
+        """Return the keys of a recipe's `verify` section. They hold no prompts and no deadline."""
+        return {
+            key: value for key, value in self.to_json().items() if key not in ("prompt_digests", "budget")
+        }
 
     def has_scenarios_of(self, asked: "Settings") -> bool:
-        """Whether these settings ask for every scenario that others do, as deep and with as much time."""
+        """Whether these settings ask for every scenario that others do, as deep."""
         if not set(asked.prompt_digests) <= set(self.prompt_digests):
             return False
         if asked.quick:
             return True
         is_as_deep = self.depth == asked.depth or 0 < (asked.depth or 0) < (self.depth or 0)
-        return not self.quick and self.budget >= asked.budget and is_as_deep
+        return not self.quick and is_as_deep
 
 
 class Machine(Document):
@@ -174,7 +176,7 @@ class Conditions(Document):
 
     format: int
     buildtool: str
-    checker: str | None = None  # a digest of buildtool's code, which holds the prompts and the comparison
+    checker: str | None = None  # a digest of the part of buildtool's code that decides results
     candidate: Candidate
     reference: Reference
     profile: ProfileFacts
@@ -193,13 +195,16 @@ class Evidence(Conditions):
     results: tuple[CaseResult, ...]  # one for each variant; fewer if the smoke result is a failure
     no_effect: tuple[str, ...] = ()  # patches that touch nothing that the build read
     reach: tuple[Reach, ...] | None = None  # of each patch; None after a failure, and in evidence from 0.1.0
+    # Since format 2:
+    plan: PlanSummary | None = None  # that these results are part of; None beside a known difference
+    completed: tuple[str, ...] = ()  # the ids of this profile's cases that ran to their end
 
 
 def conditions(candidate: Target, reference: Reference, profile: Profile, settings: Verify) -> Conditions:
     return Conditions(
         format=EVIDENCE_VERSION,
         buildtool=buildtool.__version__,
-        checker=own_code(),
+        checker=code_version.of_comparing(),
         candidate=Candidate(key=candidate.key, files=candidate.files),
         reference=reference,
         profile=ProfileFacts.of(profile),
@@ -208,11 +213,3 @@ def conditions(candidate: Target, reference: Reference, profile: Profile, settin
         proofs=candidate.proofs,
         patches=candidate.patches,
     )
-
-
-@cache
-def own_code() -> str:
-    """Return a digest of buildtool's code, which holds the prompts, the tap and the comparison."""
-    package = Path(buildtool.__file__).parent
-    sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".c", ".cpp", ".h"))
-    return store.digest([store.sha256_afresh(path) for path in sources])[:16]

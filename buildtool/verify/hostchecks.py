@@ -10,6 +10,8 @@ from buildtool.source.gitstore import GitStore
 from buildtool.verify import api, scenarios
 from buildtool.verify.scenarios import Scenario
 
+_CONTEXT = 1024  # of a slot, at least
+_EDITED_TURN = scenarios.edited_turn(_CONTEXT)
 _TREE_TEMPLATE = "models/templates/Qwen3.5-4B.jinja"
 # The server has no parser for this template and has to derive one. Its turns begin with white space.
 _UNKNOWN_TEMPLATE = r"""
@@ -48,7 +50,7 @@ CHECKS = (
         None,
         "-c 3072 -np 2 -ub 32 -t 1 -fa off --jinja --context-shift --cache-reuse 8 --metrics --slot-save-path . "
         r"--reverse-prompt zz\x41\n\tz",
-        (api.SAMPLERS, api.STOPS, api.CHAT, api.ENDPOINTS, api.TOOLS, api.SHIFTS, scenarios.SLOTS),
+        (api.SAMPLERS, api.STOPS, api.CHAT, api.ENDPOINTS, api.TOOLS, api.SHIFTS, scenarios.slots(_CONTEXT)),
     ),
     HostCheck(
         "host-browser",
@@ -64,7 +66,7 @@ CHECKS = (
         None,
         "--kv-unified-per-slot 1024 -np 2 --kv-unified -ub 32 -t 1 -ctk q4_0 -ctv q4_0 -ctkd q8_0 -ctvd q8_0 "
         "--jinja --backend-sampling --spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0.19",
-        (api.CHAT, scenarios.EDITED_TURN, scenarios.RESUMED_TURN, scenarios.SLOTS),
+        (api.CHAT, _EDITED_TURN, scenarios.resumed_turn(_CONTEXT), scenarios.slots(_CONTEXT)),
     ),
     HostCheck(
         "host-ngram",
@@ -73,14 +75,14 @@ CHECKS = (
         "-c 1024 -np 1 -ub 32 -t 1 --jinja --reasoning off --top-k 4 --presence-penalty 1.5 "
         "--spec-type draft-dflash,ngram-mod --spec-draft-n-min 2 --spec-draft-n-max 3 "
         "--spec-ngram-mod-n-match 1 --spec-ngram-mod-n-min 2 --spec-ngram-mod-n-max 6",
-        (api.STOPS, api.CHAT, scenarios.EDITED_TURN),
+        (api.STOPS, api.CHAT, _EDITED_TURN),
     ),
     HostCheck(
         "host-draft",
         "tiny_hybrid",
         "tiny_hybrid+seed=1",
         "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-simple --spec-draft-n-max 2 --spec-draft-p-min 0.19",
-        (scenarios.EDITED_TURN,),
+        (_EDITED_TURN,),
     ),
     HostCheck(
         "host-dflash",
@@ -88,7 +90,7 @@ CHECKS = (
         "tiny_dflash",
         "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-dflash --spec-draft-n-max 4 --spec-draft-p-min 0.33 "
         "--no-spec-draft-backend-sampling",
-        (scenarios.EDITED_TURN,),
+        (_EDITED_TURN,),
     ),
 )
 

@@ -2,8 +2,8 @@
 // in place of comparing it with the CPU's. `-b DEVICE` names the back end.
 //
 // BUILDTOOL_OPERATORS picks the cases, as in ",ROPE,MUL_MAT:q5_K,": those that hold such a node, with a source
-// or result of that type. BUILDTOOL_SECONDS or BUILDTOOL_STEPS ends the run early. The cases are taken in
-// interleaved slices, so that a run that is cut short has still met every kind.
+// or result of that type. The cases are dealt out to BUILDTOOL_SLICES processes, of which this is number
+// BUILDTOOL_SLICE, from 0.
 
 // These come before the macros below, which must not reach into them.
 #include "ggml-backend.h"
@@ -22,22 +22,14 @@
 
 namespace buildtool {
 
-constexpr long SLICES = 4;
 constexpr int64_t MOST_ELEMENTS = 1 << 24; // in a tensor; larger cases take seconds each
 
-static long slice, number, step; // a step is a case in one slice, whether it runs or not
+static long slices, slice;
+static long number; // of the current case, whether it runs or not
 static unsigned seed;
 static ggml_context *tensors; // of the current case
 
 static ggml_cgraph *begin_case(ggml_context *context) {
-    static const char *steps = getenv("BUILDTOOL_STEPS"), *seconds = getenv("BUILDTOOL_SECONDS");
-    static const auto start = std::chrono::steady_clock::now();
-    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
-    if ((steps && step >= atol(steps)) || (seconds && spent.count() > atof(seconds))) {
-        printf("\n<buildtool cut>\n");
-        exit(0);
-    }
-    step++;
     tensors = context;
     srand(seed = ++number * 1000);
     return ggml_new_graph(context);
@@ -61,9 +53,9 @@ static bool is_wanted(const ggml_tensor *node) {
 static bool takes(ggml_backend_t backend, const ggml_tensor *tensor) {
     static long decided = -1;
     static bool taken;
-    if (number % SLICES != slice) return false;
-    if (decided != step) {
-        decided = step;
+    if (number % slices != slice) return false;
+    if (decided != number) {
+        decided = number;
         taken = false;
         for (ggml_tensor *node = ggml_get_first_tensor(tensors); node; node = ggml_get_next_tensor(tensors, node)) {
             taken = taken || is_wanted(node);
@@ -93,9 +85,9 @@ static bool print_digest(ggml_backend_t backend, ggml_backend_t other, ggml_cgra
                 digest ^= digest >> 32;
             }
         }
-        printf("<buildtool %ld %016" PRIx64 ">", step, digest);
+        printf("<buildtool %ld %016" PRIx64 ">", number, digest);
     } catch (Aborted) {
-        printf("<buildtool %ld aborted>", step);
+        printf("<buildtool %ld aborted>", number);
     }
     ggml_set_abort_callback(nullptr);
     return true;
@@ -130,9 +122,8 @@ template <typename Real = double> struct buildtool_uniform {
 
 int main(int argc, char **argv) {
     setvbuf(stdout, nullptr, _IOLBF, 0);
-    for (; buildtool::slice < buildtool::SLICES; buildtool::slice++) {
-        buildtool::number = 0;
-        run_tests(argc, argv);
-    }
+    buildtool::slices = atol(getenv("BUILDTOOL_SLICES"));
+    buildtool::slice = atol(getenv("BUILDTOOL_SLICE"));
+    run_tests(argc, argv);
     printf("\n<buildtool end>\n");
 }

@@ -41,14 +41,6 @@ class Runs:
         return None
 
 
-@dataclass(frozen=True)
-class Compared:
-    """A case whose output was compared. Running it again sends just the requests that were."""
-
-    case: Case
-    result: CaseResult
-
-
 def not_compared(candidate: Target, reference: Target, case: Case, reason: str | None) -> CaseResult:
     """Return the result of a case that has no runs to show."""
     arms = {"candidate": candidate, "reference": reference}
@@ -114,11 +106,16 @@ def merge(parts: Sequence[CaseResult]) -> CaseResult:
     if len(parts) == 1:
         return first
     failed = [part for part in parts if part.verdict in ("differs", "inconclusive")]
+    compared = [part for part in parts if part.tokens_equal is not None] or parts
     merged = first.replace(
-        **dict(_sum(parts)),
-        steady=all(part.steady for part in parts),
-        proofs={name: _any([part.proofs[name] for part in parts]) for name in first.proofs},
+        **dict(_sum(compared)),
+        steady=all(part.steady for part in compared),
+        proofs={name: _any([part.proofs.get(name) for part in parts]) for name in first.proofs},
         launched=frozenset().union(*(part.launched for part in parts)),
+        cases=tuple(case for part in parts for case in part.cases),
+        culprit=next((part.culprit for part in parts if part.culprit), None),
+        first_tensor=next((part.first_tensor for part in parts if part.first_tensor), None),
+        drift=tuple(drift for part in parts for drift in part.drift),
         tokens=sum(part.tokens for part in parts),
         drafted=sum(part.drafted for part in parts),
         accepted=sum(part.accepted for part in parts),

@@ -24,3 +24,10 @@ class BuildPair:
     def built_here(self) -> bool:
         """Whether both come from the store, so that their files are known without running them."""
         return self.kind in ("unpatched", "recipe")
+
+    @property
+    def is_same_files(self) -> bool:
+        """Whether both arms are known, without running them, to be the same program and libraries."""
+        if self.candidate.binary == self.reference.binary:
+            return True
+        return self.candidate.files is not None and self.candidate.files == self.reference.files

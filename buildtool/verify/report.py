@@ -10,7 +10,7 @@ from buildtool.document import Document
 from buildtool.pages import Table
 from buildtool.verify.evidence import Machine, ProfileFacts
 from buildtool.verify.explain import words
-from buildtool.verify.results import CaseResult, ScenarioResult
+from buildtool.verify.results import CaseOutcome, CaseResult
 from buildtool.verify.summary import Summary
 
 REPORT_VERSION = 1
@@ -97,7 +97,7 @@ def _profile_table(report: Report) -> Table:
     return Table.of([cells(profile) for profile in report.profiles])
 
 
-def _case(case: ScenarioResult) -> str:
+def _case(case: CaseOutcome) -> str:
     return f"{case.name} ({case.reason})" if case.reason else case.name
 
 

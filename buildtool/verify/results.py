@@ -12,6 +12,29 @@ from buildtool.server.tap import Role
 
 CaseVerdict = Literal["identical", "skipped", "inconclusive", "differs"]
 Kind = Literal["logits only", "near-tie flip", "diverged"]  # from mildest to gravest
+SizeUnit = Literal["tokens", "operators", "tests"]
+Outcome = Literal[
+    "identical",
+    "skipped",
+    "passed",
+    "differs",
+    "race",
+    "crashed",
+    "inconclusive",
+    "not applicable",
+    "not run",
+]
+_VERDICTS: dict[Outcome, CaseVerdict | Literal["passed", "not-run"]] = {
+    "identical": "identical",
+    "skipped": "skipped",
+    "passed": "passed",
+    "differs": "differs",
+    "race": "differs",
+    "crashed": "differs",
+    "inconclusive": "inconclusive",
+    "not applicable": "not-run",
+    "not run": "not-run",
+}
 BASIC = "basic"  # the name of the case that every check begins with
 
 
@@ -121,6 +144,9 @@ class FirstTensor(Document):
     computed_with: tuple[str, ...] | None = (
         None  # if hidden, the operators since the last nodes seen to be equal
     )
+    changed_code: tuple[
+        str, ...
+    ] = ()  # the changed functions of its operator, and its changed kernels that ran
 
 
 class Drift(Document):
@@ -167,8 +193,21 @@ class Arms(Document):
         return sorted(sha256 for name, sha256 in loaded.items() if not name.startswith("libcu"))
 
 
-class ScenarioResult(Document):
-    """The basic case or one scenario, of one profile in one variant: an entry of the JSON's `cases`."""
+class PlannedCase(Document):
+    """One case of a plan: the basic case, a scenario or a suite of tests, on one profile in one variant."""
+
+    id: str  # a digest of all that decides its requests, the cases before it on its server included
+    name: str
+    arch: str | None
+    profile: str
+    variant: dict[str, str]
+    size: int
+    unit: SizeUnit
+    why: str
+
+
+class CaseOutcome(Document):
+    """What became of one case of a plan: an entry of the JSON's `cases`."""
 
     name: str
     arch: str | None
@@ -178,6 +217,43 @@ class ScenarioResult(Document):
     rows_compared: int
     verdict: CaseVerdict | Literal["passed", "not-run"]  # unit tests pass, which says nothing of bits
     reason: str | None
+    # Evidence of format 1 has none of these.
+    id: str | None = None
+    size: int | None = None
+    unit: SizeUnit | None = None
+    why: str | None = None
+    outcome: Outcome | None = None
+
+    @classmethod
+    def of_case(
+        cls, case: PlannedCase, outcome: Outcome, reason: str | None = None, *, depth: int = 0, rows: int = 0
+    ) -> Self:
+        return cls(
+            **dict(case),
+            outcome=outcome,
+            verdict=_VERDICTS[outcome],
+            reason=reason,
+            depth=depth,
+            rows_compared=rows,
+        )
+
+    @property
+    def is_completed(self) -> bool:
+        """Whether the case ran to its end, or was seen not to apply."""
+        return self.outcome != "not run"
+
+
+class PlanSummary(Document):
+    """What a verdict needs to know of the plan of one build."""
+
+    arch: str | None
+    planned: tuple[str, ...]  # the id of every case
+    not_applicable: tuple[str, ...] = ()  # the ids of those that turned out to show nothing
+    quick: bool
+    whole_recipe: bool
+    left_out: tuple[str, ...] = ()  # each in a few words, for the verdict's line
+    untried_switches: tuple[str, ...] = ()  # variables that the patches read, and no profile or variant sets
+    cut_by_budget: int = 0  # cases that release 0.1.0 planned besides, and passed over for lack of time
 
 
 class CaseResult(Comparison):
@@ -198,7 +274,7 @@ class CaseResult(Comparison):
     # Whether each proof's line was logged; None where it was not due.
     proofs: dict[str, bool | None] = Field(default_factory=dict)
     loaded: Arms | None = None
-    cases: tuple[ScenarioResult, ...] = ()
+    cases: tuple[CaseOutcome, ...] = ()
     # Of the candidate's run:
     tokens: int = 0
     drafted: int = 0
@@ -215,3 +291,7 @@ class CaseResult(Comparison):
     @property
     def raced(self) -> bool:
         return self.verdict == "differs" and self.steady is False
+
+    @property
+    def outcome(self) -> Outcome:
+        return "race" if self.raced else self.verdict

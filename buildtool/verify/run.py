@@ -1,7 +1,6 @@
 """One run: a fresh server, a workload, and what must hold of any run for it to count."""
 
 import re
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from buildtool.server.profile import Profile
 from buildtool.server.tap import Capture
 from buildtool.server.target import Target
 from buildtool.verify.case import Case
-from buildtool.verify.session import Exchange, Played, Session
+from buildtool.verify.session import Checkpoint, Exchange, Played, Session, carry_on
 
 # OpenMP's threads otherwise spin for milliseconds at each barrier, and crawl if anything else wants a core.
 _BRIEF_SPINNING = {"GOMP_SPINCOUNT": "500"}
@@ -78,26 +77,29 @@ def run(
     *,
     advance: events.Advance = lambda done, total: None,
     list_kernels: bool = False,
+    checkpoint: Checkpoint = carry_on,
 ) -> Run:
     """Run a case once on a fresh server.
 
     Raises `SmokeError` unless the server generated, drafted and used the GPU as it should. If it failed
     on a request, the error's data names that `request`.
     """
+    checkpoint()
     profile, knows = case.profile, launch.known_flags(target.binary)
     given = flags.spelled(flags.overridden(profile.flags.under(case.variant), case.overrides, knows), knows)
     reading = layout.of(target)
-    capture = replace(capture, layout=reading.layout)
+    capture = replace(capture, layout=reading.layout, watched=case.watched)
     args, env = [*profile.model_args(), *given.args], given.env
     listing = capture.path.with_suffix(".kernels")
     tracer = launches.environment(listing) if list_kernels else {}
     needs.require(target.binary, profile, case.variant)
-    log, began, session = store.new_log(f"server-{profile.name}-{capture.path.name}"), time.monotonic(), None
+    log = store.new_log(f"server-{profile.name}-{capture.path.name}")
+    session = None
     try:
         with launch.serve(
             target.binary, args, _BRIEF_SPINNING | env | tracer, capture, log, timeout
         ) as server:
-            session = Session(profile, server.client, capture, advance, began)
+            session = Session(profile, server.client, capture, advance, checkpoint)
             if (
                 server.client.frees_slots_late()
             ):  # or timing would choose the next request's slot, and so its bits
@@ -121,7 +123,7 @@ def run(
     if not profile.cpu_only:
         _check_gpu(found, target, text)
     _check_tokens(found)
-    if case.is_basic:  # scenarios may be cut before they draft, or replay a graph
+    if case.is_basic:  # a scenario need not draft, or replay a graph
         _check_graphs(found, target, env, text)
         _check_drafting(found, profile, text)
     if tracer:

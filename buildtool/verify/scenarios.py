@@ -14,11 +14,12 @@ from buildtool import store
 from buildtool.recipe.schema import Verify
 from buildtool.server.client import Request
 from buildtool.verify import prompts, workload
-from buildtool.verify.stage import NotShown, OutOfTime, Stage, Tokens
+from buildtool.verify.stage import NotShown, Stage, Tokens, turn_length
 
 DEPTH, DRAFTS = "depth", "drafts"
 
 _DEPLOYED_DEPTH = 0.9  # of the context
+_CHARACTERS_IN_A_TOKEN = 4  # roughly
 _WIDTHS = range(1, 10)
 _SHORT_REPLY, _REPLY, _LONG_REPLY = 4, 12, 32
 _LEAST_STEP = 512  # by which a deep prompt grows
@@ -31,8 +32,15 @@ _GRAMMAR_TEXT = re.compile(r"((yes|no|[1-9][0-9]?),)+[a-z0-9]{0,3}")
 class Scenario:
     name: str
     play: Callable[[Stage], str | None]  # returns how it fell short, if it did and still counts as run
+    why: str  # what it checks that the basic case does not
+    size: int  # about how many tokens its longest prompt has
     settings: tuple[str | int | None, ...] = ()  # all that `play` was given
-    budgeted: bool = True
+    is_own_prompt: bool = False
+
+    @property
+    def identity(self) -> object:
+        """What decides its requests. A user's prompt is the same whatever its file is called."""
+        return [None if self.is_own_prompt else self.name, self.settings]
 
 
 def _sampling(stage: Stage) -> None:
@@ -58,10 +66,6 @@ def _send_cached(stage: Stage, prompt: Tokens, known: int) -> None:
     (exchange,) = stage.send(prompt, _REPLY)
     if exchange.reply.cached < known:
         raise NotShown(f"the server took {exchange.reply.cached:,} of {known:,} known tokens from its cache")
-
-
-def _turns(stage: Stage) -> None:
-    _second_turn(stage)
 
 
 def _edited_turn(stage: Stage) -> None:
@@ -104,7 +108,7 @@ def _slots(stage: Stage) -> None:
     _fill_slots(stage)
 
 
-def _drafts(stage: Stage, *, on_slots: bool = False) -> None:
+def _drafts(stage: Stage) -> None:
     # N-gram speculation drafts only in text that it has seen, and not near the end.
     passage = stage.more(stage.turn // 2)
     prompt, tokens = stage.text(2) + passage, _LONG_REPLY
@@ -112,7 +116,7 @@ def _drafts(stage: Stage, *, on_slots: bool = False) -> None:
         prompt, tokens = prompt + passage * 3, 2 * stage.turn
     (exchange,) = stage.send(prompt, tokens)
     stage.send(prompt + exchange.reply.tokens + passage, _REPLY)
-    if on_slots and stage.slots > 1:
+    if stage.slots > 1:
         _fill_slots(stage)
     drafted = sum(each.reply.drafted for each in stage.exchanges)
     accepted = sum(each.reply.accepted for each in stage.exchanges)
@@ -122,7 +126,7 @@ def _drafts(stage: Stage, *, on_slots: bool = False) -> None:
 
 def _widths(stage: Stage) -> None:
     """End a batch with a micro-batch of each width."""
-    micro = workload.micro_batch(stage.session.profile)
+    micro = workload.micro_batch(stage.session.profile.flags)
     seen: set[int] = set()
 
     def send(length: int) -> None:
@@ -141,23 +145,23 @@ def _widths(stage: Stage) -> None:
         raise NotShown(f"no batch ended in a micro-batch of width {', '.join(missed)}")
 
 
+def depth_goal(context: int, wanted: int | None) -> int:
+    """Return the length to which `depth` grows its conversation, in a slot with this context."""
+    return min(wanted or math.ceil(_DEPLOYED_DEPTH * context), context - 2 * _REPLY)
+
+
 def _depth(stage: Stage, wanted: int | None) -> str | None:
-    """Grow one conversation in steps, so that the budget can end it at any of them."""
-    room = stage.context - 2 * _REPLY
-    goal = min(wanted or math.ceil(_DEPLOYED_DEPTH * stage.context), room)
-    prompt, reply, seconds_a_token = stage.text(1), Tokens(), 0.0
+    """Grow one conversation in steps, so that a difference is found near the depth at which it begins."""
+    goal = depth_goal(stage.context, wanted)
+    prompt = stage.text(1)
+    reply = Tokens()
     while len(prompt) < goal:
+        stage.session.advance(len(prompt), goal)
         length = min(goal, len(prompt) + max(_LEAST_STEP, len(prompt) // 4))
-        if seconds_a_token * (length - len(prompt)) > stage.budget.left():
-            break
-        stage.session.expect(min(seconds_a_token * (goal - len(prompt)), stage.budget.left()))
-        known = len(prompt)
-        prompt = (prompt + reply + stage.more(length - known))[:length]
+        prompt = (prompt + reply + stage.more(length - len(prompt)))[:length]
         (exchange,) = stage.send(prompt, _REPLY if length == goal else _SHORT_REPLY, cache=True)
-        reply, seconds_a_token = exchange.reply.tokens, exchange.seconds / (length - known)
+        reply = exchange.reply.tokens
     _at_depth(stage, prompt)
-    if len(prompt) < goal:
-        raise OutOfTime
     if wanted and wanted > goal:
         return f"depth {goal:,} of {wanted:,}, since the context holds {stage.context:,}"
     return None
@@ -178,31 +182,64 @@ def _prompt(stage: Stage, prompt: str, tokens: int) -> None:
     stage.session.send(Request(stage.scenario, prompt, tokens, temperature=None, cache=None))
 
 
-EDITED_TURN = Scenario("edited turn", _edited_turn)
-RESUMED_TURN = Scenario("resumed turn", _resumed_turn)
-SLOTS = Scenario("slots", _slots)
-SYNTHETIC_DRAFTS = Scenario(DRAFTS, partial(_drafts, on_slots=True))
+def _conversation(name: str, play: Callable[[Stage], object], why: str, context: int) -> Scenario:
+    """Return a scenario whose longest prompt is an ordinary turn, its reply and half a turn more."""
+
+    def play_whole(stage: Stage) -> None:
+        play(stage)
+
+    return Scenario(name, play_whole, why, turn_length(context) * 3 // 2 + _REPLY)
 
 
-def planned(settings: Verify, *, speculation: bool) -> list[Scenario]:
-    """Return the user's prompts, which the budget never cuts, and then the scenarios, cheapest first."""
+def edited_turn(context: int) -> Scenario:
+    return _conversation("edited turn", _edited_turn, "An edit rolls the cache back.", context)
+
+
+def resumed_turn(context: int) -> Scenario:
+    return _conversation("resumed turn", _resumed_turn, "The server restores a state that it saved.", context)
+
+
+def slots(context: int) -> Scenario:
+    return _conversation("slots", _slots, "One batch holds several conversations.", context)
+
+
+def drafts(context: int) -> Scenario:
+    return _conversation(DRAFTS, _drafts, "Drafted tokens are both accepted and rejected.", context)
+
+
+def own_prompts(settings: Verify) -> list[Scenario]:
+    """Return a scenario for each of the user's prompts."""
     scenarios = []
     for number, path in enumerate(settings.prompts, 1):
         prompt = prompts.read(path)
-        play = partial(_prompt, prompt=prompt, tokens=settings.tokens)
-        given = (store.digest(prompt), settings.tokens)
-        scenarios.append(Scenario(f"prompt {number}: {path.name}", play, given, budgeted=False))
-    if settings.quick:
-        return scenarios
-    scenarios += [
-        Scenario("sampling", _sampling),
-        Scenario("grammar", _grammar),
-        Scenario("second turn", _turns),
-        EDITED_TURN,
-        RESUMED_TURN,
-        SLOTS,
+        scenario = Scenario(
+            name=f"prompt {number}: {path.name}",
+            play=partial(_prompt, prompt=prompt, tokens=settings.tokens),
+            why="It is a prompt of your own.",
+            size=math.ceil(len(prompt) / _CHARACTERS_IN_A_TOKEN),
+            settings=(store.digest(prompt), settings.tokens),
+            is_own_prompt=True,
+        )
+        scenarios.append(scenario)
+    return scenarios
+
+
+def standard(context: int, micro_batch: int, depth: int | None) -> list[Scenario]:
+    """Return the scenarios that share a server in every full plan, the cheapest first."""
+    turn = turn_length(context)
+    return [
+        Scenario("sampling", _sampling, "The profile's own samplers choose the tokens.", turn),
+        Scenario("grammar", _grammar, "A grammar limits the tokens.", turn // 4),
+        _conversation("second turn", _second_turn, "The prompt cache serves the first turn.", context),
+        edited_turn(context),
+        resumed_turn(context),
+        slots(context),
+        Scenario("widths", _widths, "Narrow batches take kernels of their own.", micro_batch + max(_WIDTHS)),
+        Scenario(
+            name=DEPTH,
+            play=partial(_depth, wanted=depth),
+            why="Some faults show only deep in the context.",
+            size=depth_goal(context, depth),
+            settings=(depth,),
+        ),
     ]
-    if speculation:
-        scenarios.append(Scenario(DRAFTS, _drafts))
-    depth = Scenario(DEPTH, partial(_depth, wanted=settings.depth), (settings.depth,))
-    return [*scenarios, Scenario("widths", _widths), depth]

@@ -1,6 +1,5 @@
 """Requests to one live server, each kept with its reply and its place in the capture."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,6 +9,17 @@ from buildtool.server.profile import Profile
 from buildtool.server.tap import Capture, Span
 from buildtool.verify import unlisted
 
+Checkpoint = Callable[[], None]
+"""A function that is called between requests. It raises `Stopped` if the work must end there."""
+
+
+class Stopped(Exception):
+    """The deadline has passed, or another case has failed. What was under way is discarded."""
+
+
+def carry_on() -> None:
+    """Do nothing. This is the checkpoint of work that always runs to its end."""
+
 
 @dataclass(frozen=True)
 class Exchange:
@@ -18,7 +28,6 @@ class Exchange:
     request: Request
     reply: Reply
     span: Span  # its records in the capture
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -26,10 +35,6 @@ class Played:
     """How a scenario went on the reference. Its requests bear its name."""
 
     name: str
-    context: int  # of one slot
-    budgeted: bool
-    allowed: float  # the seconds that the reference had for all its scenarios
-    cut: bool = False  # by the budget
     not_shown: str | None = None  # what the server failed to do
     remark: str | None = None  # how it fell short, though it counts as run
 
@@ -40,7 +45,7 @@ class Session:
     client: Client
     capture: Capture
     advance: events.Advance
-    began: float  # when the server was started, on the monotonic clock
+    checkpoint: Checkpoint = carry_on
     exchanges: list[Exchange] = field(default_factory=list)
     played: list[Played] = field(default_factory=list)
     current: str | None = None  # the name of the request or scenario in hand
@@ -48,12 +53,13 @@ class Session:
 
     def send(self, request: Request) -> list[Exchange]:
         """Send a request, and return an exchange for each of its prompts."""
+        self.checkpoint()
         self.current = request.name
-        start, sent = self.capture.size(), time.monotonic()
+        start = self.capture.size()
         replies = self.client.generate_all(request)
-        span, seconds = (start, self.capture.size()), time.monotonic() - sent
+        span = (start, self.capture.size())
         self.settle()
-        added = [Exchange(request, self._whole(request, reply, span), span, seconds) for reply in replies]
+        added = [Exchange(request, self._whole(request, reply, span), span) for reply in replies]
         self.exchanges += added
         return added
 
@@ -64,8 +70,3 @@ class Session:
         return unlisted.completed(
             reply, [row for row in rows if not request.beside or row.sequence == reply.slot]
         )
-
-    def expect(self, seconds: float) -> None:
-        """Report progress, given how much longer the session should take."""
-        spent = time.monotonic() - self.began
-        self.advance(round(spent), max(1, round(spent + seconds)))

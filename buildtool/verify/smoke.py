@@ -16,13 +16,8 @@ from buildtool.verify.run import Run
 from buildtool.verify.workload import Workload
 
 
-def smoke(
-    target: Target, profile: Profile, timeout: float, *, check_logits: bool = True, advise: bool = True
-) -> SmokeResult:
-    """Run the smoke test. Parity turns `check_logits` off, since it judges them and can name a culprit.
-
-    It turns `advise` off for a profile that the user did not write.
-    """
+def smoke(target: Target, profile: Profile, timeout: float, *, check_logits: bool = True) -> SmokeResult:
+    """Run the smoke test. Parity turns `check_logits` off, since it judges them and can name a culprit."""
     try:
         with events.step(f"Smoke {profile.name}"), store.scratch("smoke") as folder:
             case = Case(profile, Workload(brief=True), flags.PLUMBING)
@@ -36,11 +31,16 @@ def smoke(
             _check_log(run, profile)
     except SmokeError as error:
         return SmokeResult.of_error(target.arch, profile.name, error)
-    if advise and profile.must_draft and not run.accepted:
+    if profile.must_draft and not run.accepted:
         events.warn(
             f"Profile '{profile.name}' accepted none of its {run.drafted} drafted tokens, so the draft only "
             "slows it down. Check that the draft was made for this target."
         )
+    return result_of_run(target, profile, run)
+
+
+def result_of_run(target: Target, profile: Profile, run: Run) -> SmokeResult:
+    """Return the result of a server that loaded and generated."""
     return SmokeResult(
         arch=target.arch,
         profile=profile.name,

@@ -1,4 +1,4 @@
-"""What a scenario works with: a live server, made-up text, and the budget."""
+"""What a scenario works with: a live server and made-up text."""
 
 import copy
 import random
@@ -9,7 +9,6 @@ from buildtool.document import Json
 from buildtool.server.client import Call, Request
 from buildtool.server.tap import Batch
 from buildtool.verify import workload
-from buildtool.verify.budget import Budget
 from buildtool.verify.session import Exchange, Session
 
 Tokens = tuple[int, ...]
@@ -22,17 +21,19 @@ class NotShown(Exception):
     """The server did not do what a scenario is for; the text says how."""
 
 
-class OutOfTime(Exception):
-    """The budget has no room for a scenario's next request."""
+def turn_length(context: int) -> int:
+    """Return the tokens in an ordinary prompt, for a slot with this context."""
+    return max(16, min(_TURN, context // 8))
 
 
 class Stage:
     """Serves one scenario. Its text depends on the scenario's name and the model's vocabulary alone."""
 
-    def __init__(self, scenario: str, session: Session, budget: Budget) -> None:
-        self.scenario, self.session, self.budget = scenario, session, budget
+    def __init__(self, scenario: str, session: Session) -> None:
+        self.scenario = scenario
+        self.session = session
         self.context, self.slots = session.client.context_size(), session.client.slots()
-        self.turn = max(16, min(_TURN, self.context // 8))
+        self.turn = turn_length(self.context)
         self._random = random.Random(scenario)
 
     @property
@@ -65,8 +66,6 @@ class Stage:
         beside: Sequence[Tokens] = (),
     ) -> list[Exchange]:
         """Send a request under the profile's own sampling flags, and return an exchange for each prompt."""
-        if not self.budget.left():
-            raise OutOfTime
         request = Request(
             self.scenario,
             prompt,
@@ -81,8 +80,6 @@ class Stage:
 
     def call(self, path: str, body: Json | None = None, headers: dict[str, str] | None = None) -> None:
         """Send a request to any endpoint, so that its whole answer is compared."""
-        if not self.budget.left():
-            raise OutOfTime
         call = Call(path, copy.deepcopy(body), headers or {})
         self.session.send(Request(self.scenario, "", 0, call=call))
 

@@ -1,7 +1,9 @@
 """The outcome of `verify`, as its JSON and a benchmark's report give it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
+
+from pydantic import Field
 
 from buildtool.coverage import report
 from buildtool.coverage.report import Reach
@@ -10,7 +12,7 @@ from buildtool.recipe.schema import Requirement
 from buildtool.server import flags
 from buildtool.verify import judge
 from buildtool.verify.judge import Policy, ProofResult, Results, Status
-from buildtool.verify.results import CaseResult, ScenarioResult, SmokeResult
+from buildtool.verify.results import CaseOutcome, CaseResult, SmokeResult
 
 
 class Summary(Document):
@@ -25,13 +27,25 @@ class Summary(Document):
     overridden: tuple[str, ...]
     smoke: tuple[SmokeResult, ...]
     results: tuple[CaseResult, ...]
-    cases: tuple[ScenarioResult, ...] = ()
+    cases: tuple[CaseOutcome, ...] = ()
     reach: tuple[Reach, ...] = ()
     fixes: tuple[str, ...] = ()  # patches that the reference has too
     reached: str = report.describe(None)  # the totals in words
+    planned: int = 0  # cases
+    completed: int = 0
+    quick: bool = False
+    left_out: tuple[str, ...] = ()
+    profile_verdicts: dict[str, Status] = Field(default_factory=dict)
+    known_differences: tuple[str, ...] = ()  # in words
 
     @classmethod
-    def of(cls, results: Results, policy: Policy, no_effect: Mapping[str, tuple[str, ...]]) -> Self:
+    def of(
+        cls,
+        results: Results,
+        policy: Policy,
+        no_effect: Mapping[str, tuple[str, ...]],
+        outcomes: Sequence[CaseOutcome],
+    ) -> Self:
         verdict, cases = judge.judge(results, policy), results.cases
         tokens_equal = [case.tokens_equal for case in cases if case.tokens_equal is not None]
         return cls(
@@ -49,5 +63,11 @@ class Summary(Document):
             reach=verdict.reach or (),
             fixes=verdict.fixes,
             reached=verdict.reached,
-            cases=tuple(each for case in cases for each in case.cases),
+            cases=tuple(outcomes),
+            planned=verdict.scope.planned,
+            completed=verdict.scope.completed,
+            quick=verdict.scope.quick,
+            left_out=verdict.scope.left_out,
+            profile_verdicts=verdict.profiles,
+            known_differences=tuple(dict.fromkeys(known.description for known in results.known)),
         )

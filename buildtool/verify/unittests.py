@@ -12,8 +12,8 @@ from buildtool import diagnosis, events, process, store
 from buildtool.builder.products import Built
 from buildtool.source.gitstore import GitStore
 from buildtool.verify import treetools
-from buildtool.verify.budget import Budget
 from buildtool.verify.operators import Finding
+from buildtool.verify.session import Checkpoint, carry_on
 from buildtool.verify.treetools import Unavailable
 
 _CHAT = r"common/(chat|parsers/|jinja/|peg-parser|json|trie|unicode)"
@@ -53,26 +53,52 @@ TESTS = (
 )
 
 
+def tests_of_changes(git: GitStore, reference: Built, changed: Collection[str]) -> list[str]:
+    """Return the reference's tests of the changed paths. One that is itself changed expects something else now."""
+    unchanged = set(git.files(reference.record.tree, "tests")) - set(changed)
+    return [
+        test.name
+        for test in TESTS
+        if f"tests/{test.name}.cpp" in unchanged and any(re.match(test.concerns, path) for path in changed)
+    ]
+
+
 @dataclass(frozen=True)
 class Suite:
     git: GitStore
     reference: Built
-    tests: Sequence[Test]
+    names: Sequence[str]
     timeout: float
-    name = "unit tests"
+    checkpoint: Checkpoint = carry_on
 
-    @classmethod
-    def of(cls, git: GitStore, reference: Built, changed: Collection[str], timeout: float) -> "Suite":
-        """The reference's tests of the changed paths. One that is itself changed expects something else now."""
-        own = set(git.files(reference.record.tree, "tests")) - set(changed)
-        tests = [
-            test
-            for test in TESTS
-            if f"tests/{test.name}.cpp" in own and any(re.match(test.concerns, path) for path in changed)
-        ]
-        return cls(git, reference, tests, timeout)
+    def check(self, candidate: Built, env: Mapping[str, str]) -> tuple[Finding, str]:
+        """Run the tests until one fails. Also return which tests ran, and why the others didn't."""
+        passed: list[str] = []
+        left_out = []
+        for test in TESTS:
+            if test.name not in self.names:
+                continue
+            self.checkpoint()
+            try:
+                with events.step(f"Run {test.name}"):
+                    if failure := self._confirmed_failure(test, candidate, env):
+                        return Finding(len(passed) + 1, failure), failure
+                passed.append(test.name)
+            except Unavailable as reason:
+                left_out.append(f"not {test.name}, since {reason}")
+        return Finding(len(passed)), "; ".join(filter(None, [", ".join(passed), *left_out]))
 
-    def failure(self, test: Test, built: Built, env: Mapping[str, str]) -> str | None:
+    def _confirmed_failure(self, test: Test, candidate: Built, env: Mapping[str, str]) -> str | None:
+        """Say how a test fails. That counts only if it repeats, and the reference passes twice."""
+        for _ in range(2):
+            failure = self._failure(test, candidate, env)
+            if failure is None:
+                return None
+            if self._failure(test, self.reference, {}):
+                raise Unavailable("the reference fails it too")
+        return failure
+
+    def _failure(self, test: Test, built: Built, env: Mapping[str, str]) -> str | None:
         """Run a test, and say how it failed; None if it passed. Raises `Unavailable` if it doesn't compile."""
         tree = self.reference.record.tree
         files = self.git.files(tree, "tests", "models")
@@ -93,43 +119,3 @@ class Suite:
                     cause = diagnosis.diagnose(result.output).cause
                     return f"{' '.join([test.name, *args])} {process.describe_exit(result.code)}: {cause}"
         return None
-
-
-class Baseline:
-    """The tests that there is time for. A failure counts if it repeats, and the reference passes twice."""
-
-    def __init__(self, suite: Suite, budget: Budget) -> None:
-        self._suite, self._budget = suite, budget
-        self._begun: set[str] = set()
-        self._left_out: dict[str, str] = {}  # of the last check: the reason, by the test's name
-
-    def check(self, candidate: Built, env: Mapping[str, str]) -> Finding:
-        passed, self._left_out = 0, {}
-        for test in self._suite.tests:
-            if test.name not in self._begun and not self._budget.left():
-                self._left_out[test.name] = "the budget ran out"
-                continue
-            self._begun.add(test.name)
-            try:
-                with events.step(f"Run {test.name}"):
-                    if failure := self._confirmed_failure(test, candidate, env):
-                        return Finding(passed + 1, failure)
-                passed += 1
-            except Unavailable as reason:
-                self._left_out[test.name] = str(reason)
-        return Finding(passed)
-
-    def describe(self) -> str:
-        """Say which tests ran, and why the others didn't."""
-        ran = ", ".join(test.name for test in self._suite.tests if test.name not in self._left_out)
-        others = [f"not {name}, since {reason}" for name, reason in self._left_out.items()]
-        return "; ".join(filter(None, [ran, *others]))
-
-    def _confirmed_failure(self, test: Test, candidate: Built, env: Mapping[str, str]) -> str | None:
-        for _ in range(2):
-            failure = self._suite.failure(test, candidate, env)
-            if failure is None:
-                return None
-            if self._suite.failure(test, self._suite.reference, {}):
-                raise Unavailable("the reference fails it too")
-        return failure

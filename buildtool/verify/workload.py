@@ -2,6 +2,7 @@
 
 from dataclasses import astuple, dataclass
 
+from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server.client import Client, Request
 from buildtool.server.profile import Profile
 from buildtool.verify.session import Session
@@ -36,6 +37,7 @@ CORPUS = " ".join(
     (_PROSE, _CODE, _CHAT, _SAMPLED, *(f"{n * 37} of {thing}," for n, thing in enumerate(_THINGS)))
 )
 _DEFAULT_MICRO_BATCH = 512
+_DEFAULT_BATCH = 2048
 _SPARE_CONTEXT = 64  # room for a draft at the end
 
 
@@ -60,7 +62,7 @@ class Workload:
         if self.brief:
             return short
         room = client.context_size() - self.tokens - _SPARE_CONTEXT
-        length = max(1, min(self.long_prompt or 3 * micro_batch(profile) + 17, room))
+        length = max(1, min(self.long_prompt or default_long_prompt(profile.flags), room))
         entries = (
             f"Entry {n}: {n * 37 % 101} of {_THINGS[n * n % 11]} came aboard." for n in range(length // 6 + 1)
         )
@@ -78,7 +80,12 @@ class Workload:
         ]
 
 
-def micro_batch(profile: Profile) -> int:
-    given = profile.flags.value("--ubatch-size"), profile.flags.value("--batch-size")
-    micro, batch = (int(value) if value and value.isdecimal() else 0 for value in given)
-    return min(micro or _DEFAULT_MICRO_BATCH, batch or 2048)
+def default_long_prompt(flags: ServerFlags) -> int:
+    """Return the tokens in the basic case's long prompt, unless the recipe sets them: three micro-batches and a bit."""
+    return 3 * micro_batch(flags) + 17
+
+
+def micro_batch(flags: ServerFlags) -> int:
+    """Return the tokens in a micro-batch under these flags."""
+    micro = flags.number("--ubatch-size") or _DEFAULT_MICRO_BATCH
+    return min(micro, flags.number("--batch-size") or _DEFAULT_BATCH)

@@ -10,14 +10,14 @@ from buildtool.release import record
 from buildtool.release.catalog import Release
 from buildtool.release.published import Published
 from buildtool.targets import standing
-from buildtool.verify import history, judge
+from buildtool.verify import evidence_store, judge
 from buildtool.verify.judge import Results
-from buildtool.workflows.verify import Checked, Verification
+from buildtool.workflows.verify import CheckedBuild, Verification
 
 _UNVERIFIED = "--allow-unverified publishes it marked so, to be verified on a machine that can run it."
 
 
-def verified(verification: Verification, *, allow_unverified: bool) -> list[Checked]:
+def verified(verification: Verification, *, allow_unverified: bool) -> list[CheckedBuild]:
     """The targets to publish, each with the evidence of its known differences added. Raises if any may not be."""
 
     def refuse(cause: BuildtoolError, hint: str) -> NoReturn:
@@ -29,23 +29,13 @@ def verified(verification: Verification, *, allow_unverified: bool) -> list[Chec
     for results in (Results(verification.refused), *(checked.results for checked in verification.targets)):
         verdict = judge.judge(results, policy)
         if verdict.error and verdict.failed:
-            refuse(verdict.error, f"{verdict.error.hint} `buildtool verify` runs the checks again.")
+            refuse(verdict.error, verdict.error.hint)
     if verification.verdict.error and not allow_unverified:
         refuse(verification.verdict.error, _UNVERIFIED)
-    return [_with_known_differences(checked, policy) for checked in verification.targets]
-
-
-def _with_known_differences(checked: Checked, policy: judge.Policy) -> Checked:
-    known = history.held_against(checked.target, checked.results.cases, policy.require)
-    for each in known:
-        if judge.breaks(each.result, policy.require):
-            raise PublishError(
-                f"Nothing is published: an earlier check saw this build {each.describe()}.",
-                "Mend the cause. If the machine was at fault, a `buildtool verify` that passes the same case clears "
-                f"this, and so does deleting {each.path.with_suffix('.*')}.",
-                data={"artifacts": [], "verdict": "differs", "passed": False},
-            )
-    return replace(checked, evidence=history.joined(checked.evidence, known))
+    return [
+        replace(checked, evidence=evidence_store.merge_evidence(checked.evidence, checked.known))
+        for checked in verification.targets
+    ]
 
 
 def published(found: Published, *, allow_unverified: bool) -> Release:

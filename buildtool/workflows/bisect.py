@@ -1,7 +1,6 @@
-"""`bisect`: the first upstream commit at which a profile stops loading, changes its bits or slows down."""
+"""`bisect`: the first upstream commit at which a profile fails a case, changes its bits or slows down."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -14,13 +13,16 @@ from buildtool.server.target import Target
 from buildtool.source import bisection, fetch, upstream
 from buildtool.source.bisection import Mark
 from buildtool.source.merge import MergeError
-from buildtool.targets import moved, resolve
+from buildtool.targets import moved, planning, resolve
 from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
-from buildtool.verify import parity, smoke
-from buildtool.verify.case import Case
-from buildtool.verify.check import Check
-from buildtool.verify.parity import Baseline
+from buildtool.verify import smoke
+from buildtool.verify.classify import classify
+from buildtool.verify.execute import execute
+from buildtool.verify.pair import BuildPair
+from buildtool.verify.plan.verify_plan import VerifyPlan
+from buildtool.verify.regressions import first_regression
+from buildtool.verify.runners.protocol import RunSetup
 from buildtool.workflows import slowdown
 from buildtool.workflows.slowdown import Slowdown, Yardstick
 
@@ -65,13 +67,15 @@ def bisect(project: Project, inputs: Inputs, question: Question) -> Bisection:
         result = _search(project, good, end, partial(_test, target_of, found.mark))
         parent = project.git.text("rev-parse", f"{result.first_bad}^")
         return _confirmed(result, found, target_of, parent)
-    with ExitStack() as stack:
-        baselines = [] if question.load_only else _run_reference(target_of(good), inputs, stack)
-        test = partial(_test, target_of, partial(_examine, inputs=inputs, baselines=baselines))
-        end = test(bad)
-        if end.mark != "bad":
-            raise _not_bad(end, "Choose another --bad.")
-        return _search(project, good, end, test)
+    examine: Callable[[Target], tuple[Mark, str]] = partial(_loads, inputs=inputs)
+    if not question.load_only:
+        plan = planning.plan_between_commits(inputs, target_of(good))
+        examine = _Comparison(plan, target_of(good), inputs.timeout).examine
+    test = partial(_test, target_of, examine)
+    end = test(bad)
+    if end.mark != "bad":
+        raise _not_bad(end, "Choose another --bad, or use --load-only.")
+    return _search(project, good, end, test)
 
 
 def _test(
@@ -174,30 +178,35 @@ def _require_smoke(target: Target, inputs: Inputs) -> None:
             raise result.error()
 
 
-def _run_reference(reference: Target, inputs: Inputs, stack: ExitStack) -> list[tuple[Case, Baseline]]:
-    baselines = []
-    for profile in inputs.profiles:
-        case = Check(profile, inputs.recipe.verify).cases(reference)[0]
-        baseline = stack.enter_context(parity.baseline(reference, case, inputs.timeout))
-        if doubt := baseline.doubt():
-            raise InconclusiveError(
-                f"The good commit can't serve: {doubt}.", "Choose another, or use --load-only."
-            )
-        baselines.append((case, baseline))
-    return baselines
-
-
-def _examine(target: Target, inputs: Inputs, baselines: Sequence[tuple[Case, Baseline]]) -> tuple[Mark, str]:
-    """A commit's mark, and the reason for it."""
+def _loads(target: Target, inputs: Inputs) -> tuple[Mark, str]:
+    """Return a commit's mark by the smoke test alone, and the reason for it."""
     try:
         _require_smoke(target, inputs)
-        results = [baseline.check(target, case) for case, baseline in baselines]
     except SmokeError as error:
         return "bad", error.message
-    for result in results:
-        if result.verdict == "differs":
-            return "bad", f"its bits differ: {result.reason or result.kind}"
-    for result in results:
-        if result.verdict == "inconclusive":
-            return "skip", str(result.reason)
-    return "good", "its bits are equal" if results else "it loads"
+    return "good", "it loads"
+
+
+@dataclass
+class _Comparison:
+    """Compares commits with the good one. After the first that is bad, the plan is only the case that failed."""
+
+    plan: VerifyPlan
+    good: Target
+    timeout: float
+
+    def examine(self, target: Target) -> tuple[Mark, str]:
+        """Return a commit's mark, and the reason for it."""
+        if target.obstacle:
+            return "bad", target.obstacle.message
+        execution = execute(self.plan, RunSetup(BuildPair(target, self.good, "binary"), self.timeout))
+        for group in execution.failed_groups[:1]:
+            outcome = execution.outcome_of(group)
+            mark, reason = classify(outcome, "bitwise")
+            if mark == "bad":
+                self.plan = self.plan.cut_down_to(group)
+            return mark, reason if mark == "skip" or outcome.has_crashed else f"its bits differ: {reason}"
+        if regression := first_regression(self.plan, self.good, target, self.timeout):
+            self.plan = self.plan.cut_down_to(regression.group)
+            return "bad", str(regression)
+        return "good", "its bits are equal"

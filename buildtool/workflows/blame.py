@@ -1,53 +1,52 @@
-"""Finding the patch that changed the bits, by taking the road again with fewer patches."""
+"""Finding the patch that changed the bits, by running the case that differed on shorter series."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from buildtool import events
 from buildtool.builder.products import Built
 from buildtool.errors import BuildError, SmokeError
 from buildtool.recipe.schema import Requirement
 from buildtool.targets import resolve
-from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
-from buildtool.verify import history, judge, parity
-from buildtool.verify.case import Case
-from buildtool.verify.check import Ran
-from buildtool.verify.pair import BuildPair
-from buildtool.verify.parity import Baseline
+from buildtool.verify import judge
+from buildtool.verify.classify import classify
+from buildtool.verify.execute import Execution
+from buildtool.verify.plan.verify_plan import CaseGroup
+from buildtool.verify.runners import choose
+from buildtool.verify.session import carry_on
 
 
-def with_culprit(inputs: Inputs, pair: BuildPair, so_far: Sequence[Ran]) -> list[Ran]:
-    """Name a culprit on the first case that breaks what is required, or else changes any bit.
+def name_culprit(project: Project, execution: Execution, require: Requirement) -> None:
+    """Name a culprit in the first outcome that breaks what is required, or else changes any bit.
 
     Only one case is blamed, since each search may build the whole series.
     """
-    project, built, found = inputs.origin, pair.candidate.built, list(so_far)
-    if not (built and isinstance(project, Project)):
-        return found
-    for require in (inputs.recipe.verify.require, "bitwise"):
-        for index, ran in enumerate(found):
-            case = next((each.case for each in ran.compared if judge.breaks(each.result, require)), None)
-            if case is None:
-                continue
-            with parity.baseline(pair.reference, case, inputs.timeout) as baseline:
-                # The unpatched build can't differ from itself, unless a variant makes it.
-                is_clear = pair.kind == "unpatched" and not case.variant
-                breaks = partial(_breaks, baseline, case, require)
-                culprit = search(project, built, breaks, len(pair.fixes), start_is_clear=is_clear)
-            blamed = (
-                r.replace(culprit=culprit) if r.variant == case.variant else r for r in ran.evidence.results
-            )
-            found[index] = replace(ran, evidence=ran.evidence.replace(results=tuple(blamed)))
-            is_whole = all(each.passed for each in found)
-            history.remember(pair.candidate, ran.check.profile, found[index].evidence, is_whole=is_whole)
-            return found
-    return found
+    for broken in (require, "bitwise"):
+        for group in execution.plan.groups:
+            outcome = execution.outcome_of(group)
+            if outcome.result and judge.breaks(outcome.result, broken):
+                if group.id not in execution.reused:
+                    blamed = outcome.result.replace(culprit=_culprit(project, execution, group, broken))
+                    execution.outcomes[group.id] = outcome.replace(result=blamed)
+                return
 
 
-def _breaks(baseline: Baseline, case: Case, require: Requirement, prefix: Built) -> bool:
-    return judge.breaks(baseline.check(resolve.resolve(prefix), case, bitwise=require == "bitwise"), require)
+def _culprit(project: Project, execution: Execution, group: CaseGroup, require: Requirement) -> str | None:
+    setup = replace(execution.setup, checkpoint=carry_on)
+    pair = setup.pair
+    assert pair.candidate.built
+    # The unpatched build can't differ from itself, unless a variant makes it.
+    start_is_clear = pair.kind == "unpatched" and not group.variant
+    with choose.runner_to_repeat(setup, group, execution.outcome_of(group)) as runner:
+
+        def breaks(prefix: Built) -> bool:
+            outcome = runner.compare(resolve.resolve(prefix), group)
+            if outcome.smoke and outcome.has_crashed:
+                raise outcome.smoke.error()
+            return classify(outcome, require)[0] == "bad"
+
+        return search(project, pair.candidate.built, breaks, len(pair.fixes), start_is_clear=start_is_clear)
 
 
 def search(

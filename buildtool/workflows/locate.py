@@ -34,7 +34,7 @@ def culprit(inputs: Inputs, project: Project, moved: Moved, failure: Failure) ->
     names = [patch.name for patch in moved.project.patches]
 
     def holds(length: int) -> bool:
-        return _mark(replace(inputs, origin=moved.prefix(length)), failure) == "good"
+        return _mark(inputs, project, moved.prefix(length), failure) == "good"
 
     if not names or (failure.status == "build-failed" and holds(len(names))):
         return None  # it is the reference, or a later check, that fails
@@ -66,7 +66,7 @@ def boundary(
         elif isinstance(moved, Failure):
             mark = "skip"
         else:
-            mark = _mark(replace(inputs, origin=moved.project), failure)
+            mark = _mark(inputs, project, moved.project, failure)
         events.note(f"{failure.status}: {commit[:9]} {_MARKS[mark]}.")
         return mark == "bad"
 
@@ -82,8 +82,9 @@ def boundary(
     return None
 
 
-def _mark(inputs: Inputs, failure: Failure) -> Mark:
+def _mark(inputs: Inputs, pinned: Project, moved: Project, failure: Failure) -> Mark:
     """Return whether a moved recipe has this failure, by the cheapest check; `skip` if another hides it."""
+    inputs = replace(inputs, origin=moved)
     if isinstance(failure.error, SmokeError) and inputs.preflight():
         return "bad"
     try:
@@ -92,6 +93,8 @@ def _mark(inputs: Inputs, failure: Failure) -> Mark:
         return "bad" if isinstance(failure.error, BuildError) else "skip"
     if isinstance(failure.error, BuildError):
         return "good"
+    if failure.status == "regression":
+        return "bad" if trial.check_base(inputs, pinned, moved) else "good"
     if isinstance(failure.error, SmokeError):
         runs = [(target, profile) for target in targets if not target.obstacle for profile in inputs.profiles]
         loads = all(smoke.smoke(*each, inputs.timeout).status == "passed" for each in runs)

@@ -14,16 +14,16 @@ from buildtool.release.published import Published
 from buildtool.release.record import Part, Record
 from buildtool.release.terms import Terms
 from buildtool.server.target import Target
-from buildtool.targets import archives, profiles, resolve
+from buildtool.targets import archives, planning, profiles, resolve
 from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
 from buildtool.verify import smoke
 from buildtool.verify.evidence import ProfileFacts
 from buildtool.verify.results import SmokeResult
-from buildtool.workflows.verify import Checked
+from buildtool.workflows.verify import CheckedBuild
 
 
-def release(inputs: Inputs, checked: Checked, work: Path, *, with_runtime: bool) -> Release:
+def release(inputs: Inputs, checked: CheckedBuild, work: Path, *, with_runtime: bool) -> Release:
     """Pack a build in `work`. One that ran is smoke-tested again from its archive; any other gets its reference."""
     project, target, built = inputs.project, checked.target, checked.target.built
     assert project and built
@@ -44,6 +44,7 @@ def release(inputs: Inputs, checked: Checked, work: Path, *, with_runtime: bool)
             libraries = runtime.pack(built, described.requires, work)
     if target.obstacle:
         reference = _pack_reference(inputs, target, work / f"{described.name}.reference{archive.SUFFIX}")
+    planned = checked.planned or planning.cases_for_another_machine(inputs, inputs.pair(target))
     record = Record(
         **dict(described),
         buildtool=__version__,
@@ -54,6 +55,7 @@ def release(inputs: Inputs, checked: Checked, work: Path, *, with_runtime: bool)
         settings=Terms.of(*profiles.declared(project.recipe), inputs.recipe.verify),
         contents={profile.name: ProfileFacts.of(profile).contents for profile in inputs.profiles},
         archive_smoke=() if target.obstacle else _smoke_archive(inputs, built, path),
+        cases=tuple(case.public() for case in planned),
         evidence=(),
     )
     files = {each.name: each for each in (path, libraries, reference) if each}

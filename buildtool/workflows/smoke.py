@@ -2,7 +2,7 @@
 
 from buildtool.targets import resolve
 from buildtool.targets.inputs import Inputs
-from buildtool.verify import history
+from buildtool.verify import evidence_store
 from buildtool.verify import smoke as smoke_test
 from buildtool.verify.results import SmokeResult
 
@@ -25,5 +25,5 @@ def smoke(inputs: Inputs) -> tuple[SmokeResult, ...]:
         for profile in inputs.profiles:
             results.append(smoke_test.smoke(target, profile, inputs.timeout))
             if results[-1].status == "failed":
-                history.revoke(target)
+                evidence_store.revoke(target)
     return tuple(results)

@@ -20,13 +20,14 @@ from buildtool.targets import moved
 from buildtool.targets.inputs import Inputs
 from buildtool.targets.moved import Moved
 from buildtool.targets.project import Project
-from buildtool.verify import history, judge
-from buildtool.verify.judge import Cause, Results, Verdict
+from buildtool.verify import judge
+from buildtool.verify.judge import Cause
 from buildtool.verify.summary import Summary
+from buildtool.workflows import regression
 from buildtool.workflows.bench import Experiment, bench
-from buildtool.workflows.verify import Verification, verify
+from buildtool.workflows.verify import verify
 
-FailureStatus = Literal["conflict", "build-failed", "differs", "inconclusive", "slower"]
+FailureStatus = Literal["conflict", "build-failed", "regression", "differs", "inconclusive", "slower"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ def run(inputs: Inputs, project: Project, source: Source, *, find_culprit: bool)
     prepare(inputs, project)
     there = replace(inputs, origin=done.project)
     parity, failure = check_parity(there, find_culprit=find_culprit)
+    # A base that fails a case makes parity inconclusive, or goes unseen where the recipe has no patch.
+    if failure is None or (failure.status == "inconclusive" and not failure.of_machine):
+        failure = check_base(inputs, project, done.project) or failure
     if failure:
         return Trial(done, parity, failure=failure)
     gate, failure = check_speed(there)
@@ -87,7 +91,7 @@ def check_parity(inputs: Inputs, *, find_culprit: bool = False) -> tuple[Summary
         verification = verify(inputs, find_culprit=find_culprit, reuse=True)
     except (BuildError, SmokeError) as error:
         return None, Failure("build-failed", error)
-    summary, verdict = verification.summary(), _with_known_differences(verification)
+    summary, verdict = verification.summary(), verification.verdict
     if verdict.error is None:
         return summary, None
     if verdict.cause is Cause.SMOKE_FAILED:
@@ -95,21 +99,17 @@ def check_parity(inputs: Inputs, *, find_culprit: bool = False) -> tuple[Summary
     if verdict.cause is Cause.DIFFERS:
         return summary, Failure("differs", verdict.error, summary.culprit)
     doubt = InconclusiveError(verdict.error.message, verdict.error.hint, log=verdict.error.log)
-    if verdict.cause is Cause.NOT_RUN:
+    if verdict.cause in (Cause.NOT_RUN, Cause.UNFINISHED):
         return summary, Failure("inconclusive", doubt, of_machine=True)
     unproven = [each.name for each in summary.proofs if each.status == "missing"]
     unproven += [each.patch for each in summary.reach if not judge.reaches(each, verification.policy.reach)]
     return summary, Failure("inconclusive", doubt, next(iter(unproven), None))
 
 
-def _with_known_differences(verification: Verification) -> Verdict:
-    """Judge the results together with what earlier checks saw of these builds, as `publish` would."""
-    results, policy = verification.results, verification.policy
-    for checked in verification.targets:
-        if checked.evidence:
-            known = history.held_against(checked.target, checked.results.cases, policy.require)
-            results += Results(cases=tuple(each.result for each in known))
-    return judge.judge(results, policy)
+def check_base(inputs: Inputs, old: Project, new: Project) -> Failure | None:
+    """Return the failure of a new base that can't run a case which the old one ran."""
+    error = regression.find_regression(inputs, old, new)
+    return Failure("regression", error) if error else None
 
 
 def check_speed(inputs: Inputs) -> tuple[Gate | None, Failure | None]:

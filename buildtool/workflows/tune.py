@@ -10,6 +10,7 @@ from buildtool.bench.arms import Arm, Axis
 from buildtool.bench.prompts import Prompt
 from buildtool.bench.report import Settings
 from buildtool.bench.tuning import space, tuner
+from buildtool.bench.tuning.budget import Budget
 from buildtool.bench.tuning.report import Report
 from buildtool.bench.tuning.trials import Goal, Trials
 from buildtool.errors import BuildtoolError, InconclusiveError, SmokeError, UsageError
@@ -22,7 +23,6 @@ from buildtool.server.target import Target
 from buildtool.targets import profiles, resolve
 from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
-from buildtool.verify.budget import Budget
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ def test_an_uncommitted_fault_is_found_and_its_operator_named(cli, patches, home
     assert answer["culprit"] == "uncommitted work"
     assert "first tensor that differs: ffn_swiglu-0, SWIGLU, in layer 0 of the target" in answer.said
     assert "from ffn_gate-0: f32 [" in answer.said
+    assert "computed by changed code: ggml_vec_swiglu_f32 in ggml/src/ggml-cpu/vec.cpp" in answer.said
     (figures,) = answer["results"][0]["drift"]
     assert figures["tokens"] == 160
     assert 0 < figures["mean_kl"] < figures["max_kl"] < figures["max_abs"]

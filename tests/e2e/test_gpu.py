@@ -68,7 +68,7 @@ def test_the_default_recipe_with_a_draft_and_graphs(cli):
     answer = cli("verify", *archives).exits(0)
     assert answer["verdict"] == "identical"
     assert all(result["graph_replays"] > 0 for result in answer["results"])
-    assert answer["results"][-1]["drafted"] > 0
+    assert any(result["drafted"] for result in answer["results"])
     assert [proof["status"] for proof in answer["proofs"]] == ["ran"] * 11
 
 
@@ -82,7 +82,7 @@ def test_a_reordered_sum_in_the_kernel_is_caught(cli, server):
     arms = ("--binary", server("reordered"), "--reference", server("whole"))
     results = cli("verify", "fastfork", *arms, "--quick", "--profile", "q2_0").exits(7)["results"]
     verdicts = {result["variant"].get("GGML_CUDA_Q2_SOA"): result["verdict"] for result in results}
-    assert verdicts == {None: "identical", "0": "identical", "1": "differs"}
+    assert verdicts == {None: "identical", "1": "differs"}
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")

@@ -40,4 +40,7 @@ def plant(patches, fault):
 def test_a_fault_is_found_with_no_hint(cli, recipe, patches, fault):
     plant(patches, fault)
     answer = cli("verify", recipe(build={"kernels": "models"}), "--no-blame").exits(7)
-    assert answer["results"][0]["cases"][0]["verdict"] == "identical"  # a small dense model doesn't show it
+    # A small dense model doesn't show it.
+    assert "fixture" not in [
+        result["profile"] for result in answer["results"] if result["verdict"] == "differs"
+    ]

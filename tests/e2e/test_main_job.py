@@ -56,13 +56,15 @@ def speculative(target, draft, kind="draft-dflash", **keys):
 
 
 def test_the_default_recipe_is_verified_and_published(cli, home):
-    verified = cli("verify", "--arch", "cpu", "--locked", "--budget", 20).exits(0)
+    plan = () if os.environ.get("BUILDTOOL_E2E_FULL_PLAN") else ("--quick",)
+    verified = cli("verify", "--arch", "cpu", "--locked", *plan).exits(0)
+    assert verified["completed"] == verified["planned"]
     own = [result for result in verified["results"] if not result["profile"].startswith("host-")]
     assert (verified["verdict"], len(own)) == ("identical", 18)
     assert [reach["functions"]["run"] > 0 for reach in verified["reach"][:4]] == [True, True, False, False]
     drafted = next(result for result in verified["results"] if result["profile"] == "q2_0-draft")
     assert 0 < drafted["accepted"] < drafted["drafted"] <= drafted["draft_rows_compared"]
-    artifact = cli("publish", "--arch", "cpu", "--budget", 20).exits(0)["artifacts"][0]
+    artifact = cli("publish", "--arch", "cpu", *plan).exits(0)["artifacts"][0]
     cli("install", artifact["path"], "--prefix", "opt").exits(0)
     port = free_port()
     cli(

@@ -50,7 +50,7 @@ def verify(cli, recipe, patches):
         profile = {"target": "hybrid", "args": f"{FLAGS} {flags}", "env": {"FAULT": fault}}
         models = {name: {"fixture": name} for name in ("hybrid", "hybrid_dflash2")}
         path = recipe(models=models, profiles={"p": profile | {"draft": draft}}, verify={"tokens": 8})
-        return cli("verify", path, "--profile", "p", "--no-blame", *words)
+        return cli("verify", path, "--profile", "p", "--no-blame", "--reach", "any", *words)
 
     return run
 

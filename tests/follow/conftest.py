@@ -29,7 +29,7 @@ class Upstream(Repo):
         """Code for the server, which then has one cost or the other, by turns from start to start."""
         flag = f'"{self.path.parent}/turn"'
         flip = f'unlink({flag}) ? (fclose(fopen({flag}, "w")), {one}) : {other}'
-        return f"static double mine; cost = mine ? mine : (mine = {flip});"
+        return f"static double mine;\nif (!mine)\nmine = {flip};\ncost = mine;"
 
     def idle(self):
         return self.commit({}, "Nothing")

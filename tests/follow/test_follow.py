@@ -239,3 +239,31 @@ def test_what_cannot_be_followed(cli, recipe, upstream):
     assert "Can't ask" in cli("follow").exits(3).error  # and not `current`
     recipe({"archive": "source.tar.gz", "sha256": "0" * 64})
     assert "no later commits" in cli("follow").exits(2).error
+
+
+@pytest.mark.parametrize(
+    ("marker", "code", "case", "is_patched"),
+    [
+        ("/* before each request */", "if (length > 1700) abort();", "depth", False),
+        ("/* before each request */", "if (length > 1700) abort();", "depth", True),
+        ("/* before reusing a prefix */", "kept = 0;", "second turn", False),
+    ],
+)
+def test_a_case_that_the_new_base_has_lost_is_a_regression(
+    recipe, upstream, patches, fails, marker, code, case, is_patched
+):
+    if is_patched:
+        patches.harmless()
+    recipe(verify={"quick": False})
+    last_good = upstream.idle()
+    first_bad = upstream.edit(SERVER, marker, f"{code}\n{marker}")
+    answer = fails(6, "regression")
+    assert f"the case '{case}'" in answer.error
+    assert (answer["last_good"], answer["first_bad"], answer["culprit"]) == (last_good, first_bad, None)
+
+
+def test_a_bit_that_upstream_changed_only_at_depth_is_reported(cli, recipe, upstream):
+    recipe(verify={"quick": False})
+    upstream.edit(LIBRARY, ROW, f"if (pos > 1700) {FLIP}1;")
+    (change,) = cli("follow").exits(0)["upstream"]
+    assert (change["bits"], "'depth'" in change["reason"]) == ("differs", True)

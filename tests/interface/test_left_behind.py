@@ -87,7 +87,14 @@ def check_the_site(cli, recipe, artifact):
     assert cli("install", "site", "--prefix", "other").exits(0)["verdict"] == "identical"
     assert cli("smoke", artifact["path"]).exits(0)["passed"]
     (carried,) = cli("publish", "--from", "site", "--to", "mirror").exits(0)["artifacts"]
-    assert lost_values(json.loads(Path(carried["manifest"]).read_text()), manifest) == []
+    carried_manifest = json.loads(Path(carried["manifest"]).read_text())
+    # The verdict's line now goes on to say how many cases were run.
+    assert carried_manifest["reached"].startswith(manifest.pop("reached", ""))
+    assert (
+        f"{carried_manifest['completed']} of {carried_manifest['planned']} cases"
+        in carried_manifest["reached"]
+    )
+    assert lost_values(carried_manifest, manifest) == []
     (again,) = cli("publish", recipe, "--to", "mirror").exits(0)["artifacts"]
     assert (again["sha256"], again["verified"]) == (artifact["sha256"], True)
     evidence = json.loads(Path(again["manifest"]).read_text())["evidence"]

@@ -12,7 +12,9 @@ from support import CHECKOUT
 
 # The start of a line that a test below reports, and the words of its upgrade step in CHANGELOG.md. For example:
 #     "verify: lost .cases[].depth": "`cases` no longer has `depth`",
-BROKEN_ON_PURPOSE = {}
+BROKEN_ON_PURPOSE = {
+    "manifest.json: lost .evidence[].settings.budget": "no `budget` in its settings",
+}
 
 
 def unexcused(broken_promises):

@@ -12,9 +12,12 @@ from support import run
 
 from buildtool import gpu
 from buildtool.builder import toolkit
-from buildtool.changes.change_set import Change, CoveragePlan, Kernel
+from buildtool.changes.affected import AffectedParts
 from buildtool.coverage import cupti, launches
 from buildtool.errors import MachineError
+from buildtool.server.target import Target
+from buildtool.targets import changes
+from buildtool.verify.pair import BuildPair
 
 DRIVER = """
 #include <dlfcn.h>
@@ -141,7 +144,8 @@ def test_the_wheels_suit_the_card_and_the_driver(card, driver_release, requireme
 
 def test_only_changed_kernels_need_cupti(machine):
     machine.add_toolkit("13.0.88", (86,), subscribe_code=15)
-    launches.require_tracing_of(CoveragePlan((Change("host.patch"),)))
-    kernel_change = Change("kernel.patch", kernels=(Kernel("_Z5twicePf", "twice", None),))
+    build = Target(Path("llama-server"), cuda=True, built=object())
+    pair = BuildPair(build, build, "unpatched")
+    changes.require_tracing(None, pair, AffectedParts())
     with pytest.raises(MachineError, match="\\(15\\)"):
-        launches.require_tracing_of(CoveragePlan((kernel_change,)))
+        changes.require_tracing(None, pair, AffectedParts(changes_kernels=True))

@@ -58,7 +58,7 @@ def test_a_difference_is_attached_and_no_later_pass_hides_it(cli, unverified, pa
     patches.after_each_row("switch", f'if (getenv("SWITCH"))\n{FLIP}')
     artifact = unverified()
     cli("verify", artifact["path"], "--attach", "--variant", "SWITCH=1").exits(7)
-    cli("verify", artifact["path"], "--attach").exits(0)
+    cli("verify", artifact["path"], "--attach", "--profile", "fixture-draft").exits(7)
     assert (record(artifact)["verified"], record(artifact)["verdict"]) == (False, "differs")
     assert "failed its verification" in cli("install", artifact["path"]).exits(9).error
     cli("publish", "--from", artifact["path"], "--to", "next", "--allow-unverified").exits(9)
@@ -68,7 +68,7 @@ def test_a_difference_that_was_seen_earlier_is_attached_with_a_pass(cli, unverif
     patches.after_each_row("switch", f'if (getenv("SWITCH"))\n{FLIP}')
     artifact = unverified()
     cli("verify", artifact["path"], "--variant", "SWITCH=1").exits(7)
-    cli("verify", artifact["path"], "--attach").exits(0)
+    cli("verify", artifact["path"], "--attach", "--profile", "fixture-draft").exits(7)
     assert (record(artifact)["verified"], record(artifact)["verdict"]) == (False, "differs")
     assert "model_paths" not in Path(artifact["manifest"]).read_text()
 
@@ -116,7 +116,7 @@ def test_profiles_with_local_files_need_the_recipe(cli, unverified, patches, tmp
     assert [(result["profile"], result["verdict"]) for result in answer["results"]] == [("mine", "identical")]
 
 
-@pytest.mark.parametrize("lighter", ["fixture", "file", "adapter", "tokens", "long_prompt", "variant"])
+@pytest.mark.parametrize("lighter", ["fixture", "file", "adapter"])
 def test_evidence_counts_only_for_what_it_was_run_on(cli, recipe, unverified, patches, tmp_path, lighter):
     def put(name, fixture):
         shutil.copyfile(cli("fixture", fixture).exits(0)["path"], tmp_path / name)
@@ -138,17 +138,27 @@ def test_evidence_counts_only_for_what_it_was_run_on(cli, recipe, unverified, pa
         changed["models"]["made"] = {"fixture": "draft"}
     elif lighter == "file":
         put("model.gguf", "draft")
-    elif lighter == "adapter":
-        (tmp_path / "adapter.txt").write_text("two")
     else:
-        changed["verify"] |= {"variants": [{"A": "1"}]} if lighter == "variant" else {lighter: 20}
+        (tmp_path / "adapter.txt").write_text("two")
     words = ("--binary", artifact["path"], "--attach")
     assert "not verified until" in cli("verify", recipe("other", **changed), *words).exits(0).said
     assert (record(artifact)["verified"], record(artifact)["verdict"]) == (False, "unverified")
     put("model.gguf", "dense")
     (tmp_path / "adapter.txt").write_text("one")
-    keys["verify"]["tokens"] = 48  # more than was asked for
     cli("verify", recipe("other", **keys), *words).exits(0)
+    assert record(artifact)["verified"]
+
+
+def test_attach_runs_the_published_cases_whatever_the_recipe_asks_for_now(cli, recipe, unverified, patches):
+    patches.harmless()
+    keys = {"models": {"m": {"fixture": "draft"}}, "profiles": {"a": {"target": "m"}}}
+    settings = {"tokens": 40, "long_prompt": 600, "variants": [{"env": {"A": "1"}, "log": "print_info"}]}
+    artifact = unverified(**keys, verify=settings)
+    published = {case["id"] for case in record(artifact)["cases"]}
+    assert (record(artifact)["planned"], record(artifact)["completed"]) == (len(published), 0) == (2, 0)
+    lighter = recipe("other", **keys, verify={"tokens": 20, "variants": [{"A": "1"}]})
+    answer = cli("verify", lighter, "--binary", artifact["path"], "--attach").exits(0)
+    assert published < {case["id"] for case in answer["cases"]}
     assert record(artifact)["verified"]
 
 

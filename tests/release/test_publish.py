@@ -59,7 +59,7 @@ def test_a_rerun_is_safe_and_other_bytes_are_never_replaced(cli, recipe, patches
     first = cli("publish", recipe(), "--to", "out").exits(0)
     again = cli("publish", recipe(), "--to", "out").exits(0)
     assert again["artifacts"] == first["artifacts"]
-    assert "stored verdict" in again.said
+    assert "stored outcomes" in again.said
     archive = Path(first["artifacts"][0]["path"])
     archive.write_bytes(b"other")
     assert "other bytes" in cli("publish", recipe(), "--to", "out").exits(9).error

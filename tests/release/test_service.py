@@ -16,7 +16,7 @@ from buildtool.recipe.serverflags import ServerFlags
 from buildtool.release import deployment, record
 from buildtool.release.deployment import Deployment, SecretFiles, Unit
 from buildtool.server.service import Service
-from buildtool.verify import history
+from buildtool.verify import evidence_store
 
 RELEASED = (CHECKOUT / "tests/interface/released/51f2d25/manifest.json").read_bytes()
 
@@ -76,7 +76,7 @@ def test_what_the_release_recorded_of_variables_for_access_still_counts():
     evidence = record.parse(RELEASED, "the record").evidence[0]
     then = evidence.profile.replace(env=env | {"MY_TOKEN": "plain"}, files=(("keys", "0" * 64),))
     now = evidence.profile.replace(env=ServerFlags.read(env={"MY_TOKEN": "plain"}).env)
-    ids = [history.run_id(each, evidence.settings) for each in (then, now, evidence.profile)]
+    ids = [evidence_store.run_id(each, evidence.settings) for each in (then, now, evidence.profile)]
     assert ids[0] == ids[1] != ids[2]
 
 

@@ -17,7 +17,7 @@ def fault(patches, tmp_path):
 
     def plant(code, *, switched=False):
         condition = f'!access("{tmp_path}/fault", 0)' + ' && getenv("ON")' * switched
-        patches.after_each_row("fault", f"if ({condition})\n{code}")
+        patches.after_each_row("fault", f"rand();\nif ({condition})\n{code}")
         (tmp_path / "fault").touch()
         return tmp_path / "fault"
 
@@ -40,7 +40,7 @@ def test_another_file_of_the_same_name_hides_no_difference(cli, recipe, fault, m
     cli("verify", recipe(**model("dense")), "--no-blame").exits(7)
     switch.unlink()
     path = recipe(**model("draft"))
-    assert "An earlier check saw this build differ" in cli("verify", path).exits(0).said
+    assert "an earlier check saw this build differ" in cli("verify", path).exits(7).error
     refusal = cli("publish", path, "--allow-unverified").exits(9).error
     assert "on profile p, with model.gguf" in refusal
     assert cli("serve", path, "--print").exits(0)["verdict"] == "differs"
@@ -121,7 +121,7 @@ def test_a_race_stays_until_its_own_case_passes(cli, recipe, fault, words):
     assert "disagree with itself" in cli("publish", recipe()).exits(9).error
     assert "race" in cli("verify", recipe(), "--no-blame").exits(7).error  # it is run again
     switch.unlink()
-    cli("verify", recipe(), "--profile", "fixture").exits(0)
+    assert "an earlier check" in cli("verify", recipe(), "--profile", "fixture").exits(7).error
     cli("publish", recipe()).exits(9)
     cli("verify", recipe()).exits(0)
     cli("publish", recipe()).exits(0)
@@ -150,9 +150,9 @@ def test_a_stored_verdict_is_not_taken_after_any_change(cli, recipe, patches, mo
     patches.harmless()
     keys = model("dense")
     cli("publish", recipe(**keys)).exits(0)
-    assert "stored verdict" in cli("publish", recipe(**keys)).exits(0).said
+    assert "stored outcomes" in cli("publish", recipe(**keys)).exits(0).said
     if change == "code":  # which holds the prompts
-        monkeypatch.setattr("buildtool.verify.evidence.own_code", lambda: "another")
+        monkeypatch.setattr("buildtool.verify.code_version.of_comparing", lambda: "another")
     elif change == "cores":
         monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(1000)))
     elif change == "libraries":
@@ -162,7 +162,7 @@ def test_a_stored_verdict_is_not_taken_after_any_change(cli, recipe, patches, mo
     else:
         model("draft")
     answer = cli("publish", recipe(**keys)).exits(0)
-    assert "stored verdict" not in answer.said
+    assert "stored outcomes" not in answer.said
     assert len(json.loads(Path(answer["artifacts"][0]["manifest"]).read_text())["evidence"]) == 2
 
 
@@ -173,3 +173,43 @@ def test_equalling_another_faulty_binary_hides_no_difference(cli, recipe, fault,
     cli("verify", recipe(), "--no-blame").exits(7)
     cli("verify", recipe(), "--reference", faulty).exits(0)
     assert cli("serve", recipe(), "--print").exits(0)["verdict"] == "differs"
+
+
+def test_every_command_gives_a_known_difference_the_same_verdict(cli, recipe, fault, tmp_path):
+    fault(FLIP, switched=True)
+    path = recipe(bench={"rounds": 1, "tokens": 4})
+    cli("verify", path, "--variant", "ON=1", "--no-blame").exits(7)
+
+    verified = cli("verify", path, "--profile", "fixture-draft", "--save", "report.json").exits(7)
+    assert verified["profile_verdicts"] == {"fixture": "differs", "fixture-draft": "identical"}
+    key = cli("build", path)["builds"][0]["key"]
+    verdicts = [
+        verified["verdict"],
+        json.loads((tmp_path / "report.json").read_text())["verdict"],
+        cli("bench", path, "--profile", "fixture-draft", "--against", "none").exits(7)["parity"]["verdict"],
+        next(build["verdict"] for build in cli("list")["builds"] if build["key"] == key),
+        cli("serve", path, "--print")["verdict"],
+        cli("publish", path).exits(9)["verdict"],
+    ]
+    assert verdicts == ["differs"] * 6
+
+
+def test_a_quick_plan_is_named_wherever_its_verdict_is_shown(cli, recipe, patches, tmp_path):
+    patches.harmless()
+    path = recipe(verify={"quick": False})
+    verified = cli("verify", path, "--quick", "--save", "report.md").exits(0)
+    key = cli("build", path)["builds"][0]["key"]
+    published = cli("publish", path, "--quick").exits(0)
+    (entry,) = json.loads((tmp_path / "artifacts/index.json").read_text())["builds"]
+    assert (entry["planned"], entry["completed"]) == (verified["planned"], verified["completed"]) == (2, 2)
+    for shown in (
+        verified.said.splitlines()[-2],
+        (tmp_path / "report.md").read_text(),
+        next(build["reached"] for build in cli("list")["builds"] if build["key"] == key),
+        cli("serve", path, "--print").exits(0).said,
+        published["artifacts"][0]["reached"],
+        entry["reached"],
+        cli("install", "artifacts", "--prefix", "opt").exits(0).said,
+        cli("deploy", "--prefix", "opt").exits(0).said,
+    ):
+        assert "2 of 2 cases of a quick plan" in shown

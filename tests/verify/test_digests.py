@@ -110,7 +110,7 @@ def test_a_difference_from_a_stored_reference_is_confirmed_and_explained(cli, on
 def test_a_reference_that_has_changed_blames_no_patch(
     cli, one, recipe, patches, tmp_path, change, code, words
 ):
-    patches.after_each_row("machine", f'if (!access("{tmp_path}/changed", 0)) {change}')
+    patches.after_each_row("machine", f'if (!access("{tmp_path}/changed", 0))\n{change}')
     reference = recipe("reference", patches=sorted(patches.folder.iterdir()))
     patches.harmless()
     path = one(103, verify={"reference": {"recipe": reference}})

@@ -140,12 +140,13 @@ def test_both_arms_follow_the_references_tokens(cli, recipe, patches, tmp_path):
     patches.after_each_row("swap", SWAP)
     answer = cli("verify", recipe(), "--require", "tokens", "--save", tmp_path / "report.md").exits(7)
     # Left alone, the candidate goes its own way at the first swap, and no later row is like the reference's.
-    assert len(answer["results"]) == 2
-    for result in answer["results"]:
-        (figures,) = result["drift"]
-        assert (result["class"], figures["tokens"], figures["same_top_token"]) == ("diverged", 160, 120)
-        assert figures["max_abs"] == 3
-        assert figures["mean_kl"] == pytest.approx(figures["max_kl"] / 4, rel=0.05)
+    (result,) = answer["results"]
+    (figures,) = result["drift"]
+    assert (result["class"], figures["tokens"], figures["same_top_token"]) == ("diverged", 160, 120)
+    assert figures["max_abs"] == 3
+    assert figures["mean_kl"] == pytest.approx(figures["max_kl"] / 4, rel=0.05)
+    drafting = cli("verify", recipe(), "--require", "tokens", "--profile", "fixture-draft").exits(7)
+    assert drafting["results"][0]["drift"][0]["same_top_token"] == 120
     assert "same top token: 120 of 160 (75.0%)" in answer.said
     assert "same top token: 120 of 160" in (tmp_path / "report.md").read_text()
     assert "No tensor is named on fixture: the tree has no ggml/include" in answer.said

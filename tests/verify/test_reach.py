@@ -1,8 +1,14 @@
 """Reach on the road: the rule, what is shown and stored, and which runs count."""
 
 import json
+import re
+import shlex
+from dataclasses import replace
 
 import pytest
+
+from buildtool.verify.execute import Deadline
+from buildtool.verify.measure_coverage import measure_coverage
 
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 COUNTING = "Count the lines that run"
@@ -70,7 +76,8 @@ def test_what_any_profile_or_scenario_reaches_counts(cli, one, patches):
     path = one(profiles={"plain": {"target": "m", "args": "-ub 128"}, "drafting": drafting})
     quick = cli("verify", path, "--reach", "lines").exits(8)
     assert [reach["lines"]["run"] for reach in quick["reach"]] == [2, 1]
-    whole = cli("verify", path, "--budget", 600).exits(0)
+    assert "without --quick" in quick.error
+    whole = cli("verify", path, "--reach", "lines", "--depth", 1600).exits(0)
     assert [reach["lines"]["run"] for reach in whole["reach"]] == [2, 2]
     assert "at least" not in whole["reached"]
 
@@ -132,14 +139,37 @@ def test_a_run_that_dies_before_it_has_counted_leaves_no_pass(cli, one, patches,
 
     name = patches.insert("idle", "src/llama.c", "static uint32_t mix(", "int idle(int x) { return x + 2; }")
     with monkeypatch.context() as dying:
-        dying.setattr("buildtool.verify.reaching.measure", interrupted)
+        dying.setattr("buildtool.workflows.verify.measure_coverage", interrupted)
         cli("verify", one()).exits(1)
     assert name in cli("publish", one()).exits(9).error
 
 
-def test_counting_stops_at_the_budget_even_if_too_little_has_run(cli, recipe, patches, monkeypatch):
-    monkeypatch.setattr("buildtool.verify.reaching._LEAST_SECONDS", 0)
-    slow = 'if (getenv("GCOV_PREFIX")) usleep(30000);\nif (getenv("never"))\nabort();'
-    patches.after_each_row("slow when counted", slow)
-    answer = cli("verify", recipe(), "--profile", "fixture", "--reach", "lines", "--budget", 4).exits(8)
-    assert (answer["reach"][0]["at_least"], "--budget" in answer.said) == (True, True)
+def test_a_deadline_stops_the_counting_and_the_next_run_carries_on(cli, one, patches, monkeypatch):
+    def pass_the_deadline(changes, execution, *arguments):
+        execution.setup = replace(execution.setup, checkpoint=Deadline(0).check)
+        return measure_coverage(changes, execution, *arguments)
+
+    patches.harmless()
+    with monkeypatch.context() as late:
+        late.setattr("buildtool.workflows.verify.measure_coverage", pass_the_deadline)
+        answer = cli("verify", one()).exits(8)
+    assert (answer["reach"][0]["at_least"], "--budget" in answer.error) == (True, True)
+    carried_on = cli("verify", one()).exits(0)
+    assert COUNTING in carried_on.said and "Run the candidate" not in carried_on.said
+
+
+def test_a_full_plan_needs_every_changed_function_and_a_quick_one_any_line(cli, one, patches):
+    changed = patches.read("src/llama.c").replace(
+        "/* after each row */", 'getenv("SPARE") ? spare(1) : 0;\nrand();'
+    )
+    patches.write(
+        "two",
+        "src/llama.c",
+        changed.replace("static uint32_t mix(", "int spare(int x) { return x + 1; }\nstatic uint32_t mix("),
+    )
+    path = one(verify={"quick": False, "depth": 64})
+    cli("verify", path, "--quick").exits(0)
+    error = cli("verify", path).exits(8).error
+    assert "in spare did not run" in error
+    (hinted,) = re.findall(r"`(--variant .*?)`", error)
+    cli("verify", path, *shlex.split(hinted)).exits(0)

@@ -1,4 +1,4 @@
-"""Faults that only a scenario shows, and what the budget and the settings do to the scenarios."""
+"""Faults that only a scenario shows, and what the settings do to the scenarios."""
 
 import pytest
 
@@ -23,10 +23,12 @@ def served(recipe):
 def on_both_sides(served, recipe, patches):
     """Writes a recipe whose reference has the patches so far, and whose candidate has a harmless one more."""
 
-    def write(**verify):
+    def write(profiles=None, **verify):
         reference = recipe("reference", patches=sorted(patches.folder.iterdir()))
         patches.harmless()
-        return served(verify={"reference": {"recipe": reference}, **verify})
+        return served(
+            profiles=profiles or {"served": DRAFTING}, verify={"reference": {"recipe": reference}, **verify}
+        )
 
     return write
 
@@ -43,12 +45,13 @@ def test_a_harmless_patch_passes_every_scenario_that_the_server_can_do(cli, serv
     patches.harmless()
     answer = cli("verify", served()).exits(0)
     assert with_verdict(answer, "identical") == [
-        *("basic", "sampling", "second turn", "edited turn", "slots", "drafts", "widths", "depth")
+        *("basic", "drafts", "sampling", "second turn", "edited turn", "slots", "widths", "depth")
     ]
     # The miniature server knows no grammar, and forgets a conversation when another takes its slot.
     assert with_verdict(answer, "not-run") == ["grammar", "resumed turn"]
     assert "does not follow the grammar" in cases(answer)["grammar"]["reason"]
     assert "does not follow the grammar" in answer.said
+    assert "10 of 10 cases, 2 of them not applicable" in answer["reached"]
     assert (cases(answer)["depth"]["depth"], cases(answer)["depth"]["profile"]) == (1844, "served")
     (result,) = answer["results"]
     assert (
@@ -73,7 +76,7 @@ def test_a_harmless_patch_passes_every_scenario_that_the_server_can_do(cli, serv
     ],
 )
 def test_a_fault_that_only_one_scenario_shows(cli, served, patches, name, file, marker, code):
-    planted = patches.insert("fault", file, marker, code)
+    planted = patches.insert("fault", file, marker, f"rand();\n{code}")  # so that a whole line of it runs
     patches.harmless()
     cli("verify", served(), "--quick").exits(0)
     answer = cli("verify", served()).exits(7)
@@ -100,7 +103,9 @@ def test_no_scenario_runs_once_any_profile_has_differed(cli, served, patches):
     assert [case["name"] for case in answer["cases"] if case["verdict"] != "not-run"] == ["basic", "basic"]
     assert "as deployed" not in answer.said
     # That pass of the basic case is no pass of the profile.
-    assert "Run the candidate on plain as deployed" in cli("verify", path, "--profile", "plain").exits(0).said
+    alone = cli("verify", path, "--profile", "plain").exits(7)
+    assert "Run the candidate on plain as deployed" in alone.said
+    assert alone["profile_verdicts"] == {"plain": "identical", "served": "differs"}
 
 
 def test_a_variant_is_run_in_the_scenarios_too(cli, served, patches):
@@ -119,23 +124,6 @@ def test_depth_is_as_asked_for_and_the_context_allows(cli, served, patches):
         2024,
         "depth 2,024 of 5,000, since the context holds 2,048",
     )
-
-
-def test_the_budget_cuts_both_sides_at_one_depth_and_says_so(cli, patches, on_both_sides):
-    patches.insert("slow", "server/main.c", REQUEST, "if (length > 500 && length < 1000) sleep(3);")
-    answer = cli("verify", on_both_sides(), "--budget", "14").exits(0)
-    depth = cases(answer)["depth"]
-    assert (depth["verdict"], depth["depth"]) == ("identical", 513)
-    assert depth["reason"] == "the budget ran out at depth 513 of 2,048"
-    assert "depth 513 of 2,048" in answer.said
-
-
-def test_with_no_budget_only_the_basic_case_and_the_users_prompts_run(cli, served, patches, tmp_path):
-    patches.harmless()
-    (tmp_path / "mine.txt").write_text("A prompt of my own")
-    answer = cli("verify", served(), "--budget", "0", "--prompt", "mine.txt").exits(0)
-    assert with_verdict(answer, "identical") == ["basic", "prompt 1: mine.txt"]
-    assert all("budget" in case["reason"] for case in answer["cases"][2:])
 
 
 def test_a_fault_that_only_the_users_prompt_shows(cli, served, patches, tmp_path):
@@ -171,12 +159,16 @@ def test_a_prompt_that_does_not_fit_is_named(cli, served, patches, tmp_path):
         ("if (slot->id == 2 && length > 50) tokens[length - 1] = getpid();", "disagrees with itself"),
     ],
 )
-def test_a_scenario_that_the_reference_cannot_show_leaves_the_rest(cli, patches, on_both_sides, code, words):
+def test_a_reference_that_fails_on_the_users_profile_verifies_nothing(
+    cli, patches, on_both_sides, code, words
+):
     patches.insert("fault", "server/main.c", REQUEST, code)
-    answer = cli("verify", on_both_sides()).exits(0)
-    assert cases(answer)["slots"]["verdict"] == "not-run"
+    answer = cli(
+        "verify", on_both_sides(profiles={"served": {"target": "m", "args": "-ub 128 -np 3"}})
+    ).exits(8)
+    assert cases(answer)["slots"]["verdict"] == answer["verdict"] == "inconclusive"
     assert words in cases(answer)["slots"]["reason"]
-    assert words in answer.said
+    assert words in answer.error
     assert {"sampling", "widths", "depth"} <= set(with_verdict(answer, "identical"))
 
 
@@ -201,26 +193,24 @@ def test_a_difference_outlives_a_later_scenario_that_the_reference_cannot_show(c
         REQUEST,
         "if (slot->id == 2 && length > 50) tokens[length - 1] = getpid();",
     )
-    path = on_both_sides(require="tokens")
+    path = on_both_sides(profiles={"served": {"target": "m", "args": "-ub 128 -np 3"}}, require="tokens")
     patches.insert("fault", "server/main.c", "/* before reusing a prefix */", "if (kept > 50) kept++;")
     answer = cli("verify", path, "--no-blame").exits(7)
     assert (cases(answer)["second turn"]["verdict"], "Not compared" in answer.said) == ("differs", False)
 
 
 def test_a_race_at_depth_is_not_cleared_by_a_run_that_stops_short(cli, served, patches, tmp_path):
-    racing, slow = tmp_path / "racing", tmp_path / "slow"
+    racing = tmp_path / "racing"
+    patches.harmless()
     patches.after_each_row(
         "race", f'if (pos > 1500 && !access("{racing}", 0))\nrow[1] += getpid() % 4096 / 8192.0f;'
     )
-    patches.insert("slow", "server/main.c", REQUEST, f'if (length == 513 && !access("{slow}", 0))\nsleep(8);')
-    path = served(verify={"budget": 8, "require": "near-tie"})
+    path = served(verify={"require": "near-tie"})
     racing.touch()
     assert cli("verify", path, "--no-blame").exits(7)["results"][0]["steady"] is False
     racing.unlink()
-    slow.touch()
-    assert cases(cli("verify", path).exits(0))["depth"]["depth"] < 1500
-    slow.unlink()
-    assert cli("publish", path).code != 0
+    assert "an earlier check" in cli("verify", path, "--depth", 600).exits(7).error
+    cli("publish", path).exits(9)
     cli("verify", path).exits(0)
     cli("publish", path).exits(0)
 
@@ -239,13 +229,16 @@ def test_a_weaker_requirement_runs_on_past_a_difference_that_it_allows(cli, serv
 
 def test_a_draft_that_is_never_accepted_is_accepted_at_random(cli, patches, on_both_sides):
     patches.replace("flag", "server/main.c", '"--vocab N', '"--spec-synth-len L\\n--vocab N')
-    patches.insert("on", "server/main.c", "has_draft |=", 'if (strstr(flag, "synth")) putenv("SYNTH=1");')
+    patches.insert("on", "server/main.c", "has_draft |=", 'if (strstr(flag, "synth"))\nputenv("SYNTH=1");')
     patches.replace("wrong", "src/llama.c", "state % 3 == 0", '(state % 3 == 0 || !getenv("SYNTH"))')
     patches.replace(
         "header", "server/generate.h", "#include <llama.h>", "#include <llama.h>\n#include <stdlib.h>"
     )
     patches.replace(
-        "never", "server/generate.c", "= sample(draft, 0);", '= getenv("SYNTH") ? sample(draft, 0) : 0;'
+        "never",
+        "server/generate.c",
+        "= sample(draft, 0);",
+        '= sample(draft, 0);\ntokens[last + i + 1] *= getenv("SYNTH") != 0;',
     )
     path = on_both_sides()
     assert cli("verify", path, "--quick").exits(0)["results"][0]["accepted"] == 0
@@ -262,10 +255,12 @@ def test_attach_takes_no_lighter_workload_than_the_recipes(cli, served, patches,
     (artifact,) = cli("publish", served(verify={"prompts": "mine.txt", "depth": 900})).exits(0)["artifacts"]
     reference = cli("build", served(patches=[])).exits(0)["builds"][0]["bin_dir"] + "/llama-server"
     attach = ("verify", artifact["path"], "--attach", "--reference", reference)
-    for lighter in ((), ("--quick",), ("--budget", "5"), ("--depth", "800")):
+    for lighter in ((), ("--quick",), ("--depth", "800")):
         own = ("--prompt", "mine.txt") if lighter else ()
         assert "lighter" in cli(*attach, *lighter, *own).exits(2).error
-    assert cli(*attach, "--prompt", "mine.txt", "--depth", "1000").exits(0)["attached"]
+    deeper = cli(*attach, "--prompt", "mine.txt", "--depth", "1000").exits(0)
+    assert deeper["attached"]
+    assert [case["depth"] for case in deeper["cases"] if case["name"] == "depth"] == [1000, 900]
 
 
 def test_a_recipe_with_no_profile_is_also_checked_on_a_hybrid(cli, recipe, patches):
@@ -282,7 +277,7 @@ def test_a_recipe_with_no_profile_is_also_checked_on_a_hybrid(cli, recipe, patch
 
 
 def test_the_hybrid_is_left_out_where_the_reference_cannot_load_it(cli, recipe, patches):
-    patches.insert("old", "server/main.c", "has_draft |=", 'if (strstr(argv[i], "/hybrid-")) return 1;')
+    patches.insert("old", "server/main.c", "has_draft |=", 'if (strstr(argv[i], "/hybrid-"))\nreturn 1;')
     old = recipe("reference", patches=sorted(patches.folder.iterdir()))
     assert "fixture-hybrid" in cli("verify", recipe(verify={"quick": False})).exits(6).said
     patches.harmless()

@@ -162,7 +162,7 @@ def of(origin: Arm, axes: Sequence[Axis], drafts: Mapping[str, ModelFile], token
         offload = _offload(profile, knows)
     others = [_of_user(axis, profile, knows) for axis in axes if axis not in offloads[:1]]
     if is_free("-ub"):
-        own = workload.micro_batch(profile)
+        own = workload.micro_batch(profile.flags)
         others.insert(0, _ladder("ub", [each for each in _MICRO_BATCHES if each < 2 * tokens], own))
     names = {each.name for each in sweeps}
     choice = _drafts(profile, drafts) if is_free("--spec-type") and not names & set(arms.MODELS) else _FIXED

@@ -12,11 +12,11 @@ from buildtool.bench.prompts import Prompt
 from buildtool.bench.report import Settings
 from buildtool.bench.session import Overdue, Session
 from buildtool.bench.tuning import estimate
+from buildtool.bench.tuning.budget import Budget
 from buildtool.bench.tuning.report import Candidate, Status, Trial
 from buildtool.document import Document
 from buildtool.errors import SmokeError
 from buildtool.server import flags
-from buildtool.verify.budget import Budget
 
 _TOO_SLOW = 2  # times the best score, plus a second: a trial that takes longer is given up
 _WARM_UP_DEPTH = 256  # enough to page in most of the experts that are on the CPU

@@ -20,6 +20,7 @@ def _first_tensor(first: FirstTensor) -> tuple[str, list[str]]:
         return _HIDDEN, []
     details = [f"{_type_and_shape(tensor)} on {tensor.buffer}, during the {first.request} request"]
     details += _inputs(tensor)
+    details += [f"computed by changed code: {name}" for name in first.changed_code]
     if first.status == "hidden":
         if first.computed_with:
             details.append(f"computed together with: {', '.join(first.computed_with)}")

@@ -1,4 +1,4 @@
-"""The time that the cases beyond the basic ones share."""
+"""The time that the trials of `tune` share."""
 
 import time
 from dataclasses import dataclass
@@ -15,7 +15,3 @@ class Budget:
 
     def left(self) -> float:
         return max(0.0, self.end - time.monotonic())
-
-    def share(self, parts: int) -> "Budget":
-        """Return one of `parts` equal shares of what is left, starting now. What it doesn't use stays."""
-        return Budget.of(self.left() / parts)

@@ -13,14 +13,14 @@ from buildtool.document import Document
 from buildtool.server.environment import Loaded
 from buildtool.server.tap import Capture
 from buildtool.server.target import Target
-from buildtool.verify import evidence
+from buildtool.verify import code_version
 from buildtool.verify.case import Case
 from buildtool.verify.evidence import Machine, ProfileFacts
 from buildtool.verify.run import Run
-from buildtool.verify.script import Recording, Replay
+from buildtool.verify.script import Replay
 from buildtool.verify.session import Exchange, Played
 
-FORMAT = 1
+FORMAT = 2
 
 
 class _Stored(Document):
@@ -40,7 +40,7 @@ def place(reference: Target, case: Case) -> Path | None:
         return None
     key = [
         FORMAT,
-        evidence.own_code(),
+        code_version.of_recording(),
         [reference.files, reference.fingerprint],
         ProfileFacts.of(case.profile).to_json(),
         Machine.of(reference).to_json(),
@@ -59,16 +59,14 @@ def save(path: Path, run: Run) -> None:
         partial.write_text(stored.model_dump_json())
 
 
-def load(path: Path, case: Case, capture: Capture) -> Run | None:
-    """Return a stored run, with its records written to `capture`; None if it is missing, damaged or too short."""
+def load(path: Path, capture: Capture) -> Run | None:
+    """Return a stored run, with its records written to `capture`; None if it is missing or damaged."""
     try:
         stored = _Stored.model_validate_json(path.read_bytes())
         records = base64.b64decode(stored.records, validate=True)
     except (OSError, ValidationError, ValueError):
         return None
     if not stored.exchanges or stored.exchanges[-1].span[1] > len(records):
-        return None
-    if isinstance(case.workload, Recording) and case.workload.would_go_further(stored.played):
         return None
     path.touch()  # `gc` takes the least recently used first
     capture.path.write_bytes(records)

@@ -1,8 +1,8 @@
-"""What this machine has seen of a build: its passes, which can be reused, and its differences, which stay.
+"""The one module that writes evidence: what this machine has seen of a build.
 
-Each is a file of `Evidence` in the state folder, filed under the build's fingerprint. A difference
-therefore follows the build's bytes into an archive or an install. Losing one would let a build that differs
-be published, so each has a spare, and either file restores the other.
+Each file of `Evidence` is in the state folder, under the build's fingerprint. A difference therefore follows
+the build's bytes into an archive or an install. Losing one would let a build that differs be published, so
+each has a spare, and either file restores the other.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,9 +15,14 @@ from buildtool import events, store
 from buildtool.recipe.schema import Requirement
 from buildtool.server.profile import Profile
 from buildtool.server.target import Target
-from buildtool.verify import judge
+from buildtool.verify import judge, outcome_store
+from buildtool.verify.assemble import ProfileEvidence
 from buildtool.verify.evidence import Conditions, Evidence, ProfileFacts, Settings
-from buildtool.verify.results import BASIC, CaseResult
+from buildtool.verify.judge import KnownDifference
+from buildtool.verify.results import BASIC, CaseOutcome, CaseResult
+
+_FINISHED = "pass"  # how the file of a profile that passed begins, if its whole plan was run
+_UNFINISHED = "unfinished"  # and if a deadline stopped that plan
 
 
 class _Kept(Evidence):
@@ -43,40 +48,63 @@ class Difference:
             return f"{what} {where}" if self.path.suffix == ".race" else "fail, and its record is damaged"
         return f"{what} {where}, with {self.evidence.profile.target.name}"
 
+    def counts_beside(self, reference: Target) -> bool:
+        """Return whether it is a race, or a difference from these very files of a reference."""
+        own_files = set((reference.files or {}).values())
+        return self.result.raced or own_files.issuperset(_reference_of(self.result))
 
-def stored_pass(target: Target, conditions: Conditions) -> Evidence | None:
-    return _read(_folder(target) / f"pass-{conditions.digest()}.json")
+    def as_known(self) -> KnownDifference:
+        return KnownDifference(self.result, self.describe(), str(self.path.with_suffix(".*")))
 
 
-def passes(target: Target) -> list[Evidence]:
-    return [evidence for _, evidence in _passes(target)]
+def finished_evidence(target: Target) -> list[Evidence]:
+    """Return the evidence of each profile that passed in a plan that was run to its end."""
+    return [evidence for path, evidence in _passes(target) if not path.name.startswith(_UNFINISHED)]
+
+
+def unfinished_evidence(target: Target) -> list[Evidence]:
+    """Return the evidence of plans that a deadline stopped, as far as they had come."""
+    return [evidence for path, evidence in _passes(target) if path.name.startswith(_UNFINISHED)]
 
 
 def revoke(target: Target) -> None:
-    """Delete a build's passes. After any failure none counts, whatever its settings were."""
+    """Delete a build's passes and stored outcomes. After any failure none counts, whatever its settings were."""
     for path, _ in _passes(target):
         path.unlink(missing_ok=True)
+    outcome_store.forget(target)
 
 
-def remember(target: Target, profile: Profile, evidence: Evidence, *, is_whole: bool = True) -> None:
-    """Store what a run has just shown. It is no pass until it `is_whole`, with its scenarios and its reach."""
-    for result in evidence.results:
-        if result.verdict == "differs":
-            _keep(target, profile, evidence, result)
-    if not has_passed(evidence):
-        revoke(target)
-        return
-    with_itself = evidence.reference.kind == "binary" and evidence.results[0].verdict == "skipped"
-    if is_whole and not with_itself:
-        store.write_json(_folder(target) / f"pass-{evidence.digest()}.json", evidence.to_json())
+def record_differences(target: Target, shown: Sequence[ProfileEvidence]) -> None:
+    """Store each difference and race, and each crash in a scenario that the reference ran."""
+    for entry in shown:
+        for result in entry.evidence.results:
+            if result.verdict == "differs":
+                _keep(target, entry.profile, entry.evidence, result)
+            for case in result.cases:
+                if case.outcome == "crashed" and case.name != BASIC:
+                    _keep(target, entry.profile, entry.evidence, _as_difference(result, case))
 
 
-def remember_crash(target: Target, profile: Profile, evidence: Evidence, scenario: str) -> None:
-    """Store as a difference that a build's server failed in a scenario which the reference ran."""
-    basic, reason = evidence.results[0], f"its server failed in the scenario '{scenario}'"
-    entry = basic.cases[0].replace(name=scenario, depth=0, rows_compared=1, verdict="differs", reason=reason)
-    result = basic.replace(verdict="differs", reason=reason, passed=False, cases=(entry,))
-    _keep(target, profile, evidence, result)
+def record_passes(target: Target, shown: Sequence[ProfileEvidence], *, is_finished: bool) -> None:
+    """Store the evidence of a run in which no case failed."""
+    for entry in shown:
+        evidence = entry.evidence
+        if evidence.reference.kind == "binary" and evidence.results[0].verdict == "skipped":
+            continue  # a binary that equals itself shows nothing
+        unfinished = _folder(target) / f"{_UNFINISHED}-{evidence.digest()}.json"
+        if not is_finished:
+            store.write_json(unfinished, evidence.to_json())
+            continue
+        # A run of one profile must not replace that profile's part in a run of the whole recipe.
+        scope = store.digest([evidence.digest(), evidence.plan and evidence.plan.planned])[:24]
+        store.write_json(_folder(target) / f"{_FINISHED}-{scope}.json", evidence.to_json())
+        unfinished.unlink(missing_ok=True)
+
+
+def _as_difference(result: CaseResult, crash: CaseOutcome) -> CaseResult:
+    reason = f"its server failed in the scenario '{crash.name}'"
+    listed = crash.replace(rows_compared=1, reason=reason)
+    return result.replace(verdict="differs", reason=reason, passed=False, cases=(listed,))
 
 
 def _keep(target: Target, profile: Profile, evidence: Evidence, result: CaseResult) -> None:
@@ -84,13 +112,15 @@ def _keep(target: Target, profile: Profile, evidence: Evidence, result: CaseResu
     where = [(each.name, each.depth) for each in result.cases if each.verdict == "differs"]
     name = store.digest([_case_id(evidence, result), result.kind, result.reason, where])[:24]
     paths = tuple(model.header.path for model in profile.models)
-    kept = evidence.replace(results=(result,), model_paths=paths, cpu_only=profile.cpu_only)
+    kept = evidence.replace(
+        results=(result,), plan=None, completed=(), model_paths=paths, cpu_only=profile.cpu_only
+    )
     path = _folder(target) / f"difference-{name}.json"
     for each in (path, _spare(path)):
         store.write_json(each, kept.to_json())
 
 
-def clear(target: Target, fresh: Sequence[Evidence], *, whole_recipe: bool) -> None:
+def clear_differences(target: Target, fresh: Sequence[Evidence], *, whole_recipe: bool) -> None:
     """Delete each difference whose very case has now run without one.
 
     Where the file doesn't say which case that was, a run of the whole recipe stands in for it.
@@ -118,7 +148,7 @@ def differences(target: Target) -> list[Difference]:
     _restore_differences(store.home() / "evidence" / target.fingerprint)
     found = []
     for path, evidence in _files(target):
-        if path.name.startswith("pass-"):
+        if path.name.startswith((_FINISHED, _UNFINISHED)):
             continue
         if evidence is None:
             found.append(Difference(path, _unknown_difference(target, path)))
@@ -129,7 +159,7 @@ def differences(target: Target) -> list[Difference]:
     return found
 
 
-def held_against(target: Target, cases: Sequence[CaseResult], require: Requirement) -> list[Difference]:
+def known_differences(target: Target, cases: Sequence[CaseResult], require: Requirement) -> list[Difference]:
     """The known differences that count beside `cases`: races, and those from a reference that they used.
 
     A difference from some other reference is no fault, and draws a warning.
@@ -146,20 +176,10 @@ def held_against(target: Target, cases: Sequence[CaseResult], require: Requireme
     return counted
 
 
-def joined(evidence: Sequence[Evidence], known: Sequence[Difference]) -> tuple[Evidence, ...]:
+def merge_evidence(evidence: Sequence[Evidence], known: Sequence[Difference]) -> tuple[Evidence, ...]:
     """The evidence, and that of each known difference that was seen under other conditions."""
     present = {entry.digest() for entry in evidence}
     return (*evidence, *(d.evidence for d in known if d.evidence and d.evidence.digest() not in present))
-
-
-def warn_of_others(target: Target, fresh: Sequence[Evidence]) -> None:
-    """Warn of the known differences that count against a build, other than those that it has just shown."""
-    if not all(map(has_passed, fresh)):
-        return
-    require = fresh[0].settings.require
-    for each in held_against(target, [result for entry in fresh for result in entry.results], require):
-        if judge.breaks(each.result, require):
-            events.warn(f"An earlier check saw this build {each.describe()}, so it can't be published.")
 
 
 def run_id(profile: ProfileFacts, settings: Settings) -> str:

@@ -1,0 +1,107 @@
+"""Time `verify` with its builds in the store: the default recipe's whole plan, and a kernel author's loop.
+
+python benchmarks/verify_times.py --work DIR [--row plan] [--row edit]
+
+`plan` first deletes the state folder's stored runs of references, so that both arms run.
+`edit` saves a faulty line of Q2_0's dot product in a checkout, and times `verify --quick` up to the word `differs`.
+"""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from build_times import run_buildtool
+
+from buildtool import store
+from buildtool.recipe import load
+from buildtool.targets.project import Project
+
+_FILE = "ggml/src/ggml-cpu/arch/x86/quants.c"
+_LAST_LOOP = "        acc0 = q2_0_acc_block_avx2(x + i, y + 2*i, acc0);\n    }\n\n    *s = "
+_EDITS = 3
+
+
+def whole_plan(arch: str) -> str:
+    """Return the time of the default recipe's plan, with nothing stored but its builds and fixtures."""
+    options = ["--arch", arch, "--kernels", "models"]
+    for words in (["build", "fastfork"], ["plan", "fastfork"]):
+        run_buildtool([*words, *options], {})
+    project = Project(load.load("fastfork"), arch=(arch,), kernels="models")
+    project.build(project.arches[0], 0)
+    for stored_run in store.home().glob("references/*.json"):
+        stored_run.unlink()
+    measured = run_buildtool(["verify", "fastfork", *options], {})
+    answer = measured["answer"]
+    return f"{measured['seconds']:.0f} s; {answer['verdict']}: {answer['rows_compared']:,} rows; {answer['reached']}"
+
+
+def edit_to_verdict(work: Path) -> str:
+    """Return the seconds from saving a faulty line to the word `differs`, and how many of them the build took."""
+    project = Project(load.load("upstream"))
+    commit = project.base.commit
+    checkout = work / "llama.cpp"
+    shutil.rmtree(checkout, ignore_errors=True)
+    checkout.mkdir(parents=True)
+    fetch = ["fetch", "--depth=1", str(project.git.path), f"refs/pins/{commit}"]
+    for words in (["init"], fetch, ["reset", "--hard", "FETCH_HEAD"]):
+        subprocess.run(["git", "-C", checkout, *words, "--quiet"], check=True)
+    source = (checkout / _FILE).read_text()
+    assert source.count(_LAST_LOOP) == 1
+    rounds = []
+    for _ in range(1 + _EDITS):
+        factor = f"1.{time.time_ns() % 10**5:06}f"  # a new line each time, so that no cache has its object
+        (checkout / _FILE).write_text(source.replace(_LAST_LOOP, f"{_LAST_LOOP}{factor} * "))
+        rounds.append(_time_verify(checkout))
+    first, *later = rounds
+    total = statistics.median(seconds for seconds, _ in later)
+    building = statistics.median(seconds for _, seconds in later)
+    return f"{total:.1f} s, of which {building:.1f} s compile and link; {first[0]:.1f} s for the first edit"
+
+
+def _time_verify(checkout: Path) -> tuple[float, float]:
+    """Return the seconds until `verify` says `differs`, and those of its compile step. It is stopped there."""
+    command = [
+        sys.executable,
+        "-m",
+        "buildtool",
+        "verify",
+        "--worktree",
+        str(checkout),
+        "--arch",
+        "cpu",
+        "--quick",
+    ]
+    start = time.monotonic()
+    compile_start = building = 0.0
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        for line in child.stderr or ():
+            now = time.monotonic()
+            print(f"{now - start:6.1f} s  {line}", end="", file=sys.stderr)
+            if line.startswith("Compile") and not compile_start:
+                compile_start = now
+            elif compile_start and not building and not line.startswith(" "):
+                building = now - compile_start
+            if line.startswith("differs:"):
+                child.terminate()
+                return now - start, building
+    sys.exit("verify never said `differs`.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--work", type=Path, required=True, help="a folder for the checkout")
+    parser.add_argument("--row", action="append", choices=("plan", "edit"), help="by default both")
+    parser.add_argument("--arch", default="cpu", help="of the row `plan`")
+    args = parser.parse_args()
+    print("| row | measured |\n| --- | --- |")
+    for row in args.row or ("plan", "edit"):
+        measured = whole_plan(args.arch) if row == "plan" else edit_to_verdict(args.work)
+        print(f"| {row} | {measured} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
