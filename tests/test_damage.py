@@ -78,7 +78,7 @@ def filled_once(tmp_path_factory):
         for name in faults:
             recipe = str(filled.recipe(name))
             assert main.run(["verify", recipe, "--variant", "ON=1", "--no-blame"]) == 7
-        assert main.run(["verify", str(filled.recipe("differs"))]) == 0
+        assert main.run(["verify", str(filled.recipe("differs")), "--profile", "p"]) == 7
         assert main.run(["publish", str(filled.recipe("good")), "--to", str(filled.root / "first")]) == 0
     shutil.copytree(filled.home, filled.root / "copy", symlinks=True)
     return filled
@@ -118,8 +118,9 @@ def compiles(cli, filled):
 
 
 def refuses(cli, filled):
-    """What was seen to fail stays refused, even after a run of the recipe that passes."""
-    cli("verify", filled.recipe("differs")).exits(0)
+    """What was seen to fail stays refused, even after a run whose own cases pass."""
+    (result,) = cli("verify", filled.recipe("differs"), "--profile", "p").exits(7)["results"]
+    assert result["verdict"] == "identical"
     for name, words in (("differs", "differ from its reference"), ("races", "disagree with itself")):
         assert words in cli("publish", filled.recipe(name), "--to", filled.root / "out").exits(9).error
 

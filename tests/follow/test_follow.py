@@ -216,7 +216,7 @@ def test_an_edit_during_the_trial_is_kept(cli, recipe, upstream, monkeypatch):
 def test_a_kill_at_each_change_to_the_users_files(cli, recipe, upstream, patches, home, tmp_path):
     patches.write("taken", "notes", "text\n", new=True)
     patches.harmless()
-    recipe()
+    recipe(patches=["patches"])  # or the copy that each kill starts from would share them
     cli("lock").exits(0)
     upstream.commit({"notes": "text\n"})
     tip, before = upstream.edit(LIBRARY, "row[best] = 4.05f", "row[best] = 4.06f"), files()

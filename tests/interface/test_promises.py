@@ -14,6 +14,8 @@ from support import CHECKOUT
 #     "verify: lost .cases[].depth": "`cases` no longer has `depth`",
 BROKEN_ON_PURPOSE = {
     "manifest.json: lost .evidence[].settings.budget": "no `budget` in its settings",
+    "verify that is inconclusive: lost .results[].variant.A": "`verify` stops at the first case that fails",
+    "verify that is inconclusive: lost .results[].cases[].variant.A": "`results` may lack later profiles",
 }
 
 

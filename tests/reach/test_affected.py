@@ -184,7 +184,15 @@ def test_the_operators_and_types_of_a_line(word, operators, types):
 )
 def test_the_operator_and_type_of_a_kernel(name, operator, types):
     parts = affected.affected_by(FILES, [], [Kernel("symbol", name, CUDA + "cuda.cu")])
-    assert parts == AffectedParts(operators={"CUDA0": (operator,)}, tensor_types=dict.fromkeys(types, True))
+    operator_name, _, tensor_type = operator.partition(":")
+    assert parts == AffectedParts(
+        operators={"CUDA0": (operator,)},
+        tensor_types=dict.fromkeys(types, True),
+        changes_kernels=True,
+        operator_code=(
+            affected.OperatorCode(f"the kernel {name}", "symbol", operator_name, tensor_type or None),
+        ),
+    )
 
 
 def test_a_declaration_that_nothing_uses_names_no_operator():

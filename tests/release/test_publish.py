@@ -115,7 +115,7 @@ def test_native_code_is_named_as_such(published):
 
 
 def test_a_build_that_works_only_in_the_store_is_refused(cli, recipe, patches, tmp_path):
-    code = 'if (!strstr(argv[0], "/builds/")) return 1;'
+    code = 'if (!strstr(argv[0], "/builds/"))\nreturn 1;'
     patches.insert("rooted", "server/main.c", "/* before loading */", code)
     assert "once it is unpacked elsewhere" in cli("publish", recipe()).exits(9).error
     assert not (tmp_path / "artifacts").exists()

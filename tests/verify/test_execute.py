@@ -121,8 +121,8 @@ def test_a_variant_runs_only_where_the_server_asks_for_its_switch(cli, full, pat
 def test_the_verdict_is_said_before_the_culprit_is_looked_for(cli, recipe, patches):
     patches.harmless()
     patches.after_each_row("bit", FLIP)
-    said = cli("verify", recipe()).exits(7).said
-    assert said.index("differs: The build differs") < said.index("with 1 of 2 patches")
+    before, _, after = cli("verify", recipe()).exits(7).said.partition("differs: The build differs")
+    assert "forced tokens" not in before and "Run the candidate on fixture\n" in after
 
 
 def test_only_an_edit_to_code_that_decides_results_drops_what_is_stored(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 REQUEST = "/* before each request */"
 DRAFTING = {"target": "m", "draft": "m", "args": "-ub 128 -np 3 --spec-type draft-simple"}
+WITHOUT_DRAFT = {"target": "m", "args": "-ub 128 -np 3"}
 
 
 @pytest.fixture
@@ -78,8 +79,11 @@ def test_a_harmless_patch_passes_every_scenario_that_the_server_can_do(cli, serv
 def test_a_fault_that_only_one_scenario_shows(cli, served, patches, name, file, marker, code):
     planted = patches.insert("fault", file, marker, f"rand();\n{code}")  # so that a whole line of it runs
     patches.harmless()
-    cli("verify", served(), "--quick").exits(0)
-    answer = cli("verify", served()).exits(7)
+    path = served(
+        profiles={"served": WITHOUT_DRAFT}
+    )  # or `drafts`, which goes first, would show some of them
+    cli("verify", path, "--quick").exits(0)
+    answer = cli("verify", path).exits(7)
     assert (with_verdict(answer, "differs"), answer["culprit"]) == ([name], planted)
     assert answer["results"][0]["first_row"]["request"] == name
     assert name in answer.error
@@ -163,9 +167,7 @@ def test_a_reference_that_fails_on_the_users_profile_verifies_nothing(
     cli, patches, on_both_sides, code, words
 ):
     patches.insert("fault", "server/main.c", REQUEST, code)
-    answer = cli(
-        "verify", on_both_sides(profiles={"served": {"target": "m", "args": "-ub 128 -np 3"}})
-    ).exits(8)
+    answer = cli("verify", on_both_sides(profiles={"served": WITHOUT_DRAFT})).exits(8)
     assert cases(answer)["slots"]["verdict"] == answer["verdict"] == "inconclusive"
     assert words in cases(answer)["slots"]["reason"]
     assert words in answer.error
@@ -193,7 +195,7 @@ def test_a_difference_outlives_a_later_scenario_that_the_reference_cannot_show(c
         REQUEST,
         "if (slot->id == 2 && length > 50) tokens[length - 1] = getpid();",
     )
-    path = on_both_sides(profiles={"served": {"target": "m", "args": "-ub 128 -np 3"}}, require="tokens")
+    path = on_both_sides(profiles={"served": WITHOUT_DRAFT}, require="tokens")
     patches.insert("fault", "server/main.c", "/* before reusing a prefix */", "if (kept > 50) kept++;")
     answer = cli("verify", path, "--no-blame").exits(7)
     assert (cases(answer)["second turn"]["verdict"], "Not compared" in answer.said) == ("differs", False)
