@@ -2,11 +2,13 @@
 
 python benchmarks/hybrid_speed.py --work DIR [--cupti /usr/local/cuda/extras/CUPTI]
 
-Each arm is one server start and answers the same seeded requests, so it accepts the same drafts. The run
-fails if an arm's tokens differ from the reference's. The generated models take 50 GB in the state folder.
+The arms take turns to start a server. In each turn they answer the same seeded requests, so they accept the same
+drafts, and the run fails if an arm's tokens differ from the reference's. A figure is the median of the server
+starts, with their range. The generated models take 50 GB in the state folder.
 """
 
 import argparse
+import itertools
 import json
 import math
 import random
@@ -18,10 +20,11 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pynvml
 import yaml
@@ -31,8 +34,14 @@ from buildtool.server import launch
 from buildtool.server.client import Client
 
 RECIPE = Path(__file__).with_suffix(".yaml")
-DEPTHS = {"qwen": (512, 100_000), "ornith": (512, 100_000), "bonsai": (512, 30_000)}
+DEPTHS = {
+    "qwen": (512, 100_000),
+    "ornith": (512, 100_000),
+    "bonsai": (512, 30_000),
+    "two-streams": (100_000,),
+}
 LONGEST_FRESH_PROMPT = 4096  # a longer one is prefilled once, and each round continues it
+TRACED_PROMPT_TOKENS = 2048
 TOP_KERNELS = 6
 TIMEOUT_SECONDS = 1800
 
@@ -49,63 +58,111 @@ class Profile:
             return default
         return self.flags[self.flags.index(flag) + 1]
 
+    @property
+    def streams(self) -> int:
+        return int(self.value_of("-np", "1"))
+
 
 @dataclass(frozen=True)
 class Arm:
     name: str
     server: Path
-    env: dict[str, str]
+    env: dict[str, str] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Round:
-    tokens: tuple[int, ...]
-    steps: int  # passes through the target
-    decode_ms: float
-    prefill_rate: float | None  # None where the prompt was cached
+class Timing:
+    """One request. Its work is in passes through the target if it decodes, and in tokens if it prefills."""
+
+    tokens: tuple[int, ...]  # generated, by all streams
+    work: int
+    ms: float
 
 
 @dataclass(frozen=True)
 class Trace:
-    """The GPU's time in one decode step. Time in which kernels overlap counts for the earlier one."""
+    """The GPU's time for one unit of work. Time in which kernels overlap counts for the earlier one."""
 
     kernel_ms: dict[str, float]
     launches: float
 
 
+@dataclass
+class Measurements:
+    """What one server start gave at one depth."""
+
+    prefills: list[Timing] = field(default_factory=list)
+    decodes: list[Timing] = field(default_factory=list)
+    prefill_trace: Trace | None = None
+    decode_trace: Trace | None = None
+
+    @property
+    def prefill_rate(self) -> float:
+        return statistics.median(1e3 * prefill.work / prefill.ms for prefill in self.prefills)
+
+    @property
+    def decode_rate(self) -> float:
+        return statistics.median(1e3 * len(decode.tokens) / decode.ms for decode in self.decodes)
+
+    @property
+    def step_ms(self) -> float:
+        return statistics.median(decode.ms / decode.work for decode in self.decodes)
+
+    @property
+    def outputs(self) -> list[tuple[tuple[int, ...], int]]:
+        return [(timing.tokens, timing.work) for timing in self.prefills + self.decodes]
+
+
 @dataclass(frozen=True)
-class Result:
-    rounds: dict[int, list[Round]]  # by depth
-    traces: dict[int, Trace]
+class ServerStart:
+    by_depth: dict[int, Measurements]
     peak_mib: int
 
 
-class Conversation:
-    """Seeded requests at one depth."""
+class Conversations:
+    """Seeded requests for each of a server's streams. One request holds them all, so their batches repeat exactly."""
 
-    def __init__(self, client: Client, depth: int, length: int) -> None:
-        self._client, self._depth, self._length = client, depth, length
-        self._random = random.Random(depth)
-        self._history: list[int] = []
+    def __init__(self, client: Client, streams: int, seed: str) -> None:
+        self._client = client
+        self._random = random.Random(seed)
+        self._histories: list[list[int]] = [[] for _ in range(streams)]
 
-    def next_round(self) -> Round:
-        fresh = not self._history or self._depth <= LONGEST_FRESH_PROMPT
-        if fresh:
-            prompt = self._random.choices(range(300, 2000), k=self._depth)
-        else:
-            prompt = self._history + self._random.choices(range(300, 2000), k=16)
-        options = {"n_predict": self._length, "seed": self._random.randrange(2**31), "ignore_eos": True}
-        answer = self._client.call(
-            "/completion", {"prompt": prompt, "cache_prompt": not fresh, "return_tokens": True, **options}
-        )
-        self._history = prompt + answer["tokens"]
-        timings = answer["timings"]
-        return Round(
-            tuple(answer["tokens"]),
-            steps=timings["predicted_n"] - 1 - timings.get("draft_n_accepted", 0),
-            decode_ms=timings["predicted_ms"],
-            prefill_rate=timings["prompt_per_second"] if fresh else None,
-        )
+    def forget(self) -> None:
+        self._histories = [[] for _ in self._histories]
+
+    def prefill(self, length: int) -> Timing:
+        """Add this many tokens to each stream, timed by the clock on the wall."""
+        started = time.perf_counter()
+        tokens, timings = self._request(prompt_length=length, answer_length=1)
+        elapsed_ms = 1e3 * (time.perf_counter() - started)
+        return Timing(tokens, sum(timing["prompt_n"] for timing in timings), elapsed_ms)
+
+    def decode(self, length: int) -> Timing:
+        """Generate this many tokens in each stream, timed by the stream that takes longest."""
+        tokens, timings = self._request(prompt_length=16, answer_length=length)
+        slowest = max(timings, key=lambda timing: timing["predicted_ms"])
+        steps = max(timing["predicted_n"] - 1 - timing.get("draft_n_accepted", 0) for timing in timings)
+        return Timing(tokens, steps, slowest["predicted_ms"])
+
+    def _request(
+        self, prompt_length: int, answer_length: int
+    ) -> tuple[tuple[int, ...], list[dict[str, Any]]]:
+        prompts = [
+            history + self._random.choices(range(300, 2000), k=prompt_length) for history in self._histories
+        ]
+        request = {
+            "prompt": prompts,
+            "n_predict": answer_length,
+            "seed": self._random.randrange(2**31),
+            "ignore_eos": True,
+            "return_tokens": True,
+        }
+        reply = self._client.call("/completion", request)
+        answers = reply if isinstance(reply, list) else [reply]
+        self._histories = [prompt + answer["tokens"] for prompt, answer in zip(prompts, answers, strict=True)]
+        tokens = tuple(token for answer in answers for token in answer["tokens"])
+        return tokens, [answer["timings"] for answer in answers]
 
 
 @contextmanager
@@ -133,11 +190,11 @@ def compile_tracer(cupti: Path, work: Path) -> Path:
     return library
 
 
-def trace_round(conversation: Conversation, folder: Path) -> Trace:
-    """Run one more round with every kernel recorded."""
+def trace_request(request: Callable[[], Timing], folder: Path) -> Trace:
+    """Run one more request with every kernel recorded."""
     (folder / "record").touch()
     time.sleep(1)
-    traced = conversation.next_round()
+    traced = request()
     (folder / "record").unlink()
     deadline = time.monotonic() + 60
     while not (folder / "kernels").exists() and time.monotonic() < deadline:
@@ -146,14 +203,14 @@ def trace_round(conversation: Conversation, folder: Path) -> Trace:
     (folder / "kernels").rename(folder / f"kernels-{time.time_ns()}")
 
     kernels = sorted((int(start), int(end), name) for start, end, name in map(str.split, lines))
-    busy_until = kernels[-1][1] - round(traced.decode_ms * 1e6)
-    decoding = [kernel for kernel in kernels if kernel[0] >= busy_until]
+    busy_until = kernels[-1][1] - round(traced.ms * 1e6)
+    timed = [kernel for kernel in kernels if kernel[0] >= busy_until]
     nanoseconds: Counter[str] = Counter()
-    for start, end, name in decoding:
+    for start, end, name in timed:
         nanoseconds[function_name(name)] += max(0, end - max(start, busy_until))
         busy_until = max(busy_until, end)
-    per_step = {name: total / 1e6 / traced.steps for name, total in nanoseconds.most_common()}
-    return Trace(per_step, len(decoding) / traced.steps)
+    per_unit = {name: total / 1e6 / traced.work for name, total in nanoseconds.most_common()}
+    return Trace(per_unit, len(timed) / traced.work)
 
 
 def function_name(mangled: str) -> str:
@@ -163,46 +220,69 @@ def function_name(mangled: str) -> str:
     return mangled
 
 
-def measure(profile: Profile, arm: Arm, depths: Sequence[int], args: argparse.Namespace) -> Result:
+def measure_depth(conversations: Conversations, depth: int, args: argparse.Namespace) -> Measurements:
+    measurements = Measurements()
+    for round_number in range(args.rounds):
+        if round_number == 0 or depth <= LONGEST_FRESH_PROMPT:
+            conversations.forget()
+            measurements.prefills.append(conversations.prefill(depth))
+        measurements.decodes.append(conversations.decode(args.tokens))
+    return measurements
+
+
+def start_server(
+    profile: Profile, arm: Arm, depths: Sequence[int], turn: int, args: argparse.Namespace
+) -> ServerStart:
     folder = args.work / f"{profile.name}-{arm.name}".replace(" ", "-")
     folder.mkdir(exist_ok=True)
-    flags = ["-m", str(profile.target), *profile.flags, "--fit", "off", "--cache-ram", "0"]
+    flags = ["-m", str(profile.target), *profile.flags, *arm.flags, "--fit", "off", "--cache-ram", "0"]
     if profile.draft:
         flags += ["-md", str(profile.draft)]
     env = dict(arm.env)
-    if args.cupti:
+    is_traced = args.cupti and turn == args.starts - 1
+    if is_traced:
         env |= {"CUDA_INJECTION64_PATH": str(compile_tracer(args.cupti, folder)), "KERNEL_TIMES": str(folder)}
 
     with (
         vram_readings() as readings,
         launch.serve(arm.server, flags, env, None, folder / "server.log", TIMEOUT_SECONDS) as server,
     ):
-        Conversation(server.client, 600, 64).next_round()  # loads the kernels
-        conversations = {depth: Conversation(server.client, depth, args.tokens) for depth in sorted(depths)}
-        rounds = {
-            depth: [conversation.next_round() for _ in range(args.rounds)]
-            for depth, conversation in conversations.items()
-        }
+        warm_up = Conversations(server.client, profile.streams, "warm-up")  # loads the kernels
+        warm_up.prefill(600)
+        warm_up.decode(64)
+        by_depth = {}
+        for depth in sorted(depths):
+            conversations = Conversations(server.client, profile.streams, f"{depth} {turn}")
+            by_depth[depth] = measure_depth(conversations, depth, args)
         peak_mib = (max(readings) - readings[0]) // 2**20
-        traces = {}
-        if args.cupti:
-            # The deepest prompt is still cached, so it comes first.
-            traces = {depth: trace_round(conversations[depth], folder) for depth in reversed(conversations)}
-    return Result(rounds, traces, peak_mib)
+
+        # Tracing takes VRAM and slows the server, so it comes last, at the greatest depth.
+        if is_traced:
+            deepest = by_depth[max(depths)]
+            deepest.decode_trace = trace_request(lambda: conversations.decode(args.tokens), folder)
+            deepest.prefill_trace = trace_request(lambda: conversations.prefill(TRACED_PROMPT_TOKENS), folder)
+    return ServerStart(by_depth, peak_mib)
 
 
 def step_bytes(profile: Profile, depth: int) -> float:
     """The least that a step moves through VRAM: the weights that it uses, the KV caches and the states."""
     target = header.read(profile.target)
-    width = 1 + int(profile.value_of("--spec-draft-n-max", "0"))
-    total = _weight_bytes(target, width) + depth * _cell_bytes(target, profile.value_of("-ctk", "f16"))
+    width = profile.streams * (1 + int(profile.value_of("--spec-draft-n-max", "0")))
+    cells = profile.streams * depth
+    total = _weight_bytes(target, width) + cells * _cell_bytes(target, profile.value_of("-ctk", "f16"))
     recurrent_layers = sum(tensor.name.endswith(".ssm_a") for tensor in target.tensors)
     state_bytes = 4 * target.get("ssm.inner_size") * target.get("ssm.state_size")
-    total += recurrent_layers * state_bytes * (1 + width)  # read once, and saved after each token
+    total += (
+        recurrent_layers * state_bytes * (profile.streams + width)
+    )  # read once, and saved after each token
     if profile.draft:
         draft = header.read(profile.draft)
         output = next(tensor for tensor in target.tensors if tensor.name == "output.weight")
-        total += _weight_bytes(draft, width) + _tensor_bytes(output) + depth * _cell_bytes(draft, "f16")
+        total += (
+            _weight_bytes(draft, width)
+            + _tensor_bytes(output)
+            + cells * _cell_bytes(draft, profile.value_of("-ctkd", "f16"))
+        )
     return float(total)
 
 
@@ -243,29 +323,63 @@ def bytes_per_ms() -> float:
     return float(2 * megahertz * 1e3 * pynvml.nvmlDeviceGetMemoryBusWidth(card) / 8)
 
 
-def report(profile: Profile, arm: Arm, result: Result, reference: Result) -> None:
-    """Print a line for each depth, with the speed-up of each round over the reference's same round."""
-    for depth, rounds in result.rounds.items():
-        pairs = list(zip(rounds, reference.rounds[depth], strict=True))
-        if any((ours.tokens, ours.steps) != (theirs.tokens, theirs.steps) for ours, theirs in pairs):
-            sys.exit(f"{profile.name} at depth {depth}: {arm.name} gave other tokens than the reference.")
-        gains = [theirs.decode_ms / ours.decode_ms for ours, theirs in pairs]
-        rate = statistics.median(1e3 * len(each.tokens) / each.decode_ms for each in rounds)
-        step_ms = statistics.median(each.decode_ms / each.steps for each in rounds)
-        prefill = statistics.median(each.prefill_rate for each in rounds if each.prefill_rate)
-        print(
-            f"{profile.name}, depth {depth:,}, {arm.name}: decode {rate:.0f} tok/s, "
-            f"x{statistics.median(gains):.3f} ({min(gains):.3f} to {max(gains):.3f}); "
-            f"step {step_ms:.2f} ms, floor {step_bytes(profile, depth) / bytes_per_ms():.2f}; "
-            f"prefill {prefill:.0f} tok/s; peak {result.peak_mib:,} MiB",
-            flush=True,
+def median_and_range(values: Sequence[float], style: str) -> str:
+    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+def describe_rates(rates: Sequence[float], reference_rates: Sequence[float]) -> str:
+    """The speed-up of each server start is over the reference's start of the same turn."""
+    speed_ups = [rate / reference for rate, reference in zip(rates, reference_rates, strict=True)]
+    return f"{median_and_range(rates, ',.0f')} tok/s, x{median_and_range(speed_ups, '.2f')}"
+
+
+def describe_kernels(trace: Trace, scale: int) -> str:
+    largest = list(trace.kernel_ms.items())[:TOP_KERNELS]
+    total = scale * sum(trace.kernel_ms.values())
+    return f"kernels {total:.2f} ms: " + ", ".join(f"{name} {scale * ms:.2f}" for name, ms in largest)
+
+
+def report(
+    profile: Profile, arm: Arm, starts: list[ServerStart], reference_starts: list[ServerStart]
+) -> None:
+    peaks = [start.peak_mib for start in starts]
+    print(f"{profile.name}, {arm.name}: peak VRAM {median_and_range(peaks, ',.0f')} MiB")
+    for depth in starts[0].by_depth:
+        measured = [start.by_depth[depth] for start in starts]
+        reference = [start.by_depth[depth] for start in reference_starts]
+        prefill = describe_rates(
+            [run.prefill_rate for run in measured], [run.prefill_rate for run in reference]
         )
-        if trace := result.traces.get(depth):
+        decode = describe_rates([run.decode_rate for run in measured], [run.decode_rate for run in reference])
+        step_ms = statistics.median(run.step_ms for run in measured)
+        floor_ms = step_bytes(profile, depth) / bytes_per_ms()
+        print(f"  depth {depth:,}: prefill {prefill}")
+        print(f"  depth {depth:,}: decode {decode}; step {step_ms:.2f} ms, floor {floor_ms:.2f} ms")
+        if trace := measured[-1].decode_trace:
             idle = 1 - sum(trace.kernel_ms.values()) / step_ms
-            top = ", ".join(f"{name} {ms:.2f}" for name, ms in list(trace.kernel_ms.items())[:TOP_KERNELS])
             print(
-                f"    GPU idle {idle:.0%}; {trace.launches:.0f} launches a step; ms a step: {top}", flush=True
+                f"    a step: GPU idle {idle:.0%}, {trace.launches:.0f} launches, {describe_kernels(trace, 1)}"
             )
+        if trace := measured[-1].prefill_trace:
+            print(f"    1,000 more tokens of a prompt: {describe_kernels(trace, 1000)}")
+    sys.stdout.flush()
+
+
+def compare_arms(profile: Profile, arms: list[Arm], depths: Sequence[int], args: argparse.Namespace) -> None:
+    starts: dict[str, list[ServerStart]] = {arm.name: [] for arm in arms}
+    reference_starts = starts[arms[0].name]
+    for turn in range(args.starts):
+        first = turn % len(arms)  # the arms rotate, so that none always follows the same other
+        for arm in arms[first:] + arms[:first]:
+            starts[arm.name].append(start_server(profile, arm, depths, turn, args))
+        for arm, depth in itertools.product(arms, depths):
+            if (
+                starts[arm.name][turn].by_depth[depth].outputs
+                != reference_starts[turn].by_depth[depth].outputs
+            ):
+                sys.exit(f"{profile.name} at depth {depth}: {arm.name} gave other tokens than the reference.")
+    for arm in arms:
+        report(profile, arm, starts[arm.name], reference_starts)
 
 
 def load_profile(name: str, recipe_path: Path, *, with_draft: bool) -> Profile:
@@ -297,7 +411,9 @@ def choose_arms(args: argparse.Namespace) -> list[Arm]:
         unpatched = args.work / "unpatched.yaml"
         unpatched.write_text(json.dumps(yaml.safe_load(args.recipe.read_text()) | {"patches": []}))
         reference, patched = build(unpatched), build(args.recipe)
-    arms = [Arm("reference", reference, {}), Arm("patched", patched, {})]
+    arms = [Arm("reference", reference), Arm("patched", patched)]
+    for mode in args.load_mode:
+        arms.append(Arm(f"reference with --load-mode {mode}", reference, flags=("--load-mode", mode)))
     for variant in args.variant:
         arms.append(Arm(variant, patched, dict(word.split("=", 1) for word in variant.split())))
     return arms
@@ -315,7 +431,9 @@ def main() -> None:
     parser.add_argument("--depth", action="append", type=int, help="in place of the profile's depths")
     parser.add_argument("--variant", action="append", default=[], help="another patched arm: 'A=0 B=0'")
     parser.add_argument("--no-draft", action="store_true")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--load-mode", action="append", default=[], help="another arm of the reference")
+    parser.add_argument("--starts", type=int, default=3, help="server starts of each arm")
+    parser.add_argument("--rounds", type=int, default=3, help="answers at each depth in a server start")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--cupti", type=absolute, help="CUPTI's folder, to trace kernels and idle time")
     parser.add_argument("--servers", type=absolute, nargs=2, help="reference and patched, in place of builds")
@@ -326,10 +444,7 @@ def main() -> None:
     arms = choose_arms(args)
     for name in args.profile or DEPTHS:
         profile = load_profile(name, args.recipe, with_draft=not args.no_draft)
-        results: list[Result] = []
-        for arm in arms:
-            results.append(measure(profile, arm, args.depth or DEPTHS[name], args))
-            report(profile, arm, results[-1], results[0])
+        compare_arms(profile, arms, args.depth or DEPTHS[name], args)
 
 
 if __name__ == "__main__":

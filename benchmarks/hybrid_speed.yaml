@@ -1,4 +1,5 @@
-# The flags of recipes/qwen-3090.yaml, ornith-3090.yaml and bonsai-5080.yaml, on generated models of the same shapes.
+# The flags of recipes/qwen-3090.yaml, ornith-3090.yaml, bonsai-5080.yaml and ornith-4090.yaml,
+# on generated models of the same shapes.
 # An untrained draft is never right, so --spec-synth-len accepts three tokens a step on average.
 schema: 1
 extends: upstream
@@ -32,3 +33,10 @@ profiles:
     args: >-
       -ngl 999 -ngld 999 -fa on -c 32768 -np 1 -t 16 -tb 32 -b 2048 -ub 512
       --spec-type draft-dflash,ngram-mod --spec-draft-n-max 5 --spec-ngram-mod-n-max 96 --spec-synth-len 3
+  two-streams:
+    target: 35b-a3b
+    draft: 35b-a3b-draft
+    args: >-
+      --kv-unified-per-slot 160000 -np 2 --kv-unified --n-cpu-moe 4 -ngl 98 -ctk q4_0 -ctv q4_0 -ub 256 -fa on
+      --spec-type draft-dflash --spec-draft-n-min 4 --spec-draft-n-max 4 -ctkd q8_0 -ctvd q8_0
+      --spec-draft-backend-sampling --spec-synth-len 3
