@@ -18,13 +18,22 @@ from editing import files
 from support import MINI, Repo, Series, run, write_recipe
 
 # Runs buildtool, and sends it a signal shortly after its Nth child process or rename.
+# With FROM_STEP set, it starts to count at the first step whose title begins so.
 DYING = """
 import os, sys, threading
 from buildtool.cli.main import main
 left, number = int(sys.argv.pop(1)), int(sys.argv.pop(1))
+from buildtool.cli.output import Output
+awaited, begin = os.environ.get("FROM_STEP", ""), Output.step
+def step(self, title):
+    global awaited
+    if title.startswith(awaited):
+        awaited = ""
+    return begin(self, title)
+Output.step = step
 def count(event, args):
     global left
-    if event in ("subprocess.Popen", "os.rename") and (left := left - 1) == 0:
+    if not awaited and event in ("subprocess.Popen", "os.rename") and (left := left - 1) == 0:
         print("signalled at", event, file=sys.stderr, flush=True)
         threading.Timer(0.004, os.kill, (os.getpid(), number)).start()
 sys.addaudithook(count)
@@ -86,26 +95,34 @@ def finishes(cli, job):
 )
 def test_a_rerun_carries_on_after_a_kill_at_any_point(cli, job, tmp_path, number, stride):
     expected, state, steps = finishes(cli, job), tmp_path / "state", set()
-    point = 1
-    while True:
+
+    def is_signalled_at(point, from_step=""):
         shutil.rmtree(state)
         command = [sys.executable, "-c", DYING, str(point), str(int(number)), *job]
         died = subprocess.run(
             command,
             capture_output=True,
             text=True,
+            env=os.environ | {"FROM_STEP": from_step},
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         if "signalled" not in died.stderr:
-            break
+            return False
         assert died.returncode in (-number, 128 + number, 0), died.stderr
         assert "Traceback" not in died.stderr
-        steps |= {line.split()[0] for line in died.stderr.partition("signalled")[0].splitlines()[-1:]}
+        steps.update(line.split()[0] for line in died.stderr.partition("signalled")[0].splitlines()[-1:])
         nothing_outlives(state)
-        assert finishes(cli, job) == expected, f"after a signal at point {point}"
+        assert finishes(cli, job) == expected, f"after a signal at point {point} {from_step}"
+        return True
+
+    point = 1
+    while is_signalled_at(point):
         point += 4 * stride if "Run" in steps else stride  # the runs of the server repeat the same steps
     if number == signal.SIGKILL:
-        assert steps >= {"Fetch", "Configure", "Compile", "Smoke", "Run"}
+        wanted = {"Fetch", "Configure", "Compile", "Smoke", "Run"}
+        for short_step in wanted - steps:  # which the stride has passed over
+            assert is_signalled_at(1, short_step)
+        assert steps >= wanted
 
 
 def test_follow_leaves_the_recipe_whole_after_a_kill_at_any_point(cli, job, tmp_path):
