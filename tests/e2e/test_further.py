@@ -27,7 +27,7 @@ SAMPLER = ("src/llama-sampler.cpp", "cur_p->data[i].logit -= float(count) * ctx-
         (ARCHITECTURE, "ggml_add", "ggml_sub", "changed-gemma3-dense", "differs from its reference"),
         (TYPE, "d + m", "d - m", "changed-q5_1", "differs from its reference"),
         (OPERATOR, "floorf", "truncf", "p", "the operator test FLOOR("),
-        (SAMPLER, "-=", "+=", "host-api", "in the scenario 'samplers'"),
+        (SAMPLER, "float(count)", "float(count + 1)", "host-api", "in the scenario 'samplers'"),
     ],
     ids=["architecture", "type", "operator", "sampler"],
 )
