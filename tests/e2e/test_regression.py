@@ -38,7 +38,7 @@ def test_follow_stays_put_and_bisect_names_the_commit(cli, upstream):
         source={"repo": "upstream", "commit": pin},
         build={"arch": "cpu"},
         models={"m": {"fixture": "tiny"}},
-        profiles={"p": {"target": "m", "args": "-c 2048 -np 1 -t 1"}},
+        profiles={"p": {"target": "m", "args": "-c 2048 -np 1 -t 1 -ub 128"}},
         verify={"tokens": 8},
     )
     before = path.read_bytes()
