@@ -55,6 +55,11 @@ class Execution:
         """Whether every group has an outcome, and none failed."""
         return all(group.id in self.outcomes for group in self.plan.groups) and not self.failed_groups
 
+    @property
+    def completed_cases(self) -> int:
+        cases = [case for outcome in self.outcomes.values() for case in outcome.cases]
+        return len({case.id for case in cases if case.is_completed})
+
     def outcome_of(self, group: CaseGroup) -> GroupOutcome:
         """Return a group's outcome. If it has none, its cases are listed as not run."""
         if group.id in self.outcomes:
@@ -94,8 +99,11 @@ def execute(plan: VerifyPlan, setup: RunSetup, store: OutcomeStore | None = None
                 execution.outcomes[group.id] = outcome
                 if not outcome.passes(group.check.settings.require):
                     cancel.set()
-                elif store:
+                    continue
+                if store:
                     store.save_outcome(group, outcome)
+                if group.kind != "basic":
+                    events.note(f"{execution.completed_cases:,} of {len(plan.cases):,} cases are done.")
     return execution
 
 
