@@ -1,5 +1,6 @@
 """Finding the cases that one build runs and another can't. Their bits may differ, as two commits' do."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from buildtool.server.target import Target
@@ -21,13 +22,18 @@ class Regression:
         )
 
 
-def first_regression(plan: VerifyPlan, old: Target, new: Target, timeout: float) -> Regression | None:
-    """Return the plan's first case that the old build runs and the new one doesn't; None if there is none."""
+def first_regression(
+    plan: VerifyPlan, old: Callable[[], Target], new: Target, timeout: float
+) -> Regression | None:
+    """Return the plan's first case that the old build runs and the new one doesn't; None if there is none.
+
+    The old build is asked for only if the new one can't run some case.
+    """
     for group in plan.groups:
         if group.variant or group.tests:
             continue
         new_problems = _problems(new, group, timeout)
-        old_problems = _problems(old, group, timeout) if new_problems else {}
+        old_problems = _problems(old(), group, timeout) if new_problems else {}
         for case, reason in new_problems.items():
             if case not in old_problems:
                 return Regression(group, case, reason.removeprefix("the reference did not run: ").rstrip("."))

@@ -206,7 +206,7 @@ class _Comparison:
             if mark == "bad":
                 self.plan = self.plan.cut_down_to(group)
             return mark, reason if mark == "skip" or outcome.has_crashed else f"its bits differ: {reason}"
-        if regression := first_regression(self.plan, self.good, target, self.timeout):
+        if regression := first_regression(self.plan, lambda: self.good, target, self.timeout):
             self.plan = self.plan.cut_down_to(regression.group)
             return "bad", str(regression)
         return "good", "its bits are equal"

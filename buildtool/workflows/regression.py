@@ -1,5 +1,7 @@
 """Whether a new base still runs every case that the old one did."""
 
+from functools import partial
+
 from buildtool import events
 from buildtool.errors import BuildError, SmokeError
 from buildtool.targets import planning
@@ -16,14 +18,12 @@ def find_regression(inputs: Inputs, old: Project, new: Project) -> SmokeError | 
             after = bases.base_of(new, arch)
             if after.obstacle:
                 continue
-            before = bases.base_of(old, arch)
+            plan = planning.plan_between_commits(inputs, after)
+            regression = first_regression(plan, partial(bases.base_of, old, arch), after, inputs.timeout)
         except BuildError as error:
             events.warn(f"The old and the new base can't be compared on {arch}. {error.message}")
             continue
-        if before.fingerprint == after.fingerprint:
-            continue
-        plan = planning.plan_between_commits(inputs, after)
-        if regression := first_regression(plan, before, after, inputs.timeout):
+        if regression:
             return SmokeError(
                 f"Upstream has regressed at {new.base.commit[:9]}, since {regression}. The old base ran it.",
                 "Stay on the old commit until upstream has fixed this, or name another with --onto.",
