@@ -130,6 +130,7 @@ def test_follow_leaves_the_recipe_whole_after_a_kill_at_any_point(cli, job, tmp_
     patches.write("taken", "notes", "text\n", new=True)
     keys = {"source": {"repo": upstream.path, "commit": upstream.first}, "verify": {"quick": True}}
     path = write_recipe(tmp_path / "recipe.yaml", **yaml.safe_load(Path(job[1]).read_text()) | keys)
+    Path(job[1]).unlink()  # or it would share the patches, which would then be left as they are
     cli("lock").exits(0)
     tip, before = upstream.commit({"notes": "text\n"}), files()
     for point in itertools.count(1, 29):  # each run carries on from the one before
