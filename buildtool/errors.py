@@ -5,14 +5,24 @@ from typing import Any
 
 
 class BuildtoolError(Exception):
-    """What happened and why (`message`), and what to do next (`hint`)."""
+    """A failure that the user is told of: what happened and why (`message`), and what to do next (`hint`).
+
+    The `id` names the kind of failure for programs and tests. It stays the same when the wording changes.
+    """
 
     exit_code = 1
 
     def __init__(
-        self, message: str, hint: str, *, log: Path | None = None, data: dict[str, Any] | None = None
+        self,
+        message: str,
+        hint: str,
+        *,
+        id: str = "",
+        log: Path | None = None,
+        data: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
+        self.id = id
         self.message = message
         self.hint = hint
         self.log = log

@@ -138,6 +138,10 @@ class Answer:
     def error(self):
         return f"{self.data['error']['message']} {self.data['error']['hint']}"
 
+    @property
+    def error_id(self):
+        return self.data["error"]["id"]
+
     def exits(self, code):
         assert self.code == code, self.said
         assert "Traceback" not in self.said

@@ -122,5 +122,6 @@ class Output(Listener):
         self._aside(f"hint: {hint}")
         if error.log:
             self._aside(f"log: {error.log}")
-        details = {"message": message, "hint": hint, "log": str(error.log) if error.log else None}
+        log = str(error.log) if error.log else None
+        details = {"id": error.id, "message": message, "hint": hint, "log": log}
         self.result(error.data | {"error": details})
