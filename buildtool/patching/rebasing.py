@@ -1,6 +1,7 @@
 """Moves a checkout's series to another base with `git rebase`."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from buildtool import backups, events
 from buildtool.errors import PatchError, UsageError
@@ -11,6 +12,20 @@ from buildtool.recipe.load import RecipeFile
 from buildtool.recipe.schema import SELECTORS
 from buildtool.source import fetch, mail, pinning
 from buildtool.source.gitstore import GitFailure, GitStore
+
+
+class RebaseConflictError(PatchError):
+    """A rebase stopped. `patch_name` is the patch that it stopped at, or None if that can't be told."""
+
+    def __init__(self, problem: str, *, folder: Path, patch_name: str | None, conflicts: list[str]) -> None:
+        super().__init__(
+            f"{patch_name or 'A patch'} {problem}.",
+            f"Mend the files in {folder}, `git add` them, and run `buildtool patch rebase --continue`; "
+            "or give up with --abort. The recipe and its patches are unchanged.",
+            id="rebase-conflict",
+            data={"path": str(folder), "patch": patch_name, "conflicts": conflicts},
+        )
+        self.patch_name = patch_name
 
 
 def resolve(git: GitStore, file: RecipeFile, onto: str) -> Rebase:
@@ -102,7 +117,7 @@ def _run(checkout: Checkout, *args: str) -> None:
         raise _conflict(checkout, failure) from failure
 
 
-def _conflict(checkout: Checkout, failure: GitFailure) -> PatchError:
+def _conflict(checkout: Checkout, failure: GitFailure) -> RebaseConflictError:
     name = None
     if stopped := checkout.git.commit_of("REBASE_HEAD"):
         with checkout.open() as repo:
@@ -110,12 +125,7 @@ def _conflict(checkout: Checkout, failure: GitFailure) -> PatchError:
     problem = f"stopped the rebase: {str(failure)[:300]}"
     if files := checkout.git.conflicts():
         problem = f"conflicts in {', '.join(files)}"
-    return PatchError(
-        f"{name or 'A patch'} {problem}.",
-        f"Mend the files in {checkout.folder}, `git add` them, and run `buildtool patch rebase --continue`; "
-        "or give up with --abort. The recipe and its patches are unchanged.",
-        data={"path": str(checkout.folder), "patch": name, "conflicts": files},
-    )
+    return RebaseConflictError(problem, folder=checkout.folder, patch_name=name, conflicts=files)
 
 
 def abort(checkout: Checkout) -> None:

@@ -41,6 +41,12 @@ class Series:
     def prefix(self, length: int) -> "Series":
         return Series(self.base, self.base_tree, self.steps[:length])
 
+    def statuses(self) -> list[tuple[str, str]]:
+        """Return the name and the status of each merge, and then of each patch."""
+        merges = [(merge.name, merge.status) for merge in self.base.merges]
+        patches = [(step.name, step.status) for step in self.steps]
+        return [*merges, *patches]
+
     def summary(self) -> dict[str, Any]:
         patches = [{"name": s.name, "status": s.status, "sha256": s.sha256} for s in self.steps]
         merges = [vars(merged) for merged in self.base.merges]
@@ -67,12 +73,45 @@ class _Attempt:
         return self.fits and "(offset " not in self.said
 
 
-class ConflictError(PatchError):
+class SeriesError(PatchError):
+    """A patch of a series can't be applied. `patch_name` says which, and `applied` is the series before it."""
+
+    def __init__(
+        self, message: str, hint: str, *, id: str, applied: Series, remaining: Sequence[Patch]
+    ) -> None:
+        """`remaining` has the patch that failed, and then those that were not tried."""
+        failed, *not_tried = remaining
+        self.applied = applied
+        self.patch_name = failed.name
+        self._unapplied = [(failed, "conflicts"), *((patch, "not-tried") for patch in not_tried)]
+        summary = applied.summary() | {"tree": None}
+        for patch, status in self._unapplied:
+            summary["patches"].append({"name": patch.name, "status": status, "sha256": patch.sha256})
+        super().__init__(message, hint, id=id, data=summary)
+
+    def statuses(self) -> list[tuple[str, str]]:
+        """Return the name and the status of each merge, and then of each patch of the whole series."""
+        unapplied = [(patch.name, status) for patch, status in self._unapplied]
+        return [*self.applied.statuses(), *unapplied]
+
+
+class ConflictError(SeriesError):
     """A well-formed patch does not fit the tree."""
 
 
+class _Rejection(Exception):
+    """Why one patch can't be applied. `reason` completes a sentence that begins with the patch's name."""
+
+    def __init__(self, reason: str, hint: str, *, id: str, is_conflict: bool = False) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.hint = hint
+        self.id = id
+        self.is_conflict = is_conflict
+
+
 def apply(git: GitStore, source: Base, patches: Sequence[Patch]) -> Series:
-    """Apply every patch, or raise `PatchError` with each one's status."""
+    """Apply every patch, or raise `SeriesError` with each one's status."""
     base = tree = git.tree_of(source.head)
     steps: list[Step] = []
     with ExitStack() as stack:
@@ -87,9 +126,8 @@ def apply(git: GitStore, source: Base, patches: Sequence[Patch]) -> Series:
                     index = _Index(stack.enter_context(git.index_of(tree)), tree, set(git.files(tree)))
                 try:
                     step = _take_step(git, index, patch)
-                except PatchError as error:
-                    _add_context(error, Series(source, base, tuple(steps)), patches)
-                    raise
+                except _Rejection as rejection:
+                    raise _series_error(rejection, Series(source, base, tuple(steps)), patches) from rejection
                 git.write_memo(vars(step), *key)
             steps.append(step)
             tree = step.tree
@@ -100,28 +138,29 @@ def _take_step(git: GitStore, index: _Index, patch: Patch) -> Step:
     status = _apply_one(git, index, patch)
     before, index.tree = index.tree, git.text("write-tree", index=index.path)
     if status == "applies" and index.tree == before:
-        raise PatchError("changes nothing", "Remove it from the series.")
+        raise _Rejection("changes nothing", "Remove it from the series.", id="patch-changes-nothing")
     changes = git.changes(before, index.tree)
     is_from_git = b"diff --git " in diff.normalize(patch.content)
     if patch.strip is None and (top := misfit.stray_folder(changes, index.files, is_from_git=is_from_git)):
-        raise PatchError(
+        raise _Rejection(
             f"adds files only in a new folder, {top}/, which may stand for the top of the tree",
             f"If it does, put `{patch.name} -p2` in its folder's `series` file. If the folder is meant, put -p1.",
+            id="patch-adds-stray-folder",
         )
     index.files.update(changes)
     index.files.difference_update(path for path, how in changes.items() if how == "D")
     return Step(patch.name, patch.sha256, status, index.tree, changes)
 
 
-def _add_context(error: PatchError, done: Series, patches: Sequence[Patch]) -> None:
-    """Put the patch's name before the reason that it failed, and add each patch's status."""
-    failed, *later = patches[len(done.steps) :]
-    error.message = f"{failed.name} {error.message}."
-    if isinstance(error, ConflictError):
-        error.hint = misfit.wrong_order(failed, later) or error.hint
-    error.data = done.summary() | {"tree": None}
-    error.data["patches"].append({"name": failed.name, "status": "conflicts", "sha256": failed.sha256})
-    error.data["patches"] += [{"name": p.name, "status": "not-tried", "sha256": p.sha256} for p in later]
+def _series_error(rejection: _Rejection, applied: Series, patches: Sequence[Patch]) -> SeriesError:
+    """Return the error for the first of `patches` that is not in `applied`."""
+    remaining = patches[len(applied.steps) :]
+    failed, *later = remaining
+    message = f"{failed.name} {rejection.reason}."
+    if rejection.is_conflict:
+        hint = misfit.wrong_order(failed, later) or rejection.hint
+        return ConflictError(message, hint, id=rejection.id, applied=applied, remaining=remaining)
+    return SeriesError(message, rejection.hint, id=rejection.id, applied=applied, remaining=remaining)
 
 
 def _apply_one(git: GitStore, index: _Index, patch: Patch) -> Status:
@@ -129,13 +168,17 @@ def _apply_one(git: GitStore, index: _Index, patch: Patch) -> Status:
         diffs = diff.parse(patch.content)
         paths = diff.locate(diffs, index.files, patch.strip)
     except diff.DiffError as error:
-        raise PatchError(f"is not a valid patch: {error}", "Export or download it again.") from error
+        raise _Rejection(
+            f"is not a valid patch: {error}", "Export or download it again.", id="patch-malformed"
+        ) from error
     if not diffs:
         raise _not_a_patch(patch.content)
     for file, (old, new) in zip(diffs, paths, strict=True):
         if any(line.endswith(" 160000") for line in file.headers):
-            raise PatchError(
-                f"changes the submodule {new or old}", "Submodules are not built. Take that part out."
+            raise _Rejection(
+                f"changes the submodule {new or old}",
+                "Submodules are not built. Take that part out.",
+                id="patch-changes-submodule",
             )
     # A file to delete that is missing along with its folder has more likely moved than been deleted.
     moved = all(new is None and not _has_folder(index.files, old) for old, new in paths)
@@ -153,11 +196,13 @@ def _apply_one(git: GitStore, index: _Index, patch: Patch) -> Status:
     reason = f"doesn't apply: {misfit.describe(refusals[0], diffs, paths)}"
     if strip := misfit.better_strip(diffs, paths, index.files):
         hint = f"Its paths have more leading folders. Put `{patch.name} -p{strip}` in its folder's `series` file."
-        raise PatchError(reason, hint)
-    raise ConflictError(
+        raise _Rejection(reason, hint, id="patch-needs-strip")
+    raise _Rejection(
         "; ".join([reason, *misfit.moves(git, index.tree, index.files, diffs, paths)]),
         "No fuzz is used. Pin the commit that it was written for and run `buildtool patch rebase --onto`, "
         "or take it out of the series and add it with `buildtool patch import`.",
+        id="patch-conflict",
+        is_conflict=True,
     )
 
 
@@ -206,18 +251,26 @@ def _is_upstream(backward: _Attempt, forward: _Attempt, diffs: list[diff.FileDif
         return backward.exact and markers.count("+") > markers.count("-")
     if backward.exact or (not forward.fits and "+" in markers):
         return True
-    raise ConflictError(
+    raise _Rejection(
         "doesn't apply for certain: the code has moved, and the change may be in it already",
         "`buildtool patch rebase --onto` from the old pin settles that. Or drop the patch, or give it more context.",
+        id="patch-ambiguous",
+        is_conflict=True,
     )
 
 
-def _not_a_patch(content: bytes) -> PatchError:
+def _not_a_patch(content: bytes) -> _Rejection:
     head = diff.normalize(content)[:4096].strip().lower()
     if not head:
-        return PatchError("is empty", "Export it again (`git diff` omits staged changes), or remove it.")
-    if head.startswith(b"<") and b"html" in head:
-        return PatchError(
-            "is an HTML page, not a patch", "Download the raw file: add .patch to a PR's address."
+        return _Rejection(
+            "is empty", "Export it again (`git diff` omits staged changes), or remove it.", id="patch-empty"
         )
-    return PatchError("holds no unified diff", "Export it with `git format-patch` or `diff -u`.")
+    if head.startswith(b"<") and b"html" in head:
+        return _Rejection(
+            "is an HTML page, not a patch",
+            "Download the raw file: add .patch to a PR's address.",
+            id="patch-is-html",
+        )
+    return _Rejection(
+        "holds no unified diff", "Export it with `git format-patch` or `diff -u`.", id="patch-has-no-diff"
+    )
