@@ -1,0 +1,1 @@
+"""Talking to other machines: HTTP requests, retries, downloads and the Python package index."""

@@ -1,0 +1,1 @@
+"""Keeping secrets and private paths out of what is printed, stored and published."""

@@ -1,0 +1,1 @@
+"""Turning values into text for people: phrases, templates and HTML pages."""

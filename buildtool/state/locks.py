@@ -1,0 +1,105 @@
+"""Locks between runs of buildtool.
+
+Every lock is an `flock`, so the kernel frees it when its holder dies. Earlier releases take the same kind of
+lock on the same files, so they and this release exclude each other. The locks are not re-entrant.
+"""
+
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from buildtool import events
+
+_SILENT_WAIT_SECONDS = 0.5  # a shorter wait is not worth a note
+_POLL_SECONDS = 0.05
+
+# Some network file systems answer EACCES when another process has the lock.
+_BUSY_ERRNOS = (errno.EWOULDBLOCK, errno.EACCES)
+
+
+@contextmanager
+def exclusive_lock(lock_file: Path, what: str) -> Iterator[None]:
+    """Hold an exclusive lock for the block, waiting for as long as another run has it.
+
+    If the wait is noticeable, a note says that another run is using `what`.
+    """
+    note_time = time.monotonic() + _SILENT_WAIT_SECONDS
+    has_noted = False
+    while True:
+        with try_exclusive_lock(lock_file) as is_locked:
+            if is_locked:
+                yield
+                return
+        if not has_noted and time.monotonic() >= note_time:
+            events.note(f"Waiting for another run that is using {what}.")
+            has_noted = True
+        time.sleep(_POLL_SECONDS)
+
+
+@contextmanager
+def try_exclusive_lock(lock_file: Path) -> Iterator[bool]:
+    """Try for an exclusive lock without waiting, and yield whether it is held for the block."""
+    descriptor = _open_lock_file(lock_file)
+    try:
+        while (is_locked := _try_flock(descriptor)) and os.fstat(descriptor).st_nlink == 0:
+            # The last holder deleted the file after it was opened here, and a lock on that excludes nobody.
+            deleted_descriptor = descriptor
+            descriptor = _open_lock_file(lock_file)
+            os.close(deleted_descriptor)
+        yield is_locked
+    finally:
+        _unlock_and_close(descriptor)
+
+
+@contextmanager
+def folder_lock(folder: Path) -> Iterator[bool]:
+    """Wait for an exclusive lock on a folder itself, which leaves no lock file in it.
+
+    Yield whether the lock is held. It is not on a network file system that can't lock folders.
+    """
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        is_locked = False
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            is_locked = True
+        yield is_locked
+    finally:
+        _unlock_and_close(descriptor)
+
+
+def acquire_shared_lock(lock_file: Path) -> int:
+    """Wait for a shared lock, and return the file descriptor that holds it until the caller closes it."""
+    descriptor = _open_lock_file(lock_file)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _open_lock_file(lock_file: Path) -> int:
+    # A symbolic link is refused, since whoever planted it could have root create a file anywhere.
+    return os.open(lock_file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+
+
+def _try_flock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in _BUSY_ERRNOS:
+            return False
+        raise
+    return True
+
+
+def _unlock_and_close(descriptor: int) -> None:
+    # Closing alone would leave the lock with any forked child, which has a copy of the descriptor.
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)

@@ -1,0 +1,1 @@
+"""This machine: running programs, reading their logs for known errors, and asking about the GPUs."""
