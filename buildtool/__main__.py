@@ -1,3 +1,5 @@
+"""The entry point of `python -m buildtool`."""
+
 from buildtool.cli.main import main
 
 main()

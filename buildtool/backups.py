@@ -1,4 +1,4 @@
-"""Copies of the user's files, made in the state folder before we replace or remove them."""
+"""Copies of the user's files, made in the state folder before buildtool replaces or removes them."""
 
 import shutil
 import tempfile
@@ -14,10 +14,11 @@ def back_up(paths: Iterable[Path]) -> dict[Path, Path]:
     files = [path for path in paths if path.is_file()]
     if not files:
         return {}
-    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=store.folder("backups")))
-    copies = {
-        path: folder / f"{number}-{path.parent.name}-{path.name}" for number, path in enumerate(files, 1)
-    }
+    timestamp = time.strftime("%Y%m%d-%H%M%S-")
+    folder = Path(tempfile.mkdtemp(prefix=timestamp, dir=store.folder("backups")))
+    copies = {}
+    for number, path in enumerate(files, 1):
+        copies[path] = folder / f"{number}-{path.parent.name}-{path.name}"
     for path, copy in copies.items():
         shutil.copy(path, copy)
         seals.seal(copy)
@@ -26,9 +27,9 @@ def back_up(paths: Iterable[Path]) -> dict[Path, Path]:
 
 
 def write_output(path: Path, content: bytes) -> None:
-    """Write a file that we generate, such as a report, in one step and through any symbolic link.
+    """Write a generated file, such as a report, atomically and through any symbolic link.
 
-    A file that is there is backed up first, unless it is exactly what we last wrote.
+    An existing file is backed up first, unless it is exactly what buildtool last wrote there.
     """
     path = path.resolve()
     if path.is_file() and store.sha256_afresh(path) != store.read_memo("output", str(path)):

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import buildtool
 from buildtool.errors import BuildError, BuildtoolError, MachineError
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Why a command failed, and how to fix that if it is a known error."""
+
     cause: str
     fix: str | None
     id: str | None = None  # of the entry in known_errors.toml
@@ -17,14 +20,20 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class KnownError:
+    """An entry of known_errors.toml."""
+
     id: str
-    match: str
+    match: str  # a regular expression, to whose groups `cause` and `fix` may refer
     cause: str
     fix: str
-    example: str
+    example: str  # a piece of a log that matches
 
 
-# By rank. A tool goes on after many a complaint, as CMake does after git's when a source is no repository.
+_KNOWN_ERRORS_FILE = Path(buildtool.__file__).parent / "system" / "known_errors.toml"
+_MAX_CAUSE_LENGTH = 600
+
+# The most telling pattern comes first. Tools carry on after many complaints: CMake does after git's, for
+# example, when the source is not a repository.
 _ERROR_LINES = (
     re.compile(r"^CMake Error"),
     re.compile(
@@ -33,47 +42,64 @@ _ERROR_LINES = (
     ),
     re.compile(r"^fatal: (?!not a git repository)"),
 )
-# Of llama.cpp and of CMake. Every start with a DFlash draft logs an error that calls itself normal.
-_REMARK = re.compile(r"[\d.]+ [DIW] |-- |.*\(this warning is normal")
+# The lines of llama.cpp and CMake that only inform. Every start with a DFlash draft logs an error that
+# calls itself normal.
+_HARMLESS_LINE = re.compile(r"[\d.]+ [DIW] |-- |.*\(this warning is normal")
 
 
 @cache
 def table() -> list[KnownError]:
+    """Return the known errors, in the order in which they are tried."""
     import tomllib
 
-    entries = tomllib.loads(Path(__file__).with_name("known_errors.toml").read_text())["error"]
+    entries = tomllib.loads(_KNOWN_ERRORS_FILE.read_text())["error"]
     return [KnownError(**entry) for entry in entries]
 
 
 def diagnose(log: str) -> Diagnosis:
-    """A known failure's cause and fix; otherwise the first error in the log."""
-    for known in table():
-        if match := re.search(known.match, log):
-            return Diagnosis(match.expand(known.cause), match.expand(known.fix), known.id)
+    """Return the cause and fix of a known error in the log, or else the first error line as the cause."""
+    for known_error in table():
+        if match := re.search(known_error.match, log):
+            return Diagnosis(match.expand(known_error.cause), match.expand(known_error.fix), known_error.id)
+    return Diagnosis(_find_first_error(log)[:_MAX_CAUSE_LENGTH], None)
+
+
+def _find_first_error(log: str) -> str:
+    """Return the first error in a log, or its last line if none looks like an error."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     for pattern in _ERROR_LINES:
         for index, line in enumerate(lines):
-            if pattern.search(line) and not _REMARK.match(line):
-                length = 4 if line.startswith("CMake Error") else 1  # CMake's text follows its heading
-                return Diagnosis(" ".join(lines[index : index + length])[:600], None)
-    return Diagnosis(lines[-1][:600] if lines else "it printed nothing", None)
+            if pattern.search(line) and not _HARMLESS_LINE.match(line):
+                # CMake puts the text of an error on the lines after its heading.
+                line_count = 4 if line.startswith("CMake Error") else 1
+                return " ".join(lines[index : index + line_count])
+    return lines[-1] if lines else "it printed nothing"
 
 
 class BrokenTreeError(BuildError):
-    """CMake or a compiler refused the tree itself, and would again."""
+    """CMake or a compiler rejected the source tree itself, so another try would fail too."""
 
 
 def build_failure(what: str, output: str, hint: str, log: Path) -> BuildtoolError:
-    """The error for a configure or a compile, which says whether the tree or the machine is at fault."""
+    """Return the error for a failed configure or compile. Its class says if the tree or the machine is at fault."""
     was_stopped = re.search(r"interrupted by user|signal terminated", output)
     if was_stopped or diagnose(output).id in ("compiler-killed", "disk-full"):
-        return failure(MachineError, what, output, hint, log)
-    return failure(BrokenTreeError, what, output, hint, log)
+        return failure(MachineError, what, output, hint, log, id="build-stopped-by-machine")
+    return failure(BrokenTreeError, what, output, hint, log, id="tree-does-not-build")
 
 
 def failure(
-    kind: type[BuildtoolError], what: str, output: str, hint: str, log: Path | None = None
+    error_class: type[BuildtoolError],
+    what: str,
+    output: str,
+    hint: str,
+    log: Path | None = None,
+    *,
+    id: str = "command-failed",
 ) -> BuildtoolError:
-    """The error for a command that failed with this output. `hint` is for a failure that has no known fix."""
-    found = diagnose(output)
-    return kind(f"{what}: {found.cause}", found.fix or hint, log=log)
+    """Return the error for a command that failed with this output.
+
+    Its message is `what` followed by the cause. `hint` is used only if no fix is known.
+    """
+    diagnosis = diagnose(output)
+    return error_class(f"{what}: {diagnosis.cause}", diagnosis.fix or hint, id=id, log=log)

@@ -12,19 +12,22 @@ Json = dict[str, Any]
 
 
 class Document(BaseModel):
-    """A frozen value that is written back as it was read: unknown keys stay, and absent keys stay absent."""
+    """A frozen value that is written back as it was read: unknown keys are kept, and absent keys stay absent."""
 
     model_config = ConfigDict(frozen=True, extra="allow", populate_by_name=True, defer_build=True)
 
     def to_json(self) -> Json:
+        """Return the document as a JSON object."""
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
     def to_text(self) -> str:
+        """Return the document as indented JSON text."""
         return json.dumps(self.to_json(), indent=2) + "\n"
 
     def replace(self, **changes: object) -> Self:
+        """Return a copy with these fields changed. The new values are not validated."""
         return self.model_copy(update=changes)
 
     def public(self) -> Self:
-        """A copy with no secret and no folder of this machine."""
+        """Return a copy that can be published: it has no secret and no folder of this machine."""
         return self.model_validate(text.public(self.to_json()))

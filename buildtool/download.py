@@ -1,9 +1,8 @@
-"""Downloads that show progress, resume, and are checked before they count."""
+"""Downloads that show progress, resume, and have their hash checked before they are used."""
 
 import gzip
 import os
 import re
-import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,37 +11,44 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from buildtool import events, network, seals, store
+from buildtool.net import retrying
 
 if TYPE_CHECKING:
     from requests import Response
 
-_ATTEMPTS = 4  # in a row that bring no new byte
-_CHUNK = 2**16
+# Only the attempts in a row that bring no new byte count.
+_RETRY = retrying.RetryPolicy(attempts=4, first_pause_seconds=0.2)
+_CHUNK_BYTES = 2**16
 _GZIP_START = b"\x1f\x8b"
 
 
 class DownloadError(Exception):
-    """Why a file could not be had."""
+    """A file could not be downloaded. The message is a clause that says why."""
 
 
 def fetch(
     url: str, sha256: str | None, *, limit: int | None = None, headers: dict[str, str] | None = None
 ) -> Path:
-    """The file, from the state folder if it is there. It is filed under its hash, or else its address's."""
+    """Return the path of a file in the state folder, and download it first if it is not there.
+
+    A file with another hash than `sha256`, or with more bytes than `limit`, raises `DownloadError`.
+    """
     return _fetch_all([url], sha256, limit, headers or {})[0]
 
 
 def fetch_shards(urls: Sequence[str], sha256: str | None) -> list[Path]:
-    """Files that belong together, in one folder. `sha256` is the first one's, and says nothing of the others."""
+    """Download the shards of a model into one folder, and return their paths. `sha256` covers only the first."""
     return _fetch_all(urls, sha256, None, {})
 
 
 def places(urls: Sequence[str], sha256: str | None) -> list[Path]:
-    """Where a file, or files that belong together, are kept."""
+    """Return where a file, or the shards of a model, are kept: under the hash if there is one, or else the URL."""
     if sha256 is None:
         key = store.digest(urls[0])
+    elif len(urls) == 1:
+        key = sha256
     else:
-        key = sha256 if len(urls) == 1 else store.digest([urls[0], sha256])
+        key = store.digest([urls[0], sha256])
     folder = store.hold(store.home() / "downloads" / key[:32])
     return [folder / _file_name(url) for url in urls]
 
@@ -51,35 +57,40 @@ def _fetch_all(
     urls: Sequence[str], sha256: str | None, limit: int | None, headers: dict[str, str]
 ) -> list[Path]:
     paths = places(urls, sha256)
-    folder, entry = paths[0].parent, paths[0].parent.name
-    with store.lock(f"download-{entry}", f"the download of {paths[0].name}"):
+    folder = paths[0].parent
+    with store.lock(f"download-{folder.name}", f"the download of {paths[0].name}"):
         for path in filter(seals.is_damaged, paths):
             path.unlink()
         if all(path.exists() for path in paths) and (sha256 is None or store.sha256(paths[0]) == sha256):
             return paths
-        store.folder("downloads", entry)
+        store.folder("downloads", folder.name)
         # All stay partial until the last is whole, so that a later run asks again whether each is current.
         partials = {path: folder / f".{path.name}.partial" for path in paths}
         for url, path in zip(urls, paths, strict=True):
             if path.exists():
                 path.rename(partials[path])
             with events.step(f"Download {path.name}") as advance:
-                expected = sha256 if path == paths[0] else None
-                _Transfer(url, headers, partials[path], expected, limit, advance).run()
+                expected_sha256 = sha256 if path == paths[0] else None
+                _Transfer(url, headers, partials[path], expected_sha256, limit, advance).run()
         for path, partial in partials.items():
             seals.move_in(partial, path)
     return paths
 
 
 def _file_name(url: str) -> str:
-    return re.sub(r"[^\w.+-]", "_", unquote(Path(urlsplit(url).path).name))[-120:].lstrip(".") or "download"
+    """Return a safe name for the file that a URL leads to."""
+    name_in_url = unquote(Path(urlsplit(url).path).name)
+    safe_name = re.sub(r"[^\w.+-]", "_", name_in_url)
+    return safe_name[-120:].lstrip(".") or "download"
 
 
-def _version(headers: Mapping[str, str]) -> str:
-    """What tells this content from any other at its address; empty if the server gives nothing that does."""
-    if headers.get("ETag", "").startswith('"'):  # a weak one starts with W/
+def _content_version(headers: Mapping[str, str]) -> str:
+    """Return the header that tells this content from any other at its URL, or an empty string if none does."""
+    # Only a strong ETag will do. A weak one starts with W/.
+    if headers.get("ETag", "").startswith('"'):
         return headers["ETag"]
-    if headers.get("Last-Modified") == headers.get("Date"):  # it could change again within that second
+    # A file that was modified just now could change again within the same second.
+    if headers.get("Last-Modified") == headers.get("Date"):
         return ""
     return headers.get("Last-Modified", "")
 
@@ -88,19 +99,21 @@ def _is_declared_gzip(headers: Mapping[str, str]) -> bool:
     return headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip")
 
 
-def _body(response: "Response") -> Iterator[bytes]:
-    """Yield an answer's bytes. One that is declared as gzip stays as it was sent, since it may be the file itself."""
+def _read_body(response: "Response") -> Iterator[bytes]:
+    """Yield a response's bytes. A body that is declared as gzip is not unzipped, since it may be the file itself."""
     import requests
     import urllib3
 
     try:
-        yield from response.raw.stream(_CHUNK, decode_content=not _is_declared_gzip(response.headers))
+        yield from response.raw.stream(_CHUNK_BYTES, decode_content=not _is_declared_gzip(response.headers))
     except urllib3.exceptions.HTTPError as error:
         raise requests.ConnectionError(error) from error
 
 
 @dataclass(frozen=True)
 class _Transfer:
+    """The download of one URL into a partial file, which may hold bytes from an earlier run."""
+
     url: str
     headers: dict[str, str]
     partial: Path
@@ -111,18 +124,24 @@ class _Transfer:
     def run(self) -> None:
         """Complete the partial file and check its hash. If bytes of an earlier run spoil it, start over once."""
         self.partial.touch()
-        resumed = self.partial.stat().st_size > 0
+        was_resumed = self.partial.stat().st_size > 0
         is_declared_gzip = self._retry_until_complete()
         try:
             if is_declared_gzip:
                 self._undo_compression_by_server()
-            if self.sha256 and (actual := store.sha256_afresh(self.partial)) != self.sha256:
-                raise DownloadError(f"it has the wrong sha256: {actual}, where {self.sha256} was expected")
+            self._check_sha256()
         except DownloadError:
             self.partial.unlink()
-            if not resumed:
+            if not was_resumed:
                 raise
             self.run()
+
+    def _check_sha256(self) -> None:
+        if not self.sha256:
+            return
+        actual = store.sha256_afresh(self.partial)
+        if actual != self.sha256:
+            raise DownloadError(f"it has the wrong sha256: {actual}, where {self.sha256} was expected")
 
     def _undo_compression_by_server(self) -> None:
         """Unzip the file if the server zipped it. Some hosts declare a .tar.gz as gzip, and send it as it is."""
@@ -134,7 +153,7 @@ class _Transfer:
                 if _file_name(self.url).endswith((".gz", ".tgz")) and not is_zipped_twice:
                     return
                 with store.replacing(self.partial) as unzipped, unzipped.open("wb") as file:
-                    while chunk := content.read(_CHUNK):
+                    while chunk := content.read(_CHUNK_BYTES):
                         if self.limit and file.tell() + len(chunk) > self.limit:
                             raise DownloadError(f"it is larger than the limit of {self.limit:,} bytes")
                         file.write(chunk)
@@ -147,22 +166,25 @@ class _Transfer:
         """Fetch what the partial file lacks, and return whether the server declared it as gzip."""
         import requests
 
-        failures, furthest = 0, self.partial.stat().st_size
+        failures = 0
+        largest_size = self.partial.stat().st_size
         while True:
             try:
                 return self._request_rest()
             except network.NetworkError as error:
-                raise self._failure(str(error)) from None
-            except requests.RequestException as error:  # the answer broke off
+                raise self._make_error(str(error)) from None
+            except requests.RequestException as error:
+                # The response broke off.
                 size = self.partial.stat().st_size
                 failures += 1
-                if size > furthest:
-                    failures, furthest = 0, size
-                if failures == _ATTEMPTS:
-                    raise self._failure(f"the connection failed ({network.cause(error)})") from None
-                time.sleep(0.2 * 2**failures)
+                if size > largest_size:
+                    failures = 0
+                    largest_size = size
+                if failures == _RETRY.attempts:
+                    raise self._make_error(f"the connection failed ({network.cause(error)})") from None
+                _RETRY.pause_after(failures)
 
-    def _failure(self, reason: str) -> DownloadError:
+    def _make_error(self, reason: str) -> DownloadError:
         if size := self.partial.stat().st_size:
             return DownloadError(f"{reason}; the {size:,} bytes so far are kept")
         return DownloadError(reason)
@@ -170,49 +192,60 @@ class _Transfer:
     def _request_rest(self) -> bool:
         """Ask for the missing bytes, or for all if nothing could show that the file is still the same.
 
-        Return whether the server declared them as gzip.
+        Return whether the server declared them as gzip. A `requests.ConnectionError` means: try again.
         """
         import requests
 
-        have, version_file = self.partial.stat().st_size, self.partial.with_suffix(".version")
+        offset = self.partial.stat().st_size
+        version_file = self.partial.with_suffix(".version")
         version = version_file.read_text() if version_file.exists() else ""
-        asked = self.headers | {"Accept-Encoding": "identity"}
-        if have and (version or self.sha256):
-            asked["Range"] = f"bytes={have}-"
+        request_headers = self.headers | {"Accept-Encoding": "identity"}
+        if offset and (version or self.sha256):
+            request_headers["Range"] = f"bytes={offset}-"
             if version:
-                asked["If-Range"] = version
-        with network.request("GET", self.url, headers=asked, stream=True) as response:
-            status, given = response.status_code, response.headers
-            part = re.fullmatch(rf"bytes {have}-\d+/(\d+|\*)", given.get("Content-Range", ""))
-            # Some servers send a range whatever If-Range says.
-            unchanged = self.sha256 or (
-                version and version in (given.get("ETag"), given.get("Last-Modified"))
-            )
-            if status == 416 and have and given.get("Content-Range") == f"bytes */{have}":
-                os.truncate(self.partial, have - 1)  # it is whole, and its last byte will bring the version
+                request_headers["If-Range"] = version
+
+        with network.request("GET", self.url, headers=request_headers, stream=True) as response:
+            headers = response.headers
+            is_partial_content = response.status_code == 206
+            is_range_refused = response.status_code == 416
+            content_range = headers.get("Content-Range", "")
+            if is_range_refused and offset and content_range == f"bytes */{offset}":
+                # The file is whole. Asking for its last byte again shows whether it is still current.
+                os.truncate(self.partial, offset - 1)
                 raise requests.ConnectionError("status 416")
-            if status == 416 or (status == 206 and not (part and (unchanged or not have))):
+
+            range_at_offset = re.fullmatch(rf"bytes {offset}-\d+/(?P<total>\d+|\*)", content_range)
+            # Some servers send a range whatever If-Range says, so the version is compared here too.
+            is_same_version = version and version in (headers.get("ETag"), headers.get("Last-Modified"))
+            continues_file = range_at_offset and (self.sha256 or is_same_version or not offset)
+            if is_range_refused or (is_partial_content and not continues_file):
                 os.truncate(self.partial, 0)
                 raise requests.ConnectionError("the part does not continue the file")
             if not response.ok:
-                raise self._failure(f"the server answered {status} {response.reason}")
-            length = part[1] if status == 206 and part else given.get("Content-Length", "")
-            if status != 206 or not have:
+                raise self._make_error(f"the server answered {response.status_code} {response.reason}")
+
+            if is_partial_content and range_at_offset:
+                total = range_at_offset["total"]
+            else:
+                total = headers.get("Content-Length", "")
+            if not is_partial_content or not offset:
                 os.truncate(self.partial, 0)
-                version_file.write_text(_version(given))
-            self._append(_body(response), int(length) if length.isdecimal() else 0)
-            return _is_declared_gzip(given)
+                version_file.write_text(_content_version(headers))
+            self._append(_read_body(response), int(total) if total.isdecimal() else 0)
+            return _is_declared_gzip(headers)
 
     def _append(self, chunks: Iterable[bytes], total: int) -> None:
+        """Append chunks to the partial file. `total` is the size of the whole file, or 0 if that is unknown."""
         import requests
 
         with self.partial.open("ab") as file:
             for chunk in chunks:
-                have = file.tell() + len(chunk)
-                if self.limit and max(have, total) > self.limit:
+                new_size = file.tell() + len(chunk)
+                if self.limit and max(new_size, total) > self.limit:
                     file.truncate(0)
                     raise DownloadError(f"it is larger than the limit of {self.limit:,} bytes")
                 file.write(chunk)
-                self.advance(have, total or have)
+                self.advance(new_size, total or new_size)
             if file.tell() < total:
                 raise requests.ConnectionError("cut short")

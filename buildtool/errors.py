@@ -30,6 +30,8 @@ class BuildtoolError(Exception):
 
 
 class UsageError(BuildtoolError):
+    """The command line, the recipe or another file of the user's is not valid."""
+
     exit_code = 2
 
 
@@ -38,6 +40,8 @@ class NotTextError(UsageError):
 
 
 class SourceError(BuildtoolError):
+    """The source of llama.cpp can't be fetched, or is not what the recipe pins."""
+
     exit_code = 3
 
 
@@ -48,10 +52,14 @@ class DamagedStoreError(BuildtoolError):
 
 
 class PatchError(BuildtoolError):
+    """A patch can't be read, or does not apply."""
+
     exit_code = 4
 
 
 class BuildError(BuildtoolError):
+    """Configuring or compiling failed."""
+
     exit_code = 5
 
 
@@ -68,10 +76,14 @@ class SmokeError(BuildtoolError):
 
 
 class DiffersError(BuildtoolError):
+    """The candidate's output differs from the reference's by more than is allowed."""
+
     exit_code = 7
 
 
 class InconclusiveError(BuildtoolError):
+    """The checks that ran are not enough to reach a verdict."""
+
     exit_code = 8
 
 
@@ -82,4 +94,6 @@ class PublishError(BuildtoolError):
 
 
 class SlowdownError(BuildtoolError):
+    """A benchmark measured a larger slowdown than is allowed."""
+
     exit_code = 10

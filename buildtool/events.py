@@ -1,24 +1,25 @@
-"""How steps report progress. They print nothing: whoever listens draws it."""
+"""How steps report progress. They print nothing themselves: a listener decides what is shown."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 Advance = Callable[[int, int], None]
-"""Called with the units done and the units in all."""
+"""Updates a step's progress bar. It takes the number of completed units, and the total."""
 
 
 class Listener:
-    """Ignores everything; subclasses draw."""
+    """Receives progress reports. This base class ignores them, and subclasses show them."""
 
     def note(self, message: str) -> None:
-        pass
+        """Receive a piece of information."""
 
     def warn(self, message: str) -> None:
-        pass
+        """Receive a warning."""
 
     def step(self, title: str) -> AbstractContextManager[Advance]:
-        return nullcontext(lambda done, total: None)
+        """Return a context that lasts as long as a step, and yields the function that reports its progress."""
+        return nullcontext(lambda completed, total: None)
 
 
 _listener: ContextVar[Listener] = ContextVar("listener", default=Listener())  # noqa: B039 (stateless)
@@ -26,6 +27,7 @@ _listener: ContextVar[Listener] = ContextVar("listener", default=Listener())  # 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Send the reports of this thread to `listener` for the block."""
     token = _listener.set(listener)
     try:
         yield
@@ -34,7 +36,10 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 class SideBySide(Listener):
-    """Passes on the reports of one of several threads. A step becomes a note, since only one can have a bar."""
+    """Forwards a worker thread's reports to the listener of the thread that created this object.
+
+    A step becomes a note, since only one progress bar can be shown at a time.
+    """
 
     def __init__(self) -> None:
         self._listener = _listener.get()
@@ -51,12 +56,15 @@ class SideBySide(Listener):
 
 
 def note(message: str) -> None:
+    """Give the user a piece of information."""
     _listener.get().note(message)
 
 
 def warn(message: str) -> None:
+    """Warn the user of something that does not stop the command."""
     _listener.get().warn(message)
 
 
 def step(title: str) -> AbstractContextManager[Advance]:
+    """Return a context that shows a step as running, and yields the function that reports its progress."""
     return _listener.get().step(title)

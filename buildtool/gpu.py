@@ -8,11 +8,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-Value = TypeVar("Value")
+_Value = TypeVar("_Value")
+_MIB = 2**20
 
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU and its driver."""
+
     name: str
     sm: int  # compute capability 8.6 is 86
     driver: str
@@ -20,86 +23,116 @@ class Card:
 
     @property
     def with_driver(self) -> str:
+        """The card's name followed by its driver's version."""
         return f"{self.name} (driver {self.driver})"
 
 
 @dataclass(frozen=True)
 class Usage:
+    """How much of one card's memory is free, and who uses the rest."""
+
     name: str
     free_mib: int
     total_mib: int
-    holders: tuple[str, ...]  # the processes that have memory on it, in words
+    holders: tuple[str, ...]  # a description of each process that has memory on the card
 
 
 @dataclass(frozen=True)
 class Memory:
-    """What is in use on all cards together."""
+    """The memory that is in use on all cards together."""
 
     used_mib: int
     by_process: dict[int, int]  # MiB by pid, as far as the driver tells
 
 
-def _each_card(read: Callable[[Any, Any], Value]) -> tuple[Value, ...]:
-    """Every card, whatever CUDA_VISIBLE_DEVICES says; none without a driver."""
+def _query_cards(query: Callable[[Any, Any], _Value]) -> tuple[_Value, ...]:
+    """Call `query` with the NVML module and the handle of each card, and return the results.
+
+    Every card is asked, whatever CUDA_VISIBLE_DEVICES says. Without a driver there are no results.
+    """
     import pynvml
 
-    found = []
+    results = []
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
             for index in range(pynvml.nvmlDeviceGetCount()):
-                with suppress(pynvml.NVMLError):  # a card that this user may not open
-                    found.append(read(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
+                # This user may not be allowed to open every card.
+                with suppress(pynvml.NVMLError):
+                    results.append(query(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
         finally:
             pynvml.nvmlShutdown()
-    return tuple(found)
+    return tuple(results)
 
 
 @cache
 def cards() -> tuple[Card, ...]:
-    def read(nvml: Any, card: Any) -> Card:
-        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)
-        cuda = nvml.nvmlSystemGetCudaDriverVersion() // 1000
-        return Card(nvml.nvmlDeviceGetName(card), major * 10 + minor, nvml.nvmlSystemGetDriverVersion(), cuda)
+    """Return the cards of this machine. There are none without a driver."""
+    return _query_cards(_read_card)
 
-    return _each_card(read)
+
+def _read_card(nvml: Any, handle: Any) -> Card:
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    cuda_major = nvml.nvmlSystemGetCudaDriverVersion() // 1000
+    return Card(
+        name=nvml.nvmlDeviceGetName(handle),
+        sm=major * 10 + minor,
+        driver=nvml.nvmlSystemGetDriverVersion(),
+        cuda=cuda_major,
+    )
 
 
 def cuda_release() -> tuple[int, ...]:
-    """The newest version of CUDA that the driver runs, such as (12, 4); empty without a driver."""
-    versions = _each_card(lambda nvml, card: nvml.nvmlSystemGetCudaDriverVersion())
-    return (versions[0] // 1000, versions[0] % 1000 // 10) if versions else ()
+    """Return the newest version of CUDA that the driver runs, such as (12, 4), or () without a driver."""
+    versions = _query_cards(lambda nvml, handle: nvml.nvmlSystemGetCudaDriverVersion())
+    if not versions:
+        return ()
+    # NVML gives 12.4 as 12040.
+    major, remainder = divmod(versions[0], 1000)
+    return major, remainder // 10
 
 
 def usage() -> tuple[Usage, ...]:
-    def holder(running: Any) -> str:
-        name = "a process"  # of another container, or gone by now
-        with suppress(OSError):
-            name = Path(f"/proc/{running.pid}/comm").read_text().strip()
-        size = f", {running.usedGpuMemory // 2**20:,} MiB" if running.usedGpuMemory else ""
-        return f"{name} (pid {running.pid}{size})"
+    """Return the present use of each card's memory."""
+    return _query_cards(_read_usage)
 
-    def read(nvml: Any, card: Any) -> Usage:
-        memory, running = nvml.nvmlDeviceGetMemoryInfo(card), []
-        with suppress(nvml.NVMLError):
-            running = nvml.nvmlDeviceGetComputeRunningProcesses(card)
-        return Usage(
-            nvml.nvmlDeviceGetName(card),
-            memory.free // 2**20,
-            memory.total // 2**20,
-            tuple(map(holder, running)),
-        )
 
-    return _each_card(read)
+def _read_usage(nvml: Any, handle: Any) -> Usage:
+    memory_info = nvml.nvmlDeviceGetMemoryInfo(handle)
+    gpu_processes = []
+    with suppress(nvml.NVMLError):
+        gpu_processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+    return Usage(
+        name=nvml.nvmlDeviceGetName(handle),
+        free_mib=memory_info.free // _MIB,
+        total_mib=memory_info.total // _MIB,
+        holders=tuple(map(_describe_process, gpu_processes)),
+    )
+
+
+def _describe_process(gpu_process: Any) -> str:
+    # A process of another container, or one that has ended by now, has no name that can be read.
+    name = "a process"
+    with suppress(OSError):
+        name = Path(f"/proc/{gpu_process.pid}/comm").read_text().strip()
+    size = f", {gpu_process.usedGpuMemory // _MIB:,} MiB" if gpu_process.usedGpuMemory else ""
+    return f"{name} (pid {gpu_process.pid}{size})"
 
 
 def memory() -> Memory:
-    by_process: Counter[int] = Counter()
-    for running in _each_card(lambda nvml, card: nvml.nvmlDeviceGetComputeRunningProcesses(card)):
-        by_process.update({each.pid: each.usedGpuMemory // 2**20 for each in running if each.usedGpuMemory})
-    used = _each_card(lambda nvml, card: nvml.nvmlDeviceGetMemoryInfo(card).used)
-    return Memory(sum(used) // 2**20, dict(by_process))
+    """Return the memory that is in use now on all cards together."""
+    mib_by_pid: Counter[int] = Counter()
+    for gpu_processes in _query_cards(lambda nvml, handle: nvml.nvmlDeviceGetComputeRunningProcesses(handle)):
+        on_this_card = {
+            gpu_process.pid: gpu_process.usedGpuMemory // _MIB
+            for gpu_process in gpu_processes
+            if gpu_process.usedGpuMemory
+        }
+        mib_by_pid.update(on_this_card)
+    used_bytes = _query_cards(lambda nvml, handle: nvml.nvmlDeviceGetMemoryInfo(handle).used)
+    return Memory(sum(used_bytes) // _MIB, dict(mib_by_pid))
 
 
 def describe() -> str:
+    """Return the name and arch of each card for a message, or `none`."""
     return ", ".join(f"{card.name} (arch {card.sm})" for card in cards()) or "none"

@@ -1,4 +1,4 @@
-"""What the reports of `verify` and `bench` share: tables, Markdown in which text stays text, and saving."""
+"""What the reports of `verify` and `bench` share: tables, escaping for Markdown, and saving."""
 
 import os
 import re
@@ -14,36 +14,58 @@ from buildtool.errors import UsageError
 
 @dataclass(frozen=True)
 class Table:
+    """A table of plain text, which can be shown in Markdown, in HTML or on the terminal."""
+
     headings: list[str]
     rows: list[list[str]]
 
     @classmethod
     def of(cls, rows: Sequence[dict[str, str]]) -> Self:
-        """A table of rows that are keyed by heading, without the columns that are empty."""
-        headings = [name for name in dict.fromkeys(chain(*rows)) if any(row.get(name) for row in rows)]
-        return cls(headings, [[row.get(name) or "-" for name in headings] for row in rows])
+        """Return the table of rows that are keyed by heading, without the columns that are empty."""
+        headings = []
+        for heading in dict.fromkeys(chain(*rows)):
+            if any(row.get(heading) for row in rows):
+                headings.append(heading)
+        cells = []
+        for row in rows:
+            cells.append([row.get(heading) or "-" for heading in headings])
+        return cls(headings, cells)
 
 
 def markdown_text(value: str) -> str:
-    return re.sub(r"[\\`*|<\[~]|(?<!\w)_", r"\\\g<0>", " ".join(value.split()))
+    """Return text on one line, escaped so that Markdown shows it literally."""
+    one_line = " ".join(value.split())
+    return re.sub(r"[\\`*|<\[~]|(?<!\w)_", r"\\\g<0>", one_line)
 
 
 def markdown_table(table: Table) -> str:
+    """Return a table in Markdown, or an empty string if it has no rows."""
     if not table.rows:
         return ""
-    lines = [table.headings, ["---"] * len(table.headings), *table.rows]
-    return "\n".join(f"| {' | '.join(map(markdown_text, line))} |" for line in lines)
+    separator = ["---"] * len(table.headings)
+    lines = []
+    for row in (table.headings, separator, *table.rows):
+        cells = " | ".join(map(markdown_text, row))
+        lines.append(f"| {cells} |")
+    return "\n".join(lines)
 
 
 def check(path: Path, suffixes: Collection[str]) -> None:
-    """Refuse before a run what could not be saved after it."""
+    """Raise `UsageError` if a report could not be saved at `path`. Call this before a long run."""
     if path.suffix.lower() not in suffixes:
-        raise UsageError(f"No format has the ending of {path}.", f"End the name with {', '.join(suffixes)}.")
+        raise UsageError(
+            f"The extension of {path} is not that of a report format.",
+            f"End the name with {', '.join(suffixes)}.",
+            id="unknown-report-format",
+        )
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"Can't write {path}.", "Name a file in a writable folder.")
+        raise UsageError(
+            f"Can't write {path}.", "Name a file in a writable folder.", id="report-not-writable"
+        )
 
 
 def write(path: Path, content: str) -> None:
+    """Save a report. A file of the user's that it replaces is backed up."""
     path.parent.mkdir(parents=True, exist_ok=True)
     backups.write_output(path, content.encode())

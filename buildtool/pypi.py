@@ -9,6 +9,7 @@ from buildtool.download import DownloadError
 
 
 def pip(arguments: list[str | Path], log: Path) -> process.Result:
+    """Run pip with these arguments, logging to `log`, and return its result."""
     # PIP_USER would clash with --target; nothing here is installed into an environment.
     env = {**os.environ, "PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_ROOT_USER_ACTION": "ignore"}
     command: process.Command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input"]
@@ -16,18 +17,17 @@ def pip(arguments: list[str | Path], log: Path) -> process.Result:
 
 
 def download_source(release: str, sha256: str, work: Path) -> Path:
-    """Download the source distribution NAME==VERSION. Pip checks its hash before it unpacks it."""
-    (work / "wanted.txt").write_text(f"{release} --hash=sha256:{sha256}\n")
+    """Download the source distribution NAME==VERSION into `work`, and return its path.
+
+    Pip checks the hash before it unpacks the file.
+    """
+    requirements_file = work / "wanted.txt"
+    requirements_file.write_text(f"{release} --hash=sha256:{sha256}\n")
     log = store.new_log("pip")
-    flags = [
-        "--no-deps",
-        "--no-binary",
-        release.partition("==")[0],
-        "--require-hashes",
-        "--progress-bar",
-        "off",
-    ]
-    result = pip(["download", *flags, "-r", work / "wanted.txt", "-d", work / "download"], log)
+    package = release.partition("==")[0]
+    flags = ["--no-deps", "--no-binary", package, "--require-hashes", "--progress-bar", "off"]
+    download_folder = work / "download"
+    result = pip(["download", *flags, "-r", requirements_file, "-d", download_folder], log)
     if not result.ok:
         raise DownloadError(f"{diagnosis.diagnose(result.output).cause} (log: {log})")
-    return next((work / "download").iterdir())
+    return next(download_folder.iterdir())

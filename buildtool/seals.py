@@ -1,25 +1,38 @@
-"""Seals: the hashes that an entry of the state had when it was made, by which damage to it is seen.
+"""Detecting damage to entries of the state folder, by the checksums that they had when they were made.
 
-An entry is a file or a folder. Files that are added to a folder later are no part of its seal.
+An entry is a file or a folder. Files that are added to a folder later have no checksum, and are not checked.
 """
 
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from buildtool import events, store
 from buildtool.errors import BuildtoolError
+from buildtool.state import versioned
 
 _FORMAT = 1
 
-Files = dict[str, tuple[int, int, str]]
-"""The size, modification time and hash of each file, by its name in the entry."""
+
+class _Checksum(NamedTuple):
+    """What is recorded of one file."""
+
+    size: int
+    modified_ns: int
+    content: str  # a file's sha256, or a symbolic link's target
+
+
+_UNREADABLE = _Checksum(0, 0, "")
+
+_Checksums = dict[str, _Checksum]
+"""The checksum of each file, by its path within the entry."""
 
 
 def move_in(made: Path, path: Path) -> None:
-    """Rename a finished entry to its place in the state, sealed, instead of whatever is there."""
-    _write(path, _describe(made, {}, ()))
+    """Record the checksums of the finished entry `made`, and rename it to `path`, replacing what is there."""
+    _write_checksums(path, _compute_checksums(made, {}, ()))
     path.parent.mkdir(parents=True, exist_ok=True)
     with store.scratch("replaced") as trash:
         if path.is_dir():
@@ -28,94 +41,103 @@ def move_in(made: Path, path: Path) -> None:
 
 
 def seal(path: Path) -> None:
-    """Seal an entry as it is now."""
-    _write(path, _describe(path, {}, ()))
+    """Record the checksums of an entry as it is now."""
+    _write_checksums(path, _compute_checksums(path, {}, ()))
 
 
 @contextmanager
 def changing(path: Path, *, but: Collection[str]) -> Iterator[None]:
-    """Lift a folder's seal for the block, and seal it again without the folders of these names at its top.
+    """Drop a folder's checksums for the block, and record them anew after it.
 
-    A block that is stopped, or that meets a full disk, leaves no seal.
+    The top-level folders named in `but` get no checksums. A block that is interrupted, or that meets a
+    full disk, leaves the entry without any.
     """
-    known = _read(path) or {}
-    _place(path).unlink(missing_ok=True)
+    previous = _read_checksums(path) or {}
+    _checksum_file(path).unlink(missing_ok=True)
     try:
         yield
     except BuildtoolError:
-        _write(path, _describe(path, known, but))
+        _write_checksums(path, _compute_checksums(path, previous, but))
         raise
-    _write(path, _describe(path, known, but))
+    _write_checksums(path, _compute_checksums(path, previous, but))
 
 
 def has_seal(path: Path) -> bool:
-    return _place(path).exists()
+    """Return whether checksums were recorded for an entry."""
+    return _checksum_file(path).exists()
 
 
 def is_intact(path: Path) -> bool:
-    """Whether an entry is there, sealed and undamaged. Ask this of what is quickly made again."""
-    return path.exists() and _read(path) is not None and not is_damaged(path)
+    """Return whether an entry exists, has checksums and matches them. Use this for what is quickly made again."""
+    return path.exists() and _read_checksums(path) is not None and not is_damaged(path)
 
 
 def is_there(path: Path) -> bool:
-    """Whether an entry is there, and not known to be damaged. Ask this of what takes long to make again."""
+    """Return whether an entry exists and is not known to be damaged. Use this for what is slow to make again."""
     return path.exists() and not is_damaged(path)
 
 
 def is_damaged(path: Path) -> bool:
-    """Whether an entry differs from its seal, with a note if so. One with no seal, as from 0.1.0, is trusted."""
-    sealed = _read(path)
-    if not sealed or not path.exists():
+    """Return whether an entry differs from its checksums, and tell the user if so.
+
+    An entry without checksums, such as one made by release 0.1.0, is trusted.
+    """
+    recorded = _read_checksums(path)
+    if not recorded or not path.exists():
         return False
-    now: Files = {}
-    for name, known in sealed.items():
+    current: _Checksums = {}
+    for name, expected in recorded.items():
         file = os.path.normpath(os.path.join(path, name))
         try:
-            now[name] = _facts(file, known)
+            current[name] = _compute_checksum(file, expected)
         except OSError:
-            now[name] = (0, 0, "")
-        if now[name][2] != known[2]:
+            current[name] = _UNREADABLE
+        if current[name].content != expected.content:
             events.note(f"{file} is damaged or missing, so {path.name} is not used as it is.")
             return True
-    if now != sealed:  # only the times have changed, as in a copy
-        _write(path, now)
+    # Only the times can differ here, as after a copy. Recording them saves reading the files next time.
+    if current != recorded:
+        _write_checksums(path, current)
     return False
 
 
-def _describe(path: Path, known: Files, but: Collection[str]) -> Files:
-    files = {os.path.relpath(file, path): file for file in _files(path, but)}
-    return {name: _facts(file, known.get(name)) for name, file in files.items()}
+def _compute_checksums(path: Path, previous: _Checksums, skipped_folders: Collection[str]) -> _Checksums:
+    files = {os.path.relpath(file, path): file for file in _list_files(path, skipped_folders)}
+    return {name: _compute_checksum(file, previous.get(name)) for name, file in files.items()}
 
 
-def _files(path: Path, but: Collection[str]) -> Iterator[str]:
+def _list_files(path: Path, skipped_folders: Collection[str]) -> Iterator[str]:
+    """Yield the files and symbolic links of an entry."""
     if not path.is_dir():
         yield str(path)
-    for folder, folders, names in os.walk(path):
+    for folder, subfolders, file_names in os.walk(path):
         if folder == str(path):
-            folders[:] = set(folders).difference(but)
-        links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
-        yield from (os.path.join(folder, name) for name in (*names, *links))
+            subfolders[:] = set(subfolders).difference(skipped_folders)
+        links_to_folders = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
+        for name in (*file_names, *links_to_folders):
+            yield os.path.join(folder, name)
 
 
-def _facts(file: str, known: tuple[int, int, str] | None) -> tuple[int, int, str]:
-    """A file is read only if its size or its time is not the known one. A link counts by where it points."""
+def _compute_checksum(file: str, previous: _Checksum | None) -> _Checksum:
+    """Return a file's checksum. The file is read only if its size or time differs from `previous`."""
     stat = os.lstat(file)
-    if known and known[:2] == (stat.st_size, stat.st_mtime_ns):
-        return known
+    if previous and previous.size == stat.st_size and previous.modified_ns == stat.st_mtime_ns:
+        return previous
     content = os.readlink(file) if os.path.islink(file) else store.sha256_afresh(Path(file))
-    return stat.st_size, stat.st_mtime_ns, content
+    return _Checksum(stat.st_size, stat.st_mtime_ns, content)
 
 
-def _place(path: Path) -> Path:
-    return store.folder("seals") / store.digest(os.path.relpath(path, store.home()))[:32]
+def _checksum_file(path: Path) -> Path:
+    relative_path = os.path.relpath(path, store.home())
+    return store.folder("seals") / store.digest(relative_path)[:32]
 
 
-def _read(path: Path) -> Files | None:
-    stored = store.read_json(_place(path))
-    if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+def _read_checksums(path: Path) -> _Checksums | None:
+    document = versioned.read_versioned_json(_checksum_file(path), _FORMAT)
+    if document is None:
         return None
-    return {name: tuple(facts) for name, facts in stored["files"].items()}
+    return {name: _Checksum(*fields) for name, fields in document["files"].items()}
 
 
-def _write(path: Path, files: Files) -> None:
-    store.write_json(_place(path), {"format": _FORMAT, "files": files})
+def _write_checksums(path: Path, checksums: _Checksums) -> None:
+    store.write_json(_checksum_file(path), {"format": _FORMAT, "files": checksums})

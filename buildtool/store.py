@@ -1,7 +1,6 @@
-"""The state folder: where things live, locks, whole-or-nothing writes and content hashes."""
+"""The state folder: its paths, locks on its entries, atomic writes and content hashes."""
 
 import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -9,34 +8,42 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from buildtool import events
 from buildtool.errors import UsageError
+from buildtool.state import locks
 
-_SETTLED_NS = 2 * 10**9  # a file younger than this could change again within its timestamp's tick
 LOG_SUFFIX = ".buildtool.log"
-PARTIAL_NAME = (
-    r"\..+\.\d+-[0-9a-f]{8}\.partial"  # matches the name of a file that `replacing` has not finished
-)
 
-_RUN = f"{os.getpid()}-{os.urandom(4).hex()}"
-_held: dict[Path, int] = {}  # what this command uses: a descriptor with a shared lock on each
-answers_of_this_command: dict[object, str] = {}  # what programs said, by question, until `release`
+# Matches the name of a file that `atomic_write` has not finished.
+PARTIAL_NAME = r"\..+\.\d+-[0-9a-f]{8}\.partial"
+
+# A file younger than this could change again without getting a new timestamp.
+_SETTLED_NS = 2 * 10**9
+
+_FULL_DISK_FREE_BYTES = 2**18
+_RUN_ID = f"{os.getpid()}-{os.urandom(4).hex()}"
+
+# For each entry that this command uses, the file descriptor that holds a shared lock on it.
+_use_locks: dict[Path, int] = {}
+
+# The output of programs, by what they were asked. It is kept until `end_command`.
+answers_of_this_command: dict[object, str] = {}
 
 
 def home() -> Path:
-    if given := os.environ.get("BUILDTOOL_HOME"):
-        return Path(given).expanduser().resolve()
+    """Return the state folder, which is BUILDTOOL_HOME or else lies in the user's cache folder."""
+    if configured_home := os.environ.get("BUILDTOOL_HOME"):
+        return Path(configured_home).expanduser().resolve()
     import platformdirs
 
     return platformdirs.user_cache_path("buildtool").resolve()
 
 
 def folder(*parts: str) -> Path:
-    """A folder of the state, made if it is missing."""
+    """Return a folder inside the state folder, and create it if it is missing."""
     path = home().joinpath(*parts)
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -46,97 +53,86 @@ def folder(*parts: str) -> Path:
         raise UsageError(
             f"Can't create the state folder {path}: {error.strerror}.",
             "Set BUILDTOOL_HOME to a writable folder with free space.",
+            id="state-folder-not-writable",
         ) from error
     return path
 
 
 def raise_if_full() -> None:
-    """Raise ENOSPC if the state's disk is full, which makes a child fail in ways that look like anything else."""
-    if shutil.disk_usage(home()).free < 2**18:
+    """Raise ENOSPC if the state folder's disk is full.
+
+    Call this after a child process fails, since a full disk can look like any other failure.
+    """
+    if shutil.disk_usage(home()).free < _FULL_DISK_FREE_BYTES:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(home()))
 
 
 def new_log(name: str) -> Path:
-    own_folder()  # `gc` leaves the logs alone while any run holds one
-    handle, path = tempfile.mkstemp(LOG_SUFFIX, f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-", folder("logs"))
-    os.close(handle)
+    """Create an empty log file, named after the time and `name`, and return its path."""
+    # `gc` leaves the logs alone while any command holds its temporary folder.
+    own_folder()
+    prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-"
+    descriptor, path = tempfile.mkstemp(LOG_SUFFIX, prefix, folder("logs"))
+    os.close(descriptor)
     return Path(path)
 
 
-def _lock_path(path: Path) -> Path:
+def _use_lock_file(path: Path) -> Path:
+    """Return the lock file that shows whether an entry is in use."""
     return home() / "locks/use" / digest(str(path))[:32]
 
 
-def _use_lock(path: Path) -> int:
-    folder("locks", "use")
-    return os.open(_lock_path(path), os.O_RDWR | os.O_CREAT, 0o666)
-
-
 def hold(path: Path) -> Path:
-    """Keep `gc` off an entry of the state until `release`. Call it before looking whether the entry exists."""
-    if path not in _held:
-        _held[path] = _use_lock(path)
-        fcntl.flock(_held[path], fcntl.LOCK_SH)
+    """Keep `gc` from removing an entry until `end_command`, and return the entry's path.
+
+    Call this before looking whether the entry exists.
+    """
+    if path not in _use_locks:
+        folder("locks", "use")
+        _use_locks[path] = locks.acquire_shared_lock(_use_lock_file(path))
     return path
 
 
 def was_held(path: Path) -> bool:
-    """Return whether any run has called `hold` on this path."""
-    return _lock_path(path).exists()
+    """Return whether any run has ever called `mark_in_use` on this path."""
+    return _use_lock_file(path).exists()
 
 
 def release() -> None:
-    """Let go of all that this command holds, and delete its temporary folder."""
+    """Release every entry that this command has marked as in use, and delete its temporary folder."""
     answers_of_this_command.clear()
-    while _held:
-        path, handle = _held.popitem()
-        if path.name == _RUN:
+    while _use_locks:
+        path, descriptor = _use_locks.popitem()
+        if path.name == _RUN_ID:
             shutil.rmtree(path, ignore_errors=True)
-            if not path.exists():  # or else `gc` needs the lock to know that the folder is ours
-                _lock_path(path).unlink(missing_ok=True)
-        os.close(handle)
+            # If the folder could not be deleted, `gc` needs the lock file to know that buildtool made it.
+            if not path.exists():
+                _use_lock_file(path).unlink(missing_ok=True)
+        os.close(descriptor)
 
 
-@contextmanager
-def unused(path: Path) -> Iterator[bool]:
-    """Yield whether no run holds `path`. If so, none can start to until the block ends."""
-    with ExitStack() as stack:
-        handle = _use_lock(path)
-        stack.callback(os.close, handle)
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield False
-        else:
-            yield True
+def unused(path: Path) -> AbstractContextManager[bool]:
+    """Return a context that yields whether no run uses an entry. If so, none can start to until it ends."""
+    folder("locks", "use")
+    return locks.try_exclusive_lock(_use_lock_file(path))
 
 
 @contextmanager
 def lock(name: str, what: str) -> Iterator[None]:
-    """Hold `name` against other runs, and say so if that means waiting."""
-    from filelock import FileLock, Timeout
-
-    held = FileLock(folder("locks") / f"{name}.lock")
-    try:
-        held.acquire(timeout=0.5)
-    except Timeout:
-        events.note(f"Waiting for another run that is using {what}.")
-        held.acquire()
-    try:
+    """Hold the lock called `name` against other runs. `what` names the resource in the note about waiting."""
+    with locks.exclusive_lock(folder("locks") / f"{name}.lock", what):
         yield
-    finally:
-        held.release()
 
 
 def own_folder() -> Path:
-    """This command's temporary folder. One that no command holds was left by a run that was killed."""
-    hold(home() / "tmp" / _RUN)
-    return folder("tmp", _RUN)
+    """Return this command's temporary folder. Such a folder that no command uses was left by a killed run."""
+    hold(home() / "tmp" / _RUN_ID)
+    return folder("tmp", _RUN_ID)
 
 
 @contextmanager
 def scratch(name: str) -> Iterator[Path]:
-    """A temporary folder on the state's disk, so that what is in it can be renamed into the store."""
+    """Yield a temporary folder on the state folder's disk, so that its files can be renamed into the store."""
     path = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=own_folder()))
     try:
         yield path
@@ -144,24 +140,25 @@ def scratch(name: str) -> Iterator[Path]:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _partial(path: Path) -> Path:
+def _new_partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}-{os.urandom(4).hex()}.partial")
 
 
 def link(path: Path, target: Path | str) -> None:
-    """Make `path` a symbolic link, in one step, whatever it was."""
-    partial = _partial(path)
+    """Make `path` a symbolic link to `target` in one step, replacing what was there."""
+    partial = _new_partial_path(path)
     partial.symlink_to(target)
     partial.replace(path)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name to write to. It becomes `path` only if the block ends well, with the mode that `path` had."""
-    partial = _partial(path)
+    """Yield a temporary path to write to. If the block succeeds, that file replaces `path` and keeps its mode."""
+    partial = _new_partial_path(path)
     try:
         if path.is_file():
-            partial.touch(0o600)  # the file may be private
+            # The old file may be private, so the new one is private until it gets the old mode.
+            partial.touch(0o600)
         yield partial
         with suppress(FileNotFoundError):
             shutil.copymode(path, partial)
@@ -172,12 +169,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a value as indented JSON, atomically."""
     with replacing(path) as partial:
         partial.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def read_json(path: Path) -> Any:
-    """One of our own state files; None if it is missing or damaged, since it can be made again."""
+    """Return the JSON in a state file. A missing or damaged file gives None, since it can be made again."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -185,26 +183,31 @@ def read_json(path: Path) -> Any:
 
 
 def digest(value: Any) -> str:
-    """The sha256 of a JSON value."""
+    """Return the sha256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def read_memo(*key: Any) -> Any:
-    """The value that `write_memo` stored under this key, or None."""
+    """Return the value that `write_memo` stored under this key, or None."""
     return read_json(home() / "memo" / digest(key))
 
 
 def write_memo(value: Any, *key: Any) -> None:
+    """Store a small JSON value under a key, for later runs."""
     write_json(folder("memo") / digest(key), value)
 
 
 def sha256_afresh(path: Path) -> str:
+    """Read a file and return its sha256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Stamp(NamedTuple):
-    """What changes whenever a file does. Unlike the modification time, the change time can't be set."""
+    """The metadata that changes whenever a file does.
+
+    It includes the change time, which no program can set, unlike the modification time.
+    """
 
     device: int
     inode: int
@@ -214,20 +217,23 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, path: Path | str) -> "Stamp":
+        """Return the stamp that a file has now."""
         stat = os.stat(path)
         return cls(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
     def is_settled(self) -> bool:
+        """Return whether the file is old enough that any further change would give it a new stamp."""
         return time.time_ns() - self.changed_ns > _SETTLED_NS
 
 
 def sha256(path: Path) -> str:
-    """A file's hash, read once for as long as its stamp stays the same."""
+    """Return a file's sha256. It is remembered for as long as the file's stamp stays the same."""
     stamp = Stamp.of(path)
-    if isinstance(known := read_memo("sha256", *stamp), str):
-        return known
-    settled = stamp.is_settled()
-    value = sha256_afresh(path)
-    if settled:
-        write_memo(value, "sha256", *stamp)
-    return value
+    remembered_hash = read_memo("sha256", *stamp)
+    if isinstance(remembered_hash, str):
+        return remembered_hash
+    was_settled = stamp.is_settled()
+    file_hash = sha256_afresh(path)
+    if was_settled:
+        write_memo(file_hash, "sha256", *stamp)
+    return file_hash

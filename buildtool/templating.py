@@ -1,12 +1,14 @@
-"""The files that commands write from templates."""
+"""Filling in the Jinja templates from which commands write their files."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import buildtool
 from buildtool.errors import UsageError
+from buildtool.formats import text_encoding
 
-FOLDER = Path(__file__).with_name("templates")
+_SHIPPED_TEMPLATES = Path(buildtool.__file__).parent / "templates"
 
 
 def render(
@@ -16,18 +18,19 @@ def render(
     filters: Mapping[str, Callable[..., Any]] | None = None,
     overrides: Path | None = None,
 ) -> str:
-    """Fill in NAME.j2, from the folder `overrides` if it has one of that name."""
+    """Return the template NAME.j2 filled in. A template in the folder `overrides` replaces the shipped one."""
     import jinja2
     from jinja2.sandbox import SandboxedEnvironment
 
-    from buildtool import text
-
-    def read(wanted: str) -> str | None:
-        found = (folder / wanted for folder in (overrides, FOLDER) if folder and (folder / wanted).is_file())
-        return next((text.decode(path.read_bytes(), path) for path in found), None)
+    def read_template(file_name: str) -> str | None:
+        for folder in (overrides, _SHIPPED_TEMPLATES):
+            if folder and (folder / file_name).is_file():
+                path = folder / file_name
+                return text_encoding.decode(path.read_bytes(), path)
+        return None
 
     environment = SandboxedEnvironment(
-        loader=jinja2.FunctionLoader(read),
+        loader=jinja2.FunctionLoader(read_template),
         undefined=jinja2.StrictUndefined,
         autoescape=name.endswith((".html", ".xml")),
         keep_trailing_newline=True,
@@ -37,10 +40,13 @@ def render(
     environment.filters.update(filters or {})
     try:
         return environment.get_template(f"{name}.j2").render(values)
-    except Exception as error:  # a template is a program, and can fail as any can
+    except Exception as error:
+        # A template is a program, so it can raise anything. Only a failure of the user's own is a usage error.
         if not (overrides and (overrides / f"{name}.j2").is_file()):
             raise
         line = f":{error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise UsageError(
-            f"{overrides / name}.j2{line}: {error}.", f"Mend the template. It can use: {', '.join(values)}."
+            f"{overrides / name}.j2{line}: {error}.",
+            f"Fix the template. It can use: {', '.join(values)}.",
+            id="template-failed",
         ) from error

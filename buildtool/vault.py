@@ -1,7 +1,7 @@
 """Keeps the secrets of a server's settings out of every value that could be shown or stored.
 
-A secret is sealed where it enters: a mark takes its place, and only a server or a deployment file gets
-it back. Equal secrets have equal marks, so what is keyed by a setting still tells two values apart.
+A secret is masked where it enters: a placeholder takes its place, and only a server or a deployment file gets
+the secret back. Equal secrets have equal placeholders, so a cache key still tells two values apart.
 """
 
 import hashlib
@@ -11,46 +11,52 @@ from collections.abc import Mapping
 
 HIDDEN = "***"
 MARK = re.compile(r"\*\*\*[0-9a-f]{16}")
-_SHORTEST_ECHO = 6  # a shorter secret is told from a log's own words only by the name before it
-_BEFORE_SECRET = (
+
+# A shorter secret can be told from a log's own words only by the name before it.
+_MIN_RECOGNIZABLE_LENGTH = 6
+_NAME_BEFORE_SECRET = (
     r"(?i:(?:key|token|secret|passw(?:or)?d|credential|bearer|code)\w{0,40}[\"']?[ \t=:]{1,8}[\"']?)"
 )
-_SWITCH = re.compile(r"(?i)[0-9]{1,2}|on|off|true|false|yes|no")  # a setting whose name only sounds secret
+# The value of a setting whose name only sounds secret.
+_SWITCH_VALUE = re.compile(r"(?i)[0-9]{1,2}|on|off|true|false|yes|no")
 
-_secrets: dict[str, str] = {}  # by mark
+_secrets_by_placeholder: dict[str, str] = {}
 
 
 def seal(secret: str) -> str:
-    """Return the mark for a secret. Text that is empty, sealed or hidden already stays as it is."""
+    """Remember a secret and return its placeholder. Text that is empty, masked or hidden stays as it is."""
     if secret in ("", HIDDEN) or is_sealed(secret):
         return secret
-    mark = HIDDEN + hashlib.sha256(b"buildtool secret " + os.fsencode(secret)).hexdigest()[:16]
-    _secrets[mark] = secret
-    return mark
+    placeholder = HIDDEN + hashlib.sha256(b"buildtool secret " + os.fsencode(secret)).hexdigest()[:16]
+    _secrets_by_placeholder[placeholder] = secret
+    return placeholder
 
 
 def is_sealed(text: str) -> bool:
+    """Return whether text holds the placeholder of a secret."""
     return bool(MARK.search(text))
 
 
 def can_reveal(text: str) -> bool:
-    """Return whether this run was given each secret in a text, which may come from an earlier run."""
-    return all(mark in _secrets for mark in MARK.findall(text))
+    """Return whether this run knows the secret of each placeholder in text, which an earlier run may have stored."""
+    return all(placeholder in _secrets_by_placeholder for placeholder in MARK.findall(text))
 
 
 def reveal(text: str) -> str:
-    return MARK.sub(lambda mark: _secrets.get(mark[0], mark[0]), text)
+    """Return text with its secrets put back. A placeholder that this run does not know stays."""
+    return MARK.sub(lambda placeholder: _secrets_by_placeholder.get(placeholder[0], placeholder[0]), text)
 
 
 def reveal_all(env: Mapping[str, str]) -> dict[str, str]:
+    """Return environment variables with their secrets put back."""
     return {name: reveal(value) for name, value in env.items()}
 
 
 def without_echoes(output: str) -> str:
-    """Return a program's output with the secrets hidden that it repeats."""
-    for secret in sorted(_secrets.values(), key=len, reverse=True):
-        if len(secret) >= _SHORTEST_ECHO:
+    """Return a program's output with every secret hidden that this run has masked."""
+    for secret in sorted(_secrets_by_placeholder.values(), key=len, reverse=True):
+        if len(secret) >= _MIN_RECOGNIZABLE_LENGTH:
             output = output.replace(secret, HIDDEN)
-        elif secret in output and not _SWITCH.fullmatch(secret):
-            output = re.sub(rf"({_BEFORE_SECRET}){re.escape(secret)}(?![\w-])", rf"\1{HIDDEN}", output)
+        elif secret in output and not _SWITCH_VALUE.fullmatch(secret):
+            output = re.sub(rf"({_NAME_BEFORE_SECRET}){re.escape(secret)}(?![\w-])", rf"\1{HIDDEN}", output)
     return output

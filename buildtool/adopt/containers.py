@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from buildtool.recipe.serverflags import ServerFlags
 
 ENGINES = ("docker", "podman")
-_PUBLISHED = re.compile(r"(?:(?P<host>.+):(?=[^:]*:[^:]*$))?(?:(?P<port>[^:]*):)?(?P<inner>[^:/]+)(?:/tcp)?")
+# The value of `docker run -p`: [[HOST:]PORT:]INNER[/tcp].
+_PORT_MAPPING = re.compile(
+    r"(?:(?P<host>.+):(?=[^:]*:[^:]*$))?(?:(?P<port>[^:]*):)?(?P<inner>[^:/]+)(?:/tcp)?"
+)
 
 
 def as_seen_from_outside(engine_words: Sequence[str], settings: ServerFlags) -> ServerFlags:
@@ -15,28 +18,38 @@ def as_seen_from_outside(engine_words: Sequence[str], settings: ServerFlags) -> 
     `engine_words` are the words before the image. Inside a container, --host 0.0.0.0 opens the server
     only as far as its port is published.
     """
-    for variable in _values(engine_words, "-e", "--env"):
+    for variable in _option_values(engine_words, "-e", "--env"):
         name, has_value, value = variable.partition("=")
-        if has_value or name not in settings.env:
-            settings = settings.adding(env={name: value if has_value else f"${{{name}}}"})
-    if "host" in _values(engine_words, "--network", "--net"):
+        if has_value:
+            settings = settings.adding(env={name: value})
+        elif name not in settings.env:
+            settings = settings.adding(env={name: f"${{{name}}}"})
+    if "host" in _option_values(engine_words, "--network", "--net"):
         return settings
-    inner_port = settings.value("--port")
-    mappings = [
-        match for word in _values(engine_words, "-p", "--publish") if (match := _PUBLISHED.fullmatch(word))
-    ]
-    # A mapping that is one unknown variable may name any address, so it counts as none.
-    known = (mapping for mapping in mappings if mapping["port"] is not None or mapping["inner"].isdecimal())
-    published = next((mapping for mapping in known if inner_port in (None, mapping["inner"])), None)
+    published = _find_port_mapping(engine_words, settings.value("--port"))
     if published is None:
         return settings.without("--host")
-    address = ["--port", published["port"]] if published["port"] else []
+    address_args = ["--port", published["port"]] if published["port"] else []
     if settings.value("--host") not in (None, "127.0.0.1", "localhost"):
-        address += ["--host", (published["host"] or "0.0.0.0").strip("[]")]
-    return settings.overridden_by(ServerFlags.read(address))
+        address_args += ["--host", (published["host"] or "0.0.0.0").strip("[]")]
+    return settings.overridden_by(ServerFlags.read(address_args))
 
 
-def _values(words: Sequence[str], *options: str) -> list[str]:
+def _find_port_mapping(engine_words: Sequence[str], inner_port: str | None) -> re.Match[str] | None:
+    """Return the mapping that publishes the server's port. If that port is not known, the first one counts."""
+    for value in _option_values(engine_words, "-p", "--publish"):
+        mapping = _PORT_MAPPING.fullmatch(value)
+        if not mapping:
+            continue
+        # A mapping that is one unknown variable may name any address, so it counts as none.
+        if mapping["port"] is None and not mapping["inner"].isdecimal():
+            continue
+        if inner_port in (None, mapping["inner"]):
+            return mapping
+    return None
+
+
+def _option_values(words: Sequence[str], *options: str) -> list[str]:
     """Return the values of an option, which follow its name as the next word or after an equals sign."""
     values = []
     for previous, word in zip(["", *words], words, strict=False):

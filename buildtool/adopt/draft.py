@@ -1,6 +1,5 @@
 """The recipe that is being put together, and what could not go into it."""
 
-import itertools
 import os
 import re
 import shlex
@@ -15,19 +14,19 @@ from buildtool.recipe.serverflags import ServerFlags, Setting
 from buildtool.server import apikeys
 
 # The variables that mean something to a server. A script exports others for its own use.
-_FOR_SERVER = re.compile(r"(LLAMA|GGML|CUDA|NCCL|OMP|MTMD)_\w+")
+_SERVER_VARIABLE = re.compile(r"(LLAMA|GGML|CUDA|NCCL|OMP|MTMD)_\w+")
 _MODEL_FLAGS = {
     "target": ("--model", "--model-url", "--hf-repo", "--hf-file", "--docker-repo"),
     "draft": ("--spec-draft-model", "--spec-draft-hf"),
 }
 # Without one of these a server would be more open, so it is never left out.
-_PROTECTING = ("--api-key-file", "--ssl-key-file", "--ssl-cert-file", "--cors-origins")
-_REFERENCES = re.compile(r"(\$\{\w+\}[,:]?)+")
+_PROTECTIVE_FLAGS = ("--api-key-file", "--ssl-key-file", "--ssl-cert-file", "--cors-origins")
+_ONLY_VARIABLE_REFERENCES = re.compile(r"(\$\{\w+\}[,:]?)+")
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A profile."""
+    """One launch of llama-server, which becomes a profile."""
 
     target: str
     draft: str | None
@@ -38,132 +37,170 @@ class Launch:
 
 @dataclass
 class Draft:
+    """The parts of a new recipe that have been found so far. The template recipe.yaml.j2 writes them out."""
+
     source: dict[str, str] = field(default_factory=dict)  # empty for the default pin
     patches: list[str] = field(default_factory=list)
     arches: list[str] = field(default_factory=list)
     cuda_graphs: bool = True
-    build: dict[str, str] = field(default_factory=dict)  # its other keys
+    build: dict[str, str] = field(default_factory=dict)  # the other keys of `build`
     cmake: dict[str, str] = field(default_factory=dict)
     models: dict[str, dict[str, str]] = field(default_factory=dict)
     profiles: dict[str, Launch] = field(default_factory=dict)
+    # What could not go into the recipe, each described for the user.
     not_carried: list[str] = field(default_factory=list, compare=False)
     # The variable that the recipe names in place of each secret.
     secret_variables: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def is_empty(self) -> bool:
+        """Whether no profile, source or build option has been found."""
         return not (self.profiles or self.source or self.arches or self.cmake)
 
-    def leave(self, what: str) -> None:
-        if (shown := text.redact(what)) not in self.not_carried:
-            self.not_carried.append(shown)
+    def leave(self, description: str) -> None:
+        """Record something that could not be carried over into the recipe, to tell the user."""
+        redacted = text.redact(description)
+        if redacted not in self.not_carried:
+            self.not_carried.append(redacted)
 
-    def add_launch(self, name: str, settings: ServerFlags, folder: Path) -> None:
+    def add_launch(self, name: str, flags: ServerFlags, folder: Path) -> None:
         """Add a profile for a llama-server that is started in `folder`."""
-        foreign = [variable for variable in settings.env if not _FOR_SERVER.fullmatch(variable)]
-        for variable in foreign:
+        foreign_variables = [variable for variable in flags.env if not _SERVER_VARIABLE.fullmatch(variable)]
+        for variable in foreign_variables:
             self.leave(f"the variable {variable}, which is not the server's own")
-        given = ServerFlags(tuple(setting for setting in settings.settings if setting.name not in foreign))
-        target, draft = (self._model(role, given, folder) for role in _MODEL_FLAGS)
+        flags = ServerFlags(
+            tuple(setting for setting in flags.settings if setting.name not in foreign_variables)
+        )
+
+        target = self._add_model("target", flags, folder)
+        draft = self._add_model("draft", flags, folder)
         if target is None:
             self.leave(f"the profile {name}, which names no model")
             return
-        rest = given.without(*(flag for flags in _MODEL_FLAGS.values() for flag in flags))
-        with_references = map(self._with_references, _with_keys_in_variable(rest).settings)
-        kept = ServerFlags(
-            tuple(self._placed(each, folder) for each in with_references if self._can_carry(each))
-        )
-        lines = (shlex.join([each.name, *each.values]) for each in kept.settings if not each.is_variable)
-        self.profiles[_unused(name, self.profiles)] = Launch(target, draft, tuple(lines), kept.env)
+        flags = flags.without(*_MODEL_FLAGS["target"], *_MODEL_FLAGS["draft"])
+
+        lines = []
+        env = {}
+        for original in _move_api_keys_to_variable(flags).settings:
+            setting = self._replace_secrets_with_variables(original)
+            if omission := _why_not_carried(setting):
+                self.leave(omission)
+                continue
+            setting = _with_absolute_paths(setting, folder)
+            if setting.is_variable:
+                env[setting.name] = setting.values[0]
+            else:
+                lines.append(shlex.join([setting.name, *setting.values]))
+        self.profiles[_unused_name(name, self.profiles)] = Launch(target, draft, tuple(lines), env)
 
     def let_llama_swap_check_keys(self) -> None:
+        """Mark every profile as one whose API keys llama-swap checks, and not the server."""
         self.profiles = {
             name: replace(launch, keys_checked_by="llama-swap") for name, launch in self.profiles.items()
         }
 
-    def _with_references(self, setting: Setting) -> Setting:
+    def _replace_secrets_with_variables(self, setting: Setting) -> Setting:
         """Return a setting with a ${VARIABLE} in place of each secret, since a recipe is meant to be committed."""
         option = setting.option
         variable = option.variable or re.sub(r"\W", "_", option.name.lstrip("-")).upper()
-        if option.name in _PROTECTING and COMPUTED in " ".join(setting.values):
+        if option.name in _PROTECTIVE_FLAGS and COMPUTED in " ".join(setting.values):
             return setting.with_values(lambda value: f"${{{variable}}}")
         if not setting.is_secret:
-            variable += "_SECRET"  # It stands for a part of the value, such as the login of a URL.
+            # The variable stands for only a part of the value, such as the login of a URL.
+            variable += "_SECRET"
 
-        def reference(mark: re.Match[str]) -> str:
-            secret = vault.reveal(mark[0])
-            if _REFERENCES.fullmatch(secret):
+        def reference_for(placeholder: re.Match[str]) -> str:
+            secret = vault.reveal(placeholder[0])
+            if _ONLY_VARIABLE_REFERENCES.fullmatch(secret):
                 return secret
             # What two commands compute may differ, though it looks the same here.
-            identity = f"{option.name} {len(self.profiles)}" if COMPUTED in secret else mark[0]
+            identity = f"{option.name} {len(self.profiles)}" if COMPUTED in secret else placeholder[0]
             if identity not in self.secret_variables:
-                numbered = (f"{variable}_{number}" for number in itertools.count(2))
-                names = itertools.chain([variable], numbered)
-                unused = next(name for name in names if name not in self.secret_variables.values())
-                self.secret_variables[identity] = unused
-                self.leave(f"the secret of {option.name}: export it as {unused}")
+                new_variable = self._unused_variable(variable)
+                self.secret_variables[identity] = new_variable
+                self.leave(f"the secret of {option.name}: export it as {new_variable}")
             return f"${{{self.secret_variables[identity]}}}"
 
-        return setting.with_values(lambda value: vault.MARK.sub(reference, value))
+        return setting.with_values(lambda value: vault.MARK.sub(reference_for, value))
 
-    def _can_carry(self, setting: Setting) -> bool:
-        if COMPUTED in " ".join([setting.name, *setting.values]):
-            self.leave(f"{setting.name}, whose value comes from running something")
-        elif setting.is_stray:
-            self.leave("a word that belongs to no flag")
-        else:
-            return True
-        return False
+    def _unused_variable(self, preferred: str) -> str:
+        """Return `preferred`, with a number after it if it stands for another secret already."""
+        name = preferred
+        number = 1
+        while name in self.secret_variables.values():
+            number += 1
+            name = f"{preferred}_{number}"
+        return name
 
-    def _placed(self, setting: Setting, folder: Path) -> Setting:
-        """The setting with its paths absolute, unless a variable decides them."""
-        if any("${" in value or value.startswith("~") for value in setting.values):
-            return setting
-        return ServerFlags((setting,)).anchored(folder).settings[0]
-
-    def _model(self, role: str, given: ServerFlags, folder: Path) -> str | None:
-        """Add the model of a role, and return its name."""
-        settings = given.of(*_MODEL_FLAGS[role])
+    def _add_model(self, role: str, flags: ServerFlags, folder: Path) -> str | None:
+        """Add the model that the flags name as the target or the draft, and return its name, or None."""
+        settings = flags.of(*_MODEL_FLAGS[role])
         if not settings:
             return None
-        path, repo = given.value(_MODEL_FLAGS[role][0]), given.value("--hf-repo")
-        url, file = given.value("--model-url"), given.value("--hf-file")
-        if role == "target" and repo and file:
-            entry = {"hf": f"{repo.partition(':')[0]}/{file}"}
+        path = flags.value(_MODEL_FLAGS[role][0])
+        url = flags.value("--model-url")
+        hf_repo = flags.value("--hf-repo")
+        hf_file = flags.value("--hf-file")
+        if role == "target" and hf_repo and hf_file:
+            entry = {"hf": f"{hf_repo.partition(':')[0]}/{hf_file}"}
         elif role == "target" and url and not vault.is_sealed(url):
             entry = {"url": url}
         elif path and COMPUTED not in path:
             entry = {"path": placed(path, folder)}
         else:
             entry = {"path": f"~/models/{role}.gguf"}
-            named = " ".join([settings[-1].name, *settings[-1].values])
-            self.leave(f"{named}, which doesn't say which file it is: correct {entry['path']} under `models`")
-        known = next((name for name, other in self.models.items() if other == entry), None)
-        name = known or _unused(PurePath(*entry.values()).stem, self.models)
+            flag_text = " ".join([settings[-1].name, *settings[-1].values])
+            self.leave(
+                f"{flag_text}, which doesn't say which file it is: correct {entry['path']} under `models`"
+            )
+        for name, existing_entry in self.models.items():
+            if existing_entry == entry:
+                return name
+        (location,) = entry.values()
+        name = _unused_name(PurePath(location).stem, self.models)
         self.models[name] = entry
         return name
 
 
-def _with_keys_in_variable(settings: ServerFlags) -> ServerFlags:
-    """Return the settings with all their keys in one variable, which keeps `serve` from adding the shell's key."""
-    keys = [value for value in settings.values("--api-key") if value]
-    without_keys = settings.without("--api-key")
+def _why_not_carried(setting: Setting) -> str | None:
+    """Return a description of a setting that can't go into a recipe, or None if it can."""
+    if COMPUTED in " ".join([setting.name, *setting.values]):
+        return f"{setting.name}, whose value comes from running something"
+    if setting.is_stray:
+        return "a word that belongs to no flag"
+    return None
+
+
+def _with_absolute_paths(setting: Setting, folder: Path) -> Setting:
+    """Return the setting with its paths absolute, unless a variable or the home folder decides them."""
+    if any("${" in value or value.startswith("~") for value in setting.values):
+        return setting
+    return ServerFlags((setting,)).anchored(folder).settings[0]
+
+
+def _move_api_keys_to_variable(flags: ServerFlags) -> ServerFlags:
+    """Return the flags with all their API keys in one variable, which keeps `serve` from adding the shell's key."""
+    keys = [value for value in flags.values("--api-key") if value]
+    without_keys = flags.without("--api-key")
     if not keys:
         return without_keys
-    joined = Setting(apikeys.VARIABLE, (",".join(dict.fromkeys(keys)),), is_variable=True)
-    return ServerFlags((joined, *without_keys.settings))
+    key_list = ",".join(dict.fromkeys(keys))
+    variable = Setting(apikeys.VARIABLE, (key_list,), is_variable=True)
+    return ServerFlags((variable, *without_keys.settings))
 
 
 def placed(path: str, folder: Path) -> str:
-    """A path as the recipe can hold it, given the folder that it starts at."""
+    """Return a path made absolute from `folder`, unless it starts with `~` or a variable."""
     if path.startswith(("~", "${")):
         return path
     return os.path.normpath(folder / path)
 
 
-def _unused(wanted: str, taken: Mapping[str, object]) -> str:
-    stem = re.sub(r"[^\w.+-]+", "-", wanted).strip(".+-") or "default"
-    name, number = stem, 1
+def _unused_name(preferred: str, taken: Mapping[str, object]) -> str:
+    """Return a valid name for a model or a profile that is like `preferred`, and not in `taken`."""
+    stem = re.sub(r"[^\w.+-]+", "-", preferred).strip(".+-") or "default"
+    name = stem
+    number = 1
     while name in taken:
         number += 1
         name = f"{stem}-{number}"

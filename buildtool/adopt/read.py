@@ -15,99 +15,133 @@ from buildtool.adopt.draft import Draft
 from buildtool.adopt.shell import Command, Script
 from buildtool.errors import UsageError
 
-_LARGEST = 2**20
+_MAX_BYTES = 2**20
 _PULL_REQUEST = re.compile(r"(https?://[^/@\s]+/[^/\s]+/[^/\s]+)/pulls?/([0-9]+)([/#?.]\S*)?")
 _HINT = "Give --from a llama-server command line, a script, a llama-swap file or a pull request's URL."
 
 
-def read(given: str, taken_branches: Collection[int] | None = None) -> Draft:
-    """Read a file, `-` for standard input, a pull request's URL, or the command line itself.
+def read(argument: str, taken_branches: Collection[int] | None = None) -> Draft:
+    """Return the parts of a recipe that the argument of `init --from` holds.
 
+    It is a file, `-` for standard input, a pull request's URL, or the server's command line itself.
     `taken_branches` is the user's answer to which branches a script takes.
     """
-    if pull := _PULL_REQUEST.fullmatch(given.strip()):
-        return Draft(source={"repo": pull[1], "pr": pull[2]})
-    content, folder = _content(given)
+    if pull_request := _PULL_REQUEST.fullmatch(argument.strip()):
+        return Draft(source={"repo": pull_request[1], "pr": pull_request[2]})
+    content, folder = _read_content(argument)
     if re.search(r"^models:", content, re.MULTILINE):
-        draft = Draft()
-        _llama_swap(content, folder, draft)
+        skeleton = Draft()
+        _read_llama_swap(content, folder, skeleton)
     else:
-        draft = branches.read_script(Script(content), folder, taken_branches)
-    if draft.is_empty:
-        reasons = "".join(f" Not carried over: {each}." for each in draft.not_carried[:3])
+        skeleton = branches.read_script(Script(content), folder, taken_branches)
+    if skeleton.is_empty:
+        reasons = "".join(f" Not carried over: {omission}." for omission in skeleton.not_carried[:3])
         raise UsageError(
-            f"--from holds no launch of llama-server with a model, and no build.{reasons}", _HINT
+            f"--from holds no launch of llama-server with a model, and no build.{reasons}",
+            _HINT,
+            id="nothing-to-adopt",
         )
-    if "repo" in draft.source and len(draft.source) == 1:
-        draft.source["branch"] = "master"
-        draft.leave("which branch the clone has: check that it is master")
-    for name in dict.fromkeys(re.findall(r"\$\{(?!HOME\})(\w+)\}", f"{draft.models} {draft.profiles}")):
-        if name not in draft.secret_variables.values():
+    if "repo" in skeleton.source and len(skeleton.source) == 1:
+        skeleton.source["branch"] = "master"
+        skeleton.leave("which branch the clone has: check that it is master")
+    _note_unknown_variables(skeleton)
+    return skeleton
+
+
+def _note_unknown_variables(skeleton: Draft) -> None:
+    """Tell the user of each variable that the recipe refers to, and whose value the input did not give."""
+    referenced_names = re.findall(r"\$\{(?!HOME\})(\w+)\}", f"{skeleton.models} {skeleton.profiles}")
+    for name in dict.fromkeys(referenced_names):
+        if name not in skeleton.secret_variables.values():
             advice = "export it" if text.is_secret(name) else "export it, or write it into the recipe"
-            draft.leave(f"the value of ${{{name}}}: {advice}")
-    return draft
+            skeleton.leave(f"the value of ${{{name}}}: {advice}")
 
 
-def _content(given: str) -> tuple[str, Path]:
-    path = Path(os.path.expanduser(given))
-    if given == "-":
-        data, folder = sys.stdin.buffer.read(_LARGEST + 1), Path.cwd()
+def _read_content(argument: str) -> tuple[str, Path]:
+    """Return the text that the argument stands for, and the folder at which its relative paths start."""
+    path = Path(os.path.expanduser(argument))
+    if argument == "-":
+        data = sys.stdin.buffer.read(_MAX_BYTES + 1)
+        folder = Path.cwd()
     elif os.path.isfile(path):
         with path.open("rb") as file:
-            data, folder = file.read(_LARGEST + 1), path.absolute().parent
-    elif "llama-server " in given:
-        return given, Path.cwd()
+            data = file.read(_MAX_BYTES + 1)
+        folder = path.absolute().parent
+    elif "llama-server " in argument:
+        return argument, Path.cwd()
     else:
-        raise UsageError(f"{masking.mask_script(given)} is no file and no pull request.", _HINT)
-    if len(data) > _LARGEST:
-        raise UsageError(f"{given} is larger than the limit of 1 MiB.", _HINT)
-    return text.decode(data, given), folder
+        raise UsageError(
+            f"{masking.mask_script(argument)} is neither a file nor the URL of a pull request.",
+            _HINT,
+            id="adopt-input-not-found",
+        )
+    if len(data) > _MAX_BYTES:
+        raise UsageError(f"{argument} is larger than the limit of 1 MiB.", _HINT, id="adopt-input-too-large")
+    return text.decode(data, argument), folder
 
 
-def _llama_swap(content: str, folder: Path, draft: Draft) -> None:
+def _read_llama_swap(content: str, folder: Path, skeleton: Draft) -> None:
+    """Add a profile for each model of a llama-swap file that starts llama-server."""
     try:
         config = yaml.load(content, yaml.BaseLoader)
-        shared = dict(config.get("macros") or {})
+        shared_macros = dict(config.get("macros") or {})
         models = {name: dict(entry) for name, entry in config["models"].items()}
-        own = {name: dict(entry.get("macros") or {}) for name, entry in models.items()}
+        macros_by_model = {name: dict(entry.get("macros") or {}) for name, entry in models.items()}
     except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
-        raise UsageError("--from has `models:`, and is no llama-swap file.", _HINT) from error
-    keys = config.get("apiKeys") or []
-    keys = [_fill_macros(str(key), shared, "apiKeys") for key in ([keys] if isinstance(keys, str) else keys)]
+        raise UsageError(
+            "--from has a `models:` line, but is not a valid llama-swap file.",
+            _HINT,
+            id="invalid-llama-swap-file",
+        ) from error
+    api_keys = config.get("apiKeys") or []
+    if isinstance(api_keys, str):
+        api_keys = [api_keys]
+    key_args = []
+    for api_key in api_keys:
+        key_args += ["--api-key", _fill_macros(str(api_key), shared_macros, "apiKeys")]
     for name, entry in models.items():
-        macros = {"MODEL_ID": name, **shared, **own[name]}
+        macros = {"MODEL_ID": name, **shared_macros, **macros_by_model[name]}
         command = _fill_macros(str(entry.get("cmd", "")), macros, name)
         # llama-swap chooses the port, also that which a container publishes.
         command = re.sub(r"--port[ =]+\S*\$\{PORT\}\S*|\$\{PORT\}(?=:)", "", command)
-        variables = (_fill_macros(str(variable), macros, name) for variable in entry.get("env") or ())
-        env = dict(variable.partition("=")[::2] for variable in variables)
-        key_args = [word for key in keys for word in ("--api-key", key)]
-        before = len(draft.profiles)
+        env = {}
+        for assignment in entry.get("env") or ():
+            variable, _, value = _fill_macros(str(assignment), macros, name).partition("=")
+            env[variable] = value
+        profile_count = len(skeleton.profiles)
         if words := _split_as_llama_swap(command, name):
-            commands.read([Command(words, env)], folder, draft, name=name, added_args=key_args)
-        if len(draft.profiles) == before:
-            draft.leave(f"the model {name}, which doesn't start llama-server")
+            commands.read([Command(words, env)], folder, skeleton, name=name, added_args=key_args)
+        if len(skeleton.profiles) == profile_count:
+            skeleton.leave(f"the model {name}, which doesn't start llama-server")
         for key in entry.keys() - {"cmd", "env", "macros"}:
-            draft.leave(f"llama-swap's own setting {key}")
-    if keys:
-        draft.let_llama_swap_check_keys()
+            skeleton.leave(f"llama-swap's macros_by_model setting {key}")
+    if api_keys:
+        skeleton.let_llama_swap_check_keys()
 
 
 def _split_as_llama_swap(command: str, name: str) -> tuple[str, ...]:
     """Split a `cmd` into words. No shell reads it, so brackets and | are text."""
     lines = [line.strip().removesuffix("\\") for line in command.splitlines()]
+    one_line = " ".join(line for line in lines if not line.startswith("#"))
     try:
-        return tuple(shlex.split(" ".join(line for line in lines if not line.startswith("#"))))
+        return tuple(shlex.split(one_line))
     except ValueError as error:
         raise UsageError(
-            f"The cmd of {name} can't be split into words: {error}.", "Close the quote."
+            f"The cmd of {name} can't be split into words: {error}.",
+            "Close the quote.",
+            id="unclosed-quote-in-llama-swap",
         ) from error
 
 
 def _fill_macros(value: str, macros: Mapping[str, object], where: str) -> str:
     """Replace llama-swap's macros, and write its ${env.NAME} as a recipe's ${NAME}."""
-    for macro, replacement in reversed(list(macros.items())):  # a macro may use those before it
+    # The last macro goes first, since a macro may use those before it.
+    for macro, replacement in reversed(list(macros.items())):
         value = value.replace(f"${{{macro}}}", str(replacement))
-        if len(value) > _LARGEST:
-            raise UsageError(f"The macros of {where} make more than the limit of 1 MiB.", _HINT)
+        if len(value) > _MAX_BYTES:
+            raise UsageError(
+                f"The macros of {where} expand past the limit of 1 MiB.",
+                _HINT,
+                id="llama-swap-macros-too-large",
+            )
     return value.replace("${env.", "${")

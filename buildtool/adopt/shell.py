@@ -5,12 +5,13 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import takewhile
 
 from buildtool.adopt import syntax
+from buildtool.adopt.shell_lexer import SUBSTITUTION
 from buildtool.adopt.syntax import (
     ASSIGNMENT,
     DECLARING,
-    SUBSTITUTION,
     Branch,
     Function,
     Loop,
@@ -33,6 +34,8 @@ _PIECE = re.compile(
 
 @dataclass(frozen=True)
 class Command:
+    """A command that the script would run, with its variables filled in."""
+
     words: tuple[str, ...]
     env: dict[str, str]  # what was exported, and what is set for this command alone
     input: str | None = None  # the file after <
@@ -66,19 +69,21 @@ _JUMPS = {"exit": _Exit, "exec": _Exit, "return": _Return, "break": _Break, "con
 
 
 class Script:
+    """A parsed shell script, which can be followed along any choice of its branches."""
+
     def __init__(self, text: str) -> None:
         self._tree, self.branches = syntax.parse(text)
 
     def commands(self, taken: Collection[int] = (), jumps: Jumps = Jumps.ALL) -> list[Command]:
         """Return the commands that the script runs if it takes the branches with these numbers, and no others."""
-        reading = _Reading(taken, jumps)
+        interpreter = _Interpreter(taken, jumps)
         with suppress(*_JUMPS.values()):
-            reading.follow(self._tree)
-        return reading.commands
+            interpreter.follow(self._tree)
+        return interpreter.commands
 
 
-class _Reading:
-    """One way through a script."""
+class _Interpreter:
+    """Follows one way through a script, keeping track of its variables and collecting its commands."""
 
     def __init__(self, taken: Collection[int], jumps: Jumps) -> None:
         self.commands: list[Command] = []
@@ -87,46 +92,51 @@ class _Reading:
         self._variables: dict[str, list[str]] = {}
         self._exported: set[str] = set()
         self._functions: dict[str, Function] = {}
-        self._arguments: list[str] | None = None  # The script's own are not known.
-        self._shadowed: dict[str, list[str] | None] = {}  # by the local variables of the present function
+        # $1, $2 and so on. None stands for the script's own arguments, which are not known.
+        self._arguments: list[str] | None = None
+        # The values that the local variables of the present function hide. None means unset.
+        self._shadowed: dict[str, list[str] | None] = {}
         self._open_branches = 0
         self._depth = 0
         self._steps = 0
-        self._expanded = 0
+        self._expanded_length = 0
 
     def follow(self, nodes: Sequence[Node]) -> None:
+        """Follow these nodes in order, and add the commands that they run to `commands`."""
         self._depth += 1
         self._steps += 1 + len(nodes)
         if self._steps > _MAX_STEPS or self._depth > 2 * syntax.MAX_DEPTH:
             raise UsageError(
                 f"--from runs past the limit of {_MAX_STEPS:,} commands, or a function calls itself.",
                 "Give a script with only the build and the launch.",
+                id="script-too-long",
             )
         try:
             for node in nodes:
                 match node:
                     case SimpleCommand():
-                        self._simple_command(node)
+                        self._follow_simple_command(node)
                     case Branch() if node.number in self._taken:
-                        self._branch(node)
+                        self._follow_branch(node)
                     case Loop():
-                        self._loop(node)
+                        self._follow_loop(node)
                     case Function():
                         self._functions[node.name] = node
                     case Subshell():
-                        self._subshell(node)
+                        self._follow_subshell(node)
         finally:
             self._depth -= 1
 
-    def _branch(self, branch: Branch) -> None:
+    def _follow_branch(self, branch: Branch) -> None:
         self._open_branches += 1
         try:
             self.follow(branch.body)
         finally:
             self._open_branches -= 1
 
-    def _loop(self, loop: Loop) -> None:
-        values = [value for word in loop.words for value in self._expand(word)] if loop.variable else [""]
+    def _follow_loop(self, loop: Loop) -> None:
+        # A loop without a variable is followed once.
+        values = self._expand_all(loop.words) if loop.variable else [""]
         with suppress(_Break):
             for value in values:
                 if loop.variable:
@@ -134,7 +144,7 @@ class _Reading:
                 with suppress(_Continue):
                     self.follow(loop.body)
 
-    def _subshell(self, subshell: Subshell) -> None:
+    def _follow_subshell(self, subshell: Subshell) -> None:
         """Follow commands whose variables and folder don't outlast them."""
         variables = dict(self._variables)
         exported = set(self._exported)
@@ -145,10 +155,14 @@ class _Reading:
         self._variables = variables
         self._exported = exported
 
-    def _call(self, function: Function, command: Command) -> None:
-        outer = (self._arguments, self._shadowed, set(self._exported))
+    def _call_function(self, function: Function, command: Command) -> None:
+        """Follow a function's body, with the command's arguments and variables in force until it returns."""
+        outer_arguments = self._arguments
+        outer_shadowed = self._shadowed
+        exported_before = set(self._exported)
         self._arguments = list(command.words[1:])
-        for_this_call = {name: value for name, value in command.env.items() if self._env().get(name) != value}
+        exported = self._exported_variables()
+        for_this_call = {name: value for name, value in command.env.items() if exported.get(name) != value}
         self._shadowed = {name: self._variables.get(name) for name in for_this_call}
         self._variables |= {name: [value] for name, value in for_this_call.items()}
         self._exported.update(for_this_call)
@@ -158,46 +172,63 @@ class _Reading:
             self._variables.pop(name, None)
             if value is not None:
                 self._variables[name] = value
-        self._arguments, self._shadowed, exported_before = outer
+        self._arguments = outer_arguments
+        self._shadowed = outer_shadowed
         self._exported -= for_this_call.keys() - exported_before
 
-    def _env(self) -> dict[str, str]:
+    def _exported_variables(self) -> dict[str, str]:
         """Return the exported variables. One that the script doesn't set stays a reference."""
-        return {name: " ".join(self._value(name)) for name in sorted(self._exported)}
+        return {name: " ".join(self._expand_variable(name)) for name in sorted(self._exported)}
 
-    def _simple_command(self, line: SimpleCommand) -> None:
-        words = line.words
+    def _follow_simple_command(self, command: SimpleCommand) -> None:
+        """Carry out a command's declarations and assignments, and run what remains of it."""
+        words = command.words
         if words and words[0] in DECLARING:
-            names = [match[0] for word in words[1:] if (match := re.match(r"[A-Za-z_]\w*", word))]
-            if words[0] == "export" or "-x" in words:
-                self._exported.update(names)
-            if words[0] == "local":
-                self._shadowed = {name: self._variables.get(name) for name in names} | self._shadowed
+            self._declare(words)
             words = [word for word in words[1:] if ASSIGNMENT.fullmatch(word)]
-        if line.items is not None:
-            name = line.words[-1].rstrip("+=(")
-            kept = self._variables.get(name, []) if "+" in line.words[-1] else []
-            self._variables[name] = [*kept, *(each for item in line.items for each in self._expand(item))]
+        if command.items is not None:
+            self._assign_array(command.words[-1], command.items)
             return
-        count = next((at for at, word in enumerate(words) if not ASSIGNMENT.fullmatch(word)), len(words))
-        if count == len(words):
-            for word in words:
-                name, value = self._assignment(word)
+        assignments = list(takewhile(ASSIGNMENT.fullmatch, words))
+        program_words = words[len(assignments) :]
+        if not program_words:
+            for assignment in assignments:
+                name, value = self._evaluate_assignment(assignment)
                 self._variables[name] = [value]
             return
-        env = self._env() | dict(map(self._assignment, words[:count]))
-        if expanded := tuple(each for word in words[count:] for each in self._expand(word)):
-            self._run(Command(expanded, env, line.input and self._whole(line.input)))
+        env = self._exported_variables() | dict(map(self._evaluate_assignment, assignments))
+        if expanded_words := self._expand_all(program_words):
+            input_file = command.input and self._expand_unsplit(command.input)
+            self._run(Command(tuple(expanded_words), env, input_file))
+
+    def _declare(self, words: Sequence[str]) -> None:
+        """Record which variables a command such as `export A=1 B` exports or makes local."""
+        names = []
+        for word in words[1:]:
+            if match := re.match(r"[A-Za-z_]\w*", word):
+                names.append(match[0])
+        if words[0] == "export" or "-x" in words:
+            self._exported.update(names)
+        if words[0] == "local":
+            self._shadowed = {name: self._variables.get(name) for name in names} | self._shadowed
+
+    def _assign_array(self, opening: str, items: Sequence[str]) -> None:
+        """Set or extend an array. `opening` is `NAME=(` or `NAME+=(`."""
+        name = opening.rstrip("+=(")
+        old_items = self._variables.get(name, []) if "+" in opening else []
+        self._variables[name] = [*old_items, *self._expand_all(items)]
 
     def _run(self, command: Command) -> None:
+        """Carry out a call of a function or a builtin, or else collect the command."""
         program, *words = command.words
         if program in self._functions:
-            self._call(self._functions[program], command)
+            self._call_function(self._functions[program], command)
         elif program == "set" and "--" in words:
             self._arguments = words[words.index("--") + 1 :]
         elif program == "shift":
             if self._arguments:
-                del self._arguments[: int(words[0]) if words and words[0].isdecimal() else 1]
+                count = int(words[0]) if words and words[0].isdecimal() else 1
+                del self._arguments[:count]
         elif program in ("unset", "read"):
             for name in words:
                 self._variables.pop(name, None)
@@ -206,59 +237,72 @@ class _Reading:
         elif program not in _JUMPS:
             self.commands.append(command)
         elif program != "exec":
-            self._jump(program, is_successful=words == ["0"] or (program != "exit" and not words))
+            is_successful = words == ["0"] or (program != "exit" and not words)
+            self._jump(program, is_successful=is_successful)
         elif words:  # With no command, `exec` only redirects.
             self.commands.append(command)
             self._jump(program, is_successful=True)
 
     def _jump(self, program: str, *, is_successful: bool) -> None:
+        """Leave the script, function or loop, unless the jump lies in a branch and is of a kind to ignore."""
         is_followed = self._jumps == Jumps.ALL or (self._jumps == Jumps.SUCCESSFUL and is_successful)
         if is_followed or not self._open_branches:
             raise _JUMPS[program]
 
-    def _assignment(self, word: str) -> tuple[str, str]:
+    def _evaluate_assignment(self, word: str) -> tuple[str, str]:
+        """Return the name and the new value for NAME=VALUE or NAME+=VALUE."""
         name, _, value = word.partition("=")
-        kept = " ".join(self._variables.get(name[:-1], [])) if name.endswith("+") else ""
-        return name.rstrip("+"), kept + self._whole(value)
+        old_value = " ".join(self._variables.get(name[:-1], [])) if name.endswith("+") else ""
+        return name.rstrip("+"), old_value + self._expand_unsplit(value)
 
-    def _whole(self, word: str) -> str:
+    def _expand_unsplit(self, word: str) -> str:
         return " ".join(self._expand(word, split=False))
 
+    def _expand_all(self, words: Sequence[str]) -> list[str]:
+        expanded = []
+        for word in words:
+            expanded += self._expand(word)
+        return expanded
+
     def _expand(self, word: str, *, split: bool = True) -> list[str]:
-        """The words that a shell would make of one."""
-        words, quote = [""], None
+        """Return the words that a shell would make of one word, by its quotes and variables."""
+        words = [""]
+        is_in_double_quotes = False
         is_empty_on_purpose = word.startswith(("'", '"')) and "@" not in word
-        at = 0
-        while piece := _PIECE.match(word, at):
-            at = piece.end()
-            if piece["quote"] == "'" and quote is None and "'" in word[at:]:
-                end = word.index("'", at)
-                words[-1], at = words[-1] + word[at:end], end + 1
+        position = 0
+        while piece := _PIECE.match(word, position):
+            position = piece.end()
+            if piece["quote"] == "'" and not is_in_double_quotes and "'" in word[position:]:
+                end = word.index("'", position)
+                words[-1] += word[position:end]
+                position = end + 1
             elif piece["quote"] == '"':
-                quote = None if quote else '"'
+                is_in_double_quotes = not is_in_double_quotes
             elif piece["computed"]:
                 words[-1] += COMPUTED
-            elif piece["escaped"] and (quote is None or piece["escaped"] in '$`"\\\n'):
+            elif piece["escaped"] and (not is_in_double_quotes or piece["escaped"] in '$`"\\\n'):
                 words[-1] += piece["escaped"].strip("\n")
             elif piece["name"] or piece["braced"]:
-                values = self._value(piece["name"] or piece["braced"])
-                self._expanded += sum(map(len, values)) + len(values)
-                if self._expanded > _MAX_EXPANDED:
+                values = self._expand_variable(piece["name"] or piece["braced"])
+                self._expanded_length += sum(map(len, values)) + len(values)
+                if self._expanded_length > _MAX_EXPANDED:
                     raise UsageError(
-                        "The variables of --from expand past the limit of 16 MiB.", "Simplify the script."
+                        "The variables of --from expand past the limit of 16 MiB.",
+                        "Simplify the script.",
+                        id="script-variables-too-large",
                     )
-                if split and quote is None:
+                if split and not is_in_double_quotes:
                     values = re.split(r"\s+", " ".join(values))
                 words[-1] += "".join(values[:1])
                 words += values[1:]
             else:
                 words[-1] += piece[0]
-        return [each for each in words if each or is_empty_on_purpose]
+        return [result for result in words if result or is_empty_on_purpose]
 
-    def _value(self, expression: str) -> list[str]:
-        """What a variable expands to. One that the script doesn't set stays, for the recipe to read."""
+    def _expand_variable(self, expression: str) -> list[str]:
+        """Return what ${EXPRESSION} expands to. A variable that the script doesn't set stays a reference."""
         if if_set := re.fullmatch(r"(\w+):\+(.*)", expression, re.DOTALL):
-            return self._value_if_set(if_set[1], if_set[2])
+            return self._expand_if_set(if_set[1], if_set[2])
         parts = re.fullmatch(r"(\w+|[@*])(?:\[[@*]\]|:?\?.*|:?[-=](.*))?", expression, re.DOTALL)
         if parts is None:
             return [COMPUTED]
@@ -271,11 +315,12 @@ class _Reading:
         if values is not None and (any(values) or default is None):
             return values
         if default is not None:
-            return [self._whole(default)]
+            return [self._expand_unsplit(default)]
         return [COMPUTED if name.isdecimal() else f"${{{name}}}"]
 
-    def _value_if_set(self, name: str, words: str) -> list[str]:
-        """What ${NAME:+WORDS} expands to. Of an unknown variable, a key is kept, so that the server stays closed."""
+    def _expand_if_set(self, name: str, words: str) -> list[str]:
+        """Return what ${NAME:+WORDS} expands to."""
         if name in self._variables:
-            return [self._whole(words)] if any(self._variables[name]) else []
-        return [self._whole(words)] if words.startswith("--api-key") else [COMPUTED]
+            return [self._expand_unsplit(words)] if any(self._variables[name]) else []
+        # The variable may or may not be set. An API key is kept, so that the server stays protected.
+        return [self._expand_unsplit(words)] if words.startswith("--api-key") else [COMPUTED]

@@ -4,49 +4,22 @@ The parser is lenient, since people paste commands with comments between their l
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from buildtool.adopt.shell_lexer import SUBSTITUTION, ShellToken, tokenize
 from buildtool.errors import UsageError
 
-SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 DECLARING = ("export", "local", "readonly", "declare")
 MAX_DEPTH = 50
 
-_TOKEN = re.compile(
-    rf"""
-      (?P<blank> [ \t]+ | \\[ \t]*\n | \\(?=[ \t]+\#) | `\#[^`]*` | \#[^\n]* )
-    | (?P<document> <<-?[ \t]*['"]?(?P<mark>\w+)['"]?.*?\n[ \t]*(?P=mark)\b )
-    | (?P<redirection> [0-9&]?>>?&? | <<< | < )
-    | (?P<array> \w+\+?=\( )
-    | (?P<operator> && | \|\| | ;;&? | ;& | \|& | [\n;&|()] )
-    | (?P<word> (?: '[^']*' | "(?:\\.|{SUBSTITUTION}|[^"\\])*+" | {SUBSTITUTION} | \$\{{[^}}\n]*\}}
-                  | \\[^\n] | [^\s;&|<>()\\] )++ )
-    | (?P<other> . )
-    """,
-    re.VERBOSE | re.DOTALL,
-)
 _CASE_ENDS = (";;", ";;&", ";&")
-_CLOSING = ("then", "elif", "else", "fi", "do", "done", "esac", "}", ")", *_CASE_ENDS)
+_CLOSING_WORDS = ("then", "elif", "else", "fi", "do", "done", "esac", "}", ")", *_CASE_ENDS)
 # A script expects these to succeed, so what follows one after && is no choice. Any other command may be a test.
 _STEPS = (
-    *(
-        "cd",
-        "pushd",
-        "popd",
-        "mkdir",
-        "rm",
-        "cp",
-        "mv",
-        "ln",
-        "chmod",
-        "echo",
-        "printf",
-        "sleep",
-        "true",
-        ":",
-    ),
+    *("cd", "pushd", "popd", "mkdir", "rm", "cp", "mv", "ln", "chmod"),
+    *("echo", "printf", "sleep", "true", ":"),
     *("source", ".", "cmake", "make", "ninja", "patch", "gh", "apt", "apt-get", *DECLARING),
 )
 _GIT_STEPS = {"clone", "fetch", "pull", "checkout", "switch", "reset", "clean", "submodule", "apply", "am"}
@@ -75,6 +48,8 @@ class Branch:
 
 @dataclass
 class Loop:
+    """A loop that sets a variable to each of its words."""
+
     variable: str | None  # None for a loop that only repeats its body
     words: list[str]
     body: list["Node"]
@@ -82,6 +57,8 @@ class Loop:
 
 @dataclass
 class Function:
+    """The definition of a shell function."""
+
     name: str
     line: int
     body: list["Node"]
@@ -89,64 +66,54 @@ class Function:
 
 @dataclass
 class Subshell:
+    """Commands whose variables and working folder don't outlast them."""
+
     body: list["Node"]
 
 
 Node = SimpleCommand | Branch | Loop | Function | Subshell
 
 
-@dataclass(frozen=True)
-class _Token:
-    kind: str  # a group of _TOKEN, or "end"
-    text: str
-    line: int
-
-
-def _tokens(text: str) -> Iterator[_Token]:
-    line = 1
-    for match in _TOKEN.finditer(text):
-        if match.lastgroup in ("redirection", "array", "operator", "word"):
-            yield _Token(match.lastgroup, match[0], line)
-        line += match[0].count("\n")
-    yield _Token("end", "", line)
-
-
 def parse(text: str) -> tuple[list[Node], list[Branch]]:
     """Return a script's tree, and all its branches in the order of their numbers."""
     parser = _Parser(text.replace("\r\n", "\n"))
-    return parser.script(), parser.branches
+    return parser.parse_script(), parser.branches
 
 
 class _Parser:
+    """A recursive-descent parser. It records each branch that it meets in `branches`."""
+
     def __init__(self, text: str) -> None:
         self.branches: list[Branch] = []
-        self._tokens = list(_tokens(text))
+        self._tokens = list(tokenize(text))
         self._position = 0
         self._depth = 0
-        self._parent: Branch | None = None
+        self._enclosing_branch: Branch | None = None
         self._functions: list[Function] = []
-        self._programs: set[str] = set()
+        self._called_programs: set[str] = set()
 
-    def script(self) -> list[Node]:
-        nodes = self._commands(until=())
+    def parse_script(self) -> list[Node]:
+        """Return the tree of the whole script."""
+        nodes = self._parse_commands(until=())
         # A function that is never called by its name may still be called, as through a last line "$@".
         last_line = [nodes.pop()] if nodes and isinstance(nodes[-1], SimpleCommand) else []
         for function in self._functions:
-            if function.name not in self._programs:
+            if function.name not in self._called_programs:
                 branch = self._new_branch(function.line, f"{function.name}()")
                 branch.body.append(SimpleCommand([function.name]))
                 nodes.append(branch)
         return nodes + last_line
 
-    def _peek(self, ahead: int = 0) -> _Token:
+    def _peek(self, ahead: int = 0) -> ShellToken:
         return self._tokens[min(self._position + ahead, len(self._tokens) - 1)]
 
-    def _next(self) -> _Token:
+    def _advance(self) -> ShellToken:
         token = self._peek()
         self._position += 1
         return token
 
     def _accept(self, *texts: str) -> bool:
+        """Move past the next token if it is one of these, and return whether it was."""
         is_next = self._peek().text in texts
         if is_next:
             self._position += 1
@@ -160,130 +127,145 @@ class _Parser:
         """Return the text of each token before one of `ends`, and move past that one."""
         words = []
         while self._peek().kind != "end" and not self._accept(*ends):
-            words.append(self._next().text)
+            words.append(self._advance().text)
         return words
 
     def _text_since(self, position: int) -> str:
+        """Return the tokens from a position up to the present one, as one line."""
         return " ".join(token.text for token in self._tokens[position : self._position] if token.text != "\n")
 
     def _new_branch(self, line: int, opening: str, choice: int | None = None) -> Branch:
         number = len(self.branches) + 1
-        self.branches.append(Branch(number, line, opening, self._parent, choice or number))
+        self.branches.append(Branch(number, line, opening, self._enclosing_branch, choice or number))
         return self.branches[-1]
 
-    def _fill(self, branch: Branch, until: Collection[str]) -> Branch:
-        """Parse the body of a branch."""
-        self._parent = branch
-        branch.body += self._commands(until)
-        self._parent = branch.parent
+    def _parse_body(self, branch: Branch, until: Collection[str]) -> Branch:
+        """Parse the body of a branch into it, and return the branch."""
+        self._enclosing_branch = branch
+        branch.body += self._parse_commands(until)
+        self._enclosing_branch = branch.parent
         return branch
 
-    def _commands(self, until: Collection[str]) -> list[Node]:
+    def _parse_commands(self, until: Collection[str]) -> list[Node]:
         """Parse up to one of these closing words, which is not consumed. Any other closing word is skipped."""
         nodes: list[Node] = []
         while self._peek().kind != "end" and self._peek().text not in until:
-            if self._peek().text in _CLOSING or (
-                self._peek().kind == "operator" and self._peek().text != "("
-            ):
-                self._next()
+            token = self._peek()
+            is_separator = token.kind == "operator" and token.text != "("
+            if is_separator or token.text in _CLOSING_WORDS:
+                self._advance()
                 continue
-            chain = self._chain()
-            nodes += [Subshell(chain)] if self._accept("&") else chain
+            chain = self._parse_chain()
+            runs_in_background = self._accept("&")
+            nodes += [Subshell(chain)] if runs_in_background else chain
         return nodes
 
-    def _chain(self) -> list[Node]:
-        """Parse pipelines that && and || join."""
-        outer, start = self._parent, self._position
-        nodes = self._pipeline()
-        last = list(nodes)
+    def _parse_chain(self) -> list[Node]:
+        """Parse pipelines that && and || join. One that runs only after a test or a failure becomes a branch."""
+        outer_branch = self._enclosing_branch
+        start = self._position
+        nodes = self._parse_pipeline()
+        last_pipeline = list(nodes)
         operator = None
         branch: Branch | None = None
         while self._peek().text in ("&&", "||"):
-            previous_operator, token = operator, self._next()
+            previous_operator = operator
+            token = self._advance()
             operator = token.text
             self._skip_line_ends()
-            self._parent = outer
-            if operator == "||" or not _is_step(last):
+            self._enclosing_branch = outer_branch
+            if operator == "||" or not _is_step(last_pipeline):
                 branch = self._new_branch(token.line, self._text_since(start))
                 nodes.append(branch)
             elif previous_operator == "||":  # In `a || b && c`, c runs whichever of the two succeeded.
                 branch = None
-            self._parent, start = branch or outer, self._position
-            last = self._pipeline()
-            (branch.body if branch else nodes).extend(last)
-        self._parent = outer
+            self._enclosing_branch = branch or outer_branch
+            start = self._position
+            last_pipeline = self._parse_pipeline()
+            if branch:
+                branch.body += last_pipeline
+            else:
+                nodes += last_pipeline
+        self._enclosing_branch = outer_branch
         return nodes
 
-    def _pipeline(self) -> list[Node]:
+    def _parse_pipeline(self) -> list[Node]:
+        """Parse commands that | joins. As in a shell, each of them runs in a subshell."""
         is_negated = self._accept("!")
         self._accept("time")
-        members = [self._command()]
+        members = [self._parse_command()]
         while self._accept("|", "|&"):
             self._skip_line_ends()
-            members.append(self._command())
+            members.append(self._parse_command())
         if len(members) == 1 and not is_negated:
             return members[0]
         return [Subshell(member) for member in members]
 
-    def _command(self) -> list[Node]:
+    def _parse_command(self) -> list[Node]:
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise UsageError(
-                f"--from nests commands past the limit of {MAX_DEPTH} levels.", "Simplify the script."
+                f"--from nests commands past the limit of {MAX_DEPTH} levels.",
+                "Simplify the script.",
+                id="script-nested-too-deep",
             )
-        nodes = self._compound_command()
+        nodes = self._parse_compound_command()
         if nodes is None:
-            nodes = [self._simple_command()]
+            nodes = [self._parse_simple_command()]
         while self._peek().kind == "redirection":
             self._position += 2
         self._depth -= 1
         return nodes
 
-    def _compound_command(self) -> list[Node] | None:
+    def _parse_compound_command(self) -> list[Node] | None:
+        """Parse an `if`, a `case`, a loop, a function or a group. Return None if none of them starts here."""
         token = self._peek()
         if token.text == "if":
-            return self._if()
+            return self._parse_if()
         if token.text == "case":
-            return self._case()
+            return self._parse_case()
         if token.text in ("for", "select", "while", "until"):
-            return self._loop()
-        if token.text == "function" or (
-            token.kind == "word" and self._peek(1).text + self._peek(2).text == "()"
-        ):
-            return [self._function()]
+            return self._parse_loop()
+        has_empty_parentheses = self._peek(1).text + self._peek(2).text == "()"
+        if token.text == "function" or (token.kind == "word" and has_empty_parentheses):
+            return [self._parse_function()]
         if self._accept("{"):
-            body = self._commands(until=("}",))
-            self._next()
+            body = self._parse_commands(until=("}",))
+            self._advance()
             return body
         if self._accept("("):
-            body = self._commands(until=(")",))
-            self._next()
+            body = self._parse_commands(until=(")",))
+            self._advance()
             return [Subshell(body)]
         if self._accept("[["):
             self._words_until("]]")
             return [SimpleCommand(["[["])]
         return None
 
-    def _if(self) -> list[Node]:
+    def _parse_if(self) -> list[Node]:
         nodes: list[Node] = []
         choice = None
         while self._peek().text in ("if", "elif", "else"):
-            start, keyword = self._position, self._next()
-            condition = [] if keyword.text == "else" else self._condition("then")
+            start = self._position
+            keyword = self._advance()
+            condition = [] if keyword.text == "else" else self._parse_condition("then")
             branch = self._new_branch(keyword.line, self._text_since(start), choice)
             # Only the first condition is certain to run.
-            (branch.body if choice else nodes).extend(condition)
+            if choice:
+                branch.body += condition
+            else:
+                nodes += condition
             choice = branch.choice
-            nodes.append(self._fill(branch, until=("elif", "else", "fi")))
-        self._next()
+            nodes.append(self._parse_body(branch, until=("elif", "else", "fi")))
+        self._advance()
         return nodes
 
-    def _condition(self, until: str) -> list[Node]:
-        condition = self._commands((until,))
-        self._next()
+    def _parse_condition(self, until: str) -> list[Node]:
+        condition = self._parse_commands((until,))
+        self._advance()
         return condition
 
-    def _case(self) -> list[Node]:
+    def _parse_case(self) -> list[Node]:
         heading = " ".join(self._words_until("in"))
         nodes: list[Node] = []
         choice = None
@@ -291,70 +273,71 @@ class _Parser:
         while self._peek().kind != "end" and not self._accept("esac"):
             line = self._peek().line
             self._accept("(")
-            branch = self._new_branch(line, f"{heading} in {''.join(self._words_until(')'))})", choice)
-            nodes.append(self._fill(branch, until=("esac", *_CASE_ENDS)))
+            pattern = "".join(self._words_until(")"))
+            branch = self._new_branch(line, f"{heading} in {pattern})", choice)
+            nodes.append(self._parse_body(branch, until=("esac", *_CASE_ENDS)))
             # After ;& or ;;& the next alternative may run too.
             choice = branch.choice if self._peek().text == ";;" else None
             self._accept(*_CASE_ENDS)
             self._skip_line_ends()
         return nodes
 
-    def _loop(self) -> list[Node]:
-        start, keyword = self._position, self._next()
-        heading = (
-            [word for word in self._words_until("do") if word not in (";", "\n")]
-            if keyword.text in ("for", "select")
-            else []
-        )
-        condition = self._condition("do") if keyword.text in ("while", "until") else []
+    def _parse_loop(self) -> list[Node]:
+        """Parse a loop. One that may not run at all, for all that the script tells, becomes a branch."""
+        start = self._position
+        keyword = self._advance()
+        heading = []  # such as NAME in WORD...
+        condition = []
+        if keyword.text in ("for", "select"):
+            heading = [word for word in self._words_until("do") if word not in (";", "\n")]
+        else:
+            condition = self._parse_condition("do")
         opening = self._text_since(start)
         variable = heading[0] if heading and heading[0].isidentifier() else None
-        is_endless = keyword.text == "while" and condition in (
-            [SimpleCommand(["true"])],
-            [SimpleCommand([":"])],
-        )
-        has_list = (
-            keyword.text == "for"
-            and heading[1:2] == ["in"]
-            and not re.search(r"\$\{?[@*]", " ".join(heading))
-        )
+
+        is_always_true = condition in ([SimpleCommand(["true"])], [SimpleCommand([":"])])
+        is_endless = keyword.text == "while" and is_always_true
+        uses_script_arguments = re.search(r"\$\{?[@*]", " ".join(heading))
+        has_list = keyword.text == "for" and heading[1:2] == ["in"] and not uses_script_arguments
         if is_endless or has_list:
-            loop = Loop(variable, heading[2:], self._commands(until=("done",)))
-            self._next()
+            loop = Loop(variable, heading[2:], self._parse_commands(until=("done",)))
+            self._advance()
             return [loop]
-        branch = self._fill(self._new_branch(keyword.line, opening), until=("done",))
-        self._next()
+        branch = self._parse_body(self._new_branch(keyword.line, opening), until=("done",))
+        self._advance()
         branch.body = [Loop(variable, ["$(unknown)"], branch.body)]
         return [*condition, branch]
 
-    def _function(self) -> Function:
+    def _parse_function(self) -> Function:
         self._accept("function")
-        name = self._next()
+        name = self._advance()
         if self._peek().text + self._peek(1).text == "()":
             self._position += 2
         self._skip_line_ends()
-        function = Function(name.text, name.line, self._command())
+        function = Function(name.text, name.line, self._parse_command())
         self._functions.append(function)
         return function
 
-    def _simple_command(self) -> SimpleCommand:
+    def _parse_simple_command(self) -> SimpleCommand:
         command = SimpleCommand()
         while True:
             token = self._peek()
             if token.kind == "word":
-                command.words.append(self._next().text)
+                command.words.append(self._advance().text)
             elif token.kind == "array":
-                command.words.append(self._next().text)
+                command.words.append(self._advance().text)
                 command.items = [word for word in self._words_until(")") if word != "\n"]
                 break
             elif token.kind == "redirection":
-                self._next()
+                self._advance()
                 if self._peek().kind == "word":
-                    target = self._next().text
-                    command.input = target if token.text == "<" else command.input
+                    target = self._advance().text
+                    if token.text == "<":
+                        command.input = target
             elif not self._continues_on_a_later_line():
                 break
-        self._programs.add(next((word for word in command.words if not ASSIGNMENT.fullmatch(word)), ""))
+        program = next((word for word in command.words if not ASSIGNMENT.fullmatch(word)), "")
+        self._called_programs.add(program)
         return command
 
     def _continues_on_a_later_line(self) -> bool:
@@ -378,4 +361,6 @@ def _is_step(pipeline: list[Node]) -> bool:
         return not re.search(SUBSTITUTION, " ".join(command.words))
     if {"--check", "--dry-run"}.intersection(words):
         return False
-    return bool(_GIT_STEPS.intersection(words)) if words[0] == "git" else words[0] in _STEPS
+    if words[0] == "git":
+        return bool(_GIT_STEPS.intersection(words))
+    return words[0] in _STEPS

@@ -1,4 +1,4 @@
-"""The record of every edition of the shipped recipes and patches, with which a lock outlives an upgrade.
+"""The record of every edition of the shipped recipes and patches, so that a lock file survives an upgrade.
 
 An edition is one state of all that buildtool ships and that decides a tree: each recipe's source and
 list of patches, and each set's files. The newest edition is what `recipes/` and `patches/` hold.
@@ -15,7 +15,7 @@ from buildtool.recipe import paths
 from buildtool.recipe.schema import Section
 
 PatchHashes = dict[str, str]  # each file's name and sha256, in the order in which they are applied
-_REINSTALL = "Install buildtool again, or restore the folder with git."
+_REINSTALL_HINT = "Install buildtool again, or restore the folder with git."
 
 
 class ShippedRecipe(Section):
@@ -26,6 +26,8 @@ class ShippedRecipe(Section):
 
 
 class Edition(Section):
+    """The shipped recipes and patch sets at one time, by their names."""
+
     recipes: dict[str, ShippedRecipe]
     sets: dict[str, PatchHashes]
 
@@ -39,6 +41,7 @@ class Edition(Section):
 
 
 def folder() -> Path:
+    """Return the folder that holds the editions and the superseded patches."""
     return paths.SHIPPED / "editions"
 
 
@@ -49,11 +52,12 @@ def read_editions() -> dict[int, Edition]:
         try:
             editions[int(path.stem)] = Edition.model_validate_json(path.read_bytes())
         except (ValidationError, ValueError) as error:
-            raise UsageError(f"{path} is damaged.", _REINSTALL) from error
+            raise UsageError(f"{path} is damaged.", _REINSTALL_HINT, id="edition-damaged") from error
     return dict(sorted(editions.items(), reverse=True))
 
 
 def was_ever_shipped(shipped_name: str) -> bool:
+    """Return whether any edition had a set or a patch called SET or SET/FILE."""
     return any(edition.patches_of(shipped_name) for edition in read_editions().values())
 
 
@@ -84,5 +88,9 @@ def restore_set(hashes: PatchHashes, destination: Path) -> None:
     destination.mkdir(parents=True, exist_ok=True)
     for name, sha256 in hashes.items():
         if sha256 not in files:
-            raise UsageError(f"{folder()} lacks the version of {name} that the lock holds.", _REINSTALL)
+            raise UsageError(
+                f"{folder()} lacks the version of {name} that the lock holds.",
+                _REINSTALL_HINT,
+                id="edition-patch-missing",
+            )
         (destination / name).write_bytes(files[sha256].read_bytes())

@@ -11,6 +11,7 @@ from pathlib import Path
 from buildtool import events, ownership, seals, store
 from buildtool.backups import back_up
 from buildtool.errors import UsageError
+from buildtool.state import versioned
 
 JOURNAL_VERSION = 1
 _JOURNAL_START = f'{{\n  "format": {JOURNAL_VERSION},\n  "changes": ['.encode()
@@ -23,45 +24,49 @@ def write(files: Mapping[Path, bytes | None]) -> None:
     the process is killed, by the next run that loads a recipe.
     """
     with store.lock("journal", "a recipe's files"):
-        _undo()
+        _undo_unfinished_write()
         backups = {path: str(copy) for path, copy in back_up(files).items()}
-        changes = [(str(path), backups.get(path), _sha256(content)) for path, content in files.items()]
-        store.write_json(_journal(), {"format": JOURNAL_VERSION, "changes": changes})
+        # For each file, the journal has its path, its backup and the hash of its new content.
+        changes = [(str(path), backups.get(path), _hash_content(content)) for path, content in files.items()]
+        store.write_json(_journal_path(), {"format": JOURNAL_VERSION, "changes": changes})
         try:
             for path, content in files.items():
-                _put(path, content)
-            _journal().unlink()
+                _write_or_delete(path, content)
+            _journal_path().unlink()
         finally:
-            _undo()
+            _undo_unfinished_write()
 
 
 def recover() -> None:
-    """Undo a `write` that was killed, or wait for one that is running."""
-    if _journal().exists():
+    """Undo a `write_files` that was killed, or wait for one that is running."""
+    if _journal_path().exists():
         with store.lock("journal", "a recipe's files"):
-            _undo()
+            _undo_unfinished_write()
 
 
-def _undo() -> None:
-    journal = store.read_json(_journal())
-    if isinstance(journal, dict) and journal.get("format") == JOURNAL_VERSION:
-        for name, backup, written in journal["changes"]:
+def _undo_unfinished_write() -> None:
+    """Restore the files that the journal lists, if there is one, and delete it."""
+    journal = versioned.read_versioned_json(_journal_path(), JOURNAL_VERSION)
+    if journal is not None:
+        for name, backup, new_hash in journal["changes"]:
             path = Path(name)
             for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
                 partial.unlink()
             content = path.read_bytes() if path.is_file() else None
-            if _sha256(content) == written:  # a file that was edited since then stays
+            # A file that the user has edited since then is left alone.
+            if _hash_content(content) == new_hash:
                 _restore(path, backup)
         events.note("A change to a recipe's files did not finish, and has been undone.")
-    elif _journal().exists():
+    elif _journal_path().exists():
         events.warn(
             "A change to a recipe's files did not finish, and its journal is damaged. "
             f"The files as they were are in the newest folder of {store.folder('backups')}."
         )
-    _journal().unlink(missing_ok=True)
+    _journal_path().unlink(missing_ok=True)
 
 
 def _restore(path: Path, backup: str | None) -> None:
+    """Put a file's backup in its place. A file without one was new, and is deleted."""
     if backup is None:
         path.unlink(missing_ok=True)
     elif not Path(backup).is_file() or seals.is_damaged(Path(backup)):
@@ -71,7 +76,7 @@ def _restore(path: Path, backup: str | None) -> None:
             shutil.copy(backup, partial)
 
 
-def _put(path: Path, content: bytes | None) -> None:
+def _write_or_delete(path: Path, content: bytes | None) -> None:
     try:
         if content is None:
             path.unlink()
@@ -80,16 +85,19 @@ def _put(path: Path, content: bytes | None) -> None:
         with store.replacing(path) as partial, partial.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())  # or a power cut could leave an empty file in place of the old one
+            # Without this, a power cut could leave an empty file in place of the old one.
+            os.fsync(file.fileno())
     except OSError as error:
         if error.errno == errno.ENOSPC:
             raise
         raise UsageError(
-            f"Can't write {path}: {error.strerror}.", "Make it writable and run again."
+            f"Can't write {path}: {error.strerror}.",
+            "Make it writable and run again.",
+            id="recipe-file-not-writable",
         ) from error
 
 
-def _journal() -> Path:
+def _journal_path() -> Path:
     return ownership.place("journal.json", _is_our_journal)
 
 
@@ -97,10 +105,14 @@ def _is_our_journal(path: Path) -> bool:
     """Return whether a file starts as our journals do. One that a crash has cut short is still ours."""
     try:
         with path.open("rb") as file:
-            return _JOURNAL_START.startswith(file.read(len(_JOURNAL_START)).rstrip(b"\0"))
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)  # another run has just finished with it
+            start = file.read(len(_JOURNAL_START))
+    except FileNotFoundError:
+        # Another run has just finished with it.
+        return True
+    except OSError:
+        return False
+    return _JOURNAL_START.startswith(start.rstrip(b"\0"))
 
 
-def _sha256(content: bytes | None) -> str | None:
+def _hash_content(content: bytes | None) -> str | None:
     return None if content is None else hashlib.sha256(content).hexdigest()

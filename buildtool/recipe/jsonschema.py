@@ -5,7 +5,16 @@ from typing import Any
 from buildtool.recipe.schema import Recipe
 
 FILE_NAME = "recipe.schema.json"
-_SCALAR = ["string", "number", "boolean"]  # an editor's YAML parser guesses types; ours takes the text
+
+# An editor's YAML parser guesses the type of a scalar, where the loader takes its text.
+_SCALAR = ["string", "number", "boolean"]
+_ACCEPTED_TYPES = {
+    "string": _SCALAR,
+    "array": ["array", *_SCALAR],
+    "boolean": _SCALAR,
+    "integer": ["integer", "string"],
+}
+# The sections that can also be written in a shorter way.
 _SHORT_FORMS: dict[str, Any] = {
     "Mirror": {"type": "string"},
     "Reference": {"const": "unpatched"},
@@ -14,10 +23,11 @@ _SHORT_FORMS: dict[str, Any] = {
 
 
 def generate() -> dict[str, Any]:
+    """Return the JSON Schema of a recipe."""
     schema = _widen(Recipe.model_json_schema())
     schema["properties"]["extends"] = {"type": "string", "description": "A recipe's path, or a shipped name."}
-    for name, short in _SHORT_FORMS.items():
-        schema["$defs"][name] = {"anyOf": [schema["$defs"][name], short]}
+    for name, short_form in _SHORT_FORMS.items():
+        schema["$defs"][name] = {"anyOf": [schema["$defs"][name], short_form]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "buildtool recipe"}
 
 
@@ -27,15 +37,12 @@ def _widen(node: dict[str, Any]) -> dict[str, Any]:
     for key in {"$defs", "properties"} & wide.keys():
         wide[key] = {name: _widen(child) for name, child in wide[key].items()}
     for key in {"items", "additionalProperties"} & wide.keys():
-        wide[key] = _widen(wide[key]) if isinstance(wide[key], dict) else wide[key]
+        if isinstance(wide[key], dict):
+            wide[key] = _widen(wide[key])
     if "anyOf" in wide:
         wide["anyOf"] = [_widen(choice) for choice in wide["anyOf"]]
-    kinds = {
-        "string": _SCALAR,
-        "array": ["array", *_SCALAR],
-        "boolean": _SCALAR,
-        "integer": ["integer", "string"],
-    }
-    if wide.get("type", "null") != "null" and "enum" not in wide:
-        wide["type"] = [*kinds.get(wide["type"], [wide["type"]]), "null"]
+    declared_type = wide.get("type", "null")
+    if declared_type != "null" and "enum" not in wide:
+        accepted_types = _ACCEPTED_TYPES.get(declared_type, [declared_type])
+        wide["type"] = [*accepted_types, "null"]
     return wide

@@ -18,16 +18,22 @@ LOCK_VERSION = 1
 
 
 class LockedSource(Section):
+    """A pin as the recipe gives it, and the commit that it resolved to."""
+
     asked: dict[str, str]  # the recipe's lines; the lock holds only while they stay the same
     commit: Annotated[Commit, Field(min_length=40)]
 
 
 class LockedPatch(Section):
+    """A patch file, and the hash of its content."""
+
     name: str
     sha256: Sha256
 
 
 class Lock(Section):
+    """The content of a lock file."""
+
     lock: int = LOCK_VERSION
     source: LockedSource
     merge: tuple[LockedSource, ...] = ()
@@ -36,25 +42,29 @@ class Lock(Section):
 
 
 def path_of(file: RecipeFile) -> Path:
+    """Return where a recipe's lock file belongs."""
     return file.path.with_suffix(".lock")
 
 
 def asked(file: RecipeFile, pin: Pin | None = None) -> dict[str, str]:
     """Return a pin, by default the source's, as the lock records it: with no credential or absolute path."""
 
-    def portable(place: str) -> str:
-        return redact(place) if paths.is_url(place) else os.path.relpath(place, file.path.parent)
+    def make_portable(location: str) -> str:
+        return redact(location) if paths.is_url(location) else os.path.relpath(location, file.path.parent)
 
     pin = pin or file.recipe.source
     if isinstance(pin, Source) and pin.archive:
         subdir = {"subdir": pin.subdir} if pin.subdir else {}
-        return {"archive": portable(pin.archive), "sha256": str(pin.sha256)} | subdir
-    return {"repo": portable(pin.repo)} | {
-        name: str(value) for name in SELECTORS if (value := getattr(pin, name))
-    }
+        return {"archive": make_portable(pin.archive), "sha256": str(pin.sha256)} | subdir
+    recorded_pin = {"repo": make_portable(pin.repo)}
+    for selector in SELECTORS:
+        if value := getattr(pin, selector):
+            recorded_pin[selector] = str(value)
+    return recorded_pin
 
 
 def read(file: RecipeFile) -> Lock | None:
+    """Return a recipe's lock, or None if it has no lock file. One that is damaged raises `UsageError`."""
     path = path_of(file)
     if not path.exists():
         return None
@@ -62,30 +72,36 @@ def read(file: RecipeFile) -> Lock | None:
     try:
         data = yamlfile.read(path).data
     except UsageError as error:
-        raise UsageError(error.message, hint) from error
+        raise UsageError(error.message, hint, id=error.id) from error
     if data.get("lock", str(LOCK_VERSION)) != str(LOCK_VERSION):
         raise UsageError(
-            f"{path} has format {data['lock']}; this release reads {LOCK_VERSION}.", "Upgrade buildtool."
+            f"{path} has format {data['lock']}; this release reads {LOCK_VERSION}.",
+            "Upgrade buildtool.",
+            id="unsupported-lock-format",
         )
     try:
         return Lock.model_validate(data)
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
-        raise UsageError(f"{path} is damaged: {field}: {problem['msg']}.", hint) from error
+        raise UsageError(f"{path} is damaged: {field}: {problem['msg']}.", hint, id="lock-damaged") from error
 
 
 def render(lock: Lock) -> bytes:
-    keys = {key: value for key, value in lock.model_dump(mode="json").items() if value}
-    body = yaml.safe_dump(keys, sort_keys=False)
+    """Return the content of a lock file."""
+    non_empty_keys = {key: value for key, value in lock.model_dump(mode="json").items() if value}
+    body = yaml.safe_dump(non_empty_keys, sort_keys=False)
     return f"# Written by `buildtool lock`. Keep it with the recipe.\n{body}".encode()
 
 
 def write(file: RecipeFile, lock: Lock) -> None:
+    """Write a recipe's lock file."""
     path = path_of(file)
     try:
         backups.write_output(path, render(lock))
     except OSError as error:
         raise UsageError(
-            f"Can't write {path}: {error.strerror}.", "Lock a recipe of your own that extends this one."
+            f"Can't write {path}: {error.strerror}.",
+            "Lock a recipe of your own that extends this one.",
+            id="lock-not-writable",
         ) from error

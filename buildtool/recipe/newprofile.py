@@ -1,9 +1,10 @@
-"""Adding a profile to a recipe's file, in the words of the one that it grew from."""
+"""Adding a tuned profile to a recipe's file, with its flags spelled as in the profile that it came from."""
 
 import itertools
 import os
 import shlex
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool import events, vault
@@ -14,59 +15,84 @@ from buildtool.recipe.schema import Model, Profile
 from buildtool.recipe.serverflags import ServerFlags, Setting
 
 
+@dataclass(frozen=True)
+class _SpelledSetting:
+    """A setting in its two forms."""
+
+    loaded: Setting  # with variables expanded, paths absolute and secrets masked
+    written: Setting  # as it stands in the file
+
+
 def require_writable(file: RecipeFile) -> None:
+    """Raise `UsageError` if no profile can be added to this recipe."""
     if file.path.is_relative_to(paths.SHIPPED / "recipes"):
         raise UsageError(
-            f"The shipped recipe {file.name} is not written to.", f"Write one with `extends: {file.name}`."
+            f"The shipped recipe {file.name} is read-only.",
+            f"Write a recipe of your own with `extends: {file.name}`.",
+            id="profile-for-shipped-recipe",
         )
     if not all(os.access(path, os.W_OK) for path in (file.path, file.path.resolve().parent)):
-        raise UsageError(f"Can't write {file.path}.", "Make it and its folder writable.")
+        raise UsageError(
+            f"Can't write {file.path}.", "Make it and its folder writable.", id="recipe-file-not-writable"
+        )
 
 
 def add(file: RecipeFile, origin: str, profile: Profile, models: Mapping[str, Model]) -> str:
-    """Add a profile beside `origin`, and the models that it needs. Return its name. Nothing is replaced."""
-    file = load.load(file.path)  # it may have been edited since
-    settings = list(_as_written(file, origin, profile.flags))
-    kept = ServerFlags(tuple(meant for meant, _ in settings))
-    stem = f"{origin}-tuned"
-    name = stem
+    """Add a profile that was tuned from the profile `origin`, and the models that it needs. Return its name.
+
+    No profile is replaced. If an equal tuned profile is there already, nothing is written.
+    """
+    # The file may have been edited since it was loaded.
+    file = load.load(file.path)
+    settings = list(_spell_settings(file, origin, profile.flags))
+    loaded_flags = ServerFlags(tuple(setting.loaded for setting in settings))
+    written_flags = ServerFlags(tuple(setting.written for setting in settings))
+
+    loaded_profile = profile.model_copy(update={"args": loaded_flags.args, "env": loaded_flags.env})
+    name = f"{origin}-tuned"
     for number in itertools.count(2):
         if name not in file.recipe.profiles:
             break
-        if file.recipe.profiles[name] == profile.model_copy(update={"args": kept.args, "env": kept.env}):
+        if file.recipe.profiles[name] == loaded_profile:
             return name
-        name = f"{stem}-{number}"
-    written = ServerFlags(tuple(raw for _, raw in settings))
-    entry = profile.model_copy(update={"env": written.env}).model_dump(mode="json", exclude_defaults=True)
-    if written.args:
-        entry["args"] = shlex.join(written.args)
-    changes: dict[str | tuple[str, ...], rewrite.Value] = {
-        ("models", key): model.model_dump(mode="json", exclude_defaults=True) for key, model in models.items()
-    }
+        name = f"{origin}-tuned-{number}"
+
+    written_profile = profile.model_copy(update={"env": written_flags.env})
+    entry = written_profile.model_dump(mode="json", exclude_defaults=True)
+    if written_flags.args:
+        entry["args"] = shlex.join(written_flags.args)
+    changes: dict[str | tuple[str, ...], rewrite.Value] = {}
+    for model_name, model in models.items():
+        changes["models", model_name] = model.model_dump(mode="json", exclude_defaults=True)
     changes["profiles", name] = entry
     journal.write({file.path.resolve(): rewrite.changed(file.path, changes)})
     return name
 
 
-def _as_written(file: RecipeFile, origin: str, flags: ServerFlags) -> Iterator[tuple[Setting, Setting]]:
+def _spell_settings(file: RecipeFile, origin: str, flags: ServerFlags) -> Iterator[_SpelledSetting]:
     """Yield each setting with its form for the file, in which a ${VARIABLE} or a relative path stays one."""
     spellings: dict[Setting, Setting] = {}
     for path in (*reversed(file.extended), file.path):
-        for raw in _raw_settings(path, origin):
-            expanded = raw.with_values(lambda value: paths.expand(value, str(file.path), keep_unset=True))
-            read = ServerFlags((expanded,))
-            meant = ServerFlags.read(read.args, read.env).anchored(path.parent).settings[0]
-            if path == file.path or any(value.startswith("${") for value in raw.values):
-                spellings[meant] = raw
+        for written in _read_written_settings(path, origin):
+            expanded = written.with_values(lambda value: paths.expand(value, str(file.path), keep_unset=True))
+            unmasked = ServerFlags((expanded,))
+            masked = ServerFlags.read(unmasked.args, unmasked.env)
+            loaded = masked.anchored(path.parent).settings[0]
+            # From another file only variables are taken over, since its paths start in another folder.
+            if path == file.path or any(value.startswith("${") for value in written.values):
+                spellings[loaded] = written
     for setting in flags.settings:
         if setting in spellings or not any(map(vault.is_sealed, setting.values)):
-            yield setting, spellings.get(setting, setting)
+            yield _SpelledSetting(setting, spellings.get(setting, setting))
         else:
             events.warn(f"{setting.name} holds a secret from outside {file.path.name}, so it is not written.")
 
 
-def _raw_settings(path: Path, name: str) -> list[Setting]:
-    entry = (yamlfile.read(path).data.get("profiles") or {}).get(name) or {}
-    env = {key: value for key, value in (entry.get("env") or {}).items() if value is not None}
+def _read_written_settings(path: Path, profile_name: str) -> list[Setting]:
+    """Return the settings that one file gives a profile, exactly as they are written there."""
+    profiles = yamlfile.read(path).data.get("profiles") or {}
+    entry = profiles.get(profile_name) or {}
+    variables = entry.get("env") or {}
+    env = {name: value for name, value in variables.items() if value is not None}
     flags = ServerFlags.read(words.split(entry.get("args") or []), env)
-    return [each.with_values(vault.reveal) for each in flags.settings]
+    return [setting.with_values(vault.reveal) for setting in flags.settings]

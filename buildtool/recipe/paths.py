@@ -13,27 +13,38 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 DEFAULT_RECIPE = "fastfork"
 LOCAL_RECIPE = "recipe.yaml"
-PARTS = r"[^,:]+"  # of a flag's value such as a.gguf:0.5,b.gguf:1
+# Matches each part of a flag's value such as a.gguf:0.5,b.gguf:1.
+VALUE_PART = r"[^,:]+"
 
 
 def expand(value: str, where: str, *, keep_unset: bool = False) -> str:
-    """Replace `${VAR}` and a leading `~`. A variable that is not set is an error, unless `keep_unset` is given."""
+    """Return a value with each `${VAR}` and a leading `~` replaced.
 
-    def variable(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
-            if keep_unset:
-                return match[0]
-            raise UsageError(f"{where}: ${{{match[1]}}} is not set.", f"Export {match[1]}, or write it out.")
-        return os.environ[match[1]]
+    A variable that is not set is an error that starts with `where`, unless `keep_unset` is given.
+    """
 
-    return os.path.expanduser(re.sub(r"\$\{(\w+)\}", variable, value))
+    def look_up_variable(match: re.Match[str]) -> str:
+        name = match[1]
+        if name in os.environ:
+            return os.environ[name]
+        if keep_unset:
+            return match[0]
+        raise UsageError(
+            f"{where}: ${{{name}}} is not set.",
+            f"Export {name}, or write its value in its place.",
+            id="variable-not-set",
+        )
+
+    return os.path.expanduser(re.sub(r"\$\{(\w+)\}", look_up_variable, value))
 
 
 def is_installed(path: Path) -> bool:
+    """Return whether a path lies inside buildtool's own Python package."""
     return path.is_relative_to(_PACKAGE)
 
 
 def shipped_sets() -> Path:
+    """Return the folder of the patch sets that come with buildtool."""
     return SHIPPED / "patches"
 
 
@@ -43,10 +54,12 @@ def shipped_name(entry: Path) -> str | None:
 
 
 def is_shipped_recipe(path: Path) -> bool:
+    """Return whether a recipe is one that comes with buildtool."""
     return path.parent == SHIPPED / "recipes"
 
 
 def is_url(remote: str) -> bool:
+    """Return whether git would take this as a URL or as HOST:PATH, and not as a local path."""
     return bool(re.match(r"[\w+.-]+://|[^/]+:", remote))
 
 
@@ -59,6 +72,7 @@ def has_local_recipe(folder: Path) -> bool:
             raise UsageError(
                 f"No recipe was named, and {path} is not a file named {LOCAL_RECIPE}.",
                 f"Rename it, or name the recipe that you mean: {path.name}, or {DEFAULT_RECIPE} for the default.",
+                id="recipe-misnamed",
             )
     return False
 
@@ -70,7 +84,7 @@ def find_recipe(name: str | None, base: Path) -> Path:
     for candidate in (base / name, base / name / LOCAL_RECIPE, SHIPPED / "recipes" / f"{name}.yaml"):
         if os.path.isfile(candidate):
             return candidate.resolve()
-    shipped = ", ".join(sorted(path.stem for path in (SHIPPED / "recipes").glob("*.yaml")))
+    shipped_names = ", ".join(sorted(path.stem for path in (SHIPPED / "recipes").glob("*.yaml")))
     if os.path.isdir(base / name):
         reason = f"the folder {base / name} has no {LOCAL_RECIPE}"
     elif os.path.exists(base / name):
@@ -79,7 +93,8 @@ def find_recipe(name: str | None, base: Path) -> Path:
         reason = f"{base / name} doesn't exist"
     raise UsageError(
         f"No recipe '{name}': {reason}.",
-        f"Give a recipe's path, or a shipped name: {shipped}.",
+        f"Give a recipe's path, or a shipped name: {shipped_names}.",
+        id="recipe-not-found",
     )
 
 
@@ -89,18 +104,20 @@ def find_patches(name: str, base: Path) -> Path:
         raise UsageError(
             f"`patches` takes files and folders, not the URL {redact(name)}.",
             "For a pull request use source.merge, as in `merge: [{pr: 123}]`. Download any other patch.",
+            id="patch-is-url",
         )
     shipped = shipped_sets() / name
-    if re.fullmatch(r"\w+(/\w[^/]*)?", name) and not os.path.exists(base / name) and os.path.exists(shipped):
+    looks_like_shipped_name = re.fullmatch(r"\w+(/\w[^/]*)?", name)
+    if looks_like_shipped_name and not os.path.exists(base / name) and os.path.exists(shipped):
         return shipped
     return Path(os.path.realpath(base / name))
 
 
 def named_files(values: Iterable[str]) -> list[Path]:
-    """The existing files that arguments or options name by absolute path, alone or in a list."""
-    parts = (
-        part
-        for value in values
-        for part in (value, *re.findall(PARTS, value), *re.findall(r"/[^\s,:;\"']+", value))
-    )
-    return [Path(part) for part in dict.fromkeys(parts) if part.startswith("/") and os.path.isfile(part)]
+    """Return the existing files that arguments or options name by absolute path, alone or in a list."""
+    candidates = []
+    for value in values:
+        candidates.append(value)
+        candidates += re.findall(VALUE_PART, value)
+        candidates += re.findall(r"/[^\s,:;\"']+", value)
+    return [Path(name) for name in dict.fromkeys(candidates) if name.startswith("/") and os.path.isfile(name)]

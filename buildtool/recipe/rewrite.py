@@ -29,10 +29,10 @@ def changed(path: Path, values: Mapping[Key, Value]) -> bytes:
     expected = yamlfile.parse(path, raw).data
     original = text.decode(raw, path).removesuffix("\n") + "\n"
     # Removals go last, so that a section is never without a key.
-    changes: _Changes = {
-        tuple(key.split(".") if isinstance(key, str) else key): _as_read(values[key])
-        for key in sorted(values, key=lambda key: values[key] is None)
-    }
+    changes: _Changes = {}
+    for key in sorted(values, key=lambda key: values[key] is None):
+        key_path = key.split(".") if isinstance(key, str) else key
+        changes[tuple(key_path)] = _with_scalars_as_text(values[key])
     editor = yamledit.Editor(original)
     try:
         for keys, value in changes.items():
@@ -46,26 +46,27 @@ def changed(path: Path, values: Mapping[Key, Value]) -> bytes:
         actual = yamlfile.parse(path, content).data
         comments = yamledit.comments(editor.content) + editor.removed_comments
     except (yaml.YAMLError, UsageError) as error:
-        raise _refusal(path, changes, "it would no longer load") from error
-    if wrong_keys := list(_differences(expected, actual, ())):
-        raise _refusal(
+        raise _unsafe_rewrite_error(path, changes, "it would no longer load") from error
+    if wrong_keys := list(_find_differing_keys(expected, actual, ())):
+        raise _unsafe_rewrite_error(
             path, changes, f"{', '.join(wrong_keys)} would get a wrong value, as an alias can cause"
         )
     if lost_comments := Counter(yamledit.comments(original)) - Counter(comments):
-        raise _refusal(path, changes, f"it would lose the comment '{next(iter(lost_comments))}'")
+        raise _unsafe_rewrite_error(path, changes, f"it would lose the comment '{next(iter(lost_comments))}'")
     return content
 
 
-def _as_read(value: Any) -> Any:
-    """Return a value as `yamlfile` will read it, which gives every scalar as a text."""
+def _with_scalars_as_text(value: Any) -> Any:
+    """Return a value as `yaml_reader` will read it back, with every scalar as a string."""
     if isinstance(value, dict):
-        return {key: _as_read(item) for key, item in value.items()}
+        return {key: _with_scalars_as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_read(item) for item in value]
+        return [_with_scalars_as_text(item) for item in value]
     return value if value is None or isinstance(value, str) else json.dumps(value)
 
 
 def _set_in_data(data: dict[str, Any], keys: tuple[str, ...], value: Any) -> None:
+    """Set a value in nested dictionaries, and create those that lead to it."""
     for key in keys[:-1]:
         if not isinstance(data.get(key), dict):
             if value is None:
@@ -75,18 +76,20 @@ def _set_in_data(data: dict[str, Any], keys: tuple[str, ...], value: Any) -> Non
     data[keys[-1]] = copy.deepcopy(value)
 
 
-def _differences(expected: Any, actual: Any, keys: tuple[str, ...]) -> Iterator[str]:
+def _find_differing_keys(expected: Any, actual: Any, keys: tuple[str, ...]) -> Iterator[str]:
     """Yield the dotted keys whose values differ. A key that is null counts as absent."""
     if isinstance(expected, dict) and isinstance(actual, dict):
         for key in expected | actual:
-            yield from _differences(expected.get(key), actual.get(key), (*keys, key))
+            yield from _find_differing_keys(expected.get(key), actual.get(key), (*keys, key))
     elif expected != actual:
         yield ".".join(keys)
 
 
-def _refusal(path: Path, changes: _Changes, reason: str) -> UsageError:
-    keys = ", ".join(".".join(keys) for keys, value in changes.items() if value is not None)
+def _unsafe_rewrite_error(path: Path, changes: _Changes, reason: str) -> UsageError:
+    dotted_keys = [".".join(keys) for keys, value in changes.items() if value is not None]
+    key_list = ", ".join(dotted_keys)
     return UsageError(
         f"{path} can't be rewritten safely: {reason}. Nothing was written.",
-        f"Write {keys} as plain `key: value` lines, with no alias or `<<` to or from them, and run again.",
+        f"Write {key_list} as plain `key: value` lines, with no alias or `<<` to or from them, and run again.",
+        id="recipe-rewrite-unsafe",
     )

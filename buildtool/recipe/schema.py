@@ -1,4 +1,4 @@
-"""The recipe format. YAML scalars arrive as text, and each field reads its own kind."""
+"""The recipe format. YAML scalars arrive as text, and each field converts the text to its own type."""
 
 import posixpath
 import re
@@ -24,7 +24,9 @@ SCHEMA_VERSION = 1
 SELECTORS = ("commit", "tag", "branch", "pr")
 
 
-def _matching(pattern: str, what: str) -> AfterValidator:
+def _must_match(pattern: str, what: str) -> AfterValidator:
+    """Return a validator that requires a pattern. `what` describes it in the error."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"'{value}' is not {what}")
@@ -33,19 +35,19 @@ def _matching(pattern: str, what: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _as_list(value: Any) -> Any:
+def _wrap_string_in_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _lowered(value: Any) -> Any:
+def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _pr_number(value: Any) -> Any:
+def _strip_hash_sign(value: Any) -> Any:
     return value.removeprefix("#") if isinstance(value, str) else value
 
 
-def _inner_folder(value: str) -> str:
+def _normalize_subdir(value: str) -> str:
     folder = posixpath.normpath(value.replace("\\", "/"))
     if folder.split("/")[0] in ("", ".", "..") or not folder.isprintable():
         raise ValueError(f"'{value}' is not a folder inside the archive, such as vendor/llama.cpp")
@@ -53,20 +55,22 @@ def _inner_folder(value: str) -> str:
 
 
 PYPI = "pypi:"  # begins an archive that is a Python source distribution
-_RELEASE = r"\w[\w.-]*==[\w.]+"
+_PYPI_RELEASE = r"\w[\w.-]*==[\w.]+"
 
-Lowered = BeforeValidator(_lowered)
-Listed = BeforeValidator(_as_list)
-Commit = Annotated[str, Lowered, _matching(r"[0-9a-f]{7,40}", "a commit hash of 7 to 40 hex digits")]
-Sha256 = Annotated[str, Lowered, _matching(r"[0-9a-f]{64}", "a sha256 of 64 hex digits")]
-RefName = Annotated[str, _matching(r"(?!-)(?!.*\.\.)[^\x00-\x20~^:?*\[\\]+", "a valid git ref name")]
-Remote = Annotated[str, _matching(r"(?!-)(?!\w+::)[^\x00-\x1f]+", "a git URL or a path")]
-Name = Annotated[str, _matching(r"\w[\w.+-]*", "a name of letters, digits and . _ + -")]
-Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "a variable's name")]
+Lowered = BeforeValidator(_lower_case)
+Listed = BeforeValidator(_wrap_string_in_list)
+Commit = Annotated[str, Lowered, _must_match(r"[0-9a-f]{7,40}", "a commit hash of 7 to 40 hex digits")]
+Sha256 = Annotated[str, Lowered, _must_match(r"[0-9a-f]{64}", "a sha256 of 64 hex digits")]
+RefName = Annotated[str, _must_match(r"(?!-)(?!.*\.\.)[^\x00-\x20~^:?*\[\\]+", "a valid git ref name")]
+Remote = Annotated[str, _must_match(r"(?!-)(?!\w+::)[^\x00-\x1f]+", "a git URL or a path")]
+Name = Annotated[str, _must_match(r"\w[\w.+-]*", "a name of letters, digits and . _ + -")]
+Variable = Annotated[str, _must_match(r"[A-Za-z_]\w*", "a variable's name")]
 Environment = dict[Variable, str]
 
 
 class Section(BaseModel):
+    """The base class of the parts of a recipe. They are frozen, and refuse unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
@@ -74,16 +78,16 @@ class Mirror(Section):
     """Another git remote, or a Python source distribution that carries the git objects."""
 
     repo: Remote | None = None
-    pypi: Annotated[str, _matching(_RELEASE, "of the form NAME==VERSION")] | None = None
+    pypi: Annotated[str, _must_match(_PYPI_RELEASE, "of the form NAME==VERSION")] | None = None
     sha256: Sha256 | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _short_form(cls, value: Any) -> Any:
+    def _expand_short_form(cls, value: Any) -> Any:
         return {"repo": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _check_one_kind(self) -> Self:
         if bool(self.repo) == bool(self.pypi) or bool(self.pypi) != bool(self.sha256):
             raise ValueError("a mirror is a git URL or path, or has both pypi and sha256")
         return self
@@ -96,15 +100,15 @@ class Pin(Section):
     commit: Commit | None = None
     tag: RefName | None = None
     branch: RefName | None = None
-    pr: Annotated[int, BeforeValidator(_pr_number), Field(gt=0)] | None = None
+    pr: Annotated[int, BeforeValidator(_strip_hash_sign), Field(gt=0)] | None = None
 
     @model_validator(mode="after")
-    def _one_pin(self) -> Self:
-        given = [name for name in SELECTORS if getattr(self, name)]
-        if not given and not getattr(self, "archive", None):
+    def _check_one_selector(self) -> Self:
+        selectors = [name for name in SELECTORS if getattr(self, name)]
+        if not selectors and not getattr(self, "archive", None):
             raise ValueError("say what to build with commit, tag, branch or pr")
-        if len(set(given) - {"commit"}) > 1:
-            raise ValueError(f"{' and '.join(given)} can't be combined; only commit may join another")
+        if len(set(selectors) - {"commit"}) > 1:
+            raise ValueError(f"{' and '.join(selectors)} can't be combined; only commit may join another")
         return self
 
     @property
@@ -118,21 +122,30 @@ class Pin(Section):
 
     @property
     def name(self) -> str:
-        return f"PR {self.pr}" if self.pr else self.tag or self.branch or str(self.commit)[:9]
+        """The pin as a message calls it."""
+        if self.pr:
+            return f"PR {self.pr}"
+        return self.tag or self.branch or str(self.commit)[:9]
 
 
 class Source(Pin):
+    """Where the source of llama.cpp comes from: a commit with any merges, or an archive."""
+
     archive: str | None = None
     sha256: Sha256 | None = None
-    subdir: Annotated[str, AfterValidator(_inner_folder)] | None = None
+    subdir: Annotated[str, AfterValidator(_normalize_subdir)] | None = None
     merge: tuple[Pin, ...] = ()
     mirrors: Annotated[tuple[Mirror, ...], Listed] = ()
 
     @model_validator(mode="after")
-    def _archive_alone(self) -> Self:
+    def _check_archive_keys(self) -> Self:
         if bool(self.archive) != bool(self.sha256):
             raise ValueError("archive and sha256 go together")
-        if self.archive and self.archive.startswith(PYPI) and not re.fullmatch(PYPI + _RELEASE, self.archive):
+        if (
+            self.archive
+            and self.archive.startswith(PYPI)
+            and not re.fullmatch(PYPI + _PYPI_RELEASE, self.archive)
+        ):
             raise ValueError(f"'{self.archive}' is not of the form {PYPI}NAME==VERSION")
         if self.subdir and not self.archive:
             raise ValueError("subdir names a folder of an archive, so it goes with archive")
@@ -150,10 +163,12 @@ class Source(Pin):
 
 
 class Build(Section):
+    """How the source is configured and compiled."""
+
     arch: Annotated[tuple[str, ...], Listed] = ()
     cpu: Annotated[Literal["portable", "native", "all-variants"], Lowered] = "portable"
     cuda_graphs: bool = True
-    cuda_toolkit: Annotated[str, _matching(r"\d+(\.\d+)?|managed", "a version, or 'managed'")] | None = None
+    cuda_toolkit: Annotated[str, _must_match(r"\d+(\.\d+)?|managed", "a version, or 'managed'")] | None = None
     kernels: Annotated[Literal["all", "models"], Lowered] = "all"
     programs: Annotated[tuple[Name, ...], Listed, Field(min_length=1)] = ("llama-server",)
     cmake: dict[Variable, str] = {}
@@ -161,18 +176,20 @@ class Build(Section):
 
     @field_validator("arch")
     @classmethod
-    def _known(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+    def _check_arches(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
         for entry in arches.split(entries):
             arches.parse(entry)
         return entries
 
 
 class Model(Section):
+    """A model, given by a path, a URL, a Hugging Face repository or the name of a generated fixture."""
+
     path: Path | None = None
     fixture: str | None = None
-    url: Annotated[str, _matching(r"https?://\S+", "an http:// or https:// address")] | None = None
+    url: Annotated[str, _must_match(r"https?://\S+", "an http:// or https:// address")] | None = None
     hf: (
-        Annotated[str, _matching(r"\w[\w.-]*/\w[\w.-]*(/.+\.gguf)?", "OWNER/NAME or OWNER/NAME/FILE.gguf")]
+        Annotated[str, _must_match(r"\w[\w.-]*/\w[\w.-]*(/.+\.gguf)?", "OWNER/NAME or OWNER/NAME/FILE.gguf")]
         | None
     ) = None
     revision: RefName | None = None
@@ -180,7 +197,7 @@ class Model(Section):
     sha256: Sha256 | None = None
 
     @model_validator(mode="after")
-    def _one_place(self) -> Self:
+    def _check_one_location(self) -> Self:
         if sum(map(bool, (self.path, self.fixture, self.url, self.hf))) != 1:
             raise ValueError("a model has one of path, url, hf and fixture")
         if (self.revision or self.quant) and not self.hf:
@@ -191,13 +208,14 @@ class Model(Section):
 
     @property
     def place(self) -> str:
-        return redact(
-            str(self.path or self.url or (f"hf:{self.hf}" if self.hf else f"fixture:{self.fixture}"))
-        )
+        """Where the model comes from, without credentials."""
+        if self.path or self.url:
+            return redact(str(self.path or self.url))
+        return redact(f"hf:{self.hf}" if self.hf else f"fixture:{self.fixture}")
 
 
 class Expect(Section):
-    """What a smoke load must show beyond generating."""
+    """What a smoke test must show, apart from generating tokens."""
 
     loader: dict[str, str] = {}
     log: Annotated[tuple[str, ...], Listed] = ()
@@ -208,6 +226,8 @@ KeyChecker = Literal["server", "llama-swap"]  # which program checks API keys in
 
 
 class Profile(Section):
+    """One way to start llama-server: its models, its flags and its environment variables."""
+
     target: str
     draft: str | None = None
     args: Annotated[tuple[str, ...], BeforeValidator(words.split)] = ()
@@ -217,33 +237,37 @@ class Profile(Section):
 
     @property
     def flags(self) -> ServerFlags:
+        """The profile's `args` and `env` as the server reads them."""
         return ServerFlags.read(self.args, self.env)
 
 
 class Reference(Section):
-    """With neither field, the recipe's own source without its patches."""
+    """What a build is compared with. With neither key, that is the recipe's source without its patches."""
 
     recipe: Path | None = None
     binary: Path | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _short_form(cls, value: Any) -> Any:
+    def _expand_short_form(cls, value: Any) -> Any:
         if isinstance(value, str):
-            if _lowered(value) != "unpatched":
+            if _lower_case(value) != "unpatched":
                 raise ValueError("the reference is unpatched, {recipe: FILE} or {binary: FILE}")
             return {}
         return value
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _check_one_kind(self) -> Self:
         if self.recipe and self.binary:
             raise ValueError("the reference is a recipe or a binary, not both")
         return self
 
 
 class Variant(Section):
-    """Written as just the variables, or as `env` with the line of the log that shows their effect."""
+    """Environment variables under which the checks run again.
+
+    Write just the variables, or `env` and the `log` line that shows their effect.
+    """
 
     env: Environment
     log: str | None = None
@@ -251,8 +275,10 @@ class Variant(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _short_form(cls, value: Any) -> Any:
-        return {"env": value} if isinstance(value, dict) and not isinstance(value.get("env"), dict) else value
+    def _expand_short_form(cls, value: Any) -> Any:
+        if isinstance(value, dict) and not isinstance(value.get("env"), dict):
+            return {"env": value}
+        return value
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.env.items())
@@ -261,7 +287,7 @@ class Variant(Section):
 Requirement = Literal["bitwise", "tokens", "near-tie"]
 
 
-def _thousands(value: Any) -> Any:
+def _parse_thousands(value: Any) -> Any:
     """Read a count of tokens such as 16k."""
     if isinstance(value, str) and (match := re.fullmatch(r"([0-9]{1,6})k", value.strip().lower())):
         return int(match[1]) * 1000
@@ -272,6 +298,8 @@ ReachRule = Literal["any", "functions", "lines"]  # from the weakest to the stri
 
 
 class Verify(Section):
+    """What `verify` compares a build with, and how strictly."""
+
     reference: Reference = Field(default_factory=Reference)
     require: Annotated[Requirement, Lowered] = "bitwise"
     reach: Annotated[ReachRule, Lowered] | None = None
@@ -280,7 +308,7 @@ class Verify(Section):
     long_prompt: Annotated[int, Field(ge=16, le=2**20)] | None = None
     quick: bool = False
     budget: Annotated[float, Field(ge=0, le=10**7)] | None = None
-    depth: Annotated[int, Field(ge=16, le=2**24), BeforeValidator(_thousands)] | None = None
+    depth: Annotated[int, Field(ge=16, le=2**24), BeforeValidator(_parse_thousands)] | None = None
     prompts: Annotated[tuple[Path, ...], Listed] = ()
 
     @property
@@ -289,19 +317,24 @@ class Verify(Section):
         return self.reach or ("any" if self.quick else "functions")
 
 
-def _percentage(value: Any) -> Any:
-    return (
-        float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
-    )
+def _parse_percentage(value: Any) -> Any:
+    """Read a fraction such as 5%."""
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(value.strip()[:-1]) / 100
+    return value
 
 
 class Bench(Section):
+    """How long `bench` measures, and how much of a slowdown it accepts."""
+
     rounds: Annotated[int, Field(ge=1, le=1000)] = 5
     tokens: Annotated[int, Field(ge=2, le=2**20)] = 256
-    max_slowdown: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_percentage)] | None = None
+    max_slowdown: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_parse_percentage)] | None = None
 
 
 class Recipe(Section):
+    """What to build, and how to check and run it."""
+
     version: int = Field(SCHEMA_VERSION, alias="schema")
     source: Source
     patches: Annotated[tuple[Path, ...], Listed] = ()

@@ -5,6 +5,7 @@ import io
 import ipaddress
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,9 +16,16 @@ from buildtool.errors import UsageError
 from buildtool.recipe import paths, serveroptions
 from buildtool.recipe.serveroptions import Kind, Option
 
-FLAG = re.compile(r"--?[a-zA-Z]")
-_MODELS = ("--model", "--model-url", "--hf-repo", "--docker-repo", "--spec-draft-model", "--spec-draft-hf")
-_TRUE = ("on", "enabled", "true", "1")
+_FLAG = re.compile(r"--?[a-zA-Z]")
+_MODEL_FLAGS = (
+    "--model",
+    "--model-url",
+    "--hf-repo",
+    "--docker-repo",
+    "--spec-draft-model",
+    "--spec-draft-hf",
+)
+_TRUE_VALUES = ("on", "enabled", "true", "1")
 _SECRET_FLAG = re.compile(r".*-(token|secret|password|passphrase|credentials?|key|api-keys)")
 
 
@@ -31,15 +39,17 @@ class Setting:
 
     @property
     def option(self) -> Option:
+        """The option of llama-server that this sets."""
         return serveroptions.find(self.name)
 
     @property
     def is_stray(self) -> bool:
-        return not (self.is_variable or FLAG.match(self.name))
+        """Whether this is a word that belongs to no flag."""
+        return not (self.is_variable or _FLAG.match(self.name))
 
     @property
     def is_secret(self) -> bool:
-        """Whether its whole value is a secret. Of an option that the pin lacks, only the name can tell."""
+        """Whether its whole value is a secret. For an unknown option, this is guessed from the name."""
         if self.option.kind != Kind.UNKNOWN:
             return self.option.kind == Kind.SECRET
         if self.is_variable:
@@ -47,20 +57,25 @@ class Setting:
         return bool(_SECRET_FLAG.fullmatch(self.option.name))
 
     def with_values(self, change: Callable[[str], str]) -> Self:
+        """Return the setting with `change` applied to each value."""
         return replace(self, values=tuple(map(change, self.values)))
 
 
 @dataclass(frozen=True)
 class NamedPath:
+    """A path that a flag or a variable names."""
+
     path: Path
-    option: Option  # that names it
+    option: Option
 
     @property
     def is_written(self) -> bool:
+        """Whether the server writes to this path."""
         return self.option.kind in (Kind.WRITTEN_FILE, Kind.WRITTEN_FOLDER, Kind.HOSTS)
 
     @property
     def is_folder(self) -> bool:
+        """Whether the option takes a folder."""
         return self.option.kind in (Kind.FOLDER, Kind.WRITTEN_FOLDER)
 
 
@@ -75,10 +90,12 @@ class Listener:
 
     @property
     def hosts(self) -> list[str]:
+        """Each address or socket that the server listens on."""
         return [field.strip() for field in fields(self.host) if field.strip()]
 
     @property
     def is_local(self) -> bool:
+        """Whether only this machine can reach the server."""
         return all(map(_is_local, self.hosts))
 
     @property
@@ -89,7 +106,8 @@ class Listener:
             return f"unix://{host}"
         if ":" in host:
             host = f"[{host}]"
-        return f"{'https' if self.has_tls else 'http'}://{host}:{self.port}{self.prefix}"
+        scheme = "https" if self.has_tls else "http"
+        return f"{scheme}://{host}:{self.port}{self.prefix}"
 
 
 def _is_local(host: str) -> bool:
@@ -101,7 +119,7 @@ def _is_local(host: str) -> bool:
 
 @dataclass(frozen=True)
 class ServerFlags:
-    """The settings in the order in which the server applies them: variables, then flags. Secrets are sealed.
+    """The settings in the order in which the server applies them: variables, then flags. Secrets are masked.
 
     A method takes any name of an option, and answers for all its flags and its variable.
     """
@@ -110,40 +128,51 @@ class ServerFlags:
 
     @classmethod
     def read(cls, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Self:
-        variables = (Setting(name, (value,), is_variable=True) for name, value in (env or {}).items())
-        return cls(tuple(map(_sealed, (*variables, *_flags(args)))))
+        """Return the settings that these arguments and variables make, with their secrets masked."""
+        variables = [Setting(name, (value,), is_variable=True) for name, value in (env or {}).items()]
+        settings = (*variables, *_group_into_flags(args))
+        return cls(tuple(map(_mask_secrets, settings)))
 
     @property
     def args(self) -> tuple[str, ...]:
-        flags = (each for each in self.settings if not each.is_variable)
-        return tuple(word for each in flags for word in (each.name, *each.values))
+        """The flags and their values, as the words of a command line."""
+        args: list[str] = []
+        for setting in self.settings:
+            if not setting.is_variable:
+                args += (setting.name, *setting.values)
+        return tuple(args)
 
     @property
     def env(self) -> dict[str, str]:
-        return {each.name: each.values[0] for each in self.settings if each.is_variable}
+        """The environment variables."""
+        return {setting.name: setting.values[0] for setting in self.settings if setting.is_variable}
 
     def of(self, *names: str) -> list[Setting]:
+        """Return the settings of the options with these names."""
         options = {serveroptions.find(name) for name in names}
-        return [each for each in self.settings if each.option in options]
+        return [setting for setting in self.settings if setting.option in options]
 
     def values(self, name: str) -> list[str]:
-        """Return every value given to an option, for those that the server adds up."""
-        return [value for each in self.of(name) for value in each.values]
+        """Return every value given to an option. Use this for an option whose values the server adds up."""
+        return [value for setting in self.of(name) for value in setting.values]
 
     def value(self, name: str) -> str | None:
-        """Return the value that counts: the last flag's, else the variable's."""
-        return next(reversed(self.values(name)), None)
+        """Return the value that takes effect: the last flag's, or else the variable's."""
+        values = self.values(name)
+        return values[-1] if values else None
 
     def number(self, name: str) -> int | None:
-        """Return the value that counts as a whole number; None if there is none, or it is negative or a word."""
+        """Return the value that takes effect as an integer, or None if it is missing, negative or a word."""
         value = self.value(name)
         return int(value) if value and value.isdecimal() else None
 
     def without(self, *names: str) -> Self:
+        """Return the settings without those of the options with these names."""
         unwanted = self.of(*names)
-        return replace(self, settings=tuple(each for each in self.settings if each not in unwanted))
+        return replace(self, settings=tuple(setting for setting in self.settings if setting not in unwanted))
 
     def adding(self, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Self:
+        """Return the settings with more arguments at their end, and with more variables."""
         return self.read((*self.args, *args), {**self.env, **(env or {})})
 
     def overridden_by(self, other: "ServerFlags") -> Self:
@@ -160,9 +189,13 @@ class ServerFlags:
 
     @property
     def speculation(self) -> tuple[str, ...]:
-        """The kinds of speculation that are on. They add up, and `none` cancels only the list that it is in."""
-        lists = [value.split(",") for value in self.values("--spec-type")]
-        kinds = [kind for each in lists if "none" not in each for kind in each if kind]
+        """The kinds of speculative decoding that are on."""
+        kinds: list[str] = []
+        # The values of --spec-type add up, and `none` cancels only the list that it is in.
+        for value in self.values("--spec-type"):
+            listed_kinds = value.split(",")
+            if "none" not in listed_kinds:
+                kinds += (kind for kind in listed_kinds if kind)
         if self.of("--spec-default"):
             kinds.append("ngram-mod")
         if self.of("-mtp", "--multi-token-prediction"):  # a fork's spelling
@@ -170,111 +203,128 @@ class ServerFlags:
         return tuple(dict.fromkeys(kinds))
 
     def listener(self) -> Listener:
-        """Return where the server listens. Raises `UsageError` if it can't."""
-        host, port = self.value("--host") or "127.0.0.1", self.value("--port") or "8080"
+        """Return where the server listens. Raises `UsageError` if the host or the port is not valid."""
+        host = self.value("--host") or "127.0.0.1"
+        port = self.value("--port") or "8080"
         if not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 2**16:
-            raise UsageError(f"'{port}' is not a port.", "Give a number from 1 to 65535.")
+            raise UsageError(f"'{port}' is not a port.", "Give a number from 1 to 65535.", id="invalid-port")
         has_tls = bool(self.value("--ssl-key-file") and self.value("--ssl-cert-file"))
-        found = Listener(host, int(port), self.value("--api-prefix") or "", has_tls)
-        if not found.hosts:
-            raise UsageError(f"'{host}' is not a host.", "Give an address, such as 127.0.0.1.")
-        return found
+        address = Listener(host, int(port), self.value("--api-prefix") or "", has_tls)
+        if not address.hosts:
+            raise UsageError(
+                f"'{host}' is not a host.", "Give an address, such as 127.0.0.1.", id="invalid-host"
+            )
+        return address
 
     @property
     def paths(self) -> list[NamedPath]:
-        """The paths that are named. Of an unknown option, those are the files that exist."""
-        found: list[NamedPath] = []
-        for each in self.settings:
-            if each.option.kind == Kind.UNKNOWN:
-                found += (NamedPath(path, each.option) for path in paths.named_files(each.values))
-            else:
-                items = (item for value in each.values for item in _items(each.option.kind, value))
-                found += (NamedPath(Path(item.path), each.option) for item in items if item.path)
-        return list(dict.fromkeys(found))
+        """The paths that the settings name."""
+        named_paths = []
+        for setting in self.settings:
+            named_paths += [NamedPath(path, setting.option) for path in _find_paths(setting)]
+        return list(dict.fromkeys(named_paths))
 
     def anchored(self, base: Path) -> Self:
-        """Return the settings with their paths made absolute, since servers run in other folders."""
-        return replace(self, settings=tuple(_anchored(each, base) for each in self.settings))
+        """Return the settings with their paths made absolute from `base`, since servers run in other folders."""
+        return replace(self, settings=tuple(_make_paths_absolute(setting, base) for setting in self.settings))
 
     def check(self) -> None:
-        """Raise `UsageError` for what no server would read as it was meant."""
-        if models := self.of(*_MODELS):
+        """Raise `UsageError` for a setting that no server would read as it was meant."""
+        if model_settings := self.of(*_MODEL_FLAGS):
             raise UsageError(
-                f"The server's flags name a model with {models[0].name}.",
+                f"The server's flags name a model with {model_settings[0].name}.",
                 "Name models as the profile's target and draft, or with --target and --draft.",
+                id="model-in-server-flags",
             )
-        for before, each in zip((None, *self.settings), self.settings, strict=False):
-            flag, has_value, value = each.name.partition("=")
-            if has_value and not each.is_stray:
-                raise UsageError(f"{flag} takes no value.", _switch_hint(flag, value))
-            if each.is_stray and before and before.is_secret and not before.is_variable:
-                raise UsageError(f"{before.name} takes one value.", "Quote it, or join several with commas.")
-            if not each.values and each.option.kind not in (Kind.VALUE, Kind.SWITCH, Kind.UNKNOWN):
-                raise UsageError(f"{each.name} has no value.", "Give it one, or remove it.")
+        for previous, setting in zip((None, *self.settings), self.settings, strict=False):
+            _check_setting(setting, previous)
 
 
 def is_for_serving_only(name: str) -> bool:
     """Return whether a flag or variable sets a secret that no check uses, so that a recipe loads without it."""
-    return serveroptions.find(name.partition("=")[0]).name in ("--api-key", "--hf-token", "--connect-code")
+    option = serveroptions.find(name.partition("=")[0])
+    return option.name in ("--api-key", "--hf-token", "--connect-code")
 
 
-def _flags(args: Sequence[str]) -> Iterator[Setting]:
-    """Group words into flags with their values. The server takes no --flag=value, so that is parted."""
-    rest = list(reversed(args))
+def _group_into_flags(args: Sequence[str]) -> Iterator[Setting]:
+    """Group words into flags with their values. The server takes no --flag=value, so that is split in two."""
+    remaining = deque(args)
 
-    def value_follows() -> bool:
-        return bool(rest) and not FLAG.match(rest[-1])
+    def is_value_next() -> bool:
+        return bool(remaining) and not _FLAG.match(remaining[0])
 
-    while rest:
-        word = rest.pop()
+    while remaining:
+        word = remaining.popleft()
         flag, has_value, value = word.partition("=")
         kind = serveroptions.find(flag).kind
-        if not FLAG.match(word) or kind == Kind.SWITCH:
+        if not _FLAG.match(word) or kind == Kind.SWITCH:
             yield Setting(word)
         elif has_value:
             yield Setting(flag, (value,))
         elif kind == Kind.UNKNOWN:
             values = []
-            while value_follows():
-                values.append(rest.pop())
+            while is_value_next():
+                values.append(remaining.popleft())
             yield Setting(word, tuple(values))
-        elif not rest or (kind == Kind.VALUE and not value_follows()):  # older trees have a bare -fa
+        elif not remaining or (kind == Kind.VALUE and not is_value_next()):
+            # Older trees take -fa without a value.
             yield Setting(word)
         else:
-            yield Setting(word, (rest.pop(),))
+            yield Setting(word, (remaining.popleft(),))
 
 
-def _switch_hint(flag: str, value: str) -> str:
-    if value.lower() in _TRUE:
+def _check_setting(setting: Setting, previous: Setting | None) -> None:
+    """Raise `UsageError` if a setting has too many values or too few."""
+    flag, has_value, value = setting.name.partition("=")
+    if has_value and not setting.is_stray:
+        raise UsageError(f"{flag} takes no value.", _hint_for_switch(flag, value), id="switch-with-value")
+    if setting.is_stray and previous and previous.is_secret and not previous.is_variable:
+        raise UsageError(
+            f"{previous.name} takes one value.",
+            "Quote it, or join several with commas.",
+            id="secret-flag-with-several-values",
+        )
+    if not setting.values and setting.option.kind not in (Kind.VALUE, Kind.SWITCH, Kind.UNKNOWN):
+        raise UsageError(
+            f"{setting.name} has no value.", "Give it one, or remove it.", id="flag-without-value"
+        )
+
+
+def _hint_for_switch(flag: str, value: str) -> str:
+    """Return what to write instead of `flag=value`, for a flag that takes no value."""
+    if value.lower() in _TRUE_VALUES:
         return f"Write {flag} alone."
-    names = serveroptions.find(flag).names
-    opposites = [name for name in names if name.startswith("--") and ("-no-" in name) != ("-no-" in flag)]
-    return f"Write {flag} alone, or {opposites[0] if opposites else 'leave it out'}."
+    is_negation = "-no-" in flag
+    for name in serveroptions.find(flag).names:
+        if name.startswith("--") and ("-no-" in name) != is_negation:
+            return f"Write {flag} alone, or {name}."
+    return f"Write {flag} alone, or leave it out."
 
 
-def _sealed(setting: Setting) -> Setting:
+def _mask_secrets(setting: Setting) -> Setting:
     return setting.with_values(vault.seal if setting.is_secret else text.seal_embedded)
 
 
 @dataclass(frozen=True)
-class _Item:
-    """One of the things that a value lists."""
+class _ValueItem:
+    """One of the items that a value lists."""
 
-    path: str  # empty if it is no path
-    rest: str = ""
+    path: str  # empty if the item is no path
+    rest: str = ""  # what follows the path, such as the scale of a LoRA adapter
 
 
-def _items(kind: Kind, value: str) -> list[_Item]:
+def _split_value(kind: Kind, value: str) -> list[_ValueItem]:
+    """Return the items of an option's value. An option that can't name a path has none."""
     if kind in (Kind.FILE, Kind.FOLDER, Kind.WRITTEN_FILE, Kind.WRITTEN_FOLDER):
-        return [_Item(value)]
+        return [_ValueItem(value)]
     if kind == Kind.FILES:
-        return [_Item(field) for field in fields(value)]
+        return [_ValueItem(field) for field in fields(value)]
     if kind == Kind.SCALED_FILES:
         parts = (field.partition(":") for field in fields(value))
-        return [_Item(path, colon + scale) for path, colon, scale in parts]
+        return [_ValueItem(path, colon + scale) for path, colon, scale in parts]
     if kind == Kind.HOSTS:
         hosts = (field.strip() for field in fields(value))
-        return [_Item(host) if host.endswith(".sock") else _Item("", host) for host in hosts]
+        return [_ValueItem(host) if host.endswith(".sock") else _ValueItem("", host) for host in hosts]
     return []
 
 
@@ -283,29 +333,45 @@ def fields(value: str) -> list[str]:
     return [field for row in csv.reader(value.splitlines()) for field in row]
 
 
-def _joined(items: Iterable[str]) -> str:
+def _join_as_csv(items: Iterable[str]) -> str:
     line = io.StringIO()
     csv.writer(line, lineterminator="").writerow(items)
     return line.getvalue()
 
 
-def _anchored(setting: Setting, base: Path) -> Setting:
+def _find_paths(setting: Setting) -> list[Path]:
+    """Return the paths that a setting names. For an unknown option, those are the files that exist."""
+    kind = setting.option.kind
+    if kind == Kind.UNKNOWN:
+        return paths.named_files(setting.values)
+    named_paths = []
+    for value in setting.values:
+        named_paths += [Path(item.path) for item in _split_value(kind, value) if item.path]
+    return named_paths
+
+
+def _make_paths_absolute(setting: Setting, base: Path) -> Setting:
     kind = setting.option.kind
 
-    def of_known(value: str) -> str:
-        items = _items(kind, value)
+    def resolve_value(value: str) -> str:
+        items = _split_value(kind, value)
         if not any(item.path for item in items):
             return value
-        whole = [(item.path and str(base / os.path.expanduser(item.path))) + item.rest for item in items]
-        return _joined(whole) if kind in (Kind.FILES, Kind.SCALED_FILES, Kind.HOSTS) else whole[0]
+        resolved_items = []
+        for item in items:
+            path = str(base / os.path.expanduser(item.path)) if item.path else ""
+            resolved_items.append(path + item.rest)
+        is_list = kind in (Kind.FILES, Kind.SCALED_FILES, Kind.HOSTS)
+        return _join_as_csv(resolved_items) if is_list else resolved_items[0]
 
-    def of_unknown(part: re.Match[str]) -> str:
-        """Only the word can tell: ./NAME that exists, and after a flag also a file such as a.gguf."""
+    def resolve_if_path(part: re.Match[str]) -> str:
+        # An unknown option's word counts as a path if it is an existing ./NAME. After a flag, an existing
+        # file such as a.gguf counts too.
         word = part[0]
         is_explicit = word.startswith(("./", "../")) and os.path.exists(base / word)
         is_file = not setting.is_variable and re.search(r"[./]", word) and os.path.isfile(base / word)
         return str(base / word) if is_explicit or is_file else word
 
     if kind == Kind.UNKNOWN:
-        return setting.with_values(lambda value: re.sub(paths.PARTS, of_unknown, value))
-    return setting.with_values(of_known)
+        return setting.with_values(lambda value: re.sub(paths.VALUE_PART, resolve_if_path, value))
+    return setting.with_values(resolve_value)

@@ -26,24 +26,33 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Option:
+    """An option of llama-server, which several flags and a variable may set."""
+
     names: tuple[str, ...]  # its flags and variables, with their negations
     kind: Kind
 
     @property
     def name(self) -> str:
+        """The option's main flag."""
         return self.names[0]
 
     @property
     def variable(self) -> str | None:
+        """The environment variable that sets the option, if there is one."""
         return next((name for name in self.names if not name.startswith("-")), None)
 
 
 @cache
 def table() -> dict[str, Option]:
     """Return the default pin's options, by each of their names."""
-    listed = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-    options = (Option(tuple(entry.split()), Kind(kind)) for kind in listed for entry in listed[kind])
-    return {name: option for option in options for name in option.names}
+    entries_by_kind = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    options = {}
+    for kind, entries in entries_by_kind.items():
+        for entry in entries:
+            option = Option(tuple(entry.split()), Kind(kind))
+            for name in option.names:
+                options[name] = option
+    return options
 
 
 def find(name: str) -> Option:

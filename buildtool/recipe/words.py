@@ -16,7 +16,7 @@ _PIECE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_FLAG_WITH_MORE = re.compile(r"--?[a-zA-Z][\w-]*(\s|=.*\s\\$)")
+_FLAG_WITH_VALUE = re.compile(r"--?[a-zA-Z][\w-]*(\s|=.*\s\\$)")
 
 
 class FoldedComment(ValueError):
@@ -24,35 +24,43 @@ class FoldedComment(ValueError):
 
 
 def split(value: Any, *, is_folded: bool = False) -> Any:
-    """Flags as one string, or as a list in which an item may be a flag with its value ("-c 4096")."""
+    """Return `args` as a list of words.
+
+    They are one string, or a list in which an item may be a flag with its value, as "-c 4096". Any other value
+    is returned as it is, for validation to refuse. `is_folded` says that YAML has joined the string's lines.
+    """
     if isinstance(value, str):
-        return _split(value, is_folded)
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return [
-            word
-            for item in value
-            for word in (_split(item, False) if _FLAG_WITH_MORE.match(item) else [item])
-        ]
-    return value
+        return _split_command(value, is_folded=is_folded)
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        return value
+    args = []
+    for item in value:
+        if _FLAG_WITH_VALUE.match(item):
+            args += _split_command(item, is_folded=False)
+        else:
+            args.append(item)
+    return args
 
 
-def _split(command: str, is_folded: bool) -> list[str]:
-    kept: list[str] = []
-    at = 0
-    while piece := _PIECE.match(command, at):
-        at = piece.end()
+def _split_command(command: str, *, is_folded: bool) -> list[str]:
+    """Split text as a shell would, after removing its comments and line continuations."""
+    kept_pieces: list[str] = []
+    position = 0
+    while piece := _PIECE.match(command, position):
+        position = piece.end()
         if piece["continuation"]:
-            kept.append(" ")
+            kept_pieces.append(" ")
         elif not piece["comment"]:
-            kept.append(piece[0].replace("\\\n", " "))
-        elif _ends_in_flag_for_text("".join(kept)):  # as in --reverse-prompt ###
-            kept.append(piece[0][0])
-            at = piece.start() + 1
+            kept_pieces.append(piece[0].replace("\\\n", " "))
+        elif _ends_in_flag_for_text("".join(kept_pieces)):
+            # This is a value and no comment, as in --reverse-prompt ###.
+            kept_pieces.append(piece[0][0])
+            position = piece.start() + 1
         elif is_folded and piece[0].startswith("#") and re.search(r"\s--?[a-zA-Z]", piece[0]):
             raise FoldedComment("YAML joins these lines, so a # comment would swallow the flags after it")
-    return shlex.split("".join(kept))
+    return shlex.split("".join(kept_pieces))
 
 
 def _ends_in_flag_for_text(command: str) -> bool:
-    last = command.split()[-1:]
-    return any(serveroptions.find(word).kind in (Kind.TEXT, Kind.SECRET) for word in last)
+    args = command.split()
+    return bool(args) and serveroptions.find(args[-1]).kind in (Kind.TEXT, Kind.SECRET)

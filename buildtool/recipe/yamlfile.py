@@ -19,11 +19,13 @@ KeyPath = tuple[str | int, ...]
 
 @dataclass
 class Document:
+    """The values of a YAML file, and the line on which each key stands."""
+
     path: Path
     data: dict[str, Any] = field(default_factory=dict)
     lines: dict[KeyPath, int] = field(default_factory=dict)
-    folded: set[KeyPath] = field(default_factory=set)  # the texts whose lines YAML has joined
-    _values: int = 0
+    folded: set[KeyPath] = field(default_factory=set)  # the keys of the strings whose lines YAML has joined
+    _value_count: int = 0
 
     def where(self, keys: KeyPath) -> str:
         """Return FILE:LINE of a key, or of the nearest key above it that the file has."""
@@ -32,67 +34,83 @@ class Document:
         return f"{self.path}:{self.lines.get(keys, 1)}"
 
     def _convert(self, node: yaml.Node, keys: KeyPath) -> Any:
-        self._values += 1
-        if len(keys) > MAX_DEPTH or self._values > MAX_VALUES:
-            raise _too_large(self.path)
+        """Return a node as dictionaries, lists and strings, and record the lines of its keys."""
+        self._value_count += 1
+        if len(keys) > MAX_DEPTH or self._value_count > MAX_VALUES:
+            raise _too_large_error(self.path)
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, keys)
+            return self._convert_mapping(node, keys)
         if isinstance(node, yaml.SequenceNode):
-            self.lines.update({(*keys, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
-            return [self._convert(item, (*keys, i)) for i, item in enumerate(node.value)]
+            for index, item in enumerate(node.value):
+                self.lines[*keys, index] = item.start_mark.line + 1
+            return [self._convert(item, (*keys, index)) for index, item in enumerate(node.value)]
         if "\0" in node.value:
-            raise UsageError(f"{self.where(keys)}: the value holds a NUL character.", "Remove it.")
-        if (
-            isinstance(node, yaml.ScalarNode)
-            and node.style != "|"
-            and node.end_mark.line > node.start_mark.line
-        ):
+            raise UsageError(
+                f"{self.where(keys)}: the value holds a NUL character.", "Remove it.", id="yaml-nul-character"
+            )
+        spans_lines = node.end_mark.line > node.start_mark.line
+        if isinstance(node, yaml.ScalarNode) and node.style != "|" and spans_lines:
             self.folded.add(keys)
         return None if node.tag == "tag:yaml.org,2002:null" else node.value
 
-    def _mapping(self, node: yaml.MappingNode, keys: KeyPath) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+    def _convert_mapping(self, node: yaml.MappingNode, keys: KeyPath) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}  # through YAML's merge key, <<
+        explicit: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key, line = key_node.value, key_node.start_mark.line + 1
+            key = key_node.value
+            line = key_node.start_mark.line + 1
             if not isinstance(key, str):
-                raise UsageError(f"{self.path}:{line}: a key must be plain text.", "Quote the value.")
-            if key in own:
+                raise UsageError(
+                    f"{self.path}:{line}: a key must be plain text.",
+                    "Quote the value.",
+                    id="yaml-key-not-text",
+                )
+            if key in explicit:
                 raise UsageError(
                     f"{self.path}:{line}: '{key}' is given twice (first on line {self.lines[*keys, key]}).",
                     "Keep one of them, or join them.",
+                    id="yaml-duplicate-key",
                 )
             self.lines[*keys, key] = line
             value = self._convert(value_node, (*keys, key))
             if key != "<<":
-                own[key] = value
+                explicit[key] = value
                 continue
-            for base in reversed(value if isinstance(value, list) else [value]):
+            bases = value if isinstance(value, list) else [value]
+            for base in reversed(bases):
                 if not isinstance(base, dict):
-                    raise UsageError(f"{self.path}:{line}: '<<' merges maps only.", "Give it a map's alias.")
-                merged.update(base)
-        return merged | own
+                    raise UsageError(
+                        f"{self.path}:{line}: '<<' merges maps only.",
+                        "Give it a map's alias.",
+                        id="yaml-invalid-merge",
+                    )
+                inherited.update(base)
+        return inherited | explicit
 
 
 def read(path: Path, *, may_be_empty: bool = False) -> Document:
+    """Read a YAML file that holds a map. Raises `UsageError` if it is unreadable, invalid or too large."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"Can't read {path}: {error.strerror}.", "Check the path.") from error
+        raise UsageError(
+            f"Can't read {path}: {error.strerror}.", "Check the path.", id="yaml-unreadable"
+        ) from error
     return parse(path, raw, may_be_empty=may_be_empty)
 
 
 def parse(path: Path, raw: bytes, *, may_be_empty: bool = False) -> Document:
     """Read `raw` as the content of the file at `path`."""
     if len(raw) > MAX_BYTES:
-        raise _too_large(path)
+        raise _too_large_error(path)
     try:
         content = text.decode(raw, path)
     except NotTextError:
         # Comments mean nothing, so their encoding doesn't matter as long as all else is ASCII.
         with suppress(UsageError):
-            document = _parse_text(path, text.with_lf(raw.decode("ascii", "replace")), may_be_empty)
+            ascii_content = text.with_lf(raw.decode("ascii", "replace"))
+            document = _parse_text(path, ascii_content, may_be_empty)
             if str(document.data).isascii():
                 return document
         raise
@@ -109,32 +127,41 @@ def _parse_text(path: Path, content: str, may_be_empty: bool) -> Document:
     try:
         root = yaml.compose(content, yaml.SafeLoader)
     except RecursionError:
-        raise _too_large(path) from None
+        raise _too_large_error(path) from None
     except yaml.MarkedYAMLError as error:
         # YAML's own count also ends a line at NEL and the like, which no editor does.
-        line = content.count("\n", 0, error.problem_mark.index if error.problem_mark else 0)
-        if "\t" in content.split("\n")[line]:
-            raise UsageError(f"{path}:{line + 1}: YAML allows no tab here.", "Use spaces.") from error
+        position = error.problem_mark.index if error.problem_mark else 0
+        line = content.count("\n", 0, position) + 1
+        if "\t" in content.split("\n")[line - 1]:
+            raise UsageError(
+                f"{path}:{line}: YAML allows no tab here.", "Use spaces.", id="yaml-tab"
+            ) from error
         raise UsageError(
-            f"{path}:{line + 1}: not valid YAML: {error.problem}.",
+            f"{path}:{line}: not valid YAML: {error.problem}.",
             "Check the indentation, and quote values that hold ': ', '{' or '#'.",
+            id="yaml-syntax",
         ) from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise UsageError(f"{path} is not a YAML text file.", "Check that this is the right file.") from error
+        raise UsageError(
+            f"{path} is not a YAML text file.", "Check that this is the right file.", id="not-yaml"
+        ) from error
     if root is None and may_be_empty:
         return Document(path)
     if not isinstance(root, yaml.MappingNode):
+        problem = "is empty" if root is None else "is not a map of keys and values"
         raise UsageError(
-            f"{path} {'is empty' if root is None else 'is not a map of keys and values'}.",
+            f"{path} {problem}.",
             "`buildtool init DIR` writes a recipe to start from.",
+            id="yaml-not-a-map",
         )
     document = Document(path)
     document.data = document._convert(root, ())
     return document
 
 
-def _too_large(path: Path) -> UsageError:
+def _too_large_error(path: Path) -> UsageError:
     return UsageError(
         f"{path} is past a limit: 1 MiB, {MAX_DEPTH} levels, or {MAX_VALUES:,} values with aliases expanded.",
         "Check that this is the right file, and that no alias refers to itself.",
+        id="yaml-too-large",
     )
