@@ -10,7 +10,7 @@ from buildtool import events, seals, store
 
 
 def back_up(paths: Iterable[Path]) -> dict[Path, Path]:
-    """Copy those of `paths` that are files into a new backup folder, and return each one's copy."""
+    """Copy the files among `paths` into a new backup folder, and return the path of each file's copy."""
     files = [path for path in paths if path.is_file()]
     if not files:
         return {}

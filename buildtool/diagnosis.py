@@ -11,11 +11,11 @@ from buildtool.errors import BuildError, BuildtoolError, MachineError
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Why a command failed, and how to fix that if it is a known error."""
+    """The cause of a command's failure, and the fix if it is a known error."""
 
     cause: str
     fix: str | None
-    id: str | None = None  # of the entry in known_errors.toml
+    id: str | None = None  # the id of the entry in known_errors.toml
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def fetch_shards(urls: Sequence[str], sha256: str | None) -> list[Path]:
 
 
 def places(urls: Sequence[str], sha256: str | None) -> list[Path]:
-    """Return where a file, or the shards of a model, are kept: under the hash if there is one, or else the URL."""
+    """Return the paths at which downloads are kept. Their folder is named by the hash, or else by the URL."""
     if sha256 is None:
         key = store.digest(urls[0])
     elif len(urls) == 1:
@@ -56,6 +56,7 @@ def places(urls: Sequence[str], sha256: str | None) -> list[Path]:
 def _fetch_all(
     urls: Sequence[str], sha256: str | None, limit: int | None, headers: dict[str, str]
 ) -> list[Path]:
+    """Return the paths of files that belong together, and download them unless all are there and undamaged."""
     paths = places(urls, sha256)
     folder = paths[0].parent
     with store.lock(f"download-{folder.name}", f"the download of {paths[0].name}"):
@@ -185,6 +186,7 @@ class _Transfer:
                 _RETRY.pause_after(failures)
 
     def _make_error(self, reason: str) -> DownloadError:
+        """Return the error for a failed download, which says how many bytes are kept for the next run."""
         if size := self.partial.stat().st_size:
             return DownloadError(f"{reason}; the {size:,} bytes so far are kept")
         return DownloadError(reason)

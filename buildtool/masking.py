@@ -78,9 +78,8 @@ def _find_named_secrets(content: str, *, is_code: bool) -> list[_Span]:
     for pattern in (_AFTER_FLAG, _AFTER_BEARER, _ASSIGNMENT, _DEFINITION):
         for match in pattern.finditer(content):
             value_group = "bare" if match["bare"] else "quoted"
-            if _is_secret_value(match, is_code=is_code) and not _VARIABLE_REFERENCE.fullmatch(
-                match[value_group]
-            ):
+            is_reference = _VARIABLE_REFERENCE.fullmatch(match[value_group])
+            if _is_secret_value(match, is_code=is_code) and not is_reference:
                 spans.append(match.span(value_group))
     for yaml_list in _YAML_LIST.finditer(content):
         if not is_code and text.is_credential(yaml_list["name"]):

@@ -23,7 +23,7 @@ _ALTERNATIVE_PREFIX = "buildtool-"
 _TOOLKIT_CLAIM = ".{name}.buildtool"
 
 GIT_HEAD = "ref: refs/heads/unused\n"
-# What holds the git store's content. With these deleted, the store starts afresh.
+# These hold the git store's content. With them deleted, the store starts afresh.
 GIT_PARTS = ("config", "objects", "refs", "memo", "shallow")
 
 
@@ -103,24 +103,24 @@ def lasting_entries() -> list[Path]:
     return entries + [git_store() / part for part in GIT_PARTS]
 
 
-def place(name: str, is_ours: Callable[[Path], bool]) -> Path:
+def place(name: str, is_made_by_buildtool: Callable[[Path], bool]) -> Path:
     """Return the path for an entry with a fixed name.
 
-    If `is_ours` says that the user has taken that name, another one is used from then on.
+    If a file of that name exists and `is_made_by_buildtool` refuses it, another name is used from then on.
     """
     usual = store.home() / name
     alternative = store.home() / f"{_ALTERNATIVE_PREFIX}{name}"
-    if alternative.exists() or (usual.exists() and not is_ours(usual)):
+    if alternative.exists() or (usual.exists() and not is_made_by_buildtool(usual)):
         return alternative
     return usual
 
 
 def git_store() -> Path:
     """Return the folder of the git repository that holds every fetched commit."""
-    return place("git", _is_our_git_store)
+    return place("git", _is_buildtool_git_store)
 
 
-def _is_our_git_store(path: Path) -> bool:
+def _is_buildtool_git_store(path: Path) -> bool:
     # Any one sign is enough, so that a store with one damaged file is still repaired.
     if (path / "refs/pins").is_dir():
         return True
@@ -132,22 +132,23 @@ def _is_our_git_store(path: Path) -> bool:
 
 def compiler_cache(name: str) -> Path:
     """Return the folder for a compiler cache, which evicts whatever it finds there."""
-    return place(name, _is_our_compiler_cache)
+    return place(name, _is_buildtool_compiler_cache)
 
 
-def _is_our_compiler_cache(path: Path) -> bool:
+def _is_buildtool_compiler_cache(path: Path) -> bool:
     if not path.is_dir():
         return False
     if not all(re.fullmatch(_INSIDE_COMPILER_CACHE, child.name) for child in path.iterdir()):
         return False
     # The user's own cache looks just the same, as ~/.cache/ccache does if BUILDTOOL_HOME is ~/.cache.
-    return store.was_held(path) or _has_home_only_our_names()
+    return store.was_held(path) or _is_home_only_for_buildtool()
 
 
-def _has_home_only_our_names() -> bool:
-    our_names = {kind.folder.partition("/")[0] for kind in (_RUN_FOLDERS, *_REMOVABLE, *_LASTING)}
-    our_names.update(_COMPILER_CACHES, ("git", "locks", "journal.json"))
-    return all(path.name in our_names for path in store.home().iterdir())
+def _is_home_only_for_buildtool() -> bool:
+    """Return whether everything at the top of the state folder has a name that buildtool gives."""
+    buildtool_names = {kind.folder.partition("/")[0] for kind in (_RUN_FOLDERS, *_REMOVABLE, *_LASTING)}
+    buildtool_names.update(_COMPILER_CACHES, ("git", "locks", "journal.json"))
+    return all(path.name in buildtool_names for path in store.home().iterdir())
 
 
 def claim_toolkit(folder: Path) -> bool:

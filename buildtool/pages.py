@@ -1,4 +1,4 @@
-"""What the reports of `verify` and `bench` share: tables, escaping for Markdown, and saving."""
+"""The parts that the reports of `verify` and `bench` share: tables, escaping for Markdown, and saving."""
 
 import os
 import re

@@ -109,6 +109,7 @@ def _start_watcher() -> subprocess.Popen[bytes]:
 
 
 def _stop_process_group(child: subprocess.Popen[bytes]) -> None:
+    """Ask a child and its descendants to end, and kill what remains of them after the grace period."""
     try:
         if child.poll() is None:
             with suppress(ProcessLookupError):
@@ -129,7 +130,7 @@ def capture(
 ) -> Result:
     """Run a short command and return its result. A failure to start or to end in time is a failed result too.
 
-    With more than the default timeout it is watched, as in `spawn`.
+    With more than the default timeout the command is watched, as in `spawn`.
     """
     watched = timeout > _DEFAULT_TIMEOUT_SECONDS
     try:

@@ -30,14 +30,14 @@ _Checksums = dict[str, _Checksum]
 """The checksum of each file, by its path within the entry."""
 
 
-def move_in(made: Path, path: Path) -> None:
-    """Record the checksums of the finished entry `made`, and rename it to `path`, replacing what is there."""
-    _write_checksums(path, _compute_checksums(made, {}, ()))
+def move_in(finished: Path, path: Path) -> None:
+    """Record the checksums of the new entry `finished`, and rename it to `path`, replacing what is there."""
+    _write_checksums(path, _compute_checksums(finished, {}, ()))
     path.parent.mkdir(parents=True, exist_ok=True)
     with store.scratch("replaced") as trash:
         if path.is_dir():
             path.rename(trash / "entry")
-        made.replace(path)
+        finished.replace(path)
 
 
 def seal(path: Path) -> None:
@@ -102,6 +102,7 @@ def is_damaged(path: Path) -> bool:
 
 
 def _compute_checksums(path: Path, previous: _Checksums, skipped_folders: Collection[str]) -> _Checksums:
+    """Return the checksums of an entry's files, reusing those in `previous` for files that are unchanged."""
     files = {os.path.relpath(file, path): file for file in _list_files(path, skipped_folders)}
     return {name: _compute_checksum(file, previous.get(name)) for name, file in files.items()}
 
@@ -128,6 +129,7 @@ def _compute_checksum(file: str, previous: _Checksum | None) -> _Checksum:
 
 
 def _checksum_file(path: Path) -> Path:
+    """Return the file that holds an entry's checksums. Its name survives a move of the state folder."""
     relative_path = os.path.relpath(path, store.home())
     return store.folder("seals") / store.digest(relative_path)[:32]
 

@@ -29,7 +29,7 @@ _RUN_ID = f"{os.getpid()}-{os.urandom(4).hex()}"
 # For each entry that this command uses, the file descriptor that holds a shared lock on it.
 _use_locks: dict[Path, int] = {}
 
-# The output of programs, by what they were asked. It is kept until `end_command`.
+# The output of programs, by the question that they were asked. It is kept until `end_command`.
 answers_of_this_command: dict[object, str] = {}
 
 
@@ -112,7 +112,7 @@ def release() -> None:
 
 
 def unused(path: Path) -> AbstractContextManager[bool]:
-    """Return a context that yields whether no run uses an entry. If so, none can start to until it ends."""
+    """Return a context that yields whether an entry is unused. If it is, no run can use it until the block ends."""
     folder("locks", "use")
     return locks.try_exclusive_lock(_use_lock_file(path))
 

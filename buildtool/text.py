@@ -43,6 +43,7 @@ def redact(text: str) -> str:
 
 
 def _hide_secret_definition(match: re.Match[str]) -> str:
+    # Groups 1 and 2 are those of the quoted form, and 3 and 4 of the bare form.
     before_value = match[1] or match[3]
     name = match[2] or match[4]
     return before_value + vault.HIDDEN if is_secret(name) else match[0]
@@ -63,7 +64,9 @@ def redact_all(value: Any, parent_key: str = "") -> Any:
 
 def seal_urls(text: str) -> str:
     """Return text with the credentials of every URL masked, so that they can be unmasked later."""
-    return _replace_url_credentials(text, vault.seal) if "://" in text else text
+    if "://" not in text:
+        return text
+    return _replace_url_credentials(text, vault.seal)
 
 
 def seal_embedded(text: str) -> str:
@@ -91,7 +94,7 @@ def is_secret(name: str) -> bool:
 def is_credential(name: str) -> bool:
     """Return whether a name in code or JSON says that its value is a secret.
 
-    This is stricter than `is_secret_name`: there, `token` or `key` alone says nothing, as in bos_token.
+    This is stricter than `is_secret_name`, since in code `token` or `key` alone says nothing, as in bos_token.
     """
     return bool(_CREDENTIAL_NAME.search(name))
 

@@ -12,13 +12,13 @@ from buildtool.errors import UsageError
 
 # The script is read twice for each branch.
 _MAX_BRANCHES = 200
-_HINT = "Name the branches that your run takes, as in `--branches 1,3`, or give `--branches none`."
+_CHOICE_HINT = "Name the branches that your run takes, as in `--branches 1,3`, or give `--branches none`."
 
 
 def read_script(script: Script, folder: Path, taken: Collection[int] | None) -> Draft:
-    """Return omission a script says if it takes the branches with these numbers.
+    """Return the skeleton of the recipe that a script amounts to, if it takes the branches numbered in `taken`.
 
-    With None, raise `UsageError` with the list to choose from, unless no branch changes the recipe.
+    If `taken` is None, raise `UsageError` with the list to choose from, unless no branch changes the recipe.
     """
     if taken is not None:
         return _read_one_way(script, folder, _validate_choice(script, taken), Jumps.ALL)
@@ -48,22 +48,23 @@ def read_script(script: Script, folder: Path, taken: Collection[int] | None) -> 
 
 
 def _read_one_way(script: Script, folder: Path, taken: Collection[int], jumps: Jumps) -> Draft:
-    """Return the recipe for one way through the script."""
+    """Return the skeleton of the recipe for one way through the script."""
     skeleton = Draft()
     commands.read(script.commands(taken, jumps), folder, skeleton)
     return skeleton
 
 
 def _numbers_with_parents(branches: Sequence[Branch]) -> set[int]:
-    """Return the numbers of these branches, and of those that they lie in."""
+    """Return the numbers of these branches, and of the branches that enclose them."""
     numbers = {branch.number for branch in branches}
-    if parents := [branch.parent for branch in branches if branch.parent]:
+    parents = [branch.parent for branch in branches if branch.parent]
+    if parents:
         numbers |= _numbers_with_parents(parents)
     return numbers
 
 
 def _validate_choice(script: Script, numbers: Collection[int]) -> set[int]:
-    """Return the chosen branches with those that they lie in. Raise `UsageError` if no run can take them."""
+    """Return the chosen branches with the branches that enclose them. Raise `UsageError` if no run can take them."""
     for number in numbers:
         if not 1 <= number <= len(script.branches):
             raise UsageError(
@@ -96,5 +97,5 @@ def _which_branches_error(branches: Sequence[Branch]) -> UsageError:
         lines.append(f"  {branch.number}: line {branch.line}: {opening}")
         branches_as_json.append({"number": branch.number, "line": branch.line, "opening": opening})
     return UsageError(
-        "\n".join(lines), _HINT, id="script-branches-undecided", data={"branches": branches_as_json}
+        "\n".join(lines), _CHOICE_HINT, id="script-branches-undecided", data={"branches": branches_as_json}
     )

@@ -44,7 +44,7 @@ def read(
     name: str = "default",
     added_args: Sequence[str] = (),
 ) -> None:
-    """Add to the skeleton what a script's commands say, given the folder that it starts in.
+    """Add to the skeleton what a script's commands do, given the folder in which the script starts.
 
     Each launch of a server becomes a profile called `name`, with `added_args` after its own flags.
     """
@@ -56,7 +56,8 @@ def read(
         if program == "pushd":
             earlier_folders.append(folder)
         if program == "popd":
-            folder = earlier_folders.pop() if earlier_folders else folder
+            if earlier_folders:
+                folder = earlier_folders.pop()
         elif program in ("cd", "pushd"):
             if words and COMPUTED not in words[0]:
                 destination = os.path.expanduser(words[0].replace("${HOME}", "~"))
@@ -135,11 +136,12 @@ def _read_git(words: Sequence[str], command: Command, folder: Path, skeleton: Dr
 
 
 def _names_a_commit(words: Sequence[str], operands: Sequence[str]) -> bool:
-    """Return whether a checkout moves to a pin. Others restore files, or move relative to HEAD."""
+    """Return whether a checkout moves to a pin. Other checkouts restore files, or move relative to HEAD."""
     return bool(operands) and "--" not in words and not re.search(r"^\.|HEAD|[~^]", operands[-1])
 
 
 def _clear_pin(skeleton: Draft) -> None:
+    """Remove all keys of the source but its repository."""
     skeleton.source = {key: value for key, value in skeleton.source.items() if key == "repo"}
 
 

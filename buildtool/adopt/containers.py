@@ -1,4 +1,4 @@
-"""Where a server that `docker run` starts can be reached from, which its own --host doesn't say."""
+"""Finding the address at which a server that `docker run` starts is reached, which its --host doesn't give."""
 
 import re
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def as_seen_from_outside(engine_words: Sequence[str], settings: ServerFlags) -> 
 
 
 def _find_port_mapping(engine_words: Sequence[str], inner_port: str | None) -> re.Match[str] | None:
-    """Return the mapping that publishes the server's port. If that port is not known, the first one counts."""
+    """Return the mapping that publishes the server's port. If that port is not known, the first mapping counts."""
     for value in _option_values(engine_words, "-p", "--publish"):
         mapping = _PORT_MAPPING.fullmatch(value)
         if not mapping:

@@ -1,4 +1,4 @@
-"""The recipe that is being put together, and what could not go into it."""
+"""The skeleton of the recipe that `init` writes, with a list of what could not be carried over into it."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _MODEL_FLAGS = {
     "target": ("--model", "--model-url", "--hf-repo", "--hf-file", "--docker-repo"),
     "draft": ("--spec-draft-model", "--spec-draft-hf"),
 }
-# Without one of these a server would be more open, so it is never left out.
+# These flags are never left out, since a server would be more open without them.
 _PROTECTIVE_FLAGS = ("--api-key-file", "--ssl-key-file", "--ssl-cert-file", "--cors-origins")
 _ONLY_VARIABLE_REFERENCES = re.compile(r"(\$\{\w+\}[,:]?)+")
 
@@ -30,7 +30,7 @@ class Launch:
 
     target: str
     draft: str | None
-    lines: tuple[str, ...]  # a flag on each
+    lines: tuple[str, ...]  # each holds one flag with its values
     env: dict[str, str]
     keys_checked_by: KeyChecker = "server"
 

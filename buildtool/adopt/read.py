@@ -1,4 +1,4 @@
-"""Telling what `init --from` was given, and reading it."""
+"""Reading the argument of `init --from`, whichever kind of input it is, into the skeleton of a recipe."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -14,16 +15,17 @@ from buildtool.adopt import branches, commands
 from buildtool.adopt.draft import Draft
 from buildtool.adopt.shell import Command, Script
 from buildtool.errors import UsageError
+from buildtool.formats import text_encoding
 
 _MAX_BYTES = 2**20
 _PULL_REQUEST = re.compile(r"(https?://[^/@\s]+/[^/\s]+/[^/\s]+)/pulls?/([0-9]+)([/#?.]\S*)?")
-_HINT = "Give --from a llama-server command line, a script, a llama-swap file or a pull request's URL."
+_INPUT_HINT = "Give --from a llama-server command line, a script, a llama-swap file or a pull request's URL."
 
 
 def read(argument: str, taken_branches: Collection[int] | None = None) -> Draft:
     """Return the parts of a recipe that the argument of `init --from` holds.
 
-    It is a file, `-` for standard input, a pull request's URL, or the server's command line itself.
+    The argument is a file, `-` for standard input, a pull request's URL, or the server's command line itself.
     `taken_branches` is the user's answer to which branches a script takes.
     """
     if pull_request := _PULL_REQUEST.fullmatch(argument.strip()):
@@ -38,7 +40,7 @@ def read(argument: str, taken_branches: Collection[int] | None = None) -> Draft:
         reasons = "".join(f" Not carried over: {omission}." for omission in skeleton.not_carried[:3])
         raise UsageError(
             f"--from holds no launch of llama-server with a model, and no build.{reasons}",
-            _HINT,
+            _INPUT_HINT,
             id="nothing-to-adopt",
         )
     if "repo" in skeleton.source and len(skeleton.source) == 1:
@@ -72,12 +74,14 @@ def _read_content(argument: str) -> tuple[str, Path]:
     else:
         raise UsageError(
             f"{masking.mask_script(argument)} is neither a file nor the URL of a pull request.",
-            _HINT,
+            _INPUT_HINT,
             id="adopt-input-not-found",
         )
     if len(data) > _MAX_BYTES:
-        raise UsageError(f"{argument} is larger than the limit of 1 MiB.", _HINT, id="adopt-input-too-large")
-    return text.decode(data, argument), folder
+        raise UsageError(
+            f"{argument} is larger than the limit of 1 MiB.", _INPUT_HINT, id="adopt-input-too-large"
+        )
+    return text_encoding.decode(data, argument), folder
 
 
 def _read_llama_swap(content: str, folder: Path, skeleton: Draft) -> None:
@@ -90,7 +94,7 @@ def _read_llama_swap(content: str, folder: Path, skeleton: Draft) -> None:
     except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
         raise UsageError(
             "--from has a `models:` line, but is not a valid llama-swap file.",
-            _HINT,
+            _INPUT_HINT,
             id="invalid-llama-swap-file",
         ) from error
     api_keys = config.get("apiKeys") or []
@@ -101,22 +105,28 @@ def _read_llama_swap(content: str, folder: Path, skeleton: Draft) -> None:
         key_args += ["--api-key", _fill_macros(str(api_key), shared_macros, "apiKeys")]
     for name, entry in models.items():
         macros = {"MODEL_ID": name, **shared_macros, **macros_by_model[name]}
-        command = _fill_macros(str(entry.get("cmd", "")), macros, name)
-        # llama-swap chooses the port, also that which a container publishes.
-        command = re.sub(r"--port[ =]+\S*\$\{PORT\}\S*|\$\{PORT\}(?=:)", "", command)
-        env = {}
-        for assignment in entry.get("env") or ():
-            variable, _, value = _fill_macros(str(assignment), macros, name).partition("=")
-            env[variable] = value
+        command = _read_llama_swap_command(name, entry, macros)
         profile_count = len(skeleton.profiles)
-        if words := _split_as_llama_swap(command, name):
-            commands.read([Command(words, env)], folder, skeleton, name=name, added_args=key_args)
+        if command.words:
+            commands.read([command], folder, skeleton, name=name, added_args=key_args)
         if len(skeleton.profiles) == profile_count:
             skeleton.leave(f"the model {name}, which doesn't start llama-server")
         for key in entry.keys() - {"cmd", "env", "macros"}:
-            skeleton.leave(f"llama-swap's macros_by_model setting {key}")
+            skeleton.leave(f"llama-swap's own setting {key}")
     if api_keys:
         skeleton.let_llama_swap_check_keys()
+
+
+def _read_llama_swap_command(name: str, entry: Mapping[str, Any], macros: Mapping[str, object]) -> Command:
+    """Return the command that llama-swap runs for a model, with its macros filled in and without its port."""
+    command_line = _fill_macros(str(entry.get("cmd", "")), macros, name)
+    # llama-swap chooses the port, and also the port that a container publishes.
+    command_line = re.sub(r"--port[ =]+\S*\$\{PORT\}\S*|\$\{PORT\}(?=:)", "", command_line)
+    env = {}
+    for assignment in entry.get("env") or ():
+        variable, _, value = _fill_macros(str(assignment), macros, name).partition("=")
+        env[variable] = value
+    return Command(_split_as_llama_swap(command_line, name), env)
 
 
 def _split_as_llama_swap(command: str, name: str) -> tuple[str, ...]:
@@ -141,7 +151,7 @@ def _fill_macros(value: str, macros: Mapping[str, object], where: str) -> str:
         if len(value) > _MAX_BYTES:
             raise UsageError(
                 f"The macros of {where} expand past the limit of 1 MiB.",
-                _HINT,
+                _INPUT_HINT,
                 id="llama-swap-macros-too-large",
             )
     return value.replace("${env.", "${")

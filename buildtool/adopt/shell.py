@@ -21,11 +21,14 @@ from buildtool.adopt.syntax import (
 )
 from buildtool.errors import UsageError
 
-COMPUTED = "$(...)"  # stands in a word for what only running a command would give
+# This stands in a word for text that only running a command would give.
+COMPUTED = "$(...)"
 
 _MAX_STEPS = 20_000
-_MAX_EXPANDED = 2**24  # characters, over all the variables that a script reads
-_PIECE = re.compile(
+# The limit is for all the variables that a script reads together.
+_MAX_EXPANDED_CHARACTERS = 2**24
+# Matches the next piece of a word: a substitution, an escape, a quote, a variable or one character.
+_WORD_PIECE = re.compile(
     rf"""(?P<computed>{SUBSTITUTION}) | \\(?P<escaped>.) | (?P<quote>['"])
     | \$(?P<name>[A-Za-z_]\w*|[0-9@*]) | \$\{{(?P<braced>(?:[^{{}}]|\{{\w+\}})*)\}} | .""",
     re.VERBOSE | re.DOTALL,
@@ -76,13 +79,13 @@ class Script:
 
     def commands(self, taken: Collection[int] = (), jumps: Jumps = Jumps.ALL) -> list[Command]:
         """Return the commands that the script runs if it takes the branches with these numbers, and no others."""
-        interpreter = _Interpreter(taken, jumps)
+        interpreter = _ShellInterpreter(taken, jumps)
         with suppress(*_JUMPS.values()):
             interpreter.follow(self._tree)
         return interpreter.commands
 
 
-class _Interpreter:
+class _ShellInterpreter:
     """Follows one way through a script, keeping track of its variables and collecting its commands."""
 
     def __init__(self, taken: Collection[int], jumps: Jumps) -> None:
@@ -177,7 +180,7 @@ class _Interpreter:
         self._exported -= for_this_call.keys() - exported_before
 
     def _exported_variables(self) -> dict[str, str]:
-        """Return the exported variables. One that the script doesn't set stays a reference."""
+        """Return the exported variables. A variable that the script doesn't set stays a ${REFERENCE}."""
         return {name: " ".join(self._expand_variable(name)) for name in sorted(self._exported)}
 
     def _follow_simple_command(self, command: SimpleCommand) -> None:
@@ -198,7 +201,7 @@ class _Interpreter:
             return
         env = self._exported_variables() | dict(map(self._evaluate_assignment, assignments))
         if expanded_words := self._expand_all(program_words):
-            input_file = command.input and self._expand_unsplit(command.input)
+            input_file = self._expand_unsplit(command.input) if command.input else command.input
             self._run(Command(tuple(expanded_words), env, input_file))
 
     def _declare(self, words: Sequence[str]) -> None:
@@ -239,7 +242,8 @@ class _Interpreter:
         elif program != "exec":
             is_successful = words == ["0"] or (program != "exit" and not words)
             self._jump(program, is_successful=is_successful)
-        elif words:  # With no command, `exec` only redirects.
+        # With no command, `exec` only redirects.
+        elif words:
             self.commands.append(command)
             self._jump(program, is_successful=True)
 
@@ -256,6 +260,7 @@ class _Interpreter:
         return name.rstrip("+"), old_value + self._expand_unsplit(value)
 
     def _expand_unsplit(self, word: str) -> str:
+        """Return a word with its variables filled in and not split at spaces, as in an assignment."""
         return " ".join(self._expand(word, split=False))
 
     def _expand_all(self, words: Sequence[str]) -> list[str]:
@@ -270,7 +275,7 @@ class _Interpreter:
         is_in_double_quotes = False
         is_empty_on_purpose = word.startswith(("'", '"')) and "@" not in word
         position = 0
-        while piece := _PIECE.match(word, position):
+        while piece := _WORD_PIECE.match(word, position):
             position = piece.end()
             if piece["quote"] == "'" and not is_in_double_quotes and "'" in word[position:]:
                 end = word.index("'", position)
@@ -285,7 +290,7 @@ class _Interpreter:
             elif piece["name"] or piece["braced"]:
                 values = self._expand_variable(piece["name"] or piece["braced"])
                 self._expanded_length += sum(map(len, values)) + len(values)
-                if self._expanded_length > _MAX_EXPANDED:
+                if self._expanded_length > _MAX_EXPANDED_CHARACTERS:
                     raise UsageError(
                         "The variables of --from expand past the limit of 16 MiB.",
                         "Simplify the script.",

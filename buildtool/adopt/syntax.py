@@ -11,12 +11,13 @@ from buildtool.adopt.shell_lexer import SUBSTITUTION, ShellToken, tokenize
 from buildtool.errors import UsageError
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+# The commands that declare variables.
 DECLARING = ("export", "local", "readonly", "declare")
 MAX_DEPTH = 50
 
 _CASE_ENDS = (";;", ";;&", ";&")
 _CLOSING_WORDS = ("then", "elif", "else", "fi", "do", "done", "esac", "}", ")", *_CASE_ENDS)
-# A script expects these to succeed, so what follows one after && is no choice. Any other command may be a test.
+# A script expects these commands to succeed, so what follows them after && always runs. Any other may be a test.
 _STEPS = (
     *("cd", "pushd", "popd", "mkdir", "rm", "cp", "mv", "ln", "chmod"),
     *("echo", "printf", "sleep", "true", ":"),
@@ -31,7 +32,7 @@ class SimpleCommand:
 
     words: list[str] = field(default_factory=list)
     input: str | None = None  # the file after <
-    items: list[str] | None = None  # of the array that its last word starts
+    items: list[str] | None = None  # the items of the array, if the last word is NAME=(
 
 
 @dataclass
@@ -76,11 +77,11 @@ Node = SimpleCommand | Branch | Loop | Function | Subshell
 
 def parse(text: str) -> tuple[list[Node], list[Branch]]:
     """Return a script's tree, and all its branches in the order of their numbers."""
-    parser = _Parser(text.replace("\r\n", "\n"))
+    parser = _ShellParser(text.replace("\r\n", "\n"))
     return parser.parse_script(), parser.branches
 
 
-class _Parser:
+class _ShellParser:
     """A recursive-descent parser. It records each branch that it meets in `branches`."""
 
     def __init__(self, text: str) -> None:
@@ -105,9 +106,11 @@ class _Parser:
         return nodes + last_line
 
     def _peek(self, ahead: int = 0) -> ShellToken:
+        """Return a coming token without moving. Past the end of the script, this is the `end` token."""
         return self._tokens[min(self._position + ahead, len(self._tokens) - 1)]
 
     def _advance(self) -> ShellToken:
+        """Move past the next token, and return it."""
         token = self._peek()
         self._position += 1
         return token
@@ -124,7 +127,7 @@ class _Parser:
             pass
 
     def _words_until(self, *ends: str) -> list[str]:
-        """Return the text of each token before one of `ends`, and move past that one."""
+        """Return the text of each token before one of `ends`, and move past that ending token."""
         words = []
         while self._peek().kind != "end" and not self._accept(*ends):
             words.append(self._advance().text)
@@ -135,6 +138,7 @@ class _Parser:
         return " ".join(token.text for token in self._tokens[position : self._position] if token.text != "\n")
 
     def _new_branch(self, line: int, opening: str, choice: int | None = None) -> Branch:
+        """Record and return a branch with no body yet. Without `choice`, it is no alternative to an earlier branch."""
         number = len(self.branches) + 1
         self.branches.append(Branch(number, line, opening, self._enclosing_branch, choice or number))
         return self.branches[-1]
@@ -161,7 +165,7 @@ class _Parser:
         return nodes
 
     def _parse_chain(self) -> list[Node]:
-        """Parse pipelines that && and || join. One that runs only after a test or a failure becomes a branch."""
+        """Parse pipelines that && and || join. A pipeline that depends on a test or a failure is a branch."""
         outer_branch = self._enclosing_branch
         start = self._position
         nodes = self._parse_pipeline()
@@ -177,7 +181,8 @@ class _Parser:
             if operator == "||" or not _is_step(last_pipeline):
                 branch = self._new_branch(token.line, self._text_since(start))
                 nodes.append(branch)
-            elif previous_operator == "||":  # In `a || b && c`, c runs whichever of the two succeeded.
+            elif previous_operator == "||":
+                # In `a || b && c`, c runs whichever of the two succeeded.
                 branch = None
             self._enclosing_branch = branch or outer_branch
             start = self._position
@@ -202,6 +207,7 @@ class _Parser:
         return [Subshell(member) for member in members]
 
     def _parse_command(self) -> list[Node]:
+        """Parse one simple or compound command, and skip the redirections after it."""
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise UsageError(
@@ -243,6 +249,7 @@ class _Parser:
         return None
 
     def _parse_if(self) -> list[Node]:
+        """Parse an `if` into one branch for each of its `if`, `elif` and `else` parts."""
         nodes: list[Node] = []
         choice = None
         while self._peek().text in ("if", "elif", "else"):
@@ -261,11 +268,13 @@ class _Parser:
         return nodes
 
     def _parse_condition(self, until: str) -> list[Node]:
+        """Parse the commands before the keyword `until`, and move past that keyword."""
         condition = self._parse_commands((until,))
         self._advance()
         return condition
 
     def _parse_case(self) -> list[Node]:
+        """Parse a `case` into one branch for each pattern."""
         heading = " ".join(self._words_until("in"))
         nodes: list[Node] = []
         choice = None
@@ -283,7 +292,7 @@ class _Parser:
         return nodes
 
     def _parse_loop(self) -> list[Node]:
-        """Parse a loop. One that may not run at all, for all that the script tells, becomes a branch."""
+        """Parse a loop. If the script doesn't show that its body runs at least once, it becomes a branch."""
         start = self._position
         keyword = self._advance()
         heading = []  # such as NAME in WORD...
@@ -319,6 +328,7 @@ class _Parser:
         return function
 
     def _parse_simple_command(self) -> SimpleCommand:
+        """Parse a command's words and its input file, and record which program it calls."""
         command = SimpleCommand()
         while True:
             token = self._peek()
@@ -357,7 +367,8 @@ def _is_step(pipeline: list[Node]) -> bool:
         return False
     command = pipeline[-1]
     words = [word for word in command.words if not ASSIGNMENT.fullmatch(word) and word != "sudo"]
-    if not words:  # An assignment fails if a command in it does.
+    if not words:
+        # An assignment fails if a command in it does.
         return not re.search(SUBSTITUTION, " ".join(command.words))
     if {"--check", "--dry-run"}.intersection(words):
         return False

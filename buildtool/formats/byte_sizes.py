@@ -16,4 +16,6 @@ def parse_size(size: object) -> int:
 
 def show_size(size: int) -> str:
     """Return a number of bytes in MiB or GiB, such as `1.5 GiB`."""
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.1f} MiB"

@@ -24,7 +24,7 @@ def to_utf8(data: bytes, name: object) -> bytes:
 
 
 def decode(data: bytes, name: object) -> str:
-    """Return a text file's content with LF line ends. See `to_utf8` for the encodings that are accepted."""
+    """Return a text file's content with LF line ends. See `convert_to_utf8` for the encodings that are accepted."""
     return with_lf(to_utf8(data, name).decode())
 
 

@@ -1,4 +1,4 @@
-"""What a build is for: the CPU, or one or more CUDA architectures."""
+"""Parsing and choosing what a build is compiled for: the CPU, or one or more CUDA architectures."""
 
 import re
 from collections.abc import Iterable
@@ -51,7 +51,7 @@ class Arch:
     """The CUDA architectures that one build is compiled for."""
 
     sms: tuple[int, ...] = ()  # compute capabilities such as 86; none for a CPU build
-    suffixed: tuple[str, ...] = ()  # those that are for one card alone, as 90a, or for its family, as 120f
+    suffixed: tuple[str, ...] = ()  # the arches for one card alone, as 90a, or for its family, as 120f
 
     @property
     def names(self) -> list[str]:
@@ -134,24 +134,34 @@ def _find_sm_of_card(name: str) -> int | None:
 
 
 def choose(entries: Iterable[str]) -> list[Arch]:
-    """Return the arch of each build to make. With no entry, that is one for the cards present or else the CPU."""
+    """Return the arch of each build to make. With no entry there is one build, for the cards present or the CPU."""
     requested = split(entries)
     if not requested and not gpu.cards():
         events.note("No NVIDIA GPU was found and no arch was given: building for the CPU.")
         return [Arch()]
-    try:
-        arches = [parse(entry) or _native_arch() for entry in requested or ["native"]]
-    except ValueError as error:
-        raise UsageError(
-            f"{error}.", f"Name an arch, as in --arch 86. Cards present: {gpu.describe()}.", id="invalid-arch"
-        ) from error
+    if not requested:
+        requested = ["native"]
+    arches = []
+    for entry in requested:
+        try:
+            arch = parse(entry)
+        except ValueError as error:
+            raise UsageError(f"{error}.", _hint_to_name_arch(), id="invalid-arch") from error
+        arches.append(_native_arch() if arch is None else arch)
     return list(dict.fromkeys(arches))
 
 
 def _native_arch() -> Arch:
+    """Return the arch of one build for all the cards present. Raises `UsageError` if there are none."""
     if not gpu.cards():
-        raise ValueError(
+        raise UsageError(
             "arch 'native' needs an NVIDIA GPU and its driver, and none was found; "
-            f"valid values here are cpu and {', '.join(map(str, KNOWN_SMS))}"
+            f"valid values here are cpu and {', '.join(map(str, KNOWN_SMS))}.",
+            _hint_to_name_arch(),
+            id="native-arch-without-gpu",
         )
     return Arch(tuple(sorted({card.sm for card in gpu.cards()})))
+
+
+def _hint_to_name_arch() -> str:
+    return f"Name an arch, as in --arch 86. Cards present: {gpu.describe()}."

@@ -20,8 +20,8 @@ _JOURNAL_START = f'{{\n  "format": {JOURNAL_VERSION},\n  "changes": ['.encode()
 def write(files: Mapping[Path, bytes | None]) -> None:
     """Give each file its new content, or for None delete it.
 
-    A journal lists the changes until the last is made. If one fails they are undone at once, and if
-    the process is killed, by the next run that loads a recipe.
+    A journal lists the changes until the last is made. If a change fails, all are undone at once. If
+    the process is killed, they are undone by the next run that loads a recipe.
     """
     with store.lock("journal", "a recipe's files"):
         _undo_unfinished_write()
@@ -66,7 +66,7 @@ def _undo_unfinished_write() -> None:
 
 
 def _restore(path: Path, backup: str | None) -> None:
-    """Put a file's backup in its place. A file without one was new, and is deleted."""
+    """Put a file's backup in its place. A file without a backup was new, and is deleted."""
     if backup is None:
         path.unlink(missing_ok=True)
     elif not Path(backup).is_file() or seals.is_damaged(Path(backup)):
@@ -77,6 +77,7 @@ def _restore(path: Path, backup: str | None) -> None:
 
 
 def _write_or_delete(path: Path, content: bytes | None) -> None:
+    """Write a file atomically and flush it to the disk, or for None delete it."""
     try:
         if content is None:
             path.unlink()
@@ -98,11 +99,11 @@ def _write_or_delete(path: Path, content: bytes | None) -> None:
 
 
 def _journal_path() -> Path:
-    return ownership.place("journal.json", _is_our_journal)
+    return ownership.place("journal.json", _is_buildtool_journal)
 
 
-def _is_our_journal(path: Path) -> bool:
-    """Return whether a file starts as our journals do. One that a crash has cut short is still ours."""
+def _is_buildtool_journal(path: Path) -> bool:
+    """Return whether a file starts as buildtool's journals do, even if a crash has cut it short."""
     try:
         with path.open("rb") as file:
             start = file.read(len(_JOURNAL_START))

@@ -88,7 +88,7 @@ def _check_models_of_profiles(recipe: Recipe, documents: list[Document]) -> None
 
 
 def read_shipped_recipe(path: Path) -> ShippedRecipe:
-    """Return what an edition records of a shipped recipe, as that is on disk now."""
+    """Return what an edition records of a shipped recipe, as the recipe is on disk now."""
     recipe = load(path).recipe
     return ShippedRecipe(
         source=recipe.source.model_dump(mode="json", exclude_unset=True),
@@ -99,7 +99,7 @@ def read_shipped_recipe(path: Path) -> ShippedRecipe:
 def _substitute_shipped_recipe(documents: list[Document], recipes: Mapping[str, ShippedRecipe]) -> None:
     """Replace the source and patches of the first document that is a shipped recipe in `recipes`.
 
-    Those of the documents that it extends are dropped, so that it inherits neither.
+    The source and patches of the documents that it extends are dropped, so that it inherits neither.
     """
     for position, document in enumerate(documents):
         recipe = recipes.get(document.path.stem)
@@ -121,6 +121,7 @@ def _find_patches(name: str, base: Path) -> Path:
 
 
 def _list_patch_entries(document: Document) -> list[Path]:
+    """Return the entries of `patches` in one file, where a single entry may stand for a list."""
     entries = document.data.get("patches")
     if not isinstance(entries, list):
         entries = [entries]
@@ -128,7 +129,7 @@ def _list_patch_entries(document: Document) -> list[Path]:
 
 
 def _read_with_parents(path: Path) -> list[Document]:
-    """Return the recipe's document, then that of the recipe which it extends, and so on."""
+    """Return the recipe's document, then the document of the recipe which it extends, and so on."""
     documents: list[Document] = []
     while True:
         document = yamlfile.read(path)
@@ -156,6 +157,7 @@ def _read_with_parents(path: Path) -> list[Document]:
 
 
 def _check_schema_version(document: Document) -> None:
+    """Raise `UsageError` if a file names another version of the recipe format than this release reads."""
     version = document.data.get("schema")
     if version not in (None, str(SCHEMA_VERSION)):
         raise UsageError(
@@ -237,7 +239,7 @@ def _normalize_args(document: Document) -> None:
 
 
 def _expand_args(args: list[str], location: str) -> list[str]:
-    """Return `args` with their variables expanded. That of a secret which no check uses may be unset."""
+    """Return `args` with their variables expanded. The variable of a secret that no check uses may be unset."""
     expanded_args = []
     for previous, arg in zip(["", *args], args, strict=False):
         is_value_of_previous = not arg.startswith("-") and "=" not in previous

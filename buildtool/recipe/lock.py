@@ -12,6 +12,7 @@ from buildtool.errors import UsageError
 from buildtool.recipe import paths, yamlfile
 from buildtool.recipe.load import RecipeFile
 from buildtool.recipe.schema import SELECTORS, Commit, Pin, Section, Sha256, Source
+from buildtool.state import versioned
 from buildtool.text import redact
 
 LOCK_VERSION = 1
@@ -52,10 +53,13 @@ def asked(file: RecipeFile, pin: Pin | None = None) -> dict[str, str]:
     def make_portable(location: str) -> str:
         return redact(location) if paths.is_url(location) else os.path.relpath(location, file.path.parent)
 
-    pin = pin or file.recipe.source
+    if pin is None:
+        pin = file.recipe.source
     if isinstance(pin, Source) and pin.archive:
-        subdir = {"subdir": pin.subdir} if pin.subdir else {}
-        return {"archive": make_portable(pin.archive), "sha256": str(pin.sha256)} | subdir
+        recorded_pin = {"archive": make_portable(pin.archive), "sha256": str(pin.sha256)}
+        if pin.subdir:
+            recorded_pin["subdir"] = pin.subdir
+        return recorded_pin
     recorded_pin = {"repo": make_portable(pin.repo)}
     for selector in SELECTORS:
         if value := getattr(pin, selector):
@@ -64,7 +68,7 @@ def asked(file: RecipeFile, pin: Pin | None = None) -> dict[str, str]:
 
 
 def read(file: RecipeFile) -> Lock | None:
-    """Return a recipe's lock, or None if it has no lock file. One that is damaged raises `UsageError`."""
+    """Return a recipe's lock, or None if it has no lock file. A damaged lock file raises `UsageError`."""
     path = path_of(file)
     if not path.exists():
         return None
@@ -73,12 +77,9 @@ def read(file: RecipeFile) -> Lock | None:
         data = yamlfile.read(path).data
     except UsageError as error:
         raise UsageError(error.message, hint, id=error.id) from error
-    if data.get("lock", str(LOCK_VERSION)) != str(LOCK_VERSION):
-        raise UsageError(
-            f"{path} has format {data['lock']}; this release reads {LOCK_VERSION}.",
-            "Upgrade buildtool.",
-            id="unsupported-lock-format",
-        )
+    # The YAML reader gives every scalar as text.
+    readable_format = str(LOCK_VERSION)
+    versioned.require_format(data.get("lock", readable_format), readable_format, str(path), UsageError)
     try:
         return Lock.model_validate(data)
     except ValidationError as error:

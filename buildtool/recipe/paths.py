@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import buildtool
 from buildtool.errors import UsageError
 from buildtool.text import redact
 
-_PACKAGE = Path(__file__).resolve().parent.parent
+_PACKAGE = Path(buildtool.__file__).resolve().parent
 # A wheel holds recipes/, patches/ and editions/ inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 DEFAULT_RECIPE = "fastfork"
@@ -64,7 +65,7 @@ def is_url(remote: str) -> bool:
 
 
 def has_local_recipe(folder: Path) -> bool:
-    """Return whether a folder has a recipe.yaml. One under a name such as recipe.yml is refused, not passed over."""
+    """Return whether a folder has a recipe.yaml. A near miss such as recipe.yml raises `UsageError` instead."""
     if (folder / LOCAL_RECIPE).is_file():
         return True
     for path in sorted(folder.glob("[Rr]*")):
@@ -78,7 +79,7 @@ def has_local_recipe(folder: Path) -> bool:
 
 
 def find_recipe(name: str | None, base: Path) -> Path:
-    """Find a recipe by its path from `base`, its folder, or its shipped name."""
+    """Return the file of a recipe that is named by its path from `base`, its folder, or its shipped name."""
     if name is None:
         name = LOCAL_RECIPE if has_local_recipe(base) else DEFAULT_RECIPE
     for candidate in (base / name, base / name / LOCAL_RECIPE, SHIPPED / "recipes" / f"{name}.yaml"):
@@ -99,7 +100,7 @@ def find_recipe(name: str | None, base: Path) -> Path:
 
 
 def find_patches(name: str, base: Path) -> Path:
-    """Find a patch or a folder of patches by its path from `base`, or a shipped one: SET or SET/FILE."""
+    """Return the path of a patch or a folder of patches, named from `base` or as a shipped SET or SET/FILE."""
     if "://" in name:
         raise UsageError(
             f"`patches` takes files and folders, not the URL {redact(name)}.",

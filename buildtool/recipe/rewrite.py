@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import yaml
 
-from buildtool import text
 from buildtool.errors import UsageError
+from buildtool.formats import text_encoding
 from buildtool.recipe import yamledit, yamlfile
 
 Item = str | dict[str, str]
@@ -27,7 +27,7 @@ def changed(path: Path, values: Mapping[Key, Value]) -> bytes:
     """
     raw = path.read_bytes()
     expected = yamlfile.parse(path, raw).data
-    original = text.decode(raw, path).removesuffix("\n") + "\n"
+    original = text_encoding.decode(raw, path).removesuffix("\n") + "\n"
     # Removals go last, so that a section is never without a key.
     changes: _Changes = {}
     for key in sorted(values, key=lambda key: values[key] is None):
@@ -41,7 +41,7 @@ def changed(path: Path, values: Mapping[Key, Value]) -> bytes:
                 editor.remove(keys)
             else:
                 editor.set(keys, value)
-        line_end = "\r\n" if b"\r\n" in text.to_utf8(raw, path) else "\n"
+        line_end = "\r\n" if b"\r\n" in text_encoding.to_utf8(raw, path) else "\n"
         content = editor.content.replace("\n", line_end).encode()
         actual = yamlfile.parse(path, content).data
         comments = yamledit.comments(editor.content) + editor.removed_comments

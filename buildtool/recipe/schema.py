@@ -1,4 +1,7 @@
-"""The recipe format. YAML scalars arrive as text, and each field converts the text to its own type."""
+"""The recipe format. YAML scalars arrive as text, and each field converts the text to its own type.
+
+The names and docstrings of the sections are part of the JSON Schema that `buildtool schema` prints.
+"""
 
 import posixpath
 import re
@@ -141,11 +144,8 @@ class Source(Pin):
     def _check_archive_keys(self) -> Self:
         if bool(self.archive) != bool(self.sha256):
             raise ValueError("archive and sha256 go together")
-        if (
-            self.archive
-            and self.archive.startswith(PYPI)
-            and not re.fullmatch(PYPI + _PYPI_RELEASE, self.archive)
-        ):
+        archive = self.archive or ""
+        if archive.startswith(PYPI) and not re.fullmatch(PYPI + _PYPI_RELEASE, archive):
             raise ValueError(f"'{self.archive}' is not of the form {PYPI}NAME==VERSION")
         if self.subdir and not self.archive:
             raise ValueError("subdir names a folder of an archive, so it goes with archive")
@@ -314,7 +314,9 @@ class Verify(Section):
     @property
     def reach_rule(self) -> ReachRule:
         """The rule that was set, or else `functions` for a full plan and `any` for a quick one."""
-        return self.reach or ("any" if self.quick else "functions")
+        if self.reach:
+            return self.reach
+        return "any" if self.quick else "functions"
 
 
 def _parse_percentage(value: Any) -> Any:

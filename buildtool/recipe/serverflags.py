@@ -81,7 +81,7 @@ class NamedPath:
 
 @dataclass(frozen=True)
 class Listener:
-    """Where a server listens."""
+    """The hosts, the port and the path prefix at which a server listens."""
 
     host: str  # as --host takes it: addresses and sockets, with commas between
     port: int
@@ -176,15 +176,16 @@ class ServerFlags:
         return self.read((*self.args, *args), {**self.env, **(env or {})})
 
     def overridden_by(self, other: "ServerFlags") -> Self:
-        """Return the settings with those of the command line, which replace every setting of the same option.
+        """Return the settings with those of `other` added, each replacing every setting of the same option.
 
-        That holds also for an option whose values the server would add up, such as --spec-type.
+        The command line overrides a profile in this way. It holds also for an option whose values the server
+        would add up, such as --spec-type.
         """
         replaced = (setting.name for setting in other.settings)
         return self.without(*replaced).adding(other.args, other.env)
 
     def under(self, variant: Mapping[str, str]) -> Self:
-        """Return the settings with a variant's variables, less the flags that would overrule those."""
+        """Return the settings with a variant's variables, and without the flags that would overrule them."""
         return self.without(*variant).adding(env=variant)
 
     @property
@@ -198,7 +199,8 @@ class ServerFlags:
                 kinds += (kind for kind in listed_kinds if kind)
         if self.of("--spec-default"):
             kinds.append("ngram-mod")
-        if self.of("-mtp", "--multi-token-prediction"):  # a fork's spelling
+        # This is how a fork spells it.
+        if self.of("-mtp", "--multi-token-prediction"):
             kinds.append("draft-mtp")
         return tuple(dict.fromkeys(kinds))
 
@@ -302,6 +304,7 @@ def _hint_for_switch(flag: str, value: str) -> str:
 
 
 def _mask_secrets(setting: Setting) -> Setting:
+    """Return a setting with its whole value masked if that is a secret, or else any credentials inside it."""
     return setting.with_values(vault.seal if setting.is_secret else text.seal_embedded)
 
 
@@ -351,6 +354,7 @@ def _find_paths(setting: Setting) -> list[Path]:
 
 
 def _make_paths_absolute(setting: Setting, base: Path) -> Setting:
+    """Return a setting with each path in its values made absolute from `base`."""
     kind = setting.option.kind
 
     def resolve_value(value: str) -> str:

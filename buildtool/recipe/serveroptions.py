@@ -1,4 +1,4 @@
-"""What each of llama-server's options takes. It is needed before there is a binary to ask."""
+"""The table of llama-server's options and of what each takes, which is needed before there is a binary to ask."""
 
 import tomllib
 from dataclasses import dataclass

@@ -62,5 +62,6 @@ def _split_command(command: str, *, is_folded: bool) -> list[str]:
 
 
 def _ends_in_flag_for_text(command: str) -> bool:
+    """Return whether the last word is a flag that takes free text or a secret, either of which may start with #."""
     args = command.split()
     return bool(args) and serveroptions.find(args[-1]).kind in (Kind.TEXT, Kind.SECRET)

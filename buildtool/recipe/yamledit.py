@@ -1,6 +1,6 @@
 """Edits the text of a YAML file in place, so that its layout, its anchors and its comments stay.
 
-YAML has more forms than this knows. Use it through `rewriting`, which reads the result back.
+YAML has more forms than this module knows. Use it through `rewriting`, which reads the result back.
 """
 
 import copy
@@ -41,7 +41,7 @@ class _MapEntry(NamedTuple):
 
 
 class Editor:
-    """Edits the text of one file, which must use LF and end in one. Values are strings, lists and maps."""
+    """Edits the text of one file, which must use LF and end in a line end. Values are strings, lists and maps."""
 
     def __init__(self, content: str) -> None:
         self.content = content
@@ -105,13 +105,16 @@ class Editor:
             )
 
     def _replace_value(self, keys: KeyPath, parent: yaml.MappingNode, entry: _MapEntry, value: Any) -> None:
+        """Give an existing key another value."""
         key, node = entry
         if isinstance(node, yaml.SequenceNode) and isinstance(value, list) and not self._is_alias(node):
             self._set_items(keys, key, node, value)
-        elif _start_offset(node) == _end_offset(node):  # the key has no value yet
-            new_text = (
-                f" {_flow_text(value)}" if parent.flow_style else _block_text(value, key.start_mark.column)
-            )
+        elif _start_offset(node) == _end_offset(node):
+            # The key has no value yet.
+            if parent.flow_style:
+                new_text = f" {_flow_text(value)}"
+            else:
+                new_text = _block_text(value, key.start_mark.column)
             self._splice(_start_offset(node), _end_offset(node), new_text)
         else:
             self._replace_node(node, _flow_text(value))
@@ -119,7 +122,7 @@ class Editor:
     def _set_items(
         self, keys: KeyPath, key: yaml.Node, node: yaml.SequenceNode, items: Sequence[Any]
     ) -> None:
-        """Make a list hold these items. One that stays keeps its text and its comments."""
+        """Make a list hold these items. An item that stays keeps its text and its comments."""
         old_items = _to_python(node)
         # For each item, its position in the old list, or None if it is new.
         origins: list[int | None] = []
@@ -140,7 +143,8 @@ class Editor:
         self, key: yaml.Node, node: yaml.SequenceNode, items: Sequence[Any], origins: list[int | None]
     ) -> None:
         """Rewrite a list that has a dash before each item. `origins` is as in `_set_items`."""
-        start = end = self._start_of_next_line(_end_offset(key))
+        start = self._start_of_next_line(_end_offset(key))
+        end = start
         # The text of each item includes the comments above it.
         old_lines = []
         for child in node.value:
@@ -166,7 +170,7 @@ class Editor:
         self, keys: KeyPath, old_count: int, items: Sequence[Any], origins: list[int | None]
     ) -> None:
         """Rewrite a list in [brackets]. `origins` is as in `_set_items`."""
-        # These old items stay where they are. One that moves before another is removed and added again.
+        # These old items stay where they are. An item that moves before another is removed and added again.
         staying: list[int] = []
         for origin in origins:
             if origin is not None and origin > max(staying, default=-1):
@@ -254,7 +258,7 @@ def comments(content: str) -> list[str]:
 
 
 def _is_same_item(old: Any, new: Any) -> bool:
-    """Return whether two list items are the same. A pull request or a branch is, even at another commit."""
+    """Return whether two list items are the same. A pull request or a branch stays the same at another commit."""
     if isinstance(old, dict) and isinstance(new, dict) and "commit" in new and new.keys() & {"pr", "branch"}:
         return old | {"commit": ""} == new | {"commit": ""}
     return bool(old == new)
@@ -268,6 +272,7 @@ def _find_entry(node: yaml.MappingNode, key: str | int) -> _MapEntry | None:
 
 
 def _to_python(node: yaml.Node) -> Any:
+    """Return a node as dictionaries, lists, strings and None."""
     if isinstance(node, yaml.MappingNode):
         return {key.value: _to_python(value) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
@@ -301,9 +306,8 @@ def _scalar_text(value: str) -> str:
 def _flow_text(value: Any) -> str:
     """Return a value as YAML on one line."""
     if isinstance(value, dict):
-        return (
-            "{" + ", ".join(f"{_scalar_text(key)}: {_flow_text(item)}" for key, item in value.items()) + "}"
-        )
+        entries = [f"{_scalar_text(key)}: {_flow_text(item)}" for key, item in value.items()]
+        return "{" + ", ".join(entries) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow_text, value)) + "]"
     return "null" if value is None else _scalar_text(value)

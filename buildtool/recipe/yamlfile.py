@@ -1,4 +1,4 @@
-"""Reading YAML without its guesses: scalars stay text, so `off`, `12.10` and `1234e56` survive."""
+"""Reading YAML without guessing types: scalars stay text, so `off`, `12.10` and `1234e56` survive."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from buildtool import text
 from buildtool.errors import NotTextError, UsageError
+from buildtool.formats import text_encoding
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -54,6 +54,7 @@ class Document:
         return None if node.tag == "tag:yaml.org,2002:null" else node.value
 
     def _convert_mapping(self, node: yaml.MappingNode, keys: KeyPath) -> dict[str, Any]:
+        """Return a map node as a dictionary, with YAML's merge key applied. A repeated key is an error."""
         inherited: dict[str, Any] = {}  # through YAML's merge key, <<
         explicit: dict[str, Any] = {}
         for key_node, value_node in node.value:
@@ -101,15 +102,15 @@ def read(path: Path, *, may_be_empty: bool = False) -> Document:
 
 
 def parse(path: Path, raw: bytes, *, may_be_empty: bool = False) -> Document:
-    """Read `raw` as the content of the file at `path`."""
+    """Return the document that `raw` holds. Errors name `path` as its file."""
     if len(raw) > MAX_BYTES:
         raise _too_large_error(path)
     try:
-        content = text.decode(raw, path)
+        content = text_encoding.decode(raw, path)
     except NotTextError:
         # Comments mean nothing, so their encoding doesn't matter as long as all else is ASCII.
         with suppress(UsageError):
-            ascii_content = text.with_lf(raw.decode("ascii", "replace"))
+            ascii_content = text_encoding.with_lf(raw.decode("ascii", "replace"))
             document = _parse_text(path, ascii_content, may_be_empty)
             if str(document.data).isascii():
                 return document
@@ -123,6 +124,7 @@ def with_plain_spaces(content: str) -> str:
 
 
 def _parse_text(path: Path, content: str, may_be_empty: bool) -> Document:
+    """Return the document that decoded text holds, and turn PyYAML's errors into `UsageError`."""
     content = with_plain_spaces(content)
     try:
         root = yaml.compose(content, yaml.SafeLoader)
@@ -145,15 +147,13 @@ def _parse_text(path: Path, content: str, may_be_empty: bool) -> Document:
         raise UsageError(
             f"{path} is not a YAML text file.", "Check that this is the right file.", id="not-yaml"
         ) from error
-    if root is None and may_be_empty:
-        return Document(path)
+    hint = "`buildtool init DIR` writes a recipe to start from."
+    if root is None:
+        if may_be_empty:
+            return Document(path)
+        raise UsageError(f"{path} is empty.", hint, id="yaml-empty")
     if not isinstance(root, yaml.MappingNode):
-        problem = "is empty" if root is None else "is not a map of keys and values"
-        raise UsageError(
-            f"{path} {problem}.",
-            "`buildtool init DIR` writes a recipe to start from.",
-            id="yaml-not-a-map",
-        )
+        raise UsageError(f"{path} is not a map of keys and values.", hint, id="yaml-not-a-map")
     document = Document(path)
     document.data = document._convert(root, ())
     return document

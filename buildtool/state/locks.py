@@ -45,11 +45,13 @@ def try_exclusive_lock(lock_file: Path) -> Iterator[bool]:
     """Try for an exclusive lock without waiting, and yield whether it is held for the block."""
     descriptor = _open_lock_file(lock_file)
     try:
-        while (is_locked := _try_flock(descriptor)) and os.fstat(descriptor).st_nlink == 0:
+        is_locked = _try_flock(descriptor)
+        while is_locked and os.fstat(descriptor).st_nlink == 0:
             # The last holder deleted the file after it was opened here, and a lock on that excludes nobody.
             deleted_descriptor = descriptor
             descriptor = _open_lock_file(lock_file)
             os.close(deleted_descriptor)
+            is_locked = _try_flock(descriptor)
         yield is_locked
     finally:
         _unlock_and_close(descriptor)

@@ -18,7 +18,9 @@ def read_versioned_json(path: Path, version: int) -> dict[str, Any] | None:
     return None
 
 
-def require_format(actual: int, version: int, what: str, error_class: type[BuildtoolError]) -> None:
+def require_format(
+    actual: int | str, version: int | str, what: str, error_class: type[BuildtoolError]
+) -> None:
     """Raise `error_class` if the document called `what` has another format than the one this release reads."""
     if actual != version:
         raise error_class(
