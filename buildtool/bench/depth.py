@@ -9,49 +9,62 @@ from buildtool.errors import UsageError
 from buildtool.server.client import Client, ServerRefusal
 
 MAX_DEPTH = 2**24
-_MARK = "@MESSAGE@"
-_PASSAGES = 30  # that are tokenized at a time
+_MESSAGE_PLACEHOLDER = "@MESSAGE@"
+_PASSAGES_PER_REQUEST = 30  # how many are tokenized at a time
 
 
-def parse(given: str, option: str = "--depth") -> tuple[int, ...]:
-    """Read a list of token counts such as 512,16k, and return it in rising order."""
+def parse(argument: str, option: str = "--depth") -> tuple[int, ...]:
+    """Read an option's list of token counts, such as 512,16k, and return it in rising order."""
     counts = set()
-    for word in given.split(","):
-        match = re.fullmatch(r"([0-9]{1,9})(k?)", word.strip().lower())
-        count = int(match[1]) * (1000 if match[2] else 1) if match else 0
+    for word in argument.split(","):
+        count = 0
+        if match := re.fullmatch(r"([0-9]{1,9})(k?)", word.strip().lower()):
+            digits, suffix = match.groups()
+            count = int(digits) * (1000 if suffix else 1)
         if not 0 < count <= MAX_DEPTH:
             raise UsageError(
                 f"{option}: '{word}' is not a number of tokens from 1 to {MAX_DEPTH:,}.",
                 "Write it as 512, or as 16k for 16,000.",
+                id="token-count-invalid",
             )
         counts.add(count)
     return tuple(sorted(counts))
 
 
 class Context:
-    """One stream's prompts: the chat template around filler and a question. They all share their start."""
+    """A maker of one stream's prompts: the chat template around filler text and a question.
+
+    The seed chooses the filler, so all prompts of one instance start with the same tokens.
+    """
 
     def __init__(self, client: Client, seed: int, *, chat: bool) -> None:
-        self._client, self._passages = client, filler.passages(seed)
-        before, _, after = (client.as_chat(_MARK) if chat else _MARK).partition(_MARK)
-        self._opening = client.tokenize(before)
-        self._closing = client.tokenize(after, special=False)
+        self._client = client
+        self._passages = filler.passages(seed)
+        template = client.as_chat(_MESSAGE_PLACEHOLDER) if chat else _MESSAGE_PLACEHOLDER
+        before_message, _, after_message = template.partition(_MESSAGE_PLACEHOLDER)
+        self._opening = client.tokenize(before_message)
+        self._closing = client.tokenize(after_message, special=False)
         self._filler: list[int] = []
 
-    def prompt(self, question: str, depth: int, budget: int | None = None) -> list[int]:
-        """Return exactly `depth` tokens. The question is cut to `budget`, and to the room that there is."""
+    def make_prompt(self, question: str, depth: int, max_question_tokens: int | None = None) -> list[int]:
+        """Return exactly `depth` tokens. The question is cut to its limit, and to the room that there is."""
         room = depth - len(self._opening) - len(self._closing)
         if room < 1:
             raise UsageError(
-                f"A depth of {depth} tokens leaves no room beside the chat template.", "Raise --depth."
+                f"A depth of {depth} tokens leaves no room beside the chat template.",
+                "Raise --depth.",
+                id="depth-too-small",
             )
-        asked = self._client.tokenize(f"\n\n{question}", special=False)[:budget][:room]
-        return [*self._opening, *self._fill(room - len(asked)), *asked, *self._closing]
+        question_tokens = self._client.tokenize(f"\n\n{question}", special=False)
+        question_tokens = question_tokens[:max_question_tokens][:room]
+        filler_tokens = self._filler_tokens(room - len(question_tokens))
+        return [*self._opening, *filler_tokens, *question_tokens, *self._closing]
 
-    def _fill(self, count: int) -> list[int]:
+    def _filler_tokens(self, count: int) -> list[int]:
         while len(self._filler) < count:
-            text = "".join(f"{passage}\n\n" for passage in itertools.islice(self._passages, _PASSAGES))
-            if not (tokens := self._client.tokenize(text, special=False)):
+            passages = itertools.islice(self._passages, _PASSAGES_PER_REQUEST)
+            tokens = self._client.tokenize("".join(f"{passage}\n\n" for passage in passages), special=False)
+            if not tokens:
                 raise ServerRefusal("made no tokens of a text")
             self._filler += tokens
         return self._filler[:count]
@@ -59,30 +72,32 @@ class Context:
 
 @dataclass(frozen=True)
 class FillTimes:
-    """The seconds in which a context was filled from empty to each of some lengths."""
+    """How long a context took to fill. Each mark is a length in tokens, and the seconds from empty to there."""
 
     marks: tuple[tuple[int, float], ...] = ((0, 0.0),)
 
     def until(self, length: int) -> float:
-        """Return the seconds for the first `length` tokens, on a straight line between the marks."""
-        for (start, before), (end, after) in itertools.pairwise(self.marks):
+        """Return the seconds for the first `length` tokens, interpolating between the marks."""
+        for (start, start_seconds), (end, end_seconds) in itertools.pairwise(self.marks):
             if length <= end:
-                return before + (after - before) * (length - start) / (end - start)
-        return self.marks[-1][1]
+                return start_seconds + (end_seconds - start_seconds) * (length - start) / (end - start)
+        _, total_seconds = self.marks[-1]
+        return total_seconds
 
-    def extended(self, kept: int, length: int, seconds: float) -> "FillTimes":
-        """Return the times after the server kept some tokens, and took `seconds` from there to `length`."""
-        earlier = (mark for mark in self.marks if mark[0] < kept)
-        return FillTimes((*earlier, (kept, self.until(kept)), (length, self.until(kept) + seconds)))
+    def extended(self, cached: int, length: int, seconds: float) -> "FillTimes":
+        """Return the times after a request that reused `cached` tokens, and took `seconds` to reach `length`."""
+        earlier_marks = [mark for mark in self.marks if mark[0] < cached]
+        cached_seconds = self.until(cached)
+        return FillTimes((*earlier_marks, (cached, cached_seconds), (length, cached_seconds + seconds)))
 
     @property
     def rate(self) -> float:
-        """Tokens a second over the whole context."""
+        """The tokens a second over the whole context."""
         length, seconds = self.marks[-1]
         return length / seconds
 
     @property
     def last_rate(self) -> float:
-        """Tokens a second over the stretch that was filled last."""
-        (start, before), (end, after) = self.marks[-2:]
-        return (end - start) / (after - before)
+        """The tokens a second over the stretch that was filled last."""
+        (start, start_seconds), (end, end_seconds) = self.marks[-2:]
+        return (end - start) / (end_seconds - start_seconds)

@@ -8,7 +8,7 @@ import random
 import re
 from collections.abc import Iterator
 
-# A symbol's choices have | between them. <name> stands for one of that symbol's, and <2-9> for a number.
+# A symbol's choices have | between them. <name> stands for one of that symbol's choices, and <2-9> for a number.
 _GRAMMAR = {
     "person": "Amara|Bogdan|Chiyo|Dmitri|Esther|Farid|Greta|Hamid|Ingrid|Joaquim|Keiko|Lucien|Maeve|Nikhil|"
     "Oona|Priya|Quentin|Rosalind|Soren|Thandi|Ulrich|Vera|Wen|Ximena|Yusuf|Zofia",
@@ -63,26 +63,29 @@ def passages(seed: int) -> Iterator[str]:
     """Yield passages without end: about half are prose, and the rest functions and records."""
     rng = random.Random(seed)
 
-    def between(low: int, high: int) -> int:
-        return low + int(rng.random() * (high - low + 1))  # only random() is the same in every Python
+    def random_integer(low: int, high: int) -> int:
+        # Of the generator's methods, only random() gives the same numbers in every version of Python.
+        return low + int(rng.random() * (high - low + 1))
 
-    def choose(symbol: re.Match[str]) -> str:
-        if not symbol[1]:
-            return str(between(int(symbol[2]), int(symbol[3])))
-        choices = _CHOICES[symbol[1]]
-        return expand(choices[between(0, len(choices) - 1)])
+    def replace_symbol(match: re.Match[str]) -> str:
+        symbol, low, high = match.groups()
+        if not symbol:
+            return str(random_integer(int(low), int(high)))
+        choices = _CHOICES[symbol]
+        return expand(choices[random_integer(0, len(choices) - 1)])
 
     def expand(pattern: str) -> str:
-        return _SYMBOL.sub(choose, pattern)
+        return _SYMBOL.sub(replace_symbol, pattern)
 
     while True:
-        kind, lines = between(1, 6), between(3, 9)
+        kind = random_integer(1, 6)
+        line_count = random_integer(3, 9)
         if kind == 1:
-            yield expand("def <verb>_<noun>(<noun>s, <name>):" + "\n    <python>" * lines)
+            yield expand("def <verb>_<noun>(<noun>s, <name>):" + "\n    <python>" * line_count)
         elif kind == 2:
-            yield expand("static int <verb>_<noun>(int <name>) {" + "\n    <c>" * lines + "\n}")
+            yield expand("static int <verb>_<noun>(int <name>) {" + "\n    <c>" * line_count + "\n}")
         elif kind == 3:
-            yield expand("Notes from the <site> in <town>:" + "\n<record>" * lines)
+            yield expand("Notes from the <site> in <town>:" + "\n<record>" * line_count)
         else:
-            sentences = [expand("<sentence>") for _ in range(lines)]
+            sentences = [expand("<sentence>") for _ in range(line_count)]
             yield " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)

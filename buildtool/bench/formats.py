@@ -1,4 +1,4 @@
-"""The results as files: JSON, CSV, Markdown and one HTML page."""
+"""Saving a benchmark's report as a file: JSON, CSV, Markdown or one HTML page."""
 
 import csv
 import io
@@ -8,82 +8,98 @@ from pathlib import Path
 
 from buildtool import pages, templating
 from buildtool.bench import charts, tables
-from buildtool.bench.report import Report
+from buildtool.bench.report import Group, Report
 from buildtool.document import Json
-from buildtool.pages import Table
-from buildtool.pages import markdown_table as table
-from buildtool.pages import markdown_text as plain
+from buildtool.pages import Table, markdown_table, markdown_text
 from buildtool.verify.report import FileDiff, markdown_diffs, parity_table, reach_table
 
 SUFFIXES = (".json", ".csv", ".md", ".html")
 
 
-def _csv(report: Report) -> str:
-    """A line for each request, and one for each arm that failed."""
+def is_for_people(path: Path) -> bool:
+    """Return whether a file of this name gets a page to read, which can show diffs, and not data."""
+    return path.suffix.lower() in (".md", ".html")
+
+
+def save(report: Report, path: Path, diffs: Sequence[FileDiff] = ()) -> None:
+    """Write a report in the format that the file's suffix names, with no secret and no folder of this machine."""
+    public_report = report.public()
+    match path.suffix.lower():
+        case ".md":
+            content = _render_markdown(public_report, diffs)
+        case ".html":
+            content = _render_html(public_report, diffs)
+        case ".csv":
+            content = _render_csv(public_report)
+        case _:
+            content = public_report.to_text()
+    pages.write(path, content)
+
+
+def _render_csv(report: Report) -> str:
+    """Return a line for each sample, and a line for each arm that failed."""
     rows: list[Json] = []
     for group in report.groups:
-        place = {"arch": group.arch, "profile": group.profile}
-        rows += [place | {"status": "measured"} | sample.to_json() for sample in group.samples]
-        rows += [
-            place | {"status": "failed", "arm": arm.name, "reason": arm.reason} for arm in group.failed_arms
-        ]
-    out = io.StringIO()
-    writer = csv.DictWriter(out, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+        labels = {"arch": group.arch, "profile": group.profile}
+        for sample in group.samples:
+            rows.append(labels | {"status": "measured"} | sample.to_json())
+        for arm in group.failed_arms:
+            rows.append(labels | {"status": "failed", "arm": arm.name, "reason": arm.reason})
+
+    columns: list[str] = []
+    for row in rows:
+        columns += [column for column in row if column not in columns]
+    output = io.StringIO()
+    writer = csv.DictWriter(output, columns, lineterminator="\n")
     writer.writeheader()
-    writer.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
-    return out.getvalue()
+    for row in rows:
+        writer.writerow({column: _escape_formula(cell) for column, cell in row.items()})
+    return output.getvalue()
 
 
-def _as_text(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(cell, str) and re.match(r"\s*[=+@-]|[\t\r\n]", cell):
         return f"'{cell}"
     return cell
 
 
-def _markdown(report: Report, diffs: Sequence[FileDiff]) -> str:
-    def section(title: str, shown: Table) -> list[str]:
-        return [f"**{title}**", table(shown)] if shown.rows else []
-
-    def bullets(items: Iterable[tuple[str, str]]) -> str:
-        return "\n".join(f"- **{plain(name)}:** {plain(value)}" for name, value in items)
-
-    parts = [f"## Benchmark of {plain(report.title)}", bullets(tables.facts(report))]
-    parts += map(plain, tables.conclusions(report))
+def _render_markdown(report: Report, diffs: Sequence[FileDiff]) -> str:
+    blocks = [f"## Benchmark of {markdown_text(report.title)}", _markdown_bullets(tables.facts(report))]
+    blocks += map(markdown_text, tables.conclusions(report))
     for group in report.groups:
-        parts += [f"### {plain(tables.title(group))}", *map(plain, tables.remarks(group))]
-        parts += section("Ranking", tables.ranking(group))
-        parts += section("Speed by depth", tables.depths(group))
-        parts += section("Speed by batch width", tables.widths(group))
-        parts += ["<details><summary>All figures and flags</summary>", table(tables.comparisons(group))]
-        parts.append(table(tables.figures(group, report.settings.streams)))
-        parts += [bullets((arm.name, tables.command(arm)) for arm in group.arms), "</details>"]
+        blocks += _markdown_blocks_of_group(group, report.settings.streams)
     if report.parity:
-        parts += section("Code that ran", reach_table(report.parity))
-    parts += [markdown_diffs(diffs), plain(tables.method(report))]
-    return "\n\n".join(filter(None, parts)) + "\n"
+        blocks += _markdown_section("Code that ran", reach_table(report.parity))
+    blocks += [markdown_diffs(diffs), markdown_text(tables.method(report))]
+    return "\n\n".join(block for block in blocks if block) + "\n"
 
 
-def _html(report: Report, diffs: Sequence[FileDiff]) -> str:
+def _markdown_blocks_of_group(group: Group, streams: int) -> list[str]:
+    return [
+        f"### {markdown_text(tables.title(group))}",
+        *map(markdown_text, tables.remarks(group)),
+        *_markdown_section("Ranking", tables.ranking(group)),
+        *_markdown_section("Speed by depth", tables.depths(group)),
+        *_markdown_section("Speed by batch width", tables.widths(group)),
+        "<details><summary>All figures and flags</summary>",
+        markdown_table(tables.comparisons(group)),
+        markdown_table(tables.figures(group, streams)),
+        _markdown_bullets((arm.name, tables.command(arm)) for arm in group.arms),
+        "</details>",
+    ]
+
+
+def _markdown_section(title: str, table: Table) -> list[str]:
+    """Return a title and its table, or nothing if the table has no rows."""
+    return [f"**{title}**", markdown_table(table)] if table.rows else []
+
+
+def _markdown_bullets(named_values: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"- **{markdown_text(name)}:** {markdown_text(value)}" for name, value in named_values)
+
+
+def _render_html(report: Report, diffs: Sequence[FileDiff]) -> str:
     evidence = [parity_table(report.parity), reach_table(report.parity)] if report.parity else []
-    values = {"document": report, "tables": tables, "charts": charts, "evidence": evidence, "diffs": diffs}
-    return templating.render("bench.html", values)
-
-
-def is_for_people(path: Path) -> bool:
-    return path.suffix.lower() in (".md", ".html")
-
-
-def save(report: Report, path: Path, diffs: Sequence[FileDiff] = ()) -> None:
-    """Write the format that the name ends in, with no secret and no folder of this machine."""
-    public = report.public()
-    match path.suffix.lower():
-        case ".md":
-            content = _markdown(public, diffs)
-        case ".html":
-            content = _html(public, diffs)
-        case ".csv":
-            content = _csv(public)
-        case _:
-            content = public.to_text()
-    pages.write(path, content)
+    variables = {"document": report, "tables": tables, "charts": charts, "evidence": evidence, "diffs": diffs}
+    return templating.render("bench.html", variables)

@@ -9,17 +9,21 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from buildtool import seals, store
-from buildtool.bench.report import RESULTS_VERSION, ArmResult, Report
+from buildtool.bench.report import FRESH, RESULTS_VERSION, ArmResult, Report
 from buildtool.errors import UsageError
+from buildtool.state import versioned
 
 
 @dataclass(frozen=True)
 class Kept:
+    """A report in the state folder, with its file."""
+
     path: Path
     report: Report
 
     @property
     def id(self) -> str:
+        """The name by which `list` shows this benchmark and `compare` takes it."""
         return self.path.stem
 
 
@@ -37,7 +41,7 @@ class Speed:
 
 
 def keep(report: Report) -> Path:
-    """Store a report, with no secret in it, under a name that sorts by time."""
+    """Store a report, with no secret in it, under a name that sorts by time. Returns the file."""
     path = store.folder("benchmarks") / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.json"
     with store.scratch("benchmark") as work:
         (work / "report").write_text(report.public().to_text())
@@ -51,22 +55,19 @@ def read(path: Path) -> Report:
     try:
         report = Report.model_validate_json(path.read_bytes())
     except OSError as error:
-        raise UsageError(f"Can't read {path}: {error.strerror}.", hint) from error
+        raise UsageError(f"Can't read {path}: {error.strerror}.", hint, id="benchmark-unreadable") from error
     except ValidationError as error:
-        raise UsageError(f"{path} is not the result of a benchmark.", hint) from error
-    if report.format != RESULTS_VERSION:
-        raise UsageError(
-            f"{path} has format {report.format}; this release reads {RESULTS_VERSION}.", "Upgrade buildtool."
-        )
+        raise UsageError(f"{path} is not the result of a benchmark.", hint, id="not-a-benchmark") from error
+    versioned.require_format(report.format, RESULTS_VERSION, str(path), UsageError)
     return report
 
 
 def reports() -> list[Kept]:
-    """Return the kept benchmarks, newest first, without any that is damaged."""
-    return list(_newest_first())
+    """Return the stored benchmarks, newest first, without any that is damaged."""
+    return list(_read_newest_first())
 
 
-def _newest_first() -> Iterator[Kept]:
+def _read_newest_first() -> Iterator[Kept]:
     for path in sorted(store.home().glob("benchmarks/*.json"), reverse=True):
         with suppress(UsageError):
             if seals.is_there(path):
@@ -75,27 +76,37 @@ def _newest_first() -> Iterator[Kept]:
 
 def last(*, key: str | None = None, fingerprint: str | None = None) -> Kept | None:
     """Return the newest benchmark that measured the build with this key or this fingerprint."""
-    return next(
-        (each for each in _newest_first() if speeds(each.report, key=key, fingerprint=fingerprint)), None
-    )
+    for benchmark in _read_newest_first():
+        if speeds(benchmark.report, key=key, fingerprint=fingerprint):
+            return benchmark
+    return None
 
 
 def speeds(report: Report, *, key: str | None = None, fingerprint: str | None = None) -> list[Speed]:
-    """Return the speeds of the arms that ran one build, or with neither name of all, in the rows' order."""
+    """Return the fresh speeds of the arms that ran one build, in the order of the report's rows.
+
+    With neither a key nor a fingerprint, it returns those of every arm.
+    """
 
     def is_wanted(arm: ArmResult) -> bool:
         if not (key or fingerprint):
             return True
         return bool((key and arm.key == key) or (fingerprint and arm.fingerprint == fingerprint))
 
-    found, streams = [], report.settings.streams
+    streams = report.settings.streams
+    arm_speeds = []
     for group in report.groups:
-        wanted = {arm.name for arm in group.arms if is_wanted(arm)}
+        wanted_arms = {arm.name for arm in group.arms if is_wanted(arm)}
         for row in group.rows:
-            if row.state == "fresh" and row.arm in wanted:
-                depth = row.depth or round(row.prompt_tokens.median / streams)
-                prefill = row.prefill_tps.median if row.prefill_tps else None
-                found.append(
-                    Speed(group.profile, row.arm, row.prompt, depth, streams, row.rate.median, prefill)
+            if row.state == FRESH and row.arm in wanted_arms:
+                speed = Speed(
+                    profile=group.profile,
+                    arm=row.arm,
+                    prompt=row.prompt,
+                    depth=row.depth or round(row.prompt_tokens.median / streams),
+                    streams=streams,
+                    decode_tps=row.rate.median,
+                    prefill_tps=row.prefill_tps.median if row.prefill_tps else None,
                 )
-    return found
+                arm_speeds.append(speed)
+    return arm_speeds

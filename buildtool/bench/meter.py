@@ -13,139 +13,179 @@ import pynvml
 
 from buildtool import gpu
 
-_PERIOD = 0.05
-_IN_USE_MIB = 64  # a card that gains less than this is not the server's
+_SAMPLING_SECONDS = 0.05
+_IN_USE_MIB = 64  # a card whose VRAM grows by less than this is not used by the server
 _BUSY_PERCENT = 10
 _SETTLE_SECONDS = 1.5  # utilisation is an average over up to a second, so it outlasts the last server
+_CLOCK_ERROR_SECONDS = 0.05  # the counters of CPU time tick in hundredths of a second
 
 
 @dataclass(frozen=True)
-class _Reading:
-    at: float
-    mib: float | None
+class _CardReading:
+    """One card's state at one moment. A figure is None if the card doesn't report it."""
+
+    taken_at: float
+    used_mib: float | None
     watts: float | None
-    mhz: float | None
+    clock_mhz: float | None
 
 
 @dataclass(frozen=True)
 class Usage:
+    """What a server took of its cards. The fields are named as in a `BenchSample`."""
+
     peak_vram_mib: float | None
     power_w: float | None
     sm_clock_mhz: float | None
 
 
-def _ask(function: Any, *args: Any) -> Any:
-    """None for what this card doesn't report."""
+def _query_nvml(function: Any, *args: Any) -> Any:
+    """Call a function of NVML, and return None if the card doesn't report that figure."""
     try:
         return function(*args)
     except pynvml.NVMLError:
         return None
 
 
-def _read(card: Any) -> _Reading:
-    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, card)
-    # The plain reading is an average over a second on recent cards, which is longer than many requests.
-    fields = _ask(pynvml.nvmlDeviceGetFieldValues, card, [pynvml.NVML_FI_DEV_POWER_INSTANT])
-    instant = fields[0].value.uiVal if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None
-    milliwatts = instant or _ask(pynvml.nvmlDeviceGetPowerUsage, card)
-    return _Reading(
-        time.perf_counter(),
-        memory.used / 2**20 if memory else None,
-        milliwatts / 1000 if milliwatts else None,
-        _ask(pynvml.nvmlDeviceGetClockInfo, card, pynvml.NVML_CLOCK_SM),
+def _read_card(card: Any) -> _CardReading:
+    memory = _query_nvml(pynvml.nvmlDeviceGetMemoryInfo, card)
+    milliwatts = _read_milliwatts(card)
+    return _CardReading(
+        taken_at=time.perf_counter(),
+        used_mib=memory.used / 2**20 if memory else None,
+        watts=milliwatts / 1000 if milliwatts else None,
+        clock_mhz=_query_nvml(pynvml.nvmlDeviceGetClockInfo, card, pynvml.NVML_CLOCK_SM),
     )
 
 
+def _read_milliwatts(card: Any) -> Any:
+    # The plain reading is an average over a second on recent cards, which is longer than many requests.
+    fields = _query_nvml(pynvml.nvmlDeviceGetFieldValues, card, [pynvml.NVML_FI_DEV_POWER_INSTANT])
+    if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS and fields[0].value.uiVal:
+        return fields[0].value.uiVal
+    return _query_nvml(pynvml.nvmlDeviceGetPowerUsage, card)
+
+
 class Meter:
-    """Readings of every card, from before the server starts."""
+    """The readings of every card. The first is taken before the server starts, and serves as the baseline."""
 
     def __init__(self, cards: list[Any]) -> None:
         self._cards = cards
-        self.busy = self._others()
-        self._readings = [[_read(card)] for card in cards]
+        self.busy_warnings = self._warn_of_other_users()
+        self._readings_by_card = [[_read_card(card)] for card in cards]
 
-    def _others(self) -> list[str]:
+    def _warn_of_other_users(self) -> list[str]:
+        """Return a warning for each card that stays busy, and for each that another program holds."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         while True:
-            rates = [_ask(pynvml.nvmlDeviceGetUtilizationRates, card) for card in self._cards]
-            found = [
+            loads = [_query_nvml(pynvml.nvmlDeviceGetUtilizationRates, card) for card in self._cards]
+            warnings = [
                 f"GPU {index} was busy before a server started."
-                for index, rate in enumerate(rates)
-                if rate and rate.gpu > _BUSY_PERCENT
+                for index, load in enumerate(loads)
+                if load and load.gpu > _BUSY_PERCENT
             ]
-            if not found or time.monotonic() > deadline:
+            if not warnings or time.monotonic() > deadline:
                 break
-            time.sleep(_PERIOD)
-        held = [card for card in gpu.usage() if card.holders] if self._cards else []
-        return found + [f"{card.name} was also used by {', '.join(card.holders)}." for card in held]
+            time.sleep(_SAMPLING_SECONDS)
+        if self._cards:
+            for card in gpu.usage():
+                if card.holders:
+                    warnings.append(f"{card.name} was also used by {', '.join(card.holders)}.")
+        return warnings
 
-    def sample(self) -> None:
-        for card, readings in zip(self._cards, self._readings, strict=True):
-            readings.append(_read(card))
+    def take_readings(self) -> None:
+        """Add a reading of each card."""
+        for card, readings in zip(self._cards, self._readings_by_card, strict=True):
+            readings.append(_read_card(card))
 
     @property
     def sees_memory(self) -> bool:
-        return any(readings[0].mib is not None for readings in self._readings)
+        """Whether any card reports how much of its VRAM is in use."""
+        return any(readings[0].used_mib is not None for readings in self._readings_by_card)
 
     def between(self, start: float, end: float) -> Usage:
-        """For the cards that the server uses: its peak VRAM so far, and their mean power and clock."""
-        self.sample()
-        grown, watts, clocks = [], [], []
-        for readings in self._readings:
-            gain = max(reading.mib or 0 for reading in readings) - (readings[0].mib or 0)
-            if gain > _IN_USE_MIB:
-                grown.append(gain)
-                during = [reading for reading in readings if start <= reading.at <= end] or readings[-1:]
-                with suppress(statistics.StatisticsError):
-                    watts.append(statistics.fmean(each.watts for each in during if each.watts))
-                clocks += [reading.mhz for reading in during if reading.mhz]
-        return Usage(sum(grown) or None, sum(watts) or None, statistics.fmean(clocks) if clocks else None)
+        """Return the server's peak VRAM so far, and the mean power and clock of its cards between two moments.
+
+        The moments are those of `time.perf_counter`. If no reading lies between them, the newest stands in.
+        """
+        self.take_readings()
+        growth_by_card = []
+        watts_by_card = []
+        clocks = []
+        for readings in self._readings_by_card:
+            peak_mib = max(reading.used_mib or 0 for reading in readings)
+            growth_mib = peak_mib - (readings[0].used_mib or 0)
+            if growth_mib <= _IN_USE_MIB:
+                continue
+            growth_by_card.append(growth_mib)
+            in_period = [reading for reading in readings if start <= reading.taken_at <= end]
+            if not in_period:
+                in_period = readings[-1:]
+            if watts := [reading.watts for reading in in_period if reading.watts]:
+                watts_by_card.append(statistics.fmean(watts))
+            clocks += [reading.clock_mhz for reading in in_period if reading.clock_mhz]
+        return Usage(
+            peak_vram_mib=sum(growth_by_card) or None,
+            power_w=sum(watts_by_card) or None,
+            sm_clock_mhz=statistics.fmean(clocks) if clocks else None,
+        )
+
+    def peak_vram_mib(self) -> float | None:
+        """Return the most VRAM that the server has taken so far, or None if it uses no card."""
+        return self.between(0, 0).peak_vram_mib
 
 
 @contextmanager
 def metering(*, cuda: bool) -> Iterator[Meter]:
+    """Yield a meter that a thread keeps adding readings to. Without CUDA or a card, it reports nothing."""
     if not cuda or not gpu.cards():
         yield Meter([])
         return
     pynvml.nvmlInit()
     try:
-        handles = (_ask(pynvml.nvmlDeviceGetHandleByIndex, n) for n in range(pynvml.nvmlDeviceGetCount()))
-        meter, done = Meter([handle for handle in handles if handle is not None]), threading.Event()
+        card_count = pynvml.nvmlDeviceGetCount()
+        handles = [_query_nvml(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(card_count)]
+        gpu_meter = Meter([handle for handle in handles if handle is not None])
+        stop = threading.Event()
 
-        def watch() -> None:
-            while not done.wait(_PERIOD):
-                meter.sample()
+        def read_until_stopped() -> None:
+            while not stop.wait(_SAMPLING_SECONDS):
+                gpu_meter.take_readings()
 
-        thread = threading.Thread(target=watch, daemon=True)
+        thread = threading.Thread(target=read_until_stopped, daemon=True)
         thread.start()
         try:
-            yield meter
+            yield gpu_meter
         finally:
-            done.set()
+            stop.set()
             thread.join()
     finally:
         pynvml.nvmlShutdown()
 
 
 class OtherLoad:
-    """The processor time that neither we nor the server use, from now on."""
+    """A count of the CPU time that programs other than buildtool and the server use, from its creation on."""
 
-    def __init__(self, server: int) -> None:
-        self._ours = [
+    def __init__(self, server_pid: int) -> None:
+        self._own_processes = [
             psutil.Process(),
-            psutil.Process(server),
-            *psutil.Process(server).children(recursive=True),
+            psutil.Process(server_pid),
+            *psutil.Process(server_pid).children(recursive=True),
         ]
-        self._start, self._before = time.monotonic(), self._seconds()
+        self._start = time.monotonic()
+        self._cpu_seconds_at_start = self._cpu_seconds_of_others()
 
-    def _seconds(self) -> float:
-        all_ = psutil.cpu_times()
-        busy = all_.user + all_.nice + all_.system + all_.steal
-        return float(busy - sum(sum(process.cpu_times()[:2]) for process in self._ours))
+    def _cpu_seconds_of_others(self) -> float:
+        machine = psutil.cpu_times()
+        busy_seconds = machine.user + machine.nice + machine.system + machine.steal
+        # The first two of a process's times are those in user mode and in the kernel.
+        own_seconds = sum(sum(process.cpu_times()[:2]) for process in self._own_processes)
+        return float(busy_seconds - own_seconds)
 
     def was_busy(self) -> bool:
-        """Whether that came to half a core, and a tenth of the machine."""
+        """Return whether the other programs used more than half a core and more than a tenth of the machine."""
         with suppress(psutil.Error):
-            seconds = self._seconds() - self._before - 0.05  # the clocks tick in hundredths
-            return seconds / (time.monotonic() - self._start) > max(0.5, (psutil.cpu_count() or 1) / 10)
+            cpu_seconds = self._cpu_seconds_of_others() - self._cpu_seconds_at_start - _CLOCK_ERROR_SECONDS
+            busy_cores = cpu_seconds / (time.monotonic() - self._start)
+            return busy_cores > max(0.5, (psutil.cpu_count() or 1) / 10)
         return False

@@ -1,4 +1,4 @@
-"""One build's speed against another's, in paired rounds that go on until a question is settled."""
+"""Measuring one build's speed against another's, in paired rounds that go on until the answer is clear."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,9 +7,8 @@ from typing import Literal
 from buildtool import store
 from buildtool.bench import arms, prompts, results, rounds, stats
 from buildtool.bench.progress import Progress
-from buildtool.bench.report import ALL_PROMPTS, Change, Settings
+from buildtool.bench.report import ALL_PROMPTS, FRESH, Change, Group, Settings
 from buildtool.bench.rounds import Outcomes
-from buildtool.bench.runner import STATES
 from buildtool.errors import SmokeError
 from buildtool.recipe.schema import Bench
 from buildtool.server.profile import Profile
@@ -29,7 +28,7 @@ class Speeds:
 
 
 def settings(bench: Bench, timeout: float, depths: tuple[int, ...] = ()) -> Settings:
-    """Return the settings of a plain `bench`, with enough rounds for an interval."""
+    """Return the settings of a plain `bench`, with enough rounds for a confidence interval."""
     return Settings(
         prompts=tuple(prompts.SHIPPED),
         rounds=max(bench.rounds, stats.MIN_ROUNDS),
@@ -50,20 +49,34 @@ def measure(
     batch: Settings,
     is_settled: Callable[[Speeds], bool],
 ) -> Speeds:
-    """Run up to `MAX_BATCHES` batches of rounds, and return what all of them show. Raises `SmokeError`."""
+    """Return the candidate's change in speed against the reference, over all the rounds that were run.
+
+    The rounds of `batch` are repeated until `is_settled` accepts the result, at most `MAX_BATCHES` times.
+    Raises `SmokeError` if either server fails.
+    """
     plan = arms.plan(candidate, reference, profile, (), (), no_draft=False)
     outcomes: Outcomes = {arm.name: [] for arm in plan.arms}
     for _ in range(MAX_BATCHES):
         with store.scratch("rounds") as folder:
-            (more,) = rounds.measure([plan], prompts.choose(batch.prompts), batch, Progress(folder))
-        outcomes = {name: earlier + more[name] for name, earlier in outcomes.items()}
+            (new_outcomes,) = rounds.measure([plan], prompts.choose(batch.prompts), batch, Progress(folder))
+        outcomes = {name: earlier + new_outcomes[name] for name, earlier in outcomes.items()}
         group = results.summarize(plan, outcomes, batch)
-        for arm in group.failed_arms:
-            raise SmokeError(f"The {arm.name} could not be measured. {arm.reason}", str(arm.hint))
-        (found,) = (
-            each for each in group.comparisons if (each.prompt, each.state) == (ALL_PROMPTS, STATES[0])
-        )
-        speeds = Speeds(Change(**{name: getattr(found, name) for name in Change.model_fields}), found.prefill)
+        if group.failed_arms:
+            arm = group.failed_arms[0]
+            raise SmokeError(
+                f"The {arm.name} could not be measured. {arm.reason}", str(arm.hint), id="speed-not-measured"
+            )
+        speeds = _fresh_speed_changes(group)
         if is_settled(speeds):
             break
     return speeds
+
+
+def _fresh_speed_changes(group: Group) -> Speeds:
+    (overall,) = (
+        comparison
+        for comparison in group.comparisons
+        if comparison.prompt == ALL_PROMPTS and comparison.state == FRESH
+    )
+    decode = Change(**{name: getattr(overall, name) for name in Change.model_fields})
+    return Speeds(decode, overall.prefill)

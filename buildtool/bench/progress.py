@@ -1,4 +1,4 @@
-"""The finished runs of a command that has not ended, which its next start takes up."""
+"""Saving each finished run of `bench` or `tune`, so that an interrupted command can resume."""
 
 import os
 import shutil
@@ -21,41 +21,53 @@ Result = TypeVar("Result", bound=Document)
 
 @dataclass(frozen=True)
 class Progress:
+    """The saved results of one command, each in a file that is named after a digest of its key."""
+
     folder: Path
 
     def read(self, key: object, kind: type[Result]) -> Result | None:
-        path = self._place(key)
-        return kind.model_validate_json(path.read_bytes()) if seals.is_intact(path) else None
+        """Return the result that was saved under a key, or None if it is missing or damaged."""
+        path = self._path_for(key)
+        if not seals.is_intact(path):
+            return None
+        return kind.model_validate_json(path.read_bytes())
 
     def write(self, key: object, result: Document) -> None:
+        """Save a result under a key, which may be any JSON value."""
         with store.scratch("progress") as work:
             (work / "run").write_text(result.to_text())
-            seals.move_in(work / "run", self._place(key))
+            seals.move_in(work / "run", self._path_for(key))
 
     def discard(self) -> None:
         """Forget every run, so that the same command measures anew."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _place(self, key: object) -> Path:
+    def _path_for(self, key: object) -> Path:
         return self.folder / f"{store.digest(key)[:24]}.json"
 
 
 @contextmanager
 def resuming(command: object, *, fresh: bool) -> Iterator[Progress]:
-    """Yield the progress of a command on this machine. `command` is a JSON value of all that decides its runs."""
+    """Lock and yield the saved runs of a command on this machine. With `fresh`, they are discarded first.
+
+    `command` is a JSON value that holds everything that decides the command's runs.
+    """
     machine = [Machine.here().to_json(), os.environ.get("CUDA_VISIBLE_DEVICES")]
     name = store.digest([_FORMAT, machine, command])[:24]
     with store.lock(f"progress-{name}", "the same measurements"):
-        progress = Progress(store.hold(store.folder("progress") / name))
+        saved_runs = Progress(store.hold(store.folder("progress") / name))
         if fresh:
-            progress.discard()
-        yield progress
+            saved_runs.discard()
+        yield saved_runs
 
 
 def identity(arm: Arm) -> str:
-    """Return a digest of the server that an arm runs. Models count by their stamps, which take no reading."""
+    """Return a digest of the binary, the files and the flags of an arm's server.
+
+    Files count by their stamps, so that no large model has to be read.
+    """
     profile = arm.profile
-    files = [*(path for model in profile.models for path in model.header.shards), *profile.other_files]
-    stamps = [(str(path), store.Stamp.of(path)) for path in files if path.exists()]
-    given = flags.overridden(profile.flags, flags.ACCESS)
-    return store.digest([arm.target.fingerprint, stamps, given.args, given.env, arm.broken])
+    shards = [path for model in profile.models for path in model.header.shards]
+    stamps = [(str(path), store.Stamp.of(path)) for path in (*shards, *profile.other_files) if path.exists()]
+    server_flags = flags.overridden(profile.flags, flags.ACCESS)
+    return store.digest([arm.target.fingerprint, stamps, server_flags.args, server_flags.env, arm.broken])

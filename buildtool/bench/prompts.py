@@ -1,4 +1,4 @@
-"""What a benchmark asks of the model."""
+"""The prompts that a benchmark sends, and turning them into tokens."""
 
 import os
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool import events
+from buildtool.bench.report import ALL_PROMPTS
 from buildtool.errors import UsageError
 from buildtool.server.client import Client
 from buildtool.verify import prompts
@@ -31,44 +32,49 @@ WARM_UP = (
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt's text, with the name that labels its rows in a report."""
+
     name: str
     text: str
 
 
 def choose(names: Sequence[str]) -> list[Prompt]:
-    """Shipped prompts by name, and the user's from files; by default the shipped ones."""
-    chosen: list[Prompt] = []
+    """Return a prompt for each name, which is that of a shipped prompt or of a file. No name means all shipped ones."""
+    loaded: list[Prompt] = []
     hint = f"Give --prompt {prompts.ASKED_FOR}, or one of: {', '.join(SHIPPED)}."
     for name in dict.fromkeys(names or SHIPPED):
         path = Path(os.path.expanduser(name))
+        taken_labels = {ALL_PROMPTS, *(prompt.name for prompt in loaded)}
         label = path.stem
-        while label == "all" or any(
-            label == other.name for other in chosen
-        ):  # `all` labels the rows over all
+        while label in taken_labels:
             label += "+"
-        chosen.append(Prompt(label, SHIPPED[name] if name in SHIPPED else prompts.read(path, hint)))
-    return chosen
+        content = SHIPPED[name] if name in SHIPPED else prompts.read(path, hint)
+        loaded.append(Prompt(label, content))
+    return loaded
 
 
-def encode(client: Client, prompt: Prompt, budget: int | None, *, chat: bool) -> list[int]:
-    """The prompt's tokens. With a budget the text is cut, so that the chat template stays whole."""
+def encode(client: Client, prompt: Prompt, max_tokens: int | None, *, chat: bool) -> list[int]:
+    """Return a prompt's tokens. To fit `max_tokens` its text is cut, so that the chat template stays whole."""
 
-    def whole(content: str) -> list[int]:
+    def tokenize_message(content: str) -> list[int]:
         return client.tokenize(client.as_chat(content) if chat else content)
 
-    tokens = whole(prompt.text)
-    if budget is None:
+    tokens = tokenize_message(prompt.text)
+    if max_tokens is None:
         return tokens
-    if len(tokens) < budget:
+    if len(tokens) < max_tokens:
         events.warn(
-            f"The prompt {prompt.name} has only {len(tokens):,} tokens, and is not padded to {budget:,}."
+            f"The prompt {prompt.name} has only {len(tokens):,} tokens, and is not padded to {max_tokens:,}."
         )
-    own = client.tokenize(prompt.text, special=False)
-    while (excess := len(tokens) - budget) > 0:
-        if not (own := own[:-excess]):
+    text_tokens = client.tokenize(prompt.text, special=False)
+    while len(tokens) > max_tokens:
+        excess = len(tokens) - max_tokens
+        text_tokens = text_tokens[:-excess]
+        if not text_tokens:
             raise UsageError(
-                f"A budget of {budget} tokens leaves no room beside the chat template.",
+                f"A prompt of {max_tokens} tokens leaves no room beside the chat template.",
                 "Raise --prompt-tokens, or add --raw.",
+                id="prompt-tokens-too-few",
             )
-        tokens = whole(client.detokenize(own))
+        tokens = tokenize_message(client.detokenize(text_tokens))
     return tokens

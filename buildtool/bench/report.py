@@ -10,12 +10,17 @@ from buildtool.verify.summary import Summary
 
 RESULTS_VERSION = 1
 ALL_PROMPTS = "all"  # in place of a prompt's name, in a comparison over every prompt
+FRESH = "fresh"  # the state of a request whose prompt the server sees for the first time
+WARM = "warm"  # the state of the request that repeats it
+STATES = (FRESH, WARM)
 
 Number = int | float
 PairKind = Literal["reference", "no-draft", "sweep", "variant"]
 
 
 class Settings(Document):
+    """The requests that a benchmark sends to every arm, and how many rounds it runs."""
+
     prompts: tuple[str, ...]  # by name
     rounds: int
     tokens: int
@@ -24,13 +29,13 @@ class Settings(Document):
     temperature: float  # for profiles that set none
     chat: bool
     timeout: Number
-    force_temperature: bool = False  # whether it holds for the others too
+    force_temperature: bool = False  # whether `temperature` also overrules a profile's own
     depths: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()
 
 
 class Sample(Document):
-    """One request, or one for each stream."""
+    """The measurements of one request, or of the concurrent requests of all streams."""
 
     arm: str
     round: int
@@ -55,7 +60,7 @@ class Sample(Document):
     depth: int | None = None  # the tokens in a stream's context when it starts to generate
     cached_tokens: int = 0  # of `prompt_tokens`, those that an earlier request computed
     decode_tps: float | None = None  # of all streams, from the first token on
-    last_prefill_tps: float | None = None  # from the depth before to this one
+    last_prefill_tps: float | None = None  # over the tokens between the previous depth and this one
 
     @property
     def rate(self) -> float:
@@ -64,6 +69,8 @@ class Sample(Document):
 
 
 class Spread(Document):
+    """The median and the range of one figure over the rounds."""
+
     median: Number
     min: Number
     max: Number
@@ -95,17 +102,24 @@ class Row(Document):
 
     @property
     def rate(self) -> Spread:
+        """The figure that arms are compared by, as in `BenchSample.rate`."""
         return self.engine_tps or self.end_to_end_tps
 
 
 class Pair(Document):
+    """Two arms that are compared, by their names, and the reason for comparing them."""
+
     arm: str
     against: str
     kind: PairKind
 
 
 class Change(Document):
-    """The median of paired ratios less 1, with the 95% interval of their geometric mean."""
+    """A relative change in speed between two arms, from one ratio for each round.
+
+    `delta` is the median ratio minus 1. `low` and `high` bound the 95% interval of the ratios' geometric mean,
+    also minus 1, and are None if there were too few rounds.
+    """
 
     delta: float
     low: float | None
@@ -115,6 +129,8 @@ class Change(Document):
 
 
 class Comparison(Change, Pair):
+    """The change in speed between a pair of arms, for one prompt or all, in one state and at one depth."""
+
     prompt: str
     state: str
     same_output: bool
@@ -137,10 +153,12 @@ class Rank(Document):
     arm: str
     depth: int | None
     rate: float
-    behind: Change | None  # against the first; None for that one
+    behind: Change | None  # the change against the fastest arm; None for the fastest itself
 
 
 class WidthSample(Document):
+    """An arm's tokens a second in batches of one width, in one round."""
+
     arm: str
     round: int
     width: int
@@ -158,6 +176,8 @@ class Width(Document):
 
 
 class ArmResult(Document):
+    """The build, models and flags that an arm ran, and why it failed if it did."""
+
     name: str
     status: Literal["measured", "failed"]
     reason: str | None
@@ -176,7 +196,7 @@ class ArmResult(Document):
 
 
 class Group(Document):
-    """All arms of one arch and profile."""
+    """The results of all arms of one arch and profile."""
 
     arch: str | None
     profile: str
@@ -192,27 +212,35 @@ class Group(Document):
 
     @property
     def failed_arms(self) -> list[ArmResult]:
+        """The arms that could not be measured."""
         return [arm for arm in self.arms if arm.status == "failed"]
 
 
 class Gate(Document):
+    """Whether the candidate stayed within the allowed slowdown against the reference."""
+
     max_slowdown: float
     status: Literal["failed", "undecided", "held", "not applied"]
     reason: str | None
 
 
 class Machine(Document):
+    """The hardware that a benchmark ran on."""
+
     cpu: str
     cores: int
     cards: tuple[gpu.Card, ...]
 
     @classmethod
     def here(cls) -> "Machine":
+        """Describe this machine, counting only the cores that this process may use."""
         cores = len(os.sched_getaffinity(0))
         return cls(cpu=compilers.cpu_description()["name"], cores=cores, cards=gpu.cards())
 
 
 class Report(Document):
+    """The whole result of one `bench` command."""
+
     format: int
     buildtool: str
     title: str

@@ -1,18 +1,19 @@
-"""From samples to figures: a row for each arm, prompt and state, the paired comparisons, and the speed gate."""
+"""Turning samples into figures: a row for each arm, prompt and state, the paired comparisons and the ranking."""
 
 import statistics
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import chain, product
 
 from buildtool import store
 from buildtool.bench import session, stats
 from buildtool.bench.arms import Arm, Plan
 from buildtool.bench.report import (
     ALL_PROMPTS,
+    FRESH,
+    STATES,
     ArmResult,
     Change,
     Comparison,
-    Gate,
     Group,
     Missed,
     Pair,
@@ -24,196 +25,230 @@ from buildtool.bench.report import (
     WidthSample,
 )
 from buildtool.bench.rounds import Outcomes
-from buildtool.bench.runner import STATES, Failure, Outcome
+from buildtool.bench.runner import ArmFailure, BenchRunOutcome
+from buildtool.bench.speed_gate import gate as gate  # MOVED
 from buildtool.server import flags
 
 DEPTH_HINT = "Lower --depth, or give the server more context or memory."
-_LABELS = ("arm", "prompt", "state", "depth", "output_hashes")
-_FIGURES = [name for name in Row.model_fields if name not in _LABELS]
+# The other fields of a row are each the spread of the sample's figure of that name.
+_ROW_LABELS = ("arm", "prompt", "state", "depth", "output_hashes")
+_ROW_FIGURES = [name for name in Row.model_fields if name not in _ROW_LABELS]
 
-_Cells = dict[tuple[str, str, str], list[Sample]]
-"""The samples of one depth by arm, prompt and state, in the order of the rounds."""
+_Cell = list[Sample]
+"""The samples of one arm, prompt, state and depth, in the order of the rounds."""
+_Cells = dict[tuple[str, str, str], _Cell]
+"""The cells of one depth, by arm, prompt and state."""
 
 
 def summarize(plan: Plan, outcomes: Outcomes, settings: Settings) -> Group:
-    """An arm that failed in any round gets no row and no comparison, nor does a depth that it missed."""
-    every = [outcome for of_arm in outcomes.values() for outcome in of_arm]
-    failures = {name: _failure(of_arm, settings) for name, of_arm in outcomes.items()}
-    missed = tuple(each for outcome in every for each in outcome.missed)
-    order = {arm.name: number for number, arm in enumerate(plan.arms)}
-    samples = sorted(
-        (sample for outcome in every for sample in outcome.samples),
-        key=lambda sample: (sample.round, (order[sample.arm] - sample.round + 1) % len(order)),
-    )
+    """Return the rows, comparisons and ranking of a plan's arms, given the outcomes of their runs.
+
+    An arm that failed in any round gets no row and no comparison, nor does a depth that it missed.
+    """
+    all_outcomes = list(chain.from_iterable(outcomes.values()))
+    failures = {name: _find_failure(arm_outcomes, settings) for name, arm_outcomes in outcomes.items()}
+    misses: list[Missed] = []
+    width_samples: list[WidthSample] = []
+    warnings: list[str] = []
+    for outcome in all_outcomes:
+        misses += outcome.missed
+        width_samples += [sample for sample in outcome.widths if not failures[sample.arm]]
+        warnings += outcome.warnings
+    samples = _samples_in_order_of_running(plan, all_outcomes)
+    is_sweep = any(pair.kind == "sweep" for pair in plan.pairs)
+
     rows: list[Row] = []
     comparisons: list[Comparison] = []
     ranking: list[Rank] = []
     for depth in settings.depths or [None]:
-        absent = {each.arm for each in missed if each.depth == depth}
-        whole = [name for name in order if not failures[name] and name not in absent]
-        cells: _Cells = {}
-        for sample in samples:
-            if depth in (None, sample.depth):
-                cells.setdefault((sample.arm, sample.prompt, sample.state), []).append(sample)
-        rows += [
-            _row(cells[arm, prompt, state]) for prompt, state, arm in product(settings.prompts, STATES, whole)
+        absent_arms = {miss.arm for miss in misses if miss.depth == depth}
+        measured_arms = [
+            arm.name for arm in plan.arms if not failures[arm.name] and arm.name not in absent_arms
         ]
+        cells = _cells_at_depth(samples, depth)
+        for prompt, state, arm_name in product(settings.prompts, STATES, measured_arms):
+            rows.append(_summarize_cell(cells[arm_name, prompt, state]))
         for pair in plan.pairs:
-            if pair.arm in whole and pair.against in whole:
-                comparisons += _compare(pair, cells, settings.prompts, depth)
-        if whole and any(pair.kind == "sweep" for pair in plan.pairs):
-            ranking += _rank(whole, cells, settings.prompts, depth)
-    widths = [each for outcome in every for each in outcome.widths if not failures[each.arm]]
+            if pair.arm in measured_arms and pair.against in measured_arms:
+                comparisons += _compare_pair(pair, cells, settings.prompts, depth)
+        if measured_arms and is_sweep:
+            ranking += _rank_arms(measured_arms, cells, settings.prompts, depth)
+
     return Group(
         arch=plan.arms[0].target.arch,
         profile=plan.arms[0].profile.name,
-        arms=tuple(_describe(arm, failures[arm.name], settings) for arm in plan.arms),
+        arms=tuple(_describe_arm(arm, failures[arm.name], settings) for arm in plan.arms),
         rows=tuple(rows),
         comparisons=tuple(comparisons),
         pairs=tuple(plan.pairs),
-        warnings=tuple(dict.fromkeys(warning for outcome in every for warning in outcome.warnings)),
+        warnings=tuple(dict.fromkeys(warnings)),
         samples=tuple(samples),
-        missed=missed,
+        missed=tuple(misses),
         ranking=tuple(ranking),
-        widths=tuple(_widths(widths, plan.pairs)),
+        widths=tuple(_summarize_widths(width_samples, plan.pairs)),
     )
 
 
-def _failure(outcomes: Sequence[Outcome], settings: Settings) -> Failure | None:
-    """Return why an arm has no figures: a run failed, or it reached no depth."""
-    missed: list[Missed] = []
+def _samples_in_order_of_running(plan: Plan, outcomes: Sequence[BenchRunOutcome]) -> list[Sample]:
+    arm_indexes = {arm.name: index for index, arm in enumerate(plan.arms)}
+
+    def round_and_turn(sample: Sample) -> tuple[int, int]:
+        # Each round starts one arm further on.
+        turn = (arm_indexes[sample.arm] - sample.round + 1) % len(arm_indexes)
+        return sample.round, turn
+
+    return sorted(chain.from_iterable(outcome.samples for outcome in outcomes), key=round_and_turn)
+
+
+def _cells_at_depth(samples: Sequence[Sample], depth: int | None) -> _Cells:
+    """Group the samples of one depth, or all of them if the benchmark has no depths."""
+    cells: _Cells = {}
+    for sample in samples:
+        if depth is None or sample.depth == depth:
+            cells.setdefault((sample.arm, sample.prompt, sample.state), []).append(sample)
+    return cells
+
+
+def _find_failure(outcomes: Sequence[BenchRunOutcome], settings: Settings) -> ArmFailure | None:
+    """Return why an arm has no figures: a run failed, or it reached no depth. None if it has figures."""
+    misses: list[Missed] = []
     for outcome in outcomes:
         if outcome.failure:
             return outcome.failure
-        missed += outcome.missed
-    if missed and {each.depth for each in missed} == set(settings.depths):
-        first = min(missed, key=lambda each: each.depth)
-        reason = f"It did not reach a depth of {first.depth:,}. {first.reason}"
-        return Failure(reason=reason, hint=DEPTH_HINT, log=None)
+        misses += outcome.missed
+    if misses and {miss.depth for miss in misses} == set(settings.depths):
+        shallowest = min(misses, key=lambda miss: miss.depth)
+        reason = f"It did not reach a depth of {shallowest.depth:,}. {shallowest.reason}"
+        return ArmFailure(reason=reason, hint=DEPTH_HINT, log=None)
     return None
 
 
-def _describe(arm: Arm, failure: Failure | None, settings: Settings) -> ArmResult:
-    profile, given = arm.profile, flags.overridden(arm.profile.flags, flags.ACCESS)
+def _describe_arm(arm: Arm, failure: ArmFailure | None, settings: Settings) -> ArmResult:
+    profile = arm.profile
+    server_flags = flags.overridden(profile.flags, flags.ACCESS)
     return ArmResult(
         name=arm.name,
         status="failed" if failure else "measured",
-        reason=failure and failure.reason,
-        hint=failure and failure.hint,
-        log=failure and failure.log,
+        reason=failure.reason if failure else None,
+        hint=failure.hint if failure else None,
+        log=failure.log if failure else None,
         binary_sha256=store.sha256(arm.target.binary),
         target=profile.target.header.path.name,
-        draft=profile.draft and profile.draft.header.path.name,
-        args=given.args,
-        env=given.env,
+        draft=profile.draft.header.path.name if profile.draft else None,
+        args=server_flags.args,
+        env=server_flags.env,
         key=arm.target.key,
         fingerprint=arm.target.fingerprint,
         commit=arm.target.commit,
         patches=arm.target.patches,
-        temperature=session.temperature(profile, settings),
+        temperature=session.sampling_temperature(profile, settings),
     )
 
 
-def _row(samples: Sequence[Sample]) -> Row:
-    first, hashes = samples[0], tuple(dict.fromkeys(sample.output_hash for sample in samples))
-    spreads = {name: stats.spread([getattr(sample, name) for sample in samples]) for name in _FIGURES}
-    labels = {"arm": first.arm, "prompt": first.prompt, "state": first.state, "depth": first.depth}
-    return Row.model_validate(labels | spreads | {"output_hashes": hashes})
-
-
-def _compare(pair: Pair, cells: _Cells, prompts: Sequence[str], depth: int | None) -> Iterator[Comparison]:
-    """Each prompt apart, and then all together."""
-    subsets = {prompt: [prompt] for prompt in prompts}
-    if len(prompts) > 1:
-        subsets[ALL_PROMPTS] = list(prompts)
-    for state, (label, subset) in product(STATES, subsets.items()):
-        ours, theirs = ([cells[arm, prompt, state] for prompt in subset] for arm in (pair.arm, pair.against))
-        hashes = [[sample.output_hash for cell in side for sample in cell] for side in (ours, theirs)]
-        change = _change(ours, theirs, "rate")
-        assert change
-        yield Comparison(
-            **dict(pair),
-            **dict(change),
-            prompt=label,
-            state=state,
-            same_output=hashes[0] == hashes[1],
-            depth=ours[0][0].depth if len(subset) == 1 else depth,
-            prefill=_change(ours, theirs, "prefill_tps"),
-        )
-
-
-def _change(ours: Sequence[list[Sample]], theirs: Sequence[list[Sample]], figure: str) -> Change | None:
-    """Pair two arms' cells by round. A round's ratios are averaged, so that no fast prompt outweighs the rest."""
-    means = []
-    for side in (ours, theirs):
-        by_round = [[getattr(sample, figure) for sample in samples] for samples in zip(*side, strict=True)]
-        if not all(map(all, by_round)):
-            return None
-        means.append(list(map(statistics.geometric_mean, by_round)))
-    return stats.paired([one / other for one, other in zip(*means, strict=True)])
-
-
-def _rank(arms: Sequence[str], cells: _Cells, prompts: Sequence[str], depth: int | None) -> Iterator[Rank]:
-    fresh = {arm: [cells[arm, prompt, STATES[0]] for prompt in prompts] for arm in arms}
-    rates = {
-        arm: statistics.geometric_mean(statistics.median(each.rate for each in cell) for cell in fresh[arm])
-        for arm in arms
+def _summarize_cell(cell: _Cell) -> Row:
+    first = cell[0]
+    fields: dict[str, object] = {
+        "arm": first.arm,
+        "prompt": first.prompt,
+        "state": first.state,
+        "depth": first.depth,
     }
-    ranked = sorted(arms, key=lambda arm: -rates[arm])
-    for place, arm in enumerate(ranked, 1):
-        behind = _change(fresh[arm], fresh[ranked[0]], "rate") if place > 1 else None
+    for figure in _ROW_FIGURES:
+        fields[figure] = stats.spread([getattr(sample, figure) for sample in cell])
+    fields["output_hashes"] = tuple(dict.fromkeys(sample.output_hash for sample in cell))
+    return Row.model_validate(fields)
+
+
+def _compare_pair(
+    pair: Pair, cells: _Cells, prompts: Sequence[str], depth: int | None
+) -> Iterator[Comparison]:
+    """Yield, for each state, a comparison for each prompt and then one over all prompts together."""
+    prompts_by_label = {prompt: [prompt] for prompt in prompts}
+    if len(prompts) > 1:
+        prompts_by_label[ALL_PROMPTS] = list(prompts)
+    for state in STATES:
+        for label, compared_prompts in prompts_by_label.items():
+            arm_cells = [cells[pair.arm, prompt, state] for prompt in compared_prompts]
+            baseline_cells = [cells[pair.against, prompt, state] for prompt in compared_prompts]
+            rate_change = _change_in_figure(arm_cells, baseline_cells, "rate")
+            assert rate_change
+            yield Comparison(
+                **dict(pair),
+                **dict(rate_change),
+                prompt=label,
+                state=state,
+                same_output=_output_hashes(arm_cells) == _output_hashes(baseline_cells),
+                depth=arm_cells[0][0].depth if len(compared_prompts) == 1 else depth,
+                prefill=_change_in_figure(arm_cells, baseline_cells, "prefill_tps"),
+            )
+
+
+def _output_hashes(cells: Sequence[_Cell]) -> list[str]:
+    return [sample.output_hash for cell in cells for sample in cell]
+
+
+def _change_in_figure(
+    arm_cells: Sequence[_Cell], baseline_cells: Sequence[_Cell], figure: str
+) -> Change | None:
+    """Return the paired change of a figure between two arms, or None if a sample lacks that figure."""
+    arm_means = _mean_of_each_round(arm_cells, figure)
+    if arm_means is None:
+        return None
+    baseline_means = _mean_of_each_round(baseline_cells, figure)
+    if baseline_means is None:
+        return None
+    return stats.paired([mean / baseline for mean, baseline in zip(arm_means, baseline_means, strict=True)])
+
+
+def _mean_of_each_round(cells: Sequence[_Cell], figure: str) -> list[float] | None:
+    """Return a figure's mean over the prompts in each round, or None if a sample lacks that figure.
+
+    The mean is geometric, so that no fast prompt outweighs the rest.
+    """
+    means = []
+    for round_samples in zip(*cells, strict=True):
+        values = [getattr(sample, figure) for sample in round_samples]
+        if not all(values):
+            return None
+        means.append(statistics.geometric_mean(values))
+    return means
+
+
+def _rank_arms(
+    arm_names: Sequence[str], cells: _Cells, prompts: Sequence[str], depth: int | None
+) -> Iterator[Rank]:
+    """Yield the arms' ranks, fastest first, by the geometric mean of their median fresh rates."""
+    fresh_cells: dict[str, list[_Cell]] = {}
+    rates: dict[str, float] = {}
+    for arm in arm_names:
+        fresh_cells[arm] = [cells[arm, prompt, FRESH] for prompt in prompts]
+        rates[arm] = statistics.geometric_mean(map(_median_rate, fresh_cells[arm]))
+    fastest_first = sorted(arm_names, key=lambda arm: -rates[arm])
+    fastest = fastest_first[0]
+    for place, arm in enumerate(fastest_first, 1):
+        behind = _change_in_figure(fresh_cells[arm], fresh_cells[fastest], "rate") if place > 1 else None
         yield Rank(place=place, arm=arm, depth=depth, rate=rates[arm], behind=behind)
 
 
-def _widths(samples: Sequence[WidthSample], pairs: Sequence[Pair]) -> Iterator[Width]:
+def _median_rate(cell: _Cell) -> float:
+    return statistics.median(sample.rate for sample in cell)
+
+
+def _summarize_widths(samples: Sequence[WidthSample], pairs: Sequence[Pair]) -> Iterator[Width]:
+    """Yield each arm's speed at each width, compared with its reference or else its first paired arm."""
+    # By width and arm, and then by round.
     rates: dict[tuple[int, str], dict[int, float]] = {}
     for sample in sorted(samples, key=lambda sample: sample.width):
         rates.setdefault((sample.width, sample.arm), {})[sample.round] = sample.tps
-    for (width, arm), ours in rates.items():
-        others = [pair for pair in pairs if pair.arm == arm and (width, pair.against) in rates]
-        others.sort(key=lambda pair: pair.kind != "reference")
-        against = others[0].against if others else None
-        theirs = rates[width, against] if against else {}
-        ratios = [ours[number] / theirs[number] for number in ours if number in theirs]
-        spread = stats.spread(list(ours.values()))
+    for (width, arm), arm_rates in rates.items():
+        arm_pairs = [pair for pair in pairs if pair.arm == arm and (width, pair.against) in rates]
+        arm_pairs.sort(key=lambda pair: pair.kind != "reference")
+        against = arm_pairs[0].against if arm_pairs else None
+        baseline_rates = rates[width, against] if against else {}
+        shared_rounds = [number for number in arm_rates if number in baseline_rates]
+        ratios = [arm_rates[number] / baseline_rates[number] for number in shared_rounds]
+        spread = stats.spread(list(arm_rates.values()))
         assert spread
         yield Width(
             arm=arm, width=width, tps=spread, against=against, change=stats.paired(ratios) if ratios else None
         )
-
-
-def gate(groups: Sequence[Group], limit: float) -> Gate:
-    """Whether the candidate is within `limit` of the reference on every prompt."""
-    failed, undecided, held = [], [], False
-    for group in groups:
-        broken = {arm.name for arm in group.failed_arms}
-        for pair in group.pairs:
-            if pair.kind == "reference" and pair.against in broken:
-                undecided.append(f"{pair.against} did not run on profile {group.profile}")
-            elif pair.kind == "reference" and pair.arm in broken:
-                failed.append(f"{pair.arm} did not run on profile {group.profile}")
-        for each_missed in group.missed:
-            absent = {other.arm for other in group.missed if other.depth == each_missed.depth}
-            reason = f"{each_missed.arm} did not reach depth {each_missed.depth:,} on profile {group.profile}"
-            for pair in (pair for pair in group.pairs if pair.kind == "reference"):
-                if pair.against == each_missed.arm:
-                    undecided.append(reason)
-                elif pair.arm == each_missed.arm and pair.against not in absent | broken:
-                    failed.append(reason)
-        for each in (each for each in group.comparisons if each.kind == "reference"):
-            depth = f", depth {each.depth:,}" if each.depth else ""
-            where = f"on profile {group.profile} ({each.prompt}, {each.state}{depth})"
-            reason = f"{each.arm} is at {each.delta:+.1%} against {each.against} {where}"
-            if each.verdict == "slower" and each.delta < -limit:
-                failed.append(reason)
-            elif each.low is None or each.low < -limit:
-                undecided.append(reason)
-            else:
-                held = True
-    if failed:
-        return Gate(max_slowdown=limit, status="failed", reason=failed[0])
-    if undecided:
-        return Gate(max_slowdown=limit, status="undecided", reason=undecided[0])
-    if held:
-        return Gate(max_slowdown=limit, status="held", reason=None)
-    return Gate(max_slowdown=limit, status="not applied", reason="no reference was measured")

@@ -1,4 +1,4 @@
-"""The order of a benchmark's runs, and carrying on with those that are left."""
+"""Putting a benchmark's runs in order, and performing those that are not saved yet."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,79 +9,105 @@ from buildtool.bench.arms import Arm, Plan
 from buildtool.bench.progress import Progress
 from buildtool.bench.prompts import Prompt
 from buildtool.bench.report import Settings
-from buildtool.bench.runner import Outcome, Run
+from buildtool.bench.runner import BenchRunOutcome, BenchRun
 
-Outcomes = dict[str, list[Outcome]]
-"""By the arm's name."""
+Outcomes = dict[str, list[BenchRunOutcome]]
+"""The outcomes of each arm's runs, by the arm's name."""
 
 
 @dataclass(frozen=True)
-class _Turn:
-    plan: int
-    run: Run
+class _ScheduledRun:
+    """A run, with the index of the plan that it belongs to."""
+
+    plan_index: int
+    run: BenchRun
 
     @property
     def key(self) -> object:
-        return self.plan, self.run.arm.name, self.run.round, self.run.depths, self.run.widths
+        """The key under which the run's outcome is saved."""
+        return self.plan_index, self.run.arm.name, self.run.round, self.run.depths, self.run.widths
+
+    def outcomes_of_arm(self, outcomes: Sequence[Outcomes]) -> list[BenchRunOutcome]:
+        """Return the list that collects the outcomes of this run's arm."""
+        return outcomes[self.plan_index][self.run.arm.name]
 
 
 def measure(
-    plans: Sequence[Plan], chosen: Sequence[Prompt], settings: Settings, progress: Progress
+    plans: Sequence[Plan], prompts: Sequence[Prompt], settings: Settings, saved_runs: Progress
 ) -> list[Outcomes]:
-    """Return each plan's outcomes. An arm that fails, or a depth that it misses, is not tried again."""
-    turns = [_Turn(number, run) for number, plan in enumerate(plans) for run in _runs(plan, settings)]
-    outcomes: list[Outcomes] = [{arm.name: [] for arm in plan.arms} for plan in plans]
+    """Run every round of the plans, and return each plan's outcomes. Saved runs are not repeated.
+
+    An arm that fails, or a depth that it misses, is not tried again.
+    """
+    schedule: list[_ScheduledRun] = []
+    outcomes: list[Outcomes] = []
+    for plan_index, plan in enumerate(plans):
+        schedule += [_ScheduledRun(plan_index, run) for run in _interleaved_runs(plan, settings)]
+        outcomes.append({arm.name: [] for arm in plan.arms})
+
     waiting = []
-    for turn in turns:
-        if stored := progress.read(turn.key, Outcome):
-            outcomes[turn.plan][turn.run.arm.name].append(stored)
+    for scheduled in schedule:
+        saved_outcome = saved_runs.read(scheduled.key, BenchRunOutcome)
+        if saved_outcome:
+            scheduled.outcomes_of_arm(outcomes).append(saved_outcome)
         else:
-            waiting.append(turn)
-    if finished := len(turns) - len(waiting):
-        events.note(f"Carrying on after {finished} of {len(turns)} runs; --fresh starts again.")
-    names = ", ".join(dict.fromkeys(plan.arms[0].profile.name for plan in plans))
-    title = f"Bench {names}: {sum(len(plan.arms) for plan in plans)} arms, {settings.rounds} rounds"
-    with events.step(title) as advance:
-        done = 0
-        while waiting := list(_still_wanted(waiting, outcomes)):
-            advance(done, done + len(waiting))
-            turn = waiting.pop(0)
-            earlier = outcomes[turn.plan][turn.run.arm.name]
-            outcome = runner.perform(_without_missed(turn.run, earlier), chosen, settings)
-            progress.write(turn.key, outcome)
-            earlier.append(outcome)
-            done += 1
+            waiting.append(scheduled)
+    saved_count = len(schedule) - len(waiting)
+    if saved_count:
+        events.note(f"Carrying on after {saved_count} of {len(schedule)} runs; --fresh starts again.")
+
+    profile_names = ", ".join(dict.fromkeys(plan.arms[0].profile.name for plan in plans))
+    arm_count = sum(len(plan.arms) for plan in plans)
+    with events.step(f"Bench {profile_names}: {arm_count} arms, {settings.rounds} rounds") as advance:
+        run_count = 0
+        waiting = list(_runs_still_needed(waiting, outcomes))
+        while waiting:
+            advance(run_count, run_count + len(waiting))
+            scheduled = waiting.pop(0)
+            arm_outcomes = scheduled.outcomes_of_arm(outcomes)
+            outcome = runner.perform(_without_missed_depths(scheduled.run, arm_outcomes), prompts, settings)
+            saved_runs.write(scheduled.key, outcome)
+            arm_outcomes.append(outcome)
+            run_count += 1
+            waiting = list(_runs_still_needed(waiting, outcomes))
     return outcomes
 
 
-def _runs(plan: Plan, settings: Settings) -> Iterator[Run]:
-    """Every round takes the arms in turn, starting one further on, so that drift favours none."""
-    undrafted = {pair.against for pair in plan.pairs if pair.kind == "no-draft"}
-    for number in range(settings.rounds):
-        first = number % len(plan.arms)
-        in_turn = [*plan.arms[first:], *plan.arms[:first]]
-        for arm in in_turn:
-            yield from (Run(arm, number + 1, depths) for depths in _shared(arm, settings.depths))
-        for arm in in_turn:
-            if settings.widths and arm.name not in undrafted:
-                yield Run(arm, number + 1, widths=settings.widths)
+def _interleaved_runs(plan: Plan, settings: Settings) -> Iterator[BenchRun]:
+    """Yield a plan's runs in order. Each round starts one arm further on, so that drift favours no arm."""
+    no_draft_arms = {pair.against for pair in plan.pairs if pair.kind == "no-draft"}
+    for round_index in range(settings.rounds):
+        first_arm = round_index % len(plan.arms)
+        rotated_arms = [*plan.arms[first_arm:], *plan.arms[:first_arm]]
+        for arm in rotated_arms:
+            for depths in _depths_by_server(arm, settings.depths):
+                yield BenchRun(arm, round_index + 1, depths)
+        for arm in rotated_arms:
+            if settings.widths and arm.name not in no_draft_arms:
+                yield BenchRun(arm, round_index + 1, widths=settings.widths)
 
 
-def _shared(arm: Arm, depths: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Group the depths by server. N-gram speculation would remember its answer from the depth before."""
+def _depths_by_server(arm: Arm, depths: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Return the depths that each of an arm's servers measures in a round. Usually one server takes them all."""
+    # N-gram speculation would remember its answer from the previous depth.
     if depths and "ngram" in arm.profile.speculation:
         return [(depth,) for depth in depths]
     return [depths]
 
 
-def _without_missed(run: Run, earlier: Sequence[Outcome]) -> Run:
-    missed = {each.depth for outcome in earlier for each in outcome.missed}
-    return replace(run, depths=tuple(depth for depth in run.depths if depth not in missed))
+def _without_missed_depths(run: BenchRun, arm_outcomes: Sequence[BenchRunOutcome]) -> BenchRun:
+    missed_depths = {miss.depth for outcome in arm_outcomes for miss in outcome.missed}
+    return replace(run, depths=tuple(depth for depth in run.depths if depth not in missed_depths))
 
 
-def _still_wanted(turns: Sequence[_Turn], outcomes: Sequence[Outcomes]) -> Iterator[_Turn]:
-    for turn in turns:
-        earlier = outcomes[turn.plan][turn.run.arm.name]
-        is_missed = turn.run.depths and not _without_missed(turn.run, earlier).depths
-        if not (is_missed or any(outcome.failure for outcome in earlier)):
-            yield turn
+def _runs_still_needed(
+    schedule: Sequence[_ScheduledRun], outcomes: Sequence[Outcomes]
+) -> Iterator[_ScheduledRun]:
+    """Yield the runs whose arm has neither failed nor missed all of the run's depths."""
+    for scheduled in schedule:
+        run = scheduled.run
+        arm_outcomes = scheduled.outcomes_of_arm(outcomes)
+        has_missed_all_depths = run.depths and not _without_missed_depths(run, arm_outcomes).depths
+        has_failed = any(outcome.failure for outcome in arm_outcomes)
+        if not (has_missed_all_depths or has_failed):
+            yield scheduled

@@ -1,259 +1,326 @@
-"""One run: a fresh server for an arm, and a sample for each depth, prompt and state."""
+"""Performing one run of a benchmark: a new server for an arm, and a sample for each depth, prompt and state."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from buildtool import store, text
-from buildtool.bench import arms, meter, session
+from buildtool.bench import meter, session, sweep_settings
 from buildtool.bench.arms import Arm
 from buildtool.bench.depth import Context, FillTimes
 from buildtool.bench.prompts import WARM_UP, Prompt
-from buildtool.bench.report import Missed, Sample, Settings, WidthSample
-from buildtool.bench.session import Prompts, Session, Streamed, Timings
+from buildtool.bench.report import STATES, Missed, Sample, Settings, WidthSample
+from buildtool.bench.session import ServerTimings, StreamPrompts, TimedReply, TimedServer
 from buildtool.document import Document
 from buildtool.errors import SmokeError
 from buildtool.server import flags, launch
 from buildtool.verify import workload
 
-STATES = ("fresh", "warm")  # the first time that a server sees a prompt, and the second
-_EXACT = 10**6  # /metrics prints six digits
-_WIDTH_REPEATS, _WIDTH_WARM_UPS = 9, 3  # a new shape's first batches build and capture its graph
+_EXACT_METRICS_LIMIT = 10**6  # /metrics prints six digits, so a larger counter is rounded
+_BATCHES_PER_WIDTH = 9
+_WARM_UP_BATCHES = 3  # the first batches of a new shape build and capture its graph
 # For a checkpoint, the server splits the last tokens off a batch.
 _WHOLE_BATCHES = (flags.Override("checkpoints", ("--ctx-checkpoints",), ("--ctx-checkpoints", "0")),)
 
 
-class Failure(Document):
+class ArmFailure(Document):
+    """Why an arm could not be measured."""
+
     reason: str
     hint: str
     log: str | None
 
     @classmethod
-    def of(cls, error: SmokeError) -> "Failure":
+    def from_error(cls, error: SmokeError) -> "ArmFailure":
+        """Return an error's message, hint and log, with no secret in them."""
         log = str(error.log) if error.log else None
         return cls(reason=text.redact(error.message), hint=text.redact(error.hint), log=log)
 
 
-class Outcome(Document):
-    """What one run gave."""
+class BenchRunOutcome(Document):
+    """What one run measured, and what went wrong in it."""
 
     samples: tuple[Sample, ...] = ()
     widths: tuple[WidthSample, ...] = ()
     missed: tuple[Missed, ...] = ()
     warnings: tuple[str, ...] = ()
-    failure: Failure | None = None  # of the arm as a whole
+    failure: ArmFailure | None = None  # of the arm as a whole
 
 
 @dataclass(frozen=True)
-class Run:
+class BenchRun:
+    """One start of an arm's server in a round. With neither depths nor widths, the prompts are sent as they are."""
+
     arm: Arm
     round: int
-    depths: tuple[int, ...] = ()  # with none, and no widths, the prompts are sent as they are
+    depths: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()
 
 
-def perform(run: Run, chosen: Sequence[Prompt], settings: Settings) -> Outcome:
+def perform(run: BenchRun, prompts: Sequence[Prompt], settings: Settings) -> BenchRunOutcome:
+    """Start the arm's server, measure it, and stop it. A failure of the server is part of the outcome."""
     if run.widths:
-        return _time_widths(run, settings)
-    name, warnings = run.arm.name, []
+        return _time_batch_widths(run, settings)
+    return _time_prompts(run, prompts, settings)
+
+
+def _time_prompts(run: BenchRun, prompts: Sequence[Prompt], settings: Settings) -> BenchRunOutcome:
+    """Take a run's samples. A server that fails after it has loaded loses only the depths that were left."""
+    name = run.arm.name
     samples: list[Sample] = []
     missed: list[Missed] = []
-    is_loaded = False
+    warnings = []
+    has_loaded = False
     try:
         with session.start(run.arm, settings, store.new_log(f"bench-{run.arm.profile.name}")) as server:
-            is_loaded = True
-            if server.slots < settings.streams:
+            has_loaded = True
+            if server.slot_count < settings.streams:
                 warnings.append(
-                    f"{name} has slots for {server.slots} of {settings.streams} streams, so some wait."
+                    f"{name} has slots for {server.slot_count} of {settings.streams} streams, so some wait."
                 )
-            others = meter.OtherLoad(server.pid)
+            other_load = meter.OtherLoad(server.pid)
             if run.depths:
-                missed = _too_deep(server, run)
-                for of_depth in _at_depths(server, run, run.depths[: len(run.depths) - len(missed)], chosen):
-                    samples += of_depth
+                missed = _find_depths_beyond_context(server, run)
+                # The depths are in rising order, so those that are too deep come last.
+                reachable_depths = run.depths[: len(run.depths) - len(missed)]
+                for samples_of_depth in _sample_depths(server, run, reachable_depths, prompts):
+                    samples += samples_of_depth
             else:
-                for prompt in chosen:
-                    encoded = server.encode(prompt, settings.prompt_tokens)
-                    samples += _fresh_and_warm(server, run, prompt.name, encoded, None)
-            if others.was_busy():
+                for prompt in prompts:
+                    stream_prompts = server.encode_for_streams(prompt, settings.prompt_tokens)
+                    samples += _sample_fresh_and_warm(server, run, prompt.name, stream_prompts, None)
+            if other_load.was_busy():
                 warnings.append("The CPU was busy with other work.")
-            warnings += server.gauge.busy
+            warnings += server.gpu_meter.busy_warnings
     except SmokeError as error:
-        failure = Failure.of(error)
-        if not (is_loaded and run.depths):
-            return Outcome(failure=failure)
-        settled = {sample.depth for sample in samples} | {each.depth for each in missed}
-        missed += [Missed(arm=name, depth=n, reason=failure.reason) for n in run.depths if n not in settled]
-    warnings += _doubts(run.arm, samples, settings)
-    return Outcome(samples=tuple(samples), missed=tuple(missed), warnings=tuple(warnings))
+        failure = ArmFailure.from_error(error)
+        if not (has_loaded and run.depths):
+            return BenchRunOutcome(failure=failure)
+        settled_depths = {sample.depth for sample in samples} | {miss.depth for miss in missed}
+        for depth in run.depths:
+            if depth not in settled_depths:
+                missed.append(Missed(arm=name, depth=depth, reason=failure.reason))
+    warnings += _warn_of_doubtful_samples(run.arm, samples, settings)
+    return BenchRunOutcome(samples=tuple(samples), missed=tuple(missed), warnings=tuple(warnings))
 
 
-def _too_deep(server: Session, run: Run) -> list[Missed]:
-    context, tokens = server.client.context_size(), server.settings.tokens
-    reason = f"A slot's context of {context:,} tokens can't hold that and {tokens:,} more."
-    return [Missed(arm=run.arm.name, depth=n, reason=reason) for n in run.depths if n + tokens > context]
+def _find_depths_beyond_context(server: TimedServer, run: BenchRun) -> list[Missed]:
+    """Return the run's depths that leave a slot no room for the tokens to generate."""
+    context_size = server.client.context_size()
+    new_tokens = server.settings.tokens
+    reason = f"A slot's context of {context_size:,} tokens can't hold that depth and {new_tokens:,} more tokens."
+    too_deep = [depth for depth in run.depths if depth + new_tokens > context_size]
+    return [Missed(arm=run.arm.name, depth=depth, reason=reason) for depth in too_deep]
 
 
-def _at_depths(
-    server: Session, run: Run, depths: Sequence[int], chosen: Sequence[Prompt]
+def _sample_depths(
+    server: TimedServer, run: BenchRun, depths: Sequence[int], prompts: Sequence[Prompt]
 ) -> Iterator[list[Sample]]:
-    """Yield the samples of each depth. What its prompts share is computed once, on top of the last depth's.
+    """Yield the samples of each depth.
 
-    That part is sent by itself, because a recurrent state can go back only to where a request ended.
+    The prefix that a depth's prompts share is computed once, on top of the previous depth's prefix. It is sent
+    as a request of its own, because a recurrent state can go back only to where a request ended.
     """
-    settings, times = server.settings, FillTimes()
-    contexts = [Context(server.client, stream, chat=settings.chat) for stream in range(settings.streams)]
+    settings = server.settings
+    fill_times = FillTimes()
+    prompt_makers = [Context(server.client, seed, chat=settings.chat) for seed in range(settings.streams)]
     for depth in depths:
-        encoded = {
-            prompt.name: [each.prompt(prompt.text, depth, settings.prompt_tokens) for each in contexts]
-            for prompt in chosen
-        }
-        unasked = [each.prompt("", depth, 0) for each in contexts]
-        shared = min(map(_shared_length, zip(unasked, *encoded.values(), strict=True)))
-        filled = None
-        if 2 * shared >= depth and server.slots >= settings.streams:
-            filled = times = _fill(server, [tokens[:shared] for tokens in unasked], times)
-        yield [
-            sample
-            for name, prompts in encoded.items()
-            for sample in _fresh_and_warm(server, run, name, prompts, filled)
-        ]
+        stream_prompts_by_name = {}
+        for prompt in prompts:
+            stream_prompts_by_name[prompt.name] = [
+                maker.make_prompt(prompt.text, depth, settings.prompt_tokens) for maker in prompt_makers
+            ]
+        filler_only = [maker.make_prompt("", depth, 0) for maker in prompt_makers]
+        prompts_of_each_stream = zip(filler_only, *stream_prompts_by_name.values(), strict=True)
+        prefix_length = min(map(_common_prefix_length, prompts_of_each_stream))
+
+        prefix_times = None
+        if 2 * prefix_length >= depth and server.slot_count >= settings.streams:
+            fill_times = _fill_context(server, [tokens[:prefix_length] for tokens in filler_only], fill_times)
+            prefix_times = fill_times
+
+        samples = []
+        for prompt_name, stream_prompts in stream_prompts_by_name.items():
+            samples += _sample_fresh_and_warm(server, run, prompt_name, stream_prompts, prefix_times)
+        yield samples
 
 
-def _shared_length(prompts: Prompts) -> int:
-    columns = enumerate(zip(*prompts, strict=True))
-    return next((place for place, tokens in columns if len(set(tokens)) > 1), len(prompts[0]))
+def _common_prefix_length(token_lists: Sequence[list[int]]) -> int:
+    for position, tokens_at_position in enumerate(zip(*token_lists, strict=True)):
+        if len(set(tokens_at_position)) > 1:
+            return position
+    return len(token_lists[0])
 
 
-def _fill(server: Session, encoded: Prompts, times: FillTimes) -> FillTimes:
-    is_first = times == FillTimes()
-    if is_first:
-        server.forget(encoded)
-    streams = server.send(encoded, 1, 0, reuse=not is_first, pin=True)
-    seconds, timings = session.wall_seconds(streams), streams[0].timings
-    if len(streams) == 1 and timings.prompt_per_second:
+def _fill_context(server: TimedServer, prefixes: StreamPrompts, earlier_times: FillTimes) -> FillTimes:
+    """Have each stream's slot compute its prefix, and return the fill times with that stretch added."""
+    is_first_fill = earlier_times == FillTimes()
+    if is_first_fill:
+        server.evict_from_cache(prefixes)
+    replies = server.send(prefixes, new_tokens=1, seed=0, reuse_cache=not is_first_fill, pin_slots=True)
+    timings = replies[0].timings
+    if len(replies) == 1 and timings.prompt_per_second:
         seconds = timings.prompt_n / timings.prompt_per_second
-    return times.extended(_cached(streams), len(encoded[0]), seconds)
+    else:
+        seconds = session.wall_seconds(replies)
+    return earlier_times.extended(_mean_cached_tokens(replies), len(prefixes[0]), seconds)
 
 
-def _cached(streams: Sequence[Streamed]) -> int:
-    return sum(each.cached for each in streams) // len(streams)
+def _mean_cached_tokens(replies: Sequence[TimedReply]) -> int:
+    return sum(reply.cached_tokens for reply in replies) // len(replies)
 
 
-def _fresh_and_warm(
-    server: Session, run: Run, prompt: str, encoded: Prompts, filled: FillTimes | None
+def _sample_fresh_and_warm(
+    server: TimedServer,
+    run: BenchRun,
+    prompt_name: str,
+    stream_prompts: StreamPrompts,
+    prefix_times: FillTimes | None,
 ) -> list[Sample]:
+    """Send a prompt twice, and return both samples. With `prefix_times`, its prefix is cached already."""
     samples = []
     for state in STATES:
-        if not filled:
-            server.forget(encoded)
-        before = server.client.metrics()
-        streams = server.send(encoded, server.settings.tokens, run.round, reuse=bool(filled))
-        after = server.client.metrics()
-        grown = {name: value - before.get(name, 0) for name, value in after.items() if value < _EXACT}
-        sample = _sample(run, prompt, state, streams, grown, server.gauge)
-        samples.append(_with_fill(sample, streams, filled) if filled else sample)
+        if not prefix_times:
+            server.evict_from_cache(stream_prompts)
+        metrics_before = server.client.metrics()
+        replies = server.send(
+            stream_prompts, new_tokens=server.settings.tokens, seed=run.round, reuse_cache=bool(prefix_times)
+        )
+        metrics_growth = {
+            counter: value - metrics_before.get(counter, 0)
+            for counter, value in server.client.metrics().items()
+            if value < _EXACT_METRICS_LIMIT
+        }
+        sample = _make_sample(run, prompt_name, state, replies, metrics_growth, server.gpu_meter)
+        if prefix_times:
+            sample = _add_fill_time(sample, replies, prefix_times)
+        samples.append(sample)
     return samples
 
 
-def _sample(
-    run: Run,
-    prompt: str,
+def _make_sample(
+    run: BenchRun,
+    prompt_name: str,
     state: str,
-    streams: Sequence[Streamed],
-    grown: dict[str, float],
-    gauge: meter.Meter,
+    replies: Sequence[TimedReply],
+    metrics_growth: dict[str, float],
+    gpu_meter: meter.Meter,
 ) -> Sample:
-    """`grown` is how much each counter of /metrics grew during the requests."""
-    start, end = min(each.start for each in streams), max(each.end for each in streams)
-    totals = {
-        "prompt_tokens_total": sum(each.timings.prompt_n for each in streams),
-        "tokens_predicted_total": sum(each.timings.predicted_n for each in streams),
-        "spec_decode_num_draft_tokens_total": sum(each.timings.draft_n for each in streams),
-        "spec_decode_num_accepted_tokens_total": sum(each.timings.draft_n_accepted for each in streams),
+    """Return the figures of concurrent requests, during which the counters of /metrics grew by `metrics_growth`."""
+    start = min(reply.sent_at for reply in replies)
+    end = max(reply.ended_at for reply in replies)
+    generated = sum(reply.timings.predicted_n for reply in replies)
+    drafted = sum(reply.timings.draft_n for reply in replies)
+    accepted = sum(reply.timings.draft_n_accepted for reply in replies)
+    draft_steps = metrics_growth.get("spec_decode_num_drafts_total")
+    totals_by_counter = {
+        "prompt_tokens_total": sum(reply.timings.prompt_n for reply in replies),
+        "tokens_predicted_total": generated,
+        "spec_decode_num_draft_tokens_total": drafted,
+        "spec_decode_num_accepted_tokens_total": accepted,
     }
-    _, tokens, drafted, accepted = totals.values()
-    agree = [abs(grown[counter] - total) < 0.5 for counter, total in totals.items() if counter in grown]
     # A slot's own clock also runs while it waits for the others, so concurrent streams have no engine rate.
-    alone = streams[0].timings if len(streams) == 1 else Timings()
-    decoding = end - min(each.first for each in streams)
-    steps = grown.get("spec_decode_num_drafts_total")
+    engine_timings = replies[0].timings if len(replies) == 1 else ServerTimings()
+    decode_tps = engine_timings.predicted_per_second
+    if not decode_tps:
+        decode_seconds = end - min(reply.first_token_at for reply in replies)
+        decode_tps = (generated - len(replies)) / decode_seconds if decode_seconds else None
     return Sample(
         arm=run.arm.name,
         round=run.round,
-        prompt=prompt,
+        prompt=prompt_name,
         state=state,
-        depth=max(each.length for each in streams),
-        prompt_tokens=sum(each.length for each in streams),
-        cached_tokens=sum(each.cached for each in streams),
-        tokens=tokens,
+        depth=max(reply.prompt_length for reply in replies),
+        prompt_tokens=sum(reply.prompt_length for reply in replies),
+        cached_tokens=sum(reply.cached_tokens for reply in replies),
+        tokens=generated,
         drafted=drafted,
         accepted=accepted,
         seconds=end - start,
-        engine_tps=alone.predicted_per_second,
-        decode_tps=alone.predicted_per_second or ((tokens - len(streams)) / decoding if decoding else None),
-        end_to_end_tps=tokens / (end - start),
-        ttft_ms=1000 * sum(each.first - each.start for each in streams) / len(streams),
-        prefill_tps=alone.prompt_per_second,
+        engine_tps=engine_timings.predicted_per_second,
+        decode_tps=decode_tps,
+        end_to_end_tps=generated / (end - start),
+        ttft_ms=1000 * sum(reply.seconds_to_first_token for reply in replies) / len(replies),
+        prefill_tps=engine_timings.prompt_per_second,
         last_prefill_tps=None,
         acceptance=accepted / drafted if drafted else None,
-        mean_accepted_length=1 + accepted / steps if steps else None,
-        output_hash=store.digest([each.output for each in streams])[:16],
-        metrics_agree=all(agree) if agree else None,
-        **asdict(gauge.between(start, end)),
+        mean_accepted_length=1 + accepted / draft_steps if draft_steps else None,
+        output_hash=store.digest([(reply.tokens, reply.text) for reply in replies])[:16],
+        metrics_agree=_do_metrics_agree(totals_by_counter, metrics_growth),
+        **asdict(gpu_meter.between(start, end)),
     )
 
 
-def _with_fill(sample: Sample, streams: Sequence[Streamed], filled: FillTimes) -> Sample:
+def _do_metrics_agree(totals_by_counter: dict[str, int], metrics_growth: dict[str, float]) -> bool | None:
+    """Return whether the counters of /metrics grew by the requests' totals, or None if none can be compared."""
+    comparable = [counter for counter in totals_by_counter if counter in metrics_growth]
+    if not comparable:
+        return None
+    return all(abs(metrics_growth[counter] - totals_by_counter[counter]) < 0.5 for counter in comparable)
+
+
+def _add_fill_time(sample: Sample, replies: Sequence[TimedReply], prefix_times: FillTimes) -> Sample:
     """Count in the time that the cached tokens took, so that the figures are those of the whole prompt."""
-    earlier = filled.until(_cached(streams))
+    fill_seconds = prefix_times.until(_mean_cached_tokens(replies))
     return sample.replace(
-        seconds=sample.seconds + earlier,
-        end_to_end_tps=sample.tokens / (sample.seconds + earlier),
-        ttft_ms=sample.ttft_ms + 1000 * earlier,
-        prefill_tps=filled.rate * len(streams),
-        last_prefill_tps=filled.last_rate * len(streams),
+        seconds=sample.seconds + fill_seconds,
+        end_to_end_tps=sample.tokens / (sample.seconds + fill_seconds),
+        ttft_ms=sample.ttft_ms + 1000 * fill_seconds,
+        prefill_tps=prefix_times.rate * len(replies),
+        last_prefill_tps=prefix_times.last_rate * len(replies),
     )
 
 
-def _doubts(arm: Arm, samples: Sequence[Sample], settings: Settings) -> list[str]:
-    agreement = {sample.metrics_agree for sample in samples}
-    is_short = any(sample.tokens < settings.tokens * settings.streams for sample in samples)
-    is_undrafted = bool(samples) and not any(sample.drafted for sample in samples)
-    is_recomputed = any(
-        each.last_prefill_tps and 3 * each.cached_tokens < each.prompt_tokens for each in samples
-    )
-    doubts = {
-        "the sums of its requests don't match /metrics": False in agreement,
-        "some requests could not be checked against /metrics": None in agreement,
-        "it drafted no token": arm.profile.must_draft and is_undrafted,
-        "it generated fewer tokens than were asked for; its context may be too small": is_short,
-        "it could not keep a filled context, and computed it again": is_recomputed,
-    }
-    return [f"{arm.name}: {doubt}." for doubt, holds in doubts.items() if holds]
+def _warn_of_doubtful_samples(arm: Arm, samples: Sequence[Sample], settings: Settings) -> list[str]:
+    """Return a warning for each sign that the samples don't measure what was asked for."""
+    doubts = []
+    if any(sample.metrics_agree is False for sample in samples):
+        doubts.append("the sums of its requests don't match /metrics")
+    if any(sample.metrics_agree is None for sample in samples):
+        doubts.append("some requests could not be checked against /metrics")
+    if arm.profile.must_draft and samples and not any(sample.drafted for sample in samples):
+        doubts.append("it drafted no token")
+    if any(sample.tokens < settings.tokens * settings.streams for sample in samples):
+        doubts.append("it generated fewer tokens than were asked for; its context may be too small")
+    if any(sample.last_prefill_tps and 3 * sample.cached_tokens < sample.prompt_tokens for sample in samples):
+        doubts.append("it could not keep a filled context, and computed it again")
+    return [f"{arm.name}: {doubt}." for doubt in doubts]
 
 
-def _time_widths(run: Run, settings: Settings) -> Outcome:
-    """Time the target alone on one batch of each width, in an empty context."""
-    knows, name = launch.known_flags(run.arm.target.binary), run.arm.name
-    profile = arms.without_draft(run.arm.profile, knows)
-    profile = profile.with_flags(flags.overridden(profile.flags, _WHOLE_BATCHES, knows))
-    widest = workload.micro_batch(profile.flags)
-    warnings = [
-        f"{name}: no batch is wider than its micro-batch, {widest}." for n in run.widths if n > widest
-    ]
+def _time_batch_widths(run: BenchRun, settings: Settings) -> BenchRunOutcome:
+    """Time the target model alone on batches of each width, in an empty context."""
+    name = run.arm.name
+    binary_flags = launch.known_flags(run.arm.target.binary)
+    profile = sweep_settings.without_draft(run.arm.profile, binary_flags)
+    profile = profile.with_flags(flags.overridden(profile.flags, _WHOLE_BATCHES, binary_flags))
+    micro_batch = workload.micro_batch(profile.flags)
+    possible_widths = []
+    warnings = []
+    for width in run.widths:
+        if width <= micro_batch:
+            possible_widths.append(width)
+        else:
+            warnings.append(f"{name}: widths above its micro-batch of {micro_batch} tokens are not timed.")
+
     samples = []
     try:
         log = store.new_log(f"bench-{profile.name}")
         with session.start(replace(run.arm, profile=profile), settings, log) as server:
-            context = Context(server.client, 0, chat=False)
-            for width in (each for each in run.widths if each <= widest):
-                tokens = context.prompt(WARM_UP, width + _WIDTH_REPEATS + 1, 0)
-                # Each batch has other tokens, and so other experts.
-                replies = [server.send([tokens[n : n + width]], 1, 0)[0] for n in range(_WIDTH_REPEATS)]
-                rates = [each.timings.prompt_per_second or 0 for each in replies[_WIDTH_WARM_UPS:]]
-                if rate := statistics.median(rates):
+            prompt_maker = Context(server.client, 0, chat=False)
+            for width in possible_widths:
+                if rate := _measure_batch_rate(server, prompt_maker, width):
                     samples.append(WidthSample(arm=name, round=run.round, width=width, tps=rate))
     except SmokeError as error:
         warnings.append(f"{name}: its batch widths were not all timed: {text.redact(error.message)}")
-    return Outcome(widths=tuple(samples), warnings=tuple(warnings))
+    return BenchRunOutcome(widths=tuple(samples), warnings=tuple(warnings))
+
+
+def _measure_batch_rate(server: TimedServer, prompt_maker: Context, width: int) -> float:
+    """Return the median tokens a second in batches of one width, or 0 if the server reports no rate."""
+    tokens = prompt_maker.make_prompt(WARM_UP, width + _BATCHES_PER_WIDTH + 1, 0)
+    rates = []
+    for offset in range(_BATCHES_PER_WIDTH):
+        # Each batch has other tokens, and so other experts.
+        (reply,) = server.send([tokens[offset : offset + width]], new_tokens=1, seed=0)
+        rates.append(reply.timings.prompt_per_second or 0)
+    return statistics.median(rates[_WARM_UP_BATCHES:])

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from buildtool import gpu
 from buildtool.bench import meter, prompts
-from buildtool.bench.arms import OVERRIDES, Arm
+from buildtool.bench.arms import Arm
 from buildtool.bench.meter import Meter
 from buildtool.bench.prompts import Prompt
 from buildtool.bench.report import Settings
+from buildtool.bench.sweep_settings import BENCH_OVERRIDES
 from buildtool.document import Document, Json
 from buildtool.errors import SmokeError
+from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server import environment, flags, launch, loadfailure, needs
 from buildtool.server.client import Client, ServerFailure, ServerRefusal, as_completion
 from buildtool.server.profile import Profile
@@ -24,16 +26,16 @@ _WARM_UP_TOKENS = 32
 # With a unified cache, the first stream to start would empty the slots that the others have filled.
 _KEEP_SLOTS = flags.Override("idle slots", add=("--no-cache-idle-slots",))
 
-Prompts = Sequence[list[int]]
+StreamPrompts = Sequence[list[int]]
 """The tokens of a prompt for each stream."""
 
 
-class Overdue(Exception):
+class RequestsOverdue(Exception):
     """Requests were given up, since they took longer than the caller would wait."""
 
 
-class Timings(Document):
-    """The server's own figures for one request."""
+class ServerTimings(Document):
+    """The `timings` that llama-server reports for one request."""
 
     prompt_n: int = 0
     predicted_n: int = 0
@@ -44,157 +46,203 @@ class Timings(Document):
 
 
 @dataclass(frozen=True)
-class Streamed:
-    start: float
-    first: float  # when the first token arrived
-    end: float
-    length: int  # of the prompt
-    output: tuple[list[int], str]
-    timings: Timings
+class TimedReply:
+    """The reply to one streamed request. Its moments are those of `time.perf_counter`."""
+
+    sent_at: float
+    first_token_at: float
+    ended_at: float
+    prompt_length: int  # in tokens
+    tokens: list[int]  # empty if the server doesn't list them
+    text: str
+    timings: ServerTimings
 
     @property
-    def cached(self) -> int:
-        """The tokens of the prompt that were not computed again."""
-        return max(0, self.length - self.timings.prompt_n)
+    def cached_tokens(self) -> int:
+        """The number of the prompt's tokens that the server did not compute again."""
+        return max(0, self.prompt_length - self.timings.prompt_n)
+
+    @property
+    def seconds_to_first_token(self) -> float:
+        """The seconds from sending the request until its first token arrived."""
+        return self.first_token_at - self.sent_at
 
 
-def wall_seconds(streams: Sequence[Streamed]) -> float:
-    return max(each.end for each in streams) - min(each.start for each in streams)
+def wall_seconds(replies: Sequence[TimedReply]) -> float:
+    """Return the seconds from the start of the first request to the end of the last reply."""
+    return max(reply.ended_at for reply in replies) - min(reply.sent_at for reply in replies)
 
 
-def temperature(profile: Profile, settings: Settings) -> float:
-    """Return the temperature that a profile is sampled at."""
+def sampling_temperature(profile: Profile, settings: Settings) -> float:
+    """Return the temperature that a profile is sampled at: its own, unless it has none or is overruled."""
     try:
-        own = float(profile.flags.value("--temp") or settings.temperature)
-    except ValueError:  # the server will refuse it
+        profile_temperature = float(profile.flags.value("--temp") or settings.temperature)
+    except ValueError:
+        # The server will refuse this value, and say so.
         return settings.temperature
-    return settings.temperature if settings.force_temperature else own
+    return settings.temperature if settings.force_temperature else profile_temperature
 
 
 @dataclass(frozen=True)
-class Session:
+class TimedServer:
+    """A running server, to which requests are sent in concurrent streams and timed."""
+
     client: Client
     pid: int
-    gauge: Meter
+    gpu_meter: Meter
     profile: Profile
     settings: Settings
-    slots: int
-    drafts_only_with_cache: bool = False  # as servers before 2026 do
+    slot_count: int
+    drafts_only_with_cache: bool = False  # servers before 2026 don't draft while the prompt cache is off
     endpoint: str = "/completion"
 
-    def encode(self, prompt: Prompt, budget: int | None) -> Prompts:
+    def encode_for_streams(self, prompt: Prompt, max_tokens: int | None) -> StreamPrompts:
         """Return each stream's tokens. They differ from the start, so that no stream profits from another."""
-        streams = self.settings.streams
-        marks = [f"Request {n + 1}. " for n in range(streams)] if streams > 1 else [""]
-        marked = (replace(prompt, text=mark + prompt.text) for mark in marks)
-        return [prompts.encode(self.client, each, budget, chat=self.settings.chat) for each in marked]
+        stream_count = self.settings.streams
+        stream_prompts = []
+        if stream_count > 1:
+            prefixes = [f"Request {number}. " for number in range(1, stream_count + 1)]
+        else:
+            prefixes = [""]
+        for prefix in prefixes:
+            prefixed = replace(prompt, text=prefix + prompt.text)
+            stream_prompts.append(prompts.encode(self.client, prefixed, max_tokens, chat=self.settings.chat))
+        return stream_prompts
 
-    def forget(self, encoded: Prompts) -> None:
+    def evict_from_cache(self, stream_prompts: StreamPrompts) -> None:
         """Make sure that `send` computes these prompts from their first token."""
-        if self.drafts_only_with_cache:
-            firsts = {prompt[0] for prompt in encoded}
-            other = next(token for token in range(len(firsts) + 1) if token not in firsts)
-            self._together([[other]] * len(encoded), {"n_predict": 1, "cache_prompt": False}, pin=True)
+        if not self.drafts_only_with_cache:
+            return
+        # The cache has to stay on, so each slot gets a token with which none of the prompts starts.
+        first_tokens = {tokens[0] for tokens in stream_prompts}
+        other_token = min(set(range(len(first_tokens) + 1)) - first_tokens)
+        body = {"n_predict": 1, "cache_prompt": False}
+        self._send_concurrently([[other_token]] * len(stream_prompts), body, pin_slots=True)
 
     def send(
         self,
-        encoded: Prompts,
-        tokens: int,
-        seed: int,
+        stream_prompts: StreamPrompts,
         *,
-        reuse: bool = False,
-        pin: bool = False,
-        patience: float | None = None,
-    ) -> list[Streamed]:
-        """Send the prompts at once. Raises `Overdue` after `patience` seconds.
+        new_tokens: int,
+        seed: int,
+        reuse_cache: bool = False,
+        pin_slots: bool = False,
+        max_seconds: float | None = None,
+    ) -> list[TimedReply]:
+        """Send the prompts at once, and return their replies. Raises `RequestsOverdue` after `max_seconds`.
 
-        With `pin`, each stream goes to its own slot. With `reuse`, that also keeps what it can of its last prompt.
+        With `pin_slots`, each stream goes to its own slot. `reuse_cache` implies that, and has each slot keep
+        what it can of its last prompt.
         """
-        cache = reuse or self.drafts_only_with_cache
-        body: Json = {"n_predict": tokens, "cache_prompt": cache}
+        use_cache = reuse_cache or self.drafts_only_with_cache
+        body: Json = {"n_predict": new_tokens, "cache_prompt": use_cache}
         if self.settings.force_temperature or not self.profile.flags.of("--temp"):
             body["temperature"] = self.settings.temperature
         if not self.profile.flags.of("--seed"):
             body["seed"] = seed
-        return self._together(encoded, body, pin=pin or cache, patience=patience)
+        return self._send_concurrently(
+            stream_prompts, body, pin_slots=pin_slots or use_cache, max_seconds=max_seconds
+        )
 
-    def _together(
-        self, encoded: Prompts, body: Json, *, pin: bool, patience: float | None = None
-    ) -> list[Streamed]:
-        pool = futures.ThreadPoolExecutor(len(encoded))
+    def _send_concurrently(
+        self, stream_prompts: StreamPrompts, body: Json, *, pin_slots: bool, max_seconds: float | None = None
+    ) -> list[TimedReply]:
+        pool = futures.ThreadPoolExecutor(len(stream_prompts))
         try:
-            running = []
-            for number, prompt in enumerate(encoded):
-                slot = {"id_slot": number % self.slots} if pin else {}
-                running.append(pool.submit(_stream, self.client, self.endpoint, prompt, body | slot))
-            done, waiting = futures.wait(running, patience, futures.FIRST_EXCEPTION)
-            if waiting and not any(each.exception() for each in done):
-                raise Overdue
-            return [each.result() for each in running if each in done]
+            requests = []
+            for stream_index, tokens in enumerate(stream_prompts):
+                slot = {"id_slot": stream_index % self.slot_count} if pin_slots else {}
+                requests.append(pool.submit(_time_request, self.client, self.endpoint, tokens, body | slot))
+            finished, unfinished = futures.wait(requests, max_seconds, futures.FIRST_EXCEPTION)
+            if unfinished and not any(request.exception() for request in finished):
+                raise RequestsOverdue
+            return [request.result() for request in requests if request in finished]
         finally:
-            pool.shutdown(wait=False)  # after a signal or a failure, the others end with the server
+            # After a signal or a failure, the other requests end when the server is stopped.
+            pool.shutdown(wait=False)
 
 
-def _stream(client: Client, endpoint: str, prompt: list[int], body: Json) -> Streamed:
-    start, first = time.perf_counter(), None
+def _time_request(client: Client, endpoint: str, prompt: list[int], body: Json) -> TimedReply:
+    """Send one streamed request, and note when its first and its last event arrive."""
+    sent_at = time.perf_counter()
+    first_token_at = None
     tokens: list[int] = []
     pieces = []
-    fixed = {"prompt": prompt, "ignore_eos": True, "return_tokens": True}
-    for event in map(as_completion, client.stream(endpoint, fixed | body)):
+    request = {"prompt": prompt, "ignore_eos": True, "return_tokens": True} | body
+    for event in map(as_completion, client.stream(endpoint, request)):
         now = time.perf_counter()
-        if first is None and (event.get("tokens") or event.get("content") or event.get("stop")):
-            first = now
+        if first_token_at is None and (event.get("tokens") or event.get("content") or event.get("stop")):
+            first_token_at = now
         tokens += event.get("tokens") or ()
         pieces.append(event.get("content", ""))
-        if event.get("stop") and first and (timings := Timings(**event.get("timings", {}))).predicted_n:
-            return Streamed(start, first, now, len(prompt), (tokens, "".join(pieces)), timings)
+        if event.get("stop") and first_token_at:
+            timings = ServerTimings(**event.get("timings", {}))
+            if timings.predicted_n:
+                return TimedReply(sent_at, first_token_at, now, len(prompt), tokens, "".join(pieces), timings)
     raise ServerRefusal("ended a stream with no token or no timings")
 
 
 @contextmanager
-def start(arm: Arm, settings: Settings, log: Path) -> Iterator[Session]:
+def start(arm: Arm, settings: Settings, log: Path) -> Iterator[TimedServer]:
     """Yield an arm's server, warmed up. If it fails, here or in the block, `SmokeError` says why."""
-    profile, binary = arm.profile, arm.target.binary
+    profile = arm.profile
+    binary = arm.target.binary
     if arm.broken:
-        raise SmokeError(arm.broken, "Check that model.")
+        raise SmokeError(arm.broken, "Check that model.", id="swept-model-unusable")
     needs.require(binary, profile, {})
-    overrides = list(OVERRIDES)
-    if settings.depths and not profile.flags.of("--cache-idle-slots"):
-        overrides.append(_KEEP_SLOTS)
-    knows = launch.known_flags(binary)
-    given = flags.spelled(flags.overridden(profile.flags, overrides, knows), knows)
-    args = [*profile.model_args(), *given.args]
+    server_flags = _flags_for_measuring(arm, settings)
+    args = [*profile.model_args(), *server_flags.args]
     try:
         with (
-            meter.metering(cuda=arm.target.cuda) as gauge,
-            launch.serve(binary, args, given.env, None, log, settings.timeout) as server,
+            meter.metering(cuda=arm.target.cuda) as gpu_meter,
+            launch.serve(binary, args, server_flags.env, None, log, settings.timeout) as launched,
         ):
-            run.check_libraries(environment.loaded(server.pid), arm.target, log)
-            session = _warm_up(
-                Session(server.client, server.pid, gauge, profile, settings, server.client.slots())
-            )
-            can_tell = gauge.sees_memory or not gpu.cards()
-            if arm.target.cuda and can_tell and not gauge.between(0, 0).peak_vram_mib:
-                raise SmokeError(
-                    "No GPU used: this CUDA build ran on the CPU.", "`buildtool smoke` says why.", log=log
-                )
-            yield session
+            run.check_libraries(environment.loaded(launched.pid), arm.target, log)
+            slot_count = launched.client.slots()
+            server = TimedServer(launched.client, launched.pid, gpu_meter, profile, settings, slot_count)
+            server = _warm_up(server)
+            if arm.target.cuda:
+                _require_gpu_in_use(gpu_meter, log)
+            yield server
     except ServerFailure as failure:
         raise loadfailure.as_error(failure, log, profile) from failure
 
 
-def _warm_up(session: Session) -> Session:
-    """Send a first request, which also shows whether the server drafts with the prompt cache off."""
-    encoded = session.encode(Prompt("warm-up", prompts.WARM_UP), None)
-    tokens = min(session.settings.tokens, _WARM_UP_TOKENS)
+def _flags_for_measuring(arm: Arm, settings: Settings) -> ServerFlags:
+    """Return the profile's flags with the benchmark's overrides, spelled as the arm's binary takes them."""
+    overrides = list(BENCH_OVERRIDES)
+    if settings.depths and not arm.profile.flags.of("--cache-idle-slots"):
+        overrides.append(_KEEP_SLOTS)
+    binary_flags = launch.known_flags(arm.target.binary)
+    return flags.spelled(flags.overridden(arm.profile.flags, overrides, binary_flags), binary_flags)
 
-    streams = session.send(encoded, tokens, 0)
-    speculates = session.profile.must_draft or session.profile.speculation
-    if speculates and not any(each.output[0] or each.timings.draft_n for each in streams):
-        # A server that lists no tokens counts its drafts only in the OpenAI API.
-        session = replace(session, endpoint="/v1/completions")
-        streams = session.send(encoded, tokens, 0)
-    if any(each.timings.draft_n for each in streams) or not session.profile.must_draft:
-        return session
-    session.send(encoded, tokens, 0, reuse=True)  # which warms the draft up
-    return replace(session, drafts_only_with_cache=True)
+
+def _require_gpu_in_use(gpu_meter: Meter, log: Path) -> None:
+    """Raise `SmokeError` if a CUDA build's server surely takes no VRAM."""
+    can_tell = gpu_meter.sees_memory or not gpu.cards()
+    if can_tell and not gpu_meter.peak_vram_mib():
+        raise SmokeError(
+            "No GPU used: this CUDA build ran on the CPU.",
+            "`buildtool smoke` says why.",
+            id="no-gpu-used",
+            log=log,
+        )
+
+
+def _warm_up(server: TimedServer) -> TimedServer:
+    """Send a first request, and return the server with the endpoint and the cache setting under which it drafts."""
+    stream_prompts = server.encode_for_streams(Prompt("warm-up", prompts.WARM_UP), None)
+    new_tokens = min(server.settings.tokens, _WARM_UP_TOKENS)
+    replies = server.send(stream_prompts, new_tokens=new_tokens, seed=0)
+
+    # A server that lists no tokens counts its drafts only in the OpenAI API.
+    speculates = server.profile.must_draft or server.profile.speculation
+    if speculates and not any(reply.tokens or reply.timings.draft_n for reply in replies):
+        server = replace(server, endpoint="/v1/completions")
+        replies = server.send(stream_prompts, new_tokens=new_tokens, seed=0)
+    if any(reply.timings.draft_n for reply in replies) or not server.profile.must_draft:
+        return server
+
+    # Nothing was drafted with the prompt cache off, so the draft is warmed up with the cache on.
+    server.send(stream_prompts, new_tokens=new_tokens, seed=0, reuse_cache=True)
+    return replace(server, drafts_only_with_cache=True)

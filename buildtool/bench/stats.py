@@ -7,29 +7,43 @@ from collections.abc import Sequence
 from buildtool.bench.report import Change, Spread
 
 MIN_ROUNDS = 3
-# Student's t at 97.5%, for 2 to 10 degrees of freedom. Beyond that, `_t` is within 0.3%.
-_T = (4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+# Student's t at 97.5%, for 2 to 10 degrees of freedom.
+_STUDENT_T = (4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
-def _t(freedom: int) -> float:
-    return _T[freedom - 2] if freedom <= 10 else 1.96 + 2.372 / freedom + 3.1 / freedom**2
+def _student_t(degrees_of_freedom: int) -> float:
+    """Return the factor for a two-sided 95% interval. Beyond the table, the formula is within 0.3%."""
+    if degrees_of_freedom <= 10:
+        return _STUDENT_T[degrees_of_freedom - 2]
+    return 1.96 + 2.372 / degrees_of_freedom + 3.1 / degrees_of_freedom**2
 
 
 def spread(values: Sequence[float | None]) -> Spread | None:
-    known = [value for value in values if value is not None]
-    return Spread(median=statistics.median(known), min=min(known), max=max(known)) if known else None
+    """Return the median and the range of the values that were measured, or None if none was."""
+    measured = [value for value in values if value is not None]
+    if not measured:
+        return None
+    return Spread(median=statistics.median(measured), min=min(measured), max=max(measured))
 
 
 def paired(ratios: Sequence[float]) -> Change:
-    """The change that one ratio for each round shows. Arms are separated only if its interval excludes zero."""
-    logs = [math.log(ratio) for ratio in ratios]
+    """Return the change in speed between two arms, given the ratio of their speeds in each round.
+
+    The verdict is `faster` or `slower` only if the 95% interval excludes zero.
+    """
+    rounds = len(ratios)
+    log_ratios = [math.log(ratio) for ratio in ratios]
     change = Change(
-        delta=statistics.median(ratios) - 1, low=None, high=None, rounds=len(logs), verdict="not separated"
+        delta=statistics.median(ratios) - 1, low=None, high=None, rounds=rounds, verdict="not separated"
     )
-    if len(logs) < MIN_ROUNDS:
+    if rounds < MIN_ROUNDS:
         return change
-    margin = _t(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
-    low, high = (math.expm1(statistics.fmean(logs) + side * margin) for side in (-1, 1))
-    if low > 0 or high < 0:
-        change = change.replace(verdict="faster" if low > 0 else "slower")
+    mean = statistics.fmean(log_ratios)
+    margin = _student_t(rounds - 1) * statistics.stdev(log_ratios) / math.sqrt(rounds)
+    low = math.expm1(mean - margin)
+    high = math.expm1(mean + margin)
+    if low > 0:
+        change = change.replace(verdict="faster")
+    elif high < 0:
+        change = change.replace(verdict="slower")
     return change.replace(low=low, high=high)

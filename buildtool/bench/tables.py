@@ -1,207 +1,238 @@
-"""The results as tables of text, which the terminal, Markdown and HTML all show."""
+"""The results as tables of text, which the terminal, Markdown and HTML all show.
+
+The template bench.html.j2 calls this module's public functions by their names.
+"""
 
 import shlex
 from collections.abc import Iterable
 
-from buildtool.bench.report import ArmResult, Change, Comparison, Group, Machine, Report, Row, Spread
+from buildtool.bench.report import FRESH, ArmResult, Change, Comparison, Group, Machine, Report, Row, Spread
 from buildtool.pages import Table
 
 LABELS = ("depth", "width", "place", "prompt", "state", "arm", "against")  # the headings that name a row
 
 
 def number(value: float) -> str:
+    """Format a figure, with one decimal if it is below 100."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
-def _median(spread: Spread | None) -> str:
+def _format_median(spread: Spread | None) -> str:
     return number(spread.median) if spread else ""
 
 
-def _count(value: int | None) -> str:
+def _format_count(value: int | None) -> str:
     return "" if value is None else f"{value:,}"
 
 
-def change(found: Change | None) -> str:
-    """A paired change with its interval and its verdict."""
-    if found is None:
+def _format_interval(speed_change: Change) -> str:
+    return "" if speed_change.low is None else f"{speed_change.low:+.1%} to {speed_change.high:+.1%}"
+
+
+def change(speed_change: Change | None) -> str:
+    """Format a paired change with its interval and its verdict, as in `+2.0% (+1.0% to +3.0%), faster`."""
+    if speed_change is None:
         return ""
-    interval = "" if found.low is None else f" ({found.low:+.1%} to {found.high:+.1%})"
-    return f"{found.delta:+.1%}{interval}, {found.verdict}"
+    if interval := _format_interval(speed_change):
+        return f"{speed_change.delta:+.1%} ({interval}), {speed_change.verdict}"
+    return f"{speed_change.delta:+.1%}, {speed_change.verdict}"
 
 
 def figures(group: Group, streams: int) -> Table:
-    """Medians over the rounds. An arm that failed has a row that says so."""
-    rate = "engine tok/s" if streams == 1 else "total tok/s"
+    """Return the table of all medians over the rounds. An arm that failed has a row that says so."""
+    rate_heading = "engine tok/s" if streams == 1 else "total tok/s"
 
     def cells(row: Row) -> dict[str, str]:
         return {
-            "depth": _count(row.depth),
+            "depth": _format_count(row.depth),
             "prompt": row.prompt,
             "state": row.state,
             "arm": row.arm,
-            rate: _median(row.rate),
+            rate_heading: _format_median(row.rate),
             "min-max": f"{number(row.rate.min)}-{number(row.rate.max)}",
-            "end-to-end tok/s": _median(row.end_to_end_tps) if streams == 1 else "",
-            "decode tok/s": _median(row.decode_tps) if streams > 1 else "",
-            "first token ms": _median(row.ttft_ms),
-            "prefill tok/s": _median(row.prefill_tps),
-            "last stretch tok/s": _median(row.last_prefill_tps),
+            "end-to-end tok/s": _format_median(row.end_to_end_tps) if streams == 1 else "",
+            "decode tok/s": _format_median(row.decode_tps) if streams > 1 else "",
+            "first token ms": _format_median(row.ttft_ms),
+            "prefill tok/s": _format_median(row.prefill_tps),
+            "last stretch tok/s": _format_median(row.last_prefill_tps),
             "accepted": f"{row.accepted.median:.0f}/{row.drafted.median:.0f}" if row.acceptance else "",
             "mean length": f"{row.mean_accepted_length.median:.2f}" if row.mean_accepted_length else "",
             "VRAM MiB": number(row.peak_vram_mib.max) if row.peak_vram_mib else "",
-            "W": _median(row.power_w),
+            "W": _format_median(row.power_w),
             "output": "varies" if len(row.output_hashes) > 1 else row.output_hashes[0][:8],
         }
 
-    return Table.of(
-        [*map(cells, group.rows), *({"arm": arm.name, rate: "failed"} for arm in group.failed_arms)]
-    )
+    measured_rows = [cells(row) for row in group.rows]
+    failed_rows = [{"arm": arm.name, rate_heading: "failed"} for arm in group.failed_arms]
+    return Table.of(measured_rows + failed_rows)
 
 
 def comparisons(group: Group) -> Table:
-    def cells(each: Comparison) -> dict[str, str]:
-        return {
-            "arm": each.arm,
-            "against": each.against,
-            "prompt": each.prompt,
-            "state": each.state,
-            "depth": _count(each.depth),
-            "paired change": f"{each.delta:+.1%}",
-            "95% interval": "" if each.low is None else f"{each.low:+.1%} to {each.high:+.1%}",
-            "verdict": each.verdict,
-            "output": "same" if each.same_output else "differs",
+    """Return the table of paired changes, with a row for each pair of arms, prompt, state and depth."""
+    rows = [
+        {
+            "arm": comparison.arm,
+            "against": comparison.against,
+            "prompt": comparison.prompt,
+            "state": comparison.state,
+            "depth": _format_count(comparison.depth),
+            "paired change": f"{comparison.delta:+.1%}",
+            "95% interval": _format_interval(comparison),
+            "verdict": comparison.verdict,
+            "output": "same" if comparison.same_output else "differs",
         }
-
-    return Table.of([cells(each) for each in group.comparisons])
+        for comparison in group.comparisons
+    ]
+    return Table.of(rows)
 
 
 def depths(group: Group) -> Table:
-    """Each arm's fresh speed at each depth, and its change from the first arm that it is compared with."""
+    """Return the table of each arm's fresh speed at each depth, with its change in the main comparison."""
     rows = []
     for row in sorted(group.rows, key=lambda row: row.depth or 0):
-        if row.state != "fresh":
+        if row.state != FRESH:
             continue
-        place = (row.arm, row.prompt, row.state, row.depth)
-        others = [
-            each for each in group.comparisons if (each.arm, each.prompt, each.state, each.depth) == place
-        ]
-        versus = min(others, key=lambda each: each.kind != "reference", default=None)
+        comparison = _main_comparison(group, row)
+        change_heading = "decode" if row.engine_tps else "whole request"
         rows.append(
             {
-                "depth": _count(row.depth),
+                "depth": _format_count(row.depth),
                 "prompt": row.prompt,
                 "arm": row.arm,
-                "decode tok/s": _median(row.decode_tps or row.rate),
-                "prefill tok/s": _median(row.prefill_tps),
-                "against": versus.against if versus else "",
-                "decode" if row.engine_tps else "whole request": change(versus),
-                "prefill": change(versus.prefill) if versus else "",
+                "decode tok/s": _format_median(row.decode_tps or row.rate),
+                "prefill tok/s": _format_median(row.prefill_tps),
+                "against": comparison.against if comparison else "",
+                change_heading: change(comparison),
+                "prefill": change(comparison.prefill) if comparison else "",
             }
         )
     return Table.of(rows)
 
 
+def _main_comparison(group: Group, row: Row) -> Comparison | None:
+    """Return a row's comparison with the reference, or else the first comparison that it has."""
+    labels = (row.arm, row.prompt, row.state, row.depth)
+    matching = [
+        comparison
+        for comparison in group.comparisons
+        if (comparison.arm, comparison.prompt, comparison.state, comparison.depth) == labels
+    ]
+    return min(matching, key=lambda comparison: comparison.kind != "reference", default=None)
+
+
 def widths(group: Group) -> Table:
-    return Table.of(
-        [
-            {
-                "width": _count(each.width),
-                "arm": each.arm,
-                "tok/s": _median(each.tps),
-                "ms a batch": f"{1000 * each.width / each.tps.median:.2f}",
-                "compared with": each.against or "",
-                "paired change": change(each.change),
-            }
-            for each in group.widths
-        ]
-    )
+    """Return the table of each arm's speed at each batch width."""
+    rows = [
+        {
+            "width": _format_count(result.width),
+            "arm": result.arm,
+            "tok/s": _format_median(result.tps),
+            "ms a batch": f"{1000 * result.width / result.tps.median:.2f}",
+            "compared with": result.against or "",
+            "paired change": change(result.change),
+        }
+        for result in group.widths
+    ]
+    return Table.of(rows)
 
 
 def ranking(group: Group) -> Table:
-    return Table.of(
-        [
-            {
-                "depth": _count(each.depth),
-                "place": str(each.place),
-                "arm": each.arm,
-                "fresh tok/s": number(each.rate),
-                "against the first": change(each.behind),
-            }
-            for each in group.ranking
-        ]
-    )
+    """Return the table of a sweep's arms, fastest first at each depth."""
+    rows = [
+        {
+            "depth": _format_count(rank.depth),
+            "place": str(rank.place),
+            "arm": rank.arm,
+            "fresh tok/s": number(rank.rate),
+            "against the first": change(rank.behind),
+        }
+        for rank in group.ranking
+    ]
+    return Table.of(rows)
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
-    """What was measured, and on what: a name and a value for each fact that is known."""
-    measured = [group.arms[0] for group in report.groups]
-    every = [arm for group in report.groups for arm in group.arms]
-    references = [
-        arm
-        for group in report.groups
-        for arm in group.arms
-        if any(pair.kind == "reference" and pair.against == arm.name for pair in group.pairs)
-    ]
-    found: dict[str, Iterable[str | None]] = {
-        "Commit": (arm.commit for arm in measured),
-        "Patches": [name for arm in measured for name in arm.patches]
-        or ["none" if measured[0].commit else None],
-        "Build": (arm.key or arm.fingerprint for arm in measured),
-        "Reference": (arm.key or arm.fingerprint for arm in references),
-        "Machine": [hardware(report.machine)],
-        "Models": (name for arm in every for name in (arm.target, arm.draft)),
-        "Date": [report.date],
+    """Return what was measured, and on what machine, as a name and a value for each fact that is known."""
+    candidates = [group.arms[0] for group in report.groups]
+    references: list[ArmResult] = []
+    models: list[str | None] = []
+    for group in report.groups:
+        reference_names = {pair.against for pair in group.pairs if pair.kind == "reference"}
+        references += [arm for arm in group.arms if arm.name in reference_names]
+        for arm in group.arms:
+            models += [arm.target, arm.draft]
+    patches = [patch for arm in candidates for patch in arm.patches]
+    # Of a binary from elsewhere, neither the commit nor the patches are known.
+    if not patches and candidates[0].commit:
+        patches = ["none"]
+    values_by_fact = {
+        "Commit": _join_distinct(arm.commit for arm in candidates),
+        "Patches": _join_distinct(patches),
+        "Build": _join_distinct(arm.key or arm.fingerprint for arm in candidates),
+        "Reference": _join_distinct(arm.key or arm.fingerprint for arm in references),
+        "Machine": _describe_hardware(report.machine),
+        "Models": _join_distinct(models),
+        "Date": report.date,
     }
-    joined = {name: ", ".join(dict.fromkeys(filter(None, values))) for name, values in found.items()}
-    return [(name, value) for name, value in joined.items() if value]
+    return [(name, value) for name, value in values_by_fact.items() if value]
+
+
+def _join_distinct(values: Iterable[str | None]) -> str:
+    return ", ".join(dict.fromkeys(value for value in values if value))
 
 
 def command(arm: ArmResult) -> str:
-    """An arm's variables, models and flags, as a shell would take them."""
+    """Return the shell command that runs an arm's server, with its variables, models and flags."""
     variables = [f"{name}={shlex.quote(value)}" for name, value in arm.env.items()]
     draft = ["-md", arm.draft] if arm.draft else []
     return " ".join([*variables, shlex.join(["llama-server", "-m", arm.target, *draft, *arm.args])])
 
 
-def hardware(machine: Machine) -> str:
+def _describe_hardware(machine: Machine) -> str:
     cards = [card.with_driver for card in machine.cards]
     return f"{', '.join([*cards, machine.cpu])}, {machine.cores} cores"
 
 
 def title(group: Group) -> str:
+    """Return the heading of a group's results, which names its profile and its arch."""
     return f"Profile {group.profile}" + (f", arch {group.arch}" if group.arch else "")
 
 
 def method(report: Report) -> str:
+    """Return the paragraph that says on what hardware, and with what requests, the figures were measured."""
     settings = report.settings
     streams = f" in each of {settings.streams} streams" if settings.streams > 1 else ""
-    used = {arm.temperature for group in report.groups for arm in group.arms if arm.temperature is not None}
-    temperatures = " or ".join(f"{each:g}" for each in sorted(used or {settings.temperature}))
+    all_arms = [arm for group in report.groups for arm in group.arms]
+    arm_temperatures = {arm.temperature for arm in all_arms if arm.temperature is not None}
+    temperatures = " or ".join(f"{value:g}" for value in sorted(arm_temperatures or {settings.temperature}))
     cache = "no prompt cache"
     if settings.depths:
         cache = "first token and end-to-end with the time to fill the context"
     return (
-        f"{hardware(report.machine)}. Medians of {settings.rounds} interleaved rounds, {settings.tokens} tokens "
-        f"a request{streams}, temperature {temperatures}, {cache}. Fresh is the first time that a server sees "
-        "a prompt, warm the second."
+        f"{_describe_hardware(report.machine)}. Medians of {settings.rounds} interleaved rounds, "
+        f"{settings.tokens} tokens a request{streams}, temperature {temperatures}, {cache}. "
+        "Fresh is the first time that a server sees a prompt, warm the second."
     )
 
 
 def remarks(group: Group) -> list[str]:
-    failed = {arm.name: f"{arm.name} failed: {arm.reason}" for arm in group.failed_arms}
-    missed = [
-        f"{each.arm} did not reach a depth of {each.depth:,}. {each.reason}"
-        for each in group.missed
-        if each.arm not in failed
+    """Return a line for each arm that failed, for each depth that another arm missed, and for each warning."""
+    failures = {arm.name: f"{arm.name} failed: {arm.reason}" for arm in group.failed_arms}
+    misses = [
+        f"{miss.arm} did not reach a depth of {miss.depth:,}. {miss.reason}"
+        for miss in group.missed
+        if miss.arm not in failures
     ]
-    return [*failed.values(), *missed, *(f"Warning: {warning}" for warning in group.warnings)]
+    warnings = [f"Warning: {warning}" for warning in group.warnings]
+    return [*failures.values(), *misses, *warnings]
 
 
 def conclusions(report: Report) -> list[str]:
+    """Return a line with the verdict on parity, and another for the limit on slowdown if there is one."""
     lines = ["Parity was not checked."]
-    if checked := report.parity:
+    if parity := report.parity:
         lines = [
-            f"Parity: {checked.verdict}, {checked.rows_compared:,} rows of logits compared; {checked.reached}."
+            f"Parity: {parity.verdict}, {parity.rows_compared:,} rows of logits compared; {parity.reached}."
         ]
     if gate := report.gate:
         reason = f": {gate.reason}" if gate.reason else ""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Budget:
+    """The moment by which tuning has to end."""
+
     end: float  # on the monotonic clock
 
     @classmethod
@@ -14,4 +16,5 @@ class Budget:
         return cls(time.monotonic() + seconds)
 
     def left(self) -> float:
+        """Return the seconds that are left, which is 0 once the budget is spent."""
         return max(0.0, self.end - time.monotonic())

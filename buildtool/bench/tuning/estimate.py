@@ -1,4 +1,4 @@
-"""The tree's own estimate of the memory that a profile needs, which its server logs before it loads weights."""
+"""llama.cpp's own estimate of the memory that a profile needs, which the server logs before it loads weights."""
 
 import re
 import time
@@ -8,36 +8,44 @@ from buildtool import process, store, vault
 from buildtool.bench.arms import Arm
 from buildtool.server import environment, flags, launch
 
-_ASKING = (*flags.PLUMBING, flags.Override("memory fitting", ("--fit",), ("--fit", "on")))
-_PROJECTED = re.compile(rb"projected to use (\d+) MiB of (device|host) memory")
-_TOO_LATE = re.compile(rb"fitting params to free memory took|listening on")
-_PATIENCE = 60
+_OVERRIDES = (*flags.PLUMBING, flags.Override("memory fitting", ("--fit",), ("--fit", "on")))
+_ESTIMATE_LINE = re.compile(rb"projected to use (\d+) MiB of (device|host) memory")
+# A server that logs either of these will log no estimate any more.
+_LATER_LINE = re.compile(rb"fitting params to free memory took|listening on")
+_TIMEOUT_SECONDS = 60
+_POLL_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
-class Projection:
-    mib: int  # of the weights, caches and compute buffers, with the draft's in newer trees
-    is_vram: bool  # without a card, it is of the host's memory
+class MemoryEstimate:
+    """The memory for the weights, caches and compute buffers. Newer trees include those of the draft."""
+
+    mib: int
+    is_vram: bool  # without a card, the estimate is of the host's memory
 
 
-def projected(arm: Arm) -> Projection | None:
-    """Start the server, and stop it as soon as it has logged its estimate. None if it gives none."""
-    binary, knows = arm.target.binary, launch.known_flags(arm.target.binary)
-    if not flags.takes(("--fit", "on"), knows) or arm.broken:
+def projected(arm: Arm) -> MemoryEstimate | None:
+    """Start an arm's server, stop it as soon as it logs its estimate, and return that. None if it logs none."""
+    binary = arm.target.binary
+    binary_flags = launch.known_flags(binary)
+    if not flags.takes(("--fit", "on"), binary_flags) or arm.broken:
         return None
-    given = flags.overridden(arm.profile.flags, _ASKING, knows)
-    with store.scratch("estimate") as work, (work / "log").open("wb") as output:
-        (work / "empty").mkdir()
-        # Should it get as far as listening, it does so in this folder.
-        words = [*arm.profile.model_args(), *map(vault.reveal, given.args), "--host", "estimate.sock"]
-        env = environment.clean(binary, work / "empty") | vault.reveal_all(given.env)
-        with process.spawn([binary, *words], output=output, env=env, cwd=work / "empty") as child:
-            deadline = time.monotonic() + _PATIENCE
+    server_flags = flags.overridden(arm.profile.flags, _OVERRIDES, binary_flags)
+    with store.scratch("estimate") as scratch, (scratch / "log").open("wb") as output:
+        empty_folder = scratch / "empty"
+        empty_folder.mkdir()
+        # Should the server get as far as listening, it does so on a socket file in its own folder.
+        args = [*arm.profile.model_args(), *map(vault.reveal, server_flags.args), "--host", "estimate.sock"]
+        env = environment.clean(binary, empty_folder) | vault.reveal_all(server_flags.env)
+        with process.spawn([binary, *args], output=output, env=env, cwd=empty_folder) as server:
+            deadline = time.monotonic() + _TIMEOUT_SECONDS
             while True:
-                has_ended, log = child.poll() is not None, (work / "log").read_bytes()
-                if found := _PROJECTED.search(log):
-                    child.kill()
-                    return Projection(int(found[1]), found[2] == b"device")
-                if has_ended or _TOO_LATE.search(log) or time.monotonic() > deadline:
+                # This is asked first, so that the log of a server that has ended is read whole.
+                has_ended = server.poll() is not None
+                log_text = (scratch / "log").read_bytes()
+                if match := _ESTIMATE_LINE.search(log_text):
+                    server.kill()
+                    return MemoryEstimate(mib=int(match[1]), is_vram=match[2] == b"device")
+                if has_ended or _LATER_LINE.search(log_text) or time.monotonic() > deadline:
                     return None
-                time.sleep(0.03)
+                time.sleep(_POLL_SECONDS)

@@ -11,27 +11,30 @@ Status = Literal["measured", "too-slow", "over-limit", "out-of-memory", "failed"
 
 
 class Candidate(Document):
-    """Settings that might be served."""
+    """One combination of models, flags and variables that `tune` considered."""
 
     name: str
     target: str
     draft: str | None
     args: tuple[str, ...]
     env: dict[str, str]
-    estimate_mib: float | None  # the tree's own, for its buffers alone
+    estimate_mib: float | None  # llama.cpp's own estimate of VRAM, for its buffers alone
 
 
 class Trial(Candidate):
+    """The result of serving the request once with one combination of settings."""
+
     status: Status
     vram_mib: float | None  # at its peak
     score: float | None  # the seconds of the whole request, if it was served within the limit
     first_token_s: float | None
     reason: str | None
     log: str | None
-    duration_s: float  # with loading
+    duration_s: float  # including the time to load the models
 
     @property
     def lacks_memory(self) -> bool:
+        """Whether the settings need more VRAM than the limit allows or the card has."""
         return self.status in ("over-limit", "out-of-memory")
 
 
@@ -40,11 +43,13 @@ class Confirmation(Document):
 
     trial: str
     against: str
-    scores: tuple[tuple[float, float], ...]  # of those two, in each round
+    scores: tuple[tuple[float, float], ...]  # the seconds of `trial` and of `against`, in each round
     change: Change  # in speed
 
 
 class Report(Document):
+    """The whole result of one `tune` command."""
+
     format: int
     profile: str
     machine: Machine
@@ -53,9 +58,9 @@ class Report(Document):
     streams: int
     tokens: int
     finished: bool  # False if the budget ran out first
-    points: int  # in a full grid
+    points: int  # how many combinations a full grid would have
     best: Trial | None
     confirmation: Confirmation | None
     trials: tuple[Trial, ...]  # the profile itself is the first
-    skipped: tuple[Candidate, ...]  # on the estimate
+    skipped: tuple[Candidate, ...]  # not tried, because the estimate said that they would not fit
     written: str | None = None  # the name of the profile that was added

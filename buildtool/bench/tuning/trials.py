@@ -1,7 +1,12 @@
-"""Serving the request once with some settings, within the budget. Each result is stored as it comes."""
+"""Running the trials of `tune` within its budget, and saving each result as it comes.
+
+A trial serves the request once with one combination of settings.
+"""
 
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 from buildtool import diagnosis, events, store, text
 from buildtool.bench import progress, session
@@ -10,7 +15,7 @@ from buildtool.bench.depth import Context
 from buildtool.bench.progress import Progress
 from buildtool.bench.prompts import Prompt
 from buildtool.bench.report import Settings
-from buildtool.bench.session import Overdue, Session
+from buildtool.bench.session import RequestsOverdue, StreamPrompts, TimedServer
 from buildtool.bench.tuning import estimate
 from buildtool.bench.tuning.budget import Budget
 from buildtool.bench.tuning.report import Candidate, Status, Trial
@@ -18,21 +23,24 @@ from buildtool.document import Document
 from buildtool.errors import SmokeError
 from buildtool.server import flags
 
-_TOO_SLOW = 2  # times the best score, plus a second: a trial that takes longer is given up
-_WARM_UP_DEPTH = 256  # enough to page in most of the experts that are on the CPU
+_TOO_SLOW_FACTOR = 2  # a trial is given up after this many times the best score, plus a second
+_WARM_UP_DEPTH = 256  # enough tokens to page in most of the experts that are on the CPU
+_WARM_UP_SEED = 2**32  # no measured prompt has this seed's filler
 
 
-class OutOfTime(Exception):
+class BudgetSpent(Exception):
     """The budget has no room for another trial."""
 
 
-class _Estimate(Document):
+class _SavedEstimate(Document):
+    """An arm's estimated VRAM as it is saved, which is None if its server gave no estimate."""
+
     mib: float | None
 
 
 @dataclass(frozen=True)
 class Goal:
-    """The request that is to be served, and the limit on doing so."""
+    """The request that is to be served, and the VRAM that serving it may take."""
 
     settings: Settings  # for its streams, tokens and timeout, and the rounds that confirm a winner
     prompt: Prompt
@@ -41,7 +49,9 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class _Served:
+class _TrialMeasurement:
+    """How serving the request went. The fields are named as in a `TuningTrial`."""
+
     status: Status
     vram_mib: float | None = None
     score: float | None = None
@@ -49,126 +59,187 @@ class _Served:
     reason: str | None = None
 
 
+class TriedArm(NamedTuple):
+    """An arm with the trial that stands for it."""
+
+    arm: Arm
+    trial: Trial
+
+
 @dataclass
 class Trials:
-    goal: Goal
-    stored: Progress
-    budget: Budget
-    done: dict[str, tuple[Arm, Trial]] = field(default_factory=dict)  # by the server's identity, in order
-    _has_run: bool = False  # every start of the command gets at least one trial further
+    """The trials of one `tune` command. A method that has to start a server may raise `BudgetSpent`."""
 
-    def ranked(self) -> list[tuple[Arm, Trial]]:
-        """Return the trials that served the request, fastest first."""
-        return sorted(
-            (each for each in self.done.values() if each[1].score), key=lambda each: each[1].score or 0
-        )
+    goal: Goal
+    saved_runs: Progress
+    budget: Budget
+    done: dict[str, TriedArm] = field(default_factory=dict)  # by the arm's digest, in the order of trying
+    # The budget counts only once this is set, so that every start of the command gets at least one trial further.
+    _has_run_trial: bool = False
+
+    def ranked(self) -> list[TriedArm]:
+        """Return the arms that served the request, with their trials, fastest first."""
+        served = [tried for tried in self.done.values() if tried.trial.score]
+        return sorted(served, key=lambda tried: tried.trial.score or 0)
 
     def estimate(self, arm: Arm) -> float | None:
-        """Return the tree's estimate of the VRAM that an arm's buffers take."""
+        """Return llama.cpp's estimate of the MiB of VRAM that an arm's buffers take, or None if it gives none."""
         if not arm.target.cuda:
             return None
         key = "estimate", progress.identity(arm)
-        known = self.stored.read(key, _Estimate)
-        if known is None:
-            if self._has_run and not self.budget.left():
-                raise OutOfTime
-            found = estimate.projected(arm)
-            known = _Estimate(mib=found.mib if found and found.is_vram else None)
-            self.stored.write(key, known)
-        return known.mib
+        saved_estimate = self.saved_runs.read(key, _SavedEstimate)
+        if saved_estimate is None:
+            if self._is_out_of_time():
+                raise BudgetSpent
+            memory = estimate.projected(arm)
+            saved_estimate = _SavedEstimate(mib=memory.mib if memory and memory.is_vram else None)
+            self.saved_runs.write(key, saved_estimate)
+        return saved_estimate.mib
 
-    def describe(self, arm: Arm) -> Candidate:
-        profile, given = arm.profile, flags.overridden(arm.profile.flags, flags.ACCESS)
+    def describe_arm(self, arm: Arm) -> Candidate:
+        """Return an arm's models, flags and estimated VRAM, as the report lists them."""
+        profile = arm.profile
+        server_flags = flags.overridden(profile.flags, flags.ACCESS)
         return Candidate(
             name=arm.name,
             target=profile.target.header.path.name,
-            draft=profile.draft and profile.draft.header.path.name,
-            args=given.args,
-            env=given.env,
+            draft=profile.draft.header.path.name if profile.draft else None,
+            args=server_flags.args,
+            env=server_flags.env,
             estimate_mib=self.estimate(arm),
         )
 
-    def first(self, arm: Arm, keep_seconds: float = 0) -> Trial:
-        """Return the trial of these settings, which is run if it would leave that much of the budget."""
-        identity = progress.identity(arm)
-        if identity not in self.done:
-            best = next((trial for _, trial in self.ranked()), None)
-            patience = _TOO_SLOW * best.score + 1 if best and best.score else None
-            needed = keep_seconds + (best.duration_s if best else 0)
-            self.done[identity] = arm, self._trial(arm, 0, patience, needed)
-        return self.done[identity][1]
+    def first(self, arm: Arm, reserved_seconds: float = 0) -> Trial:
+        """Return an arm's trial. If it has none yet, one is run, provided that `reserved_seconds` would remain."""
+        digest = progress.identity(arm)
+        if digest not in self.done:
+            max_seconds = None
+            needed_seconds = reserved_seconds
+            best = next((tried.trial for tried in self.ranked()), None)
+            if best and best.score:
+                max_seconds = _TOO_SLOW_FACTOR * best.score + 1
+                needed_seconds += best.duration_s
+            trial = self._load_or_run(arm, 0, max_seconds=max_seconds, needed_seconds=needed_seconds)
+            self.done[digest] = TriedArm(arm, trial)
+        return self.done[digest].trial
 
-    def again(self, arm: Arm, round_: int) -> Trial:
-        """Return a further trial of these settings, with other filler. If it fails, they count as failed."""
-        trial = self._trial(arm, round_, None, 0)
+    def again(self, arm: Arm, round_number: int) -> Trial:
+        """Return a further trial of an arm, with other filler text. If it fails, the arm counts as failed."""
+        trial = self._load_or_run(arm, round_number, max_seconds=None, needed_seconds=0)
         if trial.score is None:
-            self.done[progress.identity(arm)] = arm, trial
+            self.done[progress.identity(arm)] = TriedArm(arm, trial)
         return trial
 
-    def _trial(self, arm: Arm, round_: int, patience: float | None, needed: float) -> Trial:
-        key = "trial", progress.identity(arm), round_
-        if known := self.stored.read(key, Trial):
+    def _is_out_of_time(self) -> bool:
+        return self._has_run_trial and not self.budget.left()
+
+    def _load_or_run(
+        self, arm: Arm, round_number: int, *, max_seconds: float | None, needed_seconds: float
+    ) -> Trial:
+        """Return the saved trial of a round. If there is none, run it, provided that `needed_seconds` are left."""
+        key = "trial", progress.identity(arm), round_number
+        saved_trial = self.saved_runs.read(key, Trial)
+        if saved_trial:
             events.note("Carrying on from earlier trials; --fresh starts again.")
-            return known
-        if self._has_run and self.budget.left() <= needed:
-            raise OutOfTime
-        candidate, start = self.describe(arm), time.monotonic()
+            return saved_trial
+        if self._has_run_trial and self.budget.left() <= needed_seconds:
+            raise BudgetSpent
+
+        candidate = self.describe_arm(arm)
+        start = time.monotonic()
         log = store.new_log(f"tune-{arm.profile.name}")
+        measurement = self._start_and_measure(arm, round_number, max_seconds, log)
+        trial = Trial(**dict(candidate), **vars(measurement), log=str(log), duration_s=time.monotonic() - start)
+        self.saved_runs.write(key, trial)
+        self._has_run_trial = True
+
+        round_label = f"round {round_number}, " if round_number else ""
+        result = f"{trial.score:.2f} s" if trial.score else trial.status
+        events.note(f"  {round_label}{trial.name}: {result}")
+        return trial
+
+    def _start_and_measure(
+        self, arm: Arm, round_number: int, max_seconds: float | None, log: Path
+    ) -> _TrialMeasurement:
+        """Start an arm's server and serve the request. A failure of the server is part of the result."""
         settings = self.goal.settings
-        if self._has_run:
+        if self._has_run_trial:
             settings = settings.replace(timeout=min(settings.timeout, self.budget.left() + 1))
         try:
             with session.start(arm, settings, log) as server:
-                served = self._serve(server, round_, patience)
+                return self._measure(server, round_number, max_seconds)
         except SmokeError as error:
-            if self._has_run and not self.budget.left():
-                raise OutOfTime from error
-            is_memory = diagnosis.diagnose(log.read_text(errors="replace")).id == "gpu-memory"
-            served = _Served("out-of-memory" if is_memory else "failed", reason=text.redact(error.message))
-        trial = Trial(**dict(candidate), **vars(served), log=str(log), duration_s=time.monotonic() - start)
-        self.stored.write(key, trial)
-        self._has_run = True
-        result = f"{trial.score:.2f} s" if trial.score else trial.status
-        events.note(f"  {f'round {round_}, ' if round_ else ''}{trial.name}: {result}")
-        return trial
+            if self._is_out_of_time():
+                raise BudgetSpent from error
+            is_out_of_memory = diagnosis.diagnose(log.read_text(errors="replace")).id == "gpu-memory"
+            status: Status = "out-of-memory" if is_out_of_memory else "failed"
+            return _TrialMeasurement(status, reason=text.redact(error.message))
 
-    def _serve(self, server: Session, round_: int, patience: float | None) -> _Served:
-        goal, settings = self.goal, self.goal.settings
-        if (context := server.client.context_size()) < goal.depth + settings.tokens:
-            return _Served("failed", reason=f"A slot's context of {context:,} tokens can't hold the request.")
-        if server.slots < settings.streams:
-            return _Served("failed", reason=f"It has slots for {server.slots} of {settings.streams} streams.")
-        if goal.depth > 4 * _WARM_UP_DEPTH:
-            server.send([Context(server.client, 2**32, chat=False).prompt("", _WARM_UP_DEPTH, 0)], 1, 0)
-        if over := self._over_limit(server, "once it was loaded"):
-            return over
-        seeds = range(round_ * settings.streams, (round_ + 1) * settings.streams)
-        contexts = [Context(server.client, seed, chat=settings.chat) for seed in seeds]
-        encoded = [each.prompt(goal.prompt.text, goal.depth) for each in contexts]
-        server.forget(encoded)
-        limits = [patience, self.budget.left() + 0.01 if self._has_run else None]
+    def _measure(self, server: TimedServer, round_number: int, max_seconds: float | None) -> _TrialMeasurement:
+        """Serve the request on a running server, and give it up after `max_seconds`."""
+        settings = self.goal.settings
+        if reason := self._why_request_cannot_fit(server):
+            return _TrialMeasurement("failed", reason=reason)
+        if self.goal.depth > 4 * _WARM_UP_DEPTH:
+            filler = Context(server.client, _WARM_UP_SEED, chat=False).make_prompt("", _WARM_UP_DEPTH, 0)
+            server.send([filler], new_tokens=1, seed=0)
+        if over_limit := self._check_vram_limit(server, "once it was loaded"):
+            return over_limit
+
+        stream_prompts = self._make_prompts(server, round_number)
+        server.evict_from_cache(stream_prompts)
+        time_limits = [max_seconds] if max_seconds else []
+        if self._has_run_trial:
+            time_limits.append(self.budget.left() + 0.01)
         try:
-            streams = server.send(
-                encoded, settings.tokens, round_, patience=min(filter(None, limits), default=None)
+            replies = server.send(
+                stream_prompts,
+                new_tokens=settings.tokens,
+                seed=round_number,
+                max_seconds=min(time_limits, default=None),
             )
-        except Overdue:
-            if self._has_run and not self.budget.left():
-                raise OutOfTime from None
-            slow = _Served("too-slow", _peak(server), reason=f"It was given up after {patience:.1f} s.")
-            return self._over_limit(server, "on the way") or slow
-        if over := self._over_limit(server, "at full depth"):
-            return over
-        if any(each.timings.predicted_n < settings.tokens for each in streams):
-            return _Served("failed", _peak(server), reason="It generated fewer tokens than were asked for.")
-        first_token = max(each.first - each.start for each in streams)
-        return _Served("measured", _peak(server), session.wall_seconds(streams), first_token)
+        except RequestsOverdue:
+            if self._is_out_of_time():
+                raise BudgetSpent from None
+            reason = f"It was given up after {max_seconds:.1f} s."
+            too_slow = _TrialMeasurement("too-slow", server.gpu_meter.peak_vram_mib(), reason=reason)
+            if over_limit := self._check_vram_limit(server, "on the way"):
+                return over_limit
+            return too_slow
 
-    def _over_limit(self, server: Session, when: str) -> _Served | None:
-        peak, limit = _peak(server), self.goal.limit_mib
-        if peak and limit is not None and peak > limit:
-            return _Served("over-limit", peak, reason=f"It took {peak:,.0f} MiB {when}.")
+        if over_limit := self._check_vram_limit(server, "at full depth"):
+            return over_limit
+        peak_mib = server.gpu_meter.peak_vram_mib()
+        if any(reply.timings.predicted_n < settings.tokens for reply in replies):
+            return _TrialMeasurement("failed", peak_mib, reason="It generated fewer tokens than were asked for.")
+        return _TrialMeasurement(
+            "measured",
+            peak_mib,
+            score=session.wall_seconds(replies),
+            first_token_s=max(reply.seconds_to_first_token for reply in replies),
+        )
+
+    def _why_request_cannot_fit(self, server: TimedServer) -> str | None:
+        """Return the reason if the server has too little context or too few slots for the request."""
+        settings = self.goal.settings
+        context_size = server.client.context_size()
+        if context_size < self.goal.depth + settings.tokens:
+            return f"A slot's context of {context_size:,} tokens can't hold the request."
+        if server.slot_count < settings.streams:
+            return f"It has slots for {server.slot_count} of {settings.streams} streams."
         return None
 
+    def _make_prompts(self, server: TimedServer, round_number: int) -> StreamPrompts:
+        """Return each stream's prompt. Every stream of every round has filler text of its own."""
+        settings = self.goal.settings
+        seeds = range(round_number * settings.streams, (round_number + 1) * settings.streams)
+        prompt_makers = [Context(server.client, seed, chat=settings.chat) for seed in seeds]
+        return [maker.make_prompt(self.goal.prompt.text, self.goal.depth) for maker in prompt_makers]
 
-def _peak(server: Session) -> float | None:
-    return server.gauge.between(0, 0).peak_vram_mib
+    def _check_vram_limit(self, server: TimedServer, when: str) -> _TrialMeasurement | None:
+        """Return an `over-limit` result if the server has taken more VRAM than the goal allows, or else None."""
+        peak_mib = server.gpu_meter.peak_vram_mib()
+        limit_mib = self.goal.limit_mib
+        if peak_mib and limit_mib is not None and peak_mib > limit_mib:
+            return _TrialMeasurement("over-limit", peak_mib, reason=f"It took {peak_mib:,.0f} MiB {when}.")
+        return None

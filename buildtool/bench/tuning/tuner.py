@@ -1,4 +1,4 @@
-"""The stages of tuning: the profile as it is, the search, and paired rounds for the winner."""
+"""The stages of tuning: the profile as it is, the search, and paired rounds that confirm the winner."""
 
 from dataclasses import dataclass
 
@@ -8,43 +8,49 @@ from buildtool.bench.arms import Arm
 from buildtool.bench.report import Machine
 from buildtool.bench.tuning.report import TUNING_VERSION, Candidate, Confirmation, Report, Trial
 from buildtool.bench.tuning.search import Search
-from buildtool.bench.tuning.space import Point, Space
-from buildtool.bench.tuning.trials import OutOfTime, Trials
+from buildtool.bench.tuning.space import Point, SearchSpace
+from buildtool.bench.tuning.trials import BudgetSpent, TriedArm, Trials
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _TuningWinner:
+    """The settings that tuning recommends, if any served the request."""
+
     arm: Arm | None
     confirmation: Confirmation | None
-    is_finished: bool
+    is_finished: bool  # False if the budget ran out during the paired rounds
 
 
-def tune(space: Space, trials: Trials) -> tuple[Report, Arm | None]:
-    """Return the report, and the winner if any settings served the request."""
-    goal, seconds = trials.goal, trials.budget.left()
+def tune(space: SearchSpace, trials: Trials) -> tuple[Report, Arm | None]:
+    """Search for the fastest settings. Return the report, and the winner if any settings served the request."""
+    goal = trials.goal
+    budget_seconds = trials.budget.left()
 
-    def run(point: Point) -> Trial:
-        trial = trials.first(space.at(point), min(_time_to_confirm(trials), seconds / 2))
-        advance(round(seconds - trials.budget.left()), round(seconds))
+    def run_trial(point: Point) -> Trial:
+        arm = space.at(point)
+        reserved_seconds = min(_seconds_to_confirm(trials), budget_seconds / 2)
+        trial = trials.first(arm, reserved_seconds)
+        advance(round(budget_seconds - trials.budget.left()), round(budget_seconds))
         return trial
 
     search = Search(
-        space.offload,
-        space.others,
-        _memory(space, trials),
-        lambda point: trials.estimate(space.at(point)),
-        run,
+        offload=space.offload,
+        others=space.others,
+        limit_mib=_usable_vram_mib(space, trials),
+        estimate_mib=lambda point: trials.estimate(space.at(point)),
+        run_trial=run_trial,
     )
-    is_searched = True
+    is_search_finished = True
     with events.step(f"Tune {space.origin.profile.name} at a depth of {goal.depth:,}") as advance:
         try:
             trials.first(space.origin)
             if space.at(space.start).profile == space.origin.profile:
+                # This runs nothing. It shows the search the trial that was just made.
                 search.trial(space.start)
             search.climb(space.start)
-        except OutOfTime:
-            is_searched = False
-        chosen = _choose(trials)
+        except BudgetSpent:
+            is_search_finished = False
+        winner = _confirm_winner(trials)
     report = Report(
         format=TUNING_VERSION,
         profile=space.origin.profile.name,
@@ -53,72 +59,85 @@ def tune(space: Space, trials: Trials) -> tuple[Report, Arm | None]:
         depth=goal.depth,
         streams=goal.settings.streams,
         tokens=goal.settings.tokens,
-        finished=is_searched and chosen.is_finished,
+        finished=is_search_finished and winner.is_finished,
         points=space.size,
-        best=next((trial for arm, trial in trials.ranked() if arm == chosen.arm), None),
-        confirmation=chosen.confirmation,
-        trials=tuple(trial for _, trial in trials.done.values()),
-        skipped=tuple(_skipped(space, search, trials)),
+        best=next((trial for arm, trial in trials.ranked() if arm == winner.arm), None),
+        confirmation=winner.confirmation,
+        trials=tuple(tried.trial for tried in trials.done.values()),
+        skipped=tuple(_list_skipped(space, search, trials)),
         written=None,
     )
-    return report, chosen.arm
+    return report, winner.arm
 
 
-def _memory(space: Space, trials: Trials) -> float | None:
-    """Return the VRAM that a trial can have: the limit, or what is free if that is less."""
+def _usable_vram_mib(space: SearchSpace, trials: Trials) -> float | None:
+    """Return the VRAM that a trial can have: the limit, or what is free if that is less. None means any amount."""
     if not space.origin.target.cuda:
         return None
-    free = sum(card.free_mib for card in gpu.usage())
-    return min(filter(None, (trials.goal.limit_mib, free)), default=None)
+    free_mib = sum(card.free_mib for card in gpu.usage())
+    limits = [mib for mib in (trials.goal.limit_mib, free_mib) if mib]
+    return min(limits, default=None)
 
 
-def _baseline(trials: Trials) -> tuple[Arm, Trial] | None:
+def _find_baseline(trials: Trials) -> TriedArm | None:
     """Return the profile itself, or if that can't serve the request, the first settings that could."""
-    return next((each for each in trials.done.values() if each[1].score), None)
+    return next((tried for tried in trials.done.values() if tried.trial.score), None)
 
 
-def _time_to_confirm(trials: Trials) -> float:
-    if baseline := _baseline(trials):
-        return trials.goal.settings.rounds * (baseline[1].duration_s + trials.ranked()[0][1].duration_s)
-    return 0
+def _seconds_to_confirm(trials: Trials) -> float:
+    """Return how long the paired rounds of the fastest trial so far against the baseline would take."""
+    baseline = _find_baseline(trials)
+    if baseline is None:
+        return 0
+    fastest = trials.ranked()[0]
+    return trials.goal.settings.rounds * (baseline.trial.duration_s + fastest.trial.duration_s)
 
 
-def _choose(trials: Trials) -> _Choice:
-    """Run the fastest trial against the baseline in turns. One that fails in a round gives way to the next."""
-    while baseline := _baseline(trials):
-        winner, against = trials.ranked()[0][0], baseline[0]
-        if winner == against:
-            return _Choice(winner, None, True)
-        scores, is_finished = _paired_rounds(trials, winner, against)
-        standing = [arm for arm, _ in trials.ranked()]
-        if winner not in standing or against not in standing:
+def _confirm_winner(trials: Trials) -> _TuningWinner:
+    """Run the fastest settings against the baseline in paired rounds, and return whichever is faster there.
+
+    Settings that fail in a round give way to the next in line.
+    """
+    while baseline := _find_baseline(trials):
+        fastest = trials.ranked()[0].arm
+        if fastest == baseline.arm:
+            return _TuningWinner(fastest, confirmation=None, is_finished=True)
+        scores, is_finished = _run_paired_rounds(trials, fastest, baseline.arm)
+        working_arms = [tried.arm for tried in trials.ranked()]
+        if fastest not in working_arms or baseline.arm not in working_arms:
             continue
         if not scores:
-            return _Choice(winner, None, is_finished)
-        change = stats.paired([theirs / ours for ours, theirs in scores])
+            return _TuningWinner(fastest, confirmation=None, is_finished=is_finished)
+        change = stats.paired([baseline_seconds / seconds for seconds, baseline_seconds in scores])
         confirmation = Confirmation(
-            trial=winner.name, against=against.name, scores=tuple(scores), change=change
+            trial=fastest.name, against=baseline.arm.name, scores=tuple(scores), change=change
         )
-        return _Choice(winner if change.delta > 0 else against, confirmation, is_finished)
-    return _Choice(None, None, True)
+        return _TuningWinner(fastest if change.delta > 0 else baseline.arm, confirmation, is_finished)
+    return _TuningWinner(None, confirmation=None, is_finished=True)
 
 
-def _paired_rounds(trials: Trials, winner: Arm, against: Arm) -> tuple[list[tuple[float, float]], bool]:
-    """Return the two scores of each round until one fails, and whether the budget lasted."""
+def _run_paired_rounds(trials: Trials, fastest: Arm, baseline: Arm) -> tuple[list[tuple[float, float]], bool]:
+    """Return the seconds of both arms in each round until either fails, and whether the budget lasted."""
     scores: list[tuple[float, float]] = []
     try:
-        for number in range(1, trials.goal.settings.rounds + 1):
-            order = 1 if number % 2 else -1
-            ours, theirs = [trials.again(arm, number).score for arm in (winner, against)[::order]][::order]
-            if not (ours and theirs):
+        for round_number in range(1, trials.goal.settings.rounds + 1):
+            # The arms take turns to go first, so that drift favours neither.
+            if round_number % 2:
+                fastest_seconds = trials.again(fastest, round_number).score
+                baseline_seconds = trials.again(baseline, round_number).score
+            else:
+                baseline_seconds = trials.again(baseline, round_number).score
+                fastest_seconds = trials.again(fastest, round_number).score
+            if not (fastest_seconds and baseline_seconds):
                 break
-            scores.append((ours, theirs))
-    except OutOfTime:
+            scores.append((fastest_seconds, baseline_seconds))
+    except BudgetSpent:
         return scores, False
     return scores, True
 
 
-def _skipped(space: Space, search: Search, trials: Trials) -> list[Candidate]:
+def _list_skipped(space: SearchSpace, search: Search, trials: Trials) -> list[Candidate]:
+    """Return the distinct settings that were never tried, because they were predicted not to fit."""
     points = sorted(search.hopeless, key=lambda point: (point.others, point.offload))
-    by_server = {progress.identity(arm): arm for arm in map(space.at, points)}
-    return [trials.describe(arm) for identity, arm in by_server.items() if identity not in trials.done]
+    arms_by_digest = {progress.identity(arm): arm for arm in map(space.at, points)}
+    return [trials.describe_arm(arm) for digest, arm in arms_by_digest.items() if digest not in trials.done]
