@@ -10,9 +10,10 @@ from pathlib import Path
 from buildtool import process, store
 from buildtool.errors import UsageError
 
-_RECORD = ".buildtool-deploy"  # lists, one on a line, the files of a folder that `deploy` made
-# A file with no entry in the record is ours if it holds one of these sentences of the shipped templates.
-_OWN_SENTENCES = (
+# This file lists, one on a line, the files that `deploy` wrote in its folder.
+_DEPLOYED_LIST_NAME = ".buildtool-deploy"
+# A file that is not in that list counts as deployed if it holds one of these sentences of the shipped templates.
+_TEMPLATE_SENTENCES = (
     b"# After `buildtool install` or `buildtool rollback`, restart it.",
     b"# llama-swap chooses the port, and it alone reaches the server.",
     b"# The context is an installed build's folder. docker-run.sh builds the image and starts it.",
@@ -28,93 +29,118 @@ _OWN_SENTENCES = (
 
 @dataclass(frozen=True)
 class File:
+    """The content of a file to write. A file that holds a secret is made private, and is hidden from git."""
+
     content: str
     holds_secret: bool
 
 
 def write(files: Mapping[Path, File], *, force: bool) -> None:
-    """Write all the files, or raise `UsageError` before any is written.
+    """Write all the files. If any of them may not be written, raise `UsageError` before writing the first.
 
     A file with other content is replaced only with `force`, and only if `deploy` made it.
     """
+    secret_paths = [path for path, file in files.items() if file.holds_secret]
+    public_paths = [path for path, file in files.items() if not file.holds_secret]
     try:
-        _require_replaceable([path for path, file in files.items() if _differs(path, file)], force=force)
-        _require_untracked([path for path, file in files.items() if file.holds_secret])
+        paths_to_replace = [path for path, file in files.items() if _exists_with_other_content(path, file)]
+        _require_replaceable(paths_to_replace, force=force)
+        _require_untracked(secret_paths)
         # The secrets come first, so that no unit names a file that is not there.
-        for path, file in sorted(files.items(), key=lambda entry: not entry[1].holds_secret):
-            _write_file(path, file)
+        for path in (*secret_paths, *public_paths):
+            _write_file(path, files[path])
     except OSError as error:
         raise UsageError(
             f"Can't write {error.filename or 'the deployment'}: {error.strerror}.",
             "Give --out a writable folder. A profile with a secret also needs a writable --prefix.",
+            id="deploy-write-failed",
         ) from error
 
 
-def _differs(path: Path, file: File) -> bool:
+def _exists_with_other_content(path: Path, file: File) -> bool:
     if path.is_file():
         return path.read_bytes() != file.content.encode()
     return os.path.lexists(path)
 
 
 def _require_replaceable(paths: Sequence[Path], *, force: bool) -> None:
-    if foreign := [str(path) for path in paths if not _was_deployed(path)]:
+    """Raise `UsageError` if there are files to replace, unless `force` is set and `deploy` made all of them."""
+    user_paths = [str(path) for path in paths if not _was_deployed(path)]
+    if user_paths:
         raise UsageError(
-            f"Nothing is written, since these exist and `deploy` did not make them: {', '.join(foreign)}.",
+            f"Nothing is written, since these exist and `deploy` did not make them: {', '.join(user_paths)}.",
             "Name another folder with --out, or move them away. --force replaces only what `deploy` made.",
+            id="deploy-would-replace-user-files",
         )
     if paths and not force:
         raise UsageError(
             f"Nothing is written, since these exist with other content: {', '.join(map(str, paths))}.",
             "--force replaces them; --out names another folder.",
+            id="deploy-files-differ",
         )
 
 
 def _was_deployed(path: Path) -> bool:
+    """Return whether a path is a plain file that an earlier `deploy` wrote."""
     if path.is_symlink() or not path.is_file():
         return False
-    if path.name.encode() in _lines_of(path.with_name(_RECORD)):
+    if path.name.encode() in _read_lines(path.with_name(_DEPLOYED_LIST_NAME)):
         return True
     content = path.read_bytes()
-    return any(sentence in content for sentence in _OWN_SENTENCES)
+    return any(sentence in content for sentence in _TEMPLATE_SENTENCES)
 
 
 def _require_untracked(paths: Sequence[Path]) -> None:
-    """Refuse to put a secret in a file that git tracks, since no .gitignore keeps that out of a commit."""
+    """Refuse to put a secret in a file that git tracks, since no .gitignore keeps such a file out of a commit."""
     for path in paths:
-        target = path.resolve()
-        command = ["git", "-C", str(target.parent), "ls-files", "--error-unmatch", "--", target.name]
+        real_path = path.resolve()
+        command = ["git", "-C", str(real_path.parent), "ls-files", "--error-unmatch", "--", real_path.name]
         if process.capture(command).ok:
             raise UsageError(
                 f"Nothing is written, since {path} would hold a secret, and git tracks it.",
-                f"Run `git rm --cached {shlex.quote(str(target))}`, or name another folder with --out.",
+                f"Run `git rm --cached {shlex.quote(str(real_path))}`, or name another folder with --out.",
+                id="deploy-secret-tracked-by-git",
             )
 
 
 def _write_file(path: Path, file: File) -> None:
+    """Write one file with the right mode, and add it to its folder's list of deployed files."""
     mode = 0o755 if path.suffix == ".sh" else 0o644
     path.parent.mkdir(parents=True, exist_ok=True)
     if file.holds_secret:
         mode &= 0o700
-        target = path.resolve()
-        _add_line(target.with_name(".gitignore"), "/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", target.name))
-        if path.exists():  # Replacing a file keeps its mode.
+        _add_to_gitignore(path.resolve())
+        # Replacing a file keeps its mode, so an existing file is made private first.
+        if path.exists():
             path.chmod(mode)
-    if path.is_symlink():  # It is the user's link to a file that has this content already.
+    # A link that gets this far is the user's, and leads to a file that has this content already.
+    if path.is_symlink():
         return
-    _add_line(path.with_name(_RECORD), path.name)
+    _add_line(path.with_name(_DEPLOYED_LIST_NAME), path.name)
     with store.replacing(path) as partial:
         partial.touch(mode)
         partial.write_bytes(file.content.encode())
 
 
-def _lines_of(path: Path) -> list[bytes]:
+def _add_to_gitignore(path: Path) -> None:
+    """List a file in the .gitignore of its own folder."""
+    escaped_name = re.sub(r"[\\*?\[ ]", r"\\\g<0>", path.name)
+    _add_line(path.with_name(".gitignore"), f"/{escaped_name}")
+
+
+def _read_lines(path: Path) -> list[bytes]:
+    """Return the lines of a file, or none if it doesn't exist."""
     return path.read_bytes().splitlines() if path.is_file() else []
 
 
 def _add_line(path: Path, line: str) -> None:
     """Append a line to a file that lacks it, and leave the rest of the file as it is."""
-    if os.fsencode(line) in _lines_of(path):
+    encoded_line = os.fsencode(line)
+    if encoded_line in _read_lines(path):
         return
-    is_line_open = path.is_file() and path.read_bytes()[-1:] not in (b"", b"\n")
+    addition = encoded_line + b"\n"
+    old_content = path.read_bytes() if path.is_file() else b""
+    if old_content and not old_content.endswith(b"\n"):
+        addition = b"\n" + addition
     with path.open("ab") as file:
-        file.write(b"\n" * is_line_open + os.fsencode(line) + b"\n")
+        file.write(addition)

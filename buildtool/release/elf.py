@@ -1,4 +1,4 @@
-"""What a program or a library asks of the loader, and what it offers."""
+"""Reading what an ELF program or library needs from the dynamic loader, and which symbol versions it defines."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,37 +7,43 @@ from typing import BinaryIO
 
 @dataclass(frozen=True)
 class Linkage:
+    """The dynamic linking information of one ELF file."""
+
     machine: str
-    loader: str | None  # of a program
-    needs: dict[str, set[str]]  # each library, with the symbol versions that it must define
-    defines: set[str]  # symbol versions
+    loader: str | None  # the path of the dynamic loader, if the file is a program
+    needed_libraries: dict[str, set[str]]  # the symbol versions that each library must define
+    defined_versions: set[str]
 
 
-def of_file(path: Path) -> Linkage | None:
+def read_linkage(path: Path) -> Linkage | None:
+    """Return the linkage of a file, or None if it is not an ELF file."""
     with path.open("rb") as file:
-        return read(file)
+        return parse_linkage(file)
 
 
-def read(file: BinaryIO) -> Linkage | None:
-    """Return None for what is no ELF file."""
+def parse_linkage(file: BinaryIO) -> Linkage | None:
+    """Return the linkage of an open file, or None if it is not an ELF file."""
     from elftools.elf.dynamic import DynamicSection
     from elftools.elf.elffile import ELFFile
     from elftools.elf.gnuversions import GNUVerDefSection, GNUVerNeedSection
 
     if file.read(4) != b"\x7fELF":
         return None
-    parsed, loader = ELFFile(file), None
-    needs: dict[str, set[str]] = {}
-    defines: set[str] = set()
-    for section in parsed.iter_sections():
+    elf_file = ELFFile(file)
+    loader = None
+    needed_libraries: dict[str, set[str]] = {}
+    defined_versions: set[str] = set()
+    for section in elf_file.iter_sections():
         if isinstance(section, DynamicSection):
             for tag in section.iter_tags("DT_NEEDED"):
-                needs.setdefault(vars(tag)["needed"], set())
+                needed_libraries.setdefault(vars(tag)["needed"], set())
         elif isinstance(section, GNUVerNeedSection):
-            for library, entries in section.iter_versions():
-                needs.setdefault(str(library.name), set()).update(entry.name for entry in entries)
+            for library, versions in section.iter_versions():
+                needed_versions = needed_libraries.setdefault(str(library.name), set())
+                needed_versions.update(version.name for version in versions)
         elif isinstance(section, GNUVerDefSection):
-            defines |= {next(names).name for _, names in section.iter_versions()}
+            for _, version_names in section.iter_versions():
+                defined_versions.add(next(version_names).name)
         elif section.name == ".interp":
             loader = section.data().rstrip(b"\0").decode()
-    return Linkage(parsed["e_machine"], loader, needs, defines)
+    return Linkage(elf_file["e_machine"], loader, needed_libraries, defined_versions)

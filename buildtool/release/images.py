@@ -1,4 +1,8 @@
-"""What a registry gets beside a release's files: an image on a pinned base, and a tag for the newest verified one."""
+"""Publishing a build's container image, which a registry gets in addition to the build's files.
+
+The images of a repository share a base image, which is pinned to a digest in the repository's base.json.
+A moving tag, such as demo-cpu-x86_64, points at the newest verified image of each kind of build.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,96 +11,130 @@ from pathlib import Path
 from buildtool import events, store
 from buildtool.document import Document
 from buildtool.errors import PublishError
-from buildtool.release import manifest
-from buildtool.release.oci import base as bases
-from buildtool.release.oci import image, spec
+from buildtool.release import record, stored_formats
+from buildtool.release.oci import base, image_assembly, spec
 from buildtool.release.oci.address import Address
-from buildtool.release.oci.base import Base
-from buildtool.release.oci.spec import Stored
-from buildtool.release.places import oci
-from buildtool.release.places.oci import Repository
-from buildtool.release.record import SUFFIX, Record
+from buildtool.release.oci.base import BaseImage
+from buildtool.release.oci.spec import EncodedManifest
+from buildtool.release.places.oci_repository import Repository, download_blob, tag_for_name
+from buildtool.release.record import Record
 
-PIN_VERSION = 1
-PIN = "base.json"
+_BASE_PIN_NAME = "base.json"
 
 
-class _Pin(Document):
+class _BasePin(Document):
+    """The content of base.json."""
+
     format: int
-    image: str  # with its digest
+    image: str  # an address with a digest
 
 
-def base_for(place: Repository, machine: str) -> Base:
-    """Return the base of a repository's images. Raises `PublishError` if it can't be had."""
-    return bases.load(_pinned(place), machine)
+def base_for(repository: Repository, machine: str) -> BaseImage:
+    """Return the base image of a repository's images. Raises `PublishError` if it is not available."""
+    return base.load_base_image(_choose_base_address(repository), machine)
 
 
-def _pinned(place: Repository) -> Address:
-    """The repository's pin, unless another base is asked for. So a tag is looked up only at its first use."""
-    if content := place.read(PIN):
-        kept = Address.parse(manifest.parse(content, place.locate(PIN), _Pin, PIN_VERSION).image)
-        if place.base in (None, replace(kept, digest=None)):
-            return kept
-    return bases.pin(place.base or Address.parse(bases.DEFAULT))
+def _choose_base_address(repository: Repository) -> Address:
+    """Return the pinned address of the repository's base image, unless the user asked for another image.
+
+    The tag of a base image is thus looked up only when it is first used.
+    """
+    content = repository.read(_BASE_PIN_NAME)
+    if content:
+        pin = stored_formats.parse_document(
+            content, repository.locate(_BASE_PIN_NAME), _BasePin, stored_formats.BASE_PIN_FORMAT
+        )
+        pinned_address = Address.parse(pin.image)
+        if repository.requested_base in (None, replace(pinned_address, digest=None)):
+            return pinned_address
+    return base.pin_to_digest(repository.requested_base or Address.parse(base.DEFAULT))
 
 
-def push(place: Repository, record: Record, files: Mapping[str, Path]) -> None:
-    """Give a release its image, unless it has one on that base. Nothing is written if it could not run."""
-    pinned = _pinned(place)
-    base, existing = bases.load(pinned, record.requires.machine), _image(place, record.name)
-    if not (existing and _is_of(existing, record, base)):
-        if record.requires.cuda_libraries and not (record.runtime and record.runtime.name in files):
-            raise PublishError(
-                f"{record.name} comes without the CUDA runtime, which its image needs.",
-                "Publish it with --with-runtime first.",
-            )
-        below = [oci.fetch(base.registry, layer) for layer in base.layers]
-        with store.scratch("image") as work:
-            with events.step(f"Assemble the image of {record.name}"):
-                made = image.assemble(record, files, base, below, work)
-            for blob, content in made.blobs:
-                place.registry.put_blob(blob, content)
-        place.registry.put_manifest(oci.tag_of(record.name), made.manifest)
-    _keep_pin(place, pinned)
+def ensure_image(repository: Repository, release_manifest: Record, files: Mapping[str, Path]) -> None:
+    """Push the image of a release, unless it already has an image on the chosen base, and pin that base.
+
+    If the build could not run on the base image, nothing is written and `PublishError` is raised.
+    """
+    base_address = _choose_base_address(repository)
+    base_image = base.load_base_image(base_address, release_manifest.requires.machine)
+    existing_image = _find_image(repository, release_manifest.name)
+    if not (existing_image and _is_image_of(existing_image, release_manifest, base_image)):
+        _push_image(repository, release_manifest, files, base_image)
+    _write_base_pin(repository, base_address)
 
 
-def _is_of(found: Stored, record: Record, base: Base) -> bool:
-    holds_archive = record.archive.sha256 in (layer.sha256 for layer in found.manifest.layers[-1:])
-    return holds_archive and found.manifest.annotations.get(spec.BASE_DIGEST) == base.address.digest
+def _push_image(
+    repository: Repository, release_manifest: Record, files: Mapping[str, Path], base_image: BaseImage
+) -> None:
+    """Assemble the image of a release, and upload it with the build's name as its tag."""
+    has_runtime = release_manifest.runtime is not None and release_manifest.runtime.name in files
+    if release_manifest.requires.cuda_libraries and not has_runtime:
+        raise PublishError(
+            f"{release_manifest.name} comes without the CUDA runtime, which its image needs.",
+            "Publish it with --with-runtime first.",
+            id="image-needs-cuda-runtime",
+        )
+    base_layers = [download_blob(base_image.registry, layer) for layer in base_image.layers]
+    with store.scratch("image") as scratch:
+        with events.step(f"Assemble the image of {release_manifest.name}"):
+            image = image_assembly.assemble_image(release_manifest, files, base_image, base_layers, scratch)
+        for blob, content in image.blobs:
+            repository.registry.put_blob(blob, content)
+    repository.registry.put_manifest(tag_for_name(release_manifest.name), image.manifest)
 
 
-def _keep_pin(place: Repository, pinned: Address) -> None:
-    content = _Pin(format=PIN_VERSION, image=str(pinned)).to_text()
-    if place.read(PIN) != content.encode():
-        with store.scratch("pin") as work:
-            (work / PIN).write_text(content)
-            place.put(PIN, work / PIN)
-        events.note(f"The base of {place.registry.address} is now pinned to {pinned}.")
+def _is_image_of(image: EncodedManifest, release_manifest: Record, base_image: BaseImage) -> bool:
+    """Return whether an image has the release's archive as its last layer, and is built on the base image."""
+    layers = image.manifest.layers
+    if not layers or layers[-1].sha256 != release_manifest.archive.sha256:
+        return False
+    return image.manifest.annotations.get(spec.BASE_DIGEST_ANNOTATION) == base_image.address.digest
 
 
-def _image(place: Repository, name: str) -> Stored | None:
-    return place.registry.manifest(oci.tag_of(name))
+def _write_base_pin(repository: Repository, base_address: Address) -> None:
+    """Pin the repository's base image to an address, and tell the user if that is a change."""
+    content = _BasePin(format=stored_formats.BASE_PIN_FORMAT, image=str(base_address)).to_text()
+    if repository.read(_BASE_PIN_NAME) == content.encode():
+        return
+    with store.scratch("pin") as scratch:
+        (scratch / _BASE_PIN_NAME).write_text(content)
+        repository.put(_BASE_PIN_NAME, scratch / _BASE_PIN_NAME)
+    events.note(f"The base image of {repository.registry.address} is now pinned to {base_address}.")
 
 
-def attach(place: Repository, record: Record) -> str | None:
-    """Attach a published record to its image. Returns the image's address with its digest, if it has one."""
-    found = _image(place, record.name)
-    if found is None:
+def _find_image(repository: Repository, build_name: str) -> EncodedManifest | None:
+    return repository.registry.get_manifest(tag_for_name(build_name))
+
+
+def attach_release_manifest(repository: Repository, release_manifest: Record) -> str | None:
+    """Attach a published release manifest to the build's image, as a referrer.
+
+    Return the image's address with its digest, or None if the build has no image.
+    """
+    image = _find_image(repository, release_manifest.name)
+    if image is None:
         return None
-    place.attach(record.name + SUFFIX, found.descriptor)
-    return str(replace(place.registry.address, tag=oci.tag_of(record.name), digest=found.descriptor.digest))
+    repository.attach_to_image(release_manifest.name + record.SUFFIX, image.descriptor)
+    image_tag = tag_for_name(release_manifest.name)
+    return str(replace(repository.registry.address, tag=image_tag, digest=image.descriptor.digest))
 
 
-def moving_tag(name: str, commit: str | None) -> str:
-    """Return a build's name without its commit and its hash."""
-    return oci.tag_of(name.rpartition("-")[0].replace(f"-{(commit or '')[:9]}-", "-", 1))
+def moving_tag_for(build_name: str, commit: str | None) -> str:
+    """Return the moving tag for a kind of build, which is a build's name without its commit and its digest."""
+    name_without_digest = build_name.rpartition("-")[0]
+    short_commit = (commit or "")[:9]
+    return tag_for_name(name_without_digest.replace(f"-{short_commit}-", "-", 1))
 
 
-def move_tag(place: Repository, tag: str, verified: Sequence[str]) -> None:
-    """Point a tag at the last of these builds that has an image."""
-    newest = next(filter(None, (_image(place, name) for name in reversed(verified))), None)
-    now = place.registry.manifest(tag)
-    if newest and newest != now:
-        place.registry.put_manifest(tag, newest)
-    elif now and not newest:
-        events.warn(f"{place.locate(tag)} names a build that is no longer verified. Delete that tag.")
+def update_moving_tag(repository: Repository, tag: str, verified_names: Sequence[str]) -> None:
+    """Point a tag at the last of these builds that has an image. Warn if the tag exists and none has."""
+    newest_image = None
+    for name in reversed(verified_names):
+        newest_image = _find_image(repository, name)
+        if newest_image:
+            break
+    tagged_image = repository.registry.get_manifest(tag)
+    if newest_image and newest_image != tagged_image:
+        repository.registry.put_manifest(tag, newest_image)
+    elif tagged_image and not newest_image:
+        events.warn(f"{repository.locate(tag)} names a build that is no longer verified. Delete that tag.")

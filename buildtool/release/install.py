@@ -1,4 +1,7 @@
-"""Installing a published build, and going back. Nothing becomes current until it is whole and starts."""
+"""Installing a published build in a prefix, and rolling back.
+
+A build is unpacked into a staging folder, and becomes current only once it is complete and its server starts.
+"""
 
 import os
 import shutil
@@ -12,7 +15,7 @@ from buildtool.models import header
 from buildtool.models.files import ModelFile
 from buildtool.release import archive, manifest, requirements, runtime
 from buildtool.release.manifest import Requires
-from buildtool.release.prefix import RECORD_NAME, Prefix
+from buildtool.release.prefix import RELEASE_MANIFEST_NAME, Prefix
 from buildtool.release.published import Published, Unpacked
 from buildtool.release.record import Record
 from buildtool.server import launch
@@ -23,76 +26,147 @@ FORCE = "--force installs it all the same."
 
 
 def record_for(staged: Unpacked, prefix: Prefix) -> Record | None:
-    """The record beside the archive, merged with that of an earlier install, so that no failure is forgotten."""
-    record, earlier = staged.found.record, None
-    with suppress(PublishError):  # a damaged one is replaced
-        earlier = prefix.record(staged.manifest.name)
-    return record.after(earlier) if record and earlier else record or earlier
+    """Return a build's release manifest merged with that of an earlier install, so that no failure is forgotten.
+
+    If only one of the two exists it is returned as it is, and if neither exists the result is None.
+    """
+    fetched_manifest = staged.found.record
+    installed_manifest = None
+    # A damaged manifest of an earlier install is simply replaced.
+    with suppress(PublishError):
+        installed_manifest = prefix.record(staged.manifest.name)
+    if fetched_manifest is None:
+        return installed_manifest
+    if installed_manifest is None:
+        return fetched_manifest
+    return fetched_manifest.merged_with_earlier(installed_manifest)
 
 
 def prepare(staged: Unpacked, prefix: Prefix, *, force: bool, system_runtime: bool) -> dict[str, Path]:
-    """Give an unpacked build its CUDA libraries and see that it starts here. Returns those libraries."""
-    found, requires = staged.found, staged.manifest.requires
-    if not force and (reasons := requirements.unmet(requires)):
-        raise PublishError(
-            f"{found.name} can't run here: {'; '.join(reasons)}.",
-            f"Install a build for this machine. {FORCE}",
-        )
+    """Link an unpacked build to its CUDA libraries, check that it starts here, and return those libraries.
+
+    With `force`, the checks are skipped, and a missing CUDA runtime gets only a warning. With `system_runtime`,
+    this machine's CUDA libraries are used even if the build was published with its own.
+    """
+    requires = staged.manifest.requires
+    if not force:
+        _require_fitting_machine(staged)
     try:
-        libraries = _runtime(found, requires, prefix, system_runtime)
-    except runtime.Missing as error:
+        libraries = _provide_cuda_libraries(staged.found, requires, prefix, system_runtime)
+    except runtime.CudaRuntimeMissingError as error:
         if not force:
             raise
         events.warn(error.message)
         libraries = {}
     runtime.link(staged.folder, libraries)
     if not force:
-        _require_start(staged)
+        _require_server_starts(staged)
     return libraries
 
 
+def _require_fitting_machine(staged: Unpacked) -> None:
+    reasons = requirements.unmet(staged.manifest.requires)
+    if reasons:
+        raise PublishError(
+            f"{staged.found.name} can't run here: {'; '.join(reasons)}.",
+            f"Install a build for this machine. {FORCE}",
+            id="install-cannot-run-here",
+        )
+
+
+def _require_server_starts(staged: Unpacked) -> None:
+    """Start the server, since only that shows that the system's libraries are there and new enough."""
+    try:
+        launch.known_flags(staged.folder / SERVER)
+    except SmokeError as error:
+        message = error.message.replace(str(staged.folder), staged.manifest.name)
+        raise PublishError(message, f"{error.hint} {FORCE}", id="install-does-not-start") from error
+
+
+def _provide_cuda_libraries(
+    fetched: Published, requires: Requires, prefix: Prefix, system_runtime: bool
+) -> dict[str, Path]:
+    """Return the target of the link for each CUDA library that a build needs.
+
+    The system's libraries are used where they are. Libraries that were published with the build, or that lie in
+    the state folder, are put into the prefix, since an install must outlast the state folder.
+    """
+    if not requires.cuda_libraries:
+        return {}
+    staging_folder = prefix.staging("runtime")
+    runtime_name = None
+    if not system_runtime:
+        runtime_name = _install_published_runtime(fetched, prefix, staging_folder)
+    if runtime_name is None:
+        libraries = runtime.find(requires)
+        if not any(map(_is_in_state_folder, libraries.values())):
+            return libraries
+        runtime_name = runtime.make_runtime_name(libraries, requires)
+        staging_folder.mkdir()
+        for name, path in libraries.items():
+            _hard_link_or_copy(path, staging_folder / name)
+        _rename_unless_present(staging_folder, prefix.path / "runtime" / runtime_name)
+    return {name: Path("../../runtime", runtime_name, name) for name in requires.cuda_libraries}
+
+
+def _install_published_runtime(fetched: Published, prefix: Prefix, staging_folder: Path) -> str | None:
+    """See that the prefix holds the CUDA runtime that was published with a build, and return its folder's name.
+
+    Return None if no runtime was published, or if its archive is not at hand.
+    """
+    runtime_file = fetched.record.runtime if fetched.record else None
+    if runtime_file is None:
+        return None
+    runtime_name = runtime_file.name.removesuffix(archive.SUFFIX)
+    runtime_folder = prefix.path / "runtime" / runtime_name
+    if runtime_folder.is_dir():
+        return runtime_name
+    runtime_archive = fetched.fetch(runtime_file)
+    if runtime_archive is None:
+        return None
+    archive.unpack(runtime_archive, staging_folder, runtime_archive.name)
+    _rename_unless_present(staging_folder, runtime_folder)
+    return runtime_name
+
+
+def _rename_unless_present(staging_folder: Path, final_folder: Path) -> None:
+    if not final_folder.exists():
+        staging_folder.rename(final_folder)
+
+
 def make_current(staged: Unpacked, prefix: Prefix, libraries: dict[str, Path]) -> None:
-    """Move a prepared build into its place, unless it is there already, and switch to it."""
-    name, record = staged.manifest.name, record_for(staged, prefix)
+    """Move a prepared build to its version's folder, or repair that folder if it exists, and switch to it."""
+    name = staged.manifest.name
+    release_manifest = record_for(staged, prefix)
     folder = prefix.version(name)
-    if not folder.exists():
-        staged.folder.rename(folder)
+    if folder.exists():
+        _repair_version(staged, folder, libraries)
     else:
-        # The user may have put files into it, their own CUDA libraries among them. Those stay.
-        linked = {name: path for name, path in libraries.items() if not _is_plain_file(folder / name)}
-        if not _is_whole(folder):
-            _restore_files(staged, folder)
-        runtime.link(folder, linked)
-    if record:
-        store.write_json(folder / RECORD_NAME, record.to_json())
+        staged.folder.rename(folder)
+    if release_manifest:
+        store.write_json(folder / RELEASE_MANIFEST_NAME, release_manifest.to_json())
     prefix.switch(name, remember=True)
 
 
-def rollback(prefix: Prefix, to: str | None) -> None:
-    """Make the named version current, or the one that the current one replaced."""
-    prefix.require_current()
-    with prefix.writing():
-        name, hint = to or prefix.previous, f"--to can name one of: {', '.join(prefix.versions())}."
-        if name is None:
-            raise PublishError(f"No version came before {prefix.current}.", hint)
-        if name not in prefix.versions():
-            raise PublishError(f"{name} is not installed in {prefix.path}.", hint)
-        manifest.check(prefix.version(name), str(prefix.version(name)))
-        prefix.switch(name, remember=to is not None)
+def _repair_version(staged: Unpacked, folder: Path, libraries: dict[str, Path]) -> None:
+    """Restore the files of an installed version if any is damaged, and renew its links to CUDA libraries.
 
-
-def _restore_files(staged: Unpacked, folder: Path) -> None:
-    """Move each file of an unpacked build over the damaged install's."""
-    for name in staged.manifest.file_names():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (staged.folder / name).replace(folder / name)
+    Files that the user has put into the folder stay, including their own copies of CUDA libraries.
+    """
+    libraries_to_link = {name: path for name, path in libraries.items() if not _is_plain_file(folder / name)}
+    if not _is_intact(folder):
+        for name in staged.manifest.file_names():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (staged.folder / name).replace(folder / name)
+    runtime.link(folder, libraries_to_link)
 
 
 def _is_plain_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
+    """Return whether every file of an installed version matches its build manifest."""
     try:
         manifest.check(folder, folder.name)
     except PublishError:
@@ -100,60 +174,53 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _require_start(staged: Unpacked) -> None:
-    """Start the server, since only that shows that the system's libraries are there and new enough."""
-    try:
-        launch.known_flags(staged.folder / SERVER)
-    except SmokeError as error:
-        message = error.message.replace(str(staged.folder), staged.manifest.name)
-        raise PublishError(message, f"{error.hint} {FORCE}") from error
-
-
-def _runtime(found: Published, requires: Requires, prefix: Prefix, system: bool) -> dict[str, Path]:
-    """The CUDA libraries to link to. Any but the system's are kept in the prefix, which must outlive the state."""
-    if not requires.cuda_libraries:
-        return {}
-    part = found.record.runtime if found.record and not system else None
-    name = part.name.removesuffix(archive.SUFFIX) if part else ""
-    staged = prefix.staging("runtime")
-    if not (name and (prefix.path / "runtime" / name).is_dir()):
-        if packed := found.fetch(part):
-            archive.unpack(packed, staged, packed.name)
-        else:
-            libraries = runtime.find(requires)
-            if not any(path.resolve().is_relative_to(store.home()) for path in libraries.values()):
-                return libraries
-            name = runtime.name(libraries, requires)
-            staged.mkdir()
-            for each, path in libraries.items():
-                _keep(path, staged / each)
-        if not (prefix.path / "runtime" / name).exists():
-            staged.rename(prefix.path / "runtime" / name)
-    return {each: Path("../../runtime", name, each) for each in requires.cuda_libraries}
+def rollback(prefix: Prefix, to: str | None) -> None:
+    """Make the version called `to` current or, if `to` is None, the version that the current version replaced."""
+    prefix.require_current()
+    with prefix.writing():
+        name = to or prefix.previous
+        installed_versions = prefix.versions()
+        hint = f"--to can name one of: {', '.join(installed_versions)}."
+        if name is None:
+            raise PublishError(f"No version came before {prefix.current}.", hint, id="no-previous-version")
+        if name not in installed_versions:
+            raise PublishError(f"{name} is not installed in {prefix.path}.", hint, id="version-not-installed")
+        folder = prefix.version(name)
+        manifest.check(folder, str(folder))
+        prefix.switch(name, remember=to is not None)
 
 
 def with_lasting_models(profile: Profile, prefix: Prefix) -> Profile:
-    """The profile with its models in the prefix, if they lie in the state folder, which `gc` clears."""
-
-    def lasting(model: ModelFile) -> ModelFile:
-        path = model.header.path
-        if not path.resolve().is_relative_to(store.home()):
-            return model
-        folder = prefix.path / "models" / store.digest({"name": path.name, "sha256": model.hashes()})[:12]
-        with prefix.writing():
-            if not folder.exists():
-                (staged := prefix.staging("models")).mkdir()
-                for shard in model.header.shards:
-                    _keep(shard, staged / shard.name)
-                staged.rename(folder)
-        return replace(model, header=header.read(folder / path.name))
-
-    return replace(profile, target=lasting(profile.target), draft=profile.draft and lasting(profile.draft))
+    """Return a profile whose models outlast `gc`: any that lie in the state folder are put into the prefix."""
+    target = _keep_model_in_prefix(profile.target, prefix)
+    draft = _keep_model_in_prefix(profile.draft, prefix) if profile.draft else None
+    return replace(profile, target=target, draft=draft)
 
 
-def _keep(file: Path, copy: Path) -> None:
-    """Give a file of the state folder a second name, or copy it to another disk."""
+def _keep_model_in_prefix(model: ModelFile, prefix: Prefix) -> ModelFile:
+    """Return the prefix's copy of a model that lies in the state folder. Any other model is returned as it is."""
+    path = model.header.path
+    if not _is_in_state_folder(path):
+        return model
+    digest = store.digest({"name": path.name, "sha256": model.hashes()})
+    folder = prefix.path / "models" / digest[:12]
+    with prefix.writing():
+        if not folder.exists():
+            staging_folder = prefix.staging("models")
+            staging_folder.mkdir()
+            for shard in model.header.shards:
+                _hard_link_or_copy(shard, staging_folder / shard.name)
+            staging_folder.rename(folder)
+    return replace(model, header=header.read(folder / path.name))
+
+
+def _is_in_state_folder(path: Path) -> bool:
+    return path.resolve().is_relative_to(store.home())
+
+
+def _hard_link_or_copy(file: Path, new_path: Path) -> None:
+    """Give a file a second name, or copy it if that fails, as it does between two disks."""
     try:
-        os.link(file.resolve(), copy)
+        os.link(file.resolve(), new_path)
     except OSError:
-        shutil.copyfile(file, copy)
+        shutil.copyfile(file, new_path)

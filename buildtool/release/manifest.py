@@ -1,4 +1,7 @@
-"""The manifest inside an archive: what the build is. It follows from the build alone, and so does its name."""
+"""The build manifest, manifest.json inside an archive, which says what the build is.
+
+The manifest depends on the build alone, and the build's name ends in a digest of the manifest.
+"""
 
 import json
 import os
@@ -6,26 +9,24 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
-from pydantic import Field, JsonValue, ValidationError, field_serializer
+from pydantic import Field, JsonValue, field_serializer
 
 from buildtool import store, text
 from buildtool.builder import options
 from buildtool.builder.products import Built
 from buildtool.document import Document, Json
-from buildtool.errors import NotTextError, PublishError
+from buildtool.errors import PublishError
 from buildtool.recipe import paths
+from buildtool.release import stored_formats
 from buildtool.source.proofs import Proof
 from buildtool.source.series import Series
 
-MANIFEST_VERSION = 1
 FILE_NAME = "manifest.json"
-MAX_BYTES = 64 * 2**20  # of a manifest or an index
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=255)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Parsed = TypeVar("Parsed", bound=Document)
 
 
 class Requires(Document):
@@ -40,40 +41,53 @@ class Requires(Document):
     cuda: Annotated[str, Field(pattern=r"^\d+\.\d+\.\d+$")] | None
     driver: int | None
     sms: tuple[int, ...]
-    suffixed: tuple[Annotated[str, Field(pattern=r"^\d+[af]$")], ...] = ()  # as in `Arch`; absent if none
+    # The CUDA architectures that have a suffix, such as 100a. The key is absent if there are none.
+    suffixed: tuple[Annotated[str, Field(pattern=r"^\d+[af]$")], ...] = ()
 
 
-class Build(Document):
+class ManifestBuild(Document):
+    """The `build` section of a manifest, which says how the programs were compiled.
+
+    The keys that have a default are written only when they have another value.
+    """
+
     key: FileName
     arch: str
     programs: tuple[FileName, ...]
     options: dict[str, str]
     toolchain: dict[str, str | None]
     kernels: JsonValue
-    graphs_from: int | None = None  # as in the build's record; absent if None
-    web_ui: bool = False  # whether it has a chat page; absent if not
-    fixes: tuple[str, ...] = ()  # patches that its reference needs too, to compile; absent if none
+    graphs_from: int | None = None  # copied from the build's record
+    web_ui: bool = False  # whether the server has a chat page
+    fixes: tuple[str, ...] = ()  # the patches that the reference needs too, in order to compile
 
 
-class _Patch(Document):
+class ManifestPatch(Document):
+    """A patch of the series that a build was made from."""
+
     name: str
     status: str
 
 
-class _Source(Document):
+class ManifestSource(Document):
+    """The keys of a manifest's `source` section that say which code was built."""
+
     commit: str
     tree: str
-    patches: tuple[_Patch, ...]
+    patches: tuple[ManifestPatch, ...]
 
 
 class Manifest(Document):
-    """Its keys are written in this order, on which an archive's bytes depend."""
+    """A description of a build, with the hash of each of its files.
+
+    The keys are written in the order of these fields, and an archive's bytes depend on that order.
+    """
 
     format: int
     name: FileName
     recipe: str
-    source: dict[str, JsonValue]  # the recipe's pin in its own order, then `origin`'s keys
-    build: Build
+    source: dict[str, JsonValue]  # the recipe's pin in its own order, then the keys of `ManifestSource`
+    build: ManifestBuild
     proofs: tuple[Proof, ...]
     requires: Requires
     files: dict[FileName, Sha256]
@@ -81,21 +95,22 @@ class Manifest(Document):
     licenses: dict[str, Sha256]
 
     @field_serializer("proofs")
-    def _proofs(self, proofs: tuple[Proof, ...]) -> list[Json]:
-        """Leave out a `lowest_sm` of 0, so that a build from 0.1.0 keeps its name and its archive's bytes."""
-        return [{key: value for key, value in asdict(each).items() if value != 0} for each in proofs]
+    def _serialize_proofs(self, proofs: tuple[Proof, ...]) -> list[Json]:
+        return [stored_formats.proof_to_json(proof) for proof in proofs]
 
     @property
-    def origin(self) -> _Source:
-        return _Source.model_validate(self.source)
+    def origin(self) -> ManifestSource:
+        """The commit, the tree and the patches that the build was made from."""
+        return ManifestSource.model_validate(self.source)
 
     def file_names(self) -> list[str]:
         """Return the path of every file and link of the unpacked build, relative to its folder."""
-        return [*self.files, *self.links, *(f"licenses/{name}" for name in self.licenses), FILE_NAME]
+        license_paths = [f"licenses/{name}" for name in self.licenses]
+        return [*self.files, *self.links, *license_paths, FILE_NAME]
 
 
 def create(
-    recipe: str,
+    recipe_name: str,
     pin: dict[str, str],
     series: Series,
     built: Built,
@@ -103,106 +118,113 @@ def create(
     proofs: Sequence[Proof],
     fixes: Sequence[str] = (),
 ) -> Manifest:
-    """The manifest of a build. Its name ends in a digest of all the rest."""
-    record, source = built.record, pin | series.summary()
-    for key in ("repo", "archive"):
-        if key in pin and (not paths.is_url(pin[key]) or pin[key].startswith("file:")):
-            source[key] = "(local)"
-    build = Build(
-        key=built.key,
-        arch=str(built.arch),
-        programs=record.programs,
-        options=record.options,
-        toolchain=asdict(record.toolchain),
-        kernels=record.kernels and record.kernels.summary(),
-    )
-    if record.graphs_from:
-        build = build.replace(graphs_from=record.graphs_from)
-    if record.web_ui:
-        build = build.replace(web_ui=True)
-    if fixes:
-        build = build.replace(fixes=tuple(fixes))
-    unnamed = Manifest(
-        format=MANIFEST_VERSION,
+    """Return the manifest of a build, with no secret and no local path. Its name ends in a digest of the rest."""
+    license_files = sorted(built.folder.glob("licenses/*"))
+    unnamed_manifest = Manifest(
+        format=stored_formats.MANIFEST_FORMAT,
         name="unnamed",
-        recipe=text.public(recipe),
-        source=text.public(source),
-        build=build.public(),
+        recipe=text.public(recipe_name),
+        source=text.public(_describe_source(pin, series)),
+        build=_describe_build(built, fixes).public(),
         proofs=tuple(proofs),
         requires=requires,
         files=dict(sorted(built.files.items())),
-        links=dict(sorted(record.links.items())),
-        licenses={path.name: store.sha256_afresh(path) for path in sorted(built.folder.glob("licenses/*"))},
+        links=dict(sorted(built.record.links.items())),
+        licenses={path.name: store.sha256_afresh(path) for path in license_files},
     )
+    readable_name = _make_readable_name(recipe_name, series, built, requires)
+    return unnamed_manifest.replace(name=f"{readable_name}-{_short_digest(unnamed_manifest.to_json())}")
+
+
+def _describe_source(pin: dict[str, str], series: Series) -> Json:
+    """Return the `source` section. The path of a repository or an archive on this machine is hidden."""
+    source = pin | series.summary()
+    for key in ("repo", "archive"):
+        if key in pin and (not paths.is_url(pin[key]) or pin[key].startswith("file:")):
+            source[key] = "(local)"
+    return source
+
+
+def _describe_build(built: Built, fixes: Sequence[str]) -> ManifestBuild:
+    """Return the `build` section, in which an optional key is set only if it differs from its default."""
+    build_record = built.record
+    section = ManifestBuild(
+        key=built.key,
+        arch=str(built.arch),
+        programs=build_record.programs,
+        options=build_record.options,
+        toolchain=asdict(build_record.toolchain),
+        kernels=build_record.kernels.summary() if build_record.kernels else None,
+    )
+    if build_record.graphs_from:
+        section = section.replace(graphs_from=build_record.graphs_from)
+    if build_record.web_ui:
+        section = section.replace(web_ui=True)
+    if fixes:
+        section = section.replace(fixes=tuple(fixes))
+    return section
+
+
+def _make_readable_name(recipe_name: str, series: Series, built: Built, requires: Requires) -> str:
+    """Return the part of a build's name before its digest, such as demo-7eec94235-cuda12.8-sm86-x86_64."""
+    safe_recipe_name = re.sub(r"[^\w.-]+", "-", recipe_name, flags=re.ASCII).strip("-.")[:80]
     backend = "cpu"
     if requires.cuda:
-        backend = f"cuda{requires.cuda.rpartition('.')[0]}-sm{'_'.join(built.arch.names)}"
-    parts = [
-        re.sub(r"[^\w.-]+", "-", recipe, flags=re.ASCII).strip("-.")[:80] or "recipe",
-        series.base.commit[:9],
-        backend,
-        requires.machine,
-    ]
-    if options.is_native(record.options):
-        parts.append("native")
-    if record.kernels:
-        parts.append("models")
-    return unnamed.replace(name="-".join([*parts, _digest(unnamed.to_json())]))
+        cuda_release = requires.cuda.rpartition(".")[0]
+        backend = f"cuda{cuda_release}-sm{'_'.join(built.arch.names)}"
+    words = [safe_recipe_name or "recipe", series.base.commit[:9], backend, requires.machine]
+    if options.is_native(built.record.options):
+        words.append("native")
+    if built.record.kernels:
+        words.append("models")
+    return "-".join(words)
 
 
-def _digest(manifest: Json) -> str:
-    body = {key: value for key, value in manifest.items() if key not in ("format", "name")}
-    return store.digest(body)[:8]
+def _short_digest(manifest_json: Json) -> str:
+    """Return the digest that ends a build's name. It covers every key but `format` and `name`."""
+    covered = {key: value for key, value in manifest_json.items() if key not in ("format", "name")}
+    return store.digest(covered)[:8]
 
 
-def parse(content: bytes, what: str, kind: type[Parsed], version: int = MANIFEST_VERSION) -> Parsed:
-    """Read a manifest, an index or an install's state. Raises `PublishError` if it is damaged or too new."""
-    hint = "Fetch it again, or publish it again."
-    try:
-        decoded = text.decode(content, what)
-        found = json.loads(decoded)
-    except NotTextError as error:
-        raise PublishError(error.message, hint) from error
-    except (ValueError, RecursionError) as error:
-        raise PublishError(f"{what} is not JSON: {error}.", hint) from error
-    if not isinstance(found, dict) or not isinstance(found.get("format"), int):
-        raise PublishError(
-            f"{what} is not one that buildtool wrote.", "Check the place, or use another folder."
-        )
-    if found["format"] != version:
-        raise PublishError(
-            f"{what} has format {found['format']}; this release reads {version}.", "Upgrade buildtool."
-        )
-    try:
-        return kind.model_validate_json(decoded, strict=True)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise PublishError(
-            f"{what} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.", hint
-        ) from error
+def parse_build_manifest(content: bytes, what: str) -> Manifest:
+    """Return the manifest in `content`. Raises `PublishError`, naming it `what`, if it can't be read."""
+    return stored_formats.parse_document(content, what, Manifest, stored_formats.MANIFEST_FORMAT)
 
 
 def check(folder: Path, what: str, *, exact: bool = False) -> Manifest:
-    """The manifest of an unpacked build, once every file matches it. With `exact`, there may be no others."""
+    """Check every file of an unpacked build against its manifest, and return the manifest.
 
-    def damaged(how: str) -> PublishError:
-        return PublishError(f"{what} is damaged or was changed: {how}.", "Fetch it and install it again.")
+    With `exact`, the folder may hold no other files. Raises `PublishError`, naming the build `what`.
+    """
+    manifest_path = folder / FILE_NAME
+    if not manifest_path.is_file() or manifest_path.stat().st_size > stored_formats.MAX_DOCUMENT_BYTES:
+        raise _damaged_build_error(what, f"it has no usable {FILE_NAME}")
+    content = manifest_path.read_bytes()
+    build_manifest = parse_build_manifest(content, f"The manifest of {what}")
+    # The digest is taken of the JSON as it was written, so that a default added later can't change it.
+    if not build_manifest.name.endswith(_short_digest(json.loads(content))):
+        raise _damaged_build_error(what, "its manifest doesn't match its name")
 
-    path = folder / FILE_NAME
-    if not path.is_file() or path.stat().st_size > MAX_BYTES:
-        raise damaged(f"it has no usable {FILE_NAME}")
-    content = path.read_bytes()
-    found = parse(content, f"The manifest of {what}", Manifest)
-    if not found.name.endswith(_digest(json.loads(content))):  # as written, with no later default
-        raise damaged("its manifest doesn't match its name")
-    hashes = found.files | {f"licenses/{name}": sha256 for name, sha256 in found.licenses.items()}
-    for name, sha256 in hashes.items():
-        if not (folder / name).is_file() or store.sha256_afresh(folder / name) != sha256:
-            raise damaged(f"{name} doesn't have the sha256 that its manifest gives")
-    for name, to in found.links.items():
-        if not (folder / name).is_symlink() or os.readlink(folder / name) != to:
-            raise damaged(f"{name} is not a link to {to}")
-    present = {str(entry.relative_to(folder)) for entry in folder.rglob("*")}
-    if exact and (others := present - {*hashes, *found.links, FILE_NAME, "licenses"}):
-        raise damaged(f"its manifest doesn't list {min(others)}")
-    return found
+    license_hashes = {f"licenses/{name}": sha256 for name, sha256 in build_manifest.licenses.items()}
+    for name, sha256 in (build_manifest.files | license_hashes).items():
+        path = folder / name
+        if not path.is_file() or store.sha256_afresh(path) != sha256:
+            raise _damaged_build_error(what, f"{name} doesn't have the sha256 that its manifest gives")
+    for name, target in build_manifest.links.items():
+        path = folder / name
+        if not path.is_symlink() or os.readlink(path) != target:
+            raise _damaged_build_error(what, f"{name} is not a link to {target}")
+    if exact:
+        present = {str(path.relative_to(folder)) for path in folder.rglob("*")}
+        unlisted = present - {*build_manifest.file_names(), "licenses"}
+        if unlisted:
+            raise _damaged_build_error(what, f"its manifest doesn't list {min(unlisted)}")
+    return build_manifest
+
+
+def _damaged_build_error(what: str, problem: str) -> PublishError:
+    return PublishError(
+        f"{what} is damaged or was changed: {problem}.",
+        "Fetch it and install it again.",
+        id="unpacked-build-damaged",
+    )

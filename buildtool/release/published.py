@@ -1,226 +1,265 @@
-"""Finding a published build, and checking it against every hash that can be had."""
+"""Finding and fetching a published build, and checking it against every hash that is available."""
 
 import hashlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from buildtool import events, store
 from buildtool.errors import PublishError, UsageError
-from buildtool.release import archive, catalog, manifest, places, record, requirements
-from buildtool.release.catalog import Entry
+from buildtool.release import archive, manifest, record, requirements
 from buildtool.release.manifest import Manifest
-from buildtool.release.oci.address import SCHEME, Address
-from buildtool.release.places import Source
-from buildtool.release.places.oci import Tagged
+from buildtool.release.places import Folder, Source
+from buildtool.release.places.oci_repository import TaggedArchive
+from buildtool.release.publishing import build_index, build_locations
+from buildtool.release.publishing.build_index import Entry
+from buildtool.release.publishing.build_locations import is_archive as is_archive  # MOVED
+from buildtool.release.publishing.build_locations import place as place  # MOVED
+from buildtool.release.publishing.checksum_file import CHECKSUMS_NAME, PublishedChecksums
 from buildtool.release.record import Part, Record
 from buildtool.text import redact
 
-_REFETCH = "Fetch it again. If it still differs, don't use it."
+_REFETCH_HINT = "Fetch it again. If it still differs, don't use it."
+
+# The hashes that are stated for a file, by who states each. The value is None where nothing is stated.
+_StatedHashes = dict[str, str | None]
 
 
 @dataclass(frozen=True)
 class Published:
-    """An archive that has been fetched, with the record beside it if there is one."""
+    """A published archive that has been fetched, with its release manifest if it has one."""
 
     place: Source
-    name: str  # of the archive, in that place
+    name: str  # of the archive, in its source
     path: Path  # of the archive, on this machine
     record: Record | None
 
     def unpack(self, folder: Path) -> "Unpacked":
-        """Unpack into a new folder, and check every file against the manifest."""
-        archive.unpack(self.path, folder, self.name)
-        found = manifest.check(folder, self.name, exact=True)
-        if self.record and any(
-            self.record.to_json().get(key) != value for key, value in found.to_json().items()
-        ):
-            raise PublishError(f"The manifest beside {self.name} describes another build.", _REFETCH)
-        return Unpacked(self, folder, found)
+        """Unpack the archive into a new folder, and check every file against the build manifest.
 
-    def fetch(self, part: Part | None) -> Path | None:
-        """The reference or the runtime that was published with it, if that is there."""
-        if not part or (isinstance(self.place, places.Folder) and not self.place.has(part.name)):
+        Raises `PublishError` if a file doesn't match, or if the release manifest describes another build.
+        """
+        archive.unpack(self.path, folder, self.name)
+        build_manifest = manifest.check(folder, self.name, exact=True)
+        if self.record and not _describe_same_build(self.record, build_manifest):
+            raise PublishError(
+                f"The manifest beside {self.name} describes another build.",
+                _REFETCH_HINT,
+                id="release-manifest-of-other-build",
+            )
+        return Unpacked(self, folder, build_manifest)
+
+    def fetch(self, file: Part | None) -> Path | None:
+        """Fetch and check the reference or the CUDA runtime that was published with the archive.
+
+        Return its path, or None if `file` is None or a local folder lacks the file.
+        """
+        if file is None:
             return None
-        path = self.place.fetch(part.name, part.sha256)
-        _require(part.name, store.sha256(path), {"the manifest": part.sha256})
+        if isinstance(self.place, Folder) and not self.place.has(file.name):
+            return None
+        path = self.place.fetch(file.name, file.sha256)
+        _require_hash(file.name, store.sha256(path), {"the manifest": file.sha256})
         return path
 
 
 @dataclass(frozen=True)
 class Unpacked:
+    """A published archive that has been unpacked into `folder`, and whose files match its build manifest."""
+
     found: Published
     folder: Path
     manifest: Manifest
 
 
-def is_archive(given: str | Path) -> bool:
-    """Whether this names a published build: an archive, or anything in a registry."""
-    if str(given).startswith(SCHEME):
-        return True
-    return str(given).partition("?")[0].endswith(archive.SUFFIX) or str(given).endswith(archive.SUFFIX)
+def _describe_same_build(release_manifest: Record, build_manifest: Manifest) -> bool:
+    """Return whether a release manifest repeats every key of a build manifest."""
+    release_json = release_manifest.to_json()
+    return all(release_json.get(key) == value for key, value in build_manifest.to_json().items())
 
 
-@dataclass(frozen=True)
-class _Named:
-    """A place, and the archive in it if one is given."""
+def find(location: str, *, name: str | None = None, sha256: str | None = None) -> Published:
+    """Fetch the archive at a path or an address, and check it against `sha256` and the published hashes.
 
-    place: Source
-    file: str | None = None
-    tagged: Tagged | None = None  # if a registry's tag or digest names it
-
-
-def _split(given: str) -> _Named:
-    if given.startswith(SCHEME):
-        address = Address.parse(given)
-        repository = places.Repository(address)
-        if address.reference is None:
-            return _Named(repository)
-        tagged = repository.archive_of(address.reference)
-        return _Named(repository, tagged.name, tagged)
-    if given.startswith(("http://", "https://", "file://")):
-        try:
-            parts = urlsplit(given)
-        except ValueError as error:
-            raise UsageError(f"{redact(given)} is not an address: {error}.", "Correct it.") from error
-        folder, _, last = parts.path.rpartition("/")
-        if last.endswith(archive.SUFFIX) or last in (catalog.INDEX, catalog.PAGE):
-            given = parts._replace(path=folder).geturl()
-        return _Named(places.source(given), unquote(last) if last.endswith(archive.SUFFIX) else None)
-    if given.startswith("github:") and is_archive(given):
-        return _Named(places.source(given.rpartition("/")[0]), given.rpartition("/")[2])
-    path = Path(os.path.expanduser(given))
-    if os.path.isfile(path) or is_archive(given):
-        return _Named(
-            places.Folder(path.absolute().parent), None if path.name == catalog.INDEX else path.name
+    If the location is a whole source, a build is chosen from its index: the build or recipe called `name`, and
+    among several builds the newest that fits this machine.
+    """
+    build_location = build_locations.parse_location(location)
+    source = build_location.source
+    if build_location.archive_name and name:
+        raise UsageError(
+            "--name picks from an index, and an archive was given.",
+            "Leave one of them out.",
+            id="name-with-archive",
         )
-    return _Named(places.source(given))
+    if build_location.tagged_archive:
+        return _fetch_tagged_archive(source, build_location.tagged_archive, sha256)
+    if build_location.archive_name:
+        return _fetch_archive(source, build_location.archive_name, None, {"--sha256": sha256})
+    return listed(source, _choose_entry(source, name), sha256)
 
 
-def place(given: str) -> Source:
-    """A whole place. Raises `UsageError` if one build is named."""
-    named = _split(given)
-    if named.file:
-        raise UsageError(f"{redact(given)} is one build.", "Give the place that builds are published to.")
-    return named.place
+def listed(source: Source, entry: Entry, sha256: str | None = None) -> Published:
+    """Fetch and check the archive of an entry of a source's index."""
+    return _fetch_archive(source, entry.archive.name, entry, {"--sha256": sha256})
 
 
-def find(given: str, *, name: str | None = None, sha256: str | None = None) -> Published:
-    """An archive by its path or address; or from a place's index, the named build or the newest that fits."""
-    named = _split(given)
-    if named.file and name:
-        raise UsageError("--name picks from an index, and an archive was given.", "Leave one of them out.")
-    if named.tagged:
-        return _open_tagged(named.place, named.tagged, sha256)
-    if named.file:
-        return _open(named.place, named.file, None, {"--sha256": sha256})
-    return listed(named.place, _choose(named.place, name), sha256)
+def every(location: str) -> list[Published]:
+    """Fetch the archive at a location, or all the builds of a source, oldest first.
+
+    A folder's builds are all that have a release manifest in or below it. Other sources give their index's builds.
+    """
+    build_location = build_locations.parse_location(location)
+    source = build_location.source
+    if build_location.archive_name:
+        return [find(location)]
+    if not isinstance(source, Folder):
+        return [listed(source, entry) for entry in build_index.entries(source)]
+    archives = []
+    for manifest_path in _list_release_manifests(source.path):
+        archive_path = str(manifest_path).removesuffix(record.SUFFIX) + archive.SUFFIX
+        archives.append(find(archive_path))
+    return archives
 
 
-def _open_tagged(place: Source, tagged: Tagged, sha256: str | None) -> Published:
-    """Hold a build to its image's layers, so that the image's digest vouches for all that is installed."""
-    found = _open(place, tagged.name, None, {"--sha256": sha256, "the image": tagged.sha256})
-    runtime = found.record.runtime if found.record else None
-    if runtime and tagged.below is not None and runtime.sha256 not in tagged.below:
-        raise PublishError(f"{runtime.name} is not the CUDA runtime of the image.", _REFETCH)
-    return found
+def _list_release_manifests(root: Path) -> list[Path]:
+    """Return the release manifests in and below a folder: first the unlisted, then the rest in index order.
+
+    The indexes alone are not enough, since folders that were merged, as a CI workflow's artifacts are, keep only
+    one of their indexes.
+    """
+    manifest_paths = sorted(root.rglob(f"*{record.SUFFIX}"))
+    index_order = []
+    for folder in dict.fromkeys(path.parent for path in manifest_paths):
+        for entry in build_index.entries(Folder(folder)):
+            index_order.append(folder / entry.manifest.name)
+    return sorted(manifest_paths, key=lambda path: index_order.index(path) if path in index_order else -1)
 
 
-def listed(place: Source, entry: Entry, sha256: str | None = None) -> Published:
-    """The build of an entry of a place's index."""
-    return _open(place, entry.archive.name, entry, {"--sha256": sha256})
-
-
-def every(given: str) -> list[Published]:
-    """An archive, or all of a place: those of its index, and in a folder all that have a manifest."""
-    named = _split(given)
-    place = named.place
-    if named.file:
-        return [find(given)]
-    if not isinstance(place, places.Folder):
-        return [listed(place, entry) for entry in catalog.entries(place)]
-    # Folders that were merged, as a workflow's artifacts are, keep only one of their indexes.
-    found = sorted(place.path.rglob(f"*{record.SUFFIX}"))
-    order = [
-        folder / entry.manifest.name
-        for folder in dict.fromkeys(path.parent for path in found)
-        for entry in catalog.entries(places.Folder(folder))
-    ]
-    found.sort(key=lambda path: order.index(path) if path in order else -1)  # the newest stays last
-    return [find(str(path).removesuffix(record.SUFFIX) + archive.SUFFIX) for path in found]
-
-
-def _choose(place: Source, name: str | None) -> Entry:
-    """The index's entry of that name or recipe; of several, the newest that fits, CUDA before CPU."""
-    index, where = catalog.entries(place), redact(place.locate(catalog.INDEX))
-    if not index:
+def _choose_entry(source: Source, name: str | None) -> Entry:
+    """Return the index entry for a build's name, a recipe's name or an archive's name. None matches any."""
+    index_entries = build_index.entries(source)
+    index_location = redact(source.locate(build_index.INDEX))
+    if not index_entries:
         raise PublishError(
-            f"No build is listed at {where}.", "Give an archive, or a place that `publish` wrote to."
+            f"No build is listed at {index_location}.",
+            "Give an archive, or a place that `publish` wrote to.",
+            id="index-empty",
         )
-    wanted = [entry for entry in index if name in (None, entry.name, entry.recipe, entry.archive.name)]
-    if not wanted:
-        newest = ", ".join(entry.name for entry in index[-20:])
-        raise PublishError(f"{where} lists no build or recipe '{name}'.", f"It has: {newest}.")
-    if len(wanted) == 1:
-        return wanted[0]
-    if len(recipes := sorted({entry.recipe for entry in wanted})) > 1:
-        raise UsageError(f"{where} lists several recipes: {', '.join(recipes)}.", "Pick one with --name.")
-    fitting = [entry for entry in wanted if not _objection(entry)]
-    if not fitting:
-        reasons = "; ".join(f"{entry.name}: {_objection(entry)}" for entry in wanted[-5:])
-        raise PublishError(f"No build fits this machine. {reasons}.", "Publish one for it.")
-    return ([entry for entry in fitting if entry.requires.sms] or fitting)[-1]
+    matching_entries = [
+        entry for entry in index_entries if name in (None, entry.name, entry.recipe, entry.archive.name)
+    ]
+    if not matching_entries:
+        newest_names = ", ".join(entry.name for entry in index_entries[-20:])
+        raise PublishError(
+            f"{index_location} lists no build or recipe '{name}'.",
+            f"It has: {newest_names}.",
+            id="build-not-in-index",
+        )
+    if len(matching_entries) == 1:
+        return matching_entries[0]
+    recipe_names = sorted({entry.recipe for entry in matching_entries})
+    if len(recipe_names) > 1:
+        raise UsageError(
+            f"{index_location} lists several recipes: {', '.join(recipe_names)}.",
+            "Pick one with --name.",
+            id="index-has-several-recipes",
+        )
+    return _choose_newest_fitting(matching_entries)
 
 
-def _objection(entry: Entry) -> str | None:
-    if reasons := requirements.unmet(entry.requires):
-        return reasons[0]
-    return None if entry.verified or entry.verdict == "unverified" else "it failed verify"
+def _choose_newest_fitting(index_entries: list[Entry]) -> Entry:
+    """Return the newest build that fits this machine and has not failed. A CUDA build beats any CPU build."""
+    fitting_entries = [entry for entry in index_entries if not _why_entry_is_unfit(entry)]
+    if not fitting_entries:
+        reasons = "; ".join(f"{entry.name}: {_why_entry_is_unfit(entry)}" for entry in index_entries[-5:])
+        raise PublishError(
+            f"No build fits this machine. {reasons}.", "Publish a build for it.", id="no-build-fits-machine"
+        )
+    cuda_entries = [entry for entry in fitting_entries if entry.requires.sms]
+    if cuda_entries:
+        return cuda_entries[-1]
+    return fitting_entries[-1]
 
 
-def _open(place: Source, name: str, entry: Entry | None, given: dict[str, str | None]) -> Published:
-    """Fetch an archive and its record, and check both against every hash that is stated."""
-    sums, beside = catalog.Sums.read(place), name.removesuffix(archive.SUFFIX) + record.SUFFIX
-    described = _read_record(place, beside, entry, sums)
-    claims = given | {
-        catalog.INDEX: entry.archive.sha256 if entry else None,
-        catalog.SUMS: sums.hashes.get(name),
-        beside: described.archive.sha256 if described else None,
+def _why_entry_is_unfit(entry: Entry) -> str | None:
+    """Return a clause that says why a build should not be chosen on this machine, or None."""
+    unmet_requirements = requirements.unmet(entry.requires)
+    if unmet_requirements:
+        return unmet_requirements[0]
+    if not entry.verified and entry.verdict != "unverified":
+        return "it failed verify"
+    return None
+
+
+def _fetch_tagged_archive(source: Source, tagged_archive: TaggedArchive, sha256: str | None) -> Published:
+    """Fetch a build and check it against its image's layers, so that the image's digest covers all of it."""
+    stated_hashes = {"--sha256": sha256, "the image": tagged_archive.sha256}
+    fetched = _fetch_archive(source, tagged_archive.name, None, stated_hashes)
+    runtime_file = fetched.record.runtime if fetched.record else None
+    layer_hashes = tagged_archive.lower_layer_hashes
+    if runtime_file and layer_hashes is not None and runtime_file.sha256 not in layer_hashes:
+        raise PublishError(
+            f"{runtime_file.name} is not the CUDA runtime of the image.",
+            _REFETCH_HINT,
+            id="runtime-not-in-image",
+        )
+    return fetched
+
+
+def _fetch_archive(source: Source, name: str, entry: Entry | None, caller_hashes: _StatedHashes) -> Published:
+    """Fetch an archive and its release manifest, and check both against every hash that is stated for them."""
+    checksums = PublishedChecksums.read(source)
+    manifest_name = record.manifest_name_for(name)
+    release_manifest = _read_release_manifest(source, manifest_name, entry, checksums)
+    stated_hashes = caller_hashes | {
+        build_index.INDEX: entry.archive.sha256 if entry else None,
+        CHECKSUMS_NAME: checksums.hashes.get(name),
+        manifest_name: release_manifest.archive.sha256 if release_manifest else None,
     }
-    expected = next(filter(None, claims.values()), None)
-    path = place.fetch(name, expected)
-    _require(name, store.sha256_afresh(path), claims)
-    if expected is None:
-        if not isinstance(place, places.Folder):  # with no hash to file it under, it must not be reused
+    expected_hash = next((sha256 for sha256 in stated_hashes.values() if sha256), None)
+    path = source.fetch(name, expected_hash)
+    _require_hash(name, store.sha256_afresh(path), stated_hashes)
+    if expected_hash is None:
+        if not isinstance(source, Folder):
+            # With no hash to identify it by, the download must not be reused by a later run.
             path = path.rename(store.own_folder() / path.name)
         events.warn(
             f"No checksum of {name} was found beside it, so it is checked only against its own manifest."
         )
-    return Published(place, name, path, described)
+    return Published(source, name, path, release_manifest)
 
 
-def _read_record(place: Source, name: str, entry: Entry | None, sums: catalog.Sums) -> Record | None:
-    content = place.read(name)
+def _read_release_manifest(
+    source: Source, name: str, entry: Entry | None, checksums: PublishedChecksums
+) -> Record | None:
+    """Read a release manifest and check its hash. Return None if the archive was published without it."""
+    content = source.read(name)
     if content is None:
-        if entry or (name in sums.hashes and not isinstance(place, places.Folder)):
+        is_in_remote_checksums = name in checksums.hashes and not isinstance(source, Folder)
+        if entry or is_in_remote_checksums:
             raise PublishError(
-                f"{redact(place.locate(name))} is listed, but missing.", "Publish the build again."
+                f"{redact(source.locate(name))} is listed, but missing.",
+                "Publish the build again.",
+                id="release-manifest-missing",
             )
         return None
-    actual = hashlib.sha256(content).hexdigest()
-    if (actual, name) not in sums.pending:
-        _require(
-            name,
-            actual,
-            {catalog.SUMS: sums.hashes.get(name), catalog.INDEX: entry.manifest.sha256 if entry else None},
-        )
+    actual_hash = hashlib.sha256(content).hexdigest()
+    # A pending hash belongs to a run that has replaced the manifest, but not yet the index or the checksums.
+    if (actual_hash, name) not in checksums.pending:
+        stated_hashes = {
+            CHECKSUMS_NAME: checksums.hashes.get(name),
+            build_index.INDEX: entry.manifest.sha256 if entry else None,
+        }
+        _require_hash(name, actual_hash, stated_hashes)
     return record.parse(content, name)
 
 
-def _require(name: str, actual: str, claims: dict[str, str | None]) -> None:
-    for who, claimed in claims.items():
-        if claimed and claimed != actual:
+def _require_hash(name: str, actual_hash: str, stated_hashes: _StatedHashes) -> None:
+    """Raise `PublishError` if any hash that is stated for a file differs from its actual hash."""
+    for stated_by, stated_hash in stated_hashes.items():
+        if stated_hash and stated_hash != actual_hash:
             raise PublishError(
-                f"{name} has the wrong sha256: {actual}, where {who} says {claimed}.", _REFETCH
+                f"{name} has the wrong sha256: {actual_hash}, where {stated_by} says {stated_hash}.",
+                _REFETCH_HINT,
+                id="published-hash-mismatch",
             )

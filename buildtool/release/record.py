@@ -1,6 +1,7 @@
-"""NAME.manifest.json, beside an archive: its manifest, with the evidence and the hashes of what was published.
+"""The release manifest, NAME.manifest.json, which is published beside an archive.
 
-Evidence differs from machine to machine and can be added later, so the archive itself holds none.
+It repeats the build manifest, and adds the evidence and the hashes of the published files. Evidence differs from
+machine to machine and can be added later, so the archive itself holds none.
 """
 
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from buildtool import store
 from buildtool.coverage import report
 from buildtool.coverage.report import Reach
 from buildtool.document import Document
-from buildtool.release import manifest
+from buildtool.release import archive, stored_formats
 from buildtool.release.manifest import FileName, Manifest, Sha256
 from buildtool.release.terms import Terms
 from buildtool.verify import judge
@@ -25,7 +26,7 @@ SUFFIX = ".manifest.json"
 
 
 class Part(Document):
-    """A published file."""
+    """The name and the hash of a published file."""
 
     name: FileName
     sha256: Sha256
@@ -33,12 +34,15 @@ class Part(Document):
 
     @classmethod
     def of(cls, path: Path) -> Self:
+        """Hash a file on this machine, and return its description."""
         return cls(name=path.name, sha256=store.sha256_afresh(path), size=path.stat().st_size)
 
 
 class Record(Manifest):
+    """A build manifest together with the build's published files, its evidence and its verdict."""
+
     buildtool: str
-    date: str | None = None  # when it was first published; absent in a record from 0.1.0
+    date: str | None = None  # when the build was first published
     runtime: Part | None
     reference: Part | None
     archive: Part
@@ -46,58 +50,65 @@ class Record(Manifest):
     # The files of each profile, as `ProfileFacts.contents` gives them.
     contents: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     archive_smoke: tuple[SmokeResult, ...]
-    # The cases that evidence has to cover; None in a record from before checks had a plan.
+    # The cases that evidence has to cover. This is None in a manifest from before checks had a plan.
     cases: tuple[PlannedCase, ...] | None = None
-    # The judge's answer, for other programs to read. `with_evidence` sets them.
+    # The fields from here to `profile_verdicts` are for other programs to read. `with_evidence` sets them.
     verified: bool = False
     verdict: Status = "unverified"
     reach: tuple[Reach, ...] = ()
-    reached: str = report.describe(None)  # the totals in words
-    planned: int = 0  # cases
+    reached: str = report.describe(None)  # the totals of `reach`, in words
+    planned: int = 0  # a number of cases
     completed: int = 0
     profile_verdicts: dict[str, Status] = Field(default_factory=dict)
     evidence: tuple[Evidence, ...]
 
     @property
-    def parts(self) -> list[Part]:
-        return [part for part in (self.runtime, self.reference, self.archive) if part]
+    def published_files(self) -> list[Part]:
+        """The CUDA runtime and the reference, if they were published, and then the archive."""
+        return [file for file in (self.runtime, self.reference, self.archive) if file]
 
     @property
     def results(self) -> Results:
-        """Every difference in the evidence counts, but a profile is checked only once all its cases are covered."""
+        """The evidence, in the form that the judge takes.
+
+        Every difference in it counts, but a profile counts as checked only once all its cases are covered.
+        """
         if self.cases is None:
             return Results.of(self.evidence, self.settings.unchecked_profiles(self.evidence, self.contents))
-        # Evidence with no reach is of a run that failed, or did not come to its end.
-        covered = Results.of([entry for entry in self.evidence if entry.reach is not None]).covered
-        unchecked = dict.fromkeys(case.profile for case in self.cases if case.id not in covered)
-        return Results.of(self.evidence, list(unchecked))
+        # Evidence with no reach comes from a run that failed, or did not come to its end.
+        finished_evidence = [entry for entry in self.evidence if entry.reach is not None]
+        covered_ids = Results.of(finished_evidence).covered
+        unchecked_profiles = dict.fromkeys(case.profile for case in self.cases if case.id not in covered_ids)
+        return Results.of(self.evidence, list(unchecked_profiles))
 
-    def with_evidence(self, added: Iterable[Evidence]) -> Self:
-        """The record with more evidence, judged anew. None is dropped, so no later pass hides a failure."""
-        distinct: dict[str, Evidence] = {}
-        for entry in (*self.evidence, *added):
-            outcomes = [
-                (result.variant, result.verdict, result.kind, result.reason) for result in entry.results
-            ]
-            plan = entry.plan and entry.plan.planned
-            distinct.setdefault(store.digest([entry.digest(), outcomes, plan]), entry)
-        whole = self.replace(evidence=tuple(distinct.values()))
-        verdict = judge.judge(whole.results, whole.settings.policy)
-        planned = verdict.scope.planned
-        if whole.cases is not None and not verdict.passed:
-            planned = max(planned, len(whole.cases))
-        return whole.replace(
+    def with_evidence(self, added_evidence: Iterable[Evidence]) -> Self:
+        """Return a copy that has more evidence, and is judged anew.
+
+        Only duplicates are dropped, so a later pass never hides a failure.
+        """
+        evidence_by_digest: dict[str, Evidence] = {}
+        for entry in (*self.evidence, *added_evidence):
+            evidence_by_digest.setdefault(_digest_run_and_outcomes(entry), entry)
+        merged = self.replace(evidence=tuple(evidence_by_digest.values()))
+        verdict = judge.judge(merged.results, merged.settings.policy)
+        planned_cases = verdict.scope.planned
+        if merged.cases is not None and not verdict.passed:
+            planned_cases = max(planned_cases, len(merged.cases))
+        return merged.replace(
             verified=verdict.passed,
             verdict=verdict.status,
             reach=verdict.reach or (),
             reached=verdict.reached,
-            planned=planned,
+            planned=planned_cases,
             completed=verdict.scope.completed,
             profile_verdicts=verdict.profiles,
         )
 
-    def after(self, earlier: "Record") -> Self:
-        """This record merged with an earlier one of the same archive."""
+    def merged_with_earlier(self, earlier: "Record") -> Self:
+        """Return this manifest merged with an earlier manifest of the same archive.
+
+        The result has the evidence of both, and the date of the first publication.
+        """
         merged = self.replace(
             date=earlier.date or self.date,
             runtime=self.runtime or earlier.runtime,
@@ -108,5 +119,22 @@ class Record(Manifest):
         return merged.with_evidence(self.evidence)
 
 
+def _digest_run_and_outcomes(evidence: Evidence) -> str:
+    """Return a digest that two entries share only if they ran the same check and had the same outcomes."""
+    outcomes = [(result.variant, result.verdict, result.kind, result.reason) for result in evidence.results]
+    planned_cases = evidence.plan.planned if evidence.plan else None
+    return store.digest([evidence.digest(), outcomes, planned_cases])
+
+
+def manifest_name_for(archive_name: str) -> str:
+    """Return the file name of the release manifest that belongs beside an archive."""
+    return archive_name.removesuffix(archive.SUFFIX) + SUFFIX
+
+
 def parse(content: bytes, what: str) -> Record:
-    return manifest.parse(content, what, Record).with_evidence(())
+    """Return the release manifest in `content`, with its verdict judged anew from its evidence.
+
+    Raises `PublishError`, naming the manifest `what`, if it can't be read.
+    """
+    release_manifest = stored_formats.parse_document(content, what, Record, stored_formats.MANIFEST_FORMAT)
+    return release_manifest.with_evidence(())

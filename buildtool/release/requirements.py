@@ -1,4 +1,4 @@
-"""What a build needs of the machine that runs it, and whether this machine has it."""
+"""Finding what a build needs of the machine that runs it, and whether this machine meets those needs."""
 
 import os
 import platform
@@ -29,83 +29,122 @@ _FEATURE_OF_OPTION = {
     "GGML_AMX_INT8": "amx_int8",
     "GGML_AMX_BF16": "amx_bf16",
 }
-# The entries of /proc/cpuinfo that a compiler may use unasked.
-_INSTRUCTIONS = re.compile(
+# The features in /proc/cpuinfo whose instructions a compiler may use in a native build.
+_COMPILER_FEATURES = re.compile(
     r"(sse|ssse|avx|amx|bmi|fma|asimd|sve|sme)\w*|f16c|popcnt|abm|movbe|gfni|xop|i8mm|bf16|fphp|atomics|lrcpc"
 )
 
 
 def of(built: Built) -> Requires:
-    """Read a build's needs from its options and its ELF files."""
-    record = built.record
-    needed, versions = _linked(built.bin_dir / name for name in built.files)
-    if options.is_native(record.options):  # its key holds the processor, so that is this machine's
-        features = [name for name in _features() if _INSTRUCTIONS.fullmatch(name)]
-    else:
-        chosen = [key for key in _FEATURE_OF_OPTION if options.is_true(record.options.get(key, ""))]
-        features = [_FEATURE_OF_OPTION[key] for key in chosen]
-
-    def newest(prefix: str) -> str | None:
-        found = (re.fullmatch(rf"{prefix}_([\d.]+)", version) for version in versions)
-        return max((match[1] for match in found if match), key=_numbers, default=None)
-
+    """Return what a build needs of a machine, as read from its CMake options and its ELF files."""
+    build_record = built.record
+    libraries, symbol_versions = _read_dynamic_dependencies(built.bin_dir / name for name in built.files)
+    own_libraries = {*built.files, *build_record.links, *build_record.runtime}
     requires = Requires(
         machine=platform.machine(),
-        cpu_features=tuple(sorted(features)),
-        glibc=newest("GLIBC"),
-        glibcxx=newest("GLIBCXX"),
-        libraries=tuple(sorted(needed - {*built.files, *record.links, *record.runtime})),
-        cuda_libraries=tuple(record.runtime),
-        cuda=record.toolchain.cuda,
+        cpu_features=tuple(sorted(_required_cpu_features(build_record.options))),
+        glibc=_newest_version("GLIBC", symbol_versions),
+        glibcxx=_newest_version("GLIBCXX", symbol_versions),
+        libraries=tuple(sorted(libraries - own_libraries)),
+        cuda_libraries=tuple(build_record.runtime),
+        cuda=build_record.toolchain.cuda,
         driver=oldest_driver(built),
-        sms=record.sms,
+        sms=build_record.sms,
     )
-    return requires.replace(suffixed=record.suffixed) if record.suffixed else requires
+    if build_record.suffixed:
+        requires = requires.replace(suffixed=build_record.suffixed)
+    return requires
 
 
 def oldest_driver(built: Built) -> int | None:
-    version = built.record.toolchain.cuda
-    return cuda.oldest_driver(_numbers(version)[0], compressed=built.record.compressed) if version else None
+    """Return the oldest NVIDIA driver that runs a build, or None for a CPU build or an unknown CUDA version."""
+    cuda_version = built.record.toolchain.cuda
+    if not cuda_version:
+        return None
+    cuda_major = _version_numbers(cuda_version)[0]
+    return cuda.oldest_driver(cuda_major, compressed=built.record.compressed)
 
 
-def _linked(files: Iterable[Path]) -> tuple[set[str], set[str]]:
-    """The libraries and the symbol versions that ELF files ask for."""
-    found = [each.needs for each in map(elf.of_file, files) if each]
-    versions = (version for needs in found for wanted in needs.values() for version in wanted)
-    return {name for needs in found for name in needs}, set(versions)
+def _required_cpu_features(cmake_options: dict[str, str]) -> list[str]:
+    """Return the CPU features that a build with these options may use, by their names in /proc/cpuinfo."""
+    if options.is_native(cmake_options):
+        # The key of a native build includes the processor, so the build was made for this machine's.
+        return [feature for feature in _features() if _COMPILER_FEATURES.fullmatch(feature)]
+    return [
+        feature
+        for option, feature in _FEATURE_OF_OPTION.items()
+        if options.is_true(cmake_options.get(option, ""))
+    ]
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def _read_dynamic_dependencies(files: Iterable[Path]) -> tuple[set[str], set[str]]:
+    """Return the libraries and the symbol versions that the ELF files among `files` need."""
+    libraries: set[str] = set()
+    symbol_versions: set[str] = set()
+    for path in files:
+        linkage = elf.read_linkage(path)
+        if linkage is None:
+            continue
+        for library, versions in linkage.needed_libraries.items():
+            libraries.add(library)
+            symbol_versions.update(versions)
+    return libraries, symbol_versions
+
+
+def _newest_version(prefix: str, symbol_versions: Iterable[str]) -> str | None:
+    """Return the highest number among the symbol versions with a prefix, such as 2.34 for GLIBC_2.34."""
+    versions = []
+    for symbol_version in symbol_versions:
+        if match := re.fullmatch(rf"{prefix}_([\d.]+)", symbol_version):
+            versions.append(match[1])
+    return max(versions, key=_version_numbers, default=None)
+
+
+def _version_numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
 
 def _features() -> list[str]:
+    """Return the features of this machine's CPU."""
     return compilers.cpu_description()["features"].split()
 
 
+def _installed_glibc() -> str | None:
+    """Return this machine's glibc as in "glibc 2.39", or None if it has another C library."""
+    if "CS_GNU_LIBC_VERSION" not in os.confstr_names:
+        return None
+    return os.confstr("CS_GNU_LIBC_VERSION")
+
+
 def unmet(requires: Requires) -> list[str]:
-    """Why this machine can't run the build; empty if nothing is known against it."""
+    """Return a clause for each reason why this machine can't run a build. The list is empty if none is known."""
     if requires.machine != platform.machine():
         return [f"it is for {requires.machine}, and this machine is {platform.machine()}"]
     reasons = []
-    if lacking := sorted(set(requires.cpu_features) - set(_features())):
-        reasons.append(f"this processor lacks {', '.join(lacking)}")
-    glibc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else None
-    if requires.glibc and _numbers(glibc or "") < _numbers(requires.glibc):
+    missing_features = sorted(set(requires.cpu_features) - set(_features()))
+    if missing_features:
+        reasons.append(f"this processor lacks {', '.join(missing_features)}")
+    glibc = _installed_glibc()
+    if requires.glibc and _version_numbers(glibc or "") < _version_numbers(requires.glibc):
         reasons.append(f"it needs glibc {requires.glibc}, and this machine has {glibc or 'none'}")
     arch = Arch(requires.sms, requires.suffixed)
-    if arch.sms and requires.cuda and (reason := gpu_obstacle(arch, requires.cuda, requires.driver)):
-        reasons.append(reason)
+    if arch.sms and requires.cuda:
+        gpu_reason = gpu_obstacle(arch, requires.cuda, requires.driver)
+        if gpu_reason:
+            reasons.append(gpu_reason)
     return reasons
 
 
-def gpu_obstacle(arch: Arch, version: str, driver: int | None) -> str | None:
-    """Why this machine's cards can't run a CUDA build; None if one can."""
-    fitting, major = [card for card in gpu.cards() if arch.runs_on(card.sm)], _numbers(version)[0]
+def gpu_obstacle(arch: Arch, cuda_version: str, required_driver: int | None) -> str | None:
+    """Return a clause that says why no card of this machine can run a CUDA build, or None if some card can."""
     if not gpu.cards():
         return "this machine has no NVIDIA GPU or no driver"
-    if not fitting:
+    fitting_cards = [card for card in gpu.cards() if arch.runs_on(card.sm)]
+    if not fitting_cards:
         return f"it fits none of this machine's cards: {gpu.describe()}"
-    if not cuda.driver_runs(fitting[0], major, driver):
-        return f"driver {fitting[0].driver} is too old for CUDA {version}, as built: it needs {driver or 'a newer one'}"
+    card = fitting_cards[0]
+    cuda_major = _version_numbers(cuda_version)[0]
+    if not cuda.driver_runs(card, cuda_major, required_driver):
+        needed = required_driver or "a newer one"
+        return f"driver {card.driver} is too old for CUDA {cuda_version}, as built: it needs {needed}"
     return None

@@ -1,10 +1,11 @@
-"""The CUDA runtime and cuBLAS: packing them, and finding them for a build that comes without."""
+"""Packing the CUDA runtime and cuBLAS, and finding them for a build that was published without them."""
 
 import os
 import platform
 import re
 import shutil
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from buildtool import process, store
@@ -15,7 +16,9 @@ from buildtool.release import archive
 from buildtool.release.manifest import Requires
 
 _NOTICE = b"These libraries are NVIDIA's, under the licence agreement of the CUDA Toolkit, which governs their use.\n"
-# Goes before a server's command. A CUDA build that finds no GPU would run on the CPU and report good health.
+
+# These words go before a server's command, and stop a CUDA build that finds no GPU. Such a build would otherwise
+# run on the CPU and report good health.
 GPU_GUARD = [
     "/bin/sh",
     "-c",
@@ -26,64 +29,79 @@ GPU_GUARD = [
 ]
 
 
-class Missing(PublishError):
+class CudaRuntimeMissingError(PublishError):
     """This machine lacks the CUDA runtime."""
 
 
 def of(built: Built) -> dict[str, Path]:
+    """Return the real path of each CUDA library that a build links to, by the library's name."""
     return {name: (built.bin_dir / name).resolve() for name in built.record.runtime}
 
 
-def name(libraries: dict[str, Path], requires: Requires) -> str:
-    content = store.digest({each: store.sha256(path) for each, path in libraries.items()})
-    return f"cudart-{requires.cuda}-{platform.machine()}-{content[:8]}"
+def make_runtime_name(libraries: dict[str, Path], requires: Requires) -> str:
+    """Return the name of the archive or folder for these libraries. It ends in a digest of their content."""
+    digest = store.digest({name: store.sha256(path) for name, path in libraries.items()})
+    return f"cudart-{requires.cuda}-{platform.machine()}-{digest[:8]}"
 
 
 def pack(built: Built, requires: Requires, folder: Path) -> Path:
-    """Pack a build's CUDA libraries in `folder`. Every build from one toolkit gives the same archive."""
-    top = name(of(built), requires)
-    path = folder / f"{top}{archive.SUFFIX}"
+    """Pack a build's CUDA libraries in `folder`, and return the archive's path.
+
+    Every build from the same toolkit gives the same archive.
+    """
+    libraries = of(built)
+    runtime_name = make_runtime_name(libraries, requires)
+    path = folder / f"{runtime_name}{archive.SUFFIX}"
     if not path.exists():
-        archive.pack(path, top, {**of(built), "licenses/NOTICE": _NOTICE}, {})
+        archive.pack_files(path, runtime_name, {**libraries, "licenses/NOTICE": _NOTICE}, links={})
     return path
 
 
-def _folders(cuda: str) -> Iterator[Path]:
-    """Where libraries may be, the toolkits of the build's own version first."""
-    release = cuda.rpartition(".")[0]
-    kits = [
-        *(kit for kind in toolkit.installed() for kit in kind),
-        *filter(None, [managed.existing(release)]),
-    ]
-    for kit in sorted(kits, key=lambda kit: not kit.version.startswith(f"{release}.")):
-        yield from {path.parent for path in kit.runtime().values()}
-    yield from (Path(part).absolute() for part in os.environ.get("LD_LIBRARY_PATH", "").split(":") if part)
-    yield from (path.parent for path in known_to_loader("libcudart.so"))
-    yield from sorted(Path("/usr/local").glob("cuda*/lib64"), reverse=True)
-
-
-def known_to_loader(start: str) -> list[Path]:
-    """The libraries in the loader's cache whose names start so."""
-    ldconfig = shutil.which("ldconfig", path="/sbin:/usr/sbin:/usr/bin") or "ldconfig"
-    cached = map(Path, re.findall(r"=> (.*)", process.capture([ldconfig, "-p"]).output))
-    return [path for path in cached if path.name.startswith(start)]
-
-
 def find(requires: Requires) -> dict[str, Path]:
-    """This machine's copies of the libraries that a build needs. Raises `Missing` if it has none."""
+    """Return this machine's copies of the CUDA libraries that a build needs, by name.
+
+    Raises `CudaRuntimeMissingError` if no folder has all of them.
+    """
     names = requires.cuda_libraries
     if not (names and requires.cuda):
         return {}
-    for folder in _folders(requires.cuda):
+    cuda_release = requires.cuda.rpartition(".")[0]
+    for folder in _iter_library_folders(cuda_release):
         if all((folder / name).is_file() for name in names):
             return {name: folder / name for name in names}
-    raise Missing(
+    raise CudaRuntimeMissingError(
         f"The build needs the CUDA runtime, and this machine lacks it: {', '.join(names)}.",
-        f"Publish it with --with-runtime, or install the libraries of CUDA {requires.cuda.rpartition('.')[0]}.",
+        f"Publish it with --with-runtime, or install the libraries of CUDA {cuda_release}.",
+        id="cuda-runtime-missing",
     )
 
 
+def _iter_library_folders(cuda_release: str) -> Iterator[Path]:
+    """Yield the folders that may hold CUDA libraries, starting with the toolkits of a release such as 12.8."""
+    toolkits = list(chain.from_iterable(toolkit.installed()))
+    managed_toolkit = managed.existing(cuda_release)
+    if managed_toolkit:
+        toolkits.append(managed_toolkit)
+    toolkits.sort(key=lambda kit: not kit.version.startswith(f"{cuda_release}."))
+    for kit in toolkits:
+        yield from {path.parent for path in kit.runtime().values()}
+    for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
+        if folder:
+            yield Path(folder).absolute()
+    for path in find_in_loader_cache("libcudart.so"):
+        yield path.parent
+    yield from sorted(Path("/usr/local").glob("cuda*/lib64"), reverse=True)
+
+
+def find_in_loader_cache(name_start: str) -> list[Path]:
+    """Return the libraries in the dynamic loader's cache whose names start with `name_start`."""
+    ldconfig = shutil.which("ldconfig", path="/sbin:/usr/sbin:/usr/bin") or "ldconfig"
+    listing = process.capture([ldconfig, "-p"]).output
+    cached_paths = map(Path, re.findall(r"=> (.*)", listing))
+    return [path for path in cached_paths if path.name.startswith(name_start)]
+
+
 def link(folder: Path, libraries: dict[str, Path]) -> None:
-    """Link the libraries into a build's folder, so that it runs with no LD_LIBRARY_PATH."""
+    """Link the libraries into a build's folder, so that the build runs with no LD_LIBRARY_PATH."""
     for name, path in libraries.items():
         store.link(folder / name, path)

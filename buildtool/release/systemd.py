@@ -7,56 +7,76 @@ from dataclasses import dataclass
 from buildtool import process
 from buildtool.errors import PublishError
 
-_RESTART_SECONDS = 300  # systemd itself gives a service 90 to stop
+# systemd itself gives a service 90 seconds to stop.
+_SYSTEMCTL_TIMEOUT_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class State:
+class SystemdState:
+    """What systemd says about a service at one moment."""
+
     is_stopped: bool  # on purpose, as opposed to running or failed
-    pid: int | None
+    pid: int | None  # of the main process
 
 
 @dataclass(frozen=True)
 class SystemdService:
+    """A service of the system's systemd, or of the user's."""
+
     name: str
     is_system: bool
 
     @property
     def unit(self) -> str:
+        """The name of the service's unit."""
         return f"{self.name}.service"
 
     @property
     def journal(self) -> str:
-        return f"`journalctl {'--unit' if self.is_system else '--user-unit'} {self.unit}`"
+        """The command that shows the service's log, in backquotes for a message."""
+        option = "--unit" if self.is_system else "--user-unit"
+        return f"`journalctl {option} {self.unit}`"
 
-    def state(self) -> State:
-        shown = self._systemctl("show", "--property=LoadState,ActiveState,MainPID")
-        facts = dict(line.partition("=")[::2] for line in shown.splitlines())
-        if facts.get("LoadState") != "loaded":
+    def state(self) -> SystemdState:
+        """Return the service's present state. Raises `PublishError` if systemd has not loaded its unit."""
+        output = self._systemctl("show", "--property=LoadState,ActiveState,MainPID")
+        properties = {}
+        for line in output.splitlines():
+            key, _, value = line.partition("=")
+            properties[key] = value
+        if properties.get("LoadState") != "loaded":
             raise PublishError(
                 f"systemd has no usable {self.unit}.",
                 "Install the unit that `buildtool deploy` writes, or check --service and --system.",
+                id="systemd-unit-not-loaded",
             )
-        return State(facts["ActiveState"] == "inactive", int(facts["MainPID"]) or None)
+        # A MainPID of 0 means that there is no process.
+        return SystemdState(
+            is_stopped=properties["ActiveState"] == "inactive", pid=int(properties["MainPID"]) or None
+        )
 
     def forget_failures(self) -> None:
-        """Lift the limit on starts. This takes the same rights as a restart, and disturbs nothing."""
+        """Reset systemd's limit on starts. This takes the same rights as a restart, and disturbs nothing."""
         self._systemctl("reset-failed")
 
     def restart(self) -> None:
-        """Return once the old process is gone and the new one is started."""
-        with suppress(PublishError):  # systemd unloads a unit that has ended well, and then refuses this
+        """Restart the service, and return once the old process is gone and the new process is started."""
+        # systemd unloads a unit that has ended without a failure, and then refuses to reset it.
+        with suppress(PublishError):
             self.forget_failures()
         self._systemctl("restart")
 
     def _systemctl(self, verb: str, *options: str) -> str:
-        command, hint = ["systemctl", verb, *options, self.unit], f"See {self.journal}."
+        """Run systemctl on the unit, through sudo if necessary, and return its output. Raises `PublishError`."""
+        command = ["systemctl", verb, *options, self.unit]
+        hint = f"See {self.journal}."
         if not self.is_system:
             command.insert(1, "--user")
         elif verb != "show" and os.geteuid() != 0:
             command = ["sudo", "--non-interactive", *command]
             hint += " Is the sudoers file that `buildtool deploy` writes installed?"
-        result = process.capture(command, timeout=_RESTART_SECONDS)
+        result = process.capture(command, timeout=_SYSTEMCTL_TIMEOUT_SECONDS)
         if not result.ok:
-            raise PublishError(f"`{' '.join(command)}` failed: {' '.join(result.output.split())}", hint)
+            output = " ".join(result.output.split())
+            raise PublishError(f"`{' '.join(command)}` failed: {output}", hint, id="systemctl-failed")
         return result.output

@@ -1,4 +1,4 @@
-"""The settings of the timer that runs `update`."""
+"""The settings of the systemd timer that runs `update`."""
 
 import os
 import re
@@ -8,54 +8,75 @@ from typing import Self
 
 from buildtool import process, text, vault
 from buildtool.errors import UsageError
-from buildtool.release import places, published
+from buildtool.release.places import Folder
 from buildtool.release.prefix import Prefix
+from buildtool.release.publishing import build_locations
 
 DEFAULT_SCHEDULE = "*-*-* 04:00"
-PLACE_VARIABLE = "BUILDTOOL_UPDATE_FROM"  # stands for the argument of `update`
-# These say where things are. A unit doesn't get them from the shell.
-_CARRIED = ("BUILDTOOL_HOME", "DOCKER_CONFIG", "GITHUB_API_URL", "SSL_CERT_FILE")
+# `update` reads its argument from this variable if the command line lacks it.
+PLACE_VARIABLE = "BUILDTOOL_UPDATE_FROM"
+
+# These variables say where things are. A unit doesn't inherit them from the shell, so they are written into it.
+_COPIED_VARIABLES = ("BUILDTOOL_HOME", "DOCKER_CONFIG", "GITHUB_API_URL", "SSL_CERT_FILE")
 
 
 @dataclass(frozen=True)
 class Timer:
-    place: str  # with any secret sealed
+    """Where a timer takes its updates from, where it installs them, and when it runs."""
+
+    location: str  # with any login masked
     prefix: Prefix
-    schedule: str  # as OnCalendar takes it
+    schedule: str  # in the syntax of OnCalendar
 
     @classmethod
-    def of(cls, given: str, prefix: Prefix, schedule: str | None) -> Self:
-        """Raises `UsageError` for what no timer could use. The place is not read: it may still be empty."""
-        place, schedule = published.place(given), schedule or DEFAULT_SCHEDULE
-        is_plain = re.fullmatch(r"[\w*][\w*:,./~ +-]{0,199}", schedule, re.ASCII)
-        if not is_plain or process.capture(["systemd-analyze", "calendar", schedule]).code == 1:
+    def of(cls, location: str, prefix: Prefix, schedule: str | None) -> Self:
+        """Return the timer for --update-from and --schedule. Raises `UsageError` if no timer could use them.
+
+        The location's index is not read, since nothing may be published there yet.
+        """
+        source = build_locations.place(location)
+        schedule = schedule or DEFAULT_SCHEDULE
+        if not _is_valid_schedule(schedule):
             raise UsageError(
                 f"{schedule[:200]!r} is not a schedule.",
                 "Write it as systemd's OnCalendar, such as hourly or 'Sun 03:00'.",
+                id="schedule-invalid",
             )
-        if isinstance(place, places.Folder):
-            given = str(place.path)
-        return cls(text.seal_urls(given), prefix, schedule)
+        if isinstance(source, Folder):
+            location = str(source.path)
+        return cls(text.seal_urls(location), prefix, schedule)
 
     @property
     def env(self) -> dict[str, str]:
-        carried = {name: os.environ[name] for name in _CARRIED if os.environ.get(name)}
-        env = {
-            name: text.seal_urls(value) if "://" in value else _absolute(value)
-            for name, value in carried.items()
-        }
-        if vault.is_sealed(self.place):  # `ps` would show its login in the command.
-            env[PLACE_VARIABLE] = self.place
+        """The environment variables that `update` needs, with any login masked."""
+        env = {}
+        for name in _COPIED_VARIABLES:
+            value = os.environ.get(name)
+            if not value:
+                continue
+            if "://" in value:
+                env[name] = text.seal_urls(value)
+            else:
+                env[name] = os.path.abspath(os.path.expanduser(value))
+        # A location with a login goes into a variable, since `ps` would show it in the command.
+        if vault.is_sealed(self.location):
+            env[PLACE_VARIABLE] = self.location
         return env
 
-    def command(self, service: str, *, is_system: bool) -> list[str]:
+    def make_command(self, service_name: str, *, is_system: bool) -> list[str]:
+        """Return the `update` command that the timer runs for a service."""
         # With -P, a folder named buildtool in the home folder is not taken for the package.
-        words = [sys.executable, "-P", "-m", "buildtool", "update"]
-        if not vault.is_sealed(self.place):
-            words.append(self.place)
-        words += ["--prefix", str(self.prefix.path), "--service", service]
-        return [*words, "--system"] if is_system else words
+        command = [sys.executable, "-P", "-m", "buildtool", "update"]
+        if not vault.is_sealed(self.location):
+            command.append(self.location)
+        command += ["--prefix", str(self.prefix.path), "--service", service_name]
+        if is_system:
+            command.append("--system")
+        return command
 
 
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+def _is_valid_schedule(schedule: str) -> bool:
+    """Return whether a schedule is safe to write into a unit, and systemd-analyze doesn't reject it."""
+    if not re.fullmatch(r"[\w*][\w*:,./~ +-]{0,199}", schedule, re.ASCII):
+        return False
+    return process.capture(["systemd-analyze", "calendar", schedule]).code != 1

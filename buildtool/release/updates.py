@@ -1,6 +1,8 @@
-"""What `update` remembers in a prefix, and which published build it takes next."""
+"""The state that `update` keeps in a prefix, and its choice of the next build.
 
-import os
+An update is a trial: the new build becomes current, and the old build comes back unless the new build serves.
+"""
+
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,150 +10,184 @@ from typing import Self
 
 from pydantic import Field
 
-from buildtool import events, store
+from buildtool import events
 from buildtool.document import Document
 from buildtool.errors import PublishError
-from buildtool.release import manifest, requirements
-from buildtool.release.catalog import Entry
-from buildtool.release.manifest import FileName
+from buildtool.release import manifest, requirements, stored_formats
+from buildtool.release.manifest import FileName, Manifest
 from buildtool.release.prefix import Prefix
+from buildtool.release.publishing.build_index import Entry
+from buildtool.release.record import Record
+from buildtool.state import locks
 
-UPDATE_VERSION = 1
-_STATE = "update.json"
+_STATE_NAME = "update.json"
 _KEPT_VERSIONS = 3
 
 
-class Trial(Document):
+class UpdateTrial(Document):
     """A build that may have become current, and has not yet shown that it serves."""
 
     name: FileName
-    fallback: FileName
+    fallback: FileName  # the build that was current before
 
 
-class State(Document):
+class UpdateState(Document):
+    """The content of update.json."""
+
     format: int
-    trial: Trial | None = None
-    rejected: dict[FileName, str] = Field(default_factory=dict)  # each with the reason
+    trial: UpdateTrial | None = None
+    rejected: dict[FileName, str] = Field(default_factory=dict)  # the reason for each build not to try again
     interrupted: FileName | None = None  # the last build during whose trial a run was killed
-    installed: tuple[FileName, ...] = ()  # by `update`, which may therefore delete them
+    installed: tuple[FileName, ...] = ()  # the builds that `update` installed, and may therefore delete
 
-    def excusing(self, name: str) -> Self:
-        return self.replace(rejected={each: reason for each, reason in self.rejected.items() if each != name})
+    def without_rejection(self, name: str) -> Self:
+        """Return a copy in which a build is not rejected."""
+        rejected = dict(self.rejected)
+        rejected.pop(name, None)
+        return self.replace(rejected=rejected)
 
 
-def read(prefix: Prefix) -> State:
-    path = prefix.path / _STATE
+def read(prefix: Prefix) -> UpdateState:
+    """Return the update state of a prefix, which is empty at first. Raises `PublishError` if it can't be read."""
+    path = prefix.path / _STATE_NAME
     if not path.exists():
-        return State(format=UPDATE_VERSION)
+        return UpdateState(format=stored_formats.UPDATE_FORMAT)
     try:
-        return manifest.parse(path.read_bytes(), str(path), State, UPDATE_VERSION)
+        return stored_formats.parse_document(
+            path.read_bytes(), str(path), UpdateState, stored_formats.UPDATE_FORMAT
+        )
     except PublishError as error:
-        raise PublishError(error.message, "Delete it to forget which builds were rolled back.") from None
+        raise PublishError(
+            error.message, "Delete it to forget which builds were rolled back.", id="update-state-unreadable"
+        ) from None
+
+
+def _write_state(prefix: Prefix, state: UpdateState) -> None:
+    prefix.write_state_file(_STATE_NAME, state)
 
 
 @contextmanager
 def alone(prefix: Prefix) -> Iterator[None]:
-    """Keep other updates out. `install` and `rollback` need not wait for a whole trial, so this is another lock."""
-    from filelock import FileLock, Timeout
+    """Keep other updates of a prefix out for the block. Raises `PublishError` if an update is running.
 
-    lock = FileLock(prefix.path / ".update.lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise PublishError(f"Another update of {prefix.path} is running.", "Let it finish.") from None
-    try:
+    This is not the prefix's own lock, so that `install` and `rollback` need not wait for a whole trial.
+    """
+    with locks.try_exclusive_lock(prefix.path / ".update.lock") as is_locked:
+        if not is_locked:
+            raise PublishError(
+                f"Another update of {prefix.path} is running.", "Let it finish.", id="update-already-running"
+            )
         yield
-    finally:
-        lock.release()
-
-
-def _write(prefix: Prefix, state: State) -> None:
-    with store.replacing(prefix.path / _STATE) as partial, partial.open("w") as file:
-        file.write(state.to_text())
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def begin(prefix: Prefix, name: str) -> None:
-    """Note a trial before anything changes, so that whichever run comes next can undo it."""
+    """Record the trial of a build before anything changes, so that a later run can undo the trial."""
     with prefix.writing():
-        state, trial = read(prefix), Trial(name=name, fallback=prefix.require_current())
+        state = read(prefix)
+        trial = UpdateTrial(name=name, fallback=prefix.require_current())
         if name not in prefix.versions():
-            state = state.replace(installed=tuple(dict.fromkeys((*state.installed, name))))
-        _write(prefix, state.excusing(name).replace(trial=trial))
+            installed = dict.fromkeys((*state.installed, name))
+            state = state.replace(installed=tuple(installed))
+        _write_state(prefix, state.without_rejection(name).replace(trial=trial))
 
 
 def end(prefix: Prefix) -> None:
+    """Record that no trial is open any more."""
     with prefix.writing():
-        _write(prefix, read(prefix).replace(trial=None))
+        _write_state(prefix, read(prefix).replace(trial=None))
 
 
 def reject(prefix: Prefix, name: str, reason: str) -> None:
     """Keep later runs from trying a build again."""
     with prefix.writing():
         state = read(prefix)
-        _write(prefix, state.replace(rejected=state.rejected | {name: reason}))
+        _write_state(prefix, state.replace(rejected=state.rejected | {name: reason}))
 
 
 def excuse(prefix: Prefix, name: str) -> None:
-    """Let the next run try a build again."""
+    """Let the next run try a rejected build again."""
     with prefix.writing():
-        _write(prefix, read(prefix).excusing(name))
+        _write_state(prefix, read(prefix).without_rejection(name))
 
 
 def note_interruption(prefix: Prefix, name: str) -> None:
-    """A build gets one more trial. If that is cut short too, the build may be what brings the machine down."""
+    """Record that a run was killed during the trial of a build, and reject the build the second time.
+
+    After two such trials, the build itself may be what brings the machine down.
+    """
     if read(prefix).interrupted == name:
         reject(prefix, name, "two runs were killed while they tried it")
     with prefix.writing():
-        _write(prefix, read(prefix).replace(interrupted=name))
+        _write_state(prefix, read(prefix).replace(interrupted=name))
 
 
 def prune(prefix: Prefix) -> None:
-    """Delete the versions that `update` installed, but for the last few that were current.
+    """Delete the versions that `update` installed, except for the last few that were current.
 
-    A version into which the user has put a file is left to them.
+    A version into which the user has put a file is left to the user.
     """
     with prefix.writing():
-        state, recent = read(prefix), prefix.history()[-_KEPT_VERSIONS:]
+        state = read(prefix)
+        recent_versions = prefix.history()[-_KEPT_VERSIONS:]
         for name in state.installed:
-            if name in recent or name not in prefix.versions():
-                continue
-            if added := prefix.files_added_to(name):
-                events.note(f"The old version {name} stays, since it holds {', '.join(added[:8])}.")
-            else:
-                events.note(f"Deleting the old version {name}.")
-                shutil.rmtree(prefix.version(name).rename(prefix.staging("versions")))
-        _write(prefix, state.replace(installed=tuple(name for name in state.installed if name in recent)))
+            if name not in recent_versions and name in prefix.versions():
+                _delete_unless_user_has_files(prefix, name)
+        still_installed = tuple(name for name in state.installed if name in recent_versions)
+        _write_state(prefix, state.replace(installed=still_installed))
 
 
-def newer(prefix: Prefix, index: Sequence[Entry]) -> Entry | None:
-    """Return the newest build after the current one that is listed as verified and could take its place.
+def _delete_unless_user_has_files(prefix: Prefix, name: str) -> None:
+    user_files = prefix.list_user_files(name)
+    if user_files:
+        events.note(f"The old version {name} stays, since it holds {', '.join(user_files[:8])}.")
+        return
+    events.note(f"Deleting the old version {name}.")
+    # The folder is renamed first, so that a killed run leaves no half-deleted version.
+    renamed_folder = prefix.version(name).rename(prefix.staging("versions"))
+    shutil.rmtree(renamed_folder)
 
-    That is one of the same recipe that fits this machine. A CPU build never replaces a CUDA one.
+
+def newer(prefix: Prefix, index_entries: Sequence[Entry]) -> Entry | None:
+    """Return the newest verified build that was published after the current build and can replace it, or None.
+
+    Such a build has the same recipe, and fits this machine. A CUDA build is replaced only by a CUDA build, and a
+    CPU build only by a CPU build.
     """
-    name = prefix.require_current()
-    current, record = manifest.check(prefix.version(name), str(prefix.link)), prefix.record(name)
-    alike = [
-        entry
-        for entry in index
-        if entry.recipe == current.recipe and bool(entry.requires.sms) == bool(current.requires.sms)
+    current_name = prefix.require_current()
+    build_manifest = manifest.check(prefix.version(current_name), str(prefix.link))
+    release_manifest = prefix.record(current_name)
+    similar_entries = [
+        entry for entry in index_entries if _has_same_recipe_and_backend(entry, build_manifest)
     ]
-    if not alike:
+    if not similar_entries:
         raise PublishError(
-            f"The place lists no build like {name}.",
-            f"Give the place that the recipe {current.recipe} is published to, for this kind of machine.",
+            f"No published build has the same recipe and backend as the installed build, {current_name}.",
+            f"Give the place that the recipe {build_manifest.recipe} is published to, for this kind of machine.",
+            id="no-similar-build-published",
         )
-    names = [entry.name for entry in alike]
-    if name in names:
-        later = alike[names.index(name) + 1 :]
-    else:
-        later = [entry for entry in alike if (entry.date or "") >= ((record and record.date) or "")]
-    for entry in reversed(later):
+    for entry in reversed(_entries_published_after(current_name, release_manifest, similar_entries)):
         if not entry.verified:
-            events.note(f"{entry.name} is passed over: its verdict is {entry.verdict}.")
+            events.note(f"{entry.name} is skipped: its verdict is {entry.verdict}.")
         elif reasons := requirements.unmet(entry.requires):
-            events.note(f"{entry.name} is passed over: {reasons[0]}.")
+            events.note(f"{entry.name} is skipped: {reasons[0]}.")
         else:
             return entry
     return None
+
+
+def _has_same_recipe_and_backend(entry: Entry, build_manifest: Manifest) -> bool:
+    is_cuda_entry = bool(entry.requires.sms)
+    is_cuda_build = bool(build_manifest.requires.sms)
+    return entry.recipe == build_manifest.recipe and is_cuda_entry == is_cuda_build
+
+
+def _entries_published_after(
+    name: str, release_manifest: Record | None, index_entries: list[Entry]
+) -> list[Entry]:
+    """Return the entries that follow a build in the index or, if it isn't listed, those of its date or later."""
+    names = [entry.name for entry in index_entries]
+    if name in names:
+        return index_entries[names.index(name) + 1 :]
+    if release_manifest is None or not release_manifest.date:
+        return index_entries
+    return [entry for entry in index_entries if entry.date and entry.date >= release_manifest.date]

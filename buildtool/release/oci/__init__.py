@@ -1,1 +1,1 @@
-"""Container registries: their addresses, logins and API, and the images that builds become."""
+"""Container registries: their addresses, logins and API, and the images that are made of builds."""

@@ -1,4 +1,4 @@
-"""The names of repositories and images, as Docker writes them."""
+"""Parsing the addresses of repositories and images, in the form that Docker uses."""
 
 import re
 from dataclasses import dataclass, replace
@@ -9,38 +9,50 @@ from buildtool.text import redact
 
 SCHEME = "oci://"
 DOCKER_HUB = "docker.io"
-TAG = r"\w[\w.-]{0,127}"
-DIGEST = r"sha256:[0-9a-f]{64}"
+TAG_PATTERN = r"\w[\w.-]{0,127}"
+DIGEST_PATTERN = r"sha256:[0-9a-f]{64}"
 
-_HOST = r"(?:localhost|[\w-]+(?:\.[\w-]+)+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?|[\w-]+:\d{1,5}"
-_PART = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
-_ADDRESS = re.compile(rf"(?:({_HOST})/)?({_PART}(?:/{_PART})*)/?(?::({TAG}))?(?:@({DIGEST}))?", re.ASCII)
-_LONGEST = 500
+_HOST_PATTERN = r"(?:localhost|[\w-]+(?:\.[\w-]+)+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?|[\w-]+:\d{1,5}"
+_COMPONENT_PATTERN = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
+_ADDRESS = re.compile(
+    rf"(?:(?P<host>{_HOST_PATTERN})/)?"
+    rf"(?P<repository>{_COMPONENT_PATTERN}(?:/{_COMPONENT_PATTERN})*)/?"
+    rf"(?::(?P<tag>{TAG_PATTERN}))?"
+    rf"(?:@(?P<digest>{DIGEST_PATTERN}))?",
+    re.ASCII,
+)
+_MAX_ADDRESS_LENGTH = 500
 
 
 @dataclass(frozen=True)
 class Address:
+    """The address of a repository in a registry or, with a tag or a digest, of one image in it."""
+
     host: str
     repository: str
     tag: str | None = None
     digest: str | None = None
 
     @classmethod
-    def parse(cls, given: str) -> Self:
-        """Read oci://HOST/REPOSITORY[:TAG][@DIGEST]. Without the scheme, the host may be left to Docker Hub."""
-        match = _ADDRESS.fullmatch(given.removeprefix(SCHEME)) if len(given) <= _LONGEST else None
-        if not match or (given.startswith(SCHEME) and not match[1]):
+    def parse(cls, address: str) -> Self:
+        """Parse oci://HOST/REPOSITORY[:TAG][@DIGEST]. Without the scheme, a missing host means Docker Hub."""
+        match = None
+        if len(address) <= _MAX_ADDRESS_LENGTH:
+            match = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
+        if not match or (address.startswith(SCHEME) and not match["host"]):
             raise UsageError(
-                f"{redact(given)[:_LONGEST]} names no repository of a registry.",
+                f"{redact(address)[:_MAX_ADDRESS_LENGTH]} names no repository of a registry.",
                 f"Write {SCHEME}HOST/REPOSITORY in lower case, as in {SCHEME}ghcr.io/me/llama. "
                 "A password belongs in `docker login`.",
+                id="registry-address-invalid",
             )
-        host, repository = (match[1] or DOCKER_HUB).lower(), match[2]
+        host = (match["host"] or DOCKER_HUB).lower()
         if host in ("index.docker.io", "registry-1.docker.io"):
             host = DOCKER_HUB
+        repository = match["repository"]
         if host == DOCKER_HUB and "/" not in repository:
             repository = f"library/{repository}"
-        return cls(host, repository, match[3], match[4])
+        return cls(host, repository, match["tag"], match["digest"])
 
     def __str__(self) -> str:
         tag = f":{self.tag}" if self.tag else ""
@@ -49,9 +61,10 @@ class Address:
 
     @property
     def reference(self) -> str | None:
-        """What it names in its repository, if anything."""
+        """The digest, or else the tag. It is None if the address names a whole repository."""
         return self.digest or self.tag
 
     @property
-    def bare(self) -> Self:
+    def repository_only(self) -> Self:
+        """This address without its tag and its digest."""
         return replace(self, tag=None, digest=None)

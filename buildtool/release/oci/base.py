@@ -1,127 +1,96 @@
-"""The image that a build's image starts from, and what files it holds."""
+"""Finding the base image that a build's image is built on, and reading its description from its registry."""
 
-import posixpath
-import tarfile
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from buildtool.errors import PublishError
-from buildtool.release import manifest
+from buildtool.release import stored_formats
 from buildtool.release.oci import spec
 from buildtool.release.oci.address import Address
-from buildtool.release.oci.registry import Registry
-from buildtool.release.oci.spec import Config, Descriptor, Stored
+from buildtool.release.oci.registry import RegistryClient
+from buildtool.release.oci.spec import Descriptor, EncodedManifest, ImageConfig
 
 DEFAULT = "docker.io/library/debian:13-slim"
-OTHER = "Give --base-image another image."
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_LAYER_TYPES = {spec.LAYER: spec.LAYER, spec.DOCKER_LAYER: spec.LAYER, spec.PLAIN_LAYER: spec.PLAIN_LAYER}
-_WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
-_MAX_LINKS = 40
+OTHER_BASE_HINT = "Give --base-image another image."
+
+_OCI_ARCHITECTURE_OF_MACHINE = {"x86_64": "amd64", "aarch64": "arm64"}
+# The supported media types of layers, each with its OCI equivalent.
+_OCI_LAYER_TYPES = {
+    spec.GZIP_LAYER_TYPE: spec.GZIP_LAYER_TYPE,
+    spec.DOCKER_LAYER_TYPE: spec.GZIP_LAYER_TYPE,
+    spec.PLAIN_LAYER_TYPE: spec.PLAIN_LAYER_TYPE,
+}
 
 
 @dataclass(frozen=True)
-class Base:
-    """An image for one kind of machine."""
+class BaseImage:
+    """A base image for one CPU architecture."""
 
-    registry: Registry
-    address: Address  # with the digest of its own manifest, and no tag
-    config: Config
+    registry: RegistryClient
+    address: Address  # with the digest of this architecture's manifest, and no tag
+    config: ImageConfig
     layers: tuple[Descriptor, ...]
 
 
-def pin(address: Address) -> Address:
-    """Return an address with the digest that it stands for now."""
+def pin_to_digest(address: Address) -> Address:
+    """Return an address with the digest that its tag stands for now, unless it already has a digest."""
     if address.digest:
         return address
-    return replace(address, digest=_manifest(Registry(address), address).descriptor.digest)
+    encoded = _require_manifest(RegistryClient(address), address)
+    return replace(address, digest=encoded.descriptor.digest)
 
 
-def load(pinned: Address, machine: str) -> Base:
-    registry, wanted = Registry(pinned), ("linux", _ARCHITECTURES.get(machine, machine))
-    lacking = PublishError(f"The base {pinned} has no image for {'/'.join(wanted)}.", OTHER)
-    found = _manifest(registry, pinned)
-    for each in found.manifest.manifests:
-        if each.platform and (each.platform.os, each.platform.architecture) == wanted:
-            found = _manifest(registry, replace(pinned, digest=each.digest))
+def load_base_image(address: Address, machine: str) -> BaseImage:
+    """Return the Linux image at a pinned address for a machine such as x86_64. No layer is downloaded.
+
+    Raises `PublishError` if there is no such image, or if it has a layer that can't be read.
+    """
+    registry = RegistryClient(address)
+    architecture = _OCI_ARCHITECTURE_OF_MACHINE.get(machine, machine)
+    encoded = _require_manifest(registry, address)
+    # An index lists one image for each platform.
+    for entry in encoded.manifest.manifests:
+        if entry.platform and _is_linux_on(entry.platform, architecture):
+            encoded = _require_manifest(registry, replace(address, digest=entry.digest))
             break
-    if found.manifest.config is None:
-        raise lacking
-    content = registry.read_blob(found.manifest.config, manifest.MAX_BYTES)
-    config = spec.parse(content, Config, f"The configuration of {pinned}")
-    if (config.os, config.architecture) != wanted:
-        raise lacking
-    layers = []
-    for layer in found.manifest.layers:
-        if layer.media_type not in _LAYER_TYPES:
-            raise PublishError(f"The base {pinned} has a layer of {layer.media_type}, not of gzip.", OTHER)
-        layers.append(
-            Descriptor(media_type=_LAYER_TYPES[layer.media_type], digest=layer.digest, size=layer.size)
+    if encoded.manifest.config is None:
+        raise _missing_platform_error(address, architecture)
+    config_content = registry.read_blob(encoded.manifest.config, stored_formats.MAX_DOCUMENT_BYTES)
+    config = spec.parse_document(config_content, ImageConfig, f"The configuration of {address}")
+    if not _is_linux_on(config, architecture):
+        raise _missing_platform_error(address, architecture)
+    layers = tuple(_as_oci_layer(layer, address) for layer in encoded.manifest.layers)
+    image_address = replace(address.repository_only, digest=encoded.descriptor.digest)
+    return BaseImage(registry, image_address, config, layers)
+
+
+def _is_linux_on(platform: spec.ImagePlatform, architecture: str) -> bool:
+    return platform.os == "linux" and platform.architecture == architecture
+
+
+def _missing_platform_error(address: Address, architecture: str) -> PublishError:
+    return PublishError(
+        f"The base image {address} is not available for linux/{architecture}.",
+        OTHER_BASE_HINT,
+        id="base-image-wrong-platform",
+    )
+
+
+def _as_oci_layer(layer: Descriptor, address: Address) -> Descriptor:
+    """Return a layer's descriptor with an OCI media type. Raises `PublishError` for an unsupported type."""
+    if layer.media_type not in _OCI_LAYER_TYPES:
+        raise PublishError(
+            f"The base image {address} has a layer of type {layer.media_type}. "
+            "Only plain and gzipped layers are supported.",
+            OTHER_BASE_HINT,
+            id="base-image-layer-unsupported",
         )
-    return Base(registry, replace(pinned.bare, digest=found.descriptor.digest), config, tuple(layers))
+    return Descriptor(media_type=_OCI_LAYER_TYPES[layer.media_type], digest=layer.digest, size=layer.size)
 
 
-def _manifest(registry: Registry, address: Address) -> Stored:
-    found = registry.manifest(address.reference or "latest")
-    if found is None:
-        raise PublishError(f"The base {address} doesn't exist.", OTHER)
-    return found
-
-
-def _members(layer: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    with suppress(tarfile.ReadError):  # umoci leaves out the last file's padding, which runtimes accept
-        yield from layer
-
-
-class Files:
-    """The file system that layers add up to. Nothing is unpacked."""
-
-    def __init__(self, layers: Sequence[tarfile.TarFile]) -> None:
-        self._entries: dict[str, tuple[tarfile.TarFile, tarfile.TarInfo]] = {}
-        for layer in layers:
-            members = {posixpath.normpath(f"/{each.name.lstrip('/')}"): each for each in _members(layer)}
-            for path in members:
-                self._apply_whiteout(path)
-            for path, member in members.items():
-                self._entries[path] = (layer, member)
-
-    def _apply_whiteout(self, path: str) -> None:
-        """A layer deletes from those below it by an entry with a special name."""
-        folder, name = posixpath.split(path)
-        if not name.startswith(_WHITEOUT):
-            return
-        if name != _OPAQUE:
-            folder = posixpath.join(folder, name.removeprefix(_WHITEOUT))
-            self._entries.pop(folder, None)
-        inside = posixpath.join(folder, "")
-        self._entries = {each: entry for each, entry in self._entries.items() if not each.startswith(inside)}
-
-    def _find(self, path: str) -> tuple[tarfile.TarFile, tarfile.TarInfo] | None:
-        at, rest, links = "/", path.split("/"), 0
-        while rest and links < _MAX_LINKS:
-            at = posixpath.normpath(posixpath.join(at, rest.pop(0)))
-            if at in self._entries and (member := self._entries[at][1]).issym():
-                at = "/" if member.linkname.startswith("/") else posixpath.dirname(at)
-                rest, links = [*member.linkname.split("/"), *rest], links + 1
-        entry = None if rest else self._entries.get(at)
-        return entry if entry and (entry[1].isreg() or entry[1].islnk()) else None
-
-    def has(self, path: str) -> bool:
-        return self._find(path) is not None
-
-    def read(self, path: str) -> bytes | None:
-        entry = self._find(path)
-        file = entry[0].extractfile(entry[1]) if entry else None
-        return file.read() if file else None
-
-
-@contextmanager
-def files(layers: Sequence[Path], base: Base) -> Iterator[Files]:
-    with ExitStack() as stack:
-        try:
-            yield Files([stack.enter_context(tarfile.open(path)) for path in layers])
-        except (tarfile.TarError, EOFError, zlib.error) as error:
-            raise PublishError(f"A layer of the base {base.address} is no tar archive.", OTHER) from error
+def _require_manifest(registry: RegistryClient, address: Address) -> EncodedManifest:
+    encoded = registry.get_manifest(address.reference or "latest")
+    if encoded is None:
+        raise PublishError(
+            f"The base image {address} doesn't exist.", OTHER_BASE_HINT, id="base-image-missing"
+        )
+    return encoded

@@ -1,4 +1,4 @@
-"""The documents of the OCI image specification, as far as we read and write them."""
+"""The documents of the OCI image specification, as far as buildtool reads and writes them."""
 
 import hashlib
 import json
@@ -12,64 +12,74 @@ from pydantic.alias_generators import to_camel, to_pascal
 from buildtool import store
 from buildtool.document import Document
 from buildtool.errors import PublishError
-from buildtool.release.oci.address import DIGEST
+from buildtool.release.oci.address import DIGEST_PATTERN
 
-MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-INDEX = "application/vnd.oci.image.index.v1+json"
-CONFIG = "application/vnd.oci.image.config.v1+json"
-EMPTY = "application/vnd.oci.empty.v1+json"
-PLAIN_LAYER = "application/vnd.oci.image.layer.v1.tar"
-LAYER = f"{PLAIN_LAYER}+gzip"
-DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
-DOCKER_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
-DOCKER_LAYER = "application/vnd.docker.image.rootfs.diff.tar.gzip"
+MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
+INDEX_TYPE = "application/vnd.oci.image.index.v1+json"
+CONFIG_TYPE = "application/vnd.oci.image.config.v1+json"
+EMPTY_TYPE = "application/vnd.oci.empty.v1+json"
+PLAIN_LAYER_TYPE = "application/vnd.oci.image.layer.v1.tar"
+GZIP_LAYER_TYPE = f"{PLAIN_LAYER_TYPE}+gzip"
+DOCKER_MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
+DOCKER_INDEX_TYPE = "application/vnd.docker.distribution.manifest.list.v2+json"
+DOCKER_LAYER_TYPE = "application/vnd.docker.image.rootfs.diff.tar.gzip"
 
-TITLE = "org.opencontainers.image.title"
-CREATED = "org.opencontainers.image.created"
-VERSION = "org.opencontainers.image.version"
-REVISION = "org.opencontainers.image.revision"
-BASE_NAME = "org.opencontainers.image.base.name"
-BASE_DIGEST = "org.opencontainers.image.base.digest"
+TITLE_ANNOTATION = "org.opencontainers.image.title"
+CREATED_ANNOTATION = "org.opencontainers.image.created"
+VERSION_ANNOTATION = "org.opencontainers.image.version"
+REVISION_ANNOTATION = "org.opencontainers.image.revision"
+BASE_NAME_ANNOTATION = "org.opencontainers.image.base.name"
+BASE_DIGEST_ANNOTATION = "org.opencontainers.image.base.digest"
 
-Digest = Annotated[str, Field(pattern=f"^{DIGEST}$")]
-Parsed = TypeVar("Parsed", bound=Document)
+_Digest = Annotated[str, Field(pattern=f"^{DIGEST_PATTERN}$")]
+_Model = TypeVar("_Model", bound=Document)
 
 
-class _CamelCase(Document):
+class _CamelCaseDocument(Document):
+    """A document whose JSON keys are written in camelCase."""
+
     model_config = ConfigDict(alias_generator=to_camel)
 
 
-class Platform(Document):
+class ImagePlatform(Document):
+    """The operating system and the CPU architecture that an image is for."""
+
     os: str
     architecture: str
 
 
-class Descriptor(_CamelCase):
+class Descriptor(_CamelCaseDocument):
+    """A reference to a blob or a manifest, by its media type, digest and size."""
+
     media_type: str
-    digest: Digest
+    digest: _Digest
     size: int
     artifact_type: str | None = None
-    platform: Platform | None = None
+    platform: ImagePlatform | None = None
     annotations: dict[str, str] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, media_type: str, content: bytes | Path) -> Self:
+    def from_content(cls, media_type: str, content: bytes | Path) -> Self:
+        """Hash some bytes or a file, and return their descriptor."""
         if isinstance(content, Path):
-            sha256, size = store.sha256_afresh(content), content.stat().st_size
+            sha256 = store.sha256_afresh(content)
+            size = content.stat().st_size
         else:
-            sha256, size = hashlib.sha256(content).hexdigest(), len(content)
+            sha256 = hashlib.sha256(content).hexdigest()
+            size = len(content)
         return cls(media_type=media_type, digest=f"sha256:{sha256}", size=size)
 
     @property
     def sha256(self) -> str:
+        """The digest without its "sha256:" prefix."""
         return self.digest.removeprefix("sha256:")
 
 
-class Manifest(_CamelCase):
-    """Of an image, an artifact or an index. Only an index has `manifests`, and it alone has no `config`."""
+class OciManifest(_CamelCaseDocument):
+    """The manifest of an image, an artifact or an index. Only an index has `manifests` and lacks `config`."""
 
     schema_version: int
-    media_type: str = MANIFEST
+    media_type: str = MANIFEST_TYPE
     artifact_type: str | None = None
     config: Descriptor | None = None
     layers: tuple[Descriptor, ...] = ()
@@ -79,23 +89,25 @@ class Manifest(_CamelCase):
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A manifest with the bytes that its digest is of."""
+class EncodedManifest:
+    """A manifest together with its exact bytes, which its digest is taken of."""
 
-    manifest: Manifest
+    manifest: OciManifest
     content: bytes
 
     @classmethod
-    def of(cls, manifest: Manifest) -> Self:
-        return cls(manifest, encode(manifest))
+    def from_manifest(cls, manifest: OciManifest) -> Self:
+        """Return a new manifest with its canonical bytes."""
+        return cls(manifest, encode_document(manifest))
 
     @property
     def descriptor(self) -> Descriptor:
-        return Descriptor.of(self.manifest.media_type, self.content)
+        """The descriptor by which other manifests refer to this manifest."""
+        return Descriptor.from_content(self.manifest.media_type, self.content)
 
 
-class Container(Document):
-    """How a container of an image starts."""
+class ContainerConfig(Document):
+    """The settings with which a container of an image starts."""
 
     model_config = ConfigDict(alias_generator=to_pascal)
 
@@ -105,39 +117,52 @@ class Container(Document):
     exposed_ports: dict[str, dict[str, str]] | None = None
     labels: dict[str, str] | None = None
 
-    @property
-    def variables(self) -> dict[str, str]:
-        pairs = (each.partition("=") for each in self.env or ())
-        return {name: value for name, _, value in pairs}
-
 
 class Rootfs(Document):
+    """The digests of an image's layers when they are uncompressed, lowest layer first."""
+
     type: str
-    diff_ids: tuple[Digest, ...]
+    diff_ids: tuple[_Digest, ...]
 
 
-class Step(Document):
+class ImageHistoryStep(Document):
+    """An entry of an image's history, which says how a layer was made."""
+
     created_by: str | None = None
 
 
-class Config(Platform):
+class ImageConfig(ImagePlatform):
+    """The configuration blob of an image."""
+
     created: str | None = None
-    config: Container | None = None
+    config: ContainerConfig | None = None
     rootfs: Rootfs
-    history: tuple[Step, ...] | None = None
+    history: tuple[ImageHistoryStep, ...] | None = None
+
+    def read_environment(self) -> dict[str, str]:
+        """Return a new dictionary of the environment variables that the image sets."""
+        environment = {}
+        if self.config and self.config.env:
+            for assignment in self.config.env:
+                name, _, value = assignment.partition("=")
+                environment[name] = value
+        return environment
 
 
-def encode(document: Document) -> bytes:
-    """Return the one spelling of a document, so that equal documents have equal digests."""
+def encode_document(document: Document) -> bytes:
+    """Return a document as canonical JSON, so that equal documents have equal digests."""
     return json.dumps(document.to_json(), sort_keys=True, separators=(",", ":")).encode()
 
 
-def parse(content: bytes, kind: type[Parsed], what: str) -> Parsed:
+def parse_document(content: bytes, model: type[_Model], what: str) -> _Model:
+    """Return a registry's answer as an instance of `model`. Raises `PublishError`, naming the answer `what`."""
     try:
-        return kind.model_validate_json(content)
+        return model.model_validate_json(content)
     except ValidationError as error:
         problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "its text"
+        key_path = ".".join(map(str, problem["loc"])) or "its text"
         raise PublishError(
-            f"{what} can't be read: {where}: {problem['msg']}.", "Check the address, and your proxy."
+            f"{what} can't be read: {key_path}: {problem['msg']}.",
+            "Check the address, and your proxy.",
+            id="registry-answer-unreadable",
         ) from None

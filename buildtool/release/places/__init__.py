@@ -1,5 +1,9 @@
-"""Where releases are kept: a folder, a web server that hosts one, a release on GitHub, or a registry."""
+"""The places that releases are kept in: a folder, a web server, a release on GitHub, or a container registry.
 
+Each is a flat set of named files. A `ReleaseSource` can be read, and a `Destination` can be written too.
+"""
+
+import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -7,79 +11,115 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 from urllib.parse import unquote
 
+from buildtool import store
 from buildtool.errors import UsageError
 from buildtool.recipe import paths
 from buildtool.release.oci.address import SCHEME, Address
 from buildtool.release.places.folder import Folder
-from buildtool.release.places.github import GitHub
-from buildtool.release.places.oci import Repository
+from buildtool.release.places.github import GitHubRelease
+from buildtool.release.places.oci_repository import Repository
 from buildtool.release.places.web import Web
 from buildtool.text import redact
 
-__all__ = ["Destination", "Folder", "Repository", "Source", "destination", "source"]
+__all__ = ["Destination", "Folder", "Repository", "Source"]
 
 
 class Source(Protocol):
+    """A place that published files can be read from."""
+
     def locate(self, name: str) -> str:
-        """The path or address of a file."""
+        """Return the path or the address of a file."""
 
     def read(self, name: str) -> bytes | None:
-        """A small file; None if there is none."""
+        """Return the content of a small file, or None if there is no such file."""
 
     def fetch(self, name: str, sha256: str | None) -> Path:
-        """A large file, on this machine. The hash only finds an earlier download: the caller checks it."""
+        """Return the path of a large file on this machine, after downloading it if necessary.
+
+        The hash only serves to find an earlier download. The caller must check the file against it.
+        """
 
 
 @runtime_checkable
 class Destination(Source, Protocol):
-    def require_writable(self) -> None:
-        """Refuse what can be seen to fail, before a long build."""
+    """A place that files can be published to, and read from."""
 
-    def writing(self) -> AbstractContextManager[None]:
-        """Make the place if it is missing, and keep other writers out as far as that can be done."""
+    def require_writable(self) -> None:
+        """Raise `PublishError` if writing is sure to fail, so that the user learns it before a long build."""
+
+    def lock_for_writing(self) -> AbstractContextManager[None]:
+        """Create the destination if it is missing, and keep other writers out as far as that is possible."""
 
     def require_room(self, names: Sequence[str]) -> None:
-        """Refuse, before any of them is written, files that the place can't all hold."""
+        """Raise `PublishError` if the destination can't hold all these files. Call it before writing any."""
 
     def finish(self) -> None:
-        """Make public what has been written, once there is nothing more to add."""
+        """Make the written files public, once there is nothing more to add."""
 
-    def names(self) -> list[str]:
-        """Its files, oldest first."""
+    def list_names(self) -> list[str]:
+        """Return the names of the files, oldest first."""
 
-    def has(self, name: str) -> bool: ...
+    def has(self, name: str) -> bool:
+        """Return whether a file of that name exists."""
 
-    def sha256(self, name: str) -> str: ...
+    def sha256_of(self, name: str) -> str:
+        """Return the hash of an existing file."""
 
     def put(self, name: str, file: Path) -> None:
-        """Add or replace a file. No reader sees part of it."""
+        """Add or replace a file, in such a way that no reader sees only a part of it."""
 
 
-def source(given: str) -> Source:
-    return Web(given) if given.startswith(("http://", "https://")) else destination(given)
+def open_source(location: str) -> Source:
+    """Return the source that a path or an address from the command line names."""
+    if location.startswith(("http://", "https://")):
+        return Web(location)
+    return destination(location)
 
 
-def destination(given: str, base: str | None = None) -> Destination:
-    """`base` names the image that a registry's images start from."""
-    if given.startswith(SCHEME):
-        address = Address.parse(given)
-        if address.reference:
-            raise UsageError(
-                f"{given} names an image, and builds are tagged by their own names.",
-                f"Give the repository alone: {SCHEME}{address.bare}.",
-            )
-        return Repository(address, Address.parse(base) if base else None)
-    if base:
+def destination(location: str, base_image: str | None = None) -> Destination:
+    """Return the destination that a path or an address from the command line names.
+
+    `base_image` names the image that a registry's images are built on. Raises `UsageError` for a location that
+    can't be written to.
+    """
+    if location.startswith(SCHEME):
+        return _open_oci_repository(location, base_image)
+    if base_image:
         raise UsageError(
-            "--base-image is for images.", f"Leave it out, or give --to {SCHEME}HOST/REPOSITORY."
+            "--base-image applies only when publishing to a container registry.",
+            f"Leave it out, or give --to {SCHEME}HOST/REPOSITORY.",
+            id="base-image-without-registry",
         )
-    if given.startswith("github:"):
-        return GitHub(given.removeprefix("github:"))
-    if given.startswith("file://"):
-        given = unquote(given.removeprefix("file://").removeprefix("localhost"))
-    if paths.is_url(given) and not os.path.exists(given):
+    if location.startswith("github:"):
+        return GitHubRelease(location.removeprefix("github:"))
+    if location.startswith("file://"):
+        location = unquote(location.removeprefix("file://").removeprefix("localhost"))
+    if paths.is_url(location) and not os.path.exists(location):
         raise UsageError(
-            f"{redact(given)} is not a place that releases can be kept in.",
+            f"{redact(location)} is not a place that releases can be kept in.",
             f"Give a folder, github:OWNER/REPO, github:OWNER/REPO@TAG or {SCHEME}HOST/REPOSITORY.",
+            id="destination-unsupported",
         )
-    return Folder(Path(os.path.expanduser(given)).resolve())
+    return Folder(Path(os.path.expanduser(location)).resolve())
+
+
+def _open_oci_repository(location: str, base_image: str | None) -> Repository:
+    address = Address.parse(location)
+    if address.reference:
+        raise UsageError(
+            f"{location} has a tag or a digest, but buildtool tags each image with the name of its build.",
+            f"Give the repository alone: {SCHEME}{address.repository_only}.",
+            id="destination-names-an-image",
+        )
+    base_address = Address.parse(base_image) if base_image else None
+    return Repository(address, base_address)
+
+
+def write_text_if_changed(place: Destination, name: str, content: str) -> None:
+    """Write a text file to a destination, unless the file is already there with that content."""
+    encoded = content.encode()
+    if place.has(name) and place.sha256_of(name) == hashlib.sha256(encoded).hexdigest():
+        return
+    with store.scratch("publish") as scratch:
+        (scratch / name).write_bytes(encoded)
+        place.put(name, scratch / name)

@@ -1,6 +1,5 @@
-"""A folder on this machine."""
+"""A folder on this machine as a destination."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -11,70 +10,92 @@ from pathlib import Path
 
 from buildtool import store
 from buildtool.errors import PublishError
-from buildtool.release import manifest
+from buildtool.release import stored_formats
+from buildtool.state import locks
 
 
 @dataclass(frozen=True)
 class Folder:
+    """A `Destination` that keeps its files in a folder on this machine."""
+
     path: Path
 
     def locate(self, name: str) -> str:
+        """Return the path of a file."""
         return str(self.path / name)
 
     def read(self, name: str) -> bytes | None:
+        """Return the content of a small file, or None if there is no such file."""
         if not self.has(name):
             return None
         with (self.path / name).open("rb") as file:
-            return file.read(manifest.MAX_BYTES)
+            return file.read(stored_formats.MAX_DOCUMENT_BYTES)
 
     def fetch(self, name: str, sha256: str | None) -> Path:
+        """Return the path of a file in the folder itself. Raises `PublishError` if it doesn't exist."""
         if not self.has(name):
-            raise PublishError(f"{self.path / name} doesn't exist.", "Check the path, or publish it again.")
+            raise PublishError(
+                f"{self.path / name} doesn't exist.",
+                "Check the path, or publish it again.",
+                id="published-file-missing",
+            )
         return self.path / name
 
     def require_writable(self) -> None:
-        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        """Raise `PublishError` unless the folder can be written to, or can be created."""
+        nearest_existing = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
+        if not nearest_existing.is_dir() or not os.access(nearest_existing, os.W_OK):
             raise PublishError(
-                f"Can't publish to {self.path}: {nearest} is not a writable folder.", "Give --to another."
+                f"Can't publish to {self.path}: {nearest_existing} is not a writable folder.",
+                "Give --to another folder.",
+                id="destination-not-writable",
             )
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def lock_for_writing(self) -> Iterator[None]:
+        """Create and lock the folder for the block. An `OSError` in the block becomes a `PublishError`."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            handle = os.open(self.path, os.O_RDONLY)
-            try:
-                with suppress(OSError):  # a network file system may lock no folder
-                    fcntl.flock(handle, fcntl.LOCK_EX)
-                    for path in self.path.glob(".*.partial"):  # of a run that was killed
-                        if re.fullmatch(store.PARTIAL_NAME, path.name):
-                            path.unlink()
+            with locks.folder_lock(self.path) as is_locked:
+                # Without the lock, as on some network file systems, a partial file may belong to a live run.
+                if is_locked:
+                    self._delete_partial_files()
                 yield
-            finally:
-                os.close(handle)
         except OSError as error:
             raise PublishError(
                 f"Can't publish to {self.path}: {error.strerror}.",
                 "Give --to a writable folder with free space.",
+                id="destination-write-failed",
             ) from error
 
+    def _delete_partial_files(self) -> None:
+        """Delete the half-written files that a killed run left, as far as that is allowed."""
+        with suppress(OSError):
+            for path in self.path.glob(".*.partial"):
+                if re.fullmatch(store.PARTIAL_NAME, path.name):
+                    path.unlink()
+
     def require_room(self, names: Sequence[str]) -> None:
-        """A folder holds any number of files."""
+        """Do nothing, since a folder holds any number of files."""
 
     def finish(self) -> None:
-        """Each file is public as soon as it is written."""
+        """Do nothing, since each file is public as soon as it is written."""
 
-    def names(self) -> list[str]:
+    def list_names(self) -> list[str]:
+        """Return the names of the files, in the order in which they were last modified."""
         files = [path for path in self.path.iterdir() if path.is_file()]
-        return [path.name for path in sorted(files, key=lambda path: (path.stat().st_mtime_ns, path.name))]
+        files.sort(key=lambda path: (path.stat().st_mtime_ns, path.name))
+        return [path.name for path in files]
 
     def has(self, name: str) -> bool:
+        """Return whether a file of that name exists."""
         return os.path.isfile(self.path / name)
 
-    def sha256(self, name: str) -> str:
+    def sha256_of(self, name: str) -> str:
+        """Read an existing file, and return its hash."""
         return store.sha256_afresh(self.path / name)
 
     def put(self, name: str, file: Path) -> None:
+        """Copy a file into the folder, where it appears under `name` in one step."""
         with store.replacing(self.path / name) as partial:
             shutil.copyfile(file, partial)

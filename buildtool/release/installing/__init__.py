@@ -1,0 +1,1 @@
+"""Installing published builds in a prefix, rolling back, and choosing updates."""

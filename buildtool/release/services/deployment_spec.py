@@ -1,0 +1,144 @@
+"""The description of a service that deployment files are written from: its names, its command and its secrets."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Self
+
+from buildtool import store, vault
+from buildtool.errors import UsageError
+from buildtool.release.manifest import Manifest
+from buildtool.release.prefix import Prefix
+from buildtool.server import apikeys
+from buildtool.server.service import Service
+
+# This command fails unless one of the files that follow it holds an API key.
+_KEY_FILE_CHECK = [
+    "/bin/sh",
+    "-c",
+    'grep -q -v -e "^#" -e "^$" "$@" || { echo "llama-server finds no API key in $*" >&2; exit 1; }',
+    "sh",
+]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The names that a service goes by. Each field is a variable of the templates."""
+
+    name: str
+    run_as: str | None  # the user of a system unit, or None for a user unit
+    distro: str  # WSL's name for this Linux
+
+    def __post_init__(self) -> None:
+        for option, value in (("name", self.name), ("run-as", self.run_as), ("distro", self.distro)):
+            if value is not None:
+                require_plain(option, value)
+
+
+def require_plain(option: str, value: str) -> None:
+    """Raise `UsageError` unless the value of a command-line option is a name that needs no quoting."""
+    if not re.fullmatch(r"\w[\w.-]{0,99}", value, re.ASCII):
+        raise UsageError(
+            f"'{value}' is not a valid value for --{option}.",
+            "Use only letters, digits, dots, underscores and hyphens.",
+            id="service-name-invalid",
+        )
+
+
+def require_printable(words: Iterable[str]) -> None:
+    """Raise `UsageError` if a word holds a line break or another character that can't be printed."""
+    for word in words:
+        if not vault.reveal(word).isprintable():
+            printable_start = "".join(takewhile(str.isprintable, word))
+            raise UsageError(
+                "A path, flag or variable holds a line break or another control character, "
+                f"after '{printable_start[-40:]}'.",
+                "Rename the file, or put the text in a file, as --chat-template-file does.",
+                id="deploy-value-not-printable",
+            )
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """One profile of an installed build, as a service."""
+
+    unit: Unit
+    service: Service
+    manifest: Manifest  # of the installed build
+    models: Sequence[Path]  # every shard of every model
+    aliases: Sequence[str]
+
+    def __post_init__(self) -> None:
+        require_printable((*self.service.command, *self.service.env.values(), *self.aliases))
+
+    @property
+    def writable_folders(self) -> list[Path]:
+        """The folders in which the server writes."""
+        folders = []
+        for named_path in self.service.flags.paths:
+            if not named_path.is_written:
+                continue
+            folder = named_path.path if named_path.is_folder else named_path.path.parent
+            if folder not in folders and folder != Path("/dev"):
+                folders.append(folder)
+        return folders
+
+    @property
+    def readonly_paths(self) -> list[Path]:
+        """The files and folders that the server only reads."""
+        paths = list(self.models)
+        paths += [named_path.path for named_path in self.service.flags.paths if not named_path.is_written]
+        return [path for path in dict.fromkeys(paths) if path not in self.writable_folders]
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Whether this is a CUDA build whose flags don't turn the GPU off."""
+        return bool(self.manifest.requires.cuda) and self.service.flags.value("--device") != "none"
+
+    @property
+    def key_file_check(self) -> list[str]:
+        """A command that fails if the key files, which may be edited later, would leave the server open.
+
+        It is empty for a server that listens only locally, or whose keys don't come from files alone.
+        """
+        flags = self.service.flags
+        if self.service.listener.is_local or apikeys.inline_keys(flags) or not apikeys.is_protected(flags):
+            return []
+        return [*_KEY_FILE_CHECK, *map(str, apikeys.key_files(flags))]
+
+
+@dataclass
+class SecretFiles:
+    """Collects the files that hold a service's secrets. Each file's path is `stem` followed by a suffix."""
+
+    stem: Path
+    contents: dict[Path, str] = field(default_factory=dict)
+
+    @classmethod
+    def in_prefix(cls, prefix: Prefix, unit: Unit, out: Path) -> Self:
+        """Return an empty collection in the prefix's secrets/, for a deployment into the folder `out`.
+
+        Deployments into different folders get different files, so that one can't change another's key.
+        """
+        folder_digest = store.digest(str(out.resolve()))
+        return cls(prefix.path / "secrets" / f"{unit.name}-{folder_digest[:8]}")
+
+    def path_for(self, suffix: str) -> Path:
+        """Return the path of the file with a suffix, whether or not that file has been added."""
+        return Path(f"{self.stem}{suffix}")
+
+    def add(self, suffix: str, content: str) -> str | None:
+        """Add a file, and return its path. If the content is empty, add nothing and return None."""
+        if not content:
+            return None
+        path = self.path_for(suffix)
+        self.contents[path] = content
+        return str(path)
+
+    def move_keys_to_file(self, deployment: Deployment, suffix: str) -> Deployment:
+        """Return a deployment with no API key among its flags, and add the file that holds its keys instead."""
+        service, key_file_content = deployment.service.with_key_file(self.path_for(suffix))
+        self.add(suffix, key_file_content)
+        return replace(deployment, service=service)
