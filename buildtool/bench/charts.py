@@ -180,7 +180,9 @@ def _make_depth_chart(
             series.setdefault(row.arm, {})[row.depth] = speed
     if not series:
         return None
-    return _make_line_chart(f"{phase.title()}, {prompt}", "depth in tokens", f"{phase} tokens a second", series)
+    return _make_line_chart(
+        f"{phase.title()}, {prompt}", "depth in tokens", f"{phase} tokens a second", series
+    )
 
 
 def _make_line_chart(

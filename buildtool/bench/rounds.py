@@ -9,7 +9,7 @@ from buildtool.bench.arms import Arm, Plan
 from buildtool.bench.progress import Progress
 from buildtool.bench.prompts import Prompt
 from buildtool.bench.report import Settings
-from buildtool.bench.runner import BenchRunOutcome, BenchRun
+from buildtool.bench.runner import BenchRun, BenchRunOutcome
 
 Outcomes = dict[str, list[BenchRunOutcome]]
 """The outcomes of each arm's runs, by the arm's name."""

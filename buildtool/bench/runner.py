@@ -108,7 +108,9 @@ def _find_depths_beyond_context(server: TimedServer, run: BenchRun) -> list[Miss
     """Return the run's depths that leave a slot no room for the tokens to generate."""
     context_size = server.client.context_size()
     new_tokens = server.settings.tokens
-    reason = f"A slot's context of {context_size:,} tokens can't hold that depth and {new_tokens:,} more tokens."
+    reason = (
+        f"A slot's context of {context_size:,} tokens can't hold that depth and {new_tokens:,} more tokens."
+    )
     too_deep = [depth for depth in run.depths if depth + new_tokens > context_size]
     return [Missed(arm=run.arm.name, depth=depth, reason=reason) for depth in too_deep]
 

@@ -1,1 +1,4 @@
-"""Which of the changed code ran: the side build that counts lines, and the kernel tracer."""
+"""Measuring which of the changed code ran.
+
+Host lines are counted in a side build, which has gcov's counters. CUDA kernels are listed by a tracer.
+"""

@@ -1,4 +1,4 @@
-"""Which of NVIDIA's CUPTI libraries may suit this machine's cards and driver, and the cures for CUPTI's errors."""
+"""Finding the CUPTI libraries that may suit this machine's cards and driver, and the hints for CUPTI's errors."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,15 +14,15 @@ _ALLOW_COUNTERS_IN_WINDOWS = (
     "open the NVIDIA Control Panel in Windows, go to Developer, Manage GPU Performance Counters, "
     "allow access to all users, and run `wsl --shutdown`."
 )
-_USUAL_CURE = (
+_USUAL_HINT = (
     f"Under WSL2, {_ALLOW_COUNTERS_IN_WINDOWS} Elsewhere, check that `nvidia-smi` works and that "
     "LD_LIBRARY_PATH names no `stubs` folder, or upgrade the driver."
 )
-_OTHER_MACHINE = "CUPTI can't trace this kind of GPU. Run the check on another machine."
+_OTHER_MACHINE_HINT = "CUPTI can't trace this kind of GPU. Run the check on another machine."
 # The keys are values of CUptiResult.
-_CURES = {
+_HINTS_BY_CODE = {
     2: "This CUPTI doesn't know the card. Install a CUDA toolkit that supports it, with its CUPTI.",
-    33: _OTHER_MACHINE,
+    33: _OTHER_MACHINE_HINT,
     35: (
         f"Under WSL2, {_ALLOW_COUNTERS_IN_WINDOWS} Elsewhere, load the nvidia module with "
         "NVreg_RestrictProfilingToAdminUsers=0, or give a container --cap-add SYS_ADMIN."
@@ -30,13 +30,13 @@ _CURES = {
     39: "Only one program can listen to CUPTI. Run without Nsight, cuda-gdb or any other profiler.",
     40: "Have the host's administrator allow profiling for this virtual GPU.",
     41: "Turn off the card's confidential computing mode, or run the check on another machine.",
-    42: _OTHER_MACHINE,
+    42: _OTHER_MACHINE_HINT,
 }
 
 
-def cure_for(code: int | None) -> str:
+def hint_for_error(code: int | None) -> str:
     """Return what the user can do about an error code of CUPTI, or about a failure that has no code."""
-    return _CURES.get(code or 0, _USUAL_CURE)
+    return _HINTS_BY_CODE.get(code or 0, _USUAL_HINT)
 
 
 def candidates() -> Iterator[Path]:
@@ -47,16 +47,18 @@ def candidates() -> Iterator[Path]:
     cards = gpu.cards()
     yield from _installed_libraries(cards)
     for version, requirement in wheel_requirements(cards, gpu.cuda_release()).items():
-        yield _wheel_library(version, requirement)
+        yield _obtain_wheel_library(version, requirement)
 
 
 def _installed_libraries(cards: Sequence[gpu.Card]) -> Iterator[Path]:
     """Yield the CUPTI of each toolkit that knows every card and that the driver runs."""
-    named, others = toolkit.installed()
-    toolkits = {kit.root: kit for kit in named + others}.values()
-    for kit in sorted(toolkits, key=lambda kit: kit.release[0], reverse=True):
+    named_toolkits, other_toolkits = toolkit.installed()
+    toolkits_by_root = {kit.root: kit for kit in named_toolkits + other_toolkits}
+    for kit in sorted(toolkits_by_root.values(), key=lambda kit: kit.release[0], reverse=True):
         if all(card.sm in kit.sms and card.cuda >= kit.release[0] for card in cards):
-            libraries = [path for name in _TOOLKIT_FOLDERS for path in kit.root.glob(f"{name}/libcupti.so.*")]
+            libraries: list[Path] = []
+            for folder in _TOOLKIT_FOLDERS:
+                libraries += kit.root.glob(f"{folder}/libcupti.so.*")
             yield from libraries[:1]
 
 
@@ -67,9 +69,11 @@ def wheel_requirements(cards: Sequence[gpu.Card], driver_release: tuple[int, ...
     the cards that came after the usual one.
     """
     major = min((card.cuda for card in cards), default=max(_USUAL_WHEELS))
-    if any(card.sm < managed.OLDEST_SM_OF_WHEELS for card in cards):  # CUDA 13 dropped these cards
+    if any(card.sm < managed.OLDEST_SM_OF_WHEELS for card in cards):
+        # CUDA 13 dropped these cards.
         major = min(major, 12)
-    major = max(min(_USUAL_WHEELS), min(major, max(_USUAL_WHEELS)))
+    major = min(major, max(_USUAL_WHEELS))
+    major = max(major, min(_USUAL_WHEELS))
     requirements = {str(major): _USUAL_WHEELS[major]}
     if driver_release and driver_release[0] == major:
         package = _USUAL_WHEELS[major].partition("==")[0]
@@ -78,24 +82,26 @@ def wheel_requirements(cards: Sequence[gpu.Card], driver_release: tuple[int, ...
     return requirements
 
 
-def _wheel_library(version: str, requirement: str) -> Path:
+def _obtain_wheel_library(version: str, requirement: str) -> Path:
+    """Return the library of a CUPTI wheel, which is installed into the state folder if it is not there."""
     folder = store.hold(store.home() / "toolkits" / f"cupti-{version}")
     with store.lock("cupti", "CUPTI"):
         if not seals.is_there(folder):
-            _install(requirement, folder)
+            _install_wheel(requirement, folder)
     return min(folder.glob("nvidia/*/lib/libcupti.so.*"))
 
 
-def _install(requirement: str, folder: Path) -> None:
+def _install_wheel(requirement: str, folder: Path) -> None:
     log = store.new_log("cupti")
-    with store.scratch("cupti") as work, events.step("Set up CUPTI from NVIDIA's wheel"):
+    with store.scratch("cupti") as scratch, events.step("Set up CUPTI from NVIDIA's wheel"):
         flags = ["--only-binary", ":all:", "--no-compile", "--no-deps", "--progress-bar", "off"]
-        result = pypi.pip(["install", *flags, "--target", work / "wheel", requirement], log)
+        result = pypi.pip(["install", *flags, "--target", scratch / "wheel", requirement], log)
         if not result.ok:
             cause = diagnosis.diagnose(result.output).cause
             raise MachineError(
                 f"Can't install CUPTI, which shows the kernels that ran: {cause}",
                 "Check pip's access to its index, or install a CUDA toolkit that has CUPTI and supports the card.",
+                id="cupti-install-failed",
                 log=log,
             )
-        seals.move_in(work / "wheel", folder)
+        seals.move_in(scratch / "wheel", folder)

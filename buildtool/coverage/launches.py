@@ -12,24 +12,27 @@ from buildtool.changes import cubins
 from buildtool.coverage import cupti
 from buildtool.errors import BuildError, MachineError
 
-_SOURCE = Path(__file__).with_name("launches.c")
+_TRACER_SOURCE = Path(__file__).with_name("launches.c")
 # The driver loads the tracer when it is initialized. This makes no context, so it takes no VRAM.
 _TRIAL_PROGRAM = "import ctypes; print('cuInit returned', ctypes.CDLL('libcuda.so.1').cuInit(0))"
 _TRIAL_SECONDS = 120
 
 
 def environment(listing: Path) -> dict[str, str]:
-    """Return the variables with which a program lists its kernels in the file `listing`; none without CUPTI."""
+    """Return the variables with which a program lists its kernels in the file `listing`.
+
+    If CUPTI doesn't start, it warns and returns no variables.
+    """
     try:
-        return _variables(require_cupti(), listing)
+        return _tracer_variables(require_cupti(), listing)
     except (BuildError, MachineError) as error:
         events.warn(f"{error.message} {error.hint}")
         return {}
 
 
 def read(listing: Path) -> frozenset[str]:
-    """Return the symbols of the kernels that were launched."""
-    if failure := _reported_failure(listing):
+    """Return the symbols of the launched kernels. If the tracer did not run, it warns and returns none."""
+    if failure := _read_reported_failure(listing):
         events.warn(f"{failure.message} {failure.hint}")
         return frozenset()
     if not listing.exists():
@@ -41,7 +44,7 @@ def read(listing: Path) -> frozenset[str]:
 def require_cupti() -> Path:
     """Return the first CUPTI library that starts on this machine.
 
-    Raises `MachineError`, with CUPTI's own code and the cure, if none does.
+    Raises `MachineError`, with CUPTI's own error code and a hint, if none does.
     """
     failures = []
     try:
@@ -56,7 +59,10 @@ def require_cupti() -> Path:
 
 
 def doctor_checks() -> list[Check]:
-    """Try CUPTI if there is a card. A failure is a warning, since building and serving need no CUPTI."""
+    """Return `doctor`'s check of CUPTI, if there is a card.
+
+    A failure is only a warning, since building and serving need no CUPTI.
+    """
     if not gpu.cards():
         return []
     try:
@@ -65,8 +71,9 @@ def doctor_checks() -> list[Check]:
         return [Check("CUPTI", "warning", error.message, error.hint)]
 
 
-def _variables(library: Path, listing: Path) -> dict[str, str]:
-    tracer = compilers.shared_library(_SOURCE, store.sha256(_SOURCE), "the kernel tracer")
+def _tracer_variables(library: Path, listing: Path) -> dict[str, str]:
+    """Compile the tracer if that is needed, and return the variables that have the driver load it."""
+    tracer = compilers.shared_library(_TRACER_SOURCE, store.sha256(_TRACER_SOURCE), "the kernel tracer")
     return {
         "CUDA_INJECTION64_PATH": str(tracer),
         "BUILDTOOL_CUPTI": str(library),
@@ -81,31 +88,33 @@ def _failure_file(listing: Path) -> Path:
 
 @cache
 def _trial_failure(library: Path) -> MachineError | None:
-    """Have the driver start the tracer with this CUPTI, as it does in a server. Returns None if that works."""
-    with store.scratch("cupti") as work:
-        listing = work / "kernels"
+    """Have the driver start the tracer with this CUPTI, as in a server. Return the error, or None if it works."""
+    with store.scratch("cupti") as scratch:
+        listing = scratch / "kernels"
         result = process.capture(
             [sys.executable, "-I", "-c", _TRIAL_PROGRAM],
-            env=os.environ | _variables(library, listing),
+            env=os.environ | _tracer_variables(library, listing),
             timeout=_TRIAL_SECONDS,
         )
-        if failure := _reported_failure(listing):
+        if failure := _read_reported_failure(listing):
             return failure
         if listing.exists():
             return None
     last_line = result.output.strip().rpartition("\n")[2] or process.describe_exit(result.code)
-    return _not_started(f"the driver did not start {library} ({last_line})", None)
+    return _not_started_error(f"the driver did not start {library} ({last_line})", None)
 
 
-def _reported_failure(listing: Path) -> MachineError | None:
-    """Return the failure that launches.c wrote down, if it did."""
+def _read_reported_failure(listing: Path) -> MachineError | None:
+    """Return the failure that launches.c wrote to its file, or None if it wrote none."""
     if not _failure_file(listing).exists():
         return None
     code, _, description = _failure_file(listing).read_text(errors="replace").strip().partition(" ")
-    return _not_started(description, int(code) if code.isdecimal() else None)
+    return _not_started_error(description, int(code) if code.isdecimal() else None)
 
 
-def _not_started(cause: str, code: int | None) -> MachineError:
+def _not_started_error(cause: str, code: int | None) -> MachineError:
     return MachineError(
-        f"CUPTI doesn't start, so no kernel can be shown to run: {cause}.", cupti.cure_for(code)
+        f"CUPTI doesn't start, so no kernel can be shown to run: {cause}.",
+        cupti.hint_for_error(code),
+        id="cupti-not-started",
     )

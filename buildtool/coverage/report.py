@@ -1,4 +1,4 @@
-"""How much of each patch ran, as the JSON of `verify`, evidence and the index give it."""
+"""How much of each patch ran, as it is recorded in the JSON of `verify`, in evidence and in the index."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
@@ -8,11 +8,14 @@ from buildtool.changes.change_set import Change, Trace
 from buildtool.document import Document
 
 
-class Count(Document):
+class CoverageCount(Document):
+    """How many lines, functions or kernels a patch changed, and how many of them ran."""
+
     changed: int
     run: int
 
     def with_missed(self, missed: int) -> Self:
+        """Return the count in which all but `missed` of the changed things ran."""
         return self.replace(run=self.changed - missed)
 
 
@@ -35,14 +38,14 @@ class Missed(Document):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """What names the same line or kernel in the entries of every release."""
+        """A key that is equal for the same line or kernel, whichever release of buildtool wrote the entry."""
         if self.kernel:
             return (self.symbol or self.kernel,)
         return (self.file, self.line, self.function)
 
     @property
     def remedy(self) -> str:
-        """What a recipe needs in order to run it."""
+        """A phrase for what a recipe needs in order to run this line or kernel."""
         path = PurePath(self.file or "")
         if path.parent.match("src/models"):
             return f"a profile with a model of the architecture {path.stem}"
@@ -59,63 +62,66 @@ class Reach(Document):
 
     arch: str | None
     patch: str
-    lines: Count
-    functions: Count
-    kernels: Count
+    lines: CoverageCount
+    functions: CoverageCount
+    kernels: CoverageCount
     missed: tuple[Missed, ...]
     missed_functions: tuple[tuple[str, str], ...]  # the file and the name of each
     unknown: str | None  # why its host code could not be counted
     at_least: bool = False  # not every case was counted, so more lines may have run
-    needs_cuda: bool = False  # it says that it is for CUDA, and this is a CPU build
+    needs_cuda: bool = False  # the patch says that it is for CUDA, and this is a CPU build
     launched_templates: tuple[str, ...] = ()  # the kernel templates of which a changed instance was launched
     uncompiled: tuple[str, ...] = ()  # the source files with changes that this build did not compile
 
     @classmethod
     def of(cls, arch: str | None, change: Change, trace: Trace) -> Self:
-        lines = {(place.file, place.line) for place in change.places}
-        functions = {(place.file, place.function) for place in change.places if place.function}
-        unfinished = {
-            (place.file, place.line, place.function) for place in change.places if not trace.ran(place)
+        """Return how much of one patch's changes the runs in `trace` reached."""
+        lines = {(piece.file, piece.line) for piece in change.places}
+        functions = {(piece.file, piece.function) for piece in change.places if piece.function}
+        missed_pieces = [piece for piece in change.places if not trace.ran(piece)]
+        incomplete_lines = {(piece.file, piece.line, piece.function) for piece in missed_pieces}
+        functions_that_ran = {
+            (piece.file, piece.function)
+            for piece in change.places
+            if (piece.file, piece.line, piece.function) not in incomplete_lines
         }
-        entered = {
-            (place.file, place.function)
-            for place in change.places
-            if (place.file, place.line, place.function) not in unfinished
-        }
-        launched_templates = {kernel.template for kernel in change.kernels if kernel.symbol in trace.kernels}
         missed = [
-            Missed(file=place.file, line=place.line, function=place.function, kernel=None)
-            for place in change.places
-            if not trace.ran(place)
+            Missed(file=piece.file, line=piece.line, function=piece.function, kernel=None)
+            for piece in missed_pieces
         ]
-        missed += [
-            Missed(
-                file=kernel.file,
-                line=None,
-                function=None,
-                kernel=kernel.name,
-                symbol=kernel.symbol,
-                template=kernel.template,
-            )
-            for kernel in change.kernels
-            if kernel.symbol not in trace.kernels
-        ]
-        whole = cls(
+
+        launched_templates = set()
+        for kernel in change.kernels:
+            if kernel.symbol in trace.kernels:
+                launched_templates.add(kernel.template)
+            else:
+                missed_kernel = Missed(
+                    file=kernel.file,
+                    line=None,
+                    function=None,
+                    kernel=kernel.name,
+                    symbol=kernel.symbol,
+                    template=kernel.template,
+                )
+                missed.append(missed_kernel)
+
+        totals = cls(
             arch=arch,
             patch=change.patch,
-            lines=Count(changed=len(lines), run=0),
-            functions=Count(changed=len(functions), run=0),
-            kernels=Count(changed=len(change.kernels), run=0),
+            lines=CoverageCount(changed=len(lines), run=0),
+            functions=CoverageCount(changed=len(functions), run=0),
+            kernels=CoverageCount(changed=len(change.kernels), run=0),
             missed=(),
             missed_functions=(),
             unknown=change.unknown,
             launched_templates=tuple(sorted(launched_templates)),
             uncompiled=change.uncompiled,
         )
-        return whole._with_missed(missed, sorted(functions - entered))
+        return totals._with_missed(missed, sorted(functions - functions_that_ran))
 
     @property
     def changes_code(self) -> bool:
+        """Whether the patch changes any line or kernel that was compiled in this build."""
         return bool(self.lines.changed or self.kernels.changed)
 
     @property
@@ -128,8 +134,8 @@ class Reach(Document):
 
     @property
     def in_missed_functions(self) -> list[Missed]:
-        """What was missed in the functions, kernel templates, constants and types of which nothing ran."""
-        lacking = []
+        """The missed code in those functions, kernel templates, constants and types of which nothing ran."""
+        uncovered = []
         for missed in self.missed:
             if missed.kernel:
                 is_covered = missed.template in self.launched_templates
@@ -138,18 +144,17 @@ class Reach(Document):
             else:
                 is_covered = False
             if not is_covered:
-                lacking.append(missed)
-        return lacking
+                uncovered.append(missed)
+        return uncovered
 
     def merged(self, other: "Reach") -> Self:
-        """What either of two checks of the same patch reached."""
-        still_missed = {missed.identity for missed in other.missed}
-        missed = [missed for missed in self.missed if missed.identity in still_missed]
-        both = self._with_missed(
-            missed, [name for name in self.missed_functions if name in other.missed_functions]
-        )
-        return both.replace(
-            at_least=(self.at_least or other.at_least) and both.lines.run < both.lines.changed,
+        """Return the coverage of the same patch by this check and another together."""
+        missed_by_other = {missed.identity for missed in other.missed}
+        missed_by_both = [missed for missed in self.missed if missed.identity in missed_by_other]
+        functions_missed_by_both = [name for name in self.missed_functions if name in other.missed_functions]
+        combined = self._with_missed(missed_by_both, functions_missed_by_both)
+        return combined.replace(
+            at_least=(self.at_least or other.at_least) and combined.lines.run < combined.lines.changed,
             launched_templates=tuple(sorted({*self.launched_templates, *other.launched_templates})),
             uncompiled=tuple(sorted({*self.uncompiled, *other.uncompiled})),
         )
@@ -157,61 +162,74 @@ class Reach(Document):
     def __str__(self) -> str:
         return describe([self])
 
-    def _with_missed(self, missed: Sequence[Missed], functions: Sequence[tuple[str, str]]) -> Self:
+    def _with_missed(self, missed: Sequence[Missed], missed_functions: Sequence[tuple[str, str]]) -> Self:
+        """Return a copy in which exactly this code was missed, with the counts to match."""
+        missed_lines = {(code.file, code.line) for code in missed if code.line}
+        missed_kernels = [code for code in missed if code.kernel]
         return self.replace(
-            lines=self.lines.with_missed(len({(each.file, each.line) for each in missed if each.line})),
-            functions=self.functions.with_missed(len(functions)),
-            kernels=self.kernels.with_missed(sum(bool(each.kernel) for each in missed)),
+            lines=self.lines.with_missed(len(missed_lines)),
+            functions=self.functions.with_missed(len(missed_functions)),
+            kernels=self.kernels.with_missed(len(missed_kernels)),
             missed=tuple(dict.fromkeys(missed)),
-            missed_functions=tuple(functions),
+            missed_functions=tuple(missed_functions),
         )
 
 
-def merge(reaches: Iterable[Reach]) -> tuple[Reach, ...]:
+def merge(coverages: Iterable[Reach]) -> tuple[Reach, ...]:
     """Return one entry for each arch and patch, with all that any of its entries reached."""
-    merged: dict[tuple[object, ...], Reach] = {}
-    for reach in reaches:
-        key = (reach.arch, reach.patch, reach.unknown, reach.lines.changed, reach.kernels.changed)
-        merged[key] = merged[key].merged(reach) if key in merged else reach
-    return tuple(merged.values())
+    merged_by_key: dict[tuple[object, ...], Reach] = {}
+    for entry in coverages:
+        key = (entry.arch, entry.patch, entry.unknown, entry.lines.changed, entry.kernels.changed)
+        if key in merged_by_key:
+            merged_by_key[key] = merged_by_key[key].merged(entry)
+        else:
+            merged_by_key[key] = entry
+    return tuple(merged_by_key.values())
 
 
-def describe(reaches: Sequence[Reach] | None) -> str:
-    """Say in a few words how much of these patches ran."""
-    if reaches is None:
+def describe(coverages: Sequence[Reach] | None) -> str:
+    """Return a few words on how much of these patches ran. None stands for coverage that was not measured."""
+    if coverages is None:
         return "reach was not measured"
-    if not reaches:
+    if not coverages:
         return "there is no patch to reach"
-    counted = [reach for reach in reaches if not reach.unknown]
-    totals = {
-        "lines": [reach.lines for reach in counted],
-        "functions": [reach.functions for reach in counted],
-        "kernels": [reach.kernels for reach in reaches],
+    phrases = []
+    if totals := _describe_totals(coverages):
+        phrases.append(totals)
+    for reason in dict.fromkeys(entry.unknown for entry in coverages if entry.unknown):
+        phrases.append(f"can't tell which host code ran, since {reason}")
+    if not phrases:
+        phrases.append("no machine code changed")
+    return "; ".join([*phrases, *_describe_uncompiled(coverages)])
+
+
+def _describe_totals(coverages: Sequence[Reach]) -> str | None:
+    """Return how many of the changed lines, functions and kernels ran, or None if none of them changed."""
+    counted = [entry for entry in coverages if not entry.unknown]
+    counts_by_noun = {
+        "lines": [entry.lines for entry in counted],
+        "functions": [entry.functions for entry in counted],
+        "kernels": [entry.kernels for entry in coverages],
     }
-    parts = [
-        f"{sum(count.run for count in counts):,} of {changed:,} changed {what}"
-        for what, counts in totals.items()
-        if (changed := sum(count.changed for count in counts))
-    ]
-    said = []
-    if parts:
-        at_least = "at least " if any(reach.at_least for reach in counted) else ""
-        said.append(f"{at_least}{', '.join(parts)} ran")
-    for why in dict.fromkeys(reach.unknown for reach in reaches if reach.unknown):
-        said.append(f"can't tell which host code ran, since {why}")
-    if not said:
-        said.append("no machine code changed")
-    return "; ".join([*said, *_describe_uncompiled(reaches)])
+    totals = []
+    for noun, counts in counts_by_noun.items():
+        changed = sum(count.changed for count in counts)
+        if changed:
+            totals.append(f"{sum(count.run for count in counts):,} of {changed:,} changed {noun}")
+    if not totals:
+        return None
+    at_least = "at least " if any(entry.at_least for entry in counted) else ""
+    return f"{at_least}{', '.join(totals)} ran"
 
 
-def _describe_uncompiled(reaches: Sequence[Reach]) -> list[str]:
-    """Name the patches that were not compiled, or only in part, with one phrase for each arch."""
+def _describe_uncompiled(coverages: Sequence[Reach]) -> list[str]:
+    """Return a phrase for each arch that names the patches that were not compiled, or only in part."""
     patches_by_arch: dict[str | None, list[str]] = {}
-    for reach in reaches:
-        if reach.uncompiled:
-            name = f"part of {reach.patch}" if reach.changes_code else reach.patch
-            patches_by_arch.setdefault(reach.arch, []).append(name)
-    has_several_arches = len({reach.arch for reach in reaches}) > 1
+    for entry in coverages:
+        if entry.uncompiled:
+            name = f"part of {entry.patch}" if entry.changes_code else entry.patch
+            patches_by_arch.setdefault(entry.arch, []).append(name)
+    has_several_arches = len({entry.arch for entry in coverages}) > 1
     phrases = []
     for arch, names in patches_by_arch.items():
         build = f"the build for {arch}" if has_several_arches else "this build"

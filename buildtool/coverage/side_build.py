@@ -1,4 +1,4 @@
-"""The side build that can show a series' changes running, and the counters to look at for each change."""
+"""Making the coverage plan: the side build for a series, and the counters that show each change running."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,51 +23,58 @@ from buildtool.changes.change_set import (
 from buildtool.changes.series import SeriesBuilds
 from buildtool.changes.survey import Survey
 from buildtool.changes.units import CompileFailure, Compiler
-from buildtool.coverage import counters
-from buildtool.coverage.counters import Lines
+from buildtool.coverage import counters, instrumented_build
+from buildtool.coverage.counters import CountedLines
 
-WHOLE = "all changes"  # stands for the patches of a binary from elsewhere
+_ALL_CHANGES = "all changes"  # stands for the patches of a binary from elsewhere
 
 
 def for_series(builds: SeriesBuilds) -> CoveragePlan:
     """Return the coverage plan of a series. It is made once, and kept in the folder of the patched build."""
-    folder = builds.folder / store.digest([series.code_version(Path(__file__).parent), builds.key()])[:16]
+    code_version = series.code_version(Path(__file__).parent)
+    folder = builds.folder / store.digest([code_version, builds.key()])[:16]
     with store.lock(f"reach-{builds.patched.key}", "the side build"):
-        stored = series.load(CoveragePlan, folder / "plan.json")
-        if stored and seals.is_intact(folder) and _is_usable(stored):
-            return stored
-        with store.scratch("side-build") as work:
-            entry = work / "entry"
-            entry.mkdir()
-            plan = _make_plan(builds, entry, folder)
-            if not any(change.unknown for change in plan.changes):  # else the next run tries again
-                (entry / "plan.json").write_bytes(TypeAdapter(CoveragePlan).dump_json(plan))
-                seals.move_in(entry, folder)
+        stored_plan = series.load(CoveragePlan, folder / "plan.json")
+        if stored_plan and seals.is_intact(folder) and _has_its_files(stored_plan):
+            return stored_plan
+        with store.scratch("side-build") as scratch:
+            staging_folder = scratch / "entry"
+            staging_folder.mkdir()
+            plan = _make_plan(builds, staging_folder, folder)
+            # A plan in which something could not be counted is not kept, so that the next run tries again.
+            if not any(change.unknown for change in plan.changes):
+                (staging_folder / "plan.json").write_bytes(TypeAdapter(CoveragePlan).dump_json(plan))
+                seals.move_in(staging_folder, folder)
     return plan
 
 
 def for_binaries(reference: Sequence[Path], candidate: Sequence[Path]) -> CoveragePlan:
     """Return the plan of a binary from elsewhere, given the program and the libraries of each side."""
     if set(map(store.sha256, reference)) == set(map(store.sha256, candidate)):
-        return CoveragePlan((Change(WHOLE),))
-    with store.scratch("cubins") as work:
-        old, new = cubins.extract(reference, work / "old"), cubins.extract(candidate, work / "new")
-        by_arch = cubins.changed_by_arch(cubins.read(old), cubins.read(new, unless_in=old))
-    kernels = cubins.with_arches(cubins.named(set[str]().union(*by_arch.values())), by_arch)
-    sms = tuple({cubins.arch_of(path) for path in new.values()})
-    return CoveragePlan((Change(WHOLE, kernels=kernels, unknown="it was built elsewhere"),), sms=sms)
+        return CoveragePlan((Change(_ALL_CHANGES),))
+    with store.scratch("cubins") as scratch:
+        reference_cubins = cubins.extract(reference, scratch / "old")
+        candidate_cubins = cubins.extract(candidate, scratch / "new")
+        changed_by_arch = cubins.changed_by_arch(
+            cubins.read(reference_cubins), cubins.read(candidate_cubins, unless_in=reference_cubins)
+        )
+    changed_symbols = set[str]().union(*changed_by_arch.values())
+    kernels = cubins.with_arches(cubins.named(changed_symbols), changed_by_arch)
+    sms = tuple({cubins.arch_of(path) for path in candidate_cubins.values()})
+    return CoveragePlan((Change(_ALL_CHANGES, kernels=kernels, unknown="it was built elsewhere"),), sms=sms)
 
 
-def _is_usable(plan: CoveragePlan) -> bool:
+def _has_its_files(plan: CoveragePlan) -> bool:
+    """Return whether the gcov and the programs that a stored plan names are still there."""
     if plan.side_build is None or plan.gcov is None:
         return True
-    return (
-        plan.gcov.exists() and plan.side_build.is_dir() and all(map(Path.exists, plan.side_build.iterdir()))
-    )
+    if not (plan.gcov.exists() and plan.side_build.is_dir()):
+        return False
+    return all(path.exists() for path in plan.side_build.iterdir())
 
 
-def _make_plan(builds: SeriesBuilds, entry: Path, folder: Path) -> CoveragePlan:
-    """Make the side build in `entry`, and return the plan that holds once that is moved to `folder`."""
+def _make_plan(builds: SeriesBuilds, staging_folder: Path, folder: Path) -> CoveragePlan:
+    """Make the side build in `staging_folder`, and return the plan that holds once that is moved to `folder`."""
     change_set = builds.change_set()
     branches = uncompiled.changed_branches(builds.git, builds.patched.inputs(), builds.stages)
     if not branches and not any(patch.units for patch in change_set.patches):
@@ -76,96 +83,134 @@ def _make_plan(builds: SeriesBuilds, entry: Path, folder: Path) -> CoveragePlan:
     gcov = counters.find_gcov(builds.stages[-1].toolchain.host.cxx.path)
     with builds.survey() as survey:
         change_set = _without_moved_units(survey, change_set)
-        lines, unknown = _side_build(survey, change_set, gcov, entry)
-        left_out = uncompiled.left_out(survey, branches)
+        counted_lines, why_uncounted = _make_side_build(survey, change_set, gcov, staging_folder)
+        uncompiled_branches = uncompiled.left_out(survey, branches)
         changes = []
-        for index, patch in enumerate(change_set.patches):
-            files = {*patch.uncompiled, *(branch.file for branch in left_out if branch.patch == index)}
-            change = _change(survey, index, patch, lines, unknown)
-            changes.append(replace(change, uncompiled=tuple(sorted(files))))
+        for patch_index, patch in enumerate(change_set.patches):
+            uncompiled_files = set(patch.uncompiled)
+            uncompiled_files.update(
+                branch.file for branch in uncompiled_branches if branch.patch == patch_index
+            )
+            change = _plan_patch(survey, patch_index, patch, counted_lines, why_uncounted)
+            changes.append(replace(change, uncompiled=tuple(sorted(uncompiled_files))))
     plan = CoveragePlan(tuple(changes), sms=builds.patched.record.sms)
-    return replace(plan, side_build=folder / "bin", gcov=gcov) if lines else plan
+    if not counted_lines:
+        return plan
+    return replace(plan, side_build=folder / "bin", gcov=gcov)
 
 
 def _without_moved_units(survey: Survey, change_set: ChangeSet) -> ChangeSet:
     """Leave out the units whose statements were rewritten and still compile to the same instructions."""
-    doubtful = {
-        unit.output for patch in change_set.patches for unit in patch.units if unit.may_have_only_moved
-    }
-    moved = {output for output in doubtful if survey.has_only_moved(survey.unit(output))}
-    patches = [
-        replace(patch, units=tuple(unit for unit in patch.units if unit.output not in moved))
-        for patch in change_set.patches
-    ]
+    doubtful_outputs: set[str] = set()
+    for patch in change_set.patches:
+        doubtful_outputs.update(unit.output for unit in patch.units if unit.may_have_only_moved)
+    moved_outputs = {output for output in doubtful_outputs if survey.has_only_moved(survey.unit(output))}
+    patches = []
+    for patch in change_set.patches:
+        changed_units = tuple(unit for unit in patch.units if unit.output not in moved_outputs)
+        patches.append(replace(patch, units=changed_units))
     return ChangeSet(tuple(patches))
 
 
-def _side_build(
+def _make_side_build(
     survey: Survey, change_set: ChangeSet, gcov: Path | None, folder: Path
-) -> tuple[Lines, str | None]:
+) -> tuple[CountedLines, str | None]:
     """Make the side build in `folder`. Return the lines that have counters, or none and the reason."""
-    changed = [unit for patch in change_set.patches for unit in patch.units]
-    counted = {survey.unit(unit.output) for unit in changed if any(site.probes for site in unit.sites)}
-    if not counted:
+    counted_units = set()
+    for patch in change_set.patches:
+        for unit in patch.units:
+            if any(token.probes for token in unit.sites):
+                counted_units.add(survey.unit(unit.output))
+    if not counted_units:
         return {}, None
     if gcov is None:
         return {}, "the compiler has no gcov (gcc 9 or newer has)"
     compiler = Compiler(survey.workspace, survey.workspace.root)
     try:
-        counters.build(compiler, survey.new.built, counted, survey.new.commands.links, folder, survey.jobs)
-        with store.scratch("counts") as empty:
-            return counters.read(gcov, folder, empty), None
+        instrumented_build.build(
+            compiler, survey.new.built, counted_units, survey.new.commands.links, folder, survey.jobs
+        )
+        # With no counts to read, gcov lists the lines that have counters.
+        with store.scratch("counts") as no_counts:
+            return counters.read(gcov, folder, no_counts), None
     except CompileFailure as failure:
         events.warn(failure.message)
         return {}, "the side build that counts lines failed"
 
 
-def _change(survey: Survey, index: int, patch: PatchChanges, lines: Lines, unknown: str | None) -> Change:
-    """Give the changes of the patch at `index` their counters."""
-    sites = patch.sites
-    if not any(site.probes for site in sites):
-        unknown = None
-    places = _places(sites, lines, keep_probed=bool(unknown))
-    if not unknown and not patch.kernels and not any(place.witnesses for place in places):
-        places = _uncountable(survey, index, patch)
-    return Change(patch.patch, tuple(places), patch.kernels, unknown)
+def _plan_patch(
+    survey: Survey,
+    patch_index: int,
+    patch: PatchChanges,
+    counted_lines: CountedLines,
+    why_uncounted: str | None,
+) -> Change:
+    """Return one patch's changed lines, each with the conditions on the counters that show it running."""
+    tokens = patch.sites
+    if not any(token.probes for token in tokens):
+        # The patch needs no counters, so it doesn't matter that there are none.
+        why_uncounted = None
+    changed_lines = _find_changed_lines(tokens, counted_lines, keep_probed=bool(why_uncounted))
+    if not why_uncounted and not patch.kernels and not any(line.witnesses for line in changed_lines):
+        changed_lines = _find_uncountable_lines(survey, patch_index, patch)
+    return Change(patch.patch, tuple(changed_lines), patch.kernels, why_uncounted)
 
 
-def _places(sites: Iterable[Site], lines: Lines, *, keep_probed: bool) -> list[Place]:
-    """Turn sites into places, leaving out those that the compiler made no code for."""
-    numbers = defaultdict(list)
-    for file, number in sorted(lines):
-        numbers[file].append(number)
+def _find_changed_lines(
+    tokens: Iterable[Site], counted_lines: CountedLines, *, keep_probed: bool
+) -> list[Place]:
+    """Turn changed tokens into changed lines, leaving out the tokens that the compiler made no code for.
+
+    With `keep_probed`, a token that has a probe is kept even without a counter.
+    """
+    counted_lines_by_file = defaultdict(list)
+    for file, line in sorted(counted_lines):
+        counted_lines_by_file[file].append(line)
+
+    changed_lines = set()
     # What a declaration is used for differs from unit to unit, and any of those uses counts.
-    uses: dict[tuple[str, int], set[Witness]] = defaultdict(set)
-    places = set()
-    for site in sites:
-        witnesses = {witness for probe in site.probes for witness in _witnesses(probe, numbers)}
-        if not (witnesses or site.required or (keep_probed and site.probes)):
+    conditions_by_declaration: dict[tuple[str, int], set[Witness]] = defaultdict(set)
+    for token in tokens:
+        conditions: set[Witness] = set()
+        for probe in token.probes:
+            conditions.update(_conditions_for_probe(probe, counted_lines_by_file))
+        if not (conditions or token.required or (keep_probed and token.probes)):
             continue
-        if site.function is None:
-            uses[site.file, site.line] |= witnesses
+        if token.function is None:
+            conditions_by_declaration[token.file, token.line] |= conditions
         else:
-            places.add(Place(site.file, site.line, site.function, frozenset(witnesses)))
-    places |= {Place(file, line, None, frozenset(found)) for (file, line), found in uses.items()}
-    return sorted(places, key=lambda place: (place.file, place.line))
+            changed_lines.add(Place(token.file, token.line, token.function, frozenset(conditions)))
+    changed_lines |= {
+        Place(file, line, None, frozenset(conditions))
+        for (file, line), conditions in conditions_by_declaration.items()
+    }
+    return sorted(changed_lines, key=lambda changed_line: (changed_line.file, changed_line.line))
 
 
-def _witnesses(probe: Probe, numbers: Mapping[str, list[int]]) -> list[Witness]:
-    counted = numbers.get(probe.file, [])
-    if probe.line and probe.line in counted and probe.need is not Need.BRANCHES:
+def _conditions_for_probe(probe: Probe, counted_lines_by_file: Mapping[str, list[int]]) -> list[Witness]:
+    """Return the coverage conditions of which any one shows that a probe ran.
+
+    They are about the probe's own line if that has a counter, and else about the lines of its statement.
+    A probe of branches always takes the whole statement.
+    """
+    counted_in_file = counted_lines_by_file.get(probe.file, [])
+    if probe.line and probe.line in counted_in_file and probe.need is not Need.BRANCHES:
         return [Witness(probe.file, (probe.line,), probe.need)]
-    first, last = probe.statement
-    others = tuple(number for number in counted if first <= number <= last)
+    first_line, last_line = probe.statement
+    counted_in_statement = tuple(line for line in counted_in_file if first_line <= line <= last_line)
+    if not counted_in_statement:
+        return []
     if probe.need is Need.LINE:
-        return [Witness(probe.file, (number,), probe.need) for number in others]
-    return [Witness(probe.file, others, probe.need)] if others else []
+        return [Witness(probe.file, (line,), probe.need) for line in counted_in_statement]
+    return [Witness(probe.file, counted_in_statement, probe.need)]
 
 
-def _uncountable(survey: Survey, index: int, patch: PatchChanges) -> list[Place]:
-    """The places of a patch that no run can show; none if the compiler confirms that it changes nothing."""
+def _find_uncountable_lines(survey: Survey, patch_index: int, patch: PatchChanges) -> list[Place]:
+    """Return the changed lines of a patch that no run can show, or none if the patch changes no machine code."""
     for unit in patch.units:
-        sites = sorted((site.file, site.line, site.function or "") for site in unit.sites if not site.device)
-        if sites and not survey.leaves_code_alone(index, survey.unit(unit.output)):
-            return [Place(file, line, function or None) for file, line, function in dict.fromkeys(sites)]
+        host_lines = {
+            (token.file, token.line, token.function or "") for token in unit.sites if not token.device
+        }
+        if host_lines and not survey.leaves_code_alone(patch_index, survey.unit(unit.output)):
+            return [Place(file, line, function or None) for file, line, function in sorted(host_lines)]
     return []

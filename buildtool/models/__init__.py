@@ -1,1 +1,1 @@
-"""GGUF files: reading their headers and generating fixtures."""
+"""GGUF models: obtaining them, reading their headers, predicting whether they load, and generating fixtures."""

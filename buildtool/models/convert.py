@@ -1,4 +1,4 @@
-"""Converts a safetensors repository to a GGUF file, with a llama.cpp tree's own tools."""
+"""Converting a safetensors repository to a GGUF file, with a llama.cpp tree's own tools."""
 
 import importlib.util
 import os
@@ -10,60 +10,88 @@ from pathlib import Path
 from buildtool import diagnosis, events, process, seals, store
 from buildtool.errors import SmokeError
 from buildtool.models import hub
+from buildtool.recipe.schema import Model
 from buildtool.source.gitstore import GitStore
 
 _SCRIPT = "convert_hf_to_gguf.py"
-_BY_SCRIPT = ("f32", "f16", "bf16", "q8_0")  # anything else takes llama-quantize
-_NEEDS = ("torch", "transformers", "sentencepiece")
+_SCRIPT_QUANTS = ("f32", "f16", "bf16", "q8_0")  # any other quant takes llama-quantize
+_SCRIPT_PACKAGES = ("torch", "transformers", "sentencepiece")
 
 
 @dataclass(frozen=True)
 class Tools:
+    """The llama.cpp tree whose conversion script and quantizer are used."""
+
     git: GitStore
     tree: str
-    quantizer: Callable[[], Path]  # builds llama-quantize
+    build_quantizer: Callable[[], Path]  # builds llama-quantize, and returns its path
 
 
-def place(repo: str, revision: str | None, quant: str, tools: Tools) -> Path:
-    """Where the converted file is kept."""
+def quant_of(model: Model) -> str:
+    """Return the quant that a recipe's model is converted to, in lower case."""
+    return (model.quant or "q8_0").lower()
+
+
+def converted_path(repo: str, revision: str | None, quant: str, tools: Tools) -> Path:
+    """Return the path at which the converted file is kept, whether or not it is there yet."""
     # Only the tools' own files count, so that an edit to a patch converts nothing again.
-    own = [_SCRIPT, "conversion", "gguf-py"]
-    if quant not in _BY_SCRIPT:
-        own += ["src/llama-quant.cpp", "ggml/src/ggml-quants.c"]
-    entry = store.digest([repo, revision, quant, tools.git.text("ls-tree", tools.tree, "--", *own)])[:24]
-    return store.hold(store.home() / "converted" / entry) / f"{repo.partition('/')[2]}-{quant}.gguf"
+    tool_paths = [_SCRIPT, "conversion", "gguf-py"]
+    if quant not in _SCRIPT_QUANTS:
+        tool_paths += ["src/llama-quant.cpp", "ggml/src/ggml-quants.c"]
+    tool_listing = tools.git.text("ls-tree", tools.tree, "--", *tool_paths)
+    entry = store.digest([repo, revision, quant, tool_listing])[:24]
+    return store.hold(store.home() / "converted" / entry) / f"{_model_name(repo)}-{quant}.gguf"
 
 
-def converted(repo: str, revision: str | None, quant: str, tools: Tools) -> Path:
-    path = place(repo, revision, quant, tools)
+def obtain_converted(repo: str, revision: str | None, quant: str, tools: Tools) -> Path:
+    """Return the GGUF file of a repository. It is downloaded and converted unless an earlier run has done so."""
+    path = converted_path(repo, revision, quant, tools)
     with store.lock(f"convert-{path.parent.name}", f"the conversion of {repo}"):
         if not seals.is_there(path):
-            if missing := [name for name in _NEEDS if importlib.util.find_spec(name) is None]:
-                raise SmokeError(
-                    f"Converting {repo} needs {', '.join(missing)}.",
-                    "Install buildtool's `convert` extra, or run: "
-                    f"{sys.executable} -m pip install {' '.join(_NEEDS)} protobuf",
-                )
-            _convert(hub.repository(repo, revision), repo, quant, tools, path)
+            _require_script_packages(repo)
+            weights_folder = hub.download_for_conversion(repo, revision)
+            _convert(weights_folder, repo, quant, tools, path)
     return path
 
 
-def _convert(weights: Path, repo: str, quant: str, tools: Tools, path: Path) -> None:
+def _model_name(repo: str) -> str:
+    """Return the NAME of OWNER/NAME."""
+    return repo.partition("/")[2]
+
+
+def _require_script_packages(repo: str) -> None:
+    missing = [package for package in _SCRIPT_PACKAGES if importlib.util.find_spec(package) is None]
+    if missing:
+        raise SmokeError(
+            f"Converting {repo} needs {', '.join(missing)}.",
+            "Install buildtool's `convert` extra, or run: "
+            f"{sys.executable} -m pip install {' '.join(_SCRIPT_PACKAGES)} protobuf",
+            id="conversion-packages-missing",
+        )
+
+
+def _convert(weights_folder: Path, repo: str, quant: str, tools: Tools, destination: Path) -> None:
+    """Run the tree's script, and then llama-quantize if the script can't write the quant itself."""
     log = store.new_log("convert")
 
-    def run(title: str, *command: str | Path) -> None:
+    def run_step(title: str, *command: str | Path) -> None:
         with events.step(title):
-            result = process.run_logged(command, log, env=os.environ | {"HF_HUB_OFFLINE": "1"}, cwd=work)
+            result = process.run_logged(command, log, env=os.environ | {"HF_HUB_OFFLINE": "1"}, cwd=scratch)
         if not result.ok:
             hint = "Check that the pinned tree supports this model and this quant."
-            raise diagnosis.failure(SmokeError, f"Can't convert {repo}", result.output, hint, log)
+            raise diagnosis.failure(
+                SmokeError, f"Can't convert {repo}", result.output, hint, log, id="conversion-failed"
+            )
 
-    with store.scratch("convert") as work:
-        tools.git.check_out(tools.tree, work / "tree", work / "index")
-        made, kind = work / "converted.gguf", quant if quant in _BY_SCRIPT else "bf16"
-        flags = ("--outtype", kind, "--model-name", repo.partition("/")[2])
-        run(f"Convert {repo}", sys.executable, work / "tree" / _SCRIPT, weights, *flags, "--outfile", made)
-        if kind != quant:
-            converted, made = made, work / "quantized.gguf"
-            run(f"Quantize it to {quant}", tools.quantizer(), converted, made, quant.upper())
-        seals.move_in(made, path)
+    with store.scratch("convert") as scratch:
+        tools.git.check_out(tools.tree, scratch / "tree", scratch / "index")
+        script_quant = quant if quant in _SCRIPT_QUANTS else "bf16"
+        converted = scratch / "converted.gguf"
+        flags = ("--outtype", script_quant, "--model-name", _model_name(repo), "--outfile", converted)
+        run_step(f"Convert {repo}", sys.executable, scratch / "tree" / _SCRIPT, weights_folder, *flags)
+        if script_quant == quant:
+            seals.move_in(converted, destination)
+        else:
+            quantized = scratch / "quantized.gguf"
+            run_step(f"Quantize it to {quant}", tools.build_quantizer(), converted, quantized, quant.upper())
+            seals.move_in(quantized, destination)

@@ -1,4 +1,4 @@
-"""From a recipe's model entry to a checked file on disk."""
+"""Turning a recipe's model entry into a checked file on disk."""
 
 import os
 from collections.abc import Callable
@@ -15,51 +15,69 @@ from buildtool.text import redact
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A GGUF model on this machine, whose header has been read."""
+
     header: Header
     place: str  # where the recipe says that it comes from, such as fixture:dense
 
     def hashes(self) -> tuple[str, ...]:
-        """The sha256 of each shard."""
+        """Return the sha256 of each shard."""
         return tuple(store.sha256(path) for path in self.header.shards)
 
 
 def obtain(model: Model, tools: Callable[[], convert.Tools] | None = None) -> ModelFile:
-    """`tools` are asked for only if the model has to be converted."""
+    """Return a model's file, after downloading, converting or generating it if that is needed.
+
+    `tools` is called only if the model has to be converted. Raises `SmokeError` if the file is unusable.
+    """
     if model.url:
-        return ModelFile(_download(model.url, model.sha256), model.place)
+        return ModelFile(_download_and_read(model.url, model.sha256), model.place)
     if model.hf and model.hf.endswith(".gguf"):
-        owner, name, file = model.hf.split("/", 2)
-        path = hub.gguf_file(f"{owner}/{name}", file, model.revision)
+        owner, repo_name, file_name = model.hf.split("/", 2)
+        path = hub.gguf_file(f"{owner}/{repo_name}", file_name, model.revision)
     elif model.hf and tools:
-        path = convert.converted(model.hf, model.revision, (model.quant or "q8_0").lower(), tools())
+        path = convert.obtain_converted(model.hf, model.revision, convert.quant_of(model), tools())
+    elif model.path:
+        path = model.path
     else:
-        path = model.path or fixtures.obtain(fixtures.parse(str(model.fixture)))
-    found = header.read(path)
-    if model.sha256 and (actual := store.sha256(path)) != model.sha256:
-        raise SmokeError(
-            f"{path} has the wrong sha256: {actual}, where the recipe says {model.sha256}.",
-            "Download the model again, or correct the recipe if this is the file that you mean.",
-        )
-    return ModelFile(found, model.place)
+        path = fixtures.obtain(fixtures.parse(str(model.fixture)))
+    model_header = header.read(path)
+    if model.sha256:
+        _require_sha256(path, model.sha256)
+    return ModelFile(model_header, model.place)
 
 
 def named(name: str) -> ModelFile:
-    """A model as the command line gives it: a path, or fixture:NAME."""
+    """Return the model that a command line names, as a path or as fixture:NAME."""
     if name.startswith("fixture:"):
         return obtain(Model(fixture=name.removeprefix("fixture:") or "?"))
     return obtain(Model(path=Path(os.path.expanduser(name)).absolute()))
 
 
-def _download(url: str, sha256: str | None) -> Header:
+def _require_sha256(path: Path, expected: str) -> None:
+    actual = store.sha256(path)
+    if actual != expected:
+        raise SmokeError(
+            f"{path} has the wrong sha256: {actual}, where the recipe says {expected}.",
+            "Download the model again, or correct the recipe if this is the file that you mean.",
+            id="model-checksum-mismatch",
+        )
+
+
+def _download_and_read(url: str, sha256: str | None) -> Header:
     try:
         paths = download.fetch_shards(header.shard_names(url), sha256)
     except download.DownloadError as error:
         raise SmokeError(
-            f"Can't download {redact(url)}: {error}.", "Check the address, and run again to resume."
+            f"Can't download {redact(url)}: {error}.",
+            "Check the address, and run again to resume.",
+            id="model-download-failed",
         ) from error
     try:
         return header.read(paths[0])
     except SmokeError:
-        for path in paths[1:] if sha256 else paths:  # maybe an error page, which must not be kept for good
+        # A file that no checksum vouches for may be an error page, which must not be kept for good.
+        unchecked_paths = paths[1:] if sha256 else paths
+        for path in unchecked_paths:
             path.unlink()
         raise

@@ -1,21 +1,24 @@
-"""What llama-server's speculation will make of a target, a draft and the kinds that --spec-type names."""
+"""Predicting whether llama-server can speculate with a target, a draft and the values of --spec-type.
+
+A head is a draft that works only beside its target: an MTP block, EAGLE-3, or a kind of DFlash. When a function
+is given no tree, only what holds for every known tree is an error.
+"""
 
 from collections.abc import Iterator, Sequence
 
 from buildtool.models import loader, roles, vocabulary
 from buildtool.models.findings import Finding
 from buildtool.models.header import Header
-from buildtool.models.tree import ARGUMENTS, SPECULATION, Tree
+from buildtool.models.tree import ARGUMENTS_FILE, SPECULATION_FILE, Tree
 
-_SIMPLE, _MTP, _EAGLE3, _DFLASH = "draft-simple", "draft-mtp", "draft-eagle3", "draft-dflash"
-_DFLASH_HEADS = (
-    "dflash",
-    "dflash2",
-    "dspark",
-    "lilicorr",
-)  # draft-dflash runs each; the others have a name too
-_DFLASH_FAMILY = tuple(f"draft-{head}" for head in _DFLASH_HEADS)
-_OWN_DRAFT = "Use a draft that was made for this target."
+_SIMPLE = "draft-simple"
+_MTP = "draft-mtp"
+_EAGLE3 = "draft-eagle3"
+_DFLASH = "draft-dflash"
+# draft-dflash runs each of these heads. The others have a --spec-type of their own too.
+_DFLASH_HEADS = ("dflash", "dflash2", "dspark", "lilicorr")
+_DFLASH_SPEC_TYPES = tuple(f"draft-{head}" for head in _DFLASH_HEADS)
+_OWN_DRAFT_HINT = "Use a draft that was made for this target."
 
 
 def usual_kind(draft: Header) -> str:
@@ -29,176 +32,244 @@ def usual_kind(draft: Header) -> str:
     return _SIMPLE
 
 
-def check(target: Header, draft: Header | None, kinds: Sequence[str], tree: Tree | None) -> list[Finding]:
-    """Judge a pair under these kinds. Without a tree, only what holds for every known one is an error."""
-    if wrong := roles.as_target(target) or (roles.as_model(draft) if draft else []):
-        return wrong
-    if draft and not kinds:
-        found = list(_without_a_kind(target, draft, tree))
+def check(
+    target: Header, draft: Header | None, spec_types: Sequence[str], tree: Tree | None
+) -> list[Finding]:
+    """Return what the server will make of a target and its draft, under these values of --spec-type."""
+    role_errors = roles.as_target(target)
+    if draft and not role_errors:
+        role_errors = roles.check_as_model(draft)
+    if role_errors:
+        return role_errors
+
+    if draft and not spec_types:
+        findings = list(_check_without_spec_type(target, draft, tree))
     else:
-        found = list(_of_kinds(target, draft, kinds, tree))
-    if draft is None or any(finding.level != "warning" for finding in found):
-        return found
-    fits = Finding("ok", f"{draft.path.name} fits {target.path.name}.")
-    return [*(found or [fits]), Finding("unknown", "How many of the drafted tokens are accepted.")]
+        findings = list(_check_spec_types(target, draft, spec_types, tree))
+    if draft is None or any(finding.level != "warning" for finding in findings):
+        return findings
+    if not findings:
+        findings.append(Finding("ok", f"{draft.path.name} fits {target.path.name}."))
+    return [*findings, Finding("unknown", "How many of the drafted tokens are accepted.")]
 
 
 def as_made_for(target: Header, draft: Header, tree: Tree | None) -> list[Finding]:
-    """Judge a pair for which no kind is named. A whole model drafts by itself, even if it has an MTP block."""
-    if _translates(tree):
+    """Return what the server will make of a target and a draft, under the --spec-type that suits the draft.
+
+    A whole model is taken as an ordinary draft, even if it has an MTP block.
+    """
+    if _translates_vocabularies(tree):
         return check(target, draft, (), tree)
-    kind = usual_kind(draft) if draft.draft_kind else _SIMPLE
-    return check(target, draft, (kind,), tree)
+    spec_type = usual_kind(draft) if draft.draft_kind else _SIMPLE
+    return check(target, draft, (spec_type,), tree)
 
 
 def longest_draft(draft: Header) -> int | None:
-    """Return the length to which a block of this draft limits --spec-draft-n-max."""
-    block = draft.number("block_size")
-    if draft.draft_kind not in _DFLASH_HEADS or not block:
+    """Return the limit that a draft's block size puts on --spec-draft-n-max, or None if it has no such limit."""
+    block_size = draft.number("block_size")
+    if draft.draft_kind not in _DFLASH_HEADS or not block_size:
         return None
     if draft.draft_kind == "dspark" and draft.get("sample_from_anchor") is not False:
-        return block
-    return block - 1
+        return block_size
+    return block_size - 1
 
 
-def _says(tree: Tree | None, words: str) -> bool:
-    return tree is not None and words in tree.text(SPECULATION)
+def _speculation_code_has(tree: Tree | None, text: str) -> bool:
+    """Return whether there is a tree, and its common/speculative.cpp holds this text."""
+    return tree is not None and text in tree.text(SPECULATION_FILE)
 
 
-def _translates(tree: Tree | None) -> bool:
-    """Whether the tree passes text between two vocabularies, as trees did before --spec-type had drafts."""
-    return tree is not None and '"--spec-replace"' in tree.text(ARGUMENTS) and not _says(tree, f'"{_SIMPLE}"')
+def _translates_vocabularies(tree: Tree | None) -> bool:
+    """Return whether the tree passes text between two vocabularies, as trees did before --spec-type had drafts."""
+    if tree is None or '"--spec-replace"' not in tree.text(ARGUMENTS_FILE):
+        return False
+    return not _speculation_code_has(tree, f'"{_SIMPLE}"')
 
 
-def _without_a_kind(target: Header, draft: Header, tree: Tree | None) -> Iterator[Finding]:
-    """Older servers use any draft that they are given. Newer ones infer the kind, but only of a head."""
+def _check_without_spec_type(target: Header, draft: Header, tree: Tree | None) -> Iterator[Finding]:
+    """Yield the findings for a draft that is given without --spec-type.
+
+    Older servers use any draft that they are given. Newer ones infer the type, but only that of a head.
+    """
+    infers_spec_type = _speculation_code_has(tree, "types_from_gguf")
     if draft.draft_kind:
-        yield from _of_kind(target, draft, usual_kind(draft), tree)
-    elif draft.mtp_layers and (tree is None or _says(tree, "types_from_gguf")):
-        yield from _of_kind(target, draft, _MTP, tree)
-    elif _translates(tree):
-        for reason in vocabulary.differences(target, draft):
+        yield from _check_spec_type(target, draft, usual_kind(draft), tree)
+    elif draft.mtp_layers and (tree is None or infers_spec_type):
+        yield from _check_spec_type(target, draft, _MTP, tree)
+    elif _translates_vocabularies(tree):
+        for reason in vocabulary.find_differences(target, draft):
             yield Finding("warning", f"{reason} This tree translates between the two, which is slower.")
     else:
-        for reason in vocabulary.differences(target, draft):
-            yield Finding("error" if tree else "warning", reason, _OWN_DRAFT)
-        if _says(tree, "types_from_gguf"):
+        for reason in vocabulary.find_differences(target, draft):
+            yield Finding(
+                "error" if tree else "warning", reason, _OWN_DRAFT_HINT, id="draft-vocabulary-differs"
+            )
+        if infers_spec_type:
             yield Finding("warning", f"This tree uses {draft.path.name} only under --spec-type {_SIMPLE}.")
 
 
-def _of_kinds(
-    target: Header, draft: Header | None, kinds: Sequence[str], tree: Tree | None
+def _check_spec_types(
+    target: Header, draft: Header | None, spec_types: Sequence[str], tree: Tree | None
 ) -> Iterator[Finding]:
-    if tree and _says(tree, "unknown speculative type"):
-        for kind in kinds:
-            if not _says(tree, f'"{kind}"') and f'"{kind}"' not in tree.text(ARGUMENTS):
-                hint = f"Use {usual_kind(draft)}" if draft else "Check its spelling"
-                yield Finding(
-                    "error", f"The tree has no --spec-type {kind}.", f"{hint}, or pin a tree that has it."
-                )
-    family = [kind for kind in kinds if kind in _DFLASH_FAMILY]
-    if len(family) > 1 and _says(tree, "cannot be combined"):
-        yield Finding("error", f"--spec-type can't have both {family[0]} and {family[1]}.", f"Use {_DFLASH}.")
-    for kind in kinds:
-        if kind == _MTP:
-            yield from _of_kind(target, draft or target, kind, tree)
-        elif kind not in (_SIMPLE, _EAGLE3, *_DFLASH_FAMILY):
-            if draft and not kind.startswith("ngram"):
-                yield Finding("unknown", f"What --spec-type {kind} asks of a draft.")
+    """Yield the findings for the list of --spec-type as a whole, and for each of its values."""
+    if tree:
+        yield from _check_tree_takes_spec_types(draft, spec_types, tree)
+    for spec_type in spec_types:
+        if spec_type == _MTP:
+            yield from _check_spec_type(target, draft or target, spec_type, tree)
+        elif spec_type not in (_SIMPLE, _EAGLE3, *_DFLASH_SPEC_TYPES):
+            if draft and not spec_type.startswith("ngram"):
+                yield Finding("unknown", f"What --spec-type {spec_type} asks of a draft.")
         elif draft:
-            yield from _of_kind(target, draft, kind, tree)
+            yield from _check_spec_type(target, draft, spec_type, tree)
         else:
-            yield Finding("warning", f"--spec-type {kind} drafts nothing without a draft model.")
-    if draft and all(kind.startswith("ngram") for kind in kinds):
+            yield Finding("warning", f"--spec-type {spec_type} drafts nothing without a draft model.")
+    if draft and all(spec_type.startswith("ngram") for spec_type in spec_types):
         yield Finding("warning", f"{draft.path.name} is loaded, but no kind of --spec-type uses it.")
 
 
-def _of_kind(target: Header, draft: Header, kind: str, tree: Tree | None) -> Iterator[Finding]:
-    what = f"a draft of the kind {draft.draft_kind}" if draft.draft_kind else "an ordinary model"
-    mismatch = f"--spec-type {kind} is not for {draft.path.name}, which is {what}."
+def _check_tree_takes_spec_types(
+    draft: Header | None, spec_types: Sequence[str], tree: Tree
+) -> Iterator[Finding]:
+    """Yield an error for each value that the tree doesn't have, and for values that it won't combine."""
+    if _speculation_code_has(tree, "unknown speculative type"):
+        for spec_type in spec_types:
+            quoted = f'"{spec_type}"'
+            if not _speculation_code_has(tree, quoted) and quoted not in tree.text(ARGUMENTS_FILE):
+                remedy = f"Use {usual_kind(draft)}" if draft else "Check its spelling"
+                yield Finding(
+                    "error",
+                    f"The tree has no --spec-type {spec_type}.",
+                    f"{remedy}, or pin a tree that has it.",
+                    id="spec-type-unknown",
+                )
+    dflash_types = [spec_type for spec_type in spec_types if spec_type in _DFLASH_SPEC_TYPES]
+    if len(dflash_types) > 1 and _speculation_code_has(tree, "cannot be combined"):
+        yield Finding(
+            "error",
+            f"--spec-type can't have both {dflash_types[0]} and {dflash_types[1]}.",
+            f"Use {_DFLASH}.",
+            id="spec-types-conflict",
+        )
+
+
+def _check_spec_type(target: Header, draft: Header, spec_type: str, tree: Tree | None) -> Iterator[Finding]:
+    """Yield the findings for a target and a draft under one value of --spec-type."""
+    description = f"a draft of the kind {draft.draft_kind}" if draft.draft_kind else "an ordinary model"
+    mismatch = f"--spec-type {spec_type} is not for {draft.path.name}, which is {description}."
     hint = f"Use --spec-type {usual_kind(draft)}."
-    if kind == _MTP:
-        yield from _of_mtp(target, draft)
-    elif not _runs(kind, draft, tree):
-        yield Finding("error", mismatch, hint)
-    elif kind == _SIMPLE:
-        yield from (Finding("error", reason, _OWN_DRAFT) for reason in vocabulary.differences(target, draft))
-        if draft.draft_kind:  # it runs, but sees nothing of the target
+    if spec_type == _MTP:
+        yield from _check_mtp(target, draft)
+    elif not _can_run_draft(spec_type, draft, tree):
+        yield Finding("error", mismatch, hint, id="spec-type-wrong-for-draft")
+    elif spec_type == _SIMPLE:
+        for reason in vocabulary.find_differences(target, draft):
+            yield Finding("error", reason, _OWN_DRAFT_HINT, id="draft-vocabulary-differs")
+        if draft.draft_kind:
+            # A head runs as an ordinary draft, but sees nothing of the target.
             yield Finding("warning", f"{mismatch} {hint}")
     else:
-        yield from _of_hidden_states(target, draft, tree)
+        yield from _check_hidden_state_head(target, draft, tree)
 
 
-def _runs(kind: str, draft: Header, tree: Tree | None) -> bool:
-    if kind == _SIMPLE:
+def _can_run_draft(spec_type: str, draft: Header, tree: Tree | None) -> bool:
+    """Return whether the server runs this kind of draft at all under a --spec-type other than draft-mtp."""
+    if spec_type == _SIMPLE:
         return draft.draft_kind != "mtp"
-    if kind == _EAGLE3:
+    if spec_type == _EAGLE3:
         return draft.draft_kind == "eagle3"
-    if kind != _DFLASH and _says(tree, "does not match the draft model"):
-        return kind == f"draft-{draft.draft_kind}"
+    if spec_type != _DFLASH and _speculation_code_has(tree, "does not match the draft model"):
+        return spec_type == f"draft-{draft.draft_kind}"
     return draft.draft_kind in _DFLASH_HEADS
 
 
-def _of_mtp(target: Header, draft: Header) -> Iterator[Finding]:
-    """The MTP block is the draft's, if there is one, even when the target has its own."""
+def _check_mtp(target: Header, draft: Header) -> Iterator[Finding]:
+    """Yield the findings under draft-mtp. `draft` is the target itself if the profile has no draft.
+
+    The server takes the MTP block from the draft if there is one, even when the target has its own.
+    """
     if not draft.mtp_layers:
         hint = "Use a GGUF that was converted with its MTP layers, or another --spec-type."
         if draft is not target and target.mtp_layers:
             hint = "With a draft, the server looks for them only there. Leave out the draft, or draft-mtp."
-        yield Finding(
-            "error", f"--spec-type {_MTP} needs at least 1 MTP layer, and {draft.path.name} has 0.", hint
-        )
+        message = f"--spec-type {_MTP} needs at least 1 MTP layer, and {draft.path.name} has 0."
+        yield Finding("error", message, hint, id="mtp-layers-missing")
         return
-    ours, theirs = (
-        model.number("embedding_length_out") or model.number("embedding_length") for model in (target, draft)
-    )
-    if ours and theirs and ours != theirs:
-        yield _differs("hidden size", ours, theirs)
-    yield from _of_head_vocabulary(target, draft)
+    target_size = _output_hidden_size(target)
+    draft_size = _output_hidden_size(draft)
+    if target_size and draft_size and target_size != draft_size:
+        yield _size_mismatch("hidden size", target_size, draft_size)
+    yield from _check_head_vocabulary(target, draft)
 
 
-def _of_hidden_states(target: Header, draft: Header, tree: Tree | None) -> Iterator[Finding]:
+def _output_hidden_size(model: Header) -> int | None:
+    return model.number("embedding_length_out") or model.number("embedding_length")
+
+
+def _check_hidden_state_head(target: Header, draft: Header, tree: Tree | None) -> Iterator[Finding]:
+    """Yield the findings for an EAGLE-3 or DFlash head, which reads the hidden states of its target's layers."""
     if tree and loader.withholds_hidden_states(tree, target.architecture):
         yield Finding(
             "error",
             f"{draft.path.name} reads its target's hidden states, and in this tree '{target.architecture}' gives none.",
             "Pin the source that the draft's publisher names.",
+            id="target-gives-no-hidden-states",
         )
-    ours = target.number("embedding_length")
-    theirs = draft.number("target_hidden_size") or draft.number("embedding_length")
-    if ours and theirs and ours != theirs:
-        sizes = _differs("hidden size", ours, theirs)
-        yield _where_checked(sizes, tree) if draft.draft_kind == "eagle3" else sizes
-    layers, read = target.trunk_layers, draft.get("target_layers")
-    if layers and isinstance(read, list) and (beyond := [n for n in read if not 0 <= n <= layers]):
-        message = f"The draft reads the target's layer {beyond[0]}, and the target has {layers} layers."
-        yield Finding("error", message, _OWN_DRAFT)
-    elif isinstance(read, list) and layers in read and draft.draft_kind in _DFLASH_HEADS:
+    target_size = target.number("embedding_length")
+    draft_size = draft.number("target_hidden_size") or draft.number("embedding_length")
+    if target_size and draft_size and target_size != draft_size:
+        mismatch = _size_mismatch("hidden size", target_size, draft_size)
+        yield _soften_for_old_tree(mismatch, tree) if draft.draft_kind == "eagle3" else mismatch
+    yield from _check_target_layers(target, draft)
+    for finding in _check_head_vocabulary(target, draft):
+        yield _soften_for_old_tree(finding, tree)
+
+
+def _check_target_layers(target: Header, draft: Header) -> Iterator[Finding]:
+    """Yield a finding if a head reads a layer that its target lacks, or may not offer."""
+    layers_read = draft.get("target_layers")
+    if not isinstance(layers_read, list):
+        return
+    layer_count = target.trunk_layers
+    missing_layers = [layer for layer in layers_read if not 0 <= layer <= layer_count]
+    if layer_count and missing_layers:
+        message = f"The draft reads the target's layer {missing_layers[0]}, and the target has {layer_count} layers."
+        yield Finding("error", message, _OWN_DRAFT_HINT, id="draft-reads-missing-layer")
+    elif layer_count in layers_read and draft.draft_kind in _DFLASH_HEADS:
         yield Finding(
             "unknown", "Whether the target gives the output of its last layer, which the draft reads."
         )
-    yield from (_where_checked(finding, tree) for finding in _of_head_vocabulary(target, draft))
 
 
-def _where_checked(finding: Finding, tree: Tree | None) -> Finding:
-    """A tree from before llama_process goes on serving with a head whose batches don't fit, so that is a warning."""
-    if finding.level != "error" or not tree or not tree.text(SPECULATION) or _says(tree, "llama_process("):
+def _soften_for_old_tree(finding: Finding, tree: Tree | None) -> Finding:
+    """Turn an error into a warning for a tree from before llama_process.
+
+    Such a tree goes on serving with a head whose batches don't fit.
+    """
+    if finding.level != "error" or not tree:
+        return finding
+    if not tree.text(SPECULATION_FILE) or _speculation_code_has(tree, "llama_process("):
         return finding
     return Finding("warning", f"{finding.message} This tree may load it, and it will draft nothing of use.")
 
 
-def _of_head_vocabulary(target: Header, draft: Header) -> Iterator[Finding]:
-    """The server compares no head's vocabulary with the target's. It aborts at a token that either lacks."""
-    ours, theirs = len(target.tokens), len(draft.tokens)
-    if ours and theirs and abs(ours - theirs) > vocabulary.SLACK:
-        sizes = _differs("vocabulary size", ours, theirs)
-        if vocabulary.words_from(target, theirs) > vocabulary.SLACK:
-            yield sizes
+def _check_head_vocabulary(target: Header, draft: Header) -> Iterator[Finding]:
+    """Yield a finding if a head's vocabulary is not its target's.
+
+    The server doesn't compare the two. It aborts at a token that either of them lacks.
+    """
+    target_size = len(target.tokens)
+    draft_size = len(draft.tokens)
+    if target_size and draft_size and abs(target_size - draft_size) > vocabulary.MAX_SIZE_DIFFERENCE:
+        mismatch = _size_mismatch("vocabulary size", target_size, draft_size)
+        if vocabulary.count_text_tokens_from(target, draft_size) > vocabulary.MAX_SIZE_DIFFERENCE:
+            yield mismatch
         else:
-            yield Finding("warning", f"{sizes.message} The server stops at a token that either lacks.")
-    elif other := vocabulary.other_tokens(target, draft):
-        yield Finding("warning", f"{other} {_OWN_DRAFT}")
+            yield Finding("warning", f"{mismatch.message} The server stops at a token that either lacks.")
+    elif difference := vocabulary.describe_first_different_token(target, draft):
+        yield Finding("warning", f"{difference} {_OWN_DRAFT_HINT}")
 
 
-def _differs(what: str, ours: int, theirs: int) -> Finding:
-    return Finding("error", f"The draft's {what} is {theirs}, and the target's is {ours}.", _OWN_DRAFT)
+def _size_mismatch(what: str, target_size: int, draft_size: int) -> Finding:
+    message = f"The draft's {what} is {draft_size}, and the target's is {target_size}."
+    return Finding("error", message, _OWN_DRAFT_HINT, id="draft-size-differs")

@@ -1,55 +1,35 @@
-"""A GGUF header reader that skips long arrays.
+"""Reading a GGUF model's header, and checking that its files are whole.
 
 The gguf package takes many seconds and most of a gigabyte on a large vocabulary, and rejects the
-tensor types that it doesn't know, which are those that forks bring.
+tensor types that it doesn't know, which are those that forks bring. This reader skips long arrays.
 """
 
-import hashlib
 import math
-import mmap
 import os
 import re
-import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from buildtool.errors import SmokeError
 from buildtool.models import types
+from buildtool.models.gguf_values import GgufValueReader, MalformedGguf, SkippedValue, unpack_string_length
 
-MAX_COUNT = 2**17  # keys, and tensors
-MAX_ARRAY = 2**22
-MAX_STRING = 2**26
-_KEPT_ARRAY = 4096
-_KEPT_STRING = 2**16
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
-_ALIGNMENT = 32
-_LENGTH = struct.Struct("<Q").unpack_from
-FREE_TOKENS = 5  # the first of a vocabulary, in which a draft may differ from its target
-SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-_AGAIN = "Download or convert the model again."
-_ONE_SET = "Download every shard again, from the same upload."
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """An array or a string too long to be worth keeping."""
-
-    length: int
-    digest: str | None = None  # of an array of strings, less the free tokens
-    start: int = 0  # where in the file an array's first string is
-
-    def __len__(self) -> int:
-        return self.length
+_MAGIC = b"GGUF"
+_MAX_ENTRIES = 2**17  # of keys, and of tensors
+_DEFAULT_ALIGNMENT = 32
+_SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_GET_AGAIN_HINT = "Download or convert the model again."
+_SAME_UPLOAD_HINT = "Download every shard again, from the same upload."
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor as a GGUF header describes it."""
+
     name: str
     shape: tuple[int, ...]  # the row's length first
     type_id: int
@@ -59,62 +39,72 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Header:
+    """A model's files, the metadata of the first file, and the tensors of all of them."""
+
     shards: tuple[Path, ...]
     metadata: dict[str, Any]
     tensors: tuple[Tensor, ...]
 
     @property
     def path(self) -> Path:
+        """The file that llama.cpp is given, which is the first shard."""
         return self.shards[0]
 
     @property
     def architecture(self) -> str:
+        """The value of general.architecture, or an empty string if there is none."""
         return str(self.metadata.get("general.architecture", ""))
 
     def get(self, key: str) -> Any:
-        """A value under the architecture's own prefix, or None."""
+        """Return the value of ARCHITECTURE.KEY, or None if there is none."""
         return self.metadata.get(f"{self.architecture}.{key}")
 
-    @property
-    def tokens(self) -> Skipped:
-        tokens = self.metadata.get("tokenizer.ggml.tokens")
-        return tokens if isinstance(tokens, Skipped) and tokens.digest else Skipped(0)
-
-    def token_texts(self) -> Iterator[bytes]:
-        """Yield each token's text as the loader keeps it: up to a NUL, and numbered if that is empty."""
-        with self.path.open("rb") as file:
-            file.seek(self.tokens.start)
-            for number in range(len(self.tokens)):
-                text = file.read(_LENGTH(file.read(8))[0]).partition(b"\0")[0]
-                yield text or b"[EMPTY_%d]" % number
-
     def number(self, key: str) -> int | None:
+        """Return the value of ARCHITECTURE.KEY if it is a whole number, or else None."""
         value = self.get(key)
         return value if isinstance(value, int) else None
 
     def has(self, pattern: str) -> bool:
-        """Whether any tensor's name begins with a match of this regular expression."""
+        """Return whether any tensor's name begins with a match of this regular expression."""
         return any(re.match(pattern, tensor.name) for tensor in self.tensors)
 
     @property
+    def tokens(self) -> SkippedValue:
+        """The length and the digest of the vocabulary. The length is 0 if the file has no vocabulary."""
+        tokens = self.metadata.get("tokenizer.ggml.tokens")
+        return tokens if isinstance(tokens, SkippedValue) and tokens.digest else SkippedValue(0)
+
+    def read_token_texts(self) -> Iterator[bytes]:
+        """Yield each token's text as the loader keeps it: up to a NUL, and numbered if that is empty."""
+        with self.path.open("rb") as file:
+            file.seek(self.tokens.start)
+            for token_id in range(len(self.tokens)):
+                (length,) = unpack_string_length(file.read(8))
+                text, _, _ = file.read(length).partition(b"\0")
+                yield text or b"[EMPTY_%d]" % token_id
+
+    @property
     def alignment(self) -> int:
-        return int(self.metadata.get("general.alignment", _ALIGNMENT))
+        """The number of bytes to a multiple of which each tensor's data is padded."""
+        return int(self.metadata.get("general.alignment", _DEFAULT_ALIGNMENT))
 
     @property
     def trunk_layers(self) -> int:
-        """The layers before the MTP block."""
-        return max(0, (self.number("block_count") or 0) - (self.number("nextn_predict_layers") or 0))
+        """The number of layers before the MTP block."""
+        all_layers = self.number("block_count") or 0
+        declared_mtp_layers = self.number("nextn_predict_layers") or 0
+        return max(0, all_layers - declared_mtp_layers)
 
     @property
     def mtp_layers(self) -> int:
-        """The layers of the MTP block. Tools that strip its tensors may leave its key."""
+        """The number of layers in the MTP block. It is 0 if a tool stripped the block's tensors and left its key."""
         if not self.has(r".*\bnextn\b"):
             return 0
         return self.number("nextn_predict_layers") or 0
 
     @property
     def draft_kind(self) -> str | None:
-        """What kind of draft-only model this is; None for a model that stands alone."""
+        """The kind of draft-only model that this is, or None for a model that stands alone."""
         if self.architecture == "eagle3":
             return "eagle3"
         if not self.architecture.startswith("dflash"):
@@ -128,225 +118,230 @@ class Header:
 
     def overridden(self, overrides: Iterable[str]) -> "Header":
         """Return the header as the loader sees it under --override-kv, whose items are KEY=TYPE:VALUE."""
-        changed: dict[str, Any] = {}
+        new_values: dict[str, Any] = {}
         for override in overrides:
-            key, _, typed = override.partition("=")
-            kind, _, value = typed.partition(":")
-            if kind == "bool":
-                changed.setdefault(key, value == "true")
-            elif kind == "int" and re.fullmatch(r"-?[0-9]{1,19}", value):
-                changed.setdefault(key, int(value))
+            key, _, typed_value = override.partition("=")
+            type_name, _, value = typed_value.partition(":")
+            if type_name == "bool":
+                new_values.setdefault(key, value == "true")
+            elif type_name == "int" and re.fullmatch(r"-?[0-9]{1,19}", value):
+                new_values.setdefault(key, int(value))
             else:
-                changed.setdefault(key, value)
-        changed.pop("general.alignment", None)  # the file is read before any override counts
-        return replace(self, metadata=self.metadata | changed)
-
-
-class _Malformed(Exception):
-    pass
-
-
-class _Reader:
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self.file, self.size = file, size
-
-    def take(self, count: int) -> bytes:
-        data = self.file.read(count)
-        if len(data) < count:
-            raise EOFError
-        return data
-
-    def skip(self, count: int) -> None:
-        if self.file.seek(count, os.SEEK_CUR) > self.size:
-            raise EOFError
-
-    def scalar(self, code: str) -> Any:
-        return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
-
-    def count(self, limit: int, what: str) -> int:
-        value = int.from_bytes(self.take(8), "little")
-        if value > limit:
-            raise _Malformed(f"it claims {value:,} {what}, past the limit of {limit:,}")
-        return value
-
-    def name(self) -> str:
-        return self.take(self.count(_KEPT_STRING, "bytes in a name")).decode(errors="replace")
-
-    def value(self, kind: int) -> Any:
-        if kind in _SCALARS:
-            return self.scalar(_SCALARS[kind])
-        if kind == _STRING:
-            length = self.count(MAX_STRING, "bytes in a string")
-            if length <= _KEPT_STRING:
-                return self.take(length).decode(errors="replace")
-            self.skip(length)
-            return Skipped(length)
-        if kind != _ARRAY:
-            raise _Malformed(f"it has a value of unknown type {kind}")
-        item, length = self.scalar("I"), self.count(MAX_ARRAY, "items in an array")
-        if item == _STRING:
-            return self.strings(length)
-        if item not in _SCALARS:
-            raise _Malformed(f"it has an array of unknown type {item}")
-        if length <= _KEPT_ARRAY:
-            return [self.scalar(_SCALARS[item]) for _ in range(length)]
-        self.skip(length * struct.calcsize(_SCALARS[item]))
-        return Skipped(length)
-
-    def strings(self, count: int) -> Skipped:
-        first_string = start = at = self.file.tell()
-        with mmap.mmap(self.file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            # In runs, so that the loop over a large vocabulary does nothing but step.
-            for first, end in pairwise([0, *range(FREE_TOKENS, count, 1024), count]):
-                if first == FREE_TOKENS:
-                    start = at
-                try:
-                    for _ in range(end - first):
-                        at += 8 + _LENGTH(data, at)[0]
-                except (struct.error, OverflowError):
-                    if at - start <= MAX_STRING:
-                        raise EOFError from None
-                if at - start > MAX_STRING:
-                    raise _Malformed(f"an array of strings is past the limit of {MAX_STRING:,} bytes")
-            digest = hashlib.sha256(data[start:at]).hexdigest()
-        self.skip(at - self.file.tell())
-        return Skipped(count, digest, first_string)
+                new_values.setdefault(key, value)
+        # The file is read before any override counts.
+        new_values.pop("general.alignment", None)
+        return replace(self, metadata=self.metadata | new_values)
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all the shards that the first one's implies; for any other name, itself."""
-    first = re.search(r"-00001-of-(\d{5})\.gguf(?=$|\?)", name)
-    if not first:
+    """Return the names or URLs of all shards, given that of the first. Any other name is returned alone."""
+    match = re.search(r"-00001-of-(\d{5})\.gguf(?=$|\?)", name)
+    if not match:
         return [name]
-    return [
-        name,
-        *(name.replace("-00001-of-", f"-{number:05}-of-") for number in range(2, int(first[1]) + 1)),
-    ]
+    shard_count = int(match[1])
+    later_names = [name.replace("-00001-of-", f"-{number:05}-of-") for number in range(2, shard_count + 1)]
+    return [name, *later_names]
 
 
 def is_gguf(path: Path) -> bool:
-    """Whether a file is meant as GGUF. One in a cache of blobs has no suffix."""
+    """Return whether a file is meant as GGUF, by its first bytes or its suffix. A cached blob has no suffix."""
     with suppress(OSError), path.open("rb") as file:
-        return file.read(4) == b"GGUF" or path.suffix == ".gguf"
+        return file.read(len(_MAGIC)) == _MAGIC or path.suffix == ".gguf"
     return False
 
 
 def read(path: Path) -> Header:
-    """The header of a model, with the tensors of all its shards. Raises `SmokeError` if it is not whole."""
-    first = _read_file(path)
-    count = first.metadata.get("split.count")
-    if not isinstance(count, int) or count <= 1:
-        return first
-    if first.metadata.get("split.no") or not SHARD.search(path.name):
+    """Return a model's header, with the tensors of all its shards. Raises `SmokeError` if the model is not whole."""
+    first_shard = _read_file(path)
+    shard_count = first_shard.metadata.get("split.count")
+    if not isinstance(shard_count, int) or shard_count <= 1:
+        return first_shard
+    if first_shard.metadata.get("split.no") or not _SHARD_SUFFIX.search(path.name):
         raise SmokeError(
-            f"{path} is one of {count} shards, but not the first under its own name.",
-            f"Name the file that ends in -00001-of-{count:05}.gguf, with the others beside it.",
+            f"{path} is one of {shard_count} shards, but not the first under its own name.",
+            f"Name the file that ends in -00001-of-{shard_count:05}.gguf, with the others beside it.",
+            id="shard-not-first",
         )
-    shards, tensors = [path], list(first.tensors)
-    for number in range(2, count + 1):
-        shard = path.with_name(SHARD.sub(f"-{number:05}-of-{count:05}.gguf", path.name))
-        if not shard.exists():
-            raise SmokeError(f"Shard {number} of {count} is missing: {shard}.", "Download every shard.")
-        part = _read_file(shard)
-        if part.metadata.get("split.no") != number - 1:
-            raise SmokeError(f"{shard} is not shard {number}, as its name says.", _ONE_SET)
-        shards.append(shard)
-        tensors += part.tensors
-    found, stated = len({tensor.name for tensor in tensors}), first.metadata.get("split.tensors.count")
-    if found != len(tensors) or stated not in (None, found):
-        raise SmokeError(f"The shards of {path} do not hold each of its tensors once.", _ONE_SET)
-    return Header(tuple(shards), first.metadata, tuple(tensors))
+
+    shard_paths = [path]
+    tensors = list(first_shard.tensors)
+    for number in range(2, shard_count + 1):
+        shard = _read_later_shard(path, number, shard_count)
+        shard_paths.append(shard.path)
+        tensors += shard.tensors
+
+    distinct_count = len({tensor.name for tensor in tensors})
+    declared_count = first_shard.metadata.get("split.tensors.count")
+    if distinct_count != len(tensors) or declared_count not in (None, distinct_count):
+        raise SmokeError(
+            f"The shards of {path} do not hold each of its tensors once.",
+            _SAME_UPLOAD_HINT,
+            id="shards-mixed",
+        )
+    return Header(tuple(shard_paths), first_shard.metadata, tuple(tensors))
+
+
+def _read_later_shard(first_path: Path, number: int, shard_count: int) -> Header:
+    """Return the header of the shard with this number, counted from 1, which lies beside the first shard."""
+    path = first_path.with_name(_SHARD_SUFFIX.sub(f"-{number:05}-of-{shard_count:05}.gguf", first_path.name))
+    if not path.exists():
+        raise SmokeError(
+            f"Shard {number} of {shard_count} is missing: {path}.",
+            "Download every shard.",
+            id="shard-missing",
+        )
+    shard = _read_file(path)
+    if shard.metadata.get("split.no") != number - 1:
+        raise SmokeError(
+            f"{path} is not shard {number}, as its name says.", _SAME_UPLOAD_HINT, id="shard-misnamed"
+        )
+    return shard
 
 
 def _read_file(path: Path) -> Header:
+    """Return the header of a single file, and turn every way of failing into a `SmokeError`."""
     try:
         if path.exists() and not path.is_file():
-            raise SmokeError(f"The model {path} is not a file.", "Name a GGUF file.")
+            raise SmokeError(f"The model {path} is not a file.", "Name a GGUF file.", id="model-not-a-file")
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if (head := file.read(512))[:4] != b"GGUF":
-                raise _not_gguf(path, head)
-            file.seek(4)
-            return _parse(path, _Reader(file, size))
+            file_size = os.fstat(file.fileno()).st_size
+            first_bytes = file.read(512)
+            if not first_bytes.startswith(_MAGIC):
+                raise _explain_not_gguf(path, first_bytes)
+            file.seek(len(_MAGIC))
+            return _parse_header(path, GgufValueReader(file, file_size))
     except OSError as error:
-        raise SmokeError(f"Can't read the model {path}: {error.strerror}.", "Check the path.") from error
-    except EOFError:
-        raise SmokeError(f"{path} is cut off inside its header.", _AGAIN) from None
-    except _Malformed as error:
-        raise SmokeError(f"{path} is not a valid GGUF file: {error}.", _AGAIN) from error
-
-
-def _parse(path: Path, reader: _Reader) -> Header:
-    if (version := reader.scalar("I")) not in (2, 3):
-        raise _Malformed(f"its version is {version}, and llama.cpp reads little-endian versions 2 and 3")
-    tensor_count, key_count = reader.count(MAX_COUNT, "tensors"), reader.count(MAX_COUNT, "keys")
-    pairs = [(reader.name(), reader.value(reader.scalar("I"))) for _ in range(key_count)]
-    placed = [_tensor(reader) for _ in range(tensor_count)]
-    _require_distinct("key", (key for key, _ in pairs))
-    _require_distinct("tensor", (tensor.name for tensor, _ in placed))
-    metadata = dict(pairs)
-    alignment = metadata.get("general.alignment", _ALIGNMENT)
-    if not isinstance(alignment, int) or not 0 < alignment <= 2**24 or alignment.bit_count() > 1:
-        raise _Malformed("its alignment is not a sane power of two")
-    data_start = -(-reader.file.tell() // alignment) * alignment
-    lengths = [_length(tensor) for tensor, _ in placed]
-    sizes_known = None not in lengths
-    ends = (data_start + at + (1 if n is None else n) for (_, at), n in zip(placed, lengths, strict=True))
-    end = max(ends, default=reader.file.tell())
-    if reader.size < end:
         raise SmokeError(
-            f"{path} is cut off: it has {reader.size:,} bytes of {'' if sizes_known else 'at least '}{end:,}.",
+            f"Can't read the model {path}: {error.strerror}.", "Check the path.", id="model-unreadable"
+        ) from error
+    except EOFError:
+        raise SmokeError(
+            f"{path} is cut off inside its header.", _GET_AGAIN_HINT, id="model-header-truncated"
+        ) from None
+    except MalformedGguf as error:
+        raise SmokeError(
+            f"{path} is not a valid GGUF file: {error}.", _GET_AGAIN_HINT, id="model-malformed"
+        ) from error
+
+
+def _parse_header(path: Path, reader: GgufValueReader) -> Header:
+    """Read what follows the magic bytes, and check that the file is as long as its tensors need."""
+    version = reader.read_uint32()
+    if version not in (2, 3):
+        raise MalformedGguf(f"its version is {version}, and llama.cpp reads little-endian versions 2 and 3")
+    tensor_count = reader.read_count(_MAX_ENTRIES, "tensors")
+    key_count = reader.read_count(_MAX_ENTRIES, "keys")
+    keys_and_values = []
+    for _ in range(key_count):
+        key = reader.read_name()
+        keys_and_values.append((key, reader.read_value()))
+    tensors = []
+    offsets = []  # from the start of the tensors' data
+    for _ in range(tensor_count):
+        tensors.append(_read_tensor(reader))
+        offsets.append(reader.read_uint64())
+    _require_distinct("key", (key for key, _ in keys_and_values))
+    _require_distinct("tensor", (tensor.name for tensor in tensors))
+
+    metadata = dict(keys_and_values)
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or not 0 < alignment <= 2**24 or alignment.bit_count() > 1:
+        raise MalformedGguf("its alignment is not a sane power of two")
+    header_end = reader.file.tell()
+    padding = -header_end % alignment
+    data_start = header_end + padding
+
+    data_end = header_end
+    if tensors:
+        data_end = data_start + _least_data_size(tensors, offsets)
+    if reader.file_size < data_end:
+        at_least = "at least " if None in map(_known_size, tensors) else ""
+        raise SmokeError(
+            f"{path} is cut off: it has {reader.file_size:,} bytes of {at_least}{data_end:,}.",
             "Finish or repeat the download.",
+            id="model-truncated",
         )
-    if "split.count" in metadata and reader.size > end:
-        reader.file.seek(end)
-        if b"GGUF" in reader.file.read(alignment + 4):
+    if "split.count" in metadata and reader.file_size > data_end:
+        reader.file.seek(data_end)
+        if _MAGIC in reader.file.read(alignment + len(_MAGIC)):
             raise SmokeError(
                 f"{path} is several shards joined end to end, as `cat` does.",
                 "Keep the shards as separate files and name the first, or use `llama-gguf-split --merge`.",
+                id="shards-concatenated",
             )
-    offsets = [*(offset for _, offset in placed), reader.size - data_start]
-    tensors = (
-        replace(tensor, room=offsets[n + 1] - offset, is_last=n + 1 == tensor_count)
-        for n, (tensor, offset) in enumerate(placed)
-    )
-    return Header((path,), metadata, tuple(tensors))
+    return Header((path,), metadata, _with_room(tensors, offsets, reader.file_size - data_start))
 
 
-def _tensor(reader: _Reader) -> tuple[Tensor, int]:
-    """Read a tensor's description, and where its data begins."""
-    name, rank = reader.name(), reader.scalar("I")
-    if rank > 4:
-        raise _Malformed(f"the tensor {name} has {rank} dimensions")
-    shape = tuple(reader.scalar("Q") for _ in range(rank))
-    return Tensor(name, shape, reader.scalar("I")), reader.scalar("Q")
+def _read_tensor(reader: GgufValueReader) -> Tensor:
+    """Read a tensor's name, shape and type. The offset of its data comes next in the file."""
+    name = reader.read_name()
+    dimension_count = reader.read_uint32()
+    if dimension_count > 4:
+        raise MalformedGguf(f"the tensor {name} has {dimension_count} dimensions")
+    shape = tuple(reader.read_uint64() for _ in range(dimension_count))
+    return Tensor(name, shape, type_id=reader.read_uint32())
 
 
-def _length(tensor: Tensor) -> int | None:
-    """Forks number their own types from where upstream's table stood, so the newest ids say nothing sure."""
-    kind = types.BY_ID.get(tensor.type_id)
-    if kind is None or kind.id >= types.BY_NAME["NVFP4"].id:
+def _known_size(tensor: Tensor) -> int | None:
+    """Return a tensor's size in bytes, or None if the layout of its type is not certain."""
+    tensor_type = types.BY_ID.get(tensor.type_id)
+    # Forks number their own types from where upstream's table stood, so the newest ids say nothing sure.
+    if tensor_type is None or tensor_type.id >= types.BY_NAME["NVFP4"].id:
         return None
-    return math.prod(tensor.shape) // kind.block * kind.size
+    return math.prod(tensor.shape) // tensor_type.block * tensor_type.size
+
+
+def _least_data_size(tensors: Sequence[Tensor], offsets: Sequence[int]) -> int:
+    """Return the bytes of data that the tensors need. A tensor of unknown size counts as one byte."""
+    ends = []
+    for tensor, offset in zip(tensors, offsets, strict=True):
+        size = _known_size(tensor)
+        ends.append(offset + (1 if size is None else size))
+    return max(ends)
+
+
+def _with_room(tensors: Sequence[Tensor], offsets: Sequence[int], data_size: int) -> tuple[Tensor, ...]:
+    """Return the tensors of a file with their fields `room` and `is_last` filled in."""
+    placed_tensors = []
+    for index, tensor in enumerate(tensors):
+        is_last = index == len(tensors) - 1
+        next_offset = data_size if is_last else offsets[index + 1]
+        placed_tensors.append(replace(tensor, room=next_offset - offsets[index], is_last=is_last))
+    return tuple(placed_tensors)
 
 
 def _require_distinct(what: str, names: Iterable[str]) -> None:
     for name, count in Counter(names).most_common(1):
         if count > 1:
-            raise _Malformed(f"it has the {what} {name} {count} times")
+            raise MalformedGguf(f"it has the {what} {name} {count} times")
 
 
-def _not_gguf(path: Path, head: bytes) -> SmokeError:
-    text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
-    if not head:
-        return SmokeError(f"{path} is empty.", _AGAIN)
+def _explain_not_gguf(path: Path, first_bytes: bytes) -> SmokeError:
+    """Return the error for a file that is not GGUF, which says what the file is if its start shows that."""
+    if not first_bytes:
+        return SmokeError(f"{path} is empty.", _GET_AGAIN_HINT, id="model-empty")
+    text = first_bytes.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if text.startswith(b"version https://git-lfs"):
-        return SmokeError(f"{path} is a Git LFS pointer, not the model.", "Run `git lfs pull` beside it.")
+        return SmokeError(
+            f"{path} is a Git LFS pointer, not the model.",
+            "Run `git lfs pull` beside it.",
+            id="model-is-lfs-pointer",
+        )
     if text.startswith(b"<"):
         return SmokeError(
             f"{path} is an HTML page, not a model.",
             "Download the file itself: on Hugging Face its address has /resolve/, not /blob/.",
+            id="model-is-html",
         )
-    if head[8:10] == b'{"':
-        return SmokeError(f"{path} is a safetensors file, not a GGUF file.", "Convert the model to GGUF.")
-    return SmokeError(f"{path} is not a GGUF file: it starts with {head[:16]!r}.", _AGAIN)
+    # A safetensors file starts with a length of eight bytes, and then has JSON.
+    if first_bytes[8:10] == b'{"':
+        return SmokeError(
+            f"{path} is a safetensors file, not a GGUF file.",
+            "Convert the model to GGUF.",
+            id="model-is-safetensors",
+        )
+    return SmokeError(
+        f"{path} is not a GGUF file: it starts with {first_bytes[:16]!r}.",
+        _GET_AGAIN_HINT,
+        id="model-not-gguf",
+    )

@@ -1,4 +1,4 @@
-"""What one architecture's loader is certain to ask of a file, read from its C++.
+"""Reading from an architecture's C++ what its loader is certain to ask of a model file.
 
 Only statements that always run count: none under a condition, and none after a way out of its block.
 """
@@ -6,135 +6,204 @@ Only statements that always run count: none under a condition, and none after a 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import tree_sitter_cuda
 from tree_sitter import Language, Node, Parser
 
-from buildtool.models.tree import TABLES, Tree
+from buildtool.models.tree import NAME_TABLES_FILE, Tree
 
-_CLASSES = "src/models/models.h"
-_KEY = re.compile(r"ml\.get_key\((LLM_KV_\w+),[\w.]+(?:,true)?\);")
-_TENSOR = re.compile(r'[\w.\[\]]+=create_tensor\(tn\((LLM_TENSOR_\w+),"(\w+)"(,\w+)?\),\{([^{}]*)\},0\);')
-_EACH_LAYER = re.compile(r"for\((?:int|uint32_t)(\w+)=0;\1<n_layer;(?:\+\+\1|\1\+\+)\)\{")
-_OUT_OF_FUNCTION = re.compile(r"\b(return|goto)\b")
-_OUT_OF_LOOP = re.compile(r"\b(return|goto|continue)\b")
-_OWN_LAYER_COUNT = re.compile(r"\bn_layer(?:_all|_nextn)?\s*[-+*/]?=[^=]")
-_OWN_VOCABULARY_SIZE = re.compile(r"\bn_vocab\s*[-+*/]?=[^=]")
+_CLASSES_FILE = "src/models/models.h"
+
+# These three are matched against code from which all white space has been removed.
+_REQUIRED_KEY = re.compile(r"ml\.get_key\((LLM_KV_\w+),[\w.]+(?:,true)?\);")
+_REQUIRED_TENSOR = re.compile(
+    r'[\w.\[\]]+=create_tensor\(tn\((LLM_TENSOR_\w+),"(\w+)"(?:,(\w+))?\),\{([^{}]*)\},0\);'
+)
+_LOOP_OVER_LAYERS = re.compile(r"for\((?:int|uint32_t)(\w+)=0;\1<n_layer;(?:\+\+\1|\1\+\+)\)\{")
+
+_LEAVES_FUNCTION = re.compile(r"\b(return|goto)\b")
+_LEAVES_ITERATION = re.compile(r"\b(return|goto|continue)\b")
+_ASSIGNS_LAYER_COUNT = re.compile(r"\bn_layer(?:_all|_nextn)?\s*[-+*/]?=[^=]")
+_ASSIGNS_VOCABULARY_SIZE = re.compile(r"\bn_vocab\s*[-+*/]?=[^=]")
+_ASSIGNS_LAYER_INPUT = re.compile(r"t_layer_inp\[[^]]*\]\s*=[^=]")
 
 
 @dataclass(frozen=True)
-class Loader:
-    keys: tuple[str, ...]  # that it requires, in which %s is the architecture
-    tensors: tuple[str, ...]  # that it requires, in which %d is any layer before the MTP block
-    token_tables: tuple[str, ...]  # tensors that must have a row for each token
-    foreign: frozenset[str]  # the stems of tensors that only other architectures' loaders name
+class LoaderRequirements:
+    """What a model file must have, and must not have, for one architecture's loader."""
+
+    keys: tuple[str, ...]  # in which %s is the architecture
+    tensors: tuple[str, ...]  # in which %d is any layer before the MTP block
+    token_tables: tuple[str, ...]  # the tensors that must have a row for each token
+    foreign_stems: frozenset[str]  # of the tensors that only other architectures' loaders name
 
 
-def read(tree: Tree, architecture: str) -> Loader | None:
-    """Return None for a tree that does not give each architecture a class."""
-    classes = _classes(tree, architecture)
+class _CreatedTensor(NamedTuple):
+    """The arguments of a call to create_tensor."""
+
+    constant: str  # such as LLM_TENSOR_ATTN_Q
+    suffix: str  # such as weight
+    layer_variable: str  # empty for a tensor that belongs to no layer
+    shape: str
+
+
+def read_requirements(tree: Tree, architecture: str) -> LoaderRequirements | None:
+    """Return what an architecture's loader requires, or None if the tree gives the architecture no class."""
+    classes = _class_hierarchy(tree, architecture)
     if not classes:
         return None
-    own = _own(tree, classes)
-    key_names, tensor_names = dict(tree.table("LLM_KV_")), dict(tree.table("LLM_TENSOR_"))
-    statements = _statements(_method(tree, classes, "load_arch_hparams"))
-    keys = [key_names.get(found[1]) for each in statements if (found := _KEY.fullmatch(_code(each)))]
-    tensors, token_tables, body = [], [], _method(tree, classes, "load_arch_tensors")
-    counts_layers_itself = any(map(_OWN_LAYER_COUNT.search, own.values()))
-    for constant, suffix, index, shape in _created(body, in_layers=not counts_layers_itself):
-        if constant in tensor_names and ("%d" in tensor_names[constant]) == bool(index):
-            tensors.append(f"{tensor_names[constant]}.{suffix}")
-            if shape.endswith(",n_vocab") and not index and not _OWN_VOCABULARY_SIZE.search(_text(body)):
-                token_tables.append(tensors[-1])
-    return Loader(tuple(filter(None, keys)), tuple(tensors), tuple(token_tables), _foreign(tree, own))
+    own_files = _files_using_classes(tree, classes)
+    tensor_names = dict(tree.table("LLM_TENSOR_"))
+    body = _parse_method_body(tree, classes, "load_arch_tensors")
+    counts_layers_itself = any(map(_ASSIGNS_LAYER_COUNT.search, own_files.values()))
+    sizes_vocabulary_itself = _ASSIGNS_VOCABULARY_SIZE.search(_source_text(body))
+
+    tensors = []
+    token_tables = []
+    for created in _find_required_tensors(body, in_layers=not counts_layers_itself):
+        stem = tensor_names.get(created.constant)
+        is_in_layer = bool(created.layer_variable)
+        if stem is None or ("%d" in stem) != is_in_layer:
+            continue
+        name = f"{stem}.{created.suffix}"
+        tensors.append(name)
+        if created.shape.endswith(",n_vocab") and not is_in_layer and not sizes_vocabulary_itself:
+            token_tables.append(name)
+    return LoaderRequirements(
+        keys=tuple(_find_required_keys(tree, classes)),
+        tensors=tuple(tensors),
+        token_tables=tuple(token_tables),
+        foreign_stems=_find_foreign_stems(tree, own_files),
+    )
 
 
 def withholds_hidden_states(tree: Tree, architecture: str) -> bool:
-    """Whether this architecture's graph is sure not to offer its layers' inputs, which some drafts read."""
-    classes = _classes(tree, architecture)
+    """Return whether an architecture's graph is sure not to offer its layers' inputs, which some drafts read."""
+    classes = _class_hierarchy(tree, architecture)
     if not classes or "layer input tensor is null" not in tree.text("src/llama-graph.cpp"):
         return False
-    header = tree.text(_CLASSES)
-    bodies = (re.search(rf"(?ms)^struct {name}\b[^;]*?\{{.*?^\}};", header) for name in classes)
-    code = "".join([*_own(tree, classes).values(), *(body[0] for body in bodies if body)])
-    own = _own(tree, [*classes, *re.findall(r"\b(llama_model_\w+)::graph", code)])  # graphs are borrowed
-    return not any(re.search(r"t_layer_inp\[[^]]*\]\s*=[^=]", text) for text in _reachable(tree, own))
+    code = "".join(_files_using_classes(tree, classes).values())
+    for class_name in classes:
+        declaration = re.search(rf"(?ms)^struct {class_name}\b[^;]*?\{{.*?^\}};", tree.text(_CLASSES_FILE))
+        if declaration:
+            code += declaration[0]
+    # An architecture may use the graph of another.
+    graph_classes = re.findall(r"\b(llama_model_\w+)::graph", code)
+    own_files = _files_using_classes(tree, [*classes, *graph_classes])
+    return not any(map(_ASSIGNS_LAYER_INPUT.search, _reachable_code(tree, own_files)))
 
 
-def _own(tree: Tree, classes: list[str]) -> dict[str, str]:
-    """Return the files that define or use these classes' members."""
-    members = re.compile(f"(?:{'|'.join(set(classes))})::")
-    return {path: text for path, text in tree.files.items() if members.search(text)}
+def _files_using_classes(tree: Tree, classes: list[str]) -> dict[str, str]:
+    """Return the text of each file that defines or uses members of these classes, by its path."""
+    member = re.compile(f"(?:{'|'.join(set(classes))})::")
+    return {path: text for path, text in tree.files.items() if member.search(text)}
 
 
-def _reachable(tree: Tree, own: dict[str, str]) -> Iterator[str]:
-    """Yield the text of an architecture's own files and of all that architectures share, less the tables."""
+def _reachable_code(tree: Tree, own_files: dict[str, str]) -> Iterator[str]:
+    """Yield the text of an architecture's own files and of those that all share, apart from the name tables."""
     for path, text in tree.files.items():
         is_shared = "::load_arch_tensors(" not in text or "llama_model_base::" in text
-        if (is_shared or path in own) and path not in (TABLES, "src/llama-arch.h"):
+        if (is_shared or path in own_files) and path not in (NAME_TABLES_FILE, "src/llama-arch.h"):
             yield text
 
 
-def _classes(tree: Tree, architecture: str) -> list[str]:
-    """Return the architecture's class, then those that it derives from, short of the one that all share."""
+def _class_hierarchy(tree: Tree, architecture: str) -> list[str]:
+    """Return the architecture's class, then those that it derives from, without the base class that all share."""
     if architecture not in tree.architectures:
         return []
-    case = rf"case {tree.architectures[architecture]}:(?:\s*case \w+:)*\s*return new (\w+)\("
-    parents = dict(re.findall(r"struct (\w+)(?: final)? : public (\w+) \{", tree.text(_CLASSES)))
-    classes = re.findall(case, tree.text("src/llama-model.cpp"))[:1]
-    while classes and (parent := parents.get(classes[-1])) in parents and parent not in classes:
+    case_pattern = rf"case {tree.architectures[architecture]}:(?:\s*case \w+:)*\s*return new (\w+)\("
+    case = re.search(case_pattern, tree.text("src/llama-model.cpp"))
+    if not case:
+        return []
+    parents = dict(re.findall(r"struct (\w+)(?: final)? : public (\w+) \{", tree.text(_CLASSES_FILE)))
+    classes = [case[1]]
+    parent = parents.get(case[1])
+    while parent in parents and parent not in classes:
         classes.append(parent)
+        parent = parents[parent]
     return classes
 
 
-def _method(tree: Tree, classes: list[str], name: str) -> Node | None:
-    """Return the body of the first class's method, which may be inherited."""
-    for owner in classes:
+def _parse_method_body(tree: Tree, classes: list[str], method: str) -> Node | None:
+    """Return the body of the first class's method, which may be inherited. None if it is missing or unparsable."""
+    for class_name in classes:
         for text in tree.files.values():
-            if (start := text.find(f"\nvoid {owner}::{name}(")) >= 0:
-                source = text[start : text.find("\n}", start) + 2].encode()
-                root = Parser(Language(tree_sitter_cuda.language())).parse(source).root_node
-                return (
-                    None
-                    if root.has_error or not root.children
-                    else root.children[0].child_by_field_name("body")
-                )
+            start = text.find(f"\nvoid {class_name}::{method}(")
+            if start < 0:
+                continue
+            end = text.find("\n}", start) + 2
+            root = Parser(Language(tree_sitter_cuda.language())).parse(text[start:end].encode()).root_node
+            if root.has_error or not root.children:
+                return None
+            return root.children[0].child_by_field_name("body")
     return None
 
 
-def _statements(block: Node | None, way_out: re.Pattern[str] = _OUT_OF_FUNCTION) -> Iterator[Node]:
-    """Yield the statements of a block that are always reached."""
-    for statement in block.named_children if block else ():
+def _statements_always_reached(
+    block: Node | None, way_out: re.Pattern[str] = _LEAVES_FUNCTION
+) -> Iterator[Node]:
+    """Yield the statements of a block, up to the first that holds a way out of the block."""
+    if not block:
+        return
+    for statement in block.named_children:
         if statement.type == "comment":
             continue
-        # A lambda's way out is its own.
-        if statement.type != "declaration" and way_out.search(_text(statement)):
+        # In a declaration, a `return` belongs to a lambda and leaves only that.
+        if statement.type != "declaration" and way_out.search(_source_text(statement)):
             return
         yield statement
 
 
-def _created(body: Node | None, *, in_layers: bool) -> Iterator[tuple[str, ...]]:
-    """Yield the constant, the suffix, the layer's index and the shape of each tensor that is required."""
-    for statement in _statements(body):
-        code = _code(statement)
-        if (found := _TENSOR.fullmatch(code)) and not found[3]:
-            yield found.groups("")
-        elif in_layers and (loop := _EACH_LAYER.match(code)) and "break;" not in code:
-            for inner in _statements(statement.child_by_field_name("body"), _OUT_OF_LOOP):
-                if (found := _TENSOR.fullmatch(_code(inner))) and found[3] == f",{loop[1]}":
-                    yield found.groups("")
+def _find_required_keys(tree: Tree, classes: list[str]) -> Iterator[str]:
+    """Yield the metadata keys that load_arch_hparams always requires."""
+    key_names = dict(tree.table("LLM_KV_"))
+    for statement in _statements_always_reached(_parse_method_body(tree, classes, "load_arch_hparams")):
+        match = _REQUIRED_KEY.fullmatch(_without_spaces(statement))
+        if match and match[1] in key_names:
+            yield key_names[match[1]]
 
 
-def _foreign(tree: Tree, own: dict[str, str]) -> frozenset[str]:
-    """Return the names in the table that neither these files nor any code that architectures share has."""
-    named = {constant for text in _reachable(tree, own) for constant in re.findall(r"LLM_TENSOR_\w+", text)}
+def _find_required_tensors(body: Node | None, *, in_layers: bool) -> Iterator[_CreatedTensor]:
+    """Yield the tensors that load_arch_tensors always requires. With `in_layers`, those of every layer count too."""
+    for statement in _statements_always_reached(body):
+        created = _match_required_tensor(statement)
+        if created and not created.layer_variable:
+            yield created
+        elif in_layers:
+            yield from _find_tensors_of_every_layer(statement)
+
+
+def _find_tensors_of_every_layer(statement: Node) -> Iterator[_CreatedTensor]:
+    """Yield the tensors that a statement always requires, if it is a loop that goes through all layers."""
+    code = _without_spaces(statement)
+    loop = _LOOP_OVER_LAYERS.match(code)
+    if not loop or "break;" in code:
+        return
+    for inner in _statements_always_reached(statement.child_by_field_name("body"), _LEAVES_ITERATION):
+        created = _match_required_tensor(inner)
+        if created and created.layer_variable == loop[1]:
+            yield created
+
+
+def _match_required_tensor(statement: Node) -> _CreatedTensor | None:
+    match = _REQUIRED_TENSOR.fullmatch(_without_spaces(statement))
+    return _CreatedTensor(*match.groups("")) if match else None
+
+
+def _find_foreign_stems(tree: Tree, own_files: dict[str, str]) -> frozenset[str]:
+    """Return the tensor names in the table that neither these files nor any code that architectures share uses."""
+    used_constants: set[str] = set()
+    for text in _reachable_code(tree, own_files):
+        used_constants.update(re.findall(r"LLM_TENSOR_\w+", text))
     table = tree.table("LLM_TENSOR_")
-    return frozenset(name for _, name in table) - {name for constant, name in table if constant in named}
+    used_stems = {stem for constant, stem in table if constant in used_constants}
+    return frozenset(stem for _, stem in table) - used_stems
 
 
-def _text(node: Node | None) -> str:
+def _source_text(node: Node | None) -> str:
     return node.text.decode() if node and node.text else ""
 
 
-def _code(statement: Node) -> str:
-    return "".join(_text(statement).split())
+def _without_spaces(statement: Node) -> str:
+    return "".join(_source_text(statement).split())

@@ -1,4 +1,4 @@
-"""What a GGUF file is for: the format also holds projectors, adapters and statistics."""
+"""Telling what a GGUF file is for, since the format also holds projectors, adapters and statistics."""
 
 from dataclasses import dataclass
 
@@ -7,36 +7,41 @@ from buildtool.models.header import Header
 
 
 @dataclass(frozen=True)
-class Role:
+class GgufRole:
+    """A purpose that a GGUF file can have."""
+
     name: str  # as JSON has it
     description: str
-    use: str  # what to do with a file that was given in a model's place
+    hint: str  # what to do with a file that was given in a model's place
 
 
-MODEL = Role("model", "a whole model", "")
-DRAFT = Role("draft", "a draft that works only beside its target", "Give it as the draft.")
-PROJECTOR = Role("projector", "a multimodal projector", "Name the language model, and give this to --mmproj.")
-ADAPTER = Role("adapter", "a LoRA adapter", "Name its base model, and give this to --lora.")
-CONTROL_VECTOR = Role(
+MODEL = GgufRole("model", "a whole model", "")
+DRAFT = GgufRole("draft", "a draft that works only beside its target", "Give it as the draft.")
+PROJECTOR = GgufRole(
+    "projector", "a multimodal projector", "Name the language model, and give this to --mmproj."
+)
+ADAPTER = GgufRole("adapter", "a LoRA adapter", "Name its base model, and give this to --lora.")
+CONTROL_VECTOR = GgufRole(
     "control-vector", "a control vector", "Name its base model, and give this to --control-vector."
 )
-IMATRIX = Role("imatrix", "an importance matrix", "Only llama-quantize reads it. Name a quantized model.")
-VOCABULARY = Role("vocabulary", "a vocabulary without weights", "Convert the model without --vocab-only.")
-OTHER = Role("other", "no language model", "Name a model that was converted for llama.cpp.")
+IMATRIX = GgufRole("imatrix", "an importance matrix", "Only llama-quantize reads it. Name a quantized model.")
+VOCABULARY = GgufRole("vocabulary", "a vocabulary without weights", "Convert the model without --vocab-only.")
+OTHER = GgufRole("other", "no language model", "Name a model that was converted for llama.cpp.")
 
 
-def of(file: Header) -> Role:
-    # The loader never reads general.type, which a merged model may have kept from its adapter.
+def of(file: Header) -> GgufRole:
+    """Return what a GGUF file is for, by its metadata and its tensors."""
     has_vocabulary = any(key.startswith("tokenizer.ggml.") for key in file.metadata)
     has_layers = file.get("block_count") is not None
-    stated = file.metadata.get("general.type")
+    # The loader never reads general.type, which a merged model may have kept from its adapter.
+    declared_type = file.metadata.get("general.type")
     if file.architecture == "clip":
         return PROJECTOR
     if file.architecture == "controlvector":
         return CONTROL_VECTOR
-    if stated == "adapter" and not (has_vocabulary and has_layers):
+    if declared_type == "adapter" and not (has_vocabulary and has_layers):
         return ADAPTER
-    if stated == "imatrix":
+    if declared_type == "imatrix":
         return IMATRIX
     if not file.tensors:
         return VOCABULARY if has_vocabulary else OTHER
@@ -49,32 +54,35 @@ def as_target(file: Header) -> list[Finding]:
     """Return an error unless the file can be served by itself."""
     if of(file) == DRAFT:
         message = f"{file.path.name} is a draft ({file.draft_kind}), not a target."
-        return [Finding("error", message, "Give it as the draft, beside the model that it was made for.")]
-    return as_model(file)
+        hint = "Give it as the draft, beside the model that it was made for."
+        return [Finding("error", message, hint, id="draft-given-as-target")]
+    return check_as_model(file)
 
 
-def as_model(file: Header) -> list[Finding]:
+def check_as_model(file: Header) -> list[Finding]:
     """Return an error unless the file is a target or a draft."""
     role = of(file)
     if role in (MODEL, DRAFT):
         return []
-    return [
-        Finding(
-            "error", f"{file.path.name} is {role.description}: llama-server can't generate with it.", role.use
-        )
-    ]
+    message = f"{file.path.name} is {role.description}: llama-server can't generate with it."
+    return [Finding("error", message, role.hint, id="not-a-language-model")]
 
 
 def as_adapter(file: Header, target: Header) -> list[Finding]:
     """Return an error unless --lora can apply the file to this target."""
-    name, hint = file.path.name, f"Give --lora an adapter that was converted for {target.path.name}."
+    name = file.path.name
+    hint = f"Give --lora an adapter that was converted for {target.path.name}."
     if file.metadata.get("general.type") != "adapter":
-        return [Finding("error", f"{name} is {of(file).description}, not a LoRA adapter.", hint)]
+        return [
+            Finding(
+                "error", f"{name} is {of(file).description}, not a LoRA adapter.", hint, id="not-an-adapter"
+            )
+        ]
     if file.architecture != target.architecture:
         message = (
             f"The adapter {name} is for '{file.architecture}', and the target is '{target.architecture}'."
         )
-        return [Finding("error", message, hint)]
+        return [Finding("error", message, hint, id="adapter-architecture-differs")]
     return []
 
 
@@ -83,4 +91,5 @@ def as_projector(file: Header) -> list[Finding]:
     if of(file) == PROJECTOR or any(key.startswith("clip.") for key in file.metadata):
         return []
     message = f"{file.path.name} is {of(file).description}, not a multimodal projector."
-    return [Finding("error", message, "Give --mmproj the mmproj file that was published with the model.")]
+    hint = "Give --mmproj the mmproj file that was published with the model."
+    return [Finding("error", message, hint, id="not-a-projector")]

@@ -1,4 +1,4 @@
-"""What a source tree's loader will say of a model: its architecture, types, tokenizer and tensors."""
+"""Predicting whether a source tree can load a model, from its architecture, types, tokenizer and tensors."""
 
 import math
 import re
@@ -7,24 +7,53 @@ from collections.abc import Iterator, Sequence
 from buildtool.models import loader, roles, types
 from buildtool.models.findings import Finding
 from buildtool.models.header import Header
-from buildtool.models.tree import GGUF_READER, TABLES, VOCABULARY, Tree
+from buildtool.models.tree import GGUF_READER_FILE, NAME_TABLES_FILE, VOCABULARY_FILE, Tree
 
-_DFLASH2 = re.compile(r"selector_(predecessor|successor|hidden)\b|blk\.\d+\.(attn|ffn)_conv_(base|proj)\b")
-_OTHER_SOURCE = (
+_DFLASH2_TENSOR = re.compile(
+    r"selector_(predecessor|successor|hidden)\b|blk\.\d+\.(attn|ffn)_conv_(base|proj)\b"
+)
+_OTHER_SOURCE_HINT = (
     "The tree is too old for it, or the file was made for a fork. Pin the source that its publisher names."
 )
-_MOST_NAMES = 50  # in a message
-_MOST_LAYERS = 4096  # that are looked at
+_CONVERT_AGAIN_HINT = (
+    "Convert the model again with this tree's script, or pin the source that its publisher names."
+)
+_MAX_NAMES_IN_MESSAGE = 50
+_MAX_LAYERS_CHECKED = 4096
+_MAX_WORDS_SEARCHED = 200
 
 
 def check(model: Header, tree: Tree | None) -> list[Finding]:
     """Return what stops a target or a draft from loading, or else what is left for a load to tell."""
     if roles.of(model) not in (roles.MODEL, roles.DRAFT):
         return []
-    return [*_of_stripped_mtp(model), *(_in_tree(tree, model) if tree else ())]
+    findings = list(_check_stripped_mtp(model))
+    if tree:
+        findings += _check_against_tree(tree, model)
+    return findings
 
 
-def _of_stripped_mtp(model: Header) -> Iterator[Finding]:
+def mismatch(model: Header, claimed_count: int, unclaimed: Sequence[str]) -> Finding:
+    """Return llama.cpp's error "wrong number of tensors", with the unclaimed names and their likely cause."""
+    counts = f"holds {len(model.tensors)}, and this tree's loader claims {claimed_count}"
+    message = f"Wrong number of tensors: {model.path.name} {counts}."
+    if unclaimed:
+        message += f" The {len(unclaimed)} unclaimed: {', '.join(unclaimed)}"
+    hint = f"The file has tensors that this tree doesn't know. {_OTHER_SOURCE_HINT}"
+    if model.draft_kind == "dflash2" and all(map(_DFLASH2_TENSOR.match, unclaimed)):
+        hint = (
+            "These are DFlash2's tensors, and this tree has only DFlash 1. Upstream PR 27342 adds them "
+            "(in master as b10f9ca58): pin that or a later commit."
+        )
+    details = {
+        "tensors_in_file": len(model.tensors),
+        "tensors_claimed": claimed_count,
+        "unclaimed": list(unclaimed),
+    }
+    return Finding("error", message, hint, {"tensor_mismatch": details}, id="tensor-count-mismatch")
+
+
+def _check_stripped_mtp(model: Header) -> Iterator[Finding]:
     if model.number("nextn_predict_layers") and not model.mtp_layers:
         yield Finding(
             "unknown",
@@ -32,148 +61,188 @@ def _of_stripped_mtp(model: Header) -> Iterator[Finding]:
         )
 
 
-def _in_tree(tree: Tree, model: Header) -> list[Finding]:
+def _check_against_tree(tree: Tree, model: Header) -> list[Finding]:
+    """Return the findings of the first stage that has any: the basics, and then the tensors and keys."""
     name = model.path.name
     if not tree.architectures or not tree.types:
         return [Finding("unknown", f"Whether the tree knows {name}: it is not laid out as llama.cpp is.")]
-    if found := [*_of_architecture(tree, model), *_of_types(tree, model), *_of_tokenizer(tree, model)]:
-        return found
-    if found := [*_unknown_tensors(tree, model), *_of_loader(tree, model)]:
-        return found
-    untold = f"Whether the loader for '{model.architecture}' claims each tensor of {name}, in its shape."
-    known = f"The tree knows the architecture, the types and every tensor name of {name}."
-    return [Finding("ok", known), Finding("unknown", untold)]
+    findings = [*_check_architecture(tree, model), *_check_types(tree, model), *_check_tokenizer(tree, model)]
+    if findings:
+        return findings
+    findings = [*_check_tensor_names(tree, model), *_check_loader_requirements(tree, model)]
+    if findings:
+        return findings
+    return [
+        Finding("ok", f"The tree knows the architecture, the types and every tensor name of {name}."),
+        Finding(
+            "unknown",
+            f"Whether the loader for '{model.architecture}' claims each tensor of {name}, in its shape.",
+        ),
+    ]
 
 
-def _of_architecture(tree: Tree, model: Header) -> Iterator[Finding]:
+def _check_architecture(tree: Tree, model: Header) -> Iterator[Finding]:
     if model.architecture not in tree.architectures:
-        hint = _OTHER_SOURCE
+        hint = _OTHER_SOURCE_HINT
         if model.architecture == "dflash-draft":
             hint = f"Only forks use that name; upstream's is 'dflash'. {hint}"
         message = f"The tree doesn't know the architecture '{model.architecture}' of {model.path.name}."
-        yield Finding("error", message, hint)
+        yield Finding("error", message, hint, id="architecture-unknown")
 
 
-def _of_types(tree: Tree, model: Header) -> Iterator[Finding]:
+def _check_types(tree: Tree, model: Header) -> Iterator[Finding]:
     for type_id in sorted({tensor.type_id for tensor in model.tensors}):
         if type_id not in tree.types:
-            known = f" ({types.name_of(type_id)} upstream)" if type_id in types.BY_ID else ""
-            message = f"The tree has no tensor type {type_id}{known}, which {model.path.name} uses."
-            yield Finding("error", message, _OTHER_SOURCE)
-        elif found := _of_layout(tree, model, type_id):
-            yield found
+            upstream_name = f" ({types.name_of(type_id)} upstream)" if type_id in types.BY_ID else ""
+            message = f"The tree has no tensor type {type_id}{upstream_name}, which {model.path.name} uses."
+            yield Finding("error", message, _OTHER_SOURCE_HINT, id="tensor-type-unknown")
+        elif finding := _check_type_layout(tree, model, type_id):
+            yield finding
 
 
-def _of_layout(tree: Tree, model: Header, type_id: int) -> Finding | None:
-    """A fork may have other blocks under the same number. Its tensors then don't fill their places."""
-    kind = tree.types[type_id]
-    if not (kind.block and kind.size and "has offset" in tree.text(GGUF_READER)):
+def _check_type_layout(tree: Tree, model: Header, type_id: int) -> Finding | None:
+    """Return an error if a tensor of this type doesn't take the bytes that the tree expects.
+
+    That happens when a fork has blocks of another layout under the same number.
+    """
+    tree_type = tree.types[type_id]
+    if not (tree_type.block and tree_type.size and "has offset" in tree.text(GGUF_READER_FILE)):
         return None
-    for tensor in (tensor for tensor in model.tensors if tensor.type_id == type_id and tensor.shape):
-        size = math.prod(tensor.shape) // kind.block * kind.size
-        if tensor.shape[0] % kind.block:
+    for tensor in model.tensors:
+        if tensor.type_id != type_id or not tensor.shape:
+            continue
+        size = math.prod(tensor.shape) // tree_type.block * tree_type.size
+        padding = -size % model.alignment
+        if tensor.shape[0] % tree_type.block:
             problem = f"rows of {tensor.shape[0]} weights"
         elif tensor.is_last and tensor.room < size:
             problem = f"{tensor.room:,} bytes before the file ends, not {size:,}"
-        elif not tensor.is_last and tensor.room != size + -size % model.alignment:
+        elif not tensor.is_last and tensor.room != size + padding:
             problem = f"{tensor.room:,} bytes, not {size:,}"
         else:
             continue
         return Finding(
             "error",
-            f"In this tree type {type_id} is {kind.name}, with {kind.block} weights in {kind.size} bytes, "
-            f"but {tensor.name} of {model.path.name} has {problem}.",
+            f"In this tree type {type_id} is {tree_type.name}, with {tree_type.block} weights "
+            f"in {tree_type.size} bytes, but {tensor.name} of {model.path.name} has {problem}.",
             "The file is damaged, or was made for a fork in which that type has another layout. "
             "Download it again, or pin the source that its publisher names.",
+            id="tensor-type-layout-differs",
         )
     return None
 
 
-def _of_tokenizer(tree: Tree, model: Header) -> Iterator[Finding]:
-    source, name = tree.text(VOCABULARY), model.path.name
-    kind, pre = (model.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+def _check_tokenizer(tree: Tree, model: Header) -> Iterator[Finding]:
+    source = tree.text(VOCABULARY_FILE)
     if "unknown tokenizer:" not in source:
         return
-    if kind is None:
-        yield Finding("error", f"{name} has no tokenizer.", "Convert the model with llama.cpp's own script.")
-    elif f'"{kind}"' not in source:
-        yield Finding("error", f"The tree doesn't know the tokenizer '{kind}' of {name}.", _OTHER_SOURCE)
-    elif kind == "gpt2" and pre and f'"{pre}"' not in source and "unknown pre-tokenizer type" in source:
-        yield Finding("error", f"The tree doesn't know the pre-tokenizer '{pre}' of {name}.", _OTHER_SOURCE)
+    name = model.path.name
+    tokenizer = model.metadata.get("tokenizer.ggml.model")
+    pre_tokenizer = model.metadata.get("tokenizer.ggml.pre")
+    if tokenizer is None:
+        hint = "Convert the model with llama.cpp's own script."
+        yield Finding("error", f"{name} has no tokenizer.", hint, id="tokenizer-missing")
+    elif f'"{tokenizer}"' not in source:
+        message = f"The tree doesn't know the tokenizer '{tokenizer}' of {name}."
+        yield Finding("error", message, _OTHER_SOURCE_HINT, id="tokenizer-unknown")
+    elif (
+        tokenizer == "gpt2"
+        and pre_tokenizer
+        and f'"{pre_tokenizer}"' not in source
+        and "unknown pre-tokenizer type" in source
+    ):
+        message = f"The tree doesn't know the pre-tokenizer '{pre_tokenizer}' of {name}."
+        yield Finding("error", message, _OTHER_SOURCE_HINT, id="pre-tokenizer-unknown")
 
 
-def _stems(name: str) -> list[str]:
-    """Return the names that a tensor may have in the tree's table: %d for its numbers, and less its suffixes."""
-    general = re.sub(r"(?<=\.)\d+(?=\.|$)", "%d", name)
-    return [general.rsplit(".", suffixes)[0] for suffixes in range(3)]
+def _generalize_name(tensor_name: str) -> str:
+    """Return a tensor's name with %d in place of each number, as the tree's table has it."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "%d", tensor_name)
 
 
-def _may_be_claimed(tree: Tree, names: Sequence[str]) -> bool:
-    """A loader can also put a name together itself, skip a whole family, or take only part of a file."""
-    words = {_stems(name)[0].removeprefix("blk.%d.").partition(".")[0] for name in names}
-    quoted = f'"[^"]*({"|".join(re.sub(r"[^A-Za-z0-9_]", ".", word) for word in sorted(words)[:200])})[."]'
-    return bool(tree.git.grep(tree.hash, rf"{quoted}|[.>]done_getting_tensors\([^)]", "src", f":!{TABLES}"))
+def _possible_stems(tensor_name: str) -> list[str]:
+    """Return the names that a tensor may have in the tree's table, which leaves off up to two suffixes."""
+    general_name = _generalize_name(tensor_name)
+    return [general_name.rsplit(".", suffix_count)[0] for suffix_count in range(3)]
 
 
-def _unknown_tensors(tree: Tree, model: Header) -> list[Finding]:
-    listed = set(re.findall(r'"([\w.%-]+)"', tree.text(TABLES) + tree.tensor_table))
-    odd = [tensor.name for tensor in model.tensors if listed.isdisjoint(_stems(tensor.name))]
-    if not odd:
+def _may_be_claimed(tree: Tree, tensor_names: Sequence[str]) -> bool:
+    """Return whether a loader might accept these tensors, although its table doesn't name them.
+
+    A loader can put a name together itself, skip a whole family of tensors, or take only part of a file.
+    """
+    first_words = {_generalize_name(name).removeprefix("blk.%d.").partition(".")[0] for name in tensor_names}
+    word_patterns = [
+        re.sub(r"[^A-Za-z0-9_]", ".", word) for word in sorted(first_words)[:_MAX_WORDS_SEARCHED]
+    ]
+    word_in_string = f'"[^"]*({"|".join(word_patterns)})[."]'
+    partial_load = r"[.>]done_getting_tensors\([^)]"
+    return bool(tree.git.grep(tree.hash, f"{word_in_string}|{partial_load}", "src", f":!{NAME_TABLES_FILE}"))
+
+
+def _check_tensor_names(tree: Tree, model: Header) -> list[Finding]:
+    """Return a finding if the model has tensors that the tree's table doesn't name."""
+    names_in_table = set(re.findall(r'"([\w.%-]+)"', tree.text(NAME_TABLES_FILE) + tree.tensor_table))
+    unlisted = [
+        tensor.name for tensor in model.tensors if names_in_table.isdisjoint(_possible_stems(tensor.name))
+    ]
+    if not unlisted:
         return []
-    if _may_be_claimed(tree, odd):
-        return [
-            Finding("unknown", f"Whether the loader claims these, which are not in its table: {_some(odd)}.")
-        ]
-    return [mismatch(model, len(model.tensors) - len(odd), odd)]
+    if _may_be_claimed(tree, unlisted):
+        message = f"Whether the loader claims these, which are not in its table: {_list_names(unlisted)}."
+        return [Finding("unknown", message)]
+    return [mismatch(model, len(model.tensors) - len(unlisted), unlisted)]
 
 
-def _of_loader(tree: Tree, model: Header) -> Iterator[Finding]:
-    asks = loader.read(tree, model.architecture)
-    if asks is None:
+def _check_loader_requirements(tree: Tree, model: Header) -> Iterator[Finding]:
+    """Yield an error for what the architecture's loader misses in the model, and for what it doesn't know."""
+    requirements = loader.read_requirements(tree, model.architecture)
+    if requirements is None:
         return
-    name, whose = model.path.name, f"this tree's loader for '{model.architecture}'"
+    name = model.path.name
+    loader_name = f"this tree's loader for '{model.architecture}'"
     shapes = {tensor.name: tensor.shape for tensor in model.tensors}
-    again = "Convert the model again with this tree's script, or pin the source that its publisher names."
 
-    keys = (key.replace("%s", model.architecture) for key in asks.keys)
-    layers = range(min(model.trunk_layers, _MOST_LAYERS))
-    tensors = dict.fromkeys(each.replace("%d", str(layer)) for layer in layers for each in asks.tensors)
-    missing = [key for key in keys if key not in model.metadata] + [t for t in tensors if t not in shapes]
+    missing = _find_missing_keys_and_tensors(model, requirements)
     if missing:
-        yield Finding("error", f"{name} lacks what {whose} requires: {_some(missing)}.", again)
+        message = f"{name} lacks what {loader_name} requires: {_list_names(missing)}."
+        yield Finding("error", message, _CONVERT_AGAIN_HINT, id="model-incomplete")
 
-    for table in asks.token_tables:
-        if model.tokens and len(shapes.get(table, ())) > 1 and shapes[table][-1] != len(model.tokens):
-            message = f"{name} has {len(model.tokens)} tokens, but {shapes[table][-1]} rows in {table}."
-            yield Finding("error", message, f"Its tokenizer does not belong to its weights. {again}")
+    token_count = len(model.tokens)
+    for table in requirements.token_tables:
+        shape = shapes.get(table, ())
+        if token_count and len(shape) > 1 and shape[-1] != token_count:
+            message = f"{name} has {token_count} tokens, but {shape[-1]} rows in {table}."
+            hint = f"Its tokenizer does not belong to its weights. {_CONVERT_AGAIN_HINT}"
+            yield Finding("error", message, hint, id="token-table-size-differs")
 
-    stems = {tensor: re.sub(r"\.(weight|bias)$", "", _stems(tensor)[0]) for tensor in shapes}
-    if foreign := [tensor for tensor, stem in stems.items() if stem in asks.foreign]:
-        what = "an MTP block" if any(".nextn." in tensor for tensor in foreign) else "tensors"
-        message = f"{name} has {what} that {whose} doesn't know: {_some(foreign)}."
-        yield Finding("error", message, _OTHER_SOURCE)
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + rest
-
-
-def mismatch(model: Header, claimed: int, unclaimed: Sequence[str]) -> Finding:
-    """llama.cpp's "wrong number of tensors", with the names and their likely cause."""
-    counts = f"holds {len(model.tensors)}, and this tree's loader claims {claimed}"
-    message = f"Wrong number of tensors: {model.path.name} {counts}."
-    if unclaimed:
-        message += f" The {len(unclaimed)} unclaimed: {', '.join(unclaimed)}"
-    hint = f"The file has tensors that this tree doesn't know. {_OTHER_SOURCE}"
-    if model.draft_kind == "dflash2" and all(map(_DFLASH2.match, unclaimed)):
-        hint = (
-            "These are DFlash2's tensors, and this tree has only DFlash 1. Upstream PR 27342 adds them "
-            "(in master as b10f9ca58): pin that or a later commit."
+    foreign_tensors = []
+    for tensor_name in shapes:
+        stem = re.sub(r"\.(weight|bias)$", "", _generalize_name(tensor_name))
+        if stem in requirements.foreign_stems:
+            foreign_tensors.append(tensor_name)
+    if foreign_tensors:
+        what = (
+            "an MTP block" if any(".nextn." in tensor_name for tensor_name in foreign_tensors) else "tensors"
         )
-    details = {
-        "tensors_in_file": len(model.tensors),
-        "tensors_claimed": claimed,
-        "unclaimed": list(unclaimed),
-    }
-    return Finding("error", message, hint, {"tensor_mismatch": details})
+        message = f"{name} has {what} that {loader_name} doesn't know: {_list_names(foreign_tensors)}."
+        yield Finding("error", message, _OTHER_SOURCE_HINT, id="tensors-of-other-architecture")
+
+
+def _find_missing_keys_and_tensors(model: Header, requirements: loader.LoaderRequirements) -> list[str]:
+    required_keys = [key.replace("%s", model.architecture) for key in requirements.keys]
+    required_tensors = []
+    for layer in range(min(model.trunk_layers, _MAX_LAYERS_CHECKED)):
+        required_tensors += [name.replace("%d", str(layer)) for name in requirements.tensors]
+    tensor_names = {tensor.name for tensor in model.tensors}
+    missing_keys = [key for key in required_keys if key not in model.metadata]
+    missing_tensors = [name for name in dict.fromkeys(required_tensors) if name not in tensor_names]
+    return missing_keys + missing_tensors
+
+
+def _list_names(names: Sequence[str]) -> str:
+    """Join names for a message. Of a very long list, the rest is only counted."""
+    listing = ", ".join(names[:_MAX_NAMES_IN_MESSAGE])
+    if len(names) > _MAX_NAMES_IN_MESSAGE:
+        listing += f" and {len(names) - _MAX_NAMES_IN_MESSAGE} more"
+    return listing

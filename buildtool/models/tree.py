@@ -1,4 +1,4 @@
-"""A llama.cpp source tree's text and tables, read from git with nothing compiled."""
+"""Reading a llama.cpp source tree's code and tables from git, with nothing compiled."""
 
 import ast
 import re
@@ -8,12 +8,27 @@ from functools import cached_property
 
 from buildtool.source.gitstore import GitStore
 
-TABLES, VOCABULARY = "src/llama-arch.cpp", "src/llama-vocab.cpp"
-SPECULATION, ARGUMENTS = "common/speculative.cpp", "common/arg.cpp"
-GGUF_READER, ADAPTERS = "ggml/src/gguf.cpp", "src/llama-adapter.cpp"
-_TYPES, _TRAITS, _BLOCKS = "ggml/include/ggml.h", "ggml/src/ggml.c", "ggml/src/ggml-common.h"
+NAME_TABLES_FILE = "src/llama-arch.cpp"
+VOCABULARY_FILE = "src/llama-vocab.cpp"
+SPECULATION_FILE = "common/speculative.cpp"
+ARGUMENTS_FILE = "common/arg.cpp"
+GGUF_READER_FILE = "ggml/src/gguf.cpp"
+ADAPTERS = "src/llama-adapter.cpp"
+_TYPE_ENUM_FILE = "ggml/include/ggml.h"
+_TYPE_TRAITS_FILE = "ggml/src/ggml.c"
+_BLOCK_STRUCTS_FILE = "ggml/src/ggml-common.h"
+_PATHS_READ = (
+    "src",
+    SPECULATION_FILE,
+    ARGUMENTS_FILE,
+    GGUF_READER_FILE,
+    _TYPE_ENUM_FILE,
+    _TYPE_TRAITS_FILE,
+    _BLOCK_STRUCTS_FILE,
+)
+
 _COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
-_SIZES = {
+_C_TYPE_BYTES = {
     "int8_t": 1,
     "uint8_t": 1,
     "int16_t": 2,
@@ -28,7 +43,8 @@ _SIZES = {
     "float": 4,
     "double": 8,
 }
-_DEEPEST_MACRO = 6
+_MAX_MACRO_DEPTH = 6
+_MAX_EXPRESSION_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -42,30 +58,32 @@ class TreeType:
 
 @dataclass(frozen=True)
 class Tree:
+    """The code with which one llama.cpp tree loads models. It is read from git when it is first needed."""
+
     git: GitStore
     hash: str
 
     @cached_property
     def files(self) -> dict[str, str]:
-        """The text of each file that has a say in loading a model."""
-        paths = self.git.files(
-            self.hash, "src", SPECULATION, ARGUMENTS, GGUF_READER, _TYPES, _TRAITS, _BLOCKS
-        )
-        code = [path for path in paths if path.endswith((".c", ".cpp", ".h", ".hpp", ".inc"))]
-        return {path: data.decode(errors="replace") for path, data in self.git.read(self.hash, code).items()}
+        """The text of each file that has a say in loading a model, by its path."""
+        paths = self.git.files(self.hash, *_PATHS_READ)
+        code_paths = [path for path in paths if path.endswith((".c", ".cpp", ".h", ".hpp", ".inc"))]
+        contents = self.git.read(self.hash, code_paths)
+        return {path: content.decode(errors="replace") for path, content in contents.items()}
 
     def text(self, path: str) -> str:
+        """Return the text of one of `files`, or an empty string if the tree has no such file."""
         return self.files.get(path, "")
 
     def table(self, prefix: str) -> list[tuple[str, str]]:
-        """Return each constant of llama-arch.cpp with this prefix, and the name that it has in a file."""
-        return re.findall(rf'\{{\s*({prefix}\w+)\s*,\s*"([^"]+)"\s*\}}', self.text(TABLES))
+        """Return each constant of llama-arch.cpp with this prefix, and the name that it has in a GGUF file."""
+        return re.findall(rf'\{{\s*({prefix}\w+)\s*,\s*"([^"]+)"\s*\}}', self.text(NAME_TABLES_FILE))
 
     @cached_property
     def tensor_table(self) -> str:
         """The text of the table of tensors' names, which a fork may keep in any file."""
-        found = (re.search(r"(?s)\bLLM_TENSOR_NAMES = \{.*?\n\};", text) for text in self.files.values())
-        return "".join(table[0] for table in found if table)
+        matches = [re.search(r"(?s)\bLLM_TENSOR_NAMES = \{.*?\n\};", text) for text in self.files.values()]
+        return "".join(match[0] for match in matches if match)
 
     @cached_property
     def architectures(self) -> dict[str, str]:
@@ -75,51 +93,68 @@ class Tree:
     @cached_property
     def types(self) -> dict[int, TreeType]:
         """The tensor types by number. Forks add their own, and give some numbers another layout."""
-        header, traits, blocks = (_COMMENT.sub("", self.text(path)) for path in (_TYPES, _TRAITS, _BLOCKS))
-        terms = _terms(f"{header}\n{blocks}")
-        found: dict[int, TreeType] = {}
-        number = -1
-        for name, given in re.findall(r"(?m)^\s*GGML_TYPE_(\w+)\s*(?:=\s*(\w+)\s*)?(?:,|$)", header):
-            stated = _evaluate(given, terms) if given else number + 1
-            if stated is None or name == "COUNT":
+        enum_code = _COMMENT.sub("", self.text(_TYPE_ENUM_FILE))
+        traits_code = _COMMENT.sub("", self.text(_TYPE_TRAITS_FILE))
+        blocks_code = _COMMENT.sub("", self.text(_BLOCK_STRUCTS_FILE))
+        definitions = _find_definitions(f"{enum_code}\n{blocks_code}")
+        enumerators = re.findall(r"(?m)^\s*GGML_TYPE_(\w+)\s*(?:=\s*(\w+)\s*)?(?:,|$)", enum_code)
+
+        types_by_id: dict[int, TreeType] = {}
+        previous_id = -1
+        for name, initializer in enumerators:
+            type_id = _evaluate(initializer, definitions) if initializer else previous_id + 1
+            if type_id is None or name == "COUNT":
                 continue
-            number = stated
-            entry = re.search(rf"\[GGML_TYPE_{name}\]\s*=\s*\{{([^}}#]*)\}}", traits)
-            fields = dict(re.findall(r"\.(\w+)\s*=\s*([^,]+),", entry[1] if entry else ""))
-            block, size = (_evaluate(fields.get(field, ""), terms) for field in ("blck_size", "type_size"))
-            found.setdefault(number, TreeType(name, block, size))
-        return found
+            previous_id = type_id
+            types_by_id.setdefault(type_id, _read_type_traits(name, traits_code, definitions))
+        return types_by_id
 
 
-def _terms(source: str) -> dict[str, str]:
+def _read_type_traits(name: str, traits_code: str, definitions: Mapping[str, str]) -> TreeType:
+    """Return a tensor type with the sizes from its entry in ggml's table of type traits."""
+    entry = re.search(rf"\[GGML_TYPE_{name}\]\s*=\s*\{{([^}}#]*)\}}", traits_code)
+    fields = dict(re.findall(r"\.(\w+)\s*=\s*([^,]+),", entry[1] if entry else ""))
+    return TreeType(
+        name,
+        block=_evaluate(fields.get("blck_size", ""), definitions),
+        size=_evaluate(fields.get("type_size", ""), definitions),
+    )
+
+
+def _find_definitions(code: str) -> dict[str, str]:
     """Return what each macro and each asserted sizeof stands for, if it is stated in one way only."""
-    stated: dict[str, set[str]] = {f"sizeof({name})": {str(size)} for name, size in _SIZES.items()}
-    macros = re.findall(r"(?m)^\s*#\s*define\s+(\w+)[ \t]+(.+)", source)
-    for term, value in macros + re.findall(r"static_assert\((sizeof\(\w+\))\s*==\s*([^,]+),", source):
-        stated.setdefault(term, set()).add(value.strip())
-    return {term: values.pop() for term, values in stated.items() if len(values) == 1}
+    values_by_term = {f"sizeof({name})": {str(size)} for name, size in _C_TYPE_BYTES.items()}
+    macros = re.findall(r"(?m)^\s*#\s*define\s+(\w+)[ \t]+(.+)", code)
+    asserted_sizes = re.findall(r"static_assert\((sizeof\(\w+\))\s*==\s*([^,]+),", code)
+    for term, value in macros + asserted_sizes:
+        values_by_term.setdefault(term, set()).add(value.strip())
+    return {term: values.pop() for term, values in values_by_term.items() if len(values) == 1}
 
 
-def _evaluate(expression: str, terms: Mapping[str, str]) -> int | None:
-    """Return the value of C's arithmetic on whole numbers; None for anything else."""
-    for _ in range(_DEEPEST_MACRO):
-        expression = re.sub(r"sizeof\(\w+\)|\w+", lambda term: terms.get(term[0], term[0]), expression[:4096])
+def _evaluate(expression: str, definitions: Mapping[str, str]) -> int | None:
+    """Return the value of a C expression after expanding its macros, or None unless it is integer arithmetic."""
+
+    def expand(term: re.Match[str]) -> str:
+        return definitions.get(term[0], term[0])
+
+    for _ in range(_MAX_MACRO_DEPTH):
+        expression = re.sub(r"sizeof\(\w+\)|\w+", expand, expression[:_MAX_EXPRESSION_LENGTH])
     try:
-        return _value(ast.parse(" ".join(expression.split()), mode="eval").body)
+        return _evaluate_node(ast.parse(" ".join(expression.split()), mode="eval").body)
     except (SyntaxError, ValueError, ZeroDivisionError, RecursionError):
         return None
 
 
-def _value(node: ast.expr) -> int:
+def _evaluate_node(node: ast.expr) -> int:
     match node:
         case ast.Constant(value=int(number)):
             return number
         case ast.BinOp(left, ast.Add(), right):
-            return _value(left) + _value(right)
+            return _evaluate_node(left) + _evaluate_node(right)
         case ast.BinOp(left, ast.Sub(), right):
-            return _value(left) - _value(right)
+            return _evaluate_node(left) - _evaluate_node(right)
         case ast.BinOp(left, ast.Mult(), right):
-            return _value(left) * _value(right)
+            return _evaluate_node(left) * _evaluate_node(right)
         case ast.BinOp(left, ast.Div(), right):
-            return _value(left) // _value(right)
+            return _evaluate_node(left) // _evaluate_node(right)
     raise ValueError("not arithmetic")

@@ -4,29 +4,57 @@ from typing import NamedTuple
 
 
 class TensorType(NamedTuple):
+    """A type in which ggml stores weights, in blocks of a fixed size."""
+
     id: int
     name: str
     block: int  # weights in a block
     size: int  # bytes in a block
 
 
-_TABLE = """
-    0 F32 1 4         1 F16 1 2         2 Q4_0 32 18      3 Q4_1 32 20      6 Q5_0 32 22
-    7 Q5_1 32 24      8 Q8_0 32 34      9 Q8_1 32 36      10 Q2_K 256 84    11 Q3_K 256 110
-    12 Q4_K 256 144   13 Q5_K 256 176   14 Q6_K 256 210   15 Q8_K 256 292   16 IQ2_XXS 256 66
-    17 IQ2_XS 256 74  18 IQ3_XXS 256 98 19 IQ1_S 256 50   20 IQ4_NL 32 18   21 IQ3_S 256 110
-    22 IQ2_S 256 82   23 IQ4_XS 256 136 24 I8 1 1         25 I16 1 2        26 I32 1 4
-    27 I64 1 8        28 F64 1 8        29 IQ1_M 256 56   30 BF16 1 2       34 TQ1_0 256 54
-    35 TQ2_0 256 66   39 MXFP4 32 17    40 NVFP4 64 36    41 Q1_0 128 18    42 Q2_0 64 18
-    43 F8_E4M3 1 1
-""".split()  # noqa: SIM905
+_UPSTREAM_TYPES = (
+    TensorType(0, "F32", block=1, size=4),
+    TensorType(1, "F16", block=1, size=2),
+    TensorType(2, "Q4_0", block=32, size=18),
+    TensorType(3, "Q4_1", block=32, size=20),
+    TensorType(6, "Q5_0", block=32, size=22),
+    TensorType(7, "Q5_1", block=32, size=24),
+    TensorType(8, "Q8_0", block=32, size=34),
+    TensorType(9, "Q8_1", block=32, size=36),
+    TensorType(10, "Q2_K", block=256, size=84),
+    TensorType(11, "Q3_K", block=256, size=110),
+    TensorType(12, "Q4_K", block=256, size=144),
+    TensorType(13, "Q5_K", block=256, size=176),
+    TensorType(14, "Q6_K", block=256, size=210),
+    TensorType(15, "Q8_K", block=256, size=292),
+    TensorType(16, "IQ2_XXS", block=256, size=66),
+    TensorType(17, "IQ2_XS", block=256, size=74),
+    TensorType(18, "IQ3_XXS", block=256, size=98),
+    TensorType(19, "IQ1_S", block=256, size=50),
+    TensorType(20, "IQ4_NL", block=32, size=18),
+    TensorType(21, "IQ3_S", block=256, size=110),
+    TensorType(22, "IQ2_S", block=256, size=82),
+    TensorType(23, "IQ4_XS", block=256, size=136),
+    TensorType(24, "I8", block=1, size=1),
+    TensorType(25, "I16", block=1, size=2),
+    TensorType(26, "I32", block=1, size=4),
+    TensorType(27, "I64", block=1, size=8),
+    TensorType(28, "F64", block=1, size=8),
+    TensorType(29, "IQ1_M", block=256, size=56),
+    TensorType(30, "BF16", block=1, size=2),
+    TensorType(34, "TQ1_0", block=256, size=54),
+    TensorType(35, "TQ2_0", block=256, size=66),
+    TensorType(39, "MXFP4", block=32, size=17),
+    TensorType(40, "NVFP4", block=64, size=36),
+    TensorType(41, "Q1_0", block=128, size=18),
+    TensorType(42, "Q2_0", block=64, size=18),
+    TensorType(43, "F8_E4M3", block=1, size=1),
+)
 
-BY_ID = {
-    int(number): TensorType(int(number), name, int(block), int(size))
-    for number, name, block, size in zip(*[iter(_TABLE)] * 4, strict=True)
-}
-BY_NAME = {kind.name: kind for kind in BY_ID.values()}
+BY_ID = {tensor_type.id: tensor_type for tensor_type in _UPSTREAM_TYPES}
+BY_NAME = {tensor_type.name: tensor_type for tensor_type in _UPSTREAM_TYPES}
 
 
 def name_of(type_id: int) -> str:
+    """Return upstream's name for a type's number, or "type N" if upstream has no such type."""
     return BY_ID[type_id].name if type_id in BY_ID else f"type {type_id}"

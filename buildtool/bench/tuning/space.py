@@ -209,7 +209,9 @@ def _make_consistent(profile: Profile, sweeps: Sequence[Sweep], binary_flags: Bi
     """Adjust the settings that would cancel a swept value, and drop those that can have no effect."""
     micro_batch = _flag_number(profile, "-ub")
     batch = _flag_number(profile, "-b")
-    sets_micro_batch_alone = _sets_any(sweeps, "-ub", binary_flags) and not _sets_any(sweeps, "-b", binary_flags)
+    sets_micro_batch_alone = _sets_any(sweeps, "-ub", binary_flags) and not _sets_any(
+        sweeps, "-b", binary_flags
+    )
     if sets_micro_batch_alone and micro_batch and batch and micro_batch > batch and "-b" in binary_flags:
         profile = _with_flag(profile, "-b", micro_batch)
 

@@ -149,7 +149,9 @@ class Trials:
         start = time.monotonic()
         log = store.new_log(f"tune-{arm.profile.name}")
         measurement = self._start_and_measure(arm, round_number, max_seconds, log)
-        trial = Trial(**dict(candidate), **vars(measurement), log=str(log), duration_s=time.monotonic() - start)
+        trial = Trial(
+            **dict(candidate), **vars(measurement), log=str(log), duration_s=time.monotonic() - start
+        )
         self.saved_runs.write(key, trial)
         self._has_run_trial = True
 
@@ -175,7 +177,9 @@ class Trials:
             status: Status = "out-of-memory" if is_out_of_memory else "failed"
             return _TrialMeasurement(status, reason=text.redact(error.message))
 
-    def _measure(self, server: TimedServer, round_number: int, max_seconds: float | None) -> _TrialMeasurement:
+    def _measure(
+        self, server: TimedServer, round_number: int, max_seconds: float | None
+    ) -> _TrialMeasurement:
         """Serve the request on a running server, and give it up after `max_seconds`."""
         settings = self.goal.settings
         if reason := self._why_request_cannot_fit(server):
@@ -211,7 +215,9 @@ class Trials:
             return over_limit
         peak_mib = server.gpu_meter.peak_vram_mib()
         if any(reply.timings.predicted_n < settings.tokens for reply in replies):
-            return _TrialMeasurement("failed", peak_mib, reason="It generated fewer tokens than were asked for.")
+            return _TrialMeasurement(
+                "failed", peak_mib, reason="It generated fewer tokens than were asked for."
+            )
         return _TrialMeasurement(
             "measured",
             peak_mib,

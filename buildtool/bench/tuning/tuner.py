@@ -9,7 +9,7 @@ from buildtool.bench.report import Machine
 from buildtool.bench.tuning.report import TUNING_VERSION, Candidate, Confirmation, Report, Trial
 from buildtool.bench.tuning.search import Search
 from buildtool.bench.tuning.space import Point, SearchSpace
-from buildtool.bench.tuning.trials import BudgetSpent, TriedArm, Trials
+from buildtool.bench.tuning.trials import BudgetSpent, Trials, TriedArm
 
 
 @dataclass(frozen=True)
