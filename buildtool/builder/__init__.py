@@ -1,1 +1,1 @@
-"""From a git tree to a folder of programs in the store."""
+"""Compiles a git tree of llama.cpp into a folder of programs in the store."""

@@ -25,41 +25,50 @@ def trace_options(trace: Path) -> list[str]:
 
 
 def refuse_if_configuring_looked(absent: AbsentFiles, trace: Path, source: Path) -> None:
-    _refuse(absent, _paths_in_trace(trace, source, absent) if trace.exists() else ())
+    """Raise `SourceError` if CMake's trace shows a command that was given the path of an absent file."""
+    if trace.exists():
+        _refuse_if_absent(absent, _paths_in_trace(trace, source, absent))
 
 
 def refuse_if_compiling_looked(git: GitStore, tree: str, absent: AbsentFiles, compiled: Set[str]) -> None:
-    """Refuse if a `compiled` file is an LFS pointer, or asks for an absent file in a way that Ninja can't see."""
+    """Raise `SourceError` if a `compiled` file is an LFS pointer, or asks for an absent file.
+
+    A file can ask with __has_include or .incbin, neither of which Ninja records.
+    """
     if not absent.paths:
         return
-    _refuse(absent, compiled)
+    _refuse_if_absent(absent, compiled)
     for path, line in git.grep(tree, r"__has_include|\.incbin"):
         if path in compiled:
             words = set(re.findall(r"[\w.+-]+", line))
-            _refuse(absent, [name for name in absent.paths if posixpath.basename(name) in words])
+            _refuse_if_absent(absent, [name for name in absent.paths if posixpath.basename(name) in words])
 
 
 def _paths_in_trace(trace: Path, source: Path, absent: AbsentFiles) -> Iterator[str]:
-    """Yield, from the top of the tree, each argument of a command that ran, taken as a path."""
+    """Yield each argument of the traced commands that may be a path, relative to the top of the tree."""
     for line in trace.read_text(errors="replace").splitlines():
         command = json.loads(line)
         name = command.get("cmd", "").lower()
         if not name or name in _TEXT_COMMANDS:
             continue
+        # An argument may be a CMake list, whose items are parted by semicolons.
         for argument in ";".join(command["args"]).split(";"):
-            path = os.path.relpath(os.path.join(os.path.dirname(command["file"]), argument or "."), source)
+            folder = os.path.dirname(command["file"])
+            path = os.path.relpath(os.path.join(folder, argument or "."), source)
             # A bare word may be a target or an option that has the submodule's name.
             if "/" in argument or name == "add_subdirectory" or path in absent.lfs_files:
                 yield path
 
 
-def _refuse(absent: AbsentFiles, paths: Iterable[str]) -> None:
+def _refuse_if_absent(absent: AbsentFiles, paths: Iterable[str]) -> None:
+    """Raise `SourceError` if any of these paths is an absent file, or lies in an absent submodule."""
     absent_paths = absent.paths
     for path in paths:
         for absent_path in absent_paths:
             if path == absent_path or path.startswith(f"{absent_path}/"):
                 raise SourceError(
                     f"The build uses {absent.describe(absent_path)}, whose content is not fetched.",
-                    "Give a tarball that has it as source.archive. In a checkout for --worktree, run "
+                    "Set source.archive to a tarball that includes it. In a checkout for --worktree, run "
                     "`git submodule update --init --recursive` or `git lfs fetch --all`.",
+                    id="build-uses-absent-file",
                 )

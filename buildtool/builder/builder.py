@@ -19,13 +19,13 @@ from buildtool.builder import (
     readiness,
     webui,
 )
-from buildtool.builder.cache.engine import Context, Stats
+from buildtool.builder.cache.engine import CacheContext, CacheStats
 from buildtool.builder.kernels.cut import Cut
-from buildtool.builder.ledger import Ledger
+from buildtool.builder.ledger import InputTracker
 from buildtool.builder.options import Options
 from buildtool.builder.products import Built, Record
 from buildtool.builder.toolchain import Toolchain
-from buildtool.builder.workspace import Workspace, embedding_sources
+from buildtool.builder.workspace import Workspace, find_sources_with_incbin
 from buildtool.recipe import paths
 from buildtool.recipe.arch import Arch
 from buildtool.source.absent import find_absent
@@ -34,62 +34,89 @@ from buildtool.source.gitstore import GitStore
 
 @dataclass(frozen=True)
 class Job:
-    """All that decides a build's bytes."""
+    """Everything that decides the bytes of a build."""
 
     tree: str
-    commit: str  # `--version` prints it
-    number: int  # and this: upstream's build number, where a tag gives it
+    commit: str  # printed by `--version`
+    number: int  # upstream's build number, where a tag gives it; also printed by `--version`
     arch: Arch
     programs: tuple[str, ...]
     options: Options
     toolchain: Toolchain
-    cut: Cut | None = None  # None for every kernel
-    page: webui.Page | None = None  # to build and embed
+    cut: Cut | None = None  # None to compile every kernel
+    page: webui.Page | None = None  # the chat page to build and embed
 
     @property
     def compiled_tree(self) -> str:
+        """Return the tree that is compiled: the pruned tree if kernels are left out, else the patched tree."""
         return self.cut.tree if self.cut else self.tree
 
     def configuration(self) -> dict[str, object]:
-        """What builds that share a workspace have in common."""
-        given = [self.options.values[name] for name in sorted(self.options.from_recipe)]
-        native = options.is_true(self.options.values["GGML_NATIVE"])
-        named = [store.sha256(path) for path in paths.named_files(given)]
-        return {
+        """Return the settings that builds must have in common to share a workspace."""
+        recipe_values = [self.options.values[name] for name in sorted(self.options.from_recipe)]
+        is_native = options.is_true(self.options.values["GGML_NATIVE"])
+        file_hashes = [store.sha256(path) for path in paths.named_files(recipe_values)]
+        configuration: dict[str, object] = {
             "options": self.options.values,
             "compilers": self.toolchain.host.identity,
             "libraries": self.toolchain.host.libraries,
             "toolkit": self.toolchain.cuda.identity() if self.toolchain.cuda else None,
-            "cpu": compilers.cpu_description() if native else None,
-        } | ({"files": named} if named else {})
+            "cpu": compilers.cpu_description() if is_native else None,
+        }
+        if file_hashes:
+            configuration["files"] = file_hashes
+        return configuration
 
     def key(self) -> str:
-        parts = [self.tree, self.commit, self.number, sorted(self.programs), self.configuration()]
-        kernels = [self.cut.tree, self.cut.selection.to_json()] if self.cut else []
-        page = [self.page.key] if self.page else []
-        return store.digest([products.RECORD_VERSION, *parts, *kernels, *page])[:24]
+        """Return the digest under which the finished build is stored."""
+        parts: list[object] = [
+            products.RECORD_VERSION,
+            self.tree,
+            self.commit,
+            self.number,
+            sorted(self.programs),
+            self.configuration(),
+        ]
+        if self.cut:
+            parts += [self.cut.tree, self.cut.selection.to_json()]
+        if self.page:
+            parts.append(self.page.key)
+        return store.digest(parts)[:24]
 
 
 def build(git: GitStore, job: Job, jobs: int | None, title: str) -> Built:
+    """Return the job's build from the store, after compiling it if the store lacks it.
+
+    `jobs` is the number of parallel compiles, or None for the default. `title` labels the progress bar.
+    """
     key = job.key()
-    if not (built := products.find(key)):
-        with _workspace(job) as workspace:
-            built = products.find(key) or _make(git, job, workspace, jobs, title)
-    # The stored summary of a cut doesn't say which files it joined.
+    built = products.find(key)
+    if built is None:
+        with _hold_workspace(job) as workspace:
+            # Another run may have stored the build while this run waited for the workspace.
+            built = products.find(key)
+            if built is None:
+                built = _compile_and_store(git, job, workspace, jobs, title)
+    # The stored record doesn't say which files the unity build joined, and the job does.
     return replace(built, record=replace(built.record, kernels=job.cut))
 
 
 @contextmanager
 def compiled(git: GitStore, job: Job, jobs: int | None) -> Iterator[Workspace]:
-    """Hold the job's workspace, with every object of its build in it. Read it, and write elsewhere."""
-    with _workspace(job) as workspace:
+    """Lock and yield the job's workspace, with every object file of the build up to date.
+
+    The caller may read the workspace, and must write its own files elsewhere.
+    """
+    with _hold_workspace(job) as workspace:
         _compile(git, job, workspace, jobs, "Restore the build's objects")
         yield workspace
 
 
 @contextmanager
-def _workspace(job: Job) -> Iterator[Workspace]:
-    name = f"{job.arch}-{'models-' if job.cut else ''}{store.digest(job.configuration())[:12]}"
+def _hold_workspace(job: Job) -> Iterator[Workspace]:
+    """Lock and yield the workspace that all jobs with this job's configuration share."""
+    kernels_part = "models-" if job.cut else ""
+    name = f"{job.arch}-{kernels_part}{store.digest(job.configuration())[:12]}"
     with store.lock(f"workspace-{name}", f"the workspace for arch {job.arch}"):
         workspace = Workspace(name)
         with workspace.in_use():
@@ -97,72 +124,124 @@ def _workspace(job: Job) -> Iterator[Workspace]:
 
 
 @dataclass(frozen=True)
-class _Compiled:
-    configured: cmake.Configured
-    read: dict[str, str]  # the hash of each input, by its absolute path
-    cache: Stats | None
+class _CompileResult:
+    """What is known about a build once it has compiled."""
+
+    configured: cmake.CMakeConfiguration
+    input_hashes: dict[str, str]  # by absolute path
+    cache_stats: CacheStats | None
 
 
-def _compile(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title: str) -> _Compiled:
-    compilers.note_ignored_flags()
-    readiness.before_compiling(job.toolchain.cuda)
+def _compile(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title: str) -> _CompileResult:
+    """Check out and configure the job's tree in the workspace, and bring its programs up to date."""
+    compilers.warn_of_ignored_flags()
+    readiness.check_before_compiling(job.toolchain.cuda)
     log = store.new_log(f"build-{job.arch}")
-    values = {"LLAMA_BUILD_COMMIT": job.commit[:9], "LLAMA_BUILD_NUMBER": str(job.number)}
-    values |= options.for_machine(job.options, job.toolchain, str(workspace.root))
-    values = options.in_trees_words(git, job.tree, job.options) | values
-    tree = webui.added_to(git, job.compiled_tree, job.page) if job.page else job.compiled_tree
-    # CMake asks git for a version: it must not find a repository that happens to lie above the state.
-    env = compilers.environment() | {"GIT_CEILING_DIRECTORIES": str(workspace.root)}
-    implicit = {key: value for key, value in job.configuration().items() if key in ("cpu", "files") and value}
-    if embedding_sources(git, tree):  # any file of the tree may then shape an object
-        implicit["tree"] = tree
-    with cache.running(Context(job.toolchain, workspace, git.files(job.compiled_tree), implicit)) as engine:
-        env |= engine.env
-        configured = workspace.move_to(git, tree, job.options, values, env, log)
-        cmake.check_result(job.options, configured, job.programs, log)
-        ours = [workspace.root, job.toolchain.cuda.root] if job.toolchain.cuda else [workspace.root]
-        folders = sorted(f for f in configured.search_folders() if not any(map(Path(f).is_relative_to, ours)))
-        engine.begin([f"{folder}/{name}" for folder in folders for name in inputs.searchable_names(folder)])
-        count = jobs or max(engine.jobs or 1, ninja.default_jobs())
-        read = Ledger(workspace.build, configured, folders).compile(
-            job.programs, lambda: ninja.compile_targets(workspace.build, job.programs, count, env, log, title)
-        )
-        return _Compiled(configured, read | configured.outside, cache.report(engine))
-
-
-def _make(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title: str) -> Built:
-    done = _compile(git, job, workspace, jobs, title)
-    source = f"{workspace.source}/"
-    of_tree = {path.removeprefix(source) for path in done.read if path.startswith(source)}
-    absent_reads.refuse_if_compiling_looked(git, job.tree, find_absent(git, job.tree), of_tree)
-    outside = {
-        path: sha256 for path, sha256 in done.read.items() if not path.startswith(f"{workspace.root}/")
-    }
-    commands = [each for target in done.configured.closure(job.programs) for each in target.commands]
-    has_old_card = any(sm < cuda.SM_WITH_GRAPHS_IN_EVERY_TREE for sm in job.arch.sms)
-    artifacts = [workspace.build / path for path in done.configured.artifacts(job.programs)]
+    definitions = _cmake_definitions(git, job, workspace)
+    tree = job.compiled_tree
     if job.page:
-        webui.check_embedded(git, job.page, artifacts)
-        of_tree |= webui.inputs(git, job.page)
-    built = products.save(
+        tree = webui.add_page_to_tree(git, tree, job.page)
+    # CMake asks git for a version. Git must not find a repository that happens to lie above the state folder.
+    env = compilers.environment() | {"GIT_CEILING_DIRECTORIES": str(workspace.root)}
+    implicit_inputs = _find_implicit_inputs(git, job, tree)
+    context = CacheContext(job.toolchain, workspace, git.files(job.compiled_tree), implicit_inputs)
+
+    with cache.use_compiler_cache(context) as engine:
+        env |= engine.env
+        configured = workspace.switch_to_tree(git, tree, job.options, definitions, env, log)
+        cmake.check_configuration(job.options, configured, job.programs, log)
+
+        outside_folders = _find_outside_search_folders(job, workspace, configured)
+        outside_files: list[str] = []
+        for folder in outside_folders:
+            outside_files += [f"{folder}/{name}" for name in inputs.list_headers_and_libraries(folder)]
+        engine.begin_build(outside_files)
+
+        job_count = jobs if jobs else max(engine.jobs or 1, ninja.default_jobs())
+
+        def run_ninja() -> None:
+            ninja.compile_targets(workspace.build, job.programs, job_count, env, log, title)
+
+        tracker = InputTracker(workspace.build, configured, outside_folders)
+        input_hashes = tracker.compile(job.programs, run_ninja)
+        return _CompileResult(
+            configured, input_hashes | configured.outside_hashes, cache.report_stats(engine)
+        )
+
+
+def _cmake_definitions(git: GitStore, job: Job, workspace: Workspace) -> dict[str, str]:
+    """Return the values that CMake is given with -D."""
+    definitions = {"LLAMA_BUILD_COMMIT": job.commit[:9], "LLAMA_BUILD_NUMBER": str(job.number)}
+    definitions |= options.for_machine(job.options, job.toolchain, str(workspace.root))
+    return options.find_renamed_options(git, job.tree, job.options) | definitions
+
+
+def _find_implicit_inputs(git: GitStore, job: Job, tree: str) -> dict[str, object]:
+    """Return what shapes the object files without appearing in a compile command, for the compiler cache."""
+    configuration = job.configuration()
+    implicit_inputs = {name: configuration[name] for name in ("cpu", "files") if configuration.get(name)}
+    # With .incbin, any file of the tree may end up in an object file.
+    if find_sources_with_incbin(git, tree):
+        implicit_inputs["tree"] = tree
+    return implicit_inputs
+
+
+def _find_outside_search_folders(
+    job: Job, workspace: Workspace, configured: cmake.CMakeConfiguration
+) -> list[str]:
+    """Return the folders for headers and libraries that lie outside the workspace and the CUDA toolkit."""
+    inside_roots = [workspace.root]
+    if job.toolchain.cuda:
+        inside_roots.append(job.toolchain.cuda.root)
+    outside_folders = []
+    for folder in configured.search_folders():
+        if not any(Path(folder).is_relative_to(root) for root in inside_roots):
+            outside_folders.append(folder)
+    return sorted(outside_folders)
+
+
+def _compile_and_store(git: GitStore, job: Job, workspace: Workspace, jobs: int | None, title: str) -> Built:
+    """Compile the job, and copy its programs into the store with a record of what went into them."""
+    result = _compile(git, job, workspace, jobs, title)
+
+    source_prefix = f"{workspace.source}/"
+    tree_inputs = set()
+    outside_hashes = {}
+    for path, sha256 in result.input_hashes.items():
+        if path.startswith(source_prefix):
+            tree_inputs.add(path.removeprefix(source_prefix))
+        if not path.startswith(f"{workspace.root}/"):
+            outside_hashes[path] = sha256
+    absent_reads.refuse_if_compiling_looked(git, job.tree, find_absent(git, job.tree), tree_inputs)
+
+    artifacts = [workspace.build / path for path in result.configured.artifacts_of(job.programs)]
+    if job.page:
+        webui.check_page_is_embedded(git, job.page, artifacts)
+        tree_inputs |= webui.list_page_inputs(git, job.page)
+
+    commands = result.configured.commands_of(job.programs)
+    cuda_commands = [flags for language, flags in commands if language == "CUDA"]
+    has_old_card = any(sm < cuda.SM_WITH_GRAPHS_IN_EVERY_TREE for sm in job.arch.sms)
+    record = Record(
+        tree=job.tree,
+        commit=job.commit,
+        sms=job.arch.sms,
+        programs=job.programs,
+        options=job.options.values,
+        toolchain=job.toolchain.versions(),
+        kernels=job.cut,
+        outside=outside_hashes,
+        suffixed=job.arch.suffixed,
+        compressed=cuda.is_compressed(cuda_commands),
+        graphs_from=cuda.first_sm_with_graphs(workspace.source) if has_old_card else None,
+        web_ui=bool(job.page) or webui.has_prebuilt_page(tree_inputs),
+    )
+    built = products.save_build(
         job.key(),
-        Record(
-            tree=job.tree,
-            commit=job.commit,
-            sms=job.arch.sms,
-            programs=job.programs,
-            options=job.options.values,
-            toolchain=job.toolchain.versions(),
-            kernels=job.cut,
-            outside=outside,
-            suffixed=job.arch.suffixed,
-            compressed=cuda.is_compressed(flags for language, flags in commands if language == "CUDA"),
-            graphs_from=cuda.first_sm_with_graphs(workspace.source) if has_old_card else None,
-            web_ui=bool(job.page) or webui.is_ready_made(of_tree),
-        ),
+        record,
         artifacts=artifacts,
         source=workspace.source,
-        tree_inputs=of_tree | done.configured.inputs,
+        tree_inputs=tree_inputs | result.configured.inputs,
         runtime=job.toolchain.cuda.runtime() if job.toolchain.cuda else {},
     )
-    return replace(built, cache=done.cache)
+    return replace(built, cache=result.cache_stats)

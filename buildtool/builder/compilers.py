@@ -1,4 +1,4 @@
-"""The host compilers, identified by the programs that really run."""
+"""Finds the host's C and C++ compilers, and identifies each by the programs that really run."""
 
 import os
 import platform
@@ -12,104 +12,136 @@ from pathlib import Path
 from buildtool import diagnosis, events, process, seals, store
 from buildtool.errors import BuildError
 
-# A build sees these and nothing else of the shell, so no flag reaches a compiler unkeyed.
-_KEPT = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH")
-_NOTED = re.compile(r"(C|CXX|CPP|LD|CUDA)FLAGS|NVCC_\w+_FLAGS|CUDAARCHS|CPATH|\w+_INCLUDE_PATH")
+# A build sees no other variable of the shell, so no flag reaches a compiler without being in the build's key.
+_KEPT_VARIABLES = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH")
+_FLAG_VARIABLE = re.compile(r"(C|CXX|CPP|LD|CUDA)FLAGS|NVCC_\w+_FLAGS|CUDAARCHS|CPATH|\w+_INCLUDE_PATH")
 _LAUNCHERS = ("ccache", "sccache", "distcc")
 # Libraries that llama.cpp links when it finds them, and the runtimes that it always links.
 _LIBRARIES = ("ssl", "crypto", "curl", "gomp", "omp", "nccl", "stdc++")
 
 
 @dataclass(frozen=True)
-class Compiler:
+class HostCompiler:
+    """A C or C++ compiler of this machine."""
+
     path: Path
     version: str
-    identity: str
+    identity: str  # a digest of the programs that it runs and of its built-in flags
 
 
 @dataclass(frozen=True)
 class HostCompilers:
-    c: Compiler
-    cxx: Compiler
-    libraries: dict[str, str]  # name: sha256, of those that the linker finds
+    """The C and C++ compilers of a build, and the system libraries that they link."""
+
+    c: HostCompiler
+    cxx: HostCompiler
+    libraries: dict[str, str]  # the sha256 of each library that the linker finds, by name
 
     @property
     def identity(self) -> str:
+        """Return a digest of both compilers and the C++ standard library."""
         return store.digest([self.c.identity, self.cxx.identity, self.libraries.get("stdc++")])
 
 
 def environment() -> dict[str, str]:
-    return {name: os.environ[name] for name in _KEPT if name in os.environ} | {"LC_ALL": "C"}
+    """Return the environment variables that build tools are run with."""
+    env = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    return env | {"LC_ALL": "C"}
 
 
-def note_ignored_flags() -> None:
-    if ignored := sorted(name for name, value in os.environ.items() if value and _NOTED.fullmatch(name)):
+def warn_of_ignored_flags() -> None:
+    """Warn if the shell sets variables such as CXXFLAGS, which a build doesn't see."""
+    ignored = sorted(name for name, value in os.environ.items() if value and _FLAG_VARIABLE.fullmatch(name))
+    if ignored:
         events.warn(f"Ignoring {', '.join(ignored)} from the shell; put flags in the recipe's build.cmake.")
 
 
-def c_compiler(suffix: str = "") -> Compiler:
-    return _identify(_find("CC", (f"gcc{suffix}", "cc", "clang")), "cc1")
+def c_compiler(suffix: str = "") -> HostCompiler:
+    """Return the C compiler. A `suffix` such as "-13" chooses a version of gcc."""
+    return _identify(_find_compiler("CC", (f"gcc{suffix}", "cc", "clang")), "c")
 
 
 def shared_library(source: Path, version: str, what: str, more_flags: Sequence[str] = ()) -> Path:
-    """Compile one of our own C files, once for each version, into a library to load into a server."""
+    """Compile one of buildtool's own C files into a library to load into a server, and return its path.
+
+    The library is compiled once for each `version` and compiler. `what` names it in an error message.
+    """
     compiler = c_compiler()
     name = f"{source.stem}-{store.digest([version, compiler.identity])[:16]}.so"
     path = store.folder("tap") / name
-    if not seals.is_intact(path):
-        with store.scratch("library") as work:
-            flags = ["-O2", "-shared", "-fPIC", "-pthread", *more_flags]
-            command: process.Command = [compiler.path, *flags, source, "-o", work / name, "-ldl"]
-            result = process.capture(command, env=environment())
-            if not result.ok:
-                raise BuildError(
-                    f"Can't compile {what}: {diagnosis.diagnose(result.output).cause}",
-                    "Check that the C compiler and the C library's headers are installed.",
-                )
-            seals.move_in(work / name, path)
+    if seals.is_intact(path):
+        return path
+    with store.scratch("library") as scratch:
+        flags = ["-O2", "-shared", "-fPIC", "-pthread", *more_flags]
+        command: process.Command = [compiler.path, *flags, source, "-o", scratch / name, "-ldl"]
+        result = process.capture(command, env=environment())
+        if not result.ok:
+            raise BuildError(
+                f"Can't compile {what}: {diagnosis.diagnose(result.output).cause}",
+                "Check that the C compiler and the C library's headers are installed.",
+                id="preload-library-does-not-compile",
+            )
+        seals.move_in(scratch / name, path)
     return path
 
 
-def other_versions() -> list[str]:
-    """The suffixes of the g++-NN on PATH, newest first; none if CC or CXX has made the choice."""
+def find_gcc_suffixes() -> list[str]:
+    """Return the suffixes of the versioned g++ programs on PATH, such as "-13", newest first.
+
+    The list is empty if CC or CXX has already chosen a compiler.
+    """
     if os.environ.get("CC") or os.environ.get("CXX"):
         return []
-    names = {path.name for folder in os.get_exec_path() for path in Path(folder).glob("g++-[0-9]*")}
-    versions = [int(name[4:]) for name in names if name[4:].isdecimal() and shutil.which(f"gcc{name[3:]}")]
+    version_texts: set[str] = set()
+    for folder in os.get_exec_path():
+        version_texts.update(path.name.removeprefix("g++-") for path in Path(folder).glob("g++-[0-9]*"))
+    versions = [int(text) for text in version_texts if text.isdecimal() and shutil.which(f"gcc-{text}")]
     return [f"-{version}" for version in sorted(versions, reverse=True)]
 
 
 def find(suffix: str = "") -> HostCompilers:
-    cxx = _identify(_find("CXX", (f"g++{suffix}", "c++", "clang++")), "cc1plus")
-    folders = _ask(cxx.path, "-print-search-dirs").rpartition("libraries: =")[2].split(":")
-    libraries = {}
+    """Return the C and C++ compilers. A `suffix` such as "-13" chooses a version of gcc."""
+    cxx = _identify(_find_compiler("CXX", (f"g++{suffix}", "c++", "clang++")), "c++")
+    search_dirs = _query_compiler(cxx.path, "-print-search-dirs")
+    library_folders = search_dirs.rpartition("libraries: =")[2].split(":")
+    library_hashes = {}
     for name in _LIBRARIES:
-        if found := next(filter(os.path.isfile, (f"{folder}/lib{name}.so" for folder in folders)), None):
-            libraries[name] = store.sha256(Path(found))
-    return HostCompilers(c_compiler(suffix), cxx, libraries)
+        for folder in library_folders:
+            library = f"{folder}/lib{name}.so"
+            if os.path.isfile(library):
+                library_hashes[name] = store.sha256(Path(library))
+                break
+    return HostCompilers(c_compiler(suffix), cxx, library_hashes)
 
 
-def _find(variable: str, names: tuple[str, ...]) -> Path:
-    """The compiler that the variable names, else the first on PATH; never a cache's stand-in for it."""
-    given = [word for word in shlex.split(os.environ.get(variable, "")) if Path(word).name not in _LAUNCHERS]
-    if len(given) > 1:
+def _find_compiler(variable: str, default_names: tuple[str, ...]) -> Path:
+    """Return the compiler that the variable names, or else the first of the default names on PATH.
+
+    A compiler cache that poses as the compiler is skipped.
+    """
+    words = shlex.split(os.environ.get(variable, ""))
+    chosen_names = [word for word in words if Path(word).name not in _LAUNCHERS]
+    if len(chosen_names) > 1:
         raise BuildError(
             f"{variable} holds flags: {os.environ[variable]}.",
             "Name only the compiler there, and put flags in the recipe's build.cmake.",
+            id="flags-in-compiler-variable",
         )
-    for name in given or names:
+    names = chosen_names if chosen_names else default_names
+    for name in names:
         for folder in os.get_exec_path():
-            found = shutil.which(name, path=folder)
-            if found and Path(found).resolve().name not in _LAUNCHERS:
-                return Path(found).absolute()
+            program = shutil.which(name, path=folder)
+            if program and Path(program).resolve().name not in _LAUNCHERS:
+                return Path(program).absolute()
     raise BuildError(
-        f"No compiler was found: tried {', '.join(given or names)}.",
+        f"No compiler was found: tried {', '.join(names)}.",
         f"Install g++ (build-essential on Debian and Ubuntu), or set {variable}.",
+        id="compiler-not-found",
     )
 
 
-def _ask(compiler: Path, *flags: str) -> str:
-    """Return what a compiler prints. One command asks each question once."""
+def _query_compiler(compiler: Path, *flags: str) -> str:
+    """Return what a compiler prints for these flags. Within one command of buildtool it is asked only once."""
     question = (compiler, store.Stamp.of(compiler), flags, tuple(environment().items()))
     if question not in store.answers_of_this_command:
         store.answers_of_this_command[question] = _run_compiler(compiler, flags)
@@ -122,26 +154,39 @@ def _run_compiler(compiler: Path, flags: Sequence[str]) -> str:
         raise BuildError(
             f"The compiler {compiler} doesn't run: {result.output.strip()[:300]}",
             "Reinstall it, or name another in CC and CXX.",
+            id="compiler-does-not-run",
         )
     return result.output.strip()
 
 
-def _identify(path: Path, backend: str) -> Compiler:
-    """Hash the driver, what it runs, and the flags that a wrapper script adds."""
-    plan = _ask(path, "-###", "-x", "c" if backend == "cc1" else "c++", "-c", os.devnull, "-o", os.devnull)
-    commands = [line.split()[0].strip('"') for line in plan.splitlines() if re.match(r' ("?/|as )', line)]
-    programs = [shutil.which(name) for name in (*commands, _ask(path, "-print-prog-name=ld"))]
+def _identify(path: Path, language: str) -> HostCompiler:
+    """Return the compiler at a path, for the language "c" or "c++".
+
+    Its identity covers the driver, the programs that the driver runs, and the flags that a wrapper script adds.
+    """
+    dry_run = _query_compiler(path, "-###", "-x", language, "-c", os.devnull, "-o", os.devnull)
+    program_names = []
+    for line in dry_run.splitlines():
+        if re.match(r' ("?/|as )', line):
+            program_names.append(line.split()[0].strip('"'))
+    program_names.append(_query_compiler(path, "-print-prog-name=ld"))
+    programs = [shutil.which(name) for name in program_names]
     hashes = [store.sha256(Path(program)) for program in (path, *programs) if program]
-    facts = re.findall(r"^(?:COLLECT_GCC_OPTIONS=|Target: ).*", plan, re.MULTILINE)
-    version = re.search(r"^.*\bversion \d.*", plan, re.MULTILINE)
-    name = version[0].strip() if version else path.name
-    return Compiler(path, name, store.digest([hashes, facts, name, platform.libc_ver()]))
+
+    options_and_target = re.findall(r"^(?:COLLECT_GCC_OPTIONS=|Target: ).*", dry_run, re.MULTILINE)
+    version_line = re.search(r"^.*\bversion \d.*", dry_run, re.MULTILINE)
+    version = version_line[0].strip() if version_line else path.name
+    identity = store.digest([hashes, options_and_target, version, platform.libc_ver()])
+    return HostCompiler(path, version, identity)
 
 
 def cpu_description() -> dict[str, str]:
-    """The processor's name and features, on which native code and the choice of CPU kernels depend."""
-    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in first.splitlines())}
+    """Return the processor's name and features, on which native code and the choice of CPU kernels depend."""
+    first_processor = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    fields = {}
+    for line in first_processor.splitlines():
+        name, _, value = line.partition(":")
+        fields[name.strip()] = value.strip()
     return {
         "name": fields.get("model name", platform.machine()),
         "features": fields.get("flags") or fields.get("Features", ""),

@@ -1,4 +1,4 @@
-"""What a CUDA build asks of the driver and of the cards, by its toolkit, its flags and its tree."""
+"""Works out which drivers and cards a CUDA build needs, from its toolkit, its flags and its tree."""
 
 import re
 from collections.abc import Iterable
@@ -10,45 +10,55 @@ from buildtool import gpu
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 # From CUDA 12.8 llama.cpp has nvcc compress device code in a way that drivers read from CUDA 12.4 on.
 FIRST_COMPRESSING_TOOLKIT = (12, 8)
-_DECOMPRESSING_DRIVER, _DECOMPRESSING_RELEASE = 550, (12, 4)
-_GENERATIONS = {"PASCAL": 60, "VOLTA": 70, "TURING": 75, "AMPERE": 80}
+_FIRST_DECOMPRESSING_DRIVER = 550
+_FIRST_DECOMPRESSING_RELEASE = (12, 4)
+_SM_BY_GENERATION = {"PASCAL": 60, "VOLTA": 70, "TURING": 75, "AMPERE": 80}
 SM_WITH_GRAPHS_IN_EVERY_TREE = 80
 
 
 def oldest_driver(major: int, *, compressed: bool) -> int | None:
-    """The oldest driver series that runs a build; None for a version of CUDA that we don't know."""
+    """Return the oldest driver series that runs a build by this major version of CUDA, or None if it is unknown."""
     if compressed and major == 12:
-        return _DECOMPRESSING_DRIVER
+        return _FIRST_DECOMPRESSING_DRIVER
     return _FIRST_DRIVER.get(major)
 
 
 def is_compressed(commands: Iterable[str]) -> bool:
-    """Whether any of these nvcc commands compresses otherwise than by default. The last flag counts."""
-    modes = (re.findall(r"-compress-mode[= ](\w+)", command) for command in commands)
-    return any(found[-1] in ("size", "balance") for found in modes if found)
+    """Return whether any of these nvcc commands compresses device code in a mode that old drivers can't read."""
+    for command in commands:
+        modes = re.findall(r"-compress-mode[= ](\w+)", command)
+        # nvcc follows the last flag.
+        if modes and modes[-1] in ("size", "balance"):
+            return True
+    return False
 
 
-def driver_runs(card: gpu.Card, major: int, oldest: int | None) -> bool:
-    """Whether a card's driver runs a build by this major version of CUDA that needs the series `oldest`."""
-    if card.cuda != major or oldest != _DECOMPRESSING_DRIVER:
+def driver_runs(card: gpu.Card, major: int, oldest_series: int | None) -> bool:
+    """Return whether a card's driver runs a build by this major version of CUDA.
+
+    `oldest_series` is the build's `oldest_driver`.
+    """
+    if card.cuda != major or oldest_series != _FIRST_DECOMPRESSING_DRIVER:
         return card.cuda >= major
+    series = int(card.driver.partition(".")[0])
     # NVIDIA's forward-compatibility package gives an old driver a newer CUDA.
-    return int(card.driver.partition(".")[0]) >= oldest or gpu.cuda_release() >= _DECOMPRESSING_RELEASE
+    return series >= oldest_series or gpu.cuda_release() >= _FIRST_DECOMPRESSING_RELEASE
 
 
 def driver_runs_toolkit(card: gpu.Card, release: tuple[int, ...]) -> bool:
-    """Whether a card's driver runs what a toolkit makes of llama.cpp with its default options."""
-    oldest = oldest_driver(release[0], compressed=release >= FIRST_COMPRESSING_TOOLKIT)
-    return driver_runs(card, release[0], oldest)
+    """Return whether a card's driver runs llama.cpp as this release of CUDA builds it with default options."""
+    major = release[0]
+    oldest_series = oldest_driver(major, compressed=release >= FIRST_COMPRESSING_TOOLKIT)
+    return driver_runs(card, major, oldest_series)
 
 
 def first_sm_with_graphs(source: Path) -> int | None:
-    """The oldest arch on which a tree uses CUDA graphs; None if its code doesn't say so in a form that we know."""
+    """Return the oldest arch on which a tree uses CUDA graphs, or None if its code is not recognised."""
     for path in source.glob("ggml/src/**/ggml-cuda.cu"):
-        gate = re.search(
+        arch_condition = re.search(
             r"\.cc < \w*CC_(\w+)\) \{(?s:.{0,400}?)disable_due_to_gpu_arch = true",
             path.read_text(errors="replace"),
         )
-        if gate:
-            return _GENERATIONS.get(gate[1])
+        if arch_condition:
+            return _SM_BY_GENERATION.get(arch_condition[1])
     return None

@@ -15,77 +15,90 @@ from buildtool.text import redact
 
 
 def survey(recipe: Recipe, arches: list[Arch]) -> list[Check]:
-    wanted = recipe.build.cuda_toolkit
-    parts: list[tuple[str, Callable[[], Iterator[Check]]]] = [
-        ("programs", _programs),
-        ("compiler", _compilers),
-        ("cards", _cards),
-        ("toolkit", lambda: _toolkits([arch for arch in arches if arch.sms], wanted)),
-        ("disk", lambda: readiness.resources(cuda=any(arch.sms for arch in arches))),
-        ("cache", _caches),
-        ("model", lambda: _models(recipe)),
+    """Return the result of every check of this machine, for building a recipe for these arches.
+
+    An error in one group of checks becomes a failed check, and the other groups still run.
+    """
+    cuda_arches = [arch for arch in arches if arch.sms]
+    groups: list[tuple[str, Callable[[], Iterator[Check]]]] = [
+        ("programs", _check_programs),
+        ("compiler", _check_compilers),
+        ("cards", _check_cards),
+        ("toolkit", lambda: _check_toolkits(cuda_arches, recipe.build.cuda_toolkit)),
+        ("disk", lambda: readiness.check_memory_and_disk(cuda=bool(cuda_arches))),
+        ("cache", _check_caches),
+        ("model", lambda: _check_models(recipe)),
     ]
     checks: list[Check] = []
-    for name, part in parts:
+    for name, run_checks in groups:
         try:
-            checks.extend(part())
+            checks.extend(run_checks())
         except BuildtoolError as error:
             checks.append(Check(name, "error", error.message, error.hint))
     return checks
 
 
-def _programs() -> Iterator[Check]:
-    for name, path in zip(("git", "cmake", "ninja"), (Path("git"), *cmake.programs()), strict=True):
+def _check_programs() -> Iterator[Check]:
+    cmake_path, ninja_path = cmake.programs()
+    for name, path in (("git", Path("git")), ("cmake", cmake_path), ("ninja", ninja_path)):
         result = process.capture([path, "--version"])
-        fix = "Install git." if name == "git" else "Reinstall buildtool, which brings it."
-        detail = result.output.partition("\n")[0]
-        yield Check(name, "ok", detail) if result.ok else Check(name, "error", detail, fix)
+        first_line = result.output.partition("\n")[0]
+        if result.ok:
+            yield Check(name, "ok", first_line)
+        else:
+            fix = "Install git." if name == "git" else "Reinstall buildtool, which brings it."
+            yield Check(name, "error", first_line, fix)
 
 
-def _compilers() -> Iterator[Check]:
+def _check_compilers() -> Iterator[Check]:
     host = compilers.find()
-    toolchain.try_compiler(host, None)
+    toolchain.check_compiler_works(host, None)
     yield Check("compiler", "ok", f"{host.cxx.path}: {host.cxx.version}")
 
 
-def _cards() -> Iterator[Check]:
-    if not gpu.cards():
+def _check_cards() -> Iterator[Check]:
+    cards = gpu.cards()
+    if not cards:
         fix = "Install the NVIDIA driver to run CUDA builds here; `--arch 86` and the like build without one."
         yield Check("driver", "warning", "no NVIDIA driver or card was found", fix)
         return
-    yield Check("driver", "ok", f"{gpu.cards()[0].driver}, for CUDA {gpu.cards()[0].cuda} and older")
-    arches = {card.name: card.sm for card in gpu.cards()}
+    yield Check("driver", "ok", f"{cards[0].driver}, for CUDA {cards[0].cuda} and older")
+    sms_by_name = {card.name: card.sm for card in cards}
     for card in gpu.usage():
         memory = f"{card.free_mib:,} of {card.total_mib:,} MiB free"
-        detail = f"{card.name}, arch {arches.get(card.name)}, {memory}"
+        detail = f"{card.name}, arch {sms_by_name.get(card.name)}, {memory}"
         if card.holders:
-            fix = "Stop that yourself if a model doesn't fit, or choose a card with CUDA_VISIBLE_DEVICES."
+            fix = "If a model doesn't fit, stop those programs or choose a card with CUDA_VISIBLE_DEVICES."
             yield Check("card", "warning", f"{detail}; used by {', '.join(card.holders)}", fix)
         else:
             yield Check("card", "ok", detail)
 
 
-def _toolkits(arches: list[Arch], wanted: str | None) -> Iterator[Check]:
-    for kit in {kit.root: kit for found in toolkit.installed() for kit in found}.values():
-        place = f"CUDA {kit.version} in {kit.root}"
-        if lacking := kit.missing():
-            fix = "Nothing, unless you want this one: buildtool passes it over."
-            yield Check("toolkit", "warning", f"{place} lacks {', '.join(lacking)}", fix)
+def _check_toolkits(arches: list[Arch], wanted_toolkit: str | None) -> Iterator[Check]:
+    """Yield a check of each installed toolkit, and then of the toolkit that each arch would be built with."""
+    named_toolkits, other_toolkits = toolkit.installed()
+    for kit in toolkit.without_duplicates(named_toolkits + other_toolkits):
+        description = f"CUDA {kit.version} in {kit.root}"
+        missing_files = kit.missing()
+        if missing_files:
+            fix = "buildtool skips this toolkit. Install the missing files only if you want to use it."
+            yield Check("toolkit", "warning", f"{description} lacks {', '.join(missing_files)}", fix)
         else:
-            oldest, newest = min(kit.sms, default=0), max(kit.sms, default=0)
-            yield Check("toolkit", "ok", f"{place}, for arches {oldest} to {newest}")
+            oldest_sm = min(kit.sms, default=0)
+            newest_sm = max(kit.sms, default=0)
+            yield Check("toolkit", "ok", f"{description}, for arches {oldest_sm} to {newest_sm}")
     for arch in arches:
-        choice = toolchain.choose_toolkit(arch, wanted)
+        choice = toolchain.choose_toolkit(arch, wanted_toolkit)
         if isinstance(choice, str):
             yield Check(f"arch {arch}", "ok", f"the first build will set up a managed CUDA {choice}")
         else:
-            cxx = toolchain.host_for(choice).cxx.path
+            cxx = toolchain.choose_host_compilers(choice).cxx.path
             yield Check(f"arch {arch}", "ok", f"CUDA {choice.version} in {choice.root} compiles with {cxx}")
-            yield from readiness.of_toolkit(choice)
+            yield from readiness.check_toolkit(choice)
 
 
-def _models(recipe: Recipe) -> Iterator[Check]:
-    """A model that can't be used is a warning, since a build needs none."""
+def _check_models(recipe: Recipe) -> Iterator[Check]:
+    """Yield a check of each model. An unusable model is only a warning, since a build needs no model."""
     for name, model in recipe.models.items():
         try:
             if model.path:
@@ -93,29 +106,35 @@ def _models(recipe: Recipe) -> Iterator[Check]:
                 yield Check("model", "ok", f"{name}: {model.place}")
             elif model.hf and not model.hf.endswith(".gguf"):
                 yield Check("model", "ok", f"{name}: {model.place} is converted when it is first needed")
-            elif work := presence.work_left(model):
-                fix = "Nothing, if there is room for it: the first run that needs it gets it."
-                yield Check("model", "warning", f"{name}: {model.place} has yet to be {work}", fix)
+            elif work_left := presence.work_left(model):
+                fix = "Only make sure that there is room: the first run that needs the model gets it."
+                yield Check("model", "warning", f"{name}: {model.place} has yet to be {work_left}", fix)
             else:
                 yield Check("model", "ok", f"{name}: {model.place}")
         except BuildtoolError as error:
             yield Check("model", "warning", f"{name}: {error.message}", error.hint)
 
 
-def _caches() -> Iterator[Check]:
-    settings = config.load()
-    engines = [name for name, path in (("ccache", ccache.find()), ("sccache", sccache.find())) if path]
-    if engines:
-        detail = f"{' and '.join(engines)} installed; the engine is {settings.cache.engine}"
+def _check_caches() -> Iterator[Check]:
+    """Yield a check of the compiler caches, and of the servers that the user's configuration names."""
+    settings = config.load_user_config()
+    programs = {"ccache": ccache.find_ccache(), "sccache": sccache.find()}
+    installed_names = [name for name, path in programs.items() if path]
+    if installed_names:
+        detail = f"{' and '.join(installed_names)} installed; the engine is {settings.cache.engine}"
         yield Check("cache", "ok", detail)
     else:
         yield Check("cache", "warning", "no compiler cache is installed", "Install ccache.")
-    remotes = {
+
+    urls = {
         "shared cache": settings.cache.address,
         "scheduler": settings.distributed.scheduler if settings.distributed else None,
     }
-    for name, url in remotes.items():
-        if url and (problem := engine.connection_problem(url)):
-            yield Check(name, "warning", problem, f"Start it, or correct {config.path()}.")
-        elif url:
+    for name, url in urls.items():
+        if not url:
+            continue
+        problem = engine.why_unreachable(url)
+        if problem:
+            yield Check(name, "warning", problem, f"Start it, or correct {config.user_config_path()}.")
+        else:
             yield Check(name, "ok", f"{redact(url)} answers")

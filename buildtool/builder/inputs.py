@@ -1,4 +1,4 @@
-"""What the compiler and the linker read, and whether its content has changed."""
+"""Finds the files that the compiler and the linker read, and tells whether their content has changed."""
 
 import os
 import re
@@ -7,7 +7,8 @@ from pathlib import Path
 
 from buildtool import store
 
-# The launcher of every link. It lists the command's words and the files that the linker opens beside the output.
+# This script launches every link. It writes the command's words, and the files that the linker opens,
+# to a file beside the output.
 LINKER_LAUNCHER = """\
 for word do
   [ "$last" = -o ] && output=$word
@@ -15,55 +16,65 @@ for word do
 done
 { printf '%s\\n' "$@"; exec "$@" -Wl,-t,-t; } > "$output.inputs"
 """
-_SEARCHED_FOR = re.compile(r".*\.(h|hh|hpp|cuh|inc|inl|a|so)")
-_LARGE = 2**20  # a smaller file is hashed faster than its remembered hash is found
+_HEADER_OR_LIBRARY = re.compile(r".*\.(h|hh|hpp|cuh|inc|inl|a|so)")
+# Hashing a file of up to this size is faster than looking up its remembered hash.
+_SMALL_FILE_BYTES = 2**20
 
 
-def of_link(artifact: Path, build: Path) -> set[str]:
-    """The files that the last link of a program or shared library read."""
+def read_link_inputs(artifact: Path, build: Path) -> set[str]:
+    """Return the files that the last link of a program or shared library read."""
     listing = Path(f"{artifact.resolve()}.inputs")
     if not listing.exists():
         return set()
     names = set()
     for line in os.fsdecode(listing.read_bytes()).splitlines():
-        # As in `(libx.a)y.o`, `-Wl,--version-script=x`, `-Tx` and `@x`.
+        # A name may be part of a line, as in `(libx.a)y.o`, `-Wl,--version-script=x`, `-Tx` and `@x`.
         names.update([line, line.removeprefix("-T"), *re.split(r"[(),=@]|: ", line)])
     # An absolute path keeps its `..`, which may follow a symbolic link.
     paths = {name if os.path.isabs(name) else os.path.normpath(build / name) for name in names}
-    return set(filter(os.path.isfile, paths))
+    return {path for path in paths if os.path.isfile(path)}
 
 
-def searchable_names(folder: str) -> list[str]:
-    """The headers and libraries in a folder. A new one can hide a file of its name in a later folder."""
-    return sorted(filter(_SEARCHED_FOR.fullmatch, os.listdir(folder)))
+def list_headers_and_libraries(folder: str) -> list[str]:
+    """Return the names of the headers and libraries in a folder.
+
+    They are an input of a build, since a new file can hide a file of the same name in a later search folder.
+    """
+    return sorted(name for name in os.listdir(folder) if _HEADER_OR_LIBRARY.fullmatch(name))
 
 
-def hashes(paths: Iterable[str]) -> dict[str, str]:
-    """The sha256 of each file, or of a folder's `searchable_names`. It is empty for what can't be read."""
-    return {path: _hash(path) for path in sorted(paths)}
+def hash_paths(paths: Iterable[str]) -> dict[str, str]:
+    """Return the sha256 of each file, and for each folder the sha256 of its `list_headers_and_libraries`.
+
+    The hash of a path that can't be read is the empty string.
+    """
+    return {path: _hash_path(path) for path in sorted(paths)}
 
 
-def _hash(path: str) -> str:
+def _hash_path(path: str) -> str:
     try:
         if os.path.isdir(path):
-            return store.digest(searchable_names(path))
-        if os.path.getsize(path) > _LARGE:
+            return store.digest(list_headers_and_libraries(path))
+        if os.path.getsize(path) > _SMALL_FILE_BYTES:
             return store.sha256(Path(path))
         return store.sha256_afresh(Path(path))
     except OSError:
         return ""
 
 
-def first_changed(recorded: Mapping[str, str]) -> str | None:
-    """A path that no longer has its recorded hash. Nothing is read again while no file's stamp changes."""
-    stamps = [store.Stamp.of(path) for path in recorded if os.path.exists(path)]
-    key = ("unchanged", dict(recorded), stamps)
-    if store.read_memo(*key):
+def find_changed_path(recorded_hashes: Mapping[str, str]) -> str | None:
+    """Return the first path that no longer has its recorded hash, or None if none has changed.
+
+    A result of None is remembered, so that nothing is read again until the stamp of a file changes.
+    """
+    stamps = [store.Stamp.of(path) for path in recorded_hashes if os.path.exists(path)]
+    memo_key = ("unchanged", dict(recorded_hashes), stamps)
+    if store.read_memo(*memo_key):
         return None
-    settled = all(stamp.is_settled() for stamp in stamps)
-    for path, sha256 in recorded.items():
-        if _hash(path) != sha256:
+    are_settled = all(stamp.is_settled() for stamp in stamps)
+    for path, sha256 in recorded_hashes.items():
+        if _hash_path(path) != sha256:
             return path
-    if settled:
-        store.write_memo(True, *key)
+    if are_settled:
+        store.write_memo(True, *memo_key)
     return None

@@ -1,4 +1,4 @@
-"""Compiling with Ninja, and asking it which files went into a build."""
+"""Compiles with Ninja, and asks Ninja which files went into a build."""
 
 import itertools
 import math
@@ -12,92 +12,118 @@ from buildtool import diagnosis, events, process, store
 from buildtool.builder import cmake
 from buildtool.errors import BuildError
 
-MEMORY_PER_JOB = 3 * 2**29  # 1.5 GiB; the largest CUDA units take about that
-_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+MEMORY_PER_JOB = 3 * 2**29  # 1.5 GiB, which is about what the largest CUDA files take to compile
+_GROUPS = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_DEFAULT_CPU_PERIOD_MICROSECONDS = 100_000
 
 
-def _limits(*names: str) -> Iterator[list[int]]:
-    """The numbers in a file of our control group and of each group above it. "max" and -1 are no limit."""
+def _read_cgroup_limits(*names: str) -> Iterator[list[int]]:
+    """Yield the numbers in the named files of this process's control group, and of each group above it.
+
+    A file that says "max" or -1 sets no limit, and is skipped.
+    """
     with suppress(OSError):
         for line in _OWN_GROUPS.read_text().splitlines():
             group = Path(line.split(":", 2)[-1].lstrip("/"))
             for folder, name in itertools.product((group, *group.parents), names):
-                controller, _, file = name.rpartition("/")  # version 1 has a tree for each controller
+                # Version 1 of cgroups has a tree for each controller.
+                controller, _, file_name = name.rpartition("/")
                 with suppress(OSError, ValueError):
-                    numbers = list(map(int, (_GROUPS / controller / folder / file).read_text().split()))
+                    words = (_GROUPS / controller / folder / file_name).read_text().split()
+                    numbers = [int(word) for word in words]
                     if numbers and numbers[0] > 0:
                         yield numbers
 
 
 def usable_memory() -> int:
+    """Return how many bytes of memory are available, within the limits of this process's control groups."""
     import psutil
 
-    limits = (limit[0] for limit in _limits("memory.max", "memory/memory.limit_in_bytes"))
+    limits = [numbers[0] for numbers in _read_cgroup_limits("memory.max", "memory/memory.limit_in_bytes")]
     return min([psutil.virtual_memory().available, *limits])
 
 
 def default_jobs() -> int:
-    """One per core that we may use, as far as memory allows."""
-    quotas = []
-    for quota, *period in _limits("cpu.max", "cpu/cpu.cfs_quota_us"):
-        quotas.append(math.ceil(quota / (period[0] if period else 100_000)))
-    return max(1, min(len(os.sched_getaffinity(0)), usable_memory() // MEMORY_PER_JOB, *quotas))
+    """Return how many compiles to run at once: one for each usable core, as far as memory allows."""
+    core_quotas = []
+    for numbers in _read_cgroup_limits("cpu.max", "cpu/cpu.cfs_quota_us"):
+        period = numbers[1] if len(numbers) > 1 else _DEFAULT_CPU_PERIOD_MICROSECONDS
+        core_quotas.append(math.ceil(numbers[0] / period))
+    cores = len(os.sched_getaffinity(0))
+    jobs_that_fit_memory = usable_memory() // MEMORY_PER_JOB
+    return max(1, min(cores, jobs_that_fit_memory, *core_quotas))
 
 
 def compile_targets(
     build: Path, targets: Iterable[str], jobs: int, env: Mapping[str, str], log: Path, title: str
 ) -> None:
+    """Run Ninja under a progress bar called `title`. If a compiler is killed, go on with half as many jobs."""
     with events.step(title) as advance:
 
-        def on_line(line: str) -> None:
+        def show_progress(line: str) -> None:
             if status := re.match(r"\[(\d+)/(\d+)\] ", line):
                 advance(int(status[1]), int(status[2]))
 
-        command: process.Command = [cmake.programs()[1], "-C", build, *targets]
-        while not (result := process.run_logged([*command, f"-j{jobs}"], log, env=env, on_line=on_line)).ok:
+        command: process.Command = [_ninja_path(), "-C", build, *targets]
+        while True:
+            result = process.run_logged([*command, f"-j{jobs}"], log, env=env, on_line=show_progress)
+            if result.ok:
+                return
             store.raise_if_full()
-            found = diagnosis.diagnose(result.output)
-            if found.id != "compiler-killed" or jobs == 1:
-                hint = "Mend the patch or the pin. What has compiled is kept for the next run."
+            failure = diagnosis.diagnose(result.output)
+            if failure.id != "compiler-killed" or jobs == 1:
+                hint = "Fix the patch, or pin another commit. What has compiled is kept for the next run."
                 raise diagnosis.build_failure("The build failed", result.output, hint, log)
             jobs //= 2
-            events.warn(f"Going on with --jobs {jobs}: {found.cause}.")
+            events.warn(f"Going on with --jobs {jobs}: {failure.cause}.")
+
+
+def _ninja_path() -> Path:
+    _, ninja_path = cmake.programs()
+    return ninja_path
 
 
 def tool(build: Path, *args: str) -> str:
-    result = process.capture([cmake.programs()[1], "-C", build, "-t", *args], timeout=600)
+    """Run `ninja -t` with these arguments in a build folder, and return what it prints."""
+    result = process.capture([_ninja_path(), "-C", build, "-t", *args], timeout=600)
     if not result.ok:
-        raise BuildError(f"ninja -t {args[0]} failed: {result.output.strip()}", f"Delete {build.parent}.")
+        raise BuildError(
+            f"ninja -t {args[0]} failed: {result.output.strip()}",
+            f"Delete {build.parent}.",
+            id="ninja-tool-failed",
+        )
     return result.output
 
 
 def headers(build: Path) -> dict[str, list[str]]:
-    """Each object file, with every file that its last compile read."""
-    found = {}
+    """Return each object file, with every file that its last compile read."""
+    dependencies = {}
     for block in tool(build, "deps").split("\n\n"):
-        head, _, body = block.strip("\n").partition("\n")
-        if ": #deps" in head:
-            found[head.partition(": #deps")[0]] = body[4:].split("\n    ")
-    return found
+        heading, _, indented_names = block.strip("\n").partition("\n")
+        if ": #deps" in heading:
+            object_file = heading.partition(": #deps")[0]
+            dependencies[object_file] = indented_names[4:].split("\n    ")
+    return dependencies
 
 
 def needed(build: Path, targets: Iterable[str]) -> set[str]:
-    """The sources, objects and libraries that the targets need, as Ninja names them."""
+    """Return the sources, object files and libraries that the targets need, as Ninja names them."""
     return {line.strip("'") for line in tool(build, "inputs", *targets).splitlines()}
 
 
-def outputs(build: Path) -> set[str]:
-    """Everything that a rule makes."""
+def list_outputs(build: Path) -> set[str]:
+    """Return every file that a rule makes."""
     return {line.rpartition(": ")[0] for line in tool(build, "targets", "all").splitlines()}
 
 
-def sources(build: Path) -> list[str]:
-    """The files that rules name and none makes. Headers are not among them."""
+def list_sources(build: Path) -> list[str]:
+    """Return the files that rules name and no rule makes. Headers are not among them."""
     return tool(build, "targets", "rule").splitlines()
 
 
-def made_from(build: Path, names: Sequence[str]) -> set[str]:
-    """The outputs of the rules that name these sources."""
-    if not names:
+def find_outputs_made_from(build: Path, source_names: Sequence[str]) -> set[str]:
+    """Return the outputs of the rules that name these sources."""
+    if not source_names:
         return set()
-    return set(re.findall(r"^    (.+)", tool(build, "query", *names), re.MULTILINE))
+    return set(re.findall(r"^    (.+)", tool(build, "query", *source_names), re.MULTILINE))

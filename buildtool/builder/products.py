@@ -1,4 +1,4 @@
-"""Finished builds: immutable folders of the store, each named by its key."""
+"""Stores and finds finished builds. Each is an immutable folder of the store, named by the build's key."""
 
 import os
 import shutil
@@ -11,19 +11,20 @@ from pydantic import TypeAdapter, ValidationError
 
 from buildtool import events, seals, store
 from buildtool.builder import inputs
-from buildtool.builder.cache.engine import Stats
+from buildtool.builder.cache.engine import CacheStats
 from buildtool.builder.kernels import selection
 from buildtool.builder.kernels.cut import Cut
 from buildtool.builder.toolchain import Versions
 from buildtool.errors import BuildError
 from buildtool.recipe.arch import Arch
+from buildtool.state.versioned import read_versioned_json
 
 RECORD_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Record:
-    """build.json: what went into a build, and what came out."""
+    """The content of build.json, which says what went into a build and what came out."""
 
     tree: str
     commit: str
@@ -31,59 +32,69 @@ class Record:
     programs: tuple[str, ...]
     options: dict[str, str]
     toolchain: Versions
-    kernels: Cut | None = None  # None if it has every kernel
+    kernels: Cut | None = None  # None if the build has every kernel
     outside: dict[str, str] = field(default_factory=dict)  # the hash of each input that is not in the tree
     files: dict[str, str] = field(default_factory=dict)  # the hash of each file in bin/
-    links: dict[str, str] = field(default_factory=dict)  # libx.so: libx.so.1
+    links: dict[str, str] = field(default_factory=dict)  # symbolic links, such as libx.so to libx.so.1
     runtime: tuple[str, ...] = ()  # the links in bin/ to the toolkit's libraries
-    suffixed: tuple[str, ...] = ()  # as in `Arch`
-    compressed: bool = False  # whether its device code is compressed in a way that old drivers can't read
-    graphs_from: int | None = None  # the oldest arch on which its tree uses CUDA graphs, where that matters
-    web_ui: bool = False  # whether its server has a chat page
+    suffixed: tuple[str, ...] = ()  # the arches with a suffix, such as 120a
+    compressed: bool = False  # whether the device code is compressed in a way that old drivers can't read
+    graphs_from: int | None = None  # the oldest arch on which the tree uses CUDA graphs, where that matters
+    web_ui: bool = False  # whether the server has a chat page
 
     def to_json(self) -> dict[str, Any]:
-        plain = _RECORD.dump_python(self, mode="json")
-        return {"format": RECORD_VERSION, **plain, "kernels": self.kernels and self.kernels.summary()}
+        """Return the record as build.json holds it."""
+        fields = _RECORD_ADAPTER.dump_python(self, mode="json")
+        kernels = self.kernels.summary() if self.kernels else None
+        return {"format": RECORD_VERSION, **fields, "kernels": kernels}
 
 
-_RECORD = TypeAdapter(Record)
+_RECORD_ADAPTER = TypeAdapter(Record)
 
 
 @dataclass(frozen=True)
 class Built:
+    """A finished build in the store."""
+
     key: str
     record: Record
-    cached: bool
-    cache: Stats | None = None  # of the compiler cache, if this run compiled it
+    cached: bool  # whether the store already had the build
+    cache: CacheStats | None = None  # of the compiler cache, if this run compiled the build
 
     @property
     def folder(self) -> Path:
-        return _folder(self.key)
+        """Return the build's folder in the store."""
+        return _build_folder(self.key)
 
     @property
     def made(self) -> float:
+        """Return when the build was stored, in seconds since 1970."""
         return (self.folder / "build.json").stat().st_mtime
 
     @property
     def bin_dir(self) -> Path:
+        """Return the folder of the programs and their libraries."""
         return self.folder / "bin"
 
     @property
     def arch(self) -> Arch:
+        """Return the arch that the build was compiled for."""
         return Arch(self.record.sms, self.record.suffixed)
 
     @property
     def files(self) -> dict[str, str]:
+        """Return the sha256 of each file in `bin_dir`, by name."""
         return dict(self.record.files)
 
     def inputs(self) -> set[str]:
-        """The files of the patched tree that went into it, as they are or in cut form."""
-        compiled = set(store.read_json(self.folder / "inputs.json"))
+        """Return the files of the patched tree that went into the build, whether unchanged or pruned."""
+        compiled_files = set(store.read_json(self.folder / "inputs.json"))
         if self.record.kernels:
-            return self.record.kernels.originals(compiled)
-        return compiled
+            return self.record.kernels.originals(compiled_files)
+        return compiled_files
 
     def summary(self) -> dict[str, Any]:
+        """Return the build as the JSON output of commands shows it."""
         return {
             "arch": str(self.arch),
             "key": self.key,
@@ -91,61 +102,72 @@ class Built:
             "bin_dir": str(self.bin_dir),
             "cached": self.cached,
             "kernels": "models" if self.record.kernels else "all",
-            "cache": self.cache and asdict(self.cache),
+            "cache": asdict(self.cache) if self.cache else None,
         }
 
 
-def _folder(key: str) -> Path:
+def _build_folder(key: str) -> Path:
     return store.home() / "builds" / key
 
 
-def _read(key: str) -> Built | None:
-    record = store.read_json(_folder(key) / "build.json")
-    if not isinstance(record, dict) or record.get("format") != RECORD_VERSION:
+def _read_build(key: str) -> Built | None:
+    """Return the build with this key, without checking its files. Return None if it has no usable record."""
+    document = read_versioned_json(_build_folder(key) / "build.json", RECORD_VERSION)
+    if document is None:
         return None
     try:
-        return Built(key, _RECORD.validate_python(record), cached=True)
+        return Built(key, _RECORD_ADAPTER.validate_python(document), cached=True)
     except ValidationError:
         events.warn(f"The record of the stored build {key} is damaged, so it is not used.")
         return None
 
 
 def stored() -> list[Built]:
-    """Every build that has a record, whether or not it could still be reused."""
-    return [built for folder in sorted(store.home().glob("builds/*")) if (built := _read(folder.name))]
+    """Return every build that has a record, whether or not it could still be reused."""
+    builds = []
+    for folder in sorted(store.home().glob("builds/*")):
+        built = _read_build(folder.name)
+        if built:
+            builds.append(built)
+    return builds
 
 
 def find(key: str) -> Built | None:
-    """The build with this key, if it is stored, undamaged, and none of its inputs has changed."""
-    store.hold(_folder(key))
-    if not (built := _read(key)):
+    """Return the build with this key if it is stored, is undamaged, and none of its inputs has changed."""
+    store.hold(_build_folder(key))
+    built = _read_build(key)
+    if built is None:
         return None
     try:
-        whole = _is_whole(built)
+        is_intact = _is_intact(built)
     except OSError:
-        whole = False
-    if not whole:
+        is_intact = False
+    if not is_intact:
         events.warn(f"The stored build {key} was changed or damaged, so it is not used.")
         return None
-    if changed := inputs.first_changed(built.record.outside):
-        events.note(f"{changed} has changed since the stored build read it.")
+    changed_input = inputs.find_changed_path(built.record.outside)
+    if changed_input:
+        events.note(f"{changed_input} has changed since the stored build read it.")
         return None
-    os.utime(built.folder)  # its last use
+    # `gc` takes the folder's modification time as the time of its last use.
+    os.utime(built.folder)
     return built
 
 
-def _is_whole(built: Built) -> bool:
-    record, folder = built.record, built.bin_dir
+def _is_intact(built: Built) -> bool:
+    """Return whether a build's files and links are still those that its record lists."""
+    record = built.record
+    bin_dir = built.bin_dir
     return (
-        all(store.sha256(folder / name) == sha256 for name, sha256 in record.files.items())
-        and all(os.readlink(folder / name) == target for name, target in record.links.items())
-        and all((folder / name).exists() for name in record.runtime)
+        all(store.sha256(bin_dir / name) == sha256 for name, sha256 in record.files.items())
+        and all(os.readlink(bin_dir / name) == target for name, target in record.links.items())
+        and all((bin_dir / name).exists() for name in record.runtime)
         and isinstance(store.read_json(built.folder / "inputs.json"), list)
         and not seals.is_damaged(built.folder)
     )
 
 
-def save(
+def save_build(
     key: str,
     record: Record,
     artifacts: Iterable[Path],
@@ -153,30 +175,51 @@ def save(
     tree_inputs: Iterable[str],
     runtime: Mapping[str, Path],
 ) -> Built:
-    """Copy the artifacts and the licences into the store, and complete the record with what was copied."""
-    with store.scratch("build") as work:
-        entry, bin_dir = work / "entry", work / "entry/bin"
+    """Copy a build's artifacts and licences into the store, and return the stored build.
+
+    The record is completed with the files and links that were copied. `runtime` has the CUDA toolkit's
+    libraries by name.
+    """
+    with store.scratch("build") as scratch:
+        entry = scratch / "entry"
+        bin_dir = entry / "bin"
         bin_dir.mkdir(parents=True)
-        links = {}
-        for artifact in artifacts:
-            if not artifact.is_file():
-                raise BuildError(f"The build did not produce {artifact}.", f"Delete {source.parent}.")
-            shutil.copyfile(artifact, bin_dir / artifact.resolve().name).chmod(0o555)
-            while artifact.is_symlink():  # libx.so, libx.so.1, libx.so.1.0
-                links[artifact.name] = artifact.readlink().name
-                artifact = artifact.parent / artifact.readlink()
+        links = _copy_artifacts(artifacts, bin_dir, workspace_root=source.parent)
         if record.kernels:
             store.write_json(bin_dir / selection.FILE_NAME, record.kernels.selection.to_json())
-        files = {path.name: store.sha256_afresh(path) for path in sorted(bin_dir.iterdir())}
-        # With the toolkit's libraries linked in, the programs run from here with no LD_LIBRARY_PATH.
+        file_hashes = {path.name: store.sha256_afresh(path) for path in sorted(bin_dir.iterdir())}
+        # With links to the toolkit's libraries beside them, the programs need no LD_LIBRARY_PATH.
         for name, target in (*links.items(), *runtime.items()):
             (bin_dir / name).symlink_to(str(target))
-        (entry / "licenses").mkdir()
-        for licence in (*source.glob("LICENSE*"), *source.glob("licenses/*")):
-            if licence.is_file() and not licence.is_symlink():
-                shutil.copyfile(licence, entry / "licenses" / licence.name)
-        record = replace(record, files=files, links=links, runtime=tuple(sorted(runtime)))
+        _copy_licences(source, entry / "licenses")
+        record = replace(record, files=file_hashes, links=links, runtime=tuple(sorted(runtime)))
         store.write_json(entry / "inputs.json", sorted(tree_inputs))
         store.write_json(entry / "build.json", record.to_json())
-        seals.move_in(entry, _folder(key))  # one that is there is damaged or stale, or `find` had given it
+        # A folder that is already there is damaged or stale, or else `find_build` would have returned it.
+        seals.move_in(entry, _build_folder(key))
     return Built(key, record, cached=False)
+
+
+def _copy_artifacts(artifacts: Iterable[Path], bin_dir: Path, workspace_root: Path) -> dict[str, str]:
+    """Copy each artifact's real file into `bin_dir`, and return the symbolic links that led to those files."""
+    links = {}
+    for artifact in artifacts:
+        if not artifact.is_file():
+            raise BuildError(
+                f"The build did not produce {artifact}.", f"Delete {workspace_root}.", id="artifact-missing"
+            )
+        copy = shutil.copyfile(artifact, bin_dir / artifact.resolve().name)
+        copy.chmod(0o555)
+        # A library has a chain of links, such as libx.so, libx.so.1, libx.so.1.0.
+        link = artifact
+        while link.is_symlink():
+            links[link.name] = link.readlink().name
+            link = link.parent / link.readlink()
+    return links
+
+
+def _copy_licences(source: Path, destination: Path) -> None:
+    destination.mkdir()
+    for licence in (*source.glob("LICENSE*"), *source.glob("licenses/*")):
+        if licence.is_file() and not licence.is_symlink():
+            shutil.copyfile(licence, destination / licence.name)

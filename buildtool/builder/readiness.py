@@ -1,4 +1,4 @@
-"""Whether this machine is fit to compile. `doctor` shows every check; a build stops or warns on them."""
+"""Checks whether this machine is fit to compile. `doctor` shows every check, and a build stops or warns."""
 
 import shutil
 from collections.abc import Iterator
@@ -6,65 +6,86 @@ from dataclasses import dataclass
 from typing import Literal
 
 from buildtool import events, gpu, store, text
-from buildtool.builder import cuda as cuda_needs
 from buildtool.builder import ninja
+from buildtool.builder.cuda import driver_runs_toolkit, oldest_driver
 from buildtool.builder.toolkit import Toolkit
 from buildtool.errors import MachineError
 
-_LEAST_DISK = 2**26
+_LEAST_DISK = 2**26  # in bytes; with less free space than this, no build is started
+_CPU_BUILD_BYTES = 2**30
+_CUDA_BUILD_BYTES = 3 * 2**30
 
 
 @dataclass(frozen=True)
 class Check:
+    """The result of checking one thing on this machine."""
+
     name: str
     status: Literal["ok", "warning", "error"]
     detail: str
     fix: str | None = None
 
 
-def resources(*, cuda: bool) -> Iterator[Check]:
-    memory, jobs = ninja.usable_memory(), ninja.default_jobs()
-    shown = text.show_size(memory)
-    if memory < ninja.MEMORY_PER_JOB:
-        yield Check("memory", "warning", f"only {shown} is available", "Close programs, or add swap.")
-    else:
-        yield Check("memory", "ok", f"{shown} available, enough for {jobs} compile jobs on these cores")
-    free, wanted = shutil.disk_usage(store.folder()).free, (3 if cuda else 1) * 2**30
-    detail = f"{text.show_size(free)} free in {store.home()}"
-    fix = f"A build may take {text.show_size(wanted)}: run `buildtool gc`, or move BUILDTOOL_HOME."
-    if free >= wanted:
-        yield Check("disk", "ok", detail)
-    elif free >= _LEAST_DISK:
-        yield Check("disk", "warning", f"the disk is nearly full, with {detail}", fix)
-    else:
-        yield Check("disk", "error", f"the disk is nearly full, with {detail}", fix)
+def check_memory_and_disk(*, cuda: bool) -> Iterator[Check]:
+    """Yield a check of the available memory, and a check of the free disk space for a CPU or CUDA build."""
+    yield _check_memory()
+    yield _check_disk(_CUDA_BUILD_BYTES if cuda else _CPU_BUILD_BYTES)
 
 
-def of_toolkit(kit: Toolkit) -> Iterator[Check]:
+def _check_memory() -> Check:
+    memory_bytes = ninja.usable_memory()
+    size = text.show_size(memory_bytes)
+    if memory_bytes < ninja.MEMORY_PER_JOB:
+        return Check("memory", "warning", f"only {size} is available", "Close programs, or add swap.")
+    jobs = ninja.default_jobs()
+    return Check("memory", "ok", f"{size} available, enough for {jobs} compile jobs on these cores")
+
+
+def _check_disk(build_bytes: int) -> Check:
+    free_bytes = shutil.disk_usage(store.folder()).free
+    detail = f"{text.show_size(free_bytes)} free in {store.home()}"
+    if free_bytes >= build_bytes:
+        return Check("disk", "ok", detail)
+    return Check(
+        "disk",
+        "warning" if free_bytes >= _LEAST_DISK else "error",
+        f"the disk is nearly full, with {detail}",
+        f"A build may take {text.show_size(build_bytes)}: run `buildtool gc`, or move BUILDTOOL_HOME.",
+    )
+
+
+def check_toolkit(kit: Toolkit) -> Iterator[Check]:
+    """Yield a warning if the toolkit is known to miscompile, and another if the driver can't run its builds."""
     if kit.release[:2] == (13, 2):
-        detail = "CUDA 13.2 is reported to miscompile IQ3_S and its kin, in the reference too"
+        detail = "CUDA 13.2 is reported to miscompile IQ3_S and related types, in the reference build too"
         yield Check("toolkit", "warning", detail, "Set build.cuda_toolkit to 13.0 if you use IQ quants.")
-    if card := next(
-        (card for card in gpu.cards() if not cuda_needs.driver_runs_toolkit(card, kit.release)), None
-    ):
-        detail = f"driver {card.driver} can't run what CUDA {kit.version} builds"
-        driver = cuda_needs.oldest_driver(kit.release[0], compressed=True) or "a newer one"
-        if card.cuda == kit.release[0]:
-            instead = "GGML_CUDA_COMPRESSION_MODE in build.cmake to none"
-            detail += " by default"
-        else:
-            instead = f"build.cuda_toolkit to {card.cuda}"
-        yield Check("driver", "warning", detail, f"Update it to {driver}, or set {instead}.")
+    for card in gpu.cards():
+        if not driver_runs_toolkit(card, kit.release):
+            yield _describe_old_driver(card, kit)
+            break
 
 
-def before_compiling(kit: Toolkit | None) -> None:
-    """Raise on the first check that is an error, and warn of the others that fail."""
-    checks = list(resources(cuda=kit is not None))
+def _describe_old_driver(card: gpu.Card, kit: Toolkit) -> Check:
+    """Return the warning for a card whose driver can't run what the toolkit builds."""
+    detail = f"driver {card.driver} can't run what CUDA {kit.version} builds"
+    needed_driver = oldest_driver(kit.release[0], compressed=True) or "a newer one"
+    if card.cuda == kit.release[0]:
+        # The driver only lacks the means to decompress the device code.
+        workaround = "GGML_CUDA_COMPRESSION_MODE in build.cmake to none"
+        detail += " by default"
+    else:
+        workaround = f"build.cuda_toolkit to {card.cuda}"
+    return Check("driver", "warning", detail, f"Update it to {needed_driver}, or set {workaround}.")
+
+
+def check_before_compiling(kit: Toolkit | None) -> None:
+    """Raise `MachineError` for the first check that is an error, and print the warnings before it."""
+    checks = list(check_memory_and_disk(cuda=kit is not None))
     if kit:
-        checks += of_toolkit(kit)
+        checks += check_toolkit(kit)
     for check in checks:
         sentence = f"{check.detail[0].upper()}{check.detail[1:]}."
         if check.status == "error":
-            raise MachineError(sentence, str(check.fix))
+            raise MachineError(sentence, str(check.fix), id="machine-not-ready")
         if check.status == "warning":
             events.warn(f"{sentence} {check.fix}")

@@ -1,4 +1,4 @@
-"""Choosing the compilers and the CUDA toolkit for a build."""
+"""Chooses the compilers and the CUDA toolkit for a build."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,12 +12,17 @@ from buildtool.builder.toolkit import Toolkit
 from buildtool.errors import BuildError
 from buildtool.recipe.arch import Arch
 
+# The oldest CUDA version that compiles for each of the newer arches.
 _FIRST_TOOLKIT = {89: "11.8", 90: "11.8", 100: "12.8", 101: "12.8", 120: "12.8", 103: "12.9", 121: "12.9"}
+# The oldest CUDA version that compiles for a family of arches, such as 120f.
 _FIRST_WITH_FAMILIES = (12, 9)
+_TRIAL_SOURCE = "#include <cmath>\n#include <string_view>\nstd::string_view trial;\n"
 
 
 @dataclass(frozen=True)
 class Versions:
+    """The versions of a build's C compiler, C++ compiler and CUDA toolkit."""
+
     cc: str
     cxx: str
     cuda: str | None
@@ -25,112 +30,152 @@ class Versions:
 
 @dataclass(frozen=True)
 class Toolchain:
+    """The host compilers of a build, and its CUDA toolkit unless it is a CPU build."""
+
     host: HostCompilers
     cuda: Toolkit | None
 
     def versions(self) -> Versions:
+        """Return the versions of the compilers and the toolkit."""
         return Versions(self.host.c.version, self.host.cxx.version, self.cuda.version if self.cuda else None)
 
 
 def prepare(arch: Arch, wanted: str | None) -> Toolchain:
-    """The toolchain for `arch`, setting up a managed toolkit if that is the choice."""
+    """Return the toolchain for an arch, after installing a managed toolkit if that is the best choice.
+
+    `wanted` is the recipe's build.cuda_toolkit.
+    """
     if not arch.sms:
-        return Toolchain(host_for(None), None)
+        return Toolchain(choose_host_compilers(None), None)
     choice = choose_toolkit(arch, wanted)
     kit = managed.install(choice) if isinstance(choice, str) else choice
-    if reason := _why_unfit(kit, arch):
-        raise _no_toolkit(arch, wanted, [f"managed CUDA {kit.version} {reason}"])
+    reason = _why_cannot_compile(kit, arch)
+    if reason:
+        raise _no_toolkit_error(arch, wanted, [f"managed CUDA {kit.version} {reason}"])
     events.note(f"Using {'the managed ' if kit.managed else ''}CUDA {kit.version} in {kit.root}.")
-    return Toolchain(host_for(kit), kit)
+    return Toolchain(choose_host_compilers(kit), kit)
 
 
-def host_for(kit: Toolkit | None) -> HostCompilers:
-    """The default compilers if they work with the toolkit, else the newest installed ones that do."""
-    usual = compilers.find()
+def choose_host_compilers(kit: Toolkit | None) -> HostCompilers:
+    """Return the default compilers if they work with the toolkit, or else the newest installed gcc that does."""
+    default = compilers.find()
     try:
-        try_compiler(usual, kit)
+        check_compiler_works(default, kit)
     except BuildError:
-        for host in map(compilers.find, compilers.other_versions()):
+        for suffix in compilers.find_gcc_suffixes():
+            host = compilers.find(suffix)
             with suppress(BuildError):
-                try_compiler(host, kit)
-                events.note(f"Using {host.cxx.path}, since a trial compile fails with {usual.cxx.path}.")
+                check_compiler_works(host, kit)
+                events.note(f"Using {host.cxx.path}, since a trial compile fails with {default.cxx.path}.")
                 return host
         raise
-    return usual
+    return default
 
 
-def try_compiler(host: HostCompilers, kit: Toolkit | None) -> None:
-    """Compile a few lines. A success is remembered, and so is a toolkit's refusal of a compiler's version."""
+def check_compiler_works(host: HostCompilers, kit: Toolkit | None) -> None:
+    """Raise `BuildError` unless the compilers, with the toolkit if there is one, compile a few lines.
+
+    A success is remembered, and so is a toolkit's refusal of a compiler's version.
+    """
     memo_key = ("trial", host.identity, kit.identity() if kit else None)
-    output = store.read_memo(*memo_key)
-    if output is None:
-        output = trial_failure(host, kit)
-        if not output or diagnosis.diagnose(output).id == "host-compiler-too-new":
-            store.write_memo(output, *memo_key)
-    if output:
-        pair = f"CUDA {kit.version} with {host.cxx.path}" if kit else host.cxx.path
+    error_output = store.read_memo(*memo_key)
+    if error_output is None:
+        error_output = run_trial_compile(host, kit)
+        if not error_output or diagnosis.diagnose(error_output).id == "host-compiler-too-new":
+            store.write_memo(error_output, *memo_key)
+    if error_output:
+        tools = f"CUDA {kit.version} with {host.cxx.path}" if kit else host.cxx.path
         hint = "Install a working g++ for C++17."
-        raise diagnosis.failure(BuildError, f"A trial compile by {pair} failed", output, hint)
+        raise diagnosis.failure(
+            BuildError, f"A trial compile by {tools} failed", error_output, hint, id="trial-compile-failed"
+        )
 
 
-def trial_failure(
+def run_trial_compile(
     host: HostCompilers, kit: Toolkit | None, launcher: Sequence[Path] = (), env: Mapping[str, str] = {}
 ) -> str:
-    """Compile a few lines, with nvcc if there is a toolkit. Returns the output if that fails, else nothing."""
-    name, compiler = "trial.cpp", [str(host.cxx.path)]
+    """Compile a few lines, with nvcc if there is a toolkit, and through `launcher` if it is given.
+
+    Return the compiler's output if it fails, and the empty string if it succeeds.
+    """
     if kit:
-        name, compiler = "trial.cu", [str(kit.nvcc), f"-ccbin={host.cxx.path}"]
-    flags = ["-std=c++17", "-MD", "-MF", "trial.d", "-c", name, "-o", "trial.o"]
-    with store.scratch("trial") as work:
-        (work / name).write_text("#include <cmath>\n#include <string_view>\nstd::string_view trial;\n")
+        source_name = "trial.cu"
+        compiler = [str(kit.nvcc), f"-ccbin={host.cxx.path}"]
+    else:
+        source_name = "trial.cpp"
+        compiler = [str(host.cxx.path)]
+    flags = ["-std=c++17", "-MD", "-MF", "trial.d", "-c", source_name, "-o", "trial.o"]
+    with store.scratch("trial") as scratch:
+        (scratch / source_name).write_text(_TRIAL_SOURCE)
         result = process.capture(
-            [*launcher, *compiler, *flags], env={**compilers.environment(), **env}, cwd=work, timeout=600
+            [*launcher, *compiler, *flags], env={**compilers.environment(), **env}, cwd=scratch, timeout=600
         )
-        if result.ok and (not launcher or (work / "trial.o").exists()):  # a cache may lose the object
+        # A compiler cache may report success and lose the object file.
+        if result.ok and (not launcher or (scratch / "trial.o").exists()):
             return ""
     return result.output or process.describe_exit(result.code)
 
 
 def choose_toolkit(arch: Arch, wanted: str | None) -> Toolkit | str:
-    """The best complete toolkit, or the version of the managed one that has yet to be set up.
+    """Return the best complete toolkit, or the version of the managed toolkit that has yet to be installed.
 
-    Where a card of this machine would run the build, one that its driver runs comes first.
+    `wanted` is the recipe's build.cuda_toolkit. If a card of this machine would run the build, a toolkit
+    whose builds the card's driver runs is preferred.
     """
-    named, others = ([], []) if wanted == "managed" else toolkit.installed()
-    asked = None if wanted == "managed" else wanted
+    named_toolkits: list[Toolkit] = []
+    other_toolkits: list[Toolkit] = []
+    wanted_version = None
+    if wanted != "managed":
+        named_toolkits, other_toolkits = toolkit.installed()
+        wanted_version = wanted
+    wants_minor_version = "." in (wanted_version or "")
     card = next((card for card in gpu.cards() if arch.runs_on(card.sm)), None)
-    passed_over, too_new = [], []
-    for kit in {kit.root: kit for kit in named + others}.values():
-        reason = _why_unfit(kit, arch)
-        if asked and not f"{kit.version}.".startswith(f"{asked}."):
-            reason = f"is not the {asked} that was asked for"
-        is_chosen = kit in named or "." in (asked or "")
-        if not reason and not is_chosen and card and not cuda.driver_runs_toolkit(card, kit.release):
+
+    rejections = []
+    too_new_for_driver = []
+    for kit in toolkit.without_duplicates(named_toolkits + other_toolkits):
+        reason = _why_cannot_compile(kit, arch)
+        if wanted_version and not f"{kit.version}.".startswith(f"{wanted_version}."):
+            reason = f"is not the {wanted_version} that was asked for"
+        is_users_choice = kit in named_toolkits or wants_minor_version
+        if not reason and not is_users_choice and card and not cuda.driver_runs_toolkit(card, kit.release):
             reason = f"is too new for driver {card.driver}"
-            too_new.append(kit)
+            too_new_for_driver.append(kit)
         if not reason:
             return kit
-        passed_over.append(f"CUDA {kit.version} in {kit.root} {reason}")
-    version = managed.version_for(asked, arch.sms, card)
-    too_old = version and any(_release(version) < _release(_FIRST_TOOLKIT.get(sm, "0")) for sm in arch.sms)
-    if too_new and (version is None or too_old or asked == "13"):
-        return too_new[0]  # the build warns of it
-    if version is None or too_old:
-        raise _no_toolkit(arch, asked, passed_over, card)
-    if found := managed.existing(version):
-        return found
-    for line in passed_over:
-        events.note(f"{line}.")
-    return version
+        rejections.append(f"CUDA {kit.version} in {kit.root} {reason}")
+
+    managed_version = managed.choose_version(wanted_version, arch.sms, card)
+    if managed_version is not None and _is_too_old_for(managed_version, arch):
+        managed_version = None
+    if too_new_for_driver and (managed_version is None or wanted_version == "13"):
+        # The build warns that the driver can't run it.
+        return too_new_for_driver[0]
+    if managed_version is None:
+        raise _no_toolkit_error(arch, wanted_version, rejections, card)
+
+    managed_toolkit = managed.existing(managed_version)
+    if managed_toolkit:
+        return managed_toolkit
+    for rejection in rejections:
+        events.note(f"{rejection}.")
+    return managed_version
 
 
-def _release(version: str) -> list[int]:
+def _is_too_old_for(version: str, arch: Arch) -> bool:
+    """Return whether this version of CUDA came out before it could compile for the arch."""
+    return any(_version_numbers(version) < _version_numbers(_FIRST_TOOLKIT.get(sm, "0")) for sm in arch.sms)
+
+
+def _version_numbers(version: str) -> list[int]:
     return [int(part) for part in version.split(".")]
 
 
-def _why_unfit(kit: Toolkit, arch: Arch) -> str | None:
-    if lacking := kit.missing():
-        return f"lacks {', '.join(lacking)}"
+def _why_cannot_compile(kit: Toolkit, arch: Arch) -> str | None:
+    """Return why a toolkit can't build llama.cpp for an arch, to follow the toolkit's name, or None if it can."""
+    missing_files = kit.missing()
+    if missing_files:
+        return f"lacks {', '.join(missing_files)}"
     unsupported = [str(sm) for sm in arch.sms if sm not in kit.sms]
     if kit.release < _FIRST_WITH_FAMILIES:
         unsupported += [name for name in arch.suffixed if name.endswith("f")]
@@ -139,9 +184,10 @@ def _why_unfit(kit: Toolkit, arch: Arch) -> str | None:
     return None
 
 
-def _no_toolkit(
-    arch: Arch, asked: str | None, passed_over: list[str], card: gpu.Card | None = None
+def _no_toolkit_error(
+    arch: Arch, wanted: str | None, rejections: list[str], card: gpu.Card | None = None
 ) -> BuildError:
+    """Return the error for an arch with no usable toolkit. `rejections` say why each toolkit was skipped."""
     hints = []
     if card and card.cuda < 13:
         hints.append(
@@ -156,9 +202,8 @@ def _no_toolkit(
         elif sm in _FIRST_TOOLKIT:
             hints.append(f"Arch {sm} needs CUDA {_FIRST_TOOLKIT[sm]} or newer.")
     hints.append(
-        "Install one and set CUDA_HOME. With micromamba or conda on PATH, CUDA 12 is set up for you."
+        "Install a toolkit and set CUDA_HOME. With micromamba or conda on PATH, CUDA 12 is set up for you."
     )
-    what = f"CUDA {asked} toolkit" if asked else "CUDA toolkit"
-    return BuildError(
-        "\n  ".join([f"No usable {what} for arch {arch} was found.", *passed_over]), " ".join(hints)
-    )
+    what = f"CUDA {wanted} toolkit" if wanted else "CUDA toolkit"
+    lines = [f"No usable {what} for arch {arch} was found.", *rejections]
+    return BuildError("\n  ".join(lines), " ".join(hints), id="no-usable-toolkit")

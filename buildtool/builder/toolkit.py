@@ -1,4 +1,4 @@
-"""Finding the CUDA toolkits of this machine, and what each can do."""
+"""Finds the CUDA toolkits of this machine, and what each can compile."""
 
 import os
 import platform
@@ -12,95 +12,144 @@ from buildtool import process, store
 from buildtool.builder import compilers
 
 RUNTIME_LIBRARIES = ("cudart", "cublas", "cublasLt")
+_REQUIRED_HEADERS = ("cuda_runtime.h", "cublas_v2.h", "nvml.h")
 _USUAL_ROOTS = ("usr/local/cuda*", "opt/cuda*")
 
 
-def _targets() -> list[str]:
-    """A toolkit's folders for this machine. NVIDIA calls Arm servers sbsa, and keeps aarch64 for Jetson."""
-    names = ("aarch64", "sbsa") if platform.machine() == "aarch64" else (platform.machine(),)
+def _platform_folders() -> list[str]:
+    """Return the folders of a toolkit that hold the files for this machine's processor."""
+    if platform.machine() == "aarch64":
+        # NVIDIA calls Arm servers sbsa, and keeps the name aarch64 for Jetson.
+        names = ["aarch64", "sbsa"]
+    else:
+        names = [platform.machine()]
     return [f"targets/{name}-linux" for name in names]
 
 
 @dataclass(frozen=True)
 class Toolkit:
+    """An installation of the CUDA toolkit."""
+
     root: Path
     nvcc: Path
     version: str  # such as 13.0.88
-    sms: tuple[int, ...]
-    managed: bool = False
+    sms: tuple[int, ...]  # the arches that it compiles for
+    managed: bool = False  # whether buildtool installed it
 
     @property
     def release(self) -> tuple[int, ...]:
+        """Return the version as numbers, such as (13, 0, 88)."""
         return tuple(int(part) for part in self.version.split("."))
 
     def library(self, name: str) -> Path | None:
-        folders = (
-            "lib64",
-            "lib",
-            *(f"{each}/lib" for each in _targets()),
-            f"lib/{platform.machine()}-linux-gnu",
-        )
-        return self._first(f"{folder}/{name}" for folder in folders)
+        """Return the path of the toolkit's library with this file name, or None if it has none."""
+        folders = ["lib64", "lib"]
+        folders += [f"{folder}/lib" for folder in _platform_folders()]
+        folders.append(f"lib/{platform.machine()}-linux-gnu")
+        return self._first_existing(f"{folder}/{name}" for folder in folders)
 
     def header(self, name: str) -> Path | None:
-        return self._first(f"{folder}/include/{name}" for folder in (".", *_targets()))
+        """Return the path of the toolkit's header with this file name, or None if it has none."""
+        return self._first_existing(f"{folder}/include/{name}" for folder in (".", *_platform_folders()))
 
-    def _first(self, names: Iterable[str]) -> Path | None:
-        return next((self.root / name for name in names if (self.root / name).exists()), None)
+    def _first_existing(self, relative_paths: Iterable[str]) -> Path | None:
+        for relative_path in relative_paths:
+            if (self.root / relative_path).exists():
+                return self.root / relative_path
+        return None
 
     def missing(self) -> list[str]:
-        """What a build of llama.cpp needs and this toolkit lacks."""
-        lacking = [f"lib{name}.so" for name in RUNTIME_LIBRARIES if not self.library(f"lib{name}.so")]
-        lacking += [name for name in ("cuda_runtime.h", "cublas_v2.h", "nvml.h") if not self.header(name)]
+        """Return the names of the files that a build of llama.cpp needs and this toolkit lacks."""
+        missing_names = [f"lib{name}.so" for name in RUNTIME_LIBRARIES if not self.library(f"lib{name}.so")]
+        missing_names += [name for name in _REQUIRED_HEADERS if not self.header(name)]
         if not (self.library("stubs/libcuda.so") or self.library("libcuda.so")):
-            lacking.append("libcuda.so")
-        return lacking
+            missing_names.append("libcuda.so")
+        return missing_names
 
     def runtime(self) -> dict[str, Path]:
-        """The libraries that a build loads, by the names under which it asks for them."""
-        names = (f"lib{name}.so.{self.release[0]}" for name in RUNTIME_LIBRARIES)
-        return {name: path for name in names if (path := self.library(name))}
+        """Return the toolkit's libraries that a build loads, by the names under which the build asks for them."""
+        libraries = {}
+        for name in RUNTIME_LIBRARIES:
+            soname = f"lib{name}.so.{self.release[0]}"
+            path = self.library(soname)
+            if path:
+                libraries[soname] = path
+        return libraries
 
     def identity(self) -> str:
+        """Return a digest of the toolkit's version, compilers and main headers."""
         tools = [self.nvcc, self.root / "bin/ptxas", self.root / "nvvm/bin/cicc"]
         files = [*tools, self.header("cuda_runtime_api.h"), self.header("cublas_api.h")]
-        return store.digest([self.version, [store.sha256(f) for f in files if f and f.is_file()]])
+        hashes = [store.sha256(path) for path in files if path and path.is_file()]
+        return store.digest([self.version, hashes])
 
 
-def inspect(nvcc: Path, *, managed: bool = False) -> Toolkit | None:
-    """Ask an nvcc, which may be a wrapper script, where it lives and what it supports."""
+def inspect_nvcc(nvcc: Path, *, managed: bool = False) -> Toolkit | None:
+    """Return the toolkit of an nvcc, which may be a wrapper script. Return None if it gives no version."""
     env = compilers.environment()
-    real = nvcc.resolve()
-    if not real.with_name("nvcc.profile").exists():
-        plan = process.capture([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], env=env).output
-        here = re.search(r"^#\$ _HERE_=(.+)", plan, re.MULTILINE)
-        real = (Path(here[1]) / "nvcc").resolve() if here else real
-    memo_key = ("nvcc", store.sha256(real))
-    known = store.read_memo(*memo_key)
-    output = known or [
-        process.capture([real, flag], env=env).output for flag in ("--version", "--list-gpu-code")
-    ]
-    version, codes = re.search(r"\bV(\d+\.\d+\.\d+)", output[0]), output[1]
+    real_nvcc = _find_real_nvcc(nvcc, env)
+
+    memo_key = ("nvcc", store.sha256(real_nvcc))
+    outputs = store.read_memo(*memo_key)
+    was_remembered = bool(outputs)
+    if not was_remembered:
+        flags = ("--version", "--list-gpu-code")
+        outputs = [process.capture([real_nvcc, flag], env=env).output for flag in flags]
+    version = re.search(r"\bV(\d+\.\d+\.\d+)", outputs[0])
     if not version:
         return None
-    if not known:
-        store.write_memo(output, *memo_key)
-    root = real.parent.parent
-    if root.name == "nvidia-cuda-toolkit":  # Debian and Ubuntu spread theirs over /usr
-        root, real = Path("/usr"), Path("/usr/bin/nvcc")
-    sms = tuple(sorted({int(sm) for sm in re.findall(r"sm_(\d+)", codes)}))
-    return Toolkit(root, real, version[1], sms, managed)
+    if not was_remembered:
+        store.write_memo(outputs, *memo_key)
+
+    root = real_nvcc.parent.parent
+    # Debian and Ubuntu spread their toolkit over /usr.
+    if root.name == "nvidia-cuda-toolkit":
+        root = Path("/usr")
+        real_nvcc = Path("/usr/bin/nvcc")
+    sms = {int(sm) for sm in re.findall(r"sm_(\d+)", outputs[1])}
+    return Toolkit(root, real_nvcc, version[1], tuple(sorted(sms)), managed)
+
+
+def _find_real_nvcc(nvcc: Path, env: dict[str, str]) -> Path:
+    """Return the nvcc that really runs when this link or wrapper script is called."""
+    resolved = nvcc.resolve()
+    if resolved.with_name("nvcc.profile").exists():
+        return resolved
+    dry_run = process.capture([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], env=env).output
+    bin_folder = re.search(r"^#\$ _HERE_=(.+)", dry_run, re.MULTILINE)
+    if bin_folder:
+        return (Path(bin_folder[1]) / "nvcc").resolve()
+    return resolved
 
 
 def installed() -> tuple[list[Toolkit], list[Toolkit]]:
-    """The toolkits that the environment names, and those on PATH or in the usual places, newest first."""
-    roots = (os.environ.get(name) for name in ("CUDAToolkit_ROOT", "CUDA_HOME", "CUDA_PATH"))
-    named = [os.environ.get("CUDACXX"), *(f"{root}/bin/nvcc" for root in roots if root)]
-    others = [shutil.which("nvcc", path=folder) for folder in os.get_exec_path()]
-    others += [f"{root}/bin/nvcc" for pattern in _USUAL_ROOTS for root in sorted(Path("/").glob(pattern))]
+    """Return two lists of the toolkits on this machine.
 
-    def distinct(paths: list[str | None]) -> list[Toolkit]:
-        files = dict.fromkeys(Path(path).resolve() for path in paths if path and os.path.isfile(path))
-        return list({kit.root: kit for kit in map(inspect, files) if kit}.values())
+    The first has those that environment variables name. The second has those on PATH or in the usual
+    places, newest first.
+    """
+    named_nvccs = [os.environ.get("CUDACXX")]
+    for variable in ("CUDAToolkit_ROOT", "CUDA_HOME", "CUDA_PATH"):
+        if named_root := os.environ.get(variable):
+            named_nvccs.append(f"{named_root}/bin/nvcc")
 
-    return distinct(named), sorted(distinct(others), key=lambda kit: kit.release, reverse=True)
+    other_nvccs = [shutil.which("nvcc", path=folder) for folder in os.get_exec_path()]
+    for pattern in _USUAL_ROOTS:
+        other_nvccs += [f"{root}/bin/nvcc" for root in sorted(Path("/").glob(pattern))]
+
+    named_toolkits = _inspect_all(named_nvccs)
+    other_toolkits = sorted(_inspect_all(other_nvccs), key=lambda kit: kit.release, reverse=True)
+    return named_toolkits, other_toolkits
+
+
+def _inspect_all(nvcc_paths: list[str | None]) -> list[Toolkit]:
+    """Return the distinct toolkits of the paths at which there is a working nvcc."""
+    nvccs = dict.fromkeys(Path(path).resolve() for path in nvcc_paths if path and os.path.isfile(path))
+    toolkits = [inspect_nvcc(nvcc) for nvcc in nvccs]
+    return without_duplicates(kit for kit in toolkits if kit)
+
+
+def without_duplicates(toolkits: Iterable[Toolkit]) -> list[Toolkit]:
+    """Return one toolkit for each root folder, in the order in which the folders first appear."""
+    toolkits_by_root = {kit.root: kit for kit in toolkits}
+    return list(toolkits_by_root.values())

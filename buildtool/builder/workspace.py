@@ -1,4 +1,4 @@
-"""A source and a build folder at a stable path, moved from tree to tree with the least recompiling."""
+"""Keeps a source and a build folder at a stable path, and switches them between trees with little recompiling."""
 
 import os
 import re
@@ -8,16 +8,23 @@ from pathlib import Path
 
 from buildtool import events, seals, store
 from buildtool.builder import absent_reads, cmake, inputs, ninja
-from buildtool.builder.cmake import Configured
+from buildtool.builder.cmake import CMakeConfiguration
 from buildtool.builder.options import Options
 from buildtool.errors import BuildError, DamagedStoreError
 from buildtool.source.absent import AbsentFiles, find_absent
 from buildtool.source.gitstore import GitStore
 
-# An edit to one of these is Ninja's business. Any other file could have been read while configuring.
-_CODE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl")
-_LAUNCHERS = {"C_COMPILER": "host", "CXX_COMPILER": "host", "CUDA_COMPILER": "cuda"}
-_LAUNCHERS |= dict.fromkeys(("C_LINKER", "CXX_LINKER", "CUDA_LINKER"), "link")
+# Ninja deals with an edit to a file of these types. Any other file could have been read while configuring.
+_CODE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl")
+# The kind of launcher script for each of CMake's tools.
+_LAUNCHER_KINDS = {
+    "C_COMPILER": "host",
+    "CXX_COMPILER": "host",
+    "CUDA_COMPILER": "cuda",
+    "C_LINKER": "link",
+    "CXX_LINKER": "link",
+    "CUDA_LINKER": "link",
+}
 
 
 class Workspace:
@@ -28,122 +35,155 @@ class Workspace:
         self.root = store.folder("workspaces", name)
         self.source = self.root / "src"
         self.build = self.root / "build"
-        self._state = self.root / "state.json"
+        self._state_file = self.root / "state.json"
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Start afresh if a file has changed since the last use: Ninja would take a cut-off output as made."""
+        """Allow the block to change the workspace, which is first emptied if it was damaged since its last use.
+
+        Ninja can't be left to repair it, since Ninja would take a truncated output as up to date.
+        """
         if any(self.root.iterdir()) and seals.is_damaged(self.root):
             with store.scratch("workspace") as trash:
                 self.root.rename(trash / "damaged")
             self.root.mkdir()
-        with seals.changing(self.root, but=[self.source.name]):  # which git looks after
+        # The source folder is left out, since git checks its files.
+        with seals.changing(self.root, but=[self.source.name]):
             yield
 
-    def move_to(
+    def switch_to_tree(
         self,
         git: GitStore,
         tree: str,
         options: Options,
-        values: Mapping[str, str],
+        definitions: Mapping[str, str],
         env: Mapping[str, str],
         log: Path,
-    ) -> Configured:
-        """Check out the tree, and configure it unless only code has changed since the last time."""
+    ) -> CMakeConfiguration:
+        """Check out a tree, and return its configuration with these -D `definitions`.
+
+        CMake is not run again if only code has changed since the last time.
+        """
         self.write_launcher("link", inputs.LINKER_LAUNCHER)
-        launchers = {
-            f"CMAKE_{name}_LAUNCHER": str(self.root / f"launch-{kind}") for name, kind in _LAUNCHERS.items()
-        }
-        # Ninja would decide by times when to configure again.
-        values = {**launchers, "CMAKE_SUPPRESS_REGENERATION": "ON", **values}
+        all_definitions = {}
+        for tool, kind in _LAUNCHER_KINDS.items():
+            all_definitions[f"CMAKE_{tool}_LAUNCHER"] = str(self._launcher_path(kind))
+        # Otherwise Ninja would decide by modification times when to configure again.
+        all_definitions["CMAKE_SUPPRESS_REGENERATION"] = "ON"
+        all_definitions.update(definitions)
 
-        def setup(configured: Configured) -> str:
-            return store.digest([values, [str(path) for path in cmake.programs()], configured.outside])
+        def setup_digest(configured: CMakeConfiguration) -> str:
+            """Return a digest of everything outside the tree that the configuration depends on."""
+            program_paths = [str(path) for path in cmake.programs()]
+            return store.digest([all_definitions, program_paths, configured.outside_hashes])
 
-        state = store.read_json(self._state) or {}
+        state = store.read_json(self._state_file) or {}
         changes = self._check_out(git, state.get("tree"), tree)
-        configured = None if changes is None else self._kept_configuration(changes)
-        if configured is None or setup(configured) != state.get("setup"):
+        configured = None if changes is None else self._find_reusable_configuration(changes)
+        if configured is None or setup_digest(configured) != state.get("setup"):
             with events.step("Configure"):
-                output = self._configure(find_absent(git, tree), values, env, log)
-                configured = cmake.read_back(self.build)
-                cmake.check_options(options, configured, output, self.source, log)
-        store.write_json(self._state, {"tree": tree, "setup": setup(configured)})
+                output = self._configure(find_absent(git, tree), all_definitions, env, log)
+                configured = cmake.read_configuration(self.build)
+                cmake.check_options_were_read(options, configured, output, self.source, log)
+        store.write_json(self._state_file, {"tree": tree, "setup": setup_digest(configured)})
         return configured
 
     def _configure(
-        self, absent: AbsentFiles, values: Mapping[str, str], env: Mapping[str, str], log: Path
+        self, absent: AbsentFiles, definitions: Mapping[str, str], env: Mapping[str, str], log: Path
     ) -> str:
-        """Configure, and return what CMake printed. If the tree lacks files, see that it didn't look for them."""
+        """Configure, and return what CMake printed. Raise `SourceError` if CMake looked for an absent file."""
         if not absent.paths:
-            return cmake.configure(self.source, self.build, values, env, log)
-        with store.scratch("trace") as work:
-            flags = absent_reads.trace_options(work / "trace")
+            return cmake.configure(self.source, self.build, definitions, env, log)
+        with store.scratch("trace") as scratch:
+            trace = scratch / "trace"
+            flags = absent_reads.trace_options(trace)
             try:
-                output = cmake.configure(self.source, self.build, values, env, log, *flags)
+                output = cmake.configure(self.source, self.build, definitions, env, log, *flags)
             except BuildError:
-                absent_reads.refuse_if_configuring_looked(absent, work / "trace", self.source)
+                # An absent file is the better explanation of the failure.
+                absent_reads.refuse_if_configuring_looked(absent, trace, self.source)
                 raise
-            absent_reads.refuse_if_configuring_looked(absent, work / "trace", self.source)
+            absent_reads.refuse_if_configuring_looked(absent, trace, self.source)
         return output
 
     def write_launcher(self, kind: str, lines: str) -> Path:
-        """Write the shell script that CMake puts before each command of a kind: host, cuda or link."""
-        path = self.root / f"launch-{kind}"
+        """Write the shell script that CMake puts before each command of a kind, and return its path.
+
+        The kind is "host", "cuda" or "link".
+        """
+        path = self._launcher_path(kind)
         with store.replacing(path) as partial:
             partial.write_text(f"#!/bin/sh\n{lines}")
         path.chmod(0o755)
         return path
 
-    def _check_out(self, git: GitStore, previous: str | None, tree: str) -> dict[str, str] | None:
-        """Returns how each file differs from the previous tree's (A, D or M); None if that is not known."""
-        changes, added = None, git.files(tree)
-        if previous:
-            with suppress(DamagedStoreError):  # the git store has lost that tree
-                changes = git.changes(previous, tree)
-                added = [path for path, how in changes.items() if how == "A"]
-        store.write_json(self._state, {"tree": previous} if previous else {})
-        if added and (self.build / "build.ninja").exists():
-            self._forget_readers(added + _probing(git, tree, added))
-        if (
-            changes != {}
-            and (self.build / "build.ninja").exists()
-            and (embedding := embedding_sources(git, tree))
-        ):
-            self._forget_readers(embedding)
+    def _launcher_path(self, kind: str) -> Path:
+        return self.root / f"launch-{kind}"
+
+    def _has_ninja_file(self) -> bool:
+        return (self.build / "build.ninja").exists()
+
+    def _check_out(self, git: GitStore, previous_tree: str | None, tree: str) -> dict[str, str] | None:
+        """Check out a tree, and delete the object files that Ninja would wrongly keep.
+
+        Return git's status letter (A, D or M) for each file that differs from the previous tree, or None if
+        the differences are not known.
+        """
+        changes = None
+        added_files = git.files(tree)
+        if previous_tree:
+            # The git store may have lost the previous tree.
+            with suppress(DamagedStoreError):
+                changes = git.changes(previous_tree, tree)
+                added_files = [path for path, status in changes.items() if status == "A"]
+        # Without its "setup", the state makes the next run configure again if this run is stopped.
+        store.write_json(self._state_file, {"tree": previous_tree} if previous_tree else {})
+
+        # A new header may hide an old header of the same name, which is the file that Ninja watches.
+        if added_files and self._has_ninja_file():
+            self._delete_objects_that_read(added_files + _find_files_that_probe_for(git, tree, added_files))
+        may_have_changed = changes != {}
+        if may_have_changed and self._has_ninja_file():
+            embedding_sources = find_sources_with_incbin(git, tree)
+            if embedding_sources:
+                self._delete_objects_that_read(embedding_sources)
+
         git.check_out(tree, self.source, self.root / "index")
-        store.write_json(self._state, {"tree": tree})
+        store.write_json(self._state_file, {"tree": tree})
         return changes
 
-    def _kept_configuration(self, changes: Mapping[str, str]) -> Configured | None:
-        """The last configuration, if it is whole and these changes can't alter it."""
+    def _find_reusable_configuration(self, changes: Mapping[str, str]) -> CMakeConfiguration | None:
+        """Return the last configuration, if it is complete and these changes can't alter it."""
         try:
-            kept = cmake.read_back(self.build)
+            configured = cmake.read_configuration(self.build)
         except BuildError:
             return None
-        only_code = all(how == "M" and path.endswith(_CODE) for path, how in changes.items())
-        if only_code and kept.inputs.isdisjoint(changes) and (self.build / "build.ninja").exists():
-            return kept
+        only_edits_code = all(
+            status == "M" and path.endswith(_CODE_SUFFIXES) for path, status in changes.items()
+        )
+        if only_edits_code and configured.inputs.isdisjoint(changes) and self._has_ninja_file():
+            return configured
         return None
 
-    def _forget_readers(self, paths: list[str]) -> None:
-        """Drop what read a file of one of these names: a new header may hide the old one that Ninja knows."""
+    def _delete_objects_that_read(self, paths: list[str]) -> None:
+        """Delete each object file that read a file with the same name as one of these, in any folder."""
         names = set(map(os.path.basename, paths))
-        for output, read in ninja.headers(self.build).items():
-            if not names.isdisjoint(map(os.path.basename, read)):
-                (self.build / output).unlink(missing_ok=True)
+        for object_file, dependencies in ninja.headers(self.build).items():
+            if not names.isdisjoint(map(os.path.basename, dependencies)):
+                (self.build / object_file).unlink(missing_ok=True)
 
 
-def embedding_sources(git: GitStore, tree: str) -> list[str]:
-    """Return the sources that have the assembler embed a file. Neither Ninja nor sccache learns which file that is."""
-    return [path for path, _ in git.grep(tree, r"\.incbin", *(f"*{suffix}" for suffix in _CODE))]
+def find_sources_with_incbin(git: GitStore, tree: str) -> list[str]:
+    """Return the sources that have the assembler embed a file. Neither Ninja nor sccache learns which file."""
+    patterns = [f"*{suffix}" for suffix in _CODE_SUFFIXES]
+    return [path for path, _ in git.grep(tree, r"\.incbin", *patterns)]
 
 
-def _probing(git: GitStore, tree: str, added: list[str]) -> list[str]:
-    """The files that ask with __has_include for one of those added. Ninja records no missing file."""
-    names = set(map(os.path.basename, added))
-    return [
-        path
-        for path, code in git.grep(tree, "__has_include")
-        if names.intersection(re.findall(r"[\w.+-]+", code))
-    ]
+def _find_files_that_probe_for(git: GitStore, tree: str, added_files: list[str]) -> list[str]:
+    """Return the files that ask for one of the added files with __has_include. Ninja records no missing file."""
+    added_names = set(map(os.path.basename, added_files))
+    probing_files = []
+    for path, line in git.grep(tree, "__has_include"):
+        if added_names.intersection(re.findall(r"[\w.+-]+", line)):
+            probing_files.append(path)
+    return probing_files

@@ -1,4 +1,4 @@
-"""The user's own configuration. It may hold secrets, so it is apart from recipes and never echoed."""
+"""Reads the user's own configuration. It may hold secrets, so it is apart from recipes and is never printed."""
 
 import os
 import re
@@ -17,73 +17,92 @@ from buildtool.recipe.schema import Section
 CONFIG_VERSION = 1
 
 
-def _url(*schemes: str) -> AfterValidator:
+def _url_validator(*schemes: str) -> AfterValidator:
+    """Return a validator that accepts a URL with a host and one of these schemes."""
+
     def check(value: str) -> str:
         try:
             parts = urlsplit(value)
-            valid = parts.scheme in schemes and parts.hostname and parts.port != 0
+            is_valid = parts.scheme in schemes and bool(parts.hostname) and parts.port != 0
         except ValueError:
-            valid = False
-        if not valid or re.search(r"[\s|]", value):
-            raise ValueError(f"expected a URL that starts with {', '.join(f'{s}://' for s in schemes)}")
+            is_valid = False
+        if not is_valid or re.search(r"[\s|]", value):
+            prefixes = ", ".join(f"{scheme}://" for scheme in schemes)
+            raise ValueError(f"expected a URL that starts with {prefixes}")
         return value
 
     return AfterValidator(check)
 
 
-class Cache(Section):
+class CacheSettings(Section):
+    """The `cache` section, which chooses the compiler cache and a shared cache."""
+
     engine: Literal["auto", "ccache", "sccache", "none"] = "auto"
     size: Annotated[int, BeforeValidator(text.parse_size)] = 5 * 2**30
-    remote: Annotated[str, _url("redis", "rediss", "http", "https", "s3")] | None = None
+    remote: Annotated[str, _url_validator("redis", "rediss", "http", "https", "s3")] | None = None
     password: str | None = None  # for Redis or HTTP, with no URL escapes
-    endpoint: Annotated[str, _url("http", "https")] | None = None  # of an S3 service other than AWS
+    endpoint: Annotated[str, _url_validator("http", "https")] | None = None  # of an S3 service other than AWS
     region: str | None = None
 
     @property
     def address(self) -> str | None:
-        """Where the shared cache listens, if we know."""
+        """Return the URL at which the shared cache listens, or None if there is none or it is AWS's own S3."""
         return self.endpoint if str(self.remote).startswith("s3:") else self.remote
 
 
-class Distributed(Section):
-    scheduler: Annotated[str, _url("http", "https")]
+class DistributedSettings(Section):
+    """The `distributed` section, which names an sccache-dist cluster to compile on."""
+
+    scheduler: Annotated[str, _url_validator("http", "https")]
     token: str
     jobs: Annotated[int, Field(gt=0)] | None = None
 
 
-class Config(Section):
+class UserConfig(Section):
+    """The content of the user's config.yaml."""
+
     version: int = Field(CONFIG_VERSION, alias="schema", ge=1, le=CONFIG_VERSION)
-    cache: Cache = Field(default_factory=Cache)
-    distributed: Distributed | None = None
+    cache: CacheSettings = Field(default_factory=CacheSettings)
+    distributed: DistributedSettings | None = None
 
     @model_validator(mode="after")
-    def _engine_fits(self) -> Self:
+    def _check_engine_can_distribute(self) -> Self:
         if self.distributed and self.cache.engine in ("ccache", "none"):
             raise ValueError("distributed compiles need cache.engine auto or sccache")
         return self
 
 
-def path() -> Path:
-    if given := os.environ.get("BUILDTOOL_CONFIG"):
-        return Path(given).expanduser()
+def user_config_path() -> Path:
+    """Return the file that BUILDTOOL_CONFIG names, or else config.yaml in the user's configuration folder."""
+    chosen_path = os.environ.get("BUILDTOOL_CONFIG")
+    if chosen_path:
+        return Path(chosen_path).expanduser()
     import platformdirs
 
     return platformdirs.user_config_path("buildtool") / "config.yaml"
 
 
-def load() -> Config:
-    if not path().exists() and not os.environ.get("BUILDTOOL_CONFIG"):
-        return Config()
-    document = yamlfile.read(path(), may_be_empty=True)
+def load_user_config() -> UserConfig:
+    """Return the user's configuration, or the defaults if the default file doesn't exist."""
+    path = user_config_path()
+    if not path.exists() and not os.environ.get("BUILDTOOL_CONFIG"):
+        return UserConfig()
+    document = yamlfile.read(path, may_be_empty=True)
 
-    def expanded(value: Any, keys: yamlfile.KeyPath) -> Any:
+    def expand_variables(value: Any, keys: yamlfile.KeyPath) -> Any:
+        """Return the value at `keys` with its variables expanded, and without keys that have no value."""
         if isinstance(value, dict):
-            return {key: expanded(item, (*keys, key)) for key, item in value.items() if item is not None}
-        return paths.expand(value, document.where(keys)) if isinstance(value, str) else value
+            return {
+                key: expand_variables(item, (*keys, key)) for key, item in value.items() if item is not None
+            }
+        if isinstance(value, str):
+            return paths.expand(value, document.where(keys))
+        return value
 
     try:
-        return Config.model_validate(expanded(document.data, ()))
+        return UserConfig.model_validate(expand_variables(document.data, ()))
     except ValidationError as error:
-        # Not chained: pydantic's own text quotes the values.
-        explained = recipes.explain(error, [document], Config)
-        raise UsageError(explained.message, explained.hint.replace("recipes.md", "caching.md")) from None
+        explained = recipes.explain(error, [document], UserConfig)
+        hint = explained.hint.replace("recipes.md", "caching.md")
+        # The error is not chained, since pydantic's own text quotes the values, which may be secrets.
+        raise UsageError(explained.message, hint, id="invalid-user-config") from None

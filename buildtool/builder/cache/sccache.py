@@ -1,4 +1,4 @@
-"""The compiler cache engine that runs sccache. Each build has a server of its own, which ends with it."""
+"""The compiler cache engine that runs sccache. Each build has its own sccache server, which ends with it."""
 
 import json
 import os
@@ -14,8 +14,8 @@ from urllib.parse import unquote, urlsplit
 from buildtool import diagnosis, events, ownership, process, store
 from buildtool.builder import compilers
 from buildtool.builder.cache import engine
-from buildtool.builder.cache.config import Cache, Config, Distributed
-from buildtool.builder.cache.engine import Context, Engine, Stats, Unusable
+from buildtool.builder.cache.config import CacheSettings, DistributedSettings, UserConfig
+from buildtool.builder.cache.engine import CacheContext, CacheEngine, CacheStats, CacheUnusable
 
 _START_SECONDS = 60
 # sccache hashes -ffile-prefix-map, which names the workspace, but not the preprocessor's flags.
@@ -26,156 +26,195 @@ for word do
   set -- "$@" "$word"
 done
 """
-_NETWORK = ("AWS_", "SSL_CERT_")
+# The shell's variables with these prefixes are passed on, since the server needs them to reach a shared cache.
+_NETWORK_VARIABLE_PREFIXES = ("AWS_", "SSL_CERT_")
 
 
 def find(name: str = "sccache") -> str | None:
-    """The program's path, looked for first where its wheel puts it, which need not be on PATH."""
+    """Return the path of a program. The folder of its wheel comes first, and need not be on PATH."""
     return shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
 
 
 @contextmanager
-def start(settings: Config, context: Context) -> Iterator["Sccache"]:
-    if not (program := find()):
-        raise Unusable("neither ccache nor sccache is installed")
+def start_sccache(settings: UserConfig, context: CacheContext) -> Iterator["Sccache"]:
+    """Run an sccache server for the length of the block, and yield its engine.
+
+    A shared cache or a cluster that doesn't work is left out with a warning. `CacheUnusable` is raised if the
+    server doesn't start even so.
+    """
+    program = find()
+    if not program:
+        raise CacheUnusable("neither ccache nor sccache is installed")
     for name in ("sccache", "sccache-dist"):
         store.hold(ownership.compiler_cache(name))
-    with store.scratch("sccache") as work, ExitStack() as stack:
+    with store.scratch("sccache") as scratch, ExitStack() as stack:
         cluster = settings.distributed
-        if cluster and not engine.is_reachable(cluster.scheduler, "the distributed compilers"):
+        if cluster and not engine.check_reachable(cluster.scheduler, "the distributed compilers"):
             cluster = None
-        (work / "config.toml").write_text(_dist_config(cluster) if cluster else "")  # the folder is private
-        # A socket's path may be at most 107 bytes, and the state folder's may be longer.
-        handle = os.open(work, os.O_RDONLY)
-        stack.callback(os.close, handle)
-        found = Sccache(program, settings.cache, context, Path(f"/proc/{os.getpid()}/fd/{handle}"))
-        if (remote := _remote(settings.cache)) and (problem := found.serve(stack, remote)):
-            events.warn(f"Building without the shared cache: {problem}")
-            remote = {}
-        if not remote and (problem := found.serve(stack, {})):
-            raise Unusable(f"sccache doesn't start: {problem}")
+        # The file may hold the cluster's token, since only this user can read the folder.
+        (scratch / "config.toml").write_text(_cluster_config(cluster) if cluster else "")
+
+        # A socket's path may be at most 107 bytes, and the state folder's path may be longer.
+        descriptor = os.open(scratch, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        short_path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+
+        cache_engine = Sccache(program, settings.cache, context, short_path)
+        cache_engine.start_server(stack, _shared_cache_variables(settings.cache))
         if cluster:
-            found.join(cluster)
-        yield found
+            cache_engine.join_cluster(cluster)
+        yield cache_engine
 
 
-class Sccache(Engine):
+class Sccache(CacheEngine):
+    """Runs each compile through an sccache server, whose socket and settings are in a temporary folder."""
+
     name = "sccache"
 
-    def __init__(self, program: str, settings: Cache, context: Context, work: Path) -> None:
-        self._program, self._context, self._work = program, context, work
+    def __init__(self, program: str, settings: CacheSettings, context: CacheContext, folder: Path) -> None:
+        self._program = program
+        self._context = context
+        self._folder = folder
         url = urlsplit(settings.remote or "")
-        in_url = url.password or url.username or ""  # alone before the @, a name is a password or a token
-        self._secrets = [word for word in (settings.password, in_url, unquote(in_url)) if word]
+        # A name that stands alone before the @ is a password or a token.
+        url_secret = url.password or url.username or ""
+        self._secrets = [secret for secret in (settings.password, url_secret, unquote(url_secret)) if secret]
         self.identity = store.sha256(Path(program))
         self.env: dict[str, str] = {
-            "SCCACHE_SERVER_UDS": str(work / "socket"),
-            "SCCACHE_CONF": str(work / "config.toml"),
-            "SCCACHE_CACHED_CONF": str(work / "cached.toml"),
+            "SCCACHE_SERVER_UDS": str(folder / "socket"),
+            "SCCACHE_CONF": str(folder / "config.toml"),
+            "SCCACHE_CACHED_CONF": str(folder / "cached.toml"),
             "SCCACHE_DIR": str(store.folder(ownership.compiler_cache("sccache").name)),
             "SCCACHE_CACHE_SIZE": str(settings.size),
             "SCCACHE_BASEDIRS": f"{context.workspace.root}:{store.home()}",
-            "SCCACHE_DIRECT": "false",  # it would miss a new header that hides an old one
+            "SCCACHE_DIRECT": "false",  # direct mode would miss a new header that hides an old header
             "SCCACHE_IGNORE_SERVER_IO_ERROR": "1",
-            "SCCACHE_IDLE_TIMEOUT": "60",  # for a server that a client starts if ours dies
+            "SCCACHE_IDLE_TIMEOUT": "60",  # for the server that a client starts if the first server dies
         }
 
-    def serve(self, stack: ExitStack, remote: dict[str, str]) -> str | None:
-        """Start the server for as long as `stack` lasts. Returns the reason if it doesn't start."""
-        env = compilers.environment() | self.env | remote
+    def start_server(self, stack: ExitStack, shared_cache_variables: dict[str, str]) -> None:
+        """Run the server until `stack` closes, without the shared cache if it doesn't start with it."""
+        if shared_cache_variables:
+            problem = self._try_to_start(stack, shared_cache_variables)
+            if not problem:
+                return
+            events.warn(f"Building without the shared cache: {problem}")
+        problem = self._try_to_start(stack, {})
+        if problem:
+            raise CacheUnusable(f"sccache doesn't start: {problem}")
+
+    def _try_to_start(self, stack: ExitStack, shared_cache_variables: dict[str, str]) -> str | None:
+        """Run the server until `stack` closes, and return None. If it doesn't start, return the reason."""
+        env = compilers.environment() | self.env | shared_cache_variables
         env |= {"SCCACHE_START_SERVER": "1", "SCCACHE_NO_DAEMON": "1", "SCCACHE_IDLE_TIMEOUT": "0"}
-        said = self._work / "server.log"
+        log = self._folder / "server.log"
         with ExitStack() as attempt:
-            output = attempt.enter_context(said.open("wb"))
+            output = attempt.enter_context(log.open("wb"))
             server = attempt.enter_context(
-                process.spawn([self._program], output=output, env=env, cwd=self._work)
+                process.spawn([self._program], output=output, env=env, cwd=self._folder)
             )
             deadline = time.monotonic() + _START_SECONDS
             while server.poll() is None and time.monotonic() < deadline:
-                if (self._work / "socket").exists():
+                if (self._folder / "socket").exists():
                     stack.push(attempt.pop_all())
                     return None
                 time.sleep(0.005)
-        problem = diagnosis.diagnose(said.read_text(errors="replace")).cause
+        problem = diagnosis.diagnose(log.read_text(errors="replace")).cause
         for secret in self._secrets:
             problem = problem.replace(secret, "***")
         return problem
 
-    def join(self, cluster: Distributed) -> None:
-        status = self._ask("--dist-status").get("SchedulerStatus")
+    def join_cluster(self, cluster: DistributedSettings) -> None:
+        """Set `jobs` to what the cluster takes, or warn if the cluster has no worker."""
+        status = self._query_server("--dist-status").get("SchedulerStatus")
         cores = status[1]["num_cpus"] if status else 0
         if cores:
             self.jobs = cluster.jobs or cores
         else:
             events.warn("The scheduler has no worker or refuses the token, so everything is compiled here.")
 
-    def script(self, kind: str) -> str:
-        run = engine.exec_script(
-            "env", f"SCCACHE_C_CUSTOM_CACHE_BUSTER={self._context.identity(kind)}", self._program
-        )
-        return _HIDE_WORKSPACE + run if kind == "host" else run
+    def launcher_script(self, kind: str) -> str:
+        """Return the shell lines that compile "host" or "cuda" code through sccache."""
+        cache_buster = f"SCCACHE_C_CUSTOM_CACHE_BUSTER={self._context.compiler_identity(kind)}"
+        script = engine.exec_script("env", cache_buster, self._program)
+        if kind == "host":
+            return _HIDE_WORKSPACE + script
+        return script
 
-    def _ask(self, *flags: str) -> dict[str, Any]:
+    def _query_server(self, *flags: str) -> dict[str, Any]:
+        """Run sccache with these flags, and return the JSON object that it prints, or an empty object."""
         output = process.capture([self._program, *flags], env=compilers.environment() | self.env).output
         try:
             return dict(json.loads(output))
         except ValueError:
             return {}
 
-    def begin(self, outside_headers: Sequence[str]) -> None:
-        self._ask("--zero-stats")
+    def begin_build(self, outside_files: Sequence[str]) -> None:
+        """Start counting hits."""
+        self._query_server("--zero-stats")
 
-    def stats(self) -> Stats | None:
-        if not (stats := self._ask("--show-stats", "--stats-format=json").get("stats")):
+    def read_stats(self) -> CacheStats | None:
+        """Return the hits and misses since `begin_build`, or None if the server doesn't answer."""
+        stats = self._query_server("--show-stats", "--stats-format=json").get("stats")
+        if not stats:
             return None
-        hits, misses = (stats[name]["counts"] for name in ("cache_hits", "cache_misses"))
-        # Each of nvcc's inner steps is counted under a name of its own. A unit is a hit only if all are.
-        cuda_units = hits.get("CUDA", 0) + misses.get("CUDA", 0)
-        cuda_misses = min(cuda_units, max(misses.get(step, 0) for step in ("CUDA", "PTX", "CUBIN")))
-        return Stats(
-            self.name,
-            hits.get("C/C++", 0) + cuda_units - cuda_misses,
-            misses.get("C/C++", 0) + cuda_misses,
-            misses.get("C/C++", 0),
-            sum(stats["dist_compiles"].values()),
-            stats["cache_write_errors"] + stats["cache_read_errors"] + stats["cache_timeouts"],
+        hits = stats["cache_hits"]["counts"]
+        misses = stats["cache_misses"]["counts"]
+        # Each of nvcc's inner steps is counted under its own name. A file is a hit only if all its steps are.
+        cuda_files = hits.get("CUDA", 0) + misses.get("CUDA", 0)
+        most_step_misses = max(misses.get(step, 0) for step in ("CUDA", "PTX", "CUBIN"))
+        cuda_misses = min(cuda_files, most_step_misses)
+        host_misses = misses.get("C/C++", 0)
+        return CacheStats(
+            engine=self.name,
+            hits=hits.get("C/C++", 0) + cuda_files - cuda_misses,
+            misses=host_misses + cuda_misses,
+            host_misses=host_misses,
+            distributed=sum(stats["dist_compiles"].values()),
+            remote_errors=stats["cache_write_errors"] + stats["cache_read_errors"] + stats["cache_timeouts"],
         )
 
 
-def _remote(settings: Cache) -> dict[str, str]:
-    """The server's variables for the shared cache; none if there is none, or it is down."""
+def _shared_cache_variables(settings: CacheSettings) -> dict[str, str]:
+    """Return the server's variables for the shared cache. There are none if it is not configured, or is down."""
     if settings.remote is None:
         return {}
-    parts = urlsplit(settings.remote)
-    if settings.address and not engine.is_reachable(settings.address, "the shared cache"):
+    if settings.address and not engine.check_reachable(settings.address, "the shared cache"):
         return {}
-    host, path = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", parts.path.strip("/")
-    login = {
-        "USERNAME": unquote(parts.username or ""),
-        "PASSWORD": settings.password or unquote(parts.password or ""),
+    variables = {
+        name: value for name, value in os.environ.items() if name.startswith(_NETWORK_VARIABLE_PREFIXES)
     }
-    if (
-        parts.scheme.startswith("redis") and not login["PASSWORD"]
-    ):  # redis://PASSWORD@HOST, as ccache reads it
-        login = {"PASSWORD": login["USERNAME"]}
-    values: dict[str, str | None]
-    if parts.scheme == "s3":
-        region = settings.region or os.environ.get("AWS_REGION") or "us-east-1"
-        values = {
-            "BUCKET": parts.hostname,
+    for name, value in _storage_settings(settings.remote, settings).items():
+        if value:
+            variables[f"SCCACHE_{name}"] = value
+    return variables
+
+
+def _storage_settings(remote: str, settings: CacheSettings) -> dict[str, str | None]:
+    """Return sccache's settings for the S3, Redis or WebDAV storage at a URL, without the prefix SCCACHE_."""
+    url = urlsplit(remote)
+    path = url.path.strip("/")
+    if url.scheme == "s3":
+        return {
+            "BUCKET": url.hostname,
             "S3_KEY_PREFIX": path,
             "ENDPOINT": settings.endpoint,
-            "REGION": region,
+            "REGION": settings.region or os.environ.get("AWS_REGION") or "us-east-1",
         }
-    elif parts.scheme.startswith("redis"):
-        values = {f"REDIS_{key}": value for key, value in {"ENDPOINT": host, "DB": path, **login}.items()}
-    else:
-        values = {f"WEBDAV_{key}": value for key, value in {"ENDPOINT": f"{host}/{path}", **login}.items()}
-    passed = {name: value for name, value in os.environ.items() if name.startswith(_NETWORK)}
-    return passed | {f"SCCACHE_{name}": value for name, value in values.items() if value}
+    endpoint = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+    user = unquote(url.username or "")
+    password = settings.password or unquote(url.password or "")
+    if not url.scheme.startswith("redis"):
+        return {"WEBDAV_ENDPOINT": f"{endpoint}/{path}", "WEBDAV_USERNAME": user, "WEBDAV_PASSWORD": password}
+    if not password:
+        # The URL is redis://PASSWORD@HOST, which ccache reads in the same way.
+        password = user
+        user = ""
+    return {"REDIS_ENDPOINT": endpoint, "REDIS_DB": path, "REDIS_USERNAME": user, "REDIS_PASSWORD": password}
 
 
-def _dist_config(cluster: Distributed) -> str:
+def _cluster_config(cluster: DistributedSettings) -> str:
+    """Return the content of sccache's config.toml for compiling on a cluster."""
     folder = store.folder(ownership.compiler_cache("sccache-dist").name)
     return (
         f"[dist]\nscheduler_url = {json.dumps(cluster.scheduler)}\n"

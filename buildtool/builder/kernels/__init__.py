@@ -1,1 +1,1 @@
-"""Compiling only the CUDA kernels that a recipe's models call."""
+"""Compiles only the CUDA kernels that a recipe's models call."""

@@ -1,25 +1,28 @@
-"""Edits a patched tree so that it compiles only a selection's kernels, in fewer units."""
+"""Prunes a patched tree so that it compiles only the selected CUDA kernels, in fewer translation units."""
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from buildtool import store
 from buildtool.builder.kernels import cpp, joins, rules
-from buildtool.builder.kernels.rules import Case, Rule
+from buildtool.builder.kernels.rules import ALWAYS, ArgumentPattern, Rule
 from buildtool.builder.kernels.selection import Selection
 from buildtool.source.gitstore import GitStore
 
 _BACKEND = "ggml/src/ggml-cuda/"
 _GGML_H = "ggml/include/ggml.h"
-_STOP = (
+# This statement takes the place of the code that would launch a kernel that is left out.
+_ABORT_STATEMENT = (
     "GGML_ABORT(\"this build leaves out the CUDA kernel %s; to have it, add the model to the recipe's profiles "
     'and build again, or use buildtool build --kernels all", __PRETTY_FUNCTION__);'
 )
-_INSTANCE = re.compile(r"\s*(#\s*include\s+\"[^\"\n]+\")((?:\s*DECL_\w+\([^()]*\);)+)\s*")
+# A file of template instances has one #include, and then only DECL_ macros.
+_INSTANCE_FILE = re.compile(r"\s*(#\s*include\s+\"[^\"\n]+\")((?:\s*DECL_\w+\([^()]*\);)+)\s*")
+_FUNCTION_DECLARATION = re.compile(r"^(void \w+\([^()=]*\));", re.MULTILINE)
 # The parts of CUB that the back end uses. <cub/cub.cuh> holds all of it, and takes seconds to read.
 _CUB_HEADERS = {
     "DeviceReduce": "device/device_reduce",
@@ -35,33 +38,45 @@ _CUB_HEADERS = {
 
 @dataclass(frozen=True)
 class Cut:
+    """A tree that was pruned to a selection of kernels, and an account of what was left out."""
+
     selection: Selection
     tree: str
     left_out: list[str]  # in words, a line for each launcher
-    left_whole: list[str]  # launchers of this tree that were not recognised
+    left_whole: list[str]  # the launchers of this tree that were not recognised
     units_saved: int
-    pooled: dict[str, list[str]] = field(default_factory=dict)  # each file that joins several, and those
+    # Each file that now holds the code of several files, with the list of those files.
+    pooled: dict[str, list[str]] = field(default_factory=dict)
 
     def originals(self, paths: set[str]) -> set[str]:
-        """The files of the patched tree whose code is in these files of the cut tree."""
-        return paths.union(*(self.pooled.get(path, ()) for path in paths))
+        """Return the files of the patched tree whose code is in these files of the pruned tree."""
+        original_paths = set(paths)
+        for path in paths:
+            original_paths.update(self.pooled.get(path, ()))
+        return original_paths
 
     def summary(self) -> dict[str, Any]:
-        shown = {name: value for name, value in vars(self).items() if name != "pooled"}
-        return shown | {"selection": self.selection.to_json(), "covers": self.selection.describe()}
+        """Return the account of the pruning as build.json and the JSON output of commands show it."""
+        fields = {name: value for name, value in vars(self).items() if name != "pooled"}
+        return fields | {"selection": self.selection.to_json(), "covers": self.selection.describe()}
 
 
 def make(
     git: GitStore, tree: str, selection: Selection, sms: tuple[int, ...], apart: Sequence[str] = ()
 ) -> Cut:
-    """Return the cut of a tree. The files in `apart` are not joined with others."""
-    own_code = [store.sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
-    memo_key = ("cut", own_code, tree, selection.to_json(), sms, apart)
-    if (known := git.read_memo(*memo_key)) is not None:
-        return Cut(selection, *known)
-    cut = _make(git, tree, selection, sms, apart)
-    git.write_memo([cut.tree, cut.left_out, cut.left_whole, cut.units_saved, cut.pooled], *memo_key)
-    return cut
+    """Prune a tree to a selection of kernels for these arches. The files in `apart` are not joined with others.
+
+    The result is remembered until this package's code changes.
+    """
+    code_hashes = [store.sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    memo_key = ("cut", code_hashes, tree, selection.to_json(), sms, apart)
+    remembered = git.read_memo(*memo_key)
+    if remembered is not None:
+        return Cut(selection, *remembered)
+    pruned = _prune(git, tree, selection, sms, apart)
+    fields = [pruned.tree, pruned.left_out, pruned.left_whole, pruned.units_saved, pruned.pooled]
+    git.write_memo(fields, *memo_key)
+    return pruned
 
 
 def kept_apart(git: GitStore, commit: str) -> list[str]:
@@ -70,130 +85,208 @@ def kept_apart(git: GitStore, commit: str) -> list[str]:
 
 
 def keep_apart(git: GitStore, commit: str, paths: Sequence[str]) -> None:
-    """Have each later cut on this commit leave these files apart, so that a build and its reference are cut alike."""
+    """Record files that must not be joined on this commit, so that a build and its reference are pruned alike."""
     git.write_memo(sorted(paths), "apart", commit)
 
 
-def _make(git: GitStore, tree: str, selection: Selection, sms: tuple[int, ...], apart: Sequence[str]) -> Cut:
-    wanted = [path for path in git.files(tree) if path.startswith(_BACKEND) or path == _GGML_H]
-    read = {path: data.decode("latin-1") for path, data in git.read(tree, wanted).items()}
-    ggml_h = read.pop(_GGML_H, "")
-    original = {path.removeprefix(_BACKEND): text for path, text in read.items()}
-    sources = dict(original)
-    left_out, left_whole, pooled = [], [], {}
-    for rule in rules.derive(selection, sms, original, ggml_h):
-        if rule.file not in sources:
-            continue
-        function = cpp.find(sources[rule.file], rule.function)
-        if function is None or not all(set(case) <= set(function.parameters) for case in rule.unwanted):
-            left_whole.append(f"{rule.function} in {rule.file}")
-            continue
-        sources[rule.file] = _guard(sources[rule.file], function, rule.unwanted)
-        left_out.append(f"{rule.function}: {' or '.join(map(_in_words, rule.unwanted))}")
+def _prune(git: GitStore, tree: str, selection: Selection, sms: tuple[int, ...], apart: Sequence[str]) -> Cut:
+    original_sources, ggml_h = _read_backend(git, tree)
+    editor = _BackendEditor(original_sources, apart)
+    for rule in rules.derive(selection, sms, original_sources, ggml_h):
+        editor.apply_rule(rule)
+    for branch in rules.find_unused_branches(selection):
+        editor.remove_branch(branch)
+    # A back end in which no rule matched is too unfamiliar for the further edits.
+    if editor.left_out:
+        media_calls = "\n".join(line for _, line in git.grep(tree, rules.MEDIA_CALLS, "src", "common"))
+        editor.stub_operations(rules.find_unused_operations(selection, media_calls))
+        editor.narrow_cub_includes()
+
+    edited_tree = git.edited(tree, editor.edits())
+    joined = joins.join(git, edited_tree, apart=apart, has_projector="media" in selection.layers)
+    units_saved = len(original_sources) - len(editor.sources)
+    units_saved += sum(len(members) - 1 for members in joined.units.values())
+    pooled = editor.pooled | joined.units
+    return Cut(selection, joined.tree, editor.left_out, editor.left_whole, units_saved, pooled)
+
+
+def _read_backend(git: GitStore, tree: str) -> tuple[dict[str, str], str]:
+    """Return the text of each file of the CUDA back end, by its name in that folder, and the text of ggml.h."""
+    paths = [path for path in git.files(tree) if path.startswith(_BACKEND) or path == _GGML_H]
+    # Latin-1 gives back every byte unchanged, whatever the real encoding is.
+    texts = {path: content.decode("latin-1") for path, content in git.read(tree, paths).items()}
+    ggml_h = texts.pop(_GGML_H, "")
+    sources = {path.removeprefix(_BACKEND): text for path, text in texts.items()}
+    return sources, ggml_h
+
+
+class _BackendEditor:
+    """Edits the sources of the CUDA back end in memory, and keeps the lists that `PrunedTree` reports."""
+
+    def __init__(self, sources: Mapping[str, str], apart: Sequence[str]) -> None:
+        self._original_sources = sources
+        self._apart = apart
+        self.sources = dict(sources)
+        self.left_out: list[str] = []
+        self.left_whole: list[str] = []
+        self.pooled: dict[str, list[str]] = {}
+
+    def edits(self) -> dict[str, bytes | None]:
+        """Return the new content of each changed file by its path in the tree, and None for a deleted file."""
+        edits: dict[str, bytes | None] = {}
+        for name in self._original_sources.keys() - self.sources.keys():
+            edits[_BACKEND + name] = None
+        for name, text in self.sources.items():
+            if text != self._original_sources.get(name):
+                edits[_BACKEND + name] = text.encode("latin-1")
+        return edits
+
+    def apply_rule(self, rule: Rule) -> None:
+        """Make a rule's launcher abort for the unwanted arguments. An unrecognised launcher is left whole."""
+        if rule.file not in self.sources:
+            return
+        body = cpp.find(self.sources[rule.file], rule.function)
+        if body is None or not all(set(pattern) <= set(body.parameters) for pattern in rule.unwanted):
+            self.left_whole.append(f"{rule.function} in {rule.file}")
+            return
+        self.sources[rule.file] = _insert_guard(self.sources[rule.file], body, rule.unwanted)
+        descriptions = [_describe_pattern(pattern) for pattern in rule.unwanted]
+        self.left_out.append(f"{rule.function}: {' or '.join(descriptions)}")
         if rule.instances:
-            for names in _pool_instances(sources, rule, function.parameters, apart):
-                pooled[_BACKEND + names[0]] = [_BACKEND + name for name in names]
-    for branch in rules.idle_branches(selection):
-        bodies = cpp.branches(sources.get(branch.file, ""), branch.opening)
+            self._pool_instances(rule, body.parameters)
+
+    def remove_branch(self, branch: rules.UnusedBranch) -> None:
+        """Replace the code of each occurrence of a branch with an abort."""
+        bodies = cpp.find_branch_bodies(self.sources.get(branch.file, ""), branch.opening)
         for body in bodies:
-            sources[branch.file] = _guard(sources[branch.file], body, ({},))
+            self.sources[branch.file] = _insert_guard(self.sources[branch.file], body, ALWAYS)
         if bodies:
-            left_out.append(f"{branch.file}: {branch.purpose}")
-    if left_out:
-        calls = "\n".join(line for _, line in git.grep(tree, rules.MEDIA_CALLS, "src", "common"))
-        if stubbed := _stub_operations(sources, rules.idle_operations(selection, calls)):
-            left_out.append(f"the operations {', '.join(stubbed)}")
-        sources |= {name: _narrow_cub(text) for name, text in sources.items() if name.endswith(".cu")}
-    edits: dict[str, bytes | None] = {_BACKEND + name: None for name in original.keys() - sources.keys()}
-    edits |= {_BACKEND + name: text.encode("latin-1") for name, text in sources.items() - original.items()}
-    joined = joins.join(git, git.edited(tree, edits), apart=apart, has_projector="media" in selection.layers)
-    saved = len(original) - len(sources) + sum(len(members) - 1 for members in joined.units.values())
-    return Cut(selection, joined.tree, left_out, left_whole, saved, pooled | joined.units)
+            self.left_out.append(f"{branch.file}: {branch.purpose}")
+
+    def _pool_instances(self, rule: Rule, parameters: tuple[str, ...]) -> None:
+        """Merge the rule's instance files that have little left to compile. The first file of a pool gets them all.
+
+        Each file costs seconds just to read the headers. Every declaration stays, so a misjudged file costs
+        time and nothing else.
+        """
+        for (include, _), names in self._choose_pools(rule, parameters).items():
+            declarations = []
+            for name in names:
+                declarations += re.findall(r"DECL_\w+\([^()]*\);", self.sources.pop(name))
+            self.sources[names[0]] = "\n".join([include, *declarations, ""])
+            self.pooled[_BACKEND + names[0]] = [_BACKEND + name for name in names]
+
+    def _choose_pools(self, rule: Rule, parameters: tuple[str, ...]) -> dict[tuple[str, int], list[str]]:
+        """Return the instance files to merge, grouped by their #include line and the number of their pool."""
+        # The files of the vector kernels are picked by name, according to the build's options.
+        if rule.instances == "fattn-vec":
+            return {}
+        cmake_lists = self.sources.get("CMakeLists.txt", "")
+        glob_patterns = re.findall(r'file\(GLOB\s+SRCS\s+"([^"]+)"\)', cmake_lists)
+        cmake_code = cpp.blank_comments_and_literals(cmake_lists)
+        names = fnmatch.filter(sorted(self.sources), f"template-instances/{rule.instances}-instance-*.cu")
+
+        pools: dict[tuple[str, int], list[str]] = {}
+        for index, name in enumerate(names):
+            # Only a file that CMake finds by a glob, and never names, can be deleted.
+            is_globbed = any(fnmatch.fnmatch(name, pattern) for pattern in glob_patterns)
+            if not is_globbed or Path(name).name in cmake_code or _BACKEND + name in self._apart:
+                continue
+            parts = _INSTANCE_FILE.fullmatch(re.sub(r"//[^\n]*", "", self.sources[name]))
+            if not parts:
+                continue
+            include, declarations = parts.groups()
+            argument_lists = re.findall(r"\((.*?)\)", declarations)
+            if rule.instances in ("mmf", "fattn-mma-f16"):
+                # All of these files are small once they are pruned.
+                pools.setdefault((include, index % 3), []).append(name)
+            elif all(_is_unwanted(arguments, parameters, rule) for arguments in argument_lists):
+                pools.setdefault((include, 0), []).append(name)
+        return pools
+
+    def stub_operations(self, names: list[str]) -> None:
+        """Replace the files of these operations with one file, in which each of their functions aborts.
+
+        An operation stays if its header holds anything but declarations of functions.
+        """
+        if 'GGML_SOURCES_CUDA "*.cu"' not in self.sources.get("CMakeLists.txt", ""):
+            return
+        stubs = {}
+        for name in names:
+            if f"{name}.cu" not in self.sources or f"{name}.cuh" not in self.sources:
+                continue
+            header = cpp.blank_comments_and_literals(self.sources[f"{name}.cuh"])
+            code = re.sub(r"(?m)^#(include|define|pragma|ifndef \w+_CUH\b|endif).*", "", header)
+            if _FUNCTION_DECLARATION.sub("", code).strip():
+                continue
+            signatures = _FUNCTION_DECLARATION.findall(code)
+            definitions = "".join(f"{signature} {{ {_ABORT_STATEMENT} }}\n" for signature in signatures)
+            stubs[name] = f'#include "{name}.cuh"\n{definitions}'
+            del self.sources[f"{name}.cu"]
+        if stubs:
+            self.sources["left-out.cu"] = '#include "common.cuh"\n' + "".join(stubs.values())
+            self.left_out.append(f"the operations {', '.join(stubs)}")
+
+    def narrow_cub_includes(self) -> None:
+        """Make each .cu file include only the parts of CUB that it uses."""
+        for name, text in self.sources.items():
+            if name.endswith(".cu"):
+                self.sources[name] = _narrow_cub_include(text)
 
 
-def _in_words(case: Case) -> str:
-    parts = (f"{name} in {', '.join(values).replace('GGML_TYPE_', '')}" for name, values in case.items())
-    return " and ".join(parts) or "all"
+def _describe_pattern(pattern: ArgumentPattern) -> str:
+    """Return a pattern in words, such as "type in Q4_0, Q5_0"."""
+    if not pattern:
+        return "all"
+    conditions = []
+    for parameter, values in pattern.items():
+        short_values = ", ".join(values).replace("GGML_TYPE_", "")
+        conditions.append(f"{parameter} in {short_values}")
+    return " and ".join(conditions)
 
 
-def _guard(text: str, function: cpp.Body, unwanted: tuple[Case, ...]) -> str:
-    """Make the function stop for unwanted arguments. What it would launch for them is then never compiled."""
+def _insert_guard(text: str, body: cpp.CodeBlock, unwanted: tuple[ArgumentPattern, ...]) -> str:
+    """Return a file's text in which a body aborts for the unwanted template arguments.
 
-    def test(name: str, value: str) -> str:
-        if name == "T" or name.endswith("_t"):
-            return f"std::is_same_v<{name}, {value}>"
-        return f"{name} == {value}"
-
-    def matches(case: Case) -> str:
-        return " && ".join(f"({' || '.join(test(name, v) for v in values)})" for name, values in case.items())
-
-    before, body, after = text[: function.start], text[function.start : function.end], text[function.end :]
-    if unwanted == ({},):
-        return f"{before} {_STOP}\n#if 0\n{body}#endif\n{after}"
-    condition = " || ".join(f"({matches(case)})" for case in unwanted)
-    return f"{before} if constexpr ({condition}) {{ {_STOP} }} else {{{body}}}{after}"
-
-
-def _pool_instances(
-    sources: dict[str, str], rule: Rule, parameters: tuple[str, ...], apart: Sequence[str]
-) -> list[list[str]]:
-    """Join the instance files that have little left to compile: each costs seconds just to read the headers.
-
-    Every declaration stays, so a misjudged file costs time and nothing else. Returns each pool's files,
-    the first of which now holds them all.
+    The kernels that the body would launch for those arguments are then never compiled.
     """
-    patterns = re.findall(r'file\(GLOB\s+SRCS\s+"([^"]+)"\)', sources.get("CMakeLists.txt", ""))
-    listed = cpp.code_only(sources.get("CMakeLists.txt", ""))
-    pools: dict[tuple[str, int], list[str]] = {}
-    instances = fnmatch.filter(sorted(sources), f"template-instances/{rule.instances}-instance-*.cu")
-    for number, name in enumerate(instances):
-        globbed = any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
-        parts = _INSTANCE.fullmatch(re.sub(r"//[^\n]*", "", sources[name]))
-        # The vector kernels' files are picked by name, according to the build's options.
-        if not parts or not globbed or rule.instances == "fattn-vec" or Path(name).name in listed:
-            continue
-        if _BACKEND + name in apart:
-            continue
-        if rule.instances in ("mmf", "fattn-mma-f16"):  # all of these are small once cut
-            pools.setdefault((parts[1], number % 3), []).append(name)
-        elif all(_is_unwanted(call, parameters, rule) for call in re.findall(r"\((.*?)\)", parts[2])):
-            pools.setdefault((parts[1], 0), []).append(name)
-    for (include, _), names in pools.items():
-        declarations = [
-            line for name in names for line in re.findall(r"DECL_\w+\([^()]*\);", sources.pop(name))
-        ]
-        sources[names[0]] = "\n".join([include, *declarations, ""])
-    return list(pools.values())
+    before = text[: body.start]
+    code = text[body.start : body.end]
+    after = text[body.end :]
+    if unwanted == ALWAYS:
+        return f"{before} {_ABORT_STATEMENT}\n#if 0\n{code}#endif\n{after}"
+    condition = " || ".join(f"({_pattern_as_cpp(pattern)})" for pattern in unwanted)
+    return f"{before} if constexpr ({condition}) {{ {_ABORT_STATEMENT} }} else {{{code}}}{after}"
+
+
+def _pattern_as_cpp(pattern: ArgumentPattern) -> str:
+    """Return the C++ condition that holds for the template arguments that match a pattern."""
+    conditions = []
+    for parameter, values in pattern.items():
+        is_type_parameter = parameter == "T" or parameter.endswith("_t")
+        if is_type_parameter:
+            comparisons = [f"std::is_same_v<{parameter}, {value}>" for value in values]
+        else:
+            comparisons = [f"{parameter} == {value}" for value in values]
+        conditions.append(f"({' || '.join(comparisons)})")
+    return " && ".join(conditions)
 
 
 def _is_unwanted(arguments: str, parameters: tuple[str, ...], rule: Rule) -> bool:
-    given = dict(zip(parameters, re.findall(r"\w+", arguments), strict=False))
-    return any(all(given.get(name) in values for name, values in case.items()) for case in rule.unwanted)
+    """Return whether the arguments of a DECL_ macro match one of a rule's unwanted patterns."""
+    values_by_parameter = dict(zip(parameters, re.findall(r"\w+", arguments), strict=False))
+    for pattern in rule.unwanted:
+        if all(values_by_parameter.get(parameter) in values for parameter, values in pattern.items()):
+            return True
+    return False
 
 
-def _stub_operations(sources: dict[str, str], names: list[str]) -> list[str]:
-    """Replace whole files by one that stops in each function that their headers declare."""
-    if 'GGML_SOURCES_CUDA "*.cu"' not in sources.get("CMakeLists.txt", ""):
-        return []
-    stubs, declaration = {}, re.compile(r"^(void \w+\([^()=]*\));", re.MULTILINE)
-    for name in names:
-        header = cpp.code_only(sources.get(f"{name}.cuh", "?"))
-        code = re.sub(r"(?m)^#(include|define|pragma|ifndef \w+_CUH\b|endif).*", "", header)
-        if f"{name}.cu" in sources and not declaration.sub("", code).strip():
-            bodies = "".join(f"{signature} {{ {_STOP} }}\n" for signature in declaration.findall(code))
-            stubs[name] = f'#include "{name}.cuh"\n{bodies}'
-            del sources[f"{name}.cu"]
-    if stubs:
-        sources["left-out.cu"] = '#include "common.cuh"\n' + "".join(stubs.values())
-    return list(stubs)
-
-
-def _narrow_cub(text: str) -> str:
-    """Include only the parts of CUB that a file names, if all of them are known."""
-    code = cpp.code_only(text)
-    used = set(re.findall(r"\b((?:Device|Block|Warp)[A-Z]\w+)\s*(?:::|<)", code))
-    others = set(re.findall(r"\bcub::(?!BLOCK_)(\w+)", code)) - used
-    if not used or others or not used <= _CUB_HEADERS.keys():
+def _narrow_cub_include(text: str) -> str:
+    """Return a file's text with includes of only the parts of CUB that it names, if all of them are known."""
+    code = cpp.blank_comments_and_literals(text)
+    used_parts = set(re.findall(r"\b((?:Device|Block|Warp)[A-Z]\w+)\s*(?:::|<)", code))
+    other_names = set(re.findall(r"\bcub::(?!BLOCK_)(\w+)", code)) - used_parts
+    if not used_parts or other_names or not used_parts <= _CUB_HEADERS.keys():
         return text
-    includes = "\n".join(f"#include <cub/{_CUB_HEADERS[name]}.cuh>" for name in sorted(used))
+    includes = "\n".join(f"#include <cub/{_CUB_HEADERS[name]}.cuh>" for name in sorted(used_parts))
     return re.sub(r"#\s*include <cub/cub\.cuh>", includes, text)

@@ -1,8 +1,8 @@
-"""Which launchers of the CUDA back end a selection leaves without work.
+"""Works out which launchers of the CUDA back end a selection of kernels doesn't need.
 
 A rule names a host function that launches kernels, and the template arguments for which it is
-unwanted; or a branch of host code that is never taken. No rule touches a condition or the code of a
-kernel. A rule that is wrong therefore stops the program; it can't lead to another kernel or to other bits.
+unwanted. An unused branch is host code that is never taken. No edit touches a condition or the code of a
+kernel. A rule that is wrong therefore aborts the program; it can't lead to another kernel or to other bits.
 """
 
 import re
@@ -13,13 +13,21 @@ from buildtool.builder.kernels import cpp
 from buildtool.builder.kernels.selection import ANY, Selection
 from buildtool.models import types
 
-Case = dict[str, tuple[str, ...]]  # unwanted when each of these template parameters has one of its values
+# Template arguments match a pattern when each parameter in the pattern has one of its listed values.
+ArgumentPattern = dict[str, tuple[str, ...]]
+# The empty pattern matches all arguments.
+ALWAYS: tuple[ArgumentPattern, ...] = ({},)
 
 _HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 192, 256, 320, 512, 576)
 _COMMON_HEAD_SIZES = (64, 80, 96, 112, 128, 256)  # their dispatch depends only on the card and the GQA ratio
-_FLOATS = {"F16": ("half", "half2"), "BF16": ("nv_bfloat16", "nv_bfloat162"), "F8_E4M3": ("ggml_fp8_e4m3_t",)}
+_CPP_FLOAT_TYPES = {
+    "F16": ("half", "half2"),
+    "BF16": ("nv_bfloat16", "nv_bfloat162"),
+    "F8_E4M3": ("ggml_fp8_e4m3_t",),
+}
 _KV_TYPES = ("F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "F8_E4M3")
-_LAYERS = {
+# The file and the launcher of each kernel that only a rarer kind of layer needs.
+_LAUNCHERS_BY_LAYER = {
     "indexer": (("lightning-indexer.cu", "ggml_cuda_lightning_indexer"),),
     "ssm": (("ssm-scan.cu", "ssm_scan_f32_cuda"),),
     "rwkv": (
@@ -28,8 +36,8 @@ _LAYERS = {
         ("wkv.cu", "ggml_cuda_op_rwkv_wkv7"),
     ),
 }
-# Operations for images, sound and training, each in a file of its own: the calls that would need it.
-_MEDIA = {
+# Each operation for images, sound or training has its own file. The pattern matches the calls that need it.
+_MEDIA_OPERATIONS = {
     "conv2d": "ggml_conv_2d",
     "conv2d-dw": "ggml_conv_2d",
     "conv2d-transpose": "ggml_conv_transpose_2d",
@@ -45,12 +53,13 @@ _MEDIA = {
     "cross-entropy-loss": "ggml_cross_entropy_loss",
     "count-equal": "ggml_count_equal",
 }
-MEDIA_CALLS = "|".join(dict.fromkeys(_MEDIA.values()))
-_TURING = 75
-_TILE_WIDTHS = range(8, 129, 8)  # of the quantized products
-_TILE_TABLES = re.compile(r"mmq-config-(?!cdna|gcn|rdna).*\.cuh")  # but for AMD's
-# How a tree sends each GQA ratio to the next larger group, for every card that no earlier branch takes.
-_ROUNDS_UP = re.compile(
+MEDIA_CALLS = "|".join(dict.fromkeys(_MEDIA_OPERATIONS.values()))
+_TURING_SM = 75
+_TILE_WIDTHS = range(8, 129, 8)  # of the quantized matrix multiplications
+_NVIDIA_TILE_TABLE = re.compile(r"mmq-config-(?!cdna|gcn|rdna).*\.cuh")
+# This matches the code with which a tree sends each GQA ratio to the next larger group of query heads,
+# for every card that no earlier branch takes.
+_ROUND_UP_DISPATCH = re.compile(
     r"\s+".join(
         rf"^    if \(use_gqa_opt && gqa_ratio > {group // 2}\) \{{\s+\w+<DKQ, DV, {group}>\(ctx, dst\);\s+return;\s+\}}"
         for group in (8, 4, 2)
@@ -61,164 +70,242 @@ _ROUNDS_UP = re.compile(
 
 @dataclass(frozen=True)
 class Rule:
+    """A host function that launches kernels, and the template arguments for which it need not be compiled."""
+
     file: str
     function: str
-    unwanted: tuple[Case, ...]  # one empty case means always
-    instances: str | None = None  # the files template-instances/NAME-instance-*.cu that declare it
+    unwanted: tuple[ArgumentPattern, ...]
+    instances: str | None = None  # NAME in the files template-instances/NAME-instance-*.cu that declare it
 
 
 @dataclass(frozen=True)
-class Branch:
+class UnusedBranch:
+    """A branch of host code that the selected models never take."""
+
     file: str
-    opening: str  # a pattern that ends in its brace
+    opening: str  # a regular expression that ends in the branch's opening brace
     purpose: str
 
 
 _SOFT_CAP = r"\} else \{(?=\s*constexpr bool use_logit_softcap = true;)"
-_FOR_AMD = (
-    Branch("mmq.cuh", r"if \(GGML_CUDA_CC_IS_AMD\(cc\)\) \{", "AMD's tile sizes"),
-    Branch(
+_AMD_BRANCHES = (
+    UnusedBranch("mmq.cuh", r"if \(GGML_CUDA_CC_IS_AMD\(cc\)\) \{", "AMD's tile sizes"),
+    UnusedBranch(
         "mmq.cuh",
         r"force_tiling = GGML_CUDA_CC_IS_GCN\(cc\) &&\s*\([^;()]*\);\s*if \(force_tiling\) \{",
         "AMD's tiling",
     ),
 )
-_NOT_PLAIN = (
-    Branch("fattn-mma-f16.cuh", _SOFT_CAP, "soft-capped attention"),
-    Branch("fattn-vec.cuh", _SOFT_CAP, "soft-capped attention"),
-    Branch("mmf.cuh", r"if \(has_ids_data\) \{", "unquantized experts"),
+_GENERAL_GRAPH_BRANCHES = (
+    UnusedBranch("fattn-mma-f16.cuh", _SOFT_CAP, "soft-capped attention"),
+    UnusedBranch("fattn-vec.cuh", _SOFT_CAP, "soft-capped attention"),
+    UnusedBranch("mmf.cuh", r"if \(has_ids_data\) \{", "unquantized experts"),
 )
-_FOR_INDEXERS = Branch("fattn-mma-f16.cuh", r"if \(\w+_shall_use_sparse\([^()]*\)\) \{", "sparse attention")
+_INDEXER_BRANCH = UnusedBranch(
+    "fattn-mma-f16.cuh", r"if \(\w+_shall_use_sparse\([^()]*\)\) \{", "sparse attention"
+)
 
 
 def derive(selection: Selection, sms: tuple[int, ...], sources: Mapping[str, str], ggml_h: str) -> list[Rule]:
-    """The rules that leave out what a selection doesn't need. `sources` are the back end's files by name."""
-    # Only a type with upstream's name and number is left out: a fork's own could be made at load time.
-    numbered = re.findall(r"\bGGML_TYPE_(\w+)\s*=\s*(\d+)", cpp.code_only(ggml_h))
-    known = {name for name, number in numbered if name == types.name_of(int(number))}
-    unused = known - {types.name_of(type_id) for type_id in selection.types}
+    """Return the rules that leave out what a selection doesn't need. `sources` are the back end's files by name."""
+    upstream_types = _find_upstream_types(ggml_h)
+    unused_types = upstream_types - {types.name_of(type_id) for type_id in selection.types}
     rules = [
-        *_matrices(unused, sources),
-        *_elementwise(selection, unused, sources.get("binbcast.cu", "")),
-        *_attention(selection, sms, known, sources.get("fattn.cu", "")),
-        *(Rule(*place, ({},)) for kind in _LAYERS if kind not in selection.layers for place in _LAYERS[kind]),
+        *_matrix_rules(unused_types, sources),
+        *_elementwise_rules(selection, unused_types, sources.get("binbcast.cu", "")),
+        *_attention_rules(selection, sms, upstream_types, sources.get("fattn.cu", "")),
+        *_layer_rules(selection),
     ]
     return [rule for rule in rules if rule.unwanted]
 
 
-def idle_branches(selection: Selection) -> list[Branch]:
-    """The branches that a selection's models never take on an NVIDIA card."""
-    if not selection.is_plain:
-        return list(_FOR_AMD)
-    if "indexer" in selection.layers:
-        return [*_FOR_AMD, *_NOT_PLAIN]
-    return [*_FOR_AMD, *_NOT_PLAIN, _FOR_INDEXERS]
+def find_unused_branches(selection: Selection) -> list[UnusedBranch]:
+    """Return the branches that a selection's models never take on an NVIDIA card."""
+    branches = list(_AMD_BRANCHES)
+    if selection.is_plain:
+        branches += _GENERAL_GRAPH_BRANCHES
+        if "indexer" not in selection.layers:
+            branches.append(_INDEXER_BRANCH)
+    return branches
 
 
-def idle_operations(selection: Selection, calls: str) -> list[str]:
-    """The files of operations that no language model's graph holds. `calls` are the tree's `MEDIA_CALLS`."""
+def find_unused_operations(selection: Selection, media_calls: str) -> list[str]:
+    """Return the file stems of the operations that no language model's graph holds.
+
+    `media_calls` are the lines of the tree's own code that match `MEDIA_CALLS`.
+    """
     if "media" in selection.layers:
         return []
-    return [name for name, call in _MEDIA.items() if not re.search(call, calls)]
+    return [name for name, call in _MEDIA_OPERATIONS.items() if not re.search(call, media_calls)]
 
 
-def _cases(*cases: Mapping[str, Iterable[int] | Iterable[str]]) -> tuple[Case, ...]:
-    """The cases that can occur, with their values as C++."""
-    written = [{name: tuple(map(str, sorted(values))) for name, values in case.items()} for case in cases]
-    return tuple(case for case in written if all(case.values()))
+def _find_upstream_types(ggml_h: str) -> set[str]:
+    """Return the tensor types that ggml.h declares with upstream's name and number.
+
+    Only these are ever left out, since a fork could make tensors of its own types at load time.
+    """
+    declarations = re.findall(r"\bGGML_TYPE_(\w+)\s*=\s*(\d+)", cpp.blank_comments_and_literals(ggml_h))
+    return {name for name, number in declarations if name == types.name_of(int(number))}
 
 
-def _matrices(unused: set[str], sources: Mapping[str, str]) -> Iterator[Rule]:
-    quants = _cases({"type": [f"GGML_TYPE_{name}" for name in unused if types.BY_NAME[name].block > 1]})
-    yield Rule("mmq.cuh", "mul_mat_q_case", quants, "mmq")
-    yield Rule("mmq.cuh", "launch_mul_mat_q", _unlisted_tiles(sources))
-    yield Rule("mmvq.cu", "mul_mat_vec_q_switch_ncols_dst", quants)
-    yield Rule("mmq-few.cu", "launch_mul_mat_q_few_switch_ncg", quants)
-
-    def named(file: str, names: list[str]) -> list[str]:
-        words = set(re.findall(r"\w+", cpp.code_only(sources.get(file, ""))))
-        return [name for name in names if name in words]
-
-    floats = [name for kind in unused & _FLOATS.keys() for name in _FLOATS[kind]]
-    yield Rule("mmvf.cu", "launch_mul_mat_vec_f_cuda", _cases({"T": named("mmvf.cu", floats)}))
-    for_amd = {"rows_per_block": named("mmf.cuh", ["MMF_ROWS_PER_BLOCK_CDNA"])}
-    yield Rule("mmf.cuh", "mul_mat_f_cuda", _cases({"T": named("mmf.cuh", floats)}, for_amd), "mmf")
+def _patterns(*candidates: Mapping[str, Iterable[int] | Iterable[str]]) -> tuple[ArgumentPattern, ...]:
+    """Return the patterns with their values sorted and written as C++, without those that can never match."""
+    patterns = []
+    for candidate in candidates:
+        pattern = {parameter: tuple(map(str, sorted(values))) for parameter, values in candidate.items()}
+        if all(pattern.values()):
+            patterns.append(pattern)
+    return tuple(patterns)
 
 
-def _unlisted_tiles(sources: Mapping[str, str]) -> tuple[Case, ...]:
-    """The tile widths that none of the tree's tables for NVIDIA cards lists, with and without the fallback."""
+def _names_used_in(source: str, names: Iterable[str]) -> list[str]:
+    """Return the names that occur in a file's code. A guard that used any other name might not compile."""
+    identifiers = set(re.findall(r"\w+", cpp.blank_comments_and_literals(source)))
+    return [name for name in names if name in identifiers]
+
+
+def _cpp_float_types(type_names: set[str]) -> list[str]:
+    """Return the C++ types in which the kernels hold the floating-point types among these tensor types."""
+    cpp_types: list[str] = []
+    for type_name in type_names & _CPP_FLOAT_TYPES.keys():
+        cpp_types += _CPP_FLOAT_TYPES[type_name]
+    return cpp_types
+
+
+def _layer_rules(selection: Selection) -> Iterator[Rule]:
+    """Yield the rules for the rarer kinds of layer that the selected models don't have."""
+    for layer, launchers in _LAUNCHERS_BY_LAYER.items():
+        if layer not in selection.layers:
+            for file, function in launchers:
+                yield Rule(file, function, ALWAYS)
+
+
+def _matrix_rules(unused_types: set[str], sources: Mapping[str, str]) -> Iterator[Rule]:
+    """Yield the rules for matrix multiplications of unused types, and with tile sizes that no NVIDIA card uses."""
+    quantized_types = [f"GGML_TYPE_{name}" for name in unused_types if types.BY_NAME[name].block > 1]
+    unused_quants = _patterns({"type": quantized_types})
+    yield Rule("mmq.cuh", "mul_mat_q_case", unused_quants, "mmq")
+    yield Rule("mmq.cuh", "launch_mul_mat_q", _find_unlisted_tiles(sources))
+    yield Rule("mmvq.cu", "mul_mat_vec_q_switch_ncols_dst", unused_quants)
+    yield Rule("mmq-few.cu", "launch_mul_mat_q_few_switch_ncg", unused_quants)
+
+    unused_floats = _cpp_float_types(unused_types)
+    mmvf_floats = {"T": _names_used_in(sources.get("mmvf.cu", ""), unused_floats)}
+    yield Rule("mmvf.cu", "launch_mul_mat_vec_f_cuda", _patterns(mmvf_floats))
+
+    mmf_source = sources.get("mmf.cuh", "")
+    mmf_floats = {"T": _names_used_in(mmf_source, unused_floats)}
+    amd_block_size = {"rows_per_block": _names_used_in(mmf_source, ["MMF_ROWS_PER_BLOCK_CDNA"])}
+    yield Rule("mmf.cuh", "mul_mat_f_cuda", _patterns(mmf_floats, amd_block_size), "mmf")
+
+
+def _find_unlisted_tiles(sources: Mapping[str, str]) -> tuple[ArgumentPattern, ...]:
+    """Return the tile widths that none of the tree's tables for NVIDIA cards lists, with and without the fallback.
+
+    The result is empty if the tables are not in the expected form.
+    """
     macro = re.search(r"#define CASE\(([^()]*)\)", sources.get("mmq.cuh", ""))
     columns = re.findall(r"\w+", macro[1]) if macro else []
-    tables = [cpp.code_only(text) for name, text in sources.items() if _TILE_TABLES.fullmatch(name)]
-    if not ({"J_", "fallback_"} <= set(columns) and tables and all("CASE(" in table for table in tables)):
+    if "J_" not in columns or "fallback_" not in columns:
         return ()
-    listed: dict[str, set[int]] = {"true": set(), "false": set()}
+    tables = []
+    for name, text in sources.items():
+        if _NVIDIA_TILE_TABLE.fullmatch(name):
+            tables.append(cpp.blank_comments_and_literals(text))
+    if not tables or not all("CASE(" in table for table in tables):
+        return ()
+
+    widths_by_fallback: dict[str, set[int]] = {"true": set(), "false": set()}
     for arguments in re.findall(r"\bCASE\((.*)\)", "\n".join(tables)):
-        row = dict(zip(columns, map(str.strip, arguments.split(",")), strict=False))
-        if row.get("fallback_") not in listed or not row.get("J_", "").isdecimal():
+        values = [value.strip() for value in arguments.split(",")]
+        row = dict(zip(columns, values, strict=False))
+        if row.get("fallback_") not in widths_by_fallback or not row.get("J_", "").isdecimal():
             return ()
-        listed[row["fallback_"]].add(int(row["J_"]))
-    return _cases(
-        {"J": set(_TILE_WIDTHS) - listed["true"], "fallback": ["true"]},
-        {"J": set(_TILE_WIDTHS) - listed["false"], "fallback": ["false"]},
+        widths_by_fallback[row["fallback_"]].add(int(row["J_"]))
+    return _patterns(
+        {"J": set(_TILE_WIDTHS) - widths_by_fallback["true"], "fallback": ["true"]},
+        {"J": set(_TILE_WIDTHS) - widths_by_fallback["false"], "fallback": ["false"]},
     )
 
 
-def _elementwise(selection: Selection, unused: set[str], source: str) -> Iterator[Rule]:
+def _elementwise_rules(selection: Selection, unused_types: set[str], source: str) -> Iterator[Rule]:
+    """Yield the rule for element-wise operations on unused float types, which a plain graph never has."""
     if selection.is_plain:
-        words = set(re.findall(r"\w+", cpp.code_only(source)))
-        halves = [name for kind in unused & _FLOATS.keys() for name in _FLOATS[kind] if name in words]
-        yield Rule("binbcast.cu", "launch_bin_bcast_pack", _cases({"src0_t": halves}))
+        unused_floats = _names_used_in(source, _cpp_float_types(unused_types))
+        yield Rule("binbcast.cu", "launch_bin_bcast_pack", _patterns({"src0_t": unused_floats}))
 
 
-def _attention(selection: Selection, sms: tuple[int, ...], known: set[str], dispatch: str) -> Iterator[Rule]:
-    sizes = {size for size, _ in selection.attention}
-    if ANY in sizes:
+def _attention_rules(
+    selection: Selection, sms: tuple[int, ...], upstream_types: set[str], dispatch: str
+) -> Iterator[Rule]:
+    """Yield the rules for the MMA, tile and vector kernels of flash attention. `dispatch` is the text of fattn.cu."""
+    head_sizes = {size for size, _ in selection.attention}
+    if ANY in head_sizes:
         return
-    other_sizes = set(_HEAD_SIZES) - sizes
-    common = sorted(sizes.intersection(_COMMON_HEAD_SIZES))
+    unused_sizes = set(_HEAD_SIZES) - head_sizes
+    common_sizes = sorted(head_sizes.intersection(_COMMON_HEAD_SIZES))
+    is_turing_or_newer = min(sms) >= _TURING_SM
 
     # Whatever the ratio, attention that is not plain may take one query head at a time.
-    optional = {1, 2, 4, 8} if selection.is_plain else {2, 4, 8}
-    rounds_up = min(sms) >= _TURING and _ROUNDS_UP.search(cpp.code_only(dispatch)) is not None
-    groups = [
-        {"DKQ": [size], "ncols2": optional - _query_groups(selection, size, rounds_up=rounds_up)}
-        for size in common
-    ]
-    mma = _cases({"DKQ": other_sizes}, *groups)
-    yield Rule("fattn-mma-f16.cuh", "ggml_cuda_flash_attn_ext_mma_f16_case", mma, "fattn-mma-f16")
+    removable_groups = {1, 2, 4, 8} if selection.is_plain else {2, 4, 8}
+    dispatch_code = cpp.blank_comments_and_literals(dispatch)
+    rounds_up = is_turing_or_newer and _ROUND_UP_DISPATCH.search(dispatch_code) is not None
+    unused_groups = []
+    for size in common_sizes:
+        used_groups = _find_query_group_sizes(selection, size, rounds_up=rounds_up)
+        unused_groups.append({"DKQ": {size}, "ncols2": removable_groups - used_groups})
+    unused_mma = _patterns({"DKQ": unused_sizes}, *unused_groups)
+    yield Rule("fattn-mma-f16.cuh", "ggml_cuda_flash_attn_ext_mma_f16_case", unused_mma, "fattn-mma-f16")
 
-    tile = _cases({"DKQ": other_sizes})
-    if min(sms) >= _TURING and _turing_avoids_tiles(dispatch):
-        tile = _cases({"DKQ": other_sizes.union(common)})
-    yield Rule("fattn-tile.cuh", "ggml_cuda_flash_attn_ext_tile_case", tile, "fattn-tile")
+    unused_tile_sizes = unused_sizes
+    if is_turing_or_newer and _turing_avoids_tiles(dispatch):
+        unused_tile_sizes = unused_sizes.union(common_sizes)
+    unused_tile = _patterns({"DKQ": unused_tile_sizes})
+    yield Rule("fattn-tile.cuh", "ggml_cuda_flash_attn_ext_tile_case", unused_tile, "fattn-tile")
 
-    # F32 runs as F16, and F16 is what a pair that the tree has no kernel for falls back to.
-    caches = {name for pair in selection.kv for name in pair} | {"F16"}
-    other_caches = [f"GGML_TYPE_{name}" for name in known.intersection(_KV_TYPES) - caches]
-    vector = _cases({"D": other_sizes}, {"type_K": other_caches}, {"type_V": other_caches})
-    yield Rule("fattn-vec.cuh", "ggml_cuda_flash_attn_ext_vec_case", vector, "fattn-vec")
+    # F16 always stays: F32 runs as F16, and a pair of types that the tree has no kernel for falls back to it.
+    cache_types = {"F16"}
+    for key_and_value_types in selection.kv:
+        cache_types.update(key_and_value_types)
+    unused_caches = [f"GGML_TYPE_{name}" for name in upstream_types.intersection(_KV_TYPES) - cache_types]
+    unused_vector = _patterns({"D": unused_sizes}, {"type_K": unused_caches}, {"type_V": unused_caches})
+    yield Rule("fattn-vec.cuh", "ggml_cuda_flash_attn_ext_vec_case", unused_vector, "fattn-vec")
 
 
-def _query_groups(selection: Selection, size: int, *, rounds_up: bool) -> set[int]:
-    """How many query heads may share a block. Cards and trees differ: some round up, some take a divisor."""
-    wanted = set()
-    for ratio in (ratio for head, ratio in selection.attention if head == size):
+def _find_query_group_sizes(selection: Selection, head_size: int, *, rounds_up: bool) -> set[int]:
+    """Return how many query heads may share a block at this head size.
+
+    Cards and trees differ: some round the GQA ratio up, and some take a divisor of it. `rounds_up` says
+    that this tree is known to round up on these cards.
+    """
+    group_sizes = set()
+    for size, ratio in selection.attention:
+        if size != head_size:
+            continue
         if ratio == ANY:
             return {1, 2, 4, 8}
-        wanted.add(next((group for group in (1, 2, 4) if group >= ratio), 8))
+        rounded_up = min((group for group in (1, 2, 4) if group >= ratio), default=8)
+        group_sizes.add(rounded_up)
         if not rounds_up:
-            wanted.add(next(group for group in (8, 4, 2, 1) if ratio % group == 0))
-    return wanted
+            largest_divisor = max(group for group in (1, 2, 4, 8) if ratio % group == 0)
+            group_sizes.add(largest_divisor)
+    return group_sizes
 
 
 def _turing_avoids_tiles(dispatch: str) -> bool:
-    """Whether this tree sends the common head sizes of every card from Turing on to other kernels."""
+    """Return whether this tree never uses the tile kernels for the common head sizes on Turing and newer cards."""
     function = cpp.find(dispatch, "ggml_cuda_get_best_fattn_kernel", "best_fattn_kernel")
-    body = cpp.code_only(dispatch)[function.start : function.end] if function else ""
-    branch = re.search(
+    if function is None:
+        return False
+    body = cpp.blank_comments_and_literals(dispatch)[function.start : function.end]
+    turing_branch = re.search(
         r"^    if \(turing_mma_available\(cc\)(?: && Q->ne\[0\] != (?:40|72))*\) \{", body, re.MULTILINE
     )
-    end = cpp.closing(body, branch.end() - 1) if branch else None
-    before = body[:end].rstrip() if end else ""
-    return before.endswith("return BEST_FATTN_KERNEL_MMA_F16;") and "TILE" not in before
+    if turing_branch is None:
+        return False
+    branch_end = cpp.find_closing_bracket(body, turing_branch.end() - 1)
+    if branch_end is None:
+        return False
+    # The branch must always return, and nothing up to its end may choose a tile kernel.
+    code_so_far = body[:branch_end].rstrip()
+    return code_so_far.endswith("return BEST_FATTN_KERNEL_MMA_F16;") and "TILE" not in code_so_far
