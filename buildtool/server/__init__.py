@@ -1,1 +1,1 @@
-"""Running llama-server: its flags, its process, its HTTP API and the logits tap."""
+"""Runs llama-server, and deals with its flags, its process, its HTTP API and the logits tap."""

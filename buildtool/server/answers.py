@@ -1,4 +1,4 @@
-"""An answer of the API as a flat table of its values, without those that depend on the clock or on chance."""
+"""Flattens an answer of the API into a table of values, and masks those that depend on the clock or on chance."""
 
 import json
 import re
@@ -9,34 +9,41 @@ from pydantic import JsonValue
 Values = dict[str, str]
 """Each value as JSON, by its place in the answer, such as `.choices[0].finish_reason`."""
 
-_ANY = "(any)"
-_CHANGING = re.compile(
+_MASK = "(any)"
+_UNSTABLE_PLACE = re.compile(
     r"(_ms|_us|second\w*|\.t_\w+|\.created(_at)?|\.completed_at|\.modified_at|Date)$"  # times
     r"|\.(id_task|media_marker)$"
     r"|\.(system_fingerprint|build_info|n_written|n_read|error\.message)$"  # a patch is free to change these
 )
-_RANDOM_TEXT = re.compile(r"[._]id$")  # a number there is a token's or a slot's
+# A text in such a place is random. A number there identifies a token or a slot, and is compared.
+_ID_PLACE = re.compile(r"[._]id$")
 
 
 def values(status: int, content_type: str, body: str) -> Values:
-    """Read an answer that is JSON, a stream of events, or metrics."""
+    """Return the table of values of an answer that is JSON, a stream of events, or metrics."""
     content: JsonValue
     if "event-stream" in content_type:
         fields = re.findall(r"^(event|data|error): (.*)", body, re.MULTILINE)
-        content = [{kind: _parsed(text)} for kind, text in fields]
+        content = [{kind: _parse_if_json(text)} for kind, text in fields]
     elif "json" in content_type:
-        content = _parsed(body)
+        content = _parse_if_json(body)
     else:
         content = dict(re.findall(r"^([^#\s]\S*) (\S+)$", body, re.MULTILINE))
-    return {"status": str(status), "content type": content_type, **dict(_leaves("", content))}
+    return {"status": str(status), "content type": content_type, **dict(_flatten("", content))}
 
 
 def first_difference(reference: Values, candidate: Values) -> str | None:
-    """Return the first place at which the candidate lacks the reference's value. It may have more keys."""
-    return next((place for place, value in reference.items() if candidate.get(place) != value), None)
+    """Return the first place at which the candidate lacks the reference's value, or None.
+
+    The candidate may have more keys than the reference.
+    """
+    for place, value in reference.items():
+        if candidate.get(place) != value:
+            return place
+    return None
 
 
-def _parsed(text: str) -> JsonValue:
+def _parse_if_json(text: str) -> JsonValue:
     try:
         parsed: JsonValue = json.loads(text)
     except json.JSONDecodeError:
@@ -44,15 +51,16 @@ def _parsed(text: str) -> JsonValue:
     return parsed
 
 
-def _leaves(place: str, value: JsonValue) -> Iterator[tuple[str, str]]:
-    if _CHANGING.search(place) or (isinstance(value, str) and _RANDOM_TEXT.search(place)):
-        yield place, _ANY
+def _flatten(place: str, value: JsonValue) -> Iterator[tuple[str, str]]:
+    """Yield the place and the JSON text of each scalar in a value, and the length of each list."""
+    if _UNSTABLE_PLACE.search(place) or (isinstance(value, str) and _ID_PLACE.search(place)):
+        yield place, _MASK
     elif isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _leaves(f"{place}.{key}", inner)
+        for key, item in value.items():
+            yield from _flatten(f"{place}.{key}", item)
     elif isinstance(value, list):
-        for index, inner in enumerate(value):
-            yield from _leaves(f"{place}[{index}]", inner)
+        for index, item in enumerate(value):
+            yield from _flatten(f"{place}[{index}]", item)
         yield f"the length of {place or 'the list'}", str(len(value))
     else:
         yield place, json.dumps(value)

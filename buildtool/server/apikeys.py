@@ -1,4 +1,7 @@
-"""The API keys that a server would ask its clients for."""
+"""Finds the API keys that a server would ask its clients for.
+
+Keys are returned sealed, which means as placeholders that are safe to print.
+"""
 
 import os
 from pathlib import Path
@@ -7,32 +10,35 @@ from buildtool import vault
 from buildtool.recipe.serverflags import ServerFlags, fields
 
 VARIABLE = "LLAMA_API_KEY"
-_LARGEST_KEY_FILE = 2**20
+_MAX_KEY_FILE_BYTES = 2**20
 
 
 def inline_keys(flags: ServerFlags) -> list[str]:
-    """Return the keys of --api-key and of its variable, each one sealed."""
-    lists = (fields(vault.reveal(value)) for value in flags.values("--api-key"))
-    keys = (vault.seal(key) for keys in lists for key in keys if key)
+    """Return the sealed keys of --api-key and of its variable."""
+    keys = []
+    for value in flags.values("--api-key"):
+        keys += [vault.seal(key) for key in fields(vault.reveal(value)) if key]
     return list(dict.fromkeys(keys))
 
 
 def key_files(flags: ServerFlags) -> list[Path]:
+    """Return the files that --api-key-file names."""
     return [Path(name) for name in flags.values("--api-key-file") if name]
 
 
 def read_key_file(path: Path) -> list[str] | None:
-    """Return the keys of a file that a client can send, each one sealed. Return None if it can't be read here.
+    """Return the sealed keys in a file that a client can send, or None if the file can't be read here.
 
-    llama-server parts the bytes at line feeds, and takes every line that is not empty and doesn't start
+    llama-server splits the bytes at line feeds, and takes every line that is not empty and doesn't start
     with #. It strips nothing, so a line with a carriage return, a byte-order mark or a blank at either
     end is a key that no client would send.
     """
     try:
-        if path.is_fifo():  # Reading a pipe would take its content from the server.
+        # Reading a pipe would take its content from the server.
+        if path.is_fifo():
             return None
         with path.open("rb") as file:
-            lines = os.fsdecode(file.read(_LARGEST_KEY_FILE)).split("\n")
+            lines = os.fsdecode(file.read(_MAX_KEY_FILE_BYTES)).split("\n")
     except OSError:
         return None
     return [vault.seal(line) for line in lines if _is_usable_key(line)]
@@ -43,9 +49,11 @@ def _is_usable_key(line: str) -> bool:
 
 
 def all_keys(flags: ServerFlags) -> list[str]:
-    """Return the keys of the settings and of the key files that can be read, each one sealed."""
-    from_files = [key for path in key_files(flags) for key in read_key_file(path) or ()]
-    return inline_keys(flags) + from_files
+    """Return the sealed keys of the settings, and of the key files that can be read."""
+    file_keys: list[str] = []
+    for path in key_files(flags):
+        file_keys += read_key_file(path) or []
+    return inline_keys(flags) + file_keys
 
 
 def is_protected(flags: ServerFlags) -> bool:

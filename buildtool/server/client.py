@@ -1,4 +1,4 @@
-"""The part of llama-server's HTTP API that checks and benchmarks use."""
+"""A client for the part of llama-server's HTTP API that checks and benchmarks use."""
 
 import json
 import re
@@ -28,7 +28,7 @@ class ServerRefusal(ServerFailure):
 
 @dataclass(frozen=True)
 class Call:
-    """A request just as a client of the API would send it."""
+    """An HTTP request just as a client of the API would send it. It is a GET if it has no body."""
 
     path: str
     body: Json | None = None
@@ -37,20 +37,24 @@ class Call:
 
 @dataclass(frozen=True)
 class Request:
+    """A request for the server to generate tokens."""
+
     name: str
     prompt: str | tuple[int, ...]
-    tokens: int  # to generate
+    tokens: int  # how many to generate
     chat: bool = False
-    temperature: float | None = 0.0  # None for the server's own
+    temperature: float | None = 0.0  # None for the server's own setting
     cache: bool | None = False  # whether a cached prefix may be used; None for the server's own setting
     seed: int = 1234
     grammar: str | None = None
     beside: tuple[tuple[int, ...], ...] = ()  # more prompts, which start in the same batch on other slots
-    call: Call | None = None  # sent in place of all the above; its reply has only an `answer`
+    call: Call | None = None  # sent in place of all the above; the reply to it has only an `answer`
 
 
 @dataclass(frozen=True)
 class Reply:
+    """What the server generated for one prompt."""
+
     prompt_tokens: int
     tokens: tuple[int, ...]
     text: str
@@ -59,56 +63,69 @@ class Reply:
     cached: int = 0  # tokens of the prompt that were not computed again
     slot: int = 0
     unlisted: int = 0  # tokens that were generated after those in `tokens`; some servers list none
-    answer: answers.Values = field(default_factory=dict)  # to a call
+    answer: answers.Values = field(default_factory=dict)  # the answer to a request that has a `call`
 
     @property
     def generated(self) -> int:
+        """Return how many tokens were generated."""
         return len(self.tokens) + self.unlisted
 
     def has_tokens_of(self, other: "Reply") -> bool:
-        """Whether both are as long, and have the same tokens as far as those are known."""
-        known = zip(self.tokens, other.tokens, strict=False)
-        return self.generated == other.generated and all(a == b for a, b in known)
+        """Return whether both replies are equally long, and have the same tokens as far as both list them."""
+        if self.generated != other.generated:
+            return False
+        return all(
+            token == other_token for token, other_token in zip(self.tokens, other.tokens, strict=False)
+        )
 
 
 class Client:
+    """Sends requests to a llama-server on loopback. A request that fails raises `ServerFailure`."""
+
     def __init__(self, port: int, key: str, timeout: float) -> None:
         import requests
 
         self._base = f"http://127.0.0.1:{port}"
         self._timeout = timeout
         self._session = requests.Session()
-        self._session.trust_env = False  # no proxy stands between us and loopback
+        # A proxy that the shell names must not be used for loopback.
+        self._session.trust_env = False
         self._session.headers.update({"Authorization": f"Bearer {key}", "Connection": "close"})
 
     @contextmanager
     def _open(
         self, call: Call, timeout: float | None = None, *, may_refuse: bool = False
     ) -> Iterator["requests.Response"]:
+        """Send a request, and yield the response before its body is read.
+
+        An error status raises `ServerRefusal`, unless `may_refuse` is set.
+        """
         import requests
         from urllib3.exceptions import ReadTimeoutError
 
-        path, limit = call.path, timeout or self._timeout
+        path = call.path
+        seconds = timeout or self._timeout
         method = "GET" if call.body is None else "POST"
         try:
             with self._session.request(
-                method, self._base + path, json=call.body, headers=call.headers, timeout=limit, stream=True
-            ) as got:
-                if not (got.ok or may_refuse):
-                    raise ServerRefusal(f"answered {path} with {got.status_code}: {got.text[:400]}")
-                yield got
+                method, self._base + path, json=call.body, headers=call.headers, timeout=seconds, stream=True
+            ) as response:
+                if not (response.ok or may_refuse):
+                    raise ServerRefusal(f"answered {path} with {response.status_code}: {response.text[:400]}")
+                yield response
         except (requests.RequestException, json.JSONDecodeError) as error:
             # A timeout in the body arrives as a ConnectionError around urllib3's own.
             if isinstance(error, requests.Timeout) or isinstance(error.__context__, ReadTimeoutError):
-                raise ServerTimeout(f"did not answer {path} within {limit:g} s") from error
+                raise ServerTimeout(f"did not answer {path} within {seconds:g} s") from error
             raise ServerFailure(f"dropped the request to {path}") from error
 
     def call(self, path: str, body: Json | None = None, timeout: float | None = None) -> Any:
+        """Send a request, which is a POST if it has a body, and return the JSON of the answer."""
         with self._open(Call(path, body), timeout) as response:
             return response.json()
 
     def stream(self, path: str, body: Json) -> Iterator[Json]:
-        """The server's events, each as soon as it arrives."""
+        """Send a streaming request, and yield each event as soon as it arrives."""
         with self._open(Call(path, body | {"stream": True})) as response:
             for line in response.iter_lines(chunk_size=None):
                 kind, _, data = line.partition(b": ")
@@ -119,15 +136,16 @@ class Client:
                     yield event
 
     def metrics(self) -> dict[str, float]:
-        """The counters of /metrics; none if the server doesn't have it."""
+        """Return the counters of /metrics. There are none if the server doesn't have that endpoint."""
         try:
             with self._open(Call("/metrics")) as response:
-                found = re.findall(r"^llamacpp:(\w+) ([\d.e+]+)$", response.text, re.MULTILINE)
+                counters = re.findall(r"^llamacpp:(\w+) ([\d.e+]+)$", response.text, re.MULTILINE)
         except ServerFailure:
             return {}
-        return {name: float(value) for name, value in found}
+        return {name: float(value) for name, value in counters}
 
     def ready(self) -> bool:
+        """Return whether the server has loaded its model and answers /health."""
         try:
             self.call("/health", timeout=2)
         except ServerFailure:
@@ -135,23 +153,30 @@ class Client:
         return True
 
     def frees_slots_late(self) -> bool:
-        """Whether it is of the older design, which frees a slot only after answering. Its /health counts slots."""
+        """Return whether the server is of the older design, which frees a slot only after answering.
+
+        Such a server is recognised by the count of slots in its /health.
+        """
         return "slots_processing" in self.call("/health")
 
     def context_size(self) -> int:
+        """Return the context size of a slot, in tokens."""
         return int(self.call("/props")["default_generation_settings"]["n_ctx"])
 
     def slots(self) -> int:
+        """Return how many slots the server has."""
         return int(self.call("/props").get("total_slots", 1))
 
     def tokenize(self, text: str, *, special: bool = True) -> list[int]:
+        """Return the tokens of a text. With `special`, the model's BOS token and the like are added."""
         return list(self.call("/tokenize", {"content": text, "add_special": special})["tokens"])
 
     def detokenize(self, tokens: Sequence[int]) -> str:
+        """Return the text of these tokens."""
         return str(self.call("/detokenize", {"tokens": list(tokens)})["content"])
 
     def as_chat(self, text: str) -> str:
-        """A user's message in the model's chat template."""
+        """Return the prompt that the model's chat template makes of a user's message."""
         return str(self.call("/apply-template", {"messages": [{"role": "user", "content": text}]})["prompt"])
 
     def generate(self, request: Request) -> Reply:
@@ -161,41 +186,58 @@ class Client:
     def generate_all(self, request: Request) -> list[Reply]:
         """Return a reply for each prompt of a request, in their order."""
         if request.call:
-            with self._open(request.call, may_refuse=True) as got:
-                kind, text = got.headers.get("Content-Type", ""), got.content.decode(errors="replace")
-            return [Reply(0, (), "", 0, 0, answer=answers.values(got.status_code, kind, text))]
-        given = {
-            "n_predict": request.tokens,
-            "temperature": request.temperature,
-            "seed": request.seed,
-            "ignore_eos": request.grammar is None,  # the server refuses the two together
-            "cache_prompt": request.cache,
-            "return_tokens": True,
-            "grammar": request.grammar,
-        }
-        body = {key: value for key, value in given.items() if value is not None}
+            return [self._send_raw(request.call)]
+        body = _generation_settings(request)
         if request.chat:
             messages = [{"role": "user", "content": request.prompt}]
-            whole = self.call("/v1/chat/completions", body | {"messages": messages, "verbose": True})
-            return [_reply(whole.get("__verbose") or as_completion(whole))]
+            answer = self.call("/v1/chat/completions", body | {"messages": messages, "verbose": True})
+            completion = answer.get("__verbose")
+            if not completion:
+                completion = as_completion(answer)
+            return [_parse_reply(completion)]
         if not request.beside:
-            return [_reply(self.call("/completion", body | {"prompt": request.prompt}))]
+            return [_parse_reply(self.call("/completion", body | {"prompt": request.prompt}))]
+
         prompts = [request.prompt, *request.beside]
-        listed = self.call("/completion", body | {"prompt": prompts})
-        if not isinstance(listed, list) or len(listed) != len(prompts):
+        completions = self.call("/completion", body | {"prompt": prompts})
+        if not isinstance(completions, list) or len(completions) != len(prompts):
             raise ServerFailure(f"did not give {len(prompts)} answers to a list of {len(prompts)} prompts")
-        return [_reply(answer) for answer in sorted(listed, key=lambda answer: answer.get("index", 0))]
+        completions.sort(key=lambda completion: completion.get("index", 0))
+        return [_parse_reply(completion) for completion in completions]
+
+    def _send_raw(self, call: Call) -> Reply:
+        """Send an HTTP request as it is, and return a reply that holds only the answer, even if that is an error."""
+        with self._open(call, may_refuse=True) as response:
+            content_type = response.headers.get("Content-Type", "")
+            body = response.content.decode(errors="replace")
+        answer = answers.values(response.status_code, content_type, body)
+        return Reply(prompt_tokens=0, tokens=(), text="", drafted=0, accepted=0, answer=answer)
+
+
+def _generation_settings(request: Request) -> Json:
+    """Return the body of a request without its prompt. What the request leaves to the server is not in it."""
+    settings = {
+        "n_predict": request.tokens,
+        "temperature": request.temperature,
+        "seed": request.seed,
+        "ignore_eos": request.grammar is None,  # the server refuses this together with a grammar
+        "cache_prompt": request.cache,
+        "return_tokens": True,
+        "grammar": request.grammar,
+    }
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def as_completion(answer: Json) -> Json:
     """Return an answer or an event of the OpenAI API under the keys that /completion has."""
     if not answer.get("choices"):
         return answer
-    choice, usage = answer["choices"][0], answer.get("usage") or {}
+    choice = answer["choices"][0]
+    usage = answer.get("usage") or {}
     message = choice.get("message", {})
     pieces = (choice.get("text"), message.get("reasoning_content"), message.get("content"))
     return {
-        "content": "".join(filter(None, pieces)),
+        "content": "".join(piece for piece in pieces if piece),
         "stop": bool(choice.get("finish_reason")),
         "tokens_evaluated": usage.get("prompt_tokens", 0),
         "tokens_predicted": usage.get("completion_tokens", 0),
@@ -203,15 +245,18 @@ def as_completion(answer: Json) -> Json:
     }
 
 
-def _reply(answer: Json) -> Reply:
-    timings, prompt_tokens = answer.get("timings", {}), answer.get("tokens_evaluated", 0)
+def _parse_reply(completion: Json) -> Reply:
+    """Return the reply in an answer of /completion."""
+    timings = completion.get("timings", {})
+    prompt_tokens = completion.get("tokens_evaluated", 0)
+    computed_tokens = timings.get("prompt_n", prompt_tokens)
     return Reply(
-        prompt_tokens,
-        tuple(answer.get("tokens", ())),
-        answer.get("content", ""),
-        timings.get("draft_n", 0),
-        timings.get("draft_n_accepted", 0),
-        timings.get("cache_n", prompt_tokens - timings.get("prompt_n", prompt_tokens)),
-        answer.get("id_slot", 0),
-        0 if "tokens" in answer else answer.get("tokens_predicted", 0),
+        prompt_tokens=prompt_tokens,
+        tokens=tuple(completion.get("tokens", ())),
+        text=completion.get("content", ""),
+        drafted=timings.get("draft_n", 0),
+        accepted=timings.get("draft_n_accepted", 0),
+        cached=timings.get("cache_n", prompt_tokens - computed_tokens),
+        slot=completion.get("id_slot", 0),
+        unlisted=0 if "tokens" in completion else completion.get("tokens_predicted", 0),
     )

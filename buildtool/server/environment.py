@@ -1,4 +1,4 @@
-"""What a server may see of the shell, and which libraries it really loaded."""
+"""Decides what a server may see of the shell, and finds the libraries that a running server really loaded."""
 
 import os
 import re
@@ -7,78 +7,125 @@ from pathlib import Path
 
 from buildtool import store
 
-_KEPT = re.compile(r"PATH|HOME|TMPDIR|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|CUDA_MPS_\w+|NVIDIA_\w+")
-_OURS = re.compile(r"lib(llama|ggml|mtmd)[^/]*\.so")
-_CUDA = re.compile(r"lib(cudart|cublas|cublasLt)\.so")
+_KEPT_VARIABLE = re.compile(
+    r"PATH|HOME|TMPDIR|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|CUDA_MPS_\w+|NVIDIA_\w+"
+)
+_LLAMA_LIBRARY = re.compile(r"lib(llama|ggml|mtmd)[^/]*\.so")
+_CUDA_LIBRARY = re.compile(r"lib(cudart|cublas|cublasLt)\.so")
 
 
 def ignored() -> list[str]:
-    """Variables of the shell that would have changed what a server does."""
+    """Return the variables of the shell that would have changed what a server does, and are not passed on."""
     return sorted(name for name in os.environ if re.match(r"(LLAMA|GGML)_|LD_PRELOAD$", name))
 
 
-def clean(binary: Path, empty: Path) -> dict[str, str]:
-    """The shell's way to the GPU and nothing else. `empty` stands in for the user's configuration."""
-    env = {name: value for name, value in os.environ.items() if _KEPT.fullmatch(name)}
-    own = _own_folders(binary.resolve())
-    # A driver may be found only this way. Another llama.cpp, or a CUDA runtime to replace ours, must not.
-    shadowing = (_OURS, _CUDA) if any(own[0].glob("libcudart.so*")) else (_OURS,)
+def clean(binary: Path, empty_folder: Path) -> dict[str, str]:
+    """Return the environment for a server. Of the shell's variables it has little more than the way to the GPU.
 
-    def harmless(folder: Path) -> bool:
-        names = [path.name for path in folder.glob("lib*")]
-        is_driver = any(name.startswith("libcuda.so.") for name in names) and folder.name != "stubs"
-        patterns = (_OURS,) if is_driver else shadowing
-        return folder.resolve() in own or not any(p.match(name) for p in patterns for name in names)
+    `empty_folder` takes the place of the user's configuration and of llama.cpp's cache.
+    """
+    env = {name: value for name, value in os.environ.items() if _KEPT_VARIABLE.fullmatch(name)}
+    # The driver may be found only through LD_LIBRARY_PATH, so its harmless folders are kept.
+    own_folders = _own_library_folders(binary.resolve())
+    kept_folders = []
+    for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
+        if not entry:
+            continue
+        folder = Path(entry).absolute()
+        if not _could_shadow_libraries(folder, own_folders):
+            kept_folders.append(str(folder))
+    if kept_folders:
+        env["LD_LIBRARY_PATH"] = ":".join(kept_folders)
+    return env | {"XDG_CONFIG_HOME": str(empty_folder), "LLAMA_CACHE": str(empty_folder), "LC_ALL": "C"}
 
-    folders = [Path(part).absolute() for part in os.environ.get("LD_LIBRARY_PATH", "").split(":") if part]
-    if kept := [str(folder) for folder in folders if harmless(folder)]:
-        env["LD_LIBRARY_PATH"] = ":".join(kept)
-    return env | {"XDG_CONFIG_HOME": str(empty), "LLAMA_CACHE": str(empty), "LC_ALL": "C"}
+
+def _could_shadow_libraries(folder: Path, own_folders: tuple[Path, ...]) -> bool:
+    """Return whether a folder has another llama.cpp, or a CUDA runtime that would replace the program's own.
+
+    A folder with the NVIDIA driver is allowed its CUDA runtime, since the server can't do without the driver.
+    """
+    if folder.resolve() in own_folders:
+        return False
+    names = [path.name for path in folder.glob("lib*")]
+    if any(_LLAMA_LIBRARY.match(name) for name in names):
+        return True
+    has_driver = any(name.startswith("libcuda.so.") for name in names) and folder.name != "stubs"
+    program_has_cuda_runtime = any(own_folders[0].glob("libcudart.so*"))
+    return program_has_cuda_runtime and not has_driver and any(_CUDA_LIBRARY.match(name) for name in names)
 
 
-def _own_folders(program: Path) -> tuple[Path, ...]:
-    """Where a program's libraries belong: beside it if any are there, else in its prefix's lib folders."""
+def _own_library_folders(program: Path) -> tuple[Path, ...]:
+    """Return the folders in which a program's libraries belong.
+
+    The first is the program's own folder. If no library of llama.cpp is there, its prefix's lib folders follow.
+    """
     folder = program.parent
-    if any(_OURS.match(path.name) for path in folder.glob("lib*")):
+    if any(_LLAMA_LIBRARY.match(path.name) for path in folder.glob("lib*")):
         return (folder,)
-    multiarch = f"lib/{os.uname().machine}-linux-gnu"
-    return folder, *((folder.parent / name).resolve() for name in ("lib", "lib64", multiarch))
+    names = ("lib", "lib64", f"lib/{os.uname().machine}-linux-gnu")
+    prefix_folders = [(folder.parent / name).resolve() for name in names]
+    return (folder, *prefix_folders)
 
 
 def own_libraries(program: Path) -> set[Path]:
-    """The llama.cpp libraries that lie where the program's own belong."""
-    found = (path for folder in _own_folders(program) for path in folder.glob("lib*"))
-    return {path.resolve() for path in found if _OURS.match(path.name) and path.is_file()}
+    """Return the real paths of the llama.cpp libraries in the folders where the program's libraries belong."""
+    libraries = set()
+    for folder in _own_library_folders(program):
+        for path in folder.glob("lib*"):
+            if _LLAMA_LIBRARY.match(path.name) and path.is_file():
+                libraries.add(path.resolve())
+    return libraries
 
 
 @dataclass(frozen=True)
 class Loaded:
-    files: dict[str, str]  # the program and its llama.cpp libraries, by name: sha256
-    cuda: dict[str, str]  # the CUDA runtime and cuBLAS, likewise
-    foreign: tuple[Path, ...]  # llama.cpp libraries that came from somewhere else
+    """The program and the libraries that a running server has mapped."""
+
+    files: dict[str, str]  # the sha256 of the program and of its llama.cpp libraries, by name
+    cuda: dict[str, str]  # the sha256 of the CUDA runtime and of cuBLAS, by name
+    foreign: tuple[Path, ...]  # the llama.cpp libraries that came from outside the program's own folders
 
     @property
     def all(self) -> dict[str, str]:
+        """Return the sha256 of the program and of its llama.cpp and CUDA libraries, by name."""
         return self.files | self.cuda
 
 
 def loaded(pid: int) -> Loaded:
-    """Read a live server's memory map. If it was started by a wrapper script, its child's."""
+    """Return what a running server has loaded. If `pid` is a wrapper script, the server is its descendant."""
     import psutil
 
-    def mapped(process: psutil.Process) -> set[Path]:
-        lines = Path(f"/proc/{process.pid}/maps").read_text(errors="surrogateescape").splitlines()
-        return {Path(line[line.index("/") :]) for line in lines if " /" in line}
+    parent = psutil.Process(pid)
+    server = parent
+    for candidate in (parent, *parent.children(recursive=True)):
+        if any(_LLAMA_LIBRARY.match(path.name) for path in _read_mapped_files(candidate.pid)):
+            server = candidate
+            break
 
-    family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-    server = next((p for p in family if any(_OURS.match(path.name) for path in mapped(p))), family[0])
-    program, paths = Path(server.exe()), sorted(mapped(server))
-    ours = [path for path in paths if _OURS.match(path.name)]
-    own, linked = _own_folders(program), own_libraries(program)
+    program = Path(server.exe())
+    mapped_files = sorted(_read_mapped_files(server.pid))
+    llama_libraries = [path for path in mapped_files if _LLAMA_LIBRARY.match(path.name)]
+    cuda_libraries = [path for path in mapped_files if _CUDA_LIBRARY.match(path.name)]
     return Loaded(
-        {path.name: store.sha256(path) for path in (program, *ours)},
-        {path.name: store.sha256(path) for path in paths if _CUDA.match(path.name)},
-        tuple(
-            path for path in ours if path not in linked and not (len(own) > 1 and path.is_relative_to(own[1]))
-        ),
+        files={path.name: store.sha256(path) for path in (program, *llama_libraries)},
+        cuda={path.name: store.sha256(path) for path in cuda_libraries},
+        foreign=_find_foreign_libraries(program, llama_libraries),
     )
+
+
+def _read_mapped_files(pid: int) -> set[Path]:
+    lines = Path(f"/proc/{pid}/maps").read_text(errors="surrogateescape").splitlines()
+    return {Path(line[line.index("/") :]) for line in lines if " /" in line}
+
+
+def _find_foreign_libraries(program: Path, libraries: list[Path]) -> tuple[Path, ...]:
+    """Return the libraries that don't belong to the program."""
+    own_folders = _own_library_folders(program)
+    own_files = own_libraries(program)
+    foreign_libraries = []
+    for library in libraries:
+        # A program that is installed in a prefix also owns the subfolders of the prefix's lib folder.
+        is_under_prefix_lib = len(own_folders) > 1 and library.is_relative_to(own_folders[1])
+        if library not in own_files and not is_under_prefix_lib:
+            foreign_libraries.append(library)
+    return tuple(foreign_libraries)

@@ -1,4 +1,4 @@
-"""llama-server's flags: which ones a binary knows, and the few that a check must set itself."""
+"""Reads which flags a llama-server knows, and defines the few flags that a check must set itself."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,20 +9,22 @@ from buildtool.recipe.serverflags import ServerFlags, Setting
 
 @dataclass(frozen=True)
 class Override:
-    what: str
+    """A change that buildtool makes to a profile's settings before it starts a server."""
+
+    what: str  # its name in messages
     remove: tuple[str, ...] = ()  # options to take out, whichever flag or variable sets them
-    add: tuple[str, ...] = ()  # put in, if the binary knows the flag
+    add: tuple[str, ...] = ()  # a flag and its value to put in, if the binary knows the flag
 
 
 KEYS = ("--api-key", "--api-key-file")
 TLS = ("--ssl-key-file", "--ssl-cert-file")
-# We must be able to reach the server.
+# buildtool must be able to reach the server.
 ACCESS = (
     Override("address", ("--host", "--port", "--api-prefix", *TLS)),
     Override("keys", (*KEYS, "--hf-token")),
     Override("outside connections", ("--connect", "--connect-code")),
 )
-# A check must also be able to read its log.
+# A check must also be able to read the server's log.
 PLUMBING = (
     *ACCESS,
     Override(
@@ -48,7 +50,7 @@ PARITY = (
 
 
 # Options of the default pin as older trees, and forks of those, spell them. An empty spelling is the default there.
-_OLDER: dict[tuple[str, ...], tuple[str, ...]] = {
+_OLDER_SPELLINGS: dict[tuple[str, ...], tuple[str, ...]] = {
     ("--spec-draft-n-max",): ("--draft-max",),
     ("--spec-draft-n-min",): ("--draft-min",),
     ("--spec-draft-p-min",): ("--draft-p-min",),
@@ -59,54 +61,74 @@ _OLDER: dict[tuple[str, ...], tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Flag:
+    """A flag that a binary's `--help` lists."""
+
     names: tuple[str, ...]  # with its negations, if it has any
     takes_value: bool
-    variable: str | None = None
+    variable: str | None = None  # the environment variable that stands for it
 
 
 def overridden(
-    given: ServerFlags, overrides: Sequence[Override], knows: Mapping[str, Flag] | None = None
+    settings: ServerFlags, overrides: Sequence[Override], known_flags: Mapping[str, Flag] | None = None
 ) -> ServerFlags:
-    """Return the settings under these overrides, for a binary that knows those flags."""
-    removed = (name for override in overrides for name in override.remove)
-    added = [word for each in overrides if takes(each.add, knows or {}) for word in each.add]
-    return given.without(*removed).adding(added)
+    """Return the settings with these overrides applied. A flag is added only if it is among `known_flags`."""
+    removed_options: list[str] = []
+    added_words: list[str] = []
+    for override in overrides:
+        removed_options += override.remove
+        if known_flags and takes(override.add, known_flags):
+            added_words += override.add
+    return settings.without(*removed_options).adding(added_words)
 
 
-def takes(words: tuple[str, ...], knows: Mapping[str, Flag]) -> bool:
-    """Whether a binary has this flag in this form. Where --fit is a bare switch, `--fit off` would turn it on."""
-    return bool(words) and words[0] in knows and (len(words) == 1 or knows[words[0]].takes_value)
+def takes(words: tuple[str, ...], known_flags: Mapping[str, Flag]) -> bool:
+    """Return whether a binary knows the flag in `words`, and takes a value for it if `words` has a value.
+
+    The form matters: where --fit is a bare switch, `--fit off` would turn it on.
+    """
+    if not words or words[0] not in known_flags:
+        return False
+    return len(words) == 1 or known_flags[words[0]].takes_value
 
 
-def spelled(given: ServerFlags, knows: Mapping[str, Flag]) -> ServerFlags:
-    """Return the settings with the flags for drafting in the older spelling, if a binary has only that."""
-    if "--spec-draft-n-max" in knows or "--draft-max" not in knows:
-        return given
-
-    def words(setting: Setting) -> tuple[str, ...]:
-        own = (setting.name, *setting.values)
-        for new, old in _OLDER.items():
-            if own[: len(new)] == new and (not old or old[0] in knows):
-                return (*old, *own[len(new) :])
-        return own
-
-    args = [word for each in given.settings if not each.is_variable for word in words(each)]
-    return ServerFlags.read(args, given.env)
+def spelled(settings: ServerFlags, known_flags: Mapping[str, Flag]) -> ServerFlags:
+    """Return the settings with the flags for drafting in their older spelling, if a binary knows only that."""
+    if "--spec-draft-n-max" in known_flags or "--draft-max" not in known_flags:
+        return settings
+    args: list[str] = []
+    for setting in settings.settings:
+        if not setting.is_variable:
+            args += _in_older_spelling(setting, known_flags)
+    return ServerFlags.read(args, settings.env)
 
 
-def ignores_variable(flag: str, knows: Mapping[str, Flag]) -> bool:
-    """Whether a binary lists a flag, and no variable that stands for it."""
-    return flag in knows and knows[flag].variable is None
+def _in_older_spelling(setting: Setting, known_flags: Mapping[str, Flag]) -> tuple[str, ...]:
+    """Return the words of a setting in its older spelling, or unchanged if the binary knows no such spelling."""
+    words = (setting.name, *setting.values)
+    for newer, older in _OLDER_SPELLINGS.items():
+        is_understood = not older or older[0] in known_flags
+        if words[: len(newer)] == newer and is_understood:
+            return (*older, *words[len(newer) :])
+    return words
+
+
+def ignores_variable(flag: str, known_flags: Mapping[str, Flag]) -> bool:
+    """Return whether a binary lists a flag, but no environment variable that stands for the flag."""
+    return flag in known_flags and known_flags[flag].variable is None
 
 
 def known(help_text: str) -> dict[str, Flag]:
-    """The flags that `--help` lists, less those that it lists as removed, by each of their names."""
-    found: dict[str, Flag] = {}
+    """Return the flags that `--help` lists, by each of their names. Those listed as removed are left out."""
+    flags_by_name = {}
     # Some trees indent their flags, and all indent a description's later lines further.
     for entry in re.split(r"^ {0,12}(?=--?\w)", help_text, flags=re.MULTILINE):
-        head = re.match(r"(--?[\w.-]+(?:,? +--?[\w.-]+)*)( \S)?.*", entry)
-        if head and "been removed" not in head[0]:
-            variable = re.search(r"\(env: (\w+)\)", entry)
-            names = tuple(re.findall(r"--?[\w.-]+", head[1]))
-            found |= dict.fromkeys(names, Flag(names, bool(head[2]), variable[1] if variable else None))
-    return found
+        # The first group has the names. A word that follows after a single space stands for a value.
+        first_line = re.match(r"(--?[\w.-]+(?:,? +--?[\w.-]+)*)( \S)?.*", entry)
+        if not first_line or "been removed" in first_line[0]:
+            continue
+        names = tuple(re.findall(r"--?[\w.-]+", first_line[1]))
+        variable = re.search(r"\(env: (\w+)\)", entry)
+        flag = Flag(names, takes_value=bool(first_line[2]), variable=variable[1] if variable else None)
+        for name in names:
+            flags_by_name[name] = flag
+    return flags_by_name

@@ -1,4 +1,4 @@
-"""Starting llama-server on loopback, in an empty folder, and stopping it."""
+"""Starts llama-server on loopback in an empty folder, and stops it. Checks and benchmarks start servers here."""
 
 import os
 import secrets
@@ -19,63 +19,85 @@ from buildtool.server.client import Client, ServerFailure, ServerTimeout
 from buildtool.server.tap import Capture
 from buildtool.text import redact
 
-_SETTLE_SECONDS, _CALM_LOOKS = 5, 3
+_IDLE_TIMEOUT_SECONDS = 5
+# A server must be seen asleep this often in a row, since one thread can wake another during a poll.
+_IDLE_POLLS = 3
 
 
 @dataclass(frozen=True)
 class Server:
+    """A running llama-server that is ready for requests."""
+
     client: Client
     pid: int
 
     def settle(self) -> None:
-        """Wait until the server has done what it does after an answer, which is when all its threads sleep."""
+        """Wait until the server has finished its work after an answer, which is when all its threads sleep."""
         import psutil
 
-        deadline = time.monotonic() + _SETTLE_SECONDS
-        with suppress(psutil.Error, OSError):  # it has ended, which the next request shows
-            family = [self.pid, *(child.pid for child in psutil.Process(self.pid).children(recursive=True))]
-            calm = 0  # looks in a row, since one thread can wake another during a look
-            while calm < _CALM_LOOKS and time.monotonic() < deadline:
+        deadline = time.monotonic() + _IDLE_TIMEOUT_SECONDS
+        # If the server has ended, the next request shows that.
+        with suppress(psutil.Error, OSError):
+            children = psutil.Process(self.pid).children(recursive=True)
+            pids = [self.pid, *(child.pid for child in children)]
+            idle_polls = 0
+            while idle_polls < _IDLE_POLLS and time.monotonic() < deadline:
                 time.sleep(0.002)
-                calm = calm + 1 if all(map(_is_asleep, family)) else 0
+                if all(_is_asleep(pid) for pid in pids):
+                    idle_polls += 1
+                else:
+                    idle_polls = 0
 
 
 def _is_asleep(pid: int) -> bool:
+    """Return whether no thread of a process is running or waiting for the disk."""
     states = []
-    for path in Path(f"/proc/{pid}/task").glob("*/stat"):
-        with suppress(OSError):  # the thread has ended
-            states.append(path.read_bytes().rpartition(b")")[2].split()[0])
-    return not {b"R", b"D"}.intersection(states)
+    for stat_file in Path(f"/proc/{pid}/task").glob("*/stat"):
+        # The thread may have ended.
+        with suppress(OSError):
+            # The state follows the thread's name, which is in parentheses.
+            states.append(stat_file.read_bytes().rpartition(b")")[2].split()[0])
+    return b"R" not in states and b"D" not in states
 
 
 @cache
 def known_flags(binary: Path) -> Mapping[str, flags.Flag]:
+    """Return the flags that a binary's `--help` lists. Raise `SmokeError` unless it is a llama-server that starts."""
     if not (os.path.isfile(binary) and os.access(binary, os.X_OK)):
-        raise SmokeError(f"{binary} is not an executable file.", "Give the path of a llama-server.")
-    with store.scratch("help") as empty:
-        result = process.capture([binary, "--help"], env=environment.clean(binary, empty), cwd=empty)
-    known = flags.known(result.output)
-    if not (result.ok or (result.code == 1 and "--port" in known)):  # some trees take --help for an error
-        found = diagnosis.diagnose(f"{result.output}\n{process.describe_exit(result.code)}")
         raise SmokeError(
-            f"{binary} doesn't start: it {process.describe_exit(result.code)}: {found.cause}",
-            found.fix or "Check that it is a llama-server built for this machine.",
+            f"{binary} is not an executable file.",
+            "Give the path of a llama-server.",
+            id="server-not-executable",
         )
-    if "--port" not in known:
-        raise SmokeError(f"{binary} is not a llama-server: it has no --port.", "Give the path of one.")
-    return known
+    with store.scratch("help") as empty_folder:
+        env = environment.clean(binary, empty_folder)
+        result = process.capture([binary, "--help"], env=env, cwd=empty_folder)
+    listed_flags = flags.known(result.output)
+    # Some trees print their help and then exit as if it were an error.
+    has_started = result.ok or (result.code == 1 and "--port" in listed_flags)
+    if not has_started:
+        ending = process.describe_exit(result.code)
+        failure = diagnosis.diagnose(f"{result.output}\n{ending}")
+        raise SmokeError(
+            f"{binary} doesn't start: it {ending}: {failure.cause}",
+            failure.fix or "Check that it is a llama-server built for this machine.",
+            id="server-does-not-start",
+        )
+    if "--port" not in listed_flags:
+        raise SmokeError(
+            f"{binary} is not a llama-server: it has no --port.",
+            "Give the path of a llama-server.",
+            id="not-a-llama-server",
+        )
+    return listed_flags
 
 
 def flags_if_it_starts(binary: Path) -> Mapping[str, flags.Flag]:
-    """No flags for a build that doesn't start here, such as one that is deployed into a container."""
+    """Return the flags that a binary lists, or none if it doesn't start here, as with a build for a container."""
     try:
         return known_flags(binary)
     except SmokeError:
         return {}
-
-
-def _hide_echoes(log: Path) -> None:
-    log.write_bytes(os.fsencode(vault.without_echoes(os.fsdecode(log.read_bytes()))))
 
 
 @contextmanager
@@ -87,45 +109,79 @@ def serve(
     log: Path,
     timeout: float,
 ) -> Iterator[Server]:
-    """A server that is ready. Here and in the block, `ServerFailure` says how it failed."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    """Start a server, yield it once it is ready, and stop it when the block ends.
+
+    With a `capture`, the logits tap is preloaded. `timeout` is the limit in seconds for loading and for each
+    request. A failure at the start or in the block raises `ServerFailure`, whose text also says how the
+    process ended if it did.
+    """
+    port = _find_free_port()
     command = [str(binary), *args, "--host", "127.0.0.1", "--port", str(port)]
-    knows = known_flags(binary)
-    key = secrets.token_hex(16)  # shuts out other users, and tells this server from any other on the port
-    with store.scratch("server") as work, log.open("ab", buffering=0) as output, ExitStack() as stack:
-        (work / "empty").mkdir()
-        full = environment.clean(binary, work / "empty") | vault.reveal_all(env) | {"LLAMA_API_KEY": key}
-        if flags.ignores_variable("--api-key", knows) and "--api-key-file" in knows:
-            (work / "key").write_text(f"{key}\n")
-            command += ["--api-key-file", str(work / "key")]
+    listed_flags = known_flags(binary)
+    # The key shuts out other users, and tells this server from any other on the port.
+    api_key = secrets.token_hex(16)
+    with store.scratch("server") as scratch, log.open("ab", buffering=0) as output, ExitStack() as stack:
+        empty_folder = scratch / "empty"
+        empty_folder.mkdir()
+        server_env = environment.clean(binary, empty_folder) | vault.reveal_all(env)
+        server_env["LLAMA_API_KEY"] = api_key
+        if flags.ignores_variable("--api-key", listed_flags) and "--api-key-file" in listed_flags:
+            key_file = scratch / "key"
+            key_file.write_text(f"{api_key}\n")
+            command += ["--api-key-file", str(key_file)]
         if capture:
-            # LD_PRELOAD can't hold a path with a space or a colon, and the state folder's may have one.
-            (work / "tap.so").symlink_to(tap.library(capture.layout))
-            full["LD_PRELOAD"] = f"../tap.so {env.get('LD_PRELOAD', '')}".strip()
-            if capture.beside:
-                (work / "beside.so").symlink_to(capture.beside)
-                full["LD_PRELOAD"] += " ../beside.so"
-            full |= capture.prepare()
+            server_env |= _prepare_tap(capture, scratch, env.get("LD_PRELOAD", ""))
+
         output.write(f"$ {redact(shlex.join(command))}\n".encode(errors="replace"))
-        if any(map(vault.is_sealed, (*args, *env.values()))):
-            stack.callback(_hide_echoes, log)
+        if any(vault.is_sealed(value) for value in (*args, *env.values())):
+            stack.callback(_hide_secrets_in_log, log)
         command = [vault.reveal(word) for word in command]
-        child = stack.enter_context(process.spawn(command, output=output, env=full, cwd=work / "empty"))
-        client = Client(port, key, timeout)
+        child = stack.enter_context(process.spawn(command, output=output, env=server_env, cwd=empty_folder))
+        client = Client(port, api_key, timeout)
         try:
-            deadline = time.monotonic() + timeout
-            while not client.ready():
-                if child.poll() is not None:
-                    raise ServerFailure("did not load")
-                if time.monotonic() > deadline:
-                    raise ServerTimeout(f"was not ready within {timeout:g} s")
-                time.sleep(0.03)
+            _wait_until_ready(client, child, timeout)
             if capture:
-                capture.path.touch()  # the tap starts to record
+                # The tap starts to record once the file exists.
+                capture.path.touch()
             yield Server(client, child.pid)
         except ServerFailure as failure:
+            # If the process ends within a second, the failure also says how it ended.
             with suppress(subprocess.TimeoutExpired):
-                raise type(failure)(f"{failure} and {process.describe_exit(child.wait(1))}") from failure
+                ending = process.describe_exit(child.wait(1))
+                raise type(failure)(f"{failure} and {ending}") from failure
             raise
+
+
+def _find_free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port: int = probe.getsockname()[1]
+    return port
+
+
+def _prepare_tap(capture: Capture, scratch: Path, other_preloads: str) -> dict[str, str]:
+    """Return the variables that preload the tap into a server that runs in a subfolder of `scratch`."""
+    # LD_PRELOAD can't hold a path with a space or a colon, and the state folder's path may have either.
+    (scratch / "tap.so").symlink_to(tap.library(capture.layout))
+    preloads = f"../tap.so {other_preloads}".strip()
+    if capture.beside:
+        (scratch / "beside.so").symlink_to(capture.beside)
+        preloads += " ../beside.so"
+    return {"LD_PRELOAD": preloads} | capture.prepare()
+
+
+def _wait_until_ready(client: Client, child: subprocess.Popen[bytes], timeout: float) -> None:
+    """Wait until the server answers. Raise `ServerFailure` if it ends first, or takes too long."""
+    deadline = time.monotonic() + timeout
+    while not client.ready():
+        if child.poll() is not None:
+            raise ServerFailure("did not load")
+        if time.monotonic() > deadline:
+            raise ServerTimeout(f"was not ready within {timeout:g} s")
+        time.sleep(0.03)
+
+
+def _hide_secrets_in_log(log: Path) -> None:
+    """Rewrite a server's log without the secrets that the server has repeated in it."""
+    text = os.fsdecode(log.read_bytes())
+    log.write_bytes(os.fsencode(vault.without_echoes(text)))

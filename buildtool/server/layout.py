@@ -1,6 +1,7 @@
-"""Where the fields of `llama_batch` lie in a server's libllama. Forks change that struct, and the tap reads it.
+"""Finds the offsets of the fields of `llama_batch` in a server's libllama.
 
-The headers that a build read state it. Of a library from elsewhere, the batches that it makes show it.
+The tap reads that struct, and forks change it. For a build from this machine, the headers that it read give
+the offsets. For any library, batch.c measures them in the batches that the library makes.
 """
 
 import posixpath
@@ -16,13 +17,14 @@ from buildtool.server import environment
 from buildtool.server.target import Target
 from buildtool.source.gitstore import GitStore
 
-ROOM = 256  # bytes; the tap passes this many on, so it needs no batch's true size
-_TOKENS = 997  # in the batches that a library is asked to make
+# The tap passes this many bytes of a batch on, so it need not know the struct's true size.
+_MAX_BATCH_BYTES = 256
+_PROBE_TOKENS = 997  # the size of the batches that a library is asked to make
 _SOURCE = Path(__file__).with_name("batch.c")
-_API = re.compile(r"(llama|ggml|gguf)[\w-]*\.h")
-_DECLARED = re.compile(rb"int\w*\s+llama_decode\s*\(([^)]*)\)\s*;")
-_BY_VALUE = re.compile(rb"[^,]*llama_context[^,]*,[\w\s]*\bllama_batch\b[\w\s]*")
-_CONDITIONAL = re.compile(rb"struct\s+llama_batch\s*\{[^}]*#\s*if")
+_API_HEADER = re.compile(r"(llama|ggml|gguf)[\w-]*\.h")
+_DECODE_DECLARATION = re.compile(rb"int\w*\s+llama_decode\s*\(([^)]*)\)\s*;")
+_CONTEXT_AND_BATCH_BY_VALUE = re.compile(rb"[^,]*llama_context[^,]*,[\w\s]*\bllama_batch\b[\w\s]*")
+_CONDITIONAL_FIELDS = re.compile(rb"struct\s+llama_batch\s*\{[^}]*#\s*if")
 _PRINT_OFFSETS = f"""\
 #include <stddef.h>
 #include <stdint.h>
@@ -30,7 +32,7 @@ _PRINT_OFFSETS = f"""\
 #include "llama.h"
 
 #define AT(field, type) _Generic(((struct llama_batch *)0)->field, type: offsetof(struct llama_batch, field))
-_Static_assert(sizeof(struct llama_batch) <= {ROOM}, "too large");
+_Static_assert(sizeof(struct llama_batch) <= {_MAX_BATCH_BYTES}, "too large");
 
 int main(void) {{
     printf("%zu %zu %zu %zu %zu", AT(n_tokens, int32_t), AT(token, int32_t *), AT(pos, int32_t *),
@@ -41,135 +43,185 @@ int main(void) {{
 
 @dataclass(frozen=True)
 class Layout:
-    """Offsets into a `llama_batch`."""
+    """The offsets of the fields of a `llama_batch`, in bytes."""
 
     n_tokens: int
     token: int
     seq_id: int
     logits: int
     pos: int
-    # An empty batch doesn't show which of two arrays holds the positions. The tap sees that in use.
+    # An empty batch doesn't show which of two arrays holds the positions, so this is the other candidate.
+    # The tap decides between them when it sees a batch in use.
     pos_or: int
 
-    def flags(self) -> list[str]:
-        """The macros that tap.c takes."""
-        return [f"-DBATCH_ROOM={ROOM}", *(f"-DBATCH_{name.upper()}={at}" for name, at in vars(self).items())]
+    def compiler_flags(self) -> list[str]:
+        """Return the -D flags that give tap.c this layout."""
+        flags = [f"-DBATCH_ROOM={_MAX_BATCH_BYTES}"]
+        flags += [f"-DBATCH_{field.upper()}={offset}" for field, offset in vars(self).items()]
+        return flags
 
-    def allows(self, other: "Layout") -> bool:
-        return astuple(self)[:4] == astuple(other)[:4] and other.pos in (self.pos, self.pos_or)
+    def agrees_with(self, declared: "Layout") -> bool:
+        """Return whether this measured layout fits the layout that the headers declare."""
+        return (
+            self.n_tokens == declared.n_tokens
+            and self.token == declared.token
+            and self.seq_id == declared.seq_id
+            and self.logits == declared.logits
+            and declared.pos in (self.pos, self.pos_or)
+        )
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How the tap can read a server's batches."""
+    """The layout with which the tap can read a server's batches, or the reason that it can't."""
 
     layout: Layout | None  # None if the tap must leave llama_decode alone
-    obstacle: str | None = None  # why it would then miss rows
+    obstacle: str | None = None  # why the tap would then miss rows
 
 
-_known: dict[str, Reading] = {}  # by fingerprint
+_known: dict[str, Reading] = {}  # by the server's fingerprint
 
 
-def of(target: Target) -> Reading:
-    """Ask a server's library, and the headers of its build if they are here. Where both answer, they must agree."""
-    if target.fingerprint not in _known:
-        _known[target.fingerprint] = _read(target)
-    return _known[target.fingerprint]
+def of(server: Target) -> Reading:
+    """Return the layout of a server's batches, from its library and from its build's headers if they are stored.
+
+    If both give a layout, the two must agree. The result is remembered for the rest of the command.
+    """
+    if server.fingerprint not in _known:
+        _known[server.fingerprint] = _detect(server)
+    return _known[server.fingerprint]
 
 
-def _read(target: Target) -> Reading:
-    library, shown = _ask(target.binary)
-    built = target.built or _build_with(library)
-    headers = _headers(built) if built else {}
-    if _decodes_otherwise(headers):
+def _detect(server: Target) -> Reading:
+    library, probe_results = _probe_library(server.binary)
+    built = server.built
+    if built is None:
+        built = _find_build_with_library(library)
+    llama_headers = _read_llama_headers(built) if built else {}
+    if _has_unusual_decode_signature(llama_headers):
         return Reading(None, "no logits can be read, since its llama_decode takes other arguments")
-    measured, stated = _measured(shown), built and _stated(built, headers)
-    if measured and stated and not measured.allows(stated):
+
+    measured = _measured_layout(probe_results)
+    declared = _declared_layout(built, llama_headers) if built else None
+    if measured and declared and not measured.agrees_with(declared):
         return Reading(None, "no logits can be read, since llama.h and libllama disagree on llama_batch")
-    if stated or measured or "opaque" in shown:
-        return Reading(stated or measured)
-    if not shown:
+    if declared:
+        return Reading(declared)
+    if measured:
+        return Reading(measured)
+    if "opaque" in probe_results:
+        # The library has no llama_decode. Its batches are opaque, and the tap needs no layout for them.
+        return Reading(None)
+    if not probe_results:
         return Reading(None, "no rows of logits can be captured, as with a statically linked libllama")
     return Reading(
         None, "no logits can be read, since neither llama.h nor libllama shows llama_batch's layout"
     )
 
 
-def _ask(binary: Path) -> tuple[Path | None, dict[str, list[int]]]:
+def _probe_library(binary: Path) -> tuple[Path | None, dict[str, list[int]]]:
     """Return the libllama that a server loads, and the offsets at which batch.c found each kind of field."""
-    flags = [f"-DTOKENS={_TOKENS}", "-fno-builtin"]
+    flags = [f"-DTOKENS={_PROBE_TOKENS}", "-fno-builtin"]
     version = store.digest([store.sha256(_SOURCE), flags])
-    with store.scratch("batch") as work:
-        # LD_PRELOAD can't hold every path.
-        (work / "batch.so").symlink_to(
-            compilers.shared_library(_SOURCE, version, "the probe of batches", flags)
-        )
-        env = environment.clean(binary, work) | {"LD_PRELOAD": "./batch.so"}
-        result = process.capture([binary, "--help"], env=env, cwd=work)
-    shown = defaultdict(list)
+    with store.scratch("batch") as scratch:
+        probe = compilers.shared_library(_SOURCE, version, "the probe of batches", flags)
+        # LD_PRELOAD can't hold a path with a space or a colon, so it gets a relative link.
+        (scratch / "batch.so").symlink_to(probe)
+        env = environment.clean(binary, scratch) | {"LD_PRELOAD": "./batch.so"}
+        result = process.capture([binary, "--help"], env=env, cwd=scratch)
+    offsets_by_kind = defaultdict(list)
     for kind, offset in re.findall(r"(?m)^batch (\w+) (\d+)$", result.output):
-        shown[kind].append(int(offset))
-    library = re.search(r"(?m)^libllama (/.+)$", result.output)
-    return Path(library[1]) if library else None, dict(shown)
+        offsets_by_kind[kind].append(int(offset))
+    library_line = re.search(r"(?m)^libllama (/.+)$", result.output)
+    library = Path(library_line[1]) if library_line else None
+    return library, dict(offsets_by_kind)
 
 
-def _measured(shown: dict[str, list[int]]) -> Layout | None:
-    """Return the layout, if just one field has each role. An array is known by the size of its items."""
-    match [shown.get(kind) for kind in ("size", "count", "token", "array8", "array1", "array4")]:
-        case [[size], [count], [token], [seq_id], [logits], [_, _, _] as words] if (
-            size <= ROOM and token in words
-        ):
-            return Layout(count, token, seq_id, logits, *(at for at in words if at != token))
+def _measured_layout(probe_results: dict[str, list[int]]) -> Layout | None:
+    """Return the layout that batch.c found, or None unless exactly one field has each role.
+
+    An array is recognised by the size of its items.
+    """
+    unique_results = []
+    for kind in ("size", "count", "token", "array8", "array1"):
+        results = probe_results.get(kind, [])
+        if len(results) != 1:
+            return None
+        unique_results.append(results[0])
+    batch_bytes, n_tokens, token, seq_id, logits = unique_results
+    # Three arrays have items of 4 bytes: token, pos and n_seq_id.
+    int32_arrays = probe_results.get("array4", [])
+    if batch_bytes > _MAX_BATCH_BYTES or len(int32_arrays) != 3 or token not in int32_arrays:
+        return None
+    pos, pos_or = (offset for offset in int32_arrays if offset != token)
+    return Layout(n_tokens, token, seq_id, logits, pos, pos_or)
+
+
+def _find_build_with_library(library: Path | None) -> Built | None:
+    """Return a stored build that has a library with the same content, or None if there is none."""
+    if library is None or not library.is_file():
+        return None
+    library_hash = store.sha256(library)
+    for built in products.stored():
+        if library_hash in built.files.values():
+            return built
     return None
 
 
-def _build_with(library: Path | None) -> Built | None:
-    """Return a stored build that has this very library."""
-    if library is None or not library.is_file():
-        return None
-    wanted = store.sha256(library)
-    return next((built for built in products.stored() if wanted in built.files.values()), None)
-
-
-def _headers(built: Built) -> dict[str, bytes]:
-    """Return each llama.h that a build read, if its tree is still stored."""
-    git, tree = GitStore(), built.record.tree
+def _read_llama_headers(built: Built) -> dict[str, bytes]:
+    """Return the content of each llama.h that a build read, by path. There are none if its tree is not stored."""
+    git = GitStore()
+    tree = built.record.tree
     if not git.has(tree):
         return {}
     return git.read(tree, [path for path in built.inputs() if posixpath.basename(path) == "llama.h"])
 
 
-def _decodes_otherwise(headers: dict[str, bytes]) -> bool:
-    """Whether llama_decode is declared to take anything but a context and a batch by value."""
-    return not all(
-        _BY_VALUE.fullmatch(taken) for text in headers.values() for taken in _DECLARED.findall(text)
-    )
+def _has_unusual_decode_signature(llama_headers: dict[str, bytes]) -> bool:
+    """Return whether llama_decode is declared to take anything but a context and a batch by value."""
+    for header in llama_headers.values():
+        for parameters in _DECODE_DECLARATION.findall(header):
+            if not _CONTEXT_AND_BATCH_BY_VALUE.fullmatch(parameters):
+                return True
+    return False
 
 
-def _stated(built: Built, own: dict[str, bytes]) -> Layout | None:
-    """Return the layout in a build's headers; None if they name other fields, or leave those to a macro."""
-    key = ("llama_batch", _PRINT_OFFSETS, built.key)
-    if not own or any(map(_CONDITIONAL.search, own.values())):
+def _declared_layout(built: Built, llama_headers: dict[str, bytes]) -> Layout | None:
+    """Return the layout in a build's headers, or None if they name other fields or leave the fields to a macro."""
+    if not llama_headers or any(_CONDITIONAL_FIELDS.search(header) for header in llama_headers.values()):
         return None
-    if offsets := store.read_memo(*key):
-        return Layout(*offsets)
-    headers = [path for path in built.inputs() if _API.fullmatch(posixpath.basename(path))]
-    with store.scratch("headers") as work:
-        GitStore().check_out_files(built.record.tree, built.inputs(), work / "tree")
-        (work / "offsets.c").write_text(_PRINT_OFFSETS)
-        folders = [f"-Itree/{folder}" for folder in sorted(set(map(posixpath.dirname, headers)))]
-        found = {_compile_and_run(work, [f"-Itree/{posixpath.dirname(path)}", *folders]) for path in own}
-    if len(found) > 1 or not (printed := found.pop()):
+    memo_key = ("llama_batch", _PRINT_OFFSETS, built.key)
+    remembered_offsets = store.read_memo(*memo_key)
+    if remembered_offsets:
+        return Layout(*remembered_offsets)
+
+    api_headers = [path for path in built.inputs() if _API_HEADER.fullmatch(posixpath.basename(path))]
+    api_folders = sorted({posixpath.dirname(path) for path in api_headers})
+    include_flags = [f"-Itree/{folder}" for folder in api_folders]
+    outputs = set()
+    with store.scratch("headers") as scratch:
+        GitStore().check_out_files(built.record.tree, built.inputs(), scratch / "tree")
+        (scratch / "offsets.c").write_text(_PRINT_OFFSETS)
+        for path in llama_headers:
+            outputs.add(_print_offsets(scratch, [f"-Itree/{posixpath.dirname(path)}", *include_flags]))
+    # If the build read several files called llama.h, they must all agree.
+    if len(outputs) > 1:
         return None
-    n_tokens, token, pos, seq_id, logits = map(int, printed.split())
+    output = outputs.pop()
+    if not output:
+        return None
+
+    n_tokens, token, pos, seq_id, logits = map(int, output.split())
     layout = Layout(n_tokens, token, seq_id, logits, pos, pos)
-    store.write_memo(astuple(layout), *key)
+    store.write_memo(astuple(layout), *memo_key)
     return layout
 
 
-def _compile_and_run(work: Path, flags: list[str]) -> str | None:
-    command: process.Command = [compilers.c_compiler().path, "-w", *flags, "offsets.c", "-o", "offsets"]
-    if not process.capture(command, env=compilers.environment(), cwd=work).ok:
+def _print_offsets(folder: Path, include_flags: list[str]) -> str | None:
+    """Compile and run the folder's offsets.c, and return what it prints. Return None if either step fails."""
+    compiler = compilers.c_compiler().path
+    command: process.Command = [compiler, "-w", *include_flags, "offsets.c", "-o", "offsets"]
+    if not process.capture(command, env=compilers.environment(), cwd=folder).ok:
         return None
-    result = process.capture([work / "offsets"], env=compilers.environment())
+    result = process.capture([folder / "offsets"], env=compilers.environment())
     return result.output if result.ok else None

@@ -1,5 +1,6 @@
-"""Which CUDA kernels a profile calls, from its GGUF headers and its flags."""
+"""Works out which CUDA kernels a profile calls, from its GGUF headers and its flags."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,83 +12,147 @@ from buildtool.models import header, types
 from buildtool.models.header import Header
 from buildtool.server.profile import Profile
 
-_TARGET_KV = ("--cache-type-k", "--cache-type-v")
-_DRAFT_KV = ("--spec-draft-type-k", "--spec-draft-type-v")
-# In the names of tensors. A delta net has others that begin with ssm_, and needs no scan.
-_LAYER_MARKS = {"indexer": "index", "rwkv": "time_mix", "ssm": r"ssm_d\b"}
-_FLOATS = ("F32", "F16", "BF16", "F8_E4M3")
-_INTEGERS = ("I8", "I16", "I32", "I64")
+_TARGET_CACHE_FLAGS = ("--cache-type-k", "--cache-type-v")
+_DRAFT_CACHE_FLAGS = ("--spec-draft-type-k", "--spec-draft-type-v")
+# These patterns in the names of tensors mark the rarer kinds of layer. A delta net has other tensors that
+# begin with ssm_, and needs no scan.
+_TENSOR_PATTERNS_BY_LAYER = {"indexer": "index", "rwkv": "time_mix", "ssm": r"ssm_d\b"}
+_FLOAT_TYPES = ("F32", "F16", "BF16", "F8_E4M3")
+_INTEGER_TYPES = ("I8", "I16", "I32", "I64")
 _PLAIN_ARCHITECTURES = ("qwen3", "qwen3moe", "qwen35", "qwen35moe", "dflash")
-_WHOLE_ATTENTION = Selection(attention=frozenset({(ANY, ANY)}), graphs=frozenset({GENERAL}))
+_ALL_ATTENTION_KERNELS = Selection(attention=frozenset({(ANY, ANY)}), graphs=frozenset({GENERAL}))
 
 
 def of(profile: Profile, variants: Iterable[Mapping[str, str]] = ()) -> Selection:
-    needed = _multiplied("F32")  # activations are multiplied with each other too
+    """Return the kernels that a profile calls, as it is and under each of these sets of variables."""
+    # Activations are multiplied with each other too.
+    needed = _matrix_kernels("F32")
     for model in profile.models:
         graph = PLAIN if model.header.architecture in _PLAIN_ARCHITECTURES else GENERAL
-        needed |= _weights(model.header) | _attention(model.header) | Selection(graphs=frozenset({graph}))
-    # LoRA adapters and projectors. A projector's graph is not described by its header.
-    for extra in (header.read(path) for path in profile.other_files if header.is_gguf(path)):
-        needed |= _weights(extra)
-        if extra.architecture == "clip":
-            needed |= _WHOLE_ATTENTION | _multiplied("F16") | Selection(layers=frozenset({"media"}))
+        needed |= _kernels_for_weights(model.header)
+        needed |= _kernels_for_attention(model.header)
+        needed |= Selection(graphs=frozenset({graph}))
+    for path in profile.other_files:
+        if header.is_gguf(path):
+            needed |= _kernels_for_adapter_or_projector(header.read(path))
     for variant in ({}, *variants):
-        needed |= _caches(profile, variant, plain="indexer" not in needed.layers)
+        needed |= _kernels_for_caches(profile, variant, has_indexer="indexer" in needed.layers)
     return needed
 
 
 def require(binary: Path, profile: Profile, variant: Mapping[str, str]) -> None:
     """Raise `SmokeError` if the binary was built without a kernel that the profile calls."""
-    covered = selection.beside(binary)
-    if covered and not profile.cpu_only and (missing := covered.lacks(of(profile, [variant]))):
+    compiled_kernels = selection.beside(binary)
+    if compiled_kernels is None or profile.cpu_only:
+        return
+    missing = compiled_kernels.lacks(of(profile, [variant]))
+    if missing:
         raise SmokeError(
             f"This build has only the CUDA kernels for its recipe's models. It lacks: {'; '.join(missing)}.",
             "Add these models and flags to the recipe's profiles and build again, or build with --kernels all.",
+            id="build-lacks-kernels",
         )
 
 
-def _multiplied(*names: str) -> Selection:
-    return Selection(frozenset(types.BY_NAME[name].id for name in names if name in types.BY_NAME))
+def _matrix_kernels(*type_names: str) -> Selection:
+    """Return the kernels that multiply matrices of these types. A name that is not a type is skipped."""
+    return Selection(types=frozenset(types.BY_NAME[name].id for name in type_names if name in types.BY_NAME))
 
 
-def _weights(model: Header) -> Selection:
-    names = " ".join(tensor.name for tensor in model.tensors)
-    layers = (kind for kind, mark in _LAYER_MARKS.items() if re.search(mark, names))
-    # A vector can be multiplied too, as a shared expert's gate is. Tables of integers are only looked up.
-    multiplied = (
-        t.type_id for t in model.tensors if len(t.shape) > 1 or types.name_of(t.type_id) not in _INTEGERS
-    )
-    experts = {types.name_of(t.type_id) for t in model.tensors if "_exps.weight" in t.name}
-    graphs = {GENERAL} if experts.intersection(_FLOATS) else set()
-    return Selection(frozenset(multiplied), layers=frozenset(layers), graphs=frozenset(graphs))
+def _kernels_for_adapter_or_projector(model: Header) -> Selection:
+    """Return the kernels for a LoRA adapter or a multimodal projector."""
+    needed = _kernels_for_weights(model)
+    # A projector's header doesn't describe its graph.
+    if model.architecture == "clip":
+        needed |= _ALL_ATTENTION_KERNELS | _matrix_kernels("F16") | Selection(layers=frozenset({"media"}))
+    return needed
 
 
-def _attention(model: Header) -> Selection:
-    def numbers(value: object) -> set[int]:
-        return {n for n in (value if isinstance(value, list) else [value]) if isinstance(n, int) and n > 0}
+def _kernels_for_weights(model: Header) -> Selection:
+    """Return the kernels that the types and the names of a model's tensors call for."""
+    tensor_names = " ".join(tensor.name for tensor in model.tensors)
+    layers = {
+        layer for layer, pattern in _TENSOR_PATTERNS_BY_LAYER.items() if re.search(pattern, tensor_names)
+    }
+    multiplied_types = set()
+    graphs = set()
+    for tensor in model.tensors:
+        type_name = types.name_of(tensor.type_id)
+        # A vector can be multiplied too, as a shared expert's gate is. A table of integers is only looked up.
+        if len(tensor.shape) > 1 or type_name not in _INTEGER_TYPES:
+            multiplied_types.add(tensor.type_id)
+        if "_exps.weight" in tensor.name and type_name in _FLOAT_TYPES:
+            graphs.add(GENERAL)
+    return Selection(types=frozenset(multiplied_types), layers=frozenset(layers), graphs=frozenset(graphs))
 
-    prefix = f"{model.architecture}.attention.key_length"  # also _swa, _mla and whatever comes next
-    sizes = {n for key, value in model.metadata.items() if key.startswith(prefix) for n in numbers(value)}
-    heads = numbers(model.get("attention.head_count"))
-    if prefix not in model.metadata:
-        sizes |= {width // count for width in numbers(model.get("embedding_length")) for count in heads}
-    if not sizes or not heads:
-        return _WHOLE_ATTENTION
-    groups = numbers(model.get("attention.head_count_kv")) or heads
-    ratios = {count // group for count in heads for group in groups if count % group == 0}
-    if rank := numbers(model.get("attention.kv_lora_rank")):  # latent attention rearranges the heads
-        sizes |= {n + rope for n in rank for rope in numbers(model.get("rope.dimension_count"))}
-        ratios = set()
-    return Selection(attention=frozenset((size, ratio) for size in sizes for ratio in ratios or {ANY}))
+
+def _kernels_for_attention(model: Header) -> Selection:
+    """Return the attention kernels for a model's head sizes and GQA ratios, or all if its header doesn't say."""
+    head_counts = _positive_integers(model.get("attention.head_count"))
+    head_sizes = _find_head_sizes(model, head_counts)
+    if not head_sizes or not head_counts:
+        return _ALL_ATTENTION_KERNELS
+
+    latent_ranks = _positive_integers(model.get("attention.kv_lora_rank"))
+    if latent_ranks:
+        # Latent attention rearranges the heads, which gives further head sizes and an unknown ratio.
+        for rope_size in _positive_integers(model.get("rope.dimension_count")):
+            head_sizes |= {rank + rope_size for rank in latent_ranks}
+        ratios = {ANY}
+    else:
+        ratios = _find_gqa_ratios(model, head_counts)
+    return Selection(attention=frozenset(itertools.product(head_sizes, ratios)))
 
 
-def _caches(profile: Profile, variant: Mapping[str, str], *, plain: bool) -> Selection:
-    def setting(flag: str, default: str) -> str:
-        return (profile.flags.under(variant).value(flag) or default).upper()
+def _find_head_sizes(model: Header, head_counts: set[int]) -> set[int]:
+    """Return the sizes of a model's attention heads."""
+    # Other keys add _swa, _mla or a future suffix to this key.
+    key_length = f"{model.architecture}.attention.key_length"
+    head_sizes: set[int] = set()
+    for key, value in model.metadata.items():
+        if key.startswith(key_length):
+            head_sizes |= _positive_integers(value)
+    if key_length not in model.metadata:
+        for width in _positive_integers(model.get("embedding_length")):
+            head_sizes |= {width // head_count for head_count in head_counts}
+    return head_sizes
 
-    caches = (_TARGET_KV, _DRAFT_KV) if profile.must_draft else (_TARGET_KV,)
-    pairs = frozenset((setting(k, "f16"), setting(v, "f16")) for k, v in caches)
-    if plain and setting("--flash-attn", "auto") in ("ON", "1", "TRUE", "ENABLED"):
-        return Selection(kv=pairs)
+
+def _find_gqa_ratios(model: Header, head_counts: set[int]) -> set[int]:
+    """Return how many query heads may share a KV head in a model. The result is {ANY} if no count divides."""
+    kv_head_counts = _positive_integers(model.get("attention.head_count_kv"))
+    if not kv_head_counts:
+        kv_head_counts = head_counts
+    ratios = set()
+    for head_count, kv_head_count in itertools.product(head_counts, kv_head_counts):
+        if head_count % kv_head_count == 0:
+            ratios.add(head_count // kv_head_count)
+    return ratios if ratios else {ANY}
+
+
+def _positive_integers(value: object) -> set[int]:
+    """Return the positive integers in a value of a header, which may be a list with an item for each layer."""
+    items = value if isinstance(value, list) else [value]
+    return {item for item in items if isinstance(item, int) and item > 0}
+
+
+def _kernels_for_caches(profile: Profile, variant: Mapping[str, str], *, has_indexer: bool) -> Selection:
+    """Return the kernels for the types of the profile's KV caches under a set of variables."""
+    settings = profile.flags.under(variant)
+
+    def read_setting(flag: str, default: str) -> str:
+        return (settings.value(flag) or default).upper()
+
+    cache_flags = [_TARGET_CACHE_FLAGS]
+    if profile.must_draft:
+        cache_flags.append(_DRAFT_CACHE_FLAGS)
+    type_pairs = set()
+    for key_flag, value_flag in cache_flags:
+        type_pairs.add((read_setting(key_flag, "f16"), read_setting(value_flag, "f16")))
+    needed = Selection(kv=frozenset(type_pairs))
+
+    has_flash_attention = read_setting("--flash-attn", "auto") in ("ON", "1", "TRUE", "ENABLED")
     # Without flash attention, and in an indexer, the cache itself is a matrix that is multiplied.
-    return Selection(kv=pairs) | _multiplied("F16", *(name for pair in pairs for name in pair))
+    if has_indexer or not has_flash_attention:
+        needed |= _matrix_kernels("F16", *itertools.chain.from_iterable(type_pairs))
+    return needed

@@ -1,4 +1,8 @@
-"""Compiling observer.c for a server's own tree, and reading the graphs that it saw."""
+"""Compiles the graph observer for a server's own tree, and reads the graphs that it recorded.
+
+The observer, observer.c, is preloaded beside the logits tap. It lists the nodes of each ggml graph, with
+digests of their results.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,19 +22,19 @@ _FIELDS_OF_A_SOURCE = 5
 
 
 class Unobservable(Exception):
-    """Why a server's graphs can't be looked at."""
+    """A server's graphs can't be observed. The text says why."""
 
 
 class Level(IntEnum):
-    """Which nodes of a graph are read."""
+    """How many of a graph's nodes the observer reads the results of."""
 
-    LASTING = 0  # its writes to caches, and its outputs
+    LASTING = 0  # the graph's writes to caches, and its outputs
     FORKS = 1  # also each result that several nodes use, which leaves most kernels fused
     EVERY = 2
 
 
 class Part(StrEnum):
-    """What a tensor is to its graph."""
+    """The role of a tensor in its graph."""
 
     INPUT = "input"  # filled by the host, or copied from another device
     VIEW = "view"  # it computes nothing
@@ -59,54 +63,64 @@ class Source:
 
     @property
     def is_transient(self) -> bool:
+        """Return whether the tensor exists only while its graph runs."""
         return self.storage is Storage.GRAPH
 
 
 @dataclass(frozen=True)
 class Node:
+    """A tensor of a graph, with the operation that computed it."""
+
     part: Part
-    address: str  # which tells it from the others of its graph
+    address: str  # tells the node from the others of its graph
     name: str
     operator: str
     type: str
     buffer: str
     shape: tuple[int, ...]
-    digest: str | None  # None if it was not read
+    digest: str | None  # of the node's result; None if that was not read
     sources: tuple[Source, ...] = ()
 
 
 @dataclass(frozen=True)
 class Graph:
-    """One micro-batch of a decode call."""
+    """The graph of one micro-batch of a decode call."""
 
     call: int
     role: Role
-    offset: int  # the size of the capture when it began
+    offset: int  # the size of the capture when the graph began
     nodes: list[Node]
 
 
-def library(target: Target) -> Path:
-    """Return the observer for a server. It reads ggml's structures, so it needs that very tree's headers."""
-    if not (target.built and target.tree):
-        raise Unobservable(f"{target.binary} was not built here, so its ggml's headers are unknown")
+def library(server: Target) -> Path:
+    """Return the compiled observer for a server, or raise `ObserverUnavailable`.
+
+    The observer reads ggml's structures, so it needs the headers of the server's own tree.
+    """
+    if not (server.built and server.tree):
+        raise Unobservable(f"{server.binary} was not built here, so its ggml's headers are unknown")
     git = GitStore()
-    headers = git.files(target.tree, _HEADERS)
+    headers = git.files(server.tree, _HEADERS)
     if f"{_HEADERS}/ggml-backend.h" not in headers:
         raise Unobservable(f"the tree has no {_HEADERS}/ggml-backend.h")
-    with store.scratch("headers") as work:
-        git.check_out_files(target.tree, headers, work / "tree")
-        version = store.digest([store.sha256(_SOURCE), git.text("ls-tree", target.tree, _HEADERS)])
-        flags = [f"-I{work / 'tree' / _HEADERS}", "-Werror=implicit-function-declaration"]
-        if git.grep(target.tree, "GGML_TENSOR_FLAG_COMPUTE", _HEADERS):
+    with store.scratch("headers") as scratch:
+        git.check_out_files(server.tree, headers, scratch / "tree")
+        version = store.digest([store.sha256(_SOURCE), git.text("ls-tree", server.tree, _HEADERS)])
+        flags = [f"-I{scratch / 'tree' / _HEADERS}", "-Werror=implicit-function-declaration"]
+        if git.grep(server.tree, "GGML_TENSOR_FLAG_COMPUTE", _HEADERS):
             flags.append("-DHAS_COMPUTE_FLAG")
         return compilers.shared_library(_SOURCE, version, "the observer of graphs", flags)
 
 
 def observing(path: Path, observer: Path, graph: int = -1, level: Level = Level.LASTING) -> Capture:
-    """Return a capture that also records graphs: all of them, or those up to one that is read at `level`."""
+    """Return a capture that also records graphs.
+
+    By default it records every graph. Given the number of a `graph`, it records the graphs up to that graph,
+    which is read at `level`.
+    """
     capture = Capture(path, beside=observer, kept_bytes=0)
     settings = {
-        "BUILDTOOL_OBSERVE": str(_file(capture)),
+        "BUILDTOOL_OBSERVE": str(_nodes_file(capture)),
         "BUILDTOOL_OBSERVE_GRAPH": str(graph),
         "BUILDTOOL_OBSERVE_LEVEL": str(level.value),
     }
@@ -115,39 +129,40 @@ def observing(path: Path, observer: Path, graph: int = -1, level: Level = Level.
 
 def graphs(capture: Capture) -> Iterator[Graph]:
     """Yield the graphs of a run, one at a time."""
-    if not _file(capture).exists():
+    if not _nodes_file(capture).exists():
         raise Unobservable("the server computed no graph through a shared libggml")
     graph = None
-    with _file(capture).open(errors="replace") as lines:
+    with _nodes_file(capture).open(errors="replace") as lines:
         for line in lines:
             kind, *fields = line.rstrip("\n").split("\t")
             if kind == "graph":
                 if graph:
                     yield graph
                 call, context, offset = map(int, fields)
-                graph = Graph(call, tap.role_of(context), offset, [])
+                graph = Graph(call, tap.role_of_context(context), offset, [])
             elif graph:
-                graph.nodes.append(_node(Part(kind), fields))
+                graph.nodes.append(_parse_node(Part(kind), fields))
     if graph:
         yield graph
 
 
-def _file(capture: Capture) -> Path:
+def _nodes_file(capture: Capture) -> Path:
     return capture.path.with_suffix(".nodes")
 
 
-def _node(part: Part, fields: list[str]) -> Node:
+def _parse_node(part: Part, fields: list[str]) -> Node:
     address, name, operator, type_name, buffer, shape, digest, *source_fields = fields
-    sources = tuple(
-        _source(*source_fields[start : start + _FIELDS_OF_A_SOURCE])
-        for start in range(0, len(source_fields), _FIELDS_OF_A_SOURCE)
+    sources = []
+    for start in range(0, len(source_fields), _FIELDS_OF_A_SOURCE):
+        sources.append(_parse_source(*source_fields[start : start + _FIELDS_OF_A_SOURCE]))
+    return Node(
+        part, address, name, operator, type_name, buffer, _parse_shape(shape), digest or None, tuple(sources)
     )
-    return Node(part, address, name, operator, type_name, buffer, _shape(shape), digest or None, sources)
 
 
-def _source(address: str, storage: str, name: str, type_name: str, shape: str) -> Source:
-    return Source(address, Storage(storage), name, type_name, _shape(shape))
+def _parse_source(address: str, storage: str, name: str, type_name: str, shape: str) -> Source:
+    return Source(address, Storage(storage), name, type_name, _parse_shape(shape))
 
 
-def _shape(field: str) -> tuple[int, ...]:
+def _parse_shape(field: str) -> tuple[int, ...]:
     return tuple(map(int, field.split()))

@@ -1,4 +1,4 @@
-"""The models, flags and variables that a server is run with."""
+"""Describes the models, flags and variables that a server is run with."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from buildtool.server.flags import PLUMBING, overridden
 
 @dataclass(frozen=True)
 class Profile:
-    """A recipe's profile, or the command line's, with its models on disk."""
+    """A profile from a recipe or from the command line, whose models are on disk."""
 
     name: str
     target: ModelFile
@@ -23,7 +23,7 @@ class Profile:
     env: dict[str, str] = field(default_factory=dict)
     expect: Expect = field(default_factory=Expect)
     cpu_only: bool = False  # whether a CUDA build is meant to use no GPU for it
-    left_out: tuple[str, ...] = ()  # the options that it lost when it was published, such as its key
+    left_out: tuple[str, ...] = ()  # the options that publishing removed, such as the API key
     keys_checked_by: KeyChecker = "server"
 
     def __post_init__(self) -> None:
@@ -31,9 +31,11 @@ class Profile:
 
     @cached_property
     def flags(self) -> ServerFlags:
+        """Return the settings in `args` and `env`."""
         return ServerFlags.read(self.args, self.env)
 
     def with_flags(self, flags: ServerFlags) -> Self:
+        """Return the profile with these settings in place of all its own."""
         return replace(self, args=flags.args, env=flags.env)
 
     def overridden_by(self, command_line: ServerFlags) -> Self:
@@ -42,29 +44,36 @@ class Profile:
 
     @property
     def checked_flags(self) -> ServerFlags:
-        """The settings that a check keeps: all but those for access and logging."""
+        """Return the settings that a check keeps, which are all but those for access and logging."""
         return overridden(self.flags, PLUMBING)
 
     @property
     def models(self) -> list[ModelFile]:
+        """Return the target model, and then the draft model if there is one."""
         return [self.target, self.draft] if self.draft else [self.target]
 
     @property
     def other_files(self) -> list[Path]:
-        """Adapters, templates and the other files that the server reads in a check."""
-        read = (named.path for named in self.checked_flags.paths if not named.is_written)
-        return [path for path in dict.fromkeys(read) if os.path.isfile(path)]
+        """Return the adapters, templates and other files that the server reads in a check."""
+        read_paths = [setting.path for setting in self.checked_flags.paths if not setting.is_written]
+        return [path for path in dict.fromkeys(read_paths) if os.path.isfile(path)]
 
     @property
     def speculation(self) -> str:
-        """The kinds of speculation that the flags turn on, with commas between; empty if none."""
+        """Return the kinds of speculation that the flags turn on, with commas between them, or an empty string."""
         return ",".join(self.flags.speculation)
 
     @property
     def must_draft(self) -> bool:
-        """N-gram speculation drafts only when the text repeats; a draft model or head always does."""
+        """Return whether the server drafts tokens for any text, as it does with a draft model or head.
+
+        N-gram speculation doesn't count, since it drafts only when the text repeats.
+        """
         return self.draft is not None or "draft-" in self.speculation
 
     def model_args(self) -> list[str]:
-        draft = ["-md", str(self.draft.header.path)] if self.draft else []
-        return ["-m", str(self.target.header.path), *draft]
+        """Return the flags that load the profile's models."""
+        args = ["-m", str(self.target.header.path)]
+        if self.draft:
+            args += ["-md", str(self.draft.header.path)]
+        return args

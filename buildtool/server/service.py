@@ -1,4 +1,4 @@
-"""A profile as a lasting server: its command line, and running it in the foreground."""
+"""Turns a profile into the command line of a long-running server, and runs such a server in the foreground."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _KEY_HINT = (
     f"Give a key with `-- --api-key-file FILE` or `--env {apikeys.VARIABLE}=KEY`; `serve` also takes "
     f"{apikeys.VARIABLE} from the shell. To serve with no key, pass --no-key."
 )
-_KEPT_LINES = 5000
+_KEPT_OUTPUT_LINES = 5000
 
 
 @dataclass(frozen=True)
@@ -35,32 +35,41 @@ class Address:
 
     @property
     def flags(self) -> ServerFlags:
-        given = {"--host": self.host, "--port": self.port, "--alias": ",".join(self.aliases)}
-        words = [word for flag, value in given.items() if value for word in (flag, str(value))]
+        """Return the host, the port and the aliases as flags, as far as they are set."""
+        values = {"--host": self.host, "--port": self.port, "--alias": ",".join(self.aliases)}
+        words = []
+        for flag, value in values.items():
+            if value:
+                words += [flag, str(value)]
         return ServerFlags.read(words).anchored(Path.cwd())
 
 
 @dataclass(frozen=True)
 class Service:
+    """The program and the settings of a long-running server."""
+
     binary: Path
-    flags: ServerFlags  # with the models
+    flags: ServerFlags  # including the flags that load the models
     keys_checked_by: KeyChecker = "server"
 
     @property
     def listener(self) -> Listener:
+        """Return the host and the port at which the server listens."""
         return self.flags.listener()
 
     @property
     def args(self) -> tuple[str, ...]:
-        """All but the host and the port."""
+        """Return the server's arguments, without the host and the port."""
         return self.flags.without("--host", "--port").args
 
     @property
     def env(self) -> dict[str, str]:
+        """Return the server's environment variables, without those for the host and the port."""
         return self.flags.without("--host", "--port").env
 
     @property
     def command(self) -> list[str]:
+        """Return the whole command line. Its secrets are still sealed."""
         return [str(self.binary), *self.args, "--host", self.listener.host, "--port", str(self.listener.port)]
 
     def behind_proxy(self) -> Self:
@@ -69,7 +78,7 @@ class Service:
 
     @property
     def keys_in_flags(self) -> list[str]:
-        """The sealed keys that are among the flags, as they are for a server that reads no key from a variable."""
+        """Return the sealed API keys on the command line, where they are if the server reads no key variable."""
         return apikeys.inline_keys(ServerFlags.read(self.args))
 
     def with_key_file(self, path: Path) -> tuple[Self, str]:
@@ -84,73 +93,85 @@ class Service:
             raise UsageError(
                 "This server gets its API keys in a file, where a key that starts with # would be a comment.",
                 "Choose another key.",
+                id="api-key-starts-with-hash",
             )
         settings = self.flags.without("--api-key").adding(["--api-key-file", str(path)])
         return replace(self, flags=settings), "".join(f"{key}\n" for key in keys)
 
 
 def define(binary: Path, profile: Profile, address: Address) -> Service:
-    """Return the profile's command line, which listens on loopback by default.
+    """Return the service that runs a profile with this binary. It listens on loopback by default.
 
-    Raises `UsageError` for a server that would be more open than the user asked for.
+    Raise `UsageError` for a server that would be more open than the user asked for.
     """
-    _require_secrets_are_set(profile)
-    knows = launch.flags_if_it_starts(binary)
-    given = _with_secrets_as_variables(flags.spelled(profile.flags, knows)).overridden_by(address.flags)
-    # A binary that doesn't start here can't say whether it reads the variable, and some forks don't.
-    if not knows or flags.ignores_variable("--api-key", knows):
-        given = _with_keys_as_flags(given)
+    _require_secret_variables(profile)
+    known_flags = launch.flags_if_it_starts(binary)
+    settings = flags.spelled(profile.flags, known_flags)
+    settings = _move_secrets_to_variables(settings)
+    settings = settings.overridden_by(address.flags)
+    # A binary that doesn't start here can't say whether it reads the key's variable, and some forks don't.
+    if not known_flags or flags.ignores_variable("--api-key", known_flags):
+        settings = _move_keys_to_flags(settings)
     if not address.no_key:
-        _require_key(profile, given)
-    _require_left_out(profile, given)
-    with_models = ServerFlags.read(profile.model_args()).adding(given.args, given.env)
+        _require_api_key(profile, settings)
+    _check_unpublished_options(profile, settings)
+    with_models = ServerFlags.read(profile.model_args()).adding(settings.args, settings.env)
     return Service(binary, with_models, profile.keys_checked_by)
 
 
-def _require_secrets_are_set(profile: Profile) -> None:
-    """Refuse a ${VARIABLE} that a recipe has left unexpanded, since only a lasting server needs it."""
+def _require_secret_variables(profile: Profile) -> None:
+    """Raise `UsageError` if a setting that only a service needs refers to a ${VARIABLE} that is not set.
+
+    Loading a recipe leaves such a variable unexpanded, since builds and checks can do without it.
+    """
     for setting in profile.flags.settings:
-        if is_for_serving_only(setting.name):
-            for name in re.findall(r"\$\{(\w+)\}", vault.reveal(" ".join(setting.values))):
-                if name not in os.environ:
-                    raise UsageError(
-                        f"Profile {profile.name} takes {setting.option.name} from ${{{name}}}, which is not set.",
-                        f"Export {name}.",
-                    )
+        if not is_for_serving_only(setting.name):
+            continue
+        for name in re.findall(r"\$\{(\w+)\}", vault.reveal(" ".join(setting.values))):
+            if name not in os.environ:
+                raise UsageError(
+                    f"Profile {profile.name} takes {setting.option.name} from ${{{name}}}, which is not set.",
+                    f"Export {name}.",
+                    id="serving-variable-not-set",
+                )
 
 
-def _require_key(profile: Profile, given: ServerFlags) -> None:
-    """Refuse a server with no key that listens beyond loopback, or whose published profile had a key."""
-    if apikeys.is_protected(given):
+def _require_api_key(profile: Profile, settings: ServerFlags) -> None:
+    """Raise `UsageError` for a server with no key that listens beyond loopback, or was published with a key."""
+    if apikeys.is_protected(settings):
         return
-    reasons = [
+    key_file_problems = [
         f"{path} holds no key: the server skips lines that start with #, and needs Unix line ends, "
         "no byte-order mark and no blanks around a key."
-        for path in apikeys.key_files(given)
+        for path in apikeys.key_files(settings)
     ]
-    listener = given.listener()
+    listener = settings.listener()
     if set(profile.left_out) & set(flags.KEYS):
         problem = (
             f"Profile {profile.name} had an API key, and publishing left out {', '.join(profile.left_out)}."
         )
-        raise UsageError(" ".join([problem, *reasons]), _KEY_HINT)
+        raise UsageError(" ".join([problem, *key_file_problems]), _KEY_HINT, id="api-key-not-published")
     if not listener.is_local:
         problem = (
             f"Profile {profile.name} has no API key, so anyone who can reach {listener.host} could use it."
         )
-        raise UsageError(" ".join([problem, *reasons]), _KEY_HINT)
-    for reason in reasons:
-        events.warn(reason)
+        raise UsageError(" ".join([problem, *key_file_problems]), _KEY_HINT, id="api-key-required")
+    for problem in key_file_problems:
+        events.warn(problem)
 
 
-def _require_left_out(profile: Profile, given: ServerFlags) -> None:
-    """Refuse plain HTTP beyond loopback for a profile that had TLS, and name what else publishing left out."""
-    missing = [name for name in profile.left_out if not given.of(name) and name not in flags.KEYS]
-    if set(missing) & set(flags.TLS) and not given.listener().is_local:
+def _check_unpublished_options(profile: Profile, settings: ServerFlags) -> None:
+    """Warn of the options that publishing left out of a profile, and that the user has not given again.
+
+    Raise `UsageError` if a profile that had TLS would serve plain HTTP beyond loopback.
+    """
+    missing = [name for name in profile.left_out if not settings.of(name) and name not in flags.KEYS]
+    if set(missing) & set(flags.TLS) and not settings.listener().is_local:
         raise UsageError(
             f"Profile {profile.name} had TLS, and publishing left out its files, "
-            f"so keys and prompts would reach {given.listener().host} unencrypted.",
+            f"so keys and prompts would reach {settings.listener().host} unencrypted.",
             "Give them with `-- --ssl-key-file FILE --ssl-cert-file FILE`. For plain HTTP, give '' as both files.",
+            id="tls-files-not-published",
         )
     if missing:
         events.warn(
@@ -158,44 +179,52 @@ def _require_left_out(profile: Profile, given: ServerFlags) -> None:
         )
 
 
-def _with_secrets_as_variables(given: ServerFlags) -> ServerFlags:
-    """Move secrets out of the flags, which `ps` shows to every user."""
-    for option in dict.fromkeys(each.option for each in given.settings):
+def _move_secrets_to_variables(settings: ServerFlags) -> ServerFlags:
+    """Return the settings with their secrets in variables, since `ps` shows the flags to every user."""
+    options = dict.fromkeys(setting.option for setting in settings.settings)
+    for option in options:
         if option.kind == Kind.SECRET and option.variable:
-            values = [value for value in given.values(option.name) if value]
-            joined = ",".join(
-                values if option.variable == apikeys.VARIABLE else values[-1:]
-            )  # only keys add up
-            given = given.under({option.variable: joined})
-    return given
+            values = [value for value in settings.values(option.name) if value]
+            # API keys add up. Of any other secret, the last value counts.
+            if option.variable != apikeys.VARIABLE:
+                values = values[-1:]
+            settings = settings.under({option.variable: ",".join(values)})
+    return settings
 
 
-def _with_keys_as_flags(given: ServerFlags) -> ServerFlags:
-    """For a server that reads no key from a variable, and would be open to all."""
-    args = [word for key in apikeys.inline_keys(given) for word in ("--api-key", key)]
-    args += [word for path in apikeys.key_files(given) for word in ("--api-key-file", str(path))]
-    return given.without(*flags.KEYS).adding(args)
+def _move_keys_to_flags(settings: ServerFlags) -> ServerFlags:
+    """Return the settings with their API keys as flags. A server that ignores the variable would be open to all."""
+    args = []
+    for key in apikeys.inline_keys(settings):
+        args += ["--api-key", key]
+    for path in apikeys.key_files(settings):
+        args += ["--api-key-file", str(path)]
+    return settings.without(*flags.KEYS).adding(args)
 
 
 def from_shell() -> dict[str, str]:
-    """The one variable of the shell that `serve` passes on beyond what the checks do."""
+    """Return the shell's LLAMA_API_KEY, sealed. It is the only variable that `serve` passes on and checks don't."""
     key = os.environ.get(apikeys.VARIABLE)
     return {apikeys.VARIABLE: vault.seal(key)} if key else {}
 
 
 def run(service: Service, on_line: Callable[[str], None]) -> process.Result:
-    """Until it ends or we are stopped, in the environment that it was checked in. Gives the end of its output."""
-    lines: deque[str] = deque(maxlen=_KEPT_LINES)
-    with store.scratch("serve") as empty, store.scratch("keys") as private:
-        key_file = private / "api-keys"
-        service, keys = service.with_key_file(key_file)
+    """Run a service until it ends or buildtool is stopped, and return its exit code and the end of its output.
+
+    The server gets the same clean environment as in a check. `on_line` is called with each line that it prints.
+    """
+    last_lines: deque[str] = deque(maxlen=_KEPT_OUTPUT_LINES)
+    with store.scratch("serve") as empty_folder, store.scratch("keys") as private_folder:
+        key_file = private_folder / "api-keys"
+        service, key_file_text = service.with_key_file(key_file)
         key_file.touch(0o600)
-        key_file.write_bytes(os.fsencode(keys))
+        key_file.write_bytes(os.fsencode(key_file_text))
         command = [vault.reveal(word) for word in service.command]
-        env = environment.clean(service.binary, empty) | vault.reveal_all(service.env)
+        env = environment.clean(service.binary, empty_folder) | vault.reveal_all(service.env)
         with process.spawn(command, output=subprocess.PIPE, env=env) as child:
             assert child.stdout is not None
-            for raw in child.stdout:
-                lines.append(vault.without_echoes(raw.decode(errors="replace")))
-                on_line(lines[-1].rstrip("\n"))
-            return process.Result(child.wait(), "".join(lines))
+            for raw_line in child.stdout:
+                line = vault.without_echoes(raw_line.decode(errors="replace"))
+                last_lines.append(line)
+                on_line(line.rstrip("\n"))
+            return process.Result(child.wait(), "".join(last_lines))

@@ -1,4 +1,8 @@
-"""Compiling tap.c, and reading what it captured one row at a time."""
+"""Compiles the logits tap, and reads what it captured one row at a time.
+
+The tap, tap.c, is a library that is preloaded into a server. It writes a record for each output of each
+decode call.
+"""
 
 import struct
 from collections import Counter
@@ -18,15 +22,18 @@ Span = tuple[int, int]  # byte offsets into a capture
 ANY_SEQUENCE = -1
 
 _RECORD = struct.Struct("=11if16s")
-_FORCED = struct.Struct("=3i")
-_HAS_NAN, _CONSTANT = 1, 2
-_TARGET = 0  # contexts are numbered as they first decode, and a draft only ever follows its target
-_KEPT_BYTES = 32 * 2**20  # of floats, from the start of a run
+_FORCED_TOKEN = struct.Struct("=3i")
+# The bits of a record's flags.
+_HAS_NAN = 1
+_CONSTANT = 2
+# Contexts are numbered as they first decode, and a draft model only ever follows its target.
+_TARGET_CONTEXT = 0
+_KEPT_BYTES = 32 * 2**20  # how much of the floats is kept, from the start of a run
 _SOURCE = Path(__file__).with_name("tap.c")
 
 
 class Kind(IntEnum):
-    """What a record stands for."""
+    """The kinds of record that the tap writes."""
 
     LOGITS = 1
     UNREADABLE = 2  # a row that the library did not give
@@ -46,13 +53,17 @@ def version() -> str:
 
 
 def library(layout: Layout | None) -> Path:
-    """Return the tap for a server whose batches have this layout. With none, it doesn't see llama_decode."""
-    flags = layout.flags() if layout else []
+    """Return the compiled tap for a server whose batches have this layout.
+
+    Without a layout, the tap doesn't intercept llama_decode.
+    """
+    flags = layout.compiler_flags() if layout else []
     return compilers.shared_library(_SOURCE, store.digest([version(), flags]), "the logits tap", flags)
 
 
-def role_of(context: int) -> Role:
-    return "target" if context == _TARGET else "draft"
+def role_of_context(context: int) -> Role:
+    """Return whether the llama_context with this number belongs to the target model or to a draft."""
+    return "target" if context == _TARGET_CONTEXT else "draft"
 
 
 class Row(NamedTuple):
@@ -72,14 +83,15 @@ class Row(NamedTuple):
     best: int  # the index of the largest value
     margin: float  # between the two largest values
     digest: str  # BLAKE2b-128 of the floats
-    offset: int
+    offset: int  # of the row's record in the capture
 
     @property
     def place(self) -> tuple[int, ...]:
-        """What must be equal for two rows to be the same computation."""
+        """Return the fields that must be equal for two rows to come from the same computation."""
         return self.kind, self.position, self.token, self.column, self.columns, self.floats
 
     def equals(self, other: "Row") -> bool:
+        """Return whether both rows come from the same computation, and have the same bits and sampled token."""
         return (self.place, self.digest, self.chosen) == (other.place, other.digest, other.chosen)
 
 
@@ -91,7 +103,9 @@ class Batch:
     sequences: int
 
 
-class _Record(NamedTuple):
+class _TapRecord(NamedTuple):
+    """A record as tap.c writes it."""
+
     kind: int
     context: int
     sequence: int
@@ -115,95 +129,106 @@ class Capture:
     keep: frozenset[str] = frozenset()  # digests of rows whose floats are wanted, however late they come
     kept_bytes: int = _KEPT_BYTES
     layout: Layout | None = None  # of the server's batches
-    watched: frozenset[str] = frozenset()  # variables of which to note whether the server asks for them
-    # Only for runs that explain a difference:
+    watched: frozenset[str] = (
+        frozenset()
+    )  # environment variables; the tap notes which of them the server reads
+    # These two are only for runs that explain a difference.
     beside: Path | None = None  # another library to preload
-    settings: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, str] = field(default_factory=dict)  # more variables for the preloaded libraries
 
     @property
-    def _floats(self) -> Path:
+    def _floats_folder(self) -> Path:
         return self.path.parent / "floats"
 
     @property
-    def _asked(self) -> Path:
+    def _read_variables_file(self) -> Path:
         return self.path.with_suffix(".asked")
 
     def unread_variables(self) -> frozenset[str]:
         """Return the watched variables that the server never asked for."""
-        return self.watched - set(self._asked.read_text().split())
+        return self.watched - set(self._read_variables_file.read_text().split())
 
     def prepare(self) -> dict[str, str]:
-        """Clear the capture, and return the variables that make the tap write to it once it exists."""
+        """Clear the capture, and return the server's variables that make the tap write to it once its file exists."""
         self.path.unlink(missing_ok=True)
-        self._floats.mkdir(exist_ok=True)
-        self._asked.write_text("")
+        self._floats_folder.mkdir(exist_ok=True)
+        self._read_variables_file.write_text("")
         return {
             "BUILDTOOL_TAP": str(self.path),
-            "BUILDTOOL_TAP_FLOATS": str(self._floats),
+            "BUILDTOOL_TAP_FLOATS": str(self._floats_folder),
             "BUILDTOOL_TAP_BYTES": str(self.kept_bytes),
             "BUILDTOOL_TAP_KEEP": ",".join(sorted(self.keep)),
             "BUILDTOOL_TAP_FORCE": "",
             "BUILDTOOL_TAP_WATCH": "".join(f"{name}," for name in sorted(self.watched)),
-            "BUILDTOOL_TAP_ASKED": str(self._asked),
+            "BUILDTOOL_TAP_ASKED": str(self._read_variables_file),
             **self.settings,
         }
 
     def force(self, tokens: Iterable[tuple[int, int, int]]) -> None:
-        """Under `forcing`, set the token that follows each sequence and position in the next request."""
-        self.path.with_suffix(".forced").write_bytes(b"".join(_FORCED.pack(*each) for each in tokens))
+        """Set the tokens that the server samples in the next request, for a `make_forcing_capture`.
+
+        Each item has a sequence, a position, and the token that is to follow that position.
+        """
+        records = [_FORCED_TOKEN.pack(sequence, position, token) for sequence, position, token in tokens]
+        self.path.with_suffix(".forced").write_bytes(b"".join(records))
 
     def size(self) -> int:
         """Return the offset that follows the last whole record."""
         size = self.path.stat().st_size
         return size - size % _RECORD.size
 
-    def _records(self, span: Span) -> Iterator[tuple[int, _Record]]:
+    def _records(self, span: Span) -> Iterator[tuple[int, _TapRecord]]:
+        """Return the offset and the content of each record in a span."""
+        start, end = span
         with self.path.open("rb") as file:
-            file.seek(span[0])
-            content = file.read(span[1] - span[0])
-        records = map(_Record._make, _RECORD.iter_unpack(content))
-        return zip(range(*span, _RECORD.size), records, strict=True)
+            file.seek(start)
+            content = file.read(end - start)
+        records = map(_TapRecord._make, _RECORD.iter_unpack(content))
+        return zip(range(start, end, _RECORD.size), records, strict=True)
 
     def rows(self, span: Span, role: Role | None = None) -> Iterator[Row]:
+        """Yield the rows in a span, of all models or of only the model with this role."""
         for offset, record in self._records(span):
-            own = role_of(record.context)
-            if record.kind not in _ROW_KINDS or role not in (None, own):
+            record_role = role_of_context(record.context)
+            if record.kind not in _ROW_KINDS or role not in (None, record_role):
                 continue
             yield Row(
-                _ROW_KINDS[record.kind],
-                own,
-                record.sequence,
-                record.position,
-                record.token,
-                record.column,
-                record.columns,
-                record.floats,
-                bool(record.flags & _HAS_NAN),
-                bool(record.flags & _CONSTANT),
-                record.chosen,
-                record.best,
-                record.margin,
-                record.digest.hex(),
-                offset,
+                kind=_ROW_KINDS[record.kind],
+                role=record_role,
+                sequence=record.sequence,
+                position=record.position,
+                token=record.token,
+                column=record.column,
+                columns=record.columns,
+                floats=record.floats,
+                has_nan=bool(record.flags & _HAS_NAN),
+                constant=bool(record.flags & _CONSTANT),
+                chosen=record.chosen,
+                best=record.best,
+                margin=record.margin,
+                digest=record.digest.hex(),
+                offset=offset,
             )
 
     def batches(self, span: Span) -> list[Batch]:
+        """Return the target model's batches in a span."""
         records = (record for _, record in self._records(span) if record.kind == Kind.BATCH)
-        return [Batch(record.columns, record.sequence) for record in records]
+        # A batch's record keeps its two counts in fields that are named for rows.
+        return [Batch(tokens=record.columns, sequences=record.sequence) for record in records]
 
     def floats(self, row: Row) -> bytes | None:
         """Return a row's floats, if a run in this folder kept them."""
-        path = self._floats / row.digest
+        path = self._floats_folder / row.digest
         if path.exists() and path.stat().st_size == 4 * row.floats:
             return path.read_bytes()
         return None
 
     def graph_replays(self) -> int:
-        """Count the launches of a CUDA graph other than the one that follows its capture."""
+        """Return how often a CUDA graph was launched, without the launch that follows each graph's capture."""
         kinds = Counter(record.kind for _, record in self._records((0, self.size())))
         return max(0, kinds[Kind.GRAPH_LAUNCH] - kinds[Kind.GRAPH_CAPTURE])
 
 
 def forcing(path: Path) -> Capture:
-    """Return a capture whose server samples the tokens given to `force`, and keeps just those rows' floats."""
+    """Return a capture whose server samples the tokens given to `force_tokens`, and keeps only those rows' floats."""
     return Capture(path, kept_bytes=0, settings={"BUILDTOOL_TAP_FORCE": str(path.with_suffix(".forced"))})

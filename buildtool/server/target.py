@@ -1,4 +1,4 @@
-"""A llama-server that checks, benchmarks and `serve` can run. `targets.resolve` makes them."""
+"""Describes a llama-server that checks, benchmarks and `serve` can run."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,26 +15,29 @@ SERVER = "llama-server"
 
 @dataclass(frozen=True)
 class Target:
-    """A llama-server and what is known of its build. Of a bare binary, only the first two fields are."""
+    """A llama-server and what is known of its build. Of a bare binary, only `binary` and `cuda` are known.
+
+    The package `targets` makes these from recipes, archives and paths.
+    """
 
     binary: Path
     cuda: bool
     graphs: bool = False  # whether the build asks for CUDA graphs
-    graphs_from: int | None = None  # the oldest arch on which its tree uses them, if that is known
+    graphs_from: int | None = None  # the oldest arch on which its tree uses CUDA graphs, if that is known
     files: dict[str, str] | None = None  # the sha256 that each of its files must have
     arch: str | None = None
     key: str | None = None  # of the build
     commit: str | None = None
     tree: str | None = None
     patches: tuple[str, ...] = ()  # by name
-    fixes: tuple[str, ...] = ()  # those that its published reference has too
+    fixes: tuple[str, ...] = ()  # the patches that its published reference has too
     web_ui: bool | None = None  # whether it has a chat page, if that is known
-    proofs: tuple[Proof, ...] = ()  # that its patches declare
+    proofs: tuple[Proof, ...] = ()  # the proofs that its patches declare
     built: Built | None = None  # its entry in this machine's store
     obstacle: SmokeError | None = None  # why this machine can't run it
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the program and its llama.cpp libraries, which is the same wherever they are copied."""
+        """Return a digest of the program and its llama.cpp libraries, which is the same wherever they are copied."""
         paths = (self.binary, *environment.own_libraries(self.binary))
         return store.digest(sorted(store.sha256(path) for path in paths if path.is_file()))[:24]

@@ -1,4 +1,4 @@
-"""What is wrong with a profile's settings on this machine."""
+"""Checks that the files and folders in a profile's settings exist on this machine, and finds stray words."""
 
 import os
 from collections.abc import Iterator
@@ -6,24 +6,33 @@ from collections.abc import Iterator
 from buildtool.models.findings import Finding
 from buildtool.recipe.serverflags import ServerFlags
 
-# The server starts without these, or makes them.
-_OPTIONAL = (
-    *("--host", "--log-file", "--log-prompts-dir", "--lookup-cache-static", "--lookup-cache-dynamic"),
-    *("--models-dir", "--models-preset", "--video-ffmpeg-dir"),
+# The server starts without the paths of these options, or makes them.
+_OPTIONAL_PATH_OPTIONS = (
+    "--host",
+    "--log-file",
+    "--log-prompts-dir",
+    "--lookup-cache-static",
+    "--lookup-cache-dynamic",
+    "--models-dir",
+    "--models-preset",
+    "--video-ffmpeg-dir",
 )
 
 
-def findings(given: ServerFlags) -> Iterator[Finding]:
-    for named in given.without(*_OPTIONAL).paths:
-        flag = named.option.name
-        if named.is_folder:
-            if not os.path.isdir(named.path):  # a machine that only builds doesn't need it
-                yield Finding("warning", f"{flag} takes a folder, and {named.path} is none.")
-        elif not os.path.exists(named.path) or os.path.isdir(named.path):
-            hint = "Correct the path. A relative one starts at the recipe that names it."
+def findings(settings: ServerFlags) -> Iterator[Finding]:
+    """Yield an error for each missing file, and a warning for each missing folder or stray word."""
+    for named_path in settings.without(*_OPTIONAL_PATH_OPTIONS).paths:
+        flag = named_path.option.name
+        path = named_path.path
+        if named_path.is_folder:
+            # This is only a warning, since a machine that only builds doesn't need the folder.
+            if not os.path.isdir(path):
+                yield Finding("warning", f"{flag} takes a folder, but {path} is not a folder.")
+        elif not os.path.exists(path) or os.path.isdir(path):
+            hint = "Correct the path. A relative path starts at the folder of the recipe that names it."
             if flag == "--chat-template-file":
                 hint += " A built-in template's name goes with --chat-template."
-            yield Finding("error", f"{flag} takes a file, and {named.path} is none.", hint)
-    for each in given.settings:
-        if each.is_stray:
-            yield Finding("warning", f"'{each.name}' is neither a flag nor a flag's value.")
+            yield Finding("error", f"{flag} takes a file, but {path} is not a file.", hint)
+    for setting in settings.settings:
+        if setting.is_stray:
+            yield Finding("warning", f"'{setting.name}' is neither a flag nor a flag's value.")
