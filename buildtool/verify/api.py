@@ -1,16 +1,16 @@
-"""Scenarios that use the server as its clients do. Every value of each answer is compared, beside the rows."""
+"""Scenarios that use the server as its clients do. Every value of each answer is compared, as well as the rows."""
 
 from buildtool.document import Json
-from buildtool.verify import workload
 from buildtool.verify.scenarios import Scenario
-from buildtool.verify.stage import Stage
+from buildtool.verify.stage import ScenarioDriver
+from buildtool.verify.workload import CORPUS
 
 ALLOWED_ORIGIN = "https://chat.example"
 
-_TOKENS = 10
-_FIXED: Json = {"seed": 7, "max_tokens": _TOKENS}
-_TEXT = "Zoë's café costs 1,250 €  in\tKøbenhavn.\n\n漢字 🙂 <|im_end|>"
-_SAMPLERS: tuple[Json, ...] = (
+_REPLY_LENGTH = 10
+_COMMON_OPTIONS: Json = {"seed": 7, "max_tokens": _REPLY_LENGTH}
+_UNICODE_TEXT = "Zoë's café costs 1,250 €  in\tKøbenhavn.\n\n漢字 🙂 <|im_end|>"
+_SAMPLER_SETTINGS: tuple[Json, ...] = (
     {},
     {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0, "presence_penalty": 1.5},
     {"temperature": 0, "repeat_penalty": 1.3, "repeat_last_n": 16},
@@ -25,116 +25,148 @@ _SAMPLERS: tuple[Json, ...] = (
     {"samplers": "tpk", "temperature": 1.3},
 )
 _QUESTION: Json = {"role": "user", "content": "When is high tide?"}
-_FIELDS: Json = {
+_SCHEMA_PROPERTIES: Json = {
     "hour": {"type": "integer", "minimum": 3, "maximum": 23},
     "days": {"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2},
 }
-_SCHEMA: Json = {"type": "object", "properties": _FIELDS, "required": ["hour"], "additionalProperties": False}
+_SCHEMA: Json = {
+    "type": "object",
+    "properties": _SCHEMA_PROPERTIES,
+    "required": ["hour"],
+    "additionalProperties": False,
+}
 _TOOL: Json = {"name": "tides", "description": "Tides.", "parameters": _SCHEMA}
-# An untrained model says this only if a grammar makes it. Its last letters take several tokens each.
-_THOUGHT = 'root ::= "the moon\\n</think>\\n\\nAt six, é漢"'
+# An untrained model writes this text only if a grammar forces it to. The last letters take several tokens each.
+_REASONING_GRAMMAR = 'root ::= "the moon\\n</think>\\n\\nAt six, é漢"'
 
 
-def _samplers(stage: Stage) -> None:
-    """The probabilities after sampling show what each sampler did, even where the same token wins."""
-    prompt = {"prompt": stage.text(stage.turn), **_FIXED, "n_probs": 20}
-    stage.call("/completion", prompt)
-    for settings in _SAMPLERS:
-        stage.call("/completion", prompt | settings | {"post_sampling_probs": True})
-    for settings in _SAMPLERS[:5]:
-        stage.call("/completion", prompt | settings | {"post_sampling_probs": True, "backend_sampling": True})
+def _play_samplers(driver: ScenarioDriver) -> None:
+    """Run each sampler, on the host and on the back end.
+
+    The probabilities after sampling show what each sampler did, even where the same token wins.
+    """
+    request = {"prompt": driver.new_prompt(driver.turn_length), **_COMMON_OPTIONS, "n_probs": 20}
+    driver.call_api("/completion", request)
+    for settings in _SAMPLER_SETTINGS:
+        driver.call_api("/completion", request | settings | {"post_sampling_probs": True})
+    for settings in _SAMPLER_SETTINGS[:5]:
+        driver.call_api(
+            "/completion", request | settings | {"post_sampling_probs": True, "backend_sampling": True}
+        )
 
 
-def _stops(stage: Stage) -> None:
-    """End a reply by a word that spans tokens, by the end of the text, and by its length."""
-    prompt = {"prompt": workload.CORPUS[:80], **_FIXED, "max_tokens": 40, "grammar": _THOUGHT}
+def _play_stops(driver: ScenarioDriver) -> None:
+    """End a reply at a stop word that spans tokens, at the end of the text, and at its length limit."""
+    request = {"prompt": CORPUS[:80], **_COMMON_OPTIONS, "max_tokens": 40, "grammar": _REASONING_GRAMMAR}
     for stream in (False, True):
         for stop in (["moose", "At six"], ["six!"]):
-            stage.call("/v1/completions", prompt | {"stream": stream, "stop": stop, "logprobs": 2})
-        stage.call("/completion", prompt | {"stream": stream, "max_tokens": 4, "return_progress": True})
+            driver.call_api("/v1/completions", request | {"stream": stream, "stop": stop, "logprobs": 2})
+        driver.call_api("/completion", request | {"stream": stream, "max_tokens": 4, "return_progress": True})
 
 
-def _chat(stage: Stage) -> None:
-    """A streamed conversation with reasoning, in which a turn is added and then edited."""
-    chat = _FIXED | {"stream": True, "stream_options": {"include_usage": True}}
+def _play_chat(driver: ScenarioDriver) -> None:
+    """Stream a conversation with reasoning, in which a turn is added and then edited."""
+    streamed = _COMMON_OPTIONS | {"stream": True, "stream_options": {"include_usage": True}}
     turns = [{"role": "system", "content": "Be brief."}, _QUESTION]
-    stage.call("/v1/chat/completions", chat | {"messages": turns, "grammar": _THOUGHT, "max_tokens": 40})
+    driver.call_api(
+        "/v1/chat/completions",
+        streamed | {"messages": turns, "grammar": _REASONING_GRAMMAR, "max_tokens": 40},
+    )
     turns.append({"role": "assistant", "reasoning_content": "the moon", "content": "At six"})
     for question in ("And low tide?", "And in Vigo?"):
         content = [{"type": "text", "text": question}]
-        stage.call(
-            "/v1/chat/completions", chat | {"messages": [*turns, {"role": "user", "content": content}]}
-        )
-    stage.call("/v1/chat/completions", _FIXED | {"messages": turns, "logprobs": True, "top_logprobs": 2})
-    stage.call("/v1/chat/completions", _FIXED | {"messages": [_QUESTION], "verbose": True})
+        messages = [*turns, {"role": "user", "content": content}]
+        driver.call_api("/v1/chat/completions", streamed | {"messages": messages})
+    driver.call_api(
+        "/v1/chat/completions", _COMMON_OPTIONS | {"messages": turns, "logprobs": True, "top_logprobs": 2}
+    )
+    driver.call_api("/v1/chat/completions", _COMMON_OPTIONS | {"messages": [_QUESTION], "verbose": True})
 
 
-def _tools(stage: Stage) -> None:
-    """Tool calls and a JSON schema, in each of the three APIs that have them."""
-    brief = _FIXED | {"max_tokens": 100, "chat_template_kwargs": {"enable_thinking": False}}
-    call = {"id": "1", "type": "function", "function": {"name": "tides", "arguments": '{"hour": 4}'}}
+def _play_tools(driver: ScenarioDriver) -> None:
+    """Ask for tool calls, for a reply that follows a JSON schema, and for replies with a reasoning budget."""
+    without_thinking = _COMMON_OPTIONS | {
+        "max_tokens": 100,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    for stream in (True, False):
+        options = without_thinking | {"stream": stream, "temperature": 0, "tool_choice": "required"}
+        _ask_for_tool_calls(driver, options)
+
+    more_properties = {"port": {"enum": ["Cork", "Vigo"]}, "note": {"type": "string", "maxLength": 3}}
+    properties = _SCHEMA_PROPERTIES | more_properties
+    schema = _SCHEMA | {"properties": properties, "required": list(properties)}
+    response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    request = without_thinking | {"messages": [_QUESTION], "response_format": response_format}
+    driver.call_api("/v1/chat/completions", request)
+
+    budget = {"reasoning_budget_tokens": 3, "max_tokens": 2 * _REPLY_LENGTH, "n": 2}
+    driver.call_api("/v1/chat/completions", _COMMON_OPTIONS | budget | {"messages": [_QUESTION]})
+
+
+def _ask_for_tool_calls(driver: ScenarioDriver, options: Json) -> None:
+    """Ask for a tool call in each of the three APIs that have tools."""
+    earlier_call = {"id": "1", "type": "function", "function": {"name": "tides", "arguments": '{"hour": 4}'}}
     turns = [
         _QUESTION,
-        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "assistant", "content": None, "tool_calls": [earlier_call]},
         {"role": "tool", "tool_call_id": "1", "content": "6"},
     ]
-    # An untrained model never opens a call, but the grammar makes it finish one.
+    # An untrained model never opens a call, but the grammar makes it finish a call that is already open.
     opening = "<tool_call>\n<function=tides>\n<parameter="
-    begun = {"type": "message", "role": "assistant", "content": opening}
-    for stream in (True, False):
-        asked = brief | {"stream": stream, "temperature": 0, "tool_choice": "required"}
-        tools: Json = {"tools": [{"type": "function", "function": _TOOL}]}
-        stage.call("/v1/chat/completions", asked | tools | {"messages": [*turns, begun]})
-        tools = {"tools": [{"type": "function", **_TOOL}]}
-        stage.call("/v1/responses", asked | tools | {"input": [_QUESTION, begun]})
-        tools = {"tools": [{"name": "tides", "input_schema": _SCHEMA}], "tool_choice": {"type": "any"}}
-        stage.call("/v1/messages", asked | tools | {"messages": [_QUESTION, begun]})
-    fields = _FIELDS | {"port": {"enum": ["Cork", "Vigo"]}, "note": {"type": "string", "maxLength": 3}}
-    schema = _SCHEMA | {"properties": fields, "required": list(fields)}
-    shape = {"type": "json_schema", "json_schema": {"schema": schema}}
-    stage.call("/v1/chat/completions", brief | {"messages": [_QUESTION], "response_format": shape})
-    budget = {"reasoning_budget_tokens": 3, "max_tokens": 2 * _TOKENS, "n": 2}
-    stage.call("/v1/chat/completions", _FIXED | budget | {"messages": [_QUESTION]})
+    open_call = {"type": "message", "role": "assistant", "content": opening}
+
+    tools: Json = {"tools": [{"type": "function", "function": _TOOL}]}
+    driver.call_api("/v1/chat/completions", options | tools | {"messages": [*turns, open_call]})
+    tools = {"tools": [{"type": "function", **_TOOL}]}
+    driver.call_api("/v1/responses", options | tools | {"input": [_QUESTION, open_call]})
+    tools = {"tools": [{"name": "tides", "input_schema": _SCHEMA}], "tool_choice": {"type": "any"}}
+    driver.call_api("/v1/messages", options | tools | {"messages": [_QUESTION, open_call]})
 
 
-def _shifts(stage: Stage) -> None:
-    """Move cached tokens: to reuse what follows a cut, and to go on past the end of the context.
+def _play_shifts(driver: ScenarioDriver) -> None:
+    """Make the server move cached tokens, first to reuse what follows a cut, then to pass the end of the context.
 
-    The last request shows what that left behind in the slot.
+    The last request shows what the shifts left behind in the slot.
     """
-    prompt, options = stage.text(stage.context - _TOKENS), _FIXED | {"ignore_eos": True, "n_keep": 5}
-    short = prompt[: 2 * stage.turn]
-    for each in (short, short[: stage.turn] + short[stage.turn + _TOKENS :], prompt, short):
-        stage.call("/completion", options | {"prompt": each, "max_tokens": 2 * _TOKENS, "id_slot": 0})
+    turn = driver.turn_length
+    long_prompt = driver.new_prompt(driver.context_size - _REPLY_LENGTH)
+    short_prompt = long_prompt[: 2 * turn]
+    prompt_with_cut = short_prompt[:turn] + short_prompt[turn + _REPLY_LENGTH :]
+    options = _COMMON_OPTIONS | {"ignore_eos": True, "n_keep": 5}
+    for prompt in (short_prompt, prompt_with_cut, long_prompt, short_prompt):
+        request = options | {"prompt": prompt, "max_tokens": 2 * _REPLY_LENGTH, "id_slot": 0}
+        driver.call_api("/completion", request)
 
 
-def _endpoints(stage: Stage) -> None:
-    """What a client asks besides completions, and requests that the server must refuse."""
-    completion = _FIXED | {"prompt": _TEXT, "id_slot": 0}
-    stage.call("/completion", completion)
-    stage.call("/slots/0?action=save", {"filename": "slot"})
-    stage.call("/slots/0?action=erase", {})
-    stage.call("/slots/1?action=restore", {"filename": "slot"})
-    stage.call("/completion", completion | {"id_slot": 1})
-    stage.call("/tokenize", {"content": _TEXT, "add_special": True, "with_pieces": True})
-    stage.call("/tokenize", {"content": _TEXT, "parse_special": False})
-    stage.call("/detokenize", {"tokens": stage.text(_TOKENS)})
-    stage.call("/apply-template", {"messages": [_QUESTION]})
+def _play_endpoints(driver: ScenarioDriver) -> None:
+    """Send what a client asks besides completions, and then requests that the server must refuse."""
+    completion = _COMMON_OPTIONS | {"prompt": _UNICODE_TEXT, "id_slot": 0}
+    driver.call_api("/completion", completion)
+    driver.call_api("/slots/0?action=save", {"filename": "slot"})
+    driver.call_api("/slots/0?action=erase", {})
+    driver.call_api("/slots/1?action=restore", {"filename": "slot"})
+    driver.call_api("/completion", completion | {"id_slot": 1})
+    driver.call_api("/tokenize", {"content": _UNICODE_TEXT, "add_special": True, "with_pieces": True})
+    driver.call_api("/tokenize", {"content": _UNICODE_TEXT, "parse_special": False})
+    driver.call_api("/detokenize", {"tokens": driver.new_prompt(_REPLY_LENGTH)})
+    driver.call_api("/apply-template", {"messages": [_QUESTION]})
     for path in ("/health", "/props", "/v1/models", "/slots", "/metrics", "/lora-adapters", "/nowhere"):
-        stage.call(path)
-    for wrong in (
-        {"prompt": stage.text(stage.context + 1)},
+        driver.call_api(path)
+    invalid_options: tuple[Json, ...] = (
+        {"prompt": driver.new_prompt(driver.context_size + 1)},
         {"prompt": [-5]},
         {"grammar": "root"},
         {"n": 99},
-    ):
-        stage.call("/completion", completion | wrong)
-    stage.call("/v1/chat/completions", {"messages": [{"content": "no role"}]})
+    )
+    for options in invalid_options:
+        driver.call_api("/completion", completion | options)
+    driver.call_api("/v1/chat/completions", {"messages": [{"content": "no role"}]})
 
 
-def _access(stage: Stage) -> None:
-    """What browsers send from an allowed page and from others, and requests with a wrong key."""
-    stage.call("/completion", _FIXED | {"prompt": _TEXT}, {"Origin": ALLOWED_ORIGIN})
+def _play_access(driver: ScenarioDriver) -> None:
+    """Send what browsers send from an allowed page and from other pages, and requests with a wrong key."""
+    driver.call_api("/completion", _COMMON_OPTIONS | {"prompt": _UNICODE_TEXT}, {"Origin": ALLOWED_ORIGIN})
     for headers in (
         {"Origin": ALLOWED_ORIGIN},
         {"Origin": "https://other.example"},
@@ -144,14 +176,14 @@ def _access(stage: Stage) -> None:
         {"Authorization": "Bearer wrong"},
     ):
         for path in ("/", "/health", "/lora-adapters"):
-            stage.call(path, headers=headers)
+            driver.call_api(path, headers=headers)
 
 
 # The sizes are round figures, since a chat template decides the length of most of these prompts.
-SAMPLERS = Scenario("samplers", _samplers, "Each sampler runs, on the host and on the back end.", 64)
-STOPS = Scenario("stops", _stops, "Stop words and split characters end a reply.", 50)
-CHAT = Scenario("chat", _chat, "Turns with reasoning are streamed.", 100)
-TOOLS = Scenario("tools", _tools, "Tool calls and schemas are parsed in each API.", 800)
-SHIFTS = Scenario("shifts", _shifts, "The cache is reused, and the context shifts.", 1500)
-ENDPOINTS = Scenario("endpoints", _endpoints, "Every other endpoint answers or refuses.", 1500)
-ACCESS = Scenario("access", _access, "Foreign origins and wrong keys are refused.", 50)
+SAMPLERS = Scenario("samplers", _play_samplers, "Each sampler runs, on the host and on the back end.", 64)
+STOPS = Scenario("stops", _play_stops, "Stop words and split characters end a reply.", 50)
+CHAT = Scenario("chat", _play_chat, "Turns with reasoning are streamed.", 100)
+TOOLS = Scenario("tools", _play_tools, "Tool calls and schemas are parsed in each API.", 800)
+SHIFTS = Scenario("shifts", _play_shifts, "The cache is reused, and the context shifts.", 1500)
+ENDPOINTS = Scenario("endpoints", _play_endpoints, "Every other endpoint answers or refuses.", 1500)
+ACCESS = Scenario("access", _play_access, "Foreign origins and wrong keys are refused.", 50)

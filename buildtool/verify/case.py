@@ -1,4 +1,4 @@
-"""A case: what both arms run in the same way."""
+"""The description of one server run, which the reference and the candidate both follow."""
 
 from dataclasses import dataclass, field
 
@@ -11,22 +11,30 @@ from buildtool.verify.workload import Workload
 
 @dataclass(frozen=True)
 class Case:
+    """A server case says how to start a server, and which requests to send to it."""
+
     profile: Profile
     workload: Workload | Recording | Replay
     overrides: tuple[flags.Override, ...] = flags.PLUMBING + flags.PARITY
-    variant: dict[str, str] = field(default_factory=dict)  # variables that only the candidate gets
-    proofs: tuple[Proof, ...] = ()  # to look for in the candidate's log
-    must_prove: bool = True  # whether a proof that applies is missing if its line is not logged
-    watched: frozenset[str] = frozenset()  # variables of which the tap notes whether the server asks for them
+    # The environment variables that only the candidate gets.
+    variant: dict[str, str] = field(default_factory=dict)
+    # The lines to look for in the candidate's log.
+    proofs: tuple[Proof, ...] = ()
+    # Whether a proof that applies counts as missing when its line is not logged.
+    must_prove: bool = True
+    # The tap records which of these environment variables the server reads.
+    watched_variables: frozenset[str] = frozenset()
 
     @property
     def is_basic(self) -> bool:
-        """Whether it sends the fixed requests, and not those of scenarios."""
+        """Return whether the case sends the fixed basic requests rather than those of scenarios."""
         return isinstance(self.workload, Workload)
 
     @property
     def title(self) -> str:
-        words = [self.profile.name, *(f"{name}={value}" for name, value in self.variant.items())]
+        """Return a few words that name the case in messages."""
+        words = [self.profile.name]
+        words += [f"{name}={value}" for name, value in self.variant.items()]
         if not self.is_basic:
             words.append("as deployed")
         return " ".join(words)

@@ -1,6 +1,7 @@
 """Digests of the parts of buildtool's own code that decide results.
 
-Stored runs and outcomes are filed under them, so an edit to any other part, such as a help text, keeps them.
+Stored runs and outcomes are filed under these digests. They therefore survive an edit to any other part of
+buildtool, such as a help text.
 """
 
 from collections.abc import Sequence
@@ -10,8 +11,8 @@ from pathlib import Path
 import buildtool
 from buildtool import store
 
-# How a server is started, what it is sent, and what is recorded of it.
-_RECORDING = (
+# This code decides how a server is started, what it is sent, and what is recorded of it.
+_RECORDING_SOURCES = (
     "recipe/serverflags.py",
     "recipe/serveroptions.*",
     "server/answers.py",
@@ -25,8 +26,9 @@ _RECORDING = (
     "server/profile.py",
     "server/tap.*",
     "verify/api.py",
-    "verify/operators.*",
+    "verify/operators.py",
     "verify/run.py",
+    "verify/runners/operators.cpp",
     "verify/scenarios.py",
     "verify/script.py",
     "verify/session.py",
@@ -35,15 +37,20 @@ _RECORDING = (
     "verify/unlisted.py",
     "verify/workload.py",
 )
-# What is concluded from two recordings.
-_COMPARING = (
+# This code decides what is concluded from two recordings.
+_COMPARING_SOURCES = (
     "coverage/launches.*",
     "verify/compare.py",
     "verify/execute.py",
     "verify/outcome.py",
     "verify/parity.py",
     "verify/rows.py",
-    "verify/runners/*.py",
+    "verify/runners/basic.py",
+    "verify/runners/choose.py",
+    "verify/runners/protocol.py",
+    "verify/runners/scenarios.py",
+    "verify/runners/server.py",
+    "verify/runners/tree_tests.py",
     "verify/smoke.py",
     "verify/unittests.py",
 )
@@ -51,16 +58,17 @@ _COMPARING = (
 
 def of_recording() -> str:
     """Return a digest of the code that decides what a run of the reference holds."""
-    return _digest(_RECORDING)
+    return _digest_sources(_RECORDING_SOURCES)
 
 
 def of_comparing() -> str:
     """Return a digest of the code that decides a case's outcome."""
-    return _digest((*_RECORDING, *_COMPARING))
+    return _digest_sources((*_RECORDING_SOURCES, *_COMPARING_SOURCES))
 
 
 @cache
-def _digest(patterns: Sequence[str]) -> str:
+def _digest_sources(patterns: Sequence[str]) -> str:
+    """Return a digest of the files of the buildtool package that match the glob patterns."""
     package = Path(buildtool.__file__).parent
     hashes = []
     for pattern in patterns:

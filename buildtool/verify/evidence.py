@@ -1,4 +1,4 @@
-"""Evidence: one profile's results, with everything that they depend on."""
+"""Evidence is one profile's results, together with everything that those results depend on."""
 
 import os
 import platform
@@ -23,18 +23,25 @@ from buildtool.verify import code_version, prompts
 from buildtool.verify.results import CaseResult, PlanSummary, SmokeResult
 
 EVIDENCE_VERSION = 2
-_SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")  # every llama-server reads it
+
+# Every llama-server reads this file.
+_SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 
 ReferenceKind = Literal["unpatched", "recipe", "published", "binary"]
 
 
-class Candidate(Document):
+class CandidateFacts(Document):
+    """These facts identify the candidate build."""
+
     key: str | None
     files: dict[str, str] | None
 
 
-class Reference(Document):
-    """Of a bare binary only the name is known; each result has the hashes of what it loaded."""
+class ReferenceFacts(Document):
+    """These facts identify the reference build.
+
+    Of a bare binary only the name is known, and each result has the hashes of the files that it loaded.
+    """
 
     kind: ReferenceKind
     name: str | None = None
@@ -42,40 +49,51 @@ class Reference(Document):
     commit: str | None = None
     tree: str | None = None
     files: dict[str, str] | None = None
-    fixes: tuple[str, ...] = ()  # patches that both arms have, since the tree needs them to compile
+    # The patches that both arms have, since the tree needs them to compile.
+    fixes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, target: Target, kind: ReferenceKind) -> Self:
+    def from_build(cls, build: Target, kind: ReferenceKind) -> Self:
+        """Return the facts of a reference of this kind."""
         if kind == "binary":
-            return cls(kind=kind, name=target.binary.name)
-        return cls(kind=kind, key=target.key, commit=target.commit, tree=target.tree, files=target.files)
+            return cls(kind=kind, name=build.binary.name)
+        return cls(kind=kind, key=build.key, commit=build.commit, tree=build.tree, files=build.files)
 
 
 class ModelFacts(Document):
+    """These facts identify a model file."""
+
     name: str
-    sha256: tuple[str, ...]  # of each shard
-    place: str | None = None  # None in evidence from 0.1.0
+    # There is one hash for each shard.
+    sha256: tuple[str, ...]
+    # Where the model comes from. Evidence from release 0.1.0 doesn't say.
+    place: str | None = None
 
     @classmethod
-    def of(cls, model: ModelFile) -> Self:
+    def from_model(cls, model: ModelFile) -> Self:
+        """Return the facts of a model file."""
         return cls(name=model.header.path.name, sha256=model.hashes(), place=model.place)
 
 
 class ProfileFacts(Document):
+    """These facts identify a profile's models, flags and other files."""
+
     name: str
     target: ModelFacts
     draft: ModelFacts | None
     args: tuple[str, ...]
-    files: tuple[tuple[str, str], ...]  # the name and sha256 of each file that the flags or variables name
+    # The name and the sha256 of each file that the flags or variables name.
+    files: tuple[tuple[str, str], ...]
     env: dict[str, str]
     expect: dict[str, JsonValue]
 
     @classmethod
     def of(cls, profile: Profile) -> Self:
+        """Return the facts of a profile, for which its files are hashed."""
         return cls(
             name=profile.name,
-            target=ModelFacts.of(profile.target),
-            draft=ModelFacts.of(profile.draft) if profile.draft else None,
+            target=ModelFacts.from_model(profile.target),
+            draft=ModelFacts.from_model(profile.draft) if profile.draft else None,
             args=profile.checked_flags.args,
             files=tuple((path.name, store.sha256(path)) for path in profile.other_files),
             env=profile.checked_flags.env,
@@ -84,132 +102,177 @@ class ProfileFacts(Document):
 
     @property
     def flags(self) -> ServerFlags:
-        """Its settings as a check records them now. 0.1.0 also recorded variables for access, and secrets."""
+        """Return the flags and variables as a check records them now.
+
+        Release 0.1.0 also recorded secrets and the variables that control access, which are dropped here.
+        """
         return flags.overridden(ServerFlags.read(self.args, self.env), flags.PLUMBING)
 
     @property
     def models(self) -> list[ModelFacts]:
+        """Return the target, followed by the draft if there is one."""
         return [model for model in (self.target, self.draft) if model]
 
     @property
     def contents(self) -> tuple[str, ...]:
-        """The hash of every file that the server read. A fixture, which each machine generates, has its name."""
-        found: list[str] = []
+        """Return the hash of every file that the server read.
+
+        A fixture is listed by its name instead, since each machine generates its own.
+        """
+        identifiers: list[str] = []
         for model in self.models:
             if model.place and model.place.startswith("fixture:"):
-                found.append(model.place)
+                identifiers.append(model.place)
             else:
-                found += model.sha256
-        return (*found, *(sha256 for _, sha256 in self.files))
+                identifiers += model.sha256
+        identifiers += [sha256 for _, sha256 in self.files]
+        return tuple(identifiers)
 
 
 class VariantSettings(Document):
+    """This records a variant's environment variables, and the log line which proves that they took effect."""
+
     env: dict[str, str]
     log: str | None = None
 
 
 class Settings(Document):
-    """A recipe's `verify` section without its reference. Unlike `Verify`, it takes keys of later releases."""
+    """This records a recipe's `verify` section without its reference.
+
+    Unlike the recipe's own model of that section, it accepts the keys of later releases.
+    """
 
     require: Requirement = "bitwise"
     reach: ReachRule = "any"
     variants: tuple[VariantSettings, ...] = ()
     tokens: int = Verify.model_fields["tokens"].default
     long_prompt: int | None = None
-    quick: bool = True  # 0.1.0 had no scenarios, and no such key
+    # Release 0.1.0 had no scenarios and no such key, so its checks count as quick.
+    quick: bool = True
     depth: int | None = None
-    prompt_digests: tuple[str, ...] = ()  # of the user's prompts, whose text stays private
+    # The user's prompts are recorded by their digests, so that their text stays private.
+    prompt_digests: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, settings: Verify, *, with_defaults: bool = True) -> Self:
-        given = settings.model_dump(
+        """Return the record of a recipe's `verify` section, for which its prompt files are read."""
+        section = settings.model_dump(
             mode="json", exclude={"reference", "prompts", "budget"}, exclude_defaults=not with_defaults
         )
-        digests = [store.digest(prompts.read(path)) for path in settings.prompts]
-        return cls.model_validate(
-            given | {"quick": settings.quick, "reach": settings.reach_rule, "prompt_digests": digests}
-        )
+        section["quick"] = settings.quick
+        section["reach"] = settings.reach_rule
+        section["prompt_digests"] = [store.digest(prompts.read(path)) for path in settings.prompts]
+        return cls.model_validate(section)
 
     def section(self) -> Json:
-        """Return the keys of a recipe's `verify` section. They hold no prompts and no deadline."""
-        return {
-            key: value for key, value in self.to_json().items() if key not in ("prompt_digests", "budget")
-        }
+        """Return the settings as a recipe's `verify` section, which has no prompts and no deadline."""
+        section = self.to_json()
+        section.pop("prompt_digests", None)
+        section.pop("budget", None)
+        return section
 
-    def has_scenarios_of(self, asked: "Settings") -> bool:
-        """Whether these settings ask for every scenario that others do, as deep."""
-        if not set(asked.prompt_digests) <= set(self.prompt_digests):
+    def has_scenarios_of(self, other: Self) -> bool:
+        """Return whether these settings ask for every scenario that the other settings do, at least as deep."""
+        if not set(other.prompt_digests) <= set(self.prompt_digests):
             return False
-        if asked.quick:
+        if other.quick:
             return True
-        is_as_deep = self.depth == asked.depth or 0 < (asked.depth or 0) < (self.depth or 0)
-        return not self.quick and is_as_deep
+        if self.quick:
+            return False
+        if self.depth == other.depth:
+            return True
+        # The default depth follows from the context size, so it can't be compared with a number.
+        if self.depth is None or other.depth is None:
+            return False
+        return 0 < other.depth < self.depth
 
 
-class Machine(Document):
+class MachineFacts(Document):
+    """These facts identify the hardware and the system software on which a build ran."""
+
     cpu: str
     cards: tuple[gpu.Card, ...]
-    visible: tuple[str | None, ...]  # CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER
-    cuda: dict[str, str]  # the sha256 of the runtime and of cuBLAS
-    cores: int | None = None  # llama.cpp takes its thread count from them, and the bits follow that
-    system: str | None = None  # a digest of glibc's version, LD_LIBRARY_PATH and the system's config.ini
+    # The values of CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER.
+    visible: tuple[str | None, ...]
+    # The sha256 of the CUDA runtime and of cuBLAS, by file name.
+    cuda: dict[str, str]
+    # llama.cpp takes its thread count from the cores, and the bits depend on the thread count.
+    cores: int | None = None
+    # A digest of glibc's version, LD_LIBRARY_PATH and the system's config.ini.
+    system: str | None = None
 
     @classmethod
-    def of(cls, target: Target) -> Self:
-        folder = target.binary.parent
-        runtime = sorted(
-            path for name in toolkit.RUNTIME_LIBRARIES for path in folder.glob(f"lib{name}.so.*")
-        )
-        config = _SYSTEM_CONFIG.is_file() and store.sha256(_SYSTEM_CONFIG)
+    def from_build(cls, build: Target) -> Self:
+        """Return the facts of this machine, with the CUDA libraries that lie beside a build's server."""
+        cuda_libraries: list[Path] = []
+        for name in toolkit.RUNTIME_LIBRARIES:
+            cuda_libraries += build.binary.parent.glob(f"lib{name}.so.*")
+        # The digest takes False, not None, for a missing file, as that of stored evidence did.
+        config_hash = store.sha256(_SYSTEM_CONFIG) if _SYSTEM_CONFIG.is_file() else False
         return cls(
             cpu=compilers.cpu_description()["name"],
-            cards=gpu.cards() if target.cuda else (),
+            cards=gpu.cards() if build.cuda else (),
             visible=(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")),
-            cuda={path.name: store.sha256(path) for path in runtime},
+            cuda={path.name: store.sha256(path) for path in sorted(cuda_libraries)},
             cores=len(os.sched_getaffinity(0)),
-            system=store.digest([platform.libc_ver(), os.environ.get("LD_LIBRARY_PATH"), config])[:16],
+            system=store.digest([platform.libc_ver(), os.environ.get("LD_LIBRARY_PATH"), config_hash])[:16],
         )
 
 
-class Conditions(Document):
-    """Everything that decides a profile's results."""
+class CheckConditions(Document):
+    """The conditions are everything that decides a profile's results."""
 
     format: int
     buildtool: str
-    checker: str | None = None  # a digest of the part of buildtool's code that decides results
-    candidate: Candidate
-    reference: Reference
+    # A digest of the part of buildtool's code that decides results.
+    checker: str | None = None
+    candidate: CandidateFacts
+    reference: ReferenceFacts
     profile: ProfileFacts
     settings: Settings
-    machine: Machine
+    machine: MachineFacts
     proofs: tuple[Proof, ...]
-    patches: tuple[str, ...] = ()  # by name, since a result names its culprit
+    # The patches' names count, since a result names its culprit.
+    patches: tuple[str, ...] = ()
 
     def digest(self) -> str:
-        found = self.to_json()
-        return store.digest({key: found.get(key) for key in Conditions.model_fields})[:24]
+        """Return a digest of the conditions alone, without any field that a subclass adds."""
+        document = self.to_json()
+        conditions = {key: document.get(key) for key in CheckConditions.model_fields}
+        return store.digest(conditions)[:24]
 
 
-class Evidence(Conditions):
+class Evidence(CheckConditions):
+    """Evidence holds the results of one profile, with the conditions under which they were taken."""
+
     smoke: SmokeResult
-    results: tuple[CaseResult, ...]  # one for each variant; fewer if the smoke result is a failure
-    no_effect: tuple[str, ...] = ()  # patches that touch nothing that the build read
-    reach: tuple[Reach, ...] | None = None  # of each patch; None after a failure, and in evidence from 0.1.0
-    # Since format 2:
-    plan: PlanSummary | None = None  # that these results are part of; None beside a known difference
-    completed: tuple[str, ...] = ()  # the ids of this profile's cases that ran to their end
+    # There is one result for each variant, or fewer if the smoke result is a failure.
+    results: tuple[CaseResult, ...]
+    # The patches that touch no file that the build read.
+    no_effect: tuple[str, ...] = ()
+    # How much of each patch ran. This is None after a failure, and in evidence from release 0.1.0.
+    reach: tuple[Reach, ...] | None = None
+
+    # The remaining fields came with format 2.
+    # The plan that these results are part of. The record of a known difference has none.
+    plan: PlanSummary | None = None
+    # The ids of this profile's cases that ran to their end.
+    completed: tuple[str, ...] = ()
 
 
-def conditions(candidate: Target, reference: Reference, profile: Profile, settings: Verify) -> Conditions:
-    return Conditions(
+def current_conditions(
+    candidate: Target, reference: ReferenceFacts, profile: Profile, settings: Verify
+) -> CheckConditions:
+    """Return the conditions of a check of this candidate by this release on this machine."""
+    return CheckConditions(
         format=EVIDENCE_VERSION,
         buildtool=buildtool.__version__,
         checker=code_version.of_comparing(),
-        candidate=Candidate(key=candidate.key, files=candidate.files),
+        candidate=CandidateFacts(key=candidate.key, files=candidate.files),
         reference=reference,
         profile=ProfileFacts.of(profile),
         settings=Settings.of(settings),
-        machine=Machine.of(candidate),
+        machine=MachineFacts.from_build(candidate),
         proofs=candidate.proofs,
         patches=candidate.patches,
     )

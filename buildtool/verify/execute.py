@@ -3,80 +3,88 @@
 import itertools
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from buildtool import events
-from buildtool.verify import side_by_side, smoke
 from buildtool.verify.outcome_store import OutcomeStore
-from buildtool.verify.plan.verify_plan import Batch, CaseGroup, VerifyPlan
-from buildtool.verify.runners import choose, server
-from buildtool.verify.runners.protocol import GroupOutcome, Runner, RunSetup
-from buildtool.verify.runners.scenarios import AFTER_FAILURE
+from buildtool.verify.plan.verify_plan import CaseGroup, GroupBatch, VerifyPlan
+from buildtool.verify.runners.choose import open_runner
+from buildtool.verify.runners.protocol import AFTER_FAILURE, GroupOutcome, Runner, RunSetup
+from buildtool.verify.runners.server import outcome_of_crash
 from buildtool.verify.session import Stopped
-from buildtool.verify.side_by_side import Job
+from buildtool.verify.side_by_side import Job, run_jobs, share_of_machine
+from buildtool.verify.smoke import smoke
 
-AFTER_DEADLINE = "the deadline had passed"
+_AFTER_DEADLINE = "the deadline had passed"
 
 
 class Deadline:
-    """The time after which no further request is sent."""
+    """A deadline is the time after which no further request is sent. With None for `seconds`, it never passes."""
 
     def __init__(self, seconds: float | None) -> None:
         self._end = None if seconds is None else time.monotonic() + seconds
 
     def check(self) -> None:
-        """Raise `Stopped` if the deadline has passed."""
+        """Raise `WorkStopped` if the deadline has passed."""
         if self._end is not None and time.monotonic() >= self._end:
             raise Stopped
 
 
 @dataclass
 class Execution:
-    """A plan, and the outcomes of its groups so far."""
+    """An execution holds a plan, and the outcomes that its groups have so far."""
 
     plan: VerifyPlan
     setup: RunSetup
-    outcomes: dict[str, GroupOutcome] = field(default_factory=dict)  # by the group's id
-    reused: set[str] = field(default_factory=set)  # the ids of those that an earlier run stored
+    # The outcomes are filed by the group's id.
+    outcomes: dict[str, GroupOutcome] = field(default_factory=dict)
+    # The ids of the groups whose outcomes an earlier run stored.
+    reused: set[str] = field(default_factory=set)
 
     @property
     def failed_groups(self) -> list[CaseGroup]:
-        return [
-            group
-            for group in self.plan.groups
-            if group.id in self.outcomes and not self.outcomes[group.id].passes(group.check.settings.require)
-        ]
+        """Return the groups that have an outcome which does not pass, in the plan's order."""
+        failed_groups = []
+        for group in self.plan.groups:
+            outcome = self.outcomes.get(group.id)
+            if outcome is not None and not outcome.passes(group.check.settings.require):
+                failed_groups.append(group)
+        return failed_groups
 
     @property
     def has_passed(self) -> bool:
-        """Whether every group has an outcome, and none failed."""
-        return all(group.id in self.outcomes for group in self.plan.groups) and not self.failed_groups
+        """Return whether every group has an outcome, and none failed."""
+        is_finished = all(group.id in self.outcomes for group in self.plan.groups)
+        return is_finished and not self.failed_groups
 
     @property
-    def completed_cases(self) -> int:
-        cases = [case for outcome in self.outcomes.values() for case in outcome.cases]
-        return len({case.id for case in cases if case.is_completed})
+    def completed_case_count(self) -> int:
+        """Return how many distinct cases ran to their end, or were seen not to apply."""
+        completed_ids: set[str | None] = set()
+        for outcome in self.outcomes.values():
+            completed_ids.update(case.id for case in outcome.cases if case.is_completed)
+        return len(completed_ids)
 
     def outcome_of(self, group: CaseGroup) -> GroupOutcome:
-        """Return a group's outcome. If it has none, its cases are listed as not run."""
+        """Return a group's outcome. If the group has none, its cases are listed as not run."""
         if group.id in self.outcomes:
             return self.outcomes[group.id]
-        reason = AFTER_FAILURE if self.failed_groups else AFTER_DEADLINE
+        reason = AFTER_FAILURE if self.failed_groups else _AFTER_DEADLINE
         return GroupOutcome.without_comparison(group, "not run", reason)
 
 
-def execute(plan: VerifyPlan, setup: RunSetup, store: OutcomeStore | None = None) -> Execution:
-    """Run the plan's groups until one fails or the setup's checkpoint stops them.
+def execute(plan: VerifyPlan, setup: RunSetup, outcome_store: OutcomeStore | None = None) -> Execution:
+    """Run the plan's groups until one fails or the setup's checkpoint stops them, and return their outcomes.
 
-    An outcome that the store has is taken from there, and each new one that passes is put there at once.
+    An outcome that the store has is taken from there, and each new outcome that passes is stored at once.
     """
     setup = replace(setup, patch_switches=plan.patch_switches)
     execution = Execution(plan, setup)
-    if store:
-        _take_stored(execution, store)
+    if outcome_store:
+        _take_stored_outcomes(execution, outcome_store)
     cancel = threading.Event()
 
     def checkpoint() -> None:
@@ -84,33 +92,28 @@ def execute(plan: VerifyPlan, setup: RunSetup, store: OutcomeStore | None = None
             raise Stopped
         setup.checkpoint()
 
-    stoppable = replace(setup, checkpoint=checkpoint)
-    # Scenarios depend on what the basic cases show, so those all end first.
+    cancellable_setup = replace(setup, checkpoint=checkpoint)
+    # Scenarios depend on what the basic cases show, so all basic cases end before anything else begins.
     for _, batches in itertools.groupby(plan.batches, key=lambda batch: batch[0].kind == "basic"):
-        jobs = [
-            Job(
-                side_by_side.share_of_machine(batch[0], has_cuda=setup.pair.candidate.cuda),
-                partial(_run_batch, execution, stoppable, batch),
-            )
-            for batch in batches
-        ]
-        with closing(side_by_side.run_jobs(jobs, cancel)) as finished:
-            for group, outcome in finished:
+        jobs = _make_jobs(execution, cancellable_setup, batches)
+        with closing(run_jobs(jobs, cancel)) as finished_groups:
+            for group, outcome in finished_groups:
                 execution.outcomes[group.id] = outcome
                 if not outcome.passes(group.check.settings.require):
                     cancel.set()
                     continue
-                if store:
-                    store.save_outcome(group, outcome)
+                if outcome_store:
+                    outcome_store.save_outcome(group, outcome)
                 if group.kind != "basic":
-                    events.note(f"{execution.completed_cases:,} of {len(plan.cases):,} cases are done.")
+                    events.note(f"{execution.completed_case_count:,} of {len(plan.cases):,} cases are done.")
     return execution
 
 
-def _take_stored(execution: Execution, store: OutcomeStore) -> None:
+def _take_stored_outcomes(execution: Execution, outcome_store: OutcomeStore) -> None:
+    """Give the execution each stored outcome that passes under its group's requirement."""
     case_ids = set()
     for group in execution.plan.groups:
-        outcome = store.load_outcome(group)
+        outcome = outcome_store.load_outcome(group)
         if outcome and outcome.passes(group.check.settings.require):
             execution.outcomes[group.id] = outcome
             execution.reused.add(group.id)
@@ -119,55 +122,79 @@ def _take_stored(execution: Execution, store: OutcomeStore) -> None:
         events.note(f"Using the stored outcomes of {len(case_ids):,} of {len(execution.plan.cases):,} cases.")
 
 
+def _make_jobs(
+    execution: Execution, setup: RunSetup, batches: Iterable[GroupBatch]
+) -> list[Job[tuple[CaseGroup, GroupOutcome]]]:
+    """Return a job for each batch. The job yields the batch's groups with their outcomes."""
+    jobs = []
+    for batch in batches:
+        share = share_of_machine(batch[0], has_cuda=setup.pair.candidate.cuda)
+        jobs.append(Job(share, partial(_run_batch, execution, setup, batch)))
+    return jobs
+
+
 def _run_batch(
-    execution: Execution, setup: RunSetup, batch: Batch
+    execution: Execution, setup: RunSetup, batch: GroupBatch
 ) -> Iterator[tuple[CaseGroup, GroupOutcome]]:
-    """Yield the outcome of each group of a batch that has none, until one fails or the work is stopped."""
-    basic = execution.outcomes.get(execution.plan.basic_group(batch[0].check).id)
-    if all(group.id in execution.outcomes for group in batch) or (basic is None and batch[0].kind != "basic"):
+    """Yield the outcome of each group of a batch that has none yet, until one fails or the work is stopped."""
+    first_group = batch[0]
+    basic_outcome = execution.outcomes.get(execution.plan.basic_group(first_group.check).id)
+    if all(group.id in execution.outcomes for group in batch):
         return
-    without_variant = None
-    with choose.new_runner(setup, batch[0], basic.result if basic else None) as runner:
+    # The profile's basic case was stopped, and every other case builds on it.
+    if basic_outcome is None and first_group.kind != "basic":
+        return
+
+    basic_result = basic_outcome.result if basic_outcome else None
+    outcome_without_variant = None
+    with open_runner(setup, first_group, basic_result) as runner:
         for group in batch:
             outcome = execution.outcomes.get(group.id)
             if outcome is None:
-                try:
-                    outcome = _not_applicable(group, basic, without_variant) or _run_group(
-                        setup, runner, group
-                    )
-                except Stopped:
-                    return
+                outcome = _outcome_if_not_applicable(group, basic_outcome, outcome_without_variant)
+                if outcome is None:
+                    try:
+                        outcome = _run_group(setup, runner, group)
+                    except Stopped:
+                        return
                 yield group, outcome
             if not outcome.passes(group.check.settings.require):
                 return
             if not group.variant:
-                without_variant = outcome
-                basic = basic or outcome
+                outcome_without_variant = outcome
+                if basic_outcome is None:
+                    basic_outcome = outcome
 
 
-def _not_applicable(
-    group: CaseGroup, basic: GroupOutcome | None, without_variant: GroupOutcome | None
+def _outcome_if_not_applicable(
+    group: CaseGroup, basic_outcome: GroupOutcome | None, outcome_without_variant: GroupOutcome | None
 ) -> GroupOutcome | None:
-    """Return the outcome of a group that running could add nothing to; None if it has to run."""
-    if basic and basic.cases[0].outcome == "not applicable":
-        return GroupOutcome.without_comparison(group, "not applicable", basic.cases[0].reason)
-    # The basic case of a recipe's own profile runs in every variant, to look for the lines that prove a switch.
-    if without_variant is None or (group.kind == "basic" and not group.check.is_added):
+    """Return the outcome of a group that running could add nothing to, or None if the group has to run."""
+    if basic_outcome and basic_outcome.cases[0].outcome == "not applicable":
+        return GroupOutcome.without_comparison(group, "not applicable", basic_outcome.cases[0].reason)
+    if outcome_without_variant is None:
         return None
-    if without_variant.unread_switches.issuperset(group.variant):
+    # The basic case of a recipe's own profile runs in every variant, to look for the lines that prove a switch.
+    if group.kind == "basic" and not group.check.is_added:
+        return None
+    if outcome_without_variant.unread_switches.issuperset(group.variant):
         reason = "without this variant, the server never asked for its variables"
         return GroupOutcome.without_comparison(group, "not applicable", reason)
     return None
 
 
 def _run_group(setup: RunSetup, runner: Runner, group: CaseGroup) -> GroupOutcome:
-    """Compare a group. The first one of a profile that the user wrote begins with the smoke test."""
+    """Compare a group on both arms. The first group of a profile that the user wrote begins with the smoke test."""
     setup.checkpoint()
     candidate = setup.pair.candidate
-    if group.kind != "basic" or group.variant or group.check.is_added:
+    needs_smoke_test = group.kind == "basic" and not group.variant and not group.check.is_added
+    if not needs_smoke_test:
         return runner.compare(candidate, group)
-    smoked = smoke.smoke(candidate, group.check.profile, setup.timeout, check_logits=False)
-    if smoked.status != "passed":
-        return server.crashed(candidate, group, smoked.error())
+
+    smoke_result = smoke(candidate, group.check.profile, setup.timeout, check_logits=False)
+    if smoke_result.status != "passed":
+        return outcome_of_crash(candidate, group, smoke_result.error())
     outcome = runner.compare(candidate, group)
-    return outcome if outcome.has_crashed else outcome.replace(smoke=smoked)
+    if outcome.has_crashed:
+        return outcome
+    return outcome.replace(smoke=smoke_result)

@@ -1,4 +1,7 @@
-"""Small profiles that use the host code which a recipe's own may not: the API, samplers, experts, other drafts."""
+"""Small profiles that run host code which a recipe's own profiles may not reach.
+
+They cover the API, the samplers, experts and other kinds of draft.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +13,12 @@ from buildtool.source.gitstore import GitStore
 from buildtool.verify import api, scenarios
 from buildtool.verify.scenarios import Scenario
 
-_CONTEXT = 1024  # of a slot, at least
-_EDITED_TURN = scenarios.edited_turn(_CONTEXT)
+# Each slot of these profiles holds at least this many tokens.
+_SLOT_CONTEXT = 1024
+_EDITED_TURN = scenarios.edited_turn_scenario(_SLOT_CONTEXT)
+_RESUMED_TURN = scenarios.resumed_turn_scenario(_SLOT_CONTEXT)
+_SLOTS = scenarios.slots_scenario(_SLOT_CONTEXT)
+
 _TREE_TEMPLATE = "models/templates/Qwen3.5-4B.jinja"
 # The server has no parser for this template and has to derive one. Its turns begin with white space.
 _UNKNOWN_TEMPLATE = r"""
@@ -30,15 +37,20 @@ _UNKNOWN_TEMPLATE = r"""
 
 @dataclass(frozen=True)
 class HostCheck:
+    """A host check is a profile on tiny models, with the scenarios that are played on it."""
+
     name: str
-    target: str  # a fixture
+    # The target and the draft are names of fixtures.
+    target: str
     draft: str | None
     args: str
     scenarios: tuple[Scenario, ...]
-    template: str | None = None  # in place of the served models' chat template
+    # A chat template to use in place of that of the served models.
+    template: str | None = None
 
     @property
     def flags(self) -> Iterator[str]:
+        """Return the names of the flags in `args`, without their values."""
         return (word for word in self.args.split() if word.startswith("-"))
 
 
@@ -50,7 +62,7 @@ CHECKS = (
         None,
         "-c 3072 -np 2 -ub 32 -t 1 -fa off --jinja --context-shift --cache-reuse 8 --metrics --slot-save-path . "
         r"--reverse-prompt zz\x41\n\tz",
-        (api.SAMPLERS, api.STOPS, api.CHAT, api.ENDPOINTS, api.TOOLS, api.SHIFTS, scenarios.slots(_CONTEXT)),
+        (api.SAMPLERS, api.STOPS, api.CHAT, api.ENDPOINTS, api.TOOLS, api.SHIFTS, _SLOTS),
     ),
     HostCheck(
         "host-browser",
@@ -66,7 +78,7 @@ CHECKS = (
         None,
         "--kv-unified-per-slot 1024 -np 2 --kv-unified -ub 32 -t 1 -ctk q4_0 -ctv q4_0 -ctkd q8_0 -ctvd q8_0 "
         "--jinja --backend-sampling --spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0.19",
-        (api.CHAT, _EDITED_TURN, scenarios.resumed_turn(_CONTEXT), scenarios.slots(_CONTEXT)),
+        (api.CHAT, _EDITED_TURN, _RESUMED_TURN, _SLOTS),
     ),
     HostCheck(
         "host-ngram",
@@ -95,17 +107,26 @@ CHECKS = (
 )
 
 
-def chat_template(git: GitStore, tree: str, served: Sequence[Profile]) -> Path | None:
-    """Return a file with the template of the first served model that has one, or else the tree's for Qwen3.5."""
-    own = [profile.target.header.metadata.get("tokenizer.chat_template") for profile in served]
-    texts = [text.encode(errors="surrogateescape") for text in own if isinstance(text, str)]
-    texts += git.read(tree, git.files(tree, _TREE_TEMPLATE)).values()
-    return template_file(texts[0]) if texts else None
+def chat_template(git: GitStore, tree: str, served_profiles: Sequence[Profile]) -> Path | None:
+    """Return a file with the chat template of the first served model that has one.
+
+    If no model has one, the file has the tree's template for Qwen3.5. Return None if the tree lacks that too.
+    """
+    templates = []
+    for profile in served_profiles:
+        template = profile.target.header.metadata.get("tokenizer.chat_template")
+        if isinstance(template, str):
+            templates.append(template.encode(errors="surrogateescape"))
+    templates += git.read(tree, git.files(tree, _TREE_TEMPLATE)).values()
+    if not templates:
+        return None
+    return template_file(templates[0])
 
 
-def template_file(text: bytes) -> Path:
-    """Return a file of the store that holds this template."""
-    path = store.hold(store.folder("fixtures", "templates") / f"{store.digest(text.hex())[:24]}.jinja")
+def template_file(template: bytes) -> Path:
+    """Write a chat template to a file of the store, and return the file."""
+    name = f"{store.digest(template.hex())[:24]}.jinja"
+    path = store.hold(store.folder("fixtures", "templates") / name)
     with store.replacing(path) as partial:
-        partial.write_bytes(text)
+        partial.write_bytes(template)
     return path

@@ -1,24 +1,24 @@
-"""The one place that says whether a build is verified. It is pure: it reads nothing but its arguments."""
+"""The judge is the one place that says whether a build is verified. It reads nothing but its arguments."""
 
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 from buildtool.coverage import report
-from buildtool.coverage.report import Missed, Reach
-from buildtool.errors import BuildtoolError, DiffersError, InconclusiveError
+from buildtool.coverage.report import Reach
+from buildtool.errors import BuildtoolError
 from buildtool.recipe.schema import ReachRule, Requirement
-from buildtool.verify import upgrade
 from buildtool.verify.evidence import Evidence
-from buildtool.verify.results import BASIC, CaseResult, Kind, PlanSummary, SmokeResult
-from buildtool.verify.scope import Scope, measure_scope
+from buildtool.verify.reporting import verdict_errors
+from buildtool.verify.results import CaseResult, DifferenceKind, PlanSummary, SmokeResult
+from buildtool.verify.scope import CheckedScope, measure_scope
+from buildtool.verify.upgrade import plans_of_format_1
 
-Status = Literal["identical", "skipped", "unverified", "inconclusive", "differs"]  # from best to worst
+# The statuses are in order from the best to the worst.
+Status = Literal["identical", "skipped", "unverified", "inconclusive", "differs"]
 
-_CARRY_ON = "Run the command again, and it carries on from here. Without --budget and verify.budget it runs to the end."
-_ALLOWED: dict[Requirement, tuple[Kind, ...]] = {
+_ALLOWED_DIFFERENCES: dict[Requirement, tuple[DifferenceKind, ...]] = {
     "bitwise": (),
     "tokens": ("logits only",),
     "near-tie": ("logits only", "near-tie flip"),
@@ -27,47 +27,67 @@ _ALLOWED: dict[Requirement, tuple[Kind, ...]] = {
 
 @dataclass(frozen=True)
 class KnownDifference:
-    """A difference or a race that some check of this build has recorded."""
+    """This is a difference or a race that some check of the build has recorded."""
 
     result: CaseResult
-    description: str  # the end of the sentence "an earlier check saw this build …"
-    files: str  # that record it, as a pattern for the shell
+    # The description completes the sentence "an earlier check saw this build …".
+    description: str
+    # A shell pattern for the files that record the difference.
+    files: str
 
 
 @dataclass(frozen=True)
 class Results:
-    """All that a verdict is made from."""
+    """This holds everything that a verdict is made from. Two of them can be added with `+`."""
 
     smoke: tuple[SmokeResult, ...] = ()
     cases: tuple[CaseResult, ...] = ()
-    unchecked: tuple[str, ...] = ()  # profiles that the recipe has and no evidence covers
-    reach: tuple[Reach, ...] | None = None  # of each patch in each profile; None if it was not measured
-    fixes: tuple[str, ...] = ()  # patches that the reference has too, since the tree needs them to compile
-    plans: tuple[PlanSummary, ...] = ()  # every case of each must be completed, or not apply
-    completed: frozenset[str] = frozenset()  # the ids of the cases that ran to their end
+    # The profiles that the recipe has and that no evidence covers.
+    unchecked: tuple[str, ...] = ()
+    # How much of each patch ran in each profile, or None if that was not measured.
+    reach: tuple[Reach, ...] | None = None
+    # The patches that the reference has too, since the tree needs them to compile.
+    fixes: tuple[str, ...] = ()
+    # Every case of each plan must be completed, or be seen not to apply.
+    plans: tuple[PlanSummary, ...] = ()
+    # The ids of the cases that ran to their end.
+    completed: frozenset[str] = frozenset()
     known: tuple[KnownDifference, ...] = ()
 
     @classmethod
-    def of(cls, evidence: Sequence[Evidence], unchecked: Sequence[str] = ()) -> "Results":
-        upgraded = upgrade.plans_of_format_1(evidence)
-        completed = [case for entry in evidence for case in entry.completed]
-        completed += [case for plan in upgraded for case in plan.planned]
+    def of(cls, evidence: Sequence[Evidence], unchecked: Sequence[str] = ()) -> Self:
+        """Return the results that some evidence holds, with the names of the profiles that it doesn't cover."""
+        case_results: list[CaseResult] = []
+        fixes: list[str] = []
+        plans: list[PlanSummary] = []
+        completed: set[str] = set()
+        for entry in evidence:
+            case_results.extend(entry.results)
+            fixes.extend(entry.reference.fixes)
+            completed.update(entry.completed)
+            if entry.plan:
+                plans.append(entry.plan)
+
+        # Evidence of format 1 has no plan, so it gets a plan of exactly the cases that it completed.
+        for plan in plans_of_format_1(evidence):
+            plans.append(plan)
+            completed.update(plan.planned)
         return cls(
             smoke=tuple(entry.smoke for entry in evidence),
-            cases=tuple(result for entry in evidence for result in entry.results),
+            cases=tuple(case_results),
             unchecked=tuple(unchecked),
-            reach=_joined(entry.reach for entry in evidence),
-            fixes=tuple(name for entry in evidence for name in entry.reference.fixes),
-            plans=(*(entry.plan for entry in evidence if entry.plan), *upgraded),
+            reach=_concatenate_reach(entry.reach for entry in evidence),
+            fixes=tuple(fixes),
+            plans=tuple(plans),
             completed=frozenset(completed),
         )
 
-    def __add__(self, other: "Results") -> "Results":
-        return Results(
+    def __add__(self, other: Self) -> Self:
+        return type(self)(
             smoke=self.smoke + other.smoke,
             cases=self.cases + other.cases,
             unchecked=self.unchecked + other.unchecked,
-            reach=_joined((self.reach, other.reach)),
+            reach=_concatenate_reach((self.reach, other.reach)),
             fixes=self.fixes + other.fixes,
             plans=self.plans + other.plans,
             completed=self.completed | other.completed,
@@ -76,253 +96,269 @@ class Results:
 
     @property
     def covered(self) -> frozenset[str]:
-        """The ids of the cases that were completed, or seen not to apply."""
-        return self.completed.union(*(plan.not_applicable for plan in self.plans))
+        """Return the ids of the cases that were completed, or seen not to apply."""
+        case_ids = set(self.completed)
+        for plan in self.plans:
+            case_ids.update(plan.not_applicable)
+        return frozenset(case_ids)
 
-    def of_profile(self, name: str) -> "Results":
-        """Return the results of one profile, with what holds of the build as a whole."""
+    def only_profile(self, name: str) -> Self:
+        """Return the results of one profile, together with what holds of the build as a whole."""
         return replace(
             self,
             smoke=tuple(smoke for smoke in self.smoke if smoke.profile in (name, None)),
-            cases=tuple(case for case in self.cases if case.profile == name),
+            cases=tuple(result for result in self.cases if result.profile == name),
             unchecked=tuple(profile for profile in self.unchecked if profile == name),
-            known=tuple(known for known in self.known if known.result.profile == name),
+            known=tuple(difference for difference in self.known if difference.result.profile == name),
         )
 
 
 @dataclass(frozen=True)
 class Policy:
+    """A policy says how alike the outputs must be, and how much of each patch must have run."""
+
     require: Requirement = "bitwise"
     reach: ReachRule = "any"
 
 
 class Cause(Enum):
-    """Why results don't pass."""
+    """These are the reasons why results don't pass."""
 
     SMOKE_FAILED = auto()
     DIFFERS = auto()
-    NOT_RUN = auto()  # this machine can't run the build
+    # This machine can't run the build.
+    NOT_RUN = auto()
     INCONCLUSIVE = auto()
-    UNFINISHED = auto()  # a case of the plan was not run
+    # A case of the plan was not run.
+    UNFINISHED = auto()
+    # A profile, or the whole build, was never compared with the reference.
     UNCHECKED = auto()
-    UNREACHED = auto()  # too little of a patch's code ran
+    # Too little of a patch's code ran.
+    UNREACHED = auto()
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A verdict says whether a build is verified, why not, and how much was checked."""
+
     status: Status
     cause: Cause | None = None
-    error: BuildtoolError | None = None  # the cause in words, with its exit code
-    reach: tuple[Reach, ...] | None = None  # of each arch and patch, over all profiles
-    fixes: tuple[str, ...] = ()  # patches of which it says nothing, since the reference has them too
-    scope: Scope = field(default_factory=Scope)
-    profiles: dict[str, Status] = field(default_factory=dict)  # the status of each
+    # The error puts the cause in words, and has its exit code.
+    error: BuildtoolError | None = None
+    # How much of each patch ran on each arch, over all profiles.
+    reach: tuple[Reach, ...] | None = None
+    # The verdict says nothing about these patches, since the reference has them too.
+    fixes: tuple[str, ...] = ()
+    scope: CheckedScope = field(default_factory=CheckedScope)
+    # The status of each profile, by its name.
+    profiles: dict[str, Status] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self.status}; {self.reached}"
 
     @property
     def reached(self) -> str:
-        """How much of the patches and of the plan ran, and what was left out. It is shown wherever the status is."""
+        """Return, in words, how much of the patches and of the plan ran, and what was left out.
+
+        This text is shown wherever the status is.
+        """
         clauses = [report.describe(self.reach)]
         if self.fixes:
             fixes = ", ".join(self.fixes)
             clauses.append(f"needed to compile, so in the reference too and not compared: {fixes}")
-        return "; ".join([*clauses, *self.scope.describe()])
+        clauses += self.scope.describe()
+        return "; ".join(clauses)
 
     @property
     def passed(self) -> bool:
-        """Whether the build is verified. Under a weaker requirement, one that `differs` can be."""
+        """Return whether the build is verified. Under a weaker requirement, a build that `differs` can be."""
         return self.cause is None
 
     @property
     def failed(self) -> bool:
-        """Whether a check ran and did not pass. A build that is merely unchecked has not failed."""
+        """Return whether a check ran and did not pass. A build that is merely unchecked has not failed."""
         return self.cause not in (None, Cause.NOT_RUN, Cause.UNCHECKED)
 
 
 @dataclass(frozen=True)
 class ProofResult:
+    """This says whether any server of an arch logged the line which shows that some patched code ran."""
+
     arch: str | None
     name: str
     status: Literal["ran", "missing", "not exercised"]
 
 
+class _Objection(NamedTuple):
+    """An objection is one reason why results don't pass."""
+
+    cause: Cause
+    error: BuildtoolError
+
+
 def judge(results: Results, policy: Policy) -> Verdict:
     """Return the verdict on all the results. Their order decides only which of several equal failures is named."""
-    status, cause, error = _decide(results, policy)
-    not_run = [
-        f"arch {smoke.arch}, which was not run" for smoke in results.smoke if smoke.status == "not-run"
-    ]
-    names = [
-        *(smoke.profile for smoke in results.smoke if smoke.profile),
-        *(known.result.profile for known in results.known),
-        *results.unchecked,
-    ]
+    status, objection = _decide(results, policy)
+
+    profile_statuses: dict[str, Status] = {}
+    for name in _profile_names(results):
+        profile_statuses[name], _ = _decide(results.only_profile(name), policy)
+
+    arches_not_run = []
+    for smoke in results.smoke:
+        if smoke.status == "not-run":
+            arches_not_run.append(f"arch {smoke.arch}, which was not run")
     return Verdict(
         status=status,
-        cause=cause,
-        error=error,
-        reach=results.reach and report.merge(results.reach),
+        cause=objection.cause if objection else None,
+        error=objection.error if objection else None,
+        reach=None if results.reach is None else report.merge(results.reach),
         fixes=tuple(dict.fromkeys(results.fixes)),
-        scope=measure_scope(results.plans, results.completed, not_run),
-        profiles={name: _decide(results.of_profile(name), policy)[0] for name in dict.fromkeys(names)},
+        scope=measure_scope(results.plans, results.completed, arches_not_run),
+        profiles=profile_statuses,
     )
 
 
-def _decide(results: Results, policy: Policy) -> tuple[Status, Cause | None, BuildtoolError | None]:
-    """Return the status, and the gravest reason not to pass if there is one."""
-    statuses: list[Status] = [case.verdict for case in results.cases]
-    statuses += [known.result.verdict for known in results.known]
-    for cause, error in _objections(results, policy):
-        statuses.append("unverified" if cause is Cause.UNCHECKED else "inconclusive")
-        return worst(statuses), cause, error
-    return worst(statuses), None, None
-
-
-def accepts(case: CaseResult, require: Requirement) -> bool:
-    """Whether one case passes. A race never does, and neither does a case that compared no rows."""
-    if not case.steady or not case.rows_compared or case.verdict == "inconclusive":
+def accepts_result(result: CaseResult, require: Requirement) -> bool:
+    """Return whether one result passes. A race never does, and neither does a result that compared no rows."""
+    if not result.steady or not result.rows_compared or result.verdict == "inconclusive":
         return False
-    if case.verdict == "differs":
-        return case.reason is None and case.kind in _ALLOWED[require]
-    return case.equal
+    if result.verdict == "differs":
+        return result.reason is None and result.kind in _ALLOWED_DIFFERENCES[require]
+    return result.is_equal
 
 
-def breaks(case: CaseResult, require: Requirement) -> bool:
-    """Whether a case differs in a way that the requirement doesn't allow."""
-    return case.verdict == "differs" and not accepts(case, require)
+def breaks(result: CaseResult, require: Requirement) -> bool:
+    """Return whether a result differs in a way that the requirement doesn't allow."""
+    return result.verdict == "differs" and not accepts_result(result, require)
 
 
 def reaches(reach: Reach, rule: ReachRule) -> bool:
-    """Whether enough of a patch ran. Each rule asks for all that the weaker ones do."""
-    if reach.needs_cuda:  # a CPU can't run all of it
+    """Return whether enough of a patch ran. Each rule asks for everything that the weaker rules ask for."""
+    # A CPU build can't run all of a patch that is meant for CUDA.
+    if reach.needs_cuda:
         rule = "any"
     if not reach.changes_code:
         return True
     if rule == "any":
-        return reach.any_ran or bool(reach.unknown and reach.lines.changed)
+        has_uncountable_lines = bool(reach.unknown and reach.lines.changed)
+        return reach.any_ran or has_uncountable_lines
     if rule == "lines":
         return not reach.missed
     return reach.any_ran and not reach.in_missed_functions
 
 
 def worst(statuses: Iterable[Status]) -> Status:
+    """Return the worst of some statuses, or `unverified` if there are none."""
     return max(statuses, key=get_args(Status).index, default="unverified")
 
 
-def proofs(cases: Sequence[CaseResult]) -> tuple[ProofResult, ...]:
-    """For each arch and proof: `ran` if any case logged it, `missing` if one should have, else `not exercised`."""
-    logged: dict[tuple[str | None, str], set[bool | None]] = {}
-    for case in cases:
-        for name, shown in case.proofs.items():
-            logged.setdefault((case.arch, name), set()).add(shown)
-    found = []
-    for (arch, name), seen in logged.items():
-        if True in seen:
-            found.append(ProofResult(arch, name, "ran"))
-        elif False in seen:
-            found.append(ProofResult(arch, name, "missing"))
+def summarize_proofs(results: Sequence[CaseResult]) -> tuple[ProofResult, ...]:
+    """Return the status of each proof on each arch.
+
+    A proof is `ran` if any server logged its line, `missing` if a server should have, and else `not exercised`.
+    """
+    sightings_by_proof: dict[tuple[str | None, str], set[bool | None]] = {}
+    for result in results:
+        for name, was_logged in result.proofs.items():
+            sightings_by_proof.setdefault((result.arch, name), set()).add(was_logged)
+
+    proof_results = []
+    for (arch, name), sightings in sightings_by_proof.items():
+        if True in sightings:
+            proof_results.append(ProofResult(arch, name, "ran"))
+        elif False in sightings:
+            proof_results.append(ProofResult(arch, name, "missing"))
         else:
-            found.append(ProofResult(arch, name, "not exercised"))
-    return tuple(found)
+            proof_results.append(ProofResult(arch, name, "not exercised"))
+    return tuple(proof_results)
 
 
-def _objections(results: Results, policy: Policy) -> Iterator[tuple[Cause, BuildtoolError]]:
-    """Every reason not to pass, the gravest first."""
-    refused = [case for case in results.cases if not accepts(case, policy.require)]
+def _profile_names(results: Results) -> list[str]:
+    """Return the name of each profile that was run, is known to differ or is unchecked."""
+    names = [smoke.profile for smoke in results.smoke if smoke.profile]
+    names += [difference.result.profile for difference in results.known]
+    names += results.unchecked
+    return list(dict.fromkeys(names))
+
+
+def _decide(results: Results, policy: Policy) -> tuple[Status, _Objection | None]:
+    """Return the status, and the gravest reason not to pass if there is any."""
+    statuses: list[Status] = [result.verdict for result in results.cases]
+    statuses += [difference.result.verdict for difference in results.known]
+    objection = next(_objections(results, policy), None)
+    if objection is not None:
+        statuses.append("unverified" if objection.cause is Cause.UNCHECKED else "inconclusive")
+    return worst(statuses), objection
+
+
+def _objections(results: Results, policy: Policy) -> Iterator[_Objection]:
+    """Yield every reason not to pass, the gravest first."""
+    yield from _failures(results, policy.require)
+    yield from _gaps(results, policy)
+
+
+def _failures(results: Results, require: Requirement) -> Iterator[_Objection]:
+    """Yield an objection for each thing that was seen to be wrong with the build, the gravest first."""
     for smoke in results.smoke:
         if smoke.status == "failed":
-            yield Cause.SMOKE_FAILED, smoke.error()
-    for case in refused:
-        if case.verdict == "differs":
-            yield Cause.DIFFERS, _differs(case)
-    for known in results.known:
-        if breaks(known.result, policy.require):
-            yield Cause.DIFFERS, _known_to_differ(known)
+            yield _Objection(Cause.SMOKE_FAILED, smoke.error())
+
+    for result in results.cases:
+        if breaks(result, require):
+            yield _Objection(Cause.DIFFERS, verdict_errors.difference_error(result))
+
+    for difference in results.known:
+        if breaks(difference.result, require):
+            error = verdict_errors.known_difference_error(difference.description, difference.files)
+            yield _Objection(Cause.DIFFERS, error)
+
+
+def _gaps(results: Results, policy: Policy) -> Iterator[_Objection]:
+    """Yield an objection for each thing that the results leave unproven, the gravest first."""
     for smoke in results.smoke:
         if smoke.status == "not-run":
-            yield Cause.NOT_RUN, smoke.error()
-    for case in refused:
-        why = f"on profile {case.profile}: {(case.reason or 'its result is not whole').rstrip('.')}"
-        hint = "Nothing is proven until both arms give steady rows; see docs/parity.md."
-        yield Cause.INCONCLUSIVE, InconclusiveError(f"Parity is inconclusive {why}.", hint)
-    planned = {case for plan in results.plans for case in plan.planned}
-    if left := planned - results.covered:
-        message = f"Parity is inconclusive: {len(left):,} of {len(planned):,} planned cases were not run."
-        yield Cause.UNFINISHED, InconclusiveError(message, _CARRY_ON)
-    for proof in proofs(results.cases):
+            yield _Objection(Cause.NOT_RUN, smoke.error())
+
+    for result in results.cases:
+        if not accepts_result(result, policy.require):
+            yield _Objection(Cause.INCONCLUSIVE, verdict_errors.inconclusive_result_error(result))
+
+    planned_ids: set[str] = set()
+    for plan in results.plans:
+        planned_ids.update(plan.planned)
+    ids_not_run = planned_ids - results.covered
+    if ids_not_run:
+        error = verdict_errors.unfinished_plan_error(len(ids_not_run), len(planned_ids))
+        yield _Objection(Cause.UNFINISHED, error)
+
+    for proof in summarize_proofs(results.cases):
         if proof.status == "missing":
-            why = f"no server logged the line that shows that {proof.name} ran"
-            hint = "Add a profile whose model and flags reach that code."
-            yield Cause.INCONCLUSIVE, InconclusiveError(f"Parity is inconclusive: {why}.", hint)
-    compared = {(case.arch, case.profile) for case in results.cases}
-    only_smoked = [
-        str(smoke.profile) for smoke in results.smoke if (smoke.arch, smoke.profile) not in compared
-    ]
-    if (unchecked := [*results.unchecked, *only_smoked]) or not compared:
-        where = f" on profile {', '.join(unchecked)}" if unchecked else ""
-        message = f"It has not been compared with its reference{where}."
-        yield Cause.UNCHECKED, InconclusiveError(message, "`buildtool verify` does that.")
+            yield _Objection(Cause.INCONCLUSIVE, verdict_errors.missing_proof_error(proof.name))
+
+    uncompared_profiles = _uncompared_profiles(results)
+    if uncompared_profiles or not results.cases:
+        yield _Objection(Cause.UNCHECKED, verdict_errors.not_compared_error(uncompared_profiles))
+
     for reach in report.merge(results.reach or ()):
         if not reaches(reach, policy.reach):
-            yield Cause.UNREACHED, _unreached(reach, policy.reach, results.plans)
+            error = verdict_errors.unreached_code_error(reach, policy.reach, results.plans)
+            yield _Objection(Cause.UNREACHED, error)
 
 
-def _joined(parts: Iterable[tuple[Reach, ...] | None]) -> tuple[Reach, ...] | None:
-    measured = [part for part in parts if part is not None]
-    return sum(measured, ()) if measured else None
+def _uncompared_profiles(results: Results) -> list[str]:
+    """Return the names of the profiles that were never run, or that had only a smoke test on some arch."""
+    compared = {(result.arch, result.profile) for result in results.cases}
+    names = list(results.unchecked)
+    for smoke in results.smoke:
+        if (smoke.arch, smoke.profile) not in compared:
+            names.append(str(smoke.profile))
+    return names
 
 
-def _unreached(reach: Reach, rule: ReachRule, plans: Sequence[PlanSummary]) -> InconclusiveError:
-    if reach.unknown and reach.lines.changed:
-        return InconclusiveError(
-            f"Parity is inconclusive: which lines of {reach.patch} ran can't be told, since {reach.unknown}.",
-            "Build with gcc, or run the command again with `--reach any`.",
-        )
-    lacking = reach.missed if rule == "lines" else reach.in_missed_functions or reach.missed
-    hint = _how_to_reach(reach, lacking[0], plans)
-    if not reach.any_ran:
-        why = f"none of the code that {reach.patch} changes ran, such as {lacking[0]}"
-        return InconclusiveError(f"Parity is inconclusive: {why}.", hint)
-    why = f"verify.reach is {rule}, and of {reach.patch} {lacking[0]} did not run"
-    return InconclusiveError(f"Parity is inconclusive: {why}.", f"{hint} To ask for less, add `--reach any`.")
-
-
-def _how_to_reach(reach: Reach, missed: Missed, plans: Sequence[PlanSummary]) -> str:
-    """Return the next thing to try in order to run some changed code."""
-    remedy = f"Add {missed.remedy} to the recipe, or a variant that switches it on."
-    if reach.at_least and not reach.needs_cuda:
-        return f"The deadline stopped the counting of lines. {_CARRY_ON}"
-    if switches := sorted({name for plan in plans for name in plan.untried_switches if name.isidentifier()}):
-        variant = shlex.quote(" ".join(f"{name}=1" for name in switches))
-        return f"No case set what the patches read with getenv, so try the command with `--variant {variant}`. {remedy}"
-    if plans and all(plan.quick or not plan.whole_recipe for plan in plans):
-        return (
-            f"The full plan may reach it: run the command without --quick, --profile and --target. {remedy}"
-        )
-    return remedy
-
-
-def _known_to_differ(known: KnownDifference) -> DiffersError:
-    return DiffersError(
-        f"The verdict is differs, since an earlier check saw this build {known.description}.",
-        "Fix the cause. If the machine was at fault, the record is removed when `buildtool verify` "
-        f"repeats that case and the outputs match, or by deleting {known.files}.",
-    )
-
-
-def _differs(case: CaseResult) -> DiffersError:
-    where = f"profile {case.profile} {case.variant_name}".strip()
-    differing = [each.name for each in case.cases if each.verdict == "differs"]
-    if differing and BASIC not in differing:
-        where += f", in the scenario '{differing[0]}'"
-    message = f"The build differs from its reference on {where}: {case.reason or case.kind}."
-    if case.culprit:
-        message += f" The culprit is {case.culprit}."
-    if case.raced:
-        return DiffersError(message, "Find the race. No setting of verify.require lets one pass.")
-    what = "that patch" if case.culprit else "the cause"
-    return DiffersError(
-        message, f"Fix {what}. To accept different logits with equal tokens, pass --require tokens."
-    )
+def _concatenate_reach(measurements: Iterable[tuple[Reach, ...] | None]) -> tuple[Reach, ...] | None:
+    """Return the entries of all measurements in one tuple, or None if nothing was measured."""
+    measured = [measurement for measurement in measurements if measurement is not None]
+    if not measured:
+        return None
+    return sum(measured, ())

@@ -1,6 +1,7 @@
 """Measuring how much of each patch the compared cases reached.
 
-The compared runs listed their own kernels. For host lines, the side build runs the same cases again.
+The compared runs listed the CUDA kernels that they launched. To find the host lines that ran, the same cases are
+run again on the side build, which is the candidate compiled with line counters.
 """
 
 from dataclasses import dataclass, field
@@ -17,93 +18,135 @@ from buildtool.verify.execute import Execution
 from buildtool.verify.outcome_store import OutcomeStore
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.plan.verify_plan import CaseGroup
-from buildtool.verify.runners import choose
+from buildtool.verify.runners.choose import runner_to_repeat
 from buildtool.verify.session import Stopped
+
+# This is the priority of the basic case of a recipe's own profile, without a variant.
+_FIRST_PRIORITY = 0
 
 
 @dataclass(frozen=True)
 class Coverage:
-    reach: dict[ProfileCheck, tuple[Reach, ...]] = field(default_factory=dict)  # of each patch, by profile
-    was_stopped: bool = False  # by the deadline, before the rule was met
+    """This says how much of each patch ran on each profile."""
+
+    reach: dict[ProfileCheck, tuple[Reach, ...]] = field(default_factory=dict)
+    # Whether the deadline stopped the counting before the reach rule was met.
+    was_stopped: bool = False
 
 
 def measure_coverage(
     changes: CoveragePlan, execution: Execution, rule: ReachRule, outcome_store: OutcomeStore
 ) -> Coverage:
-    """Return what an execution that passed has reached.
+    """Return how much of the changes an execution that passed has reached.
 
-    Groups are counted, the cheapest first, until the rule is met. A full plan also counts
-    the basic case of each of the recipe's profiles.
+    The lines of one group after another are counted, the cheapest first, until the rule is met. A full plan
+    also counts the basic case of each of the recipe's profiles.
     """
     candidate = execution.setup.pair.candidate
-    not_changed_here = changes.unchanged_on([card.sm for card in gpu.cards()] if candidate.cuda else [])
-    traces = dict.fromkeys(execution.plan.checks, Trace())
-    for group in execution.plan.groups:
-        traces[group.check] += Trace(kernels=execution.outcome_of(group).kernels - not_changed_here)
-    pending = [group for group in execution.plan.groups if execution.outcome_of(group).shows_coverage]
-    pending.sort(key=_counting_order)
+    traces = _traces_of_kernels(changes, execution)
+    uncounted_groups = [
+        group for group in execution.plan.groups if execution.outcome_of(group).shows_coverage
+    ]
+    uncounted_groups.sort(key=_counting_priority)
+
     was_stopped = False
-    while pending:
-        whole = sum(traces.values(), Trace())
-        open_patches = [
-            _reach(candidate, change, whole) for change in changes.changes if whole.can_grow(change)
-        ]
-        is_rule_met = all(judge.reaches(reach, rule) for reach in open_patches)
-        is_worth_more = not execution.plan.quick and _counting_order(pending[0]) == 0
-        if is_rule_met and (not is_worth_more or all(reach.needs_cuda for reach in open_patches)):
+    while uncounted_groups:
+        group = uncounted_groups[0]
+        growable_reaches = _reaches_that_can_grow(candidate, changes, sum(traces.values(), Trace()))
+        is_rule_met = all(judge.reaches(reach, rule) for reach in growable_reaches)
+        if is_rule_met and not _is_counted_beyond_rule(execution, group, growable_reaches):
             break
         try:
-            traces[pending[0].check] += _lines_run(changes, execution, pending[0], outcome_store)
+            traces[group.check] += _count_lines(changes, execution, group, outcome_store)
         except Stopped:
             was_stopped = not is_rule_met
             break
-        pending.pop(0)
-    uncounted = {group.check for group in pending}
-    reach = {
-        check: tuple(
-            _reach(candidate, change, trace, at_least=check in uncounted) for change in changes.changes
+        uncounted_groups.pop(0)
+
+    partly_counted_checks = {group.check for group in uncounted_groups}
+    reach_by_check = {}
+    for check, trace in traces.items():
+        is_lower_bound = check in partly_counted_checks
+        reach_by_check[check] = tuple(
+            _reach_of_change(candidate, change, trace, is_lower_bound=is_lower_bound)
+            for change in changes.changes
         )
-        for check, trace in traces.items()
-    }
-    return Coverage(reach, was_stopped)
+    return Coverage(reach_by_check, was_stopped)
 
 
-def _counting_order(group: CaseGroup) -> int:
-    """Return a group's turn. Those that are cheap, or likely to run something new, come first."""
+def _traces_of_kernels(changes: CoveragePlan, execution: Execution) -> dict[ProfileCheck, Trace]:
+    """Return a trace for each profile, with the CUDA kernels that its compared runs launched.
+
+    A kernel is left out if the patches don't change it for this machine's cards.
+    """
+    card_sms = [card.sm for card in gpu.cards()] if execution.setup.pair.candidate.cuda else []
+    unchanged_kernels = changes.unchanged_on(card_sms)
+    traces = dict.fromkeys(execution.plan.checks, Trace())
+    for group in execution.plan.groups:
+        traces[group.check] += Trace(kernels=execution.outcome_of(group).kernels - unchanged_kernels)
+    return traces
+
+
+def _counting_priority(group: CaseGroup) -> int:
+    """Return a group's place in the order of counting. Cheap groups, and those likely to run new code, come first."""
     if group.kind == "basic" and not group.check.is_added:
-        return 1 if group.variant else 0
-    turn = {"basic": 2, "operators": 3, "scenarios": 4}[group.kind]
-    return turn + 3 if group.variant else turn
+        return _FIRST_PRIORITY + 1 if group.variant else _FIRST_PRIORITY
+    priority = {"basic": 2, "operators": 3, "scenarios": 4}[group.kind]
+    return priority + 3 if group.variant else priority
 
 
-def _reach(candidate: Target, change: Change, trace: Trace, *, at_least: bool = False) -> Reach:
+def _reaches_that_can_grow(candidate: Target, changes: CoveragePlan, trace: Trace) -> list[Reach]:
+    """Return the reach of each patch of which another run of the side build could show more."""
+    growable_changes = [change for change in changes.changes if trace.can_grow(change)]
+    return [_reach_of_change(candidate, change, trace) for change in growable_changes]
+
+
+def _is_counted_beyond_rule(execution: Execution, group: CaseGroup, growable_reaches: list[Reach]) -> bool:
+    """Return whether a group's lines are worth counting although the reach rule is already met."""
+    if execution.plan.quick or _counting_priority(group) != _FIRST_PRIORITY:
+        return False
+    return any(not reach.needs_cuda for reach in growable_reaches)
+
+
+def _reach_of_change(
+    candidate: Target, change: Change, trace: Trace, *, is_lower_bound: bool = False
+) -> Reach:
+    """Return how much of one patch a trace shows. With `is_lower_bound`, some groups were not counted."""
     is_for_cuda = any(proof.name == change.patch and proof.backend == "cuda" for proof in candidate.proofs)
-    return Reach.of(candidate.arch, change, trace).replace(
-        at_least=at_least and trace.can_grow(change), needs_cuda=is_for_cuda and not candidate.cuda
+    reach = Reach.of(candidate.arch, change, trace)
+    return reach.replace(
+        at_least=is_lower_bound and trace.can_grow(change),
+        needs_cuda=is_for_cuda and not candidate.cuda,
     )
 
 
-def _lines_run(
+def _count_lines(
     changes: CoveragePlan, execution: Execution, group: CaseGroup, outcome_store: OutcomeStore
 ) -> Trace:
-    """Return what the side build runs for a group. A run that fails shows nothing. Raises `Stopped`."""
+    """Return the changed lines that the side build runs for a group. Raises `WorkStopped`.
+
+    The trace is empty if the side build's server fails.
+    """
     assert changes.side_build is not None
-    if stored := outcome_store.load_trace(group, changes.side_build):
-        return stored
+    stored_trace = outcome_store.load_trace(group, changes.side_build)
+    if stored_trace is not None:
+        return stored_trace
+
     execution.setup.checkpoint()
     with (
-        store.scratch("counts") as counts,
+        store.scratch("counts") as counts_folder,
         events.step(f"Count the lines that run on {group.title}"),
-        choose.runner_to_repeat(execution.setup, group, execution.outcome_of(group)) as runner,
+        runner_to_repeat(execution.setup, group, execution.outcome_of(group)) as runner,
     ):
         try:
-            runner.replay(changes.side_build, group, counters.environment(counts))
+            runner.replay_on_side_build(changes.side_build, group, counters.environment(counts_folder))
         except SmokeError as error:
             store.raise_if_full()
             events.warn(
-                f"The side build failed on {group.title}, so no line counts as run there. {error.message}"
+                f"The build with line counters failed on {group.title}, so no line counts as run there. "
+                f"{error.message}"
             )
             return Trace()
-        trace = counters.trace(changes, counts)
+        trace = counters.trace(changes, counts_folder)
     outcome_store.save_trace(group, changes.side_build, trace)
     return trace

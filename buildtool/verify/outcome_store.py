@@ -1,7 +1,8 @@
 """Stored outcomes of cases that passed, so that a run carries on after a deadline or a kill.
 
-An outcome is `pending` until a run of its plan comes to its end. `verify` takes only pending outcomes, so that
-running it again checks the build again. The commands that merely need a verdict take the settled ones too.
+An outcome is pending until a run of its plan comes to its end, and is settled from then on. `verify` takes only
+pending outcomes, so that running it again checks the build again. The commands that merely need a verdict take
+settled outcomes too.
 """
 
 import shutil
@@ -16,54 +17,59 @@ from buildtool.changes.change_set import Trace
 from buildtool.server import environment
 from buildtool.server.target import Target
 from buildtool.verify import code_version
-from buildtool.verify.evidence import Machine, ProfileFacts
+from buildtool.verify.evidence import MachineFacts, ProfileFacts
 from buildtool.verify.pair import BuildPair
 from buildtool.verify.plan.verify_plan import CaseGroup
 from buildtool.verify.runners.protocol import GroupOutcome
 
-FORMAT = 1
+_FORMAT = 1
 
-Stored = TypeVar("Stored")
+_Stored = TypeVar("_Stored")
 
 
 class OutcomeStore:
-    """The outcomes of one candidate against one reference, on this machine."""
+    """This store holds the outcomes of one candidate against one reference, on this machine."""
 
     def __init__(self, pair: BuildPair, *, take_settled: bool) -> None:
-        self._folder = _folder(pair.candidate)
-        self._take_settled = take_settled and pair.built_here
-        self._can_identify_arms = all(map(_is_identifiable, (pair.candidate, pair.reference)))
+        builds = (pair.candidate, pair.reference)
+        self._folder = _outcomes_folder(pair.candidate)
+        self._take_settled = take_settled and pair.is_built_here
+        self._can_identify_builds = all(_is_identifiable(build) for build in builds)
         self._conditions = [
-            FORMAT,
+            _FORMAT,
             code_version.of_comparing(),
-            [[arm.fingerprint, arm.files, arm.key] for arm in (pair.candidate, pair.reference)],
-            [Machine.of(arm).to_json() for arm in (pair.candidate, pair.reference)],
+            [[build.fingerprint, build.files, build.key] for build in builds],
+            [MachineFacts.from_build(build).to_json() for build in builds],
             pair.kind,
             pair.candidate.patches,
             repr(pair.candidate.proofs),
         ]
-        self._used: set[Path] = set()
+        self._used_paths: set[Path] = set()
 
     def load_outcome(self, group: CaseGroup) -> GroupOutcome | None:
-        return self._load(self._path(group), TypeAdapter(GroupOutcome))
+        """Return a group's stored outcome, or None if it is missing or damaged."""
+        return self._load(self._pending_path(group), TypeAdapter(GroupOutcome))
 
     def save_outcome(self, group: CaseGroup, outcome: GroupOutcome) -> None:
-        self._save(self._path(group), outcome.to_text().encode())
+        """Store a group's outcome as pending."""
+        self._save(self._pending_path(group), outcome.to_text().encode())
 
     def load_trace(self, group: CaseGroup, side_build: Path) -> Trace | None:
-        """Return what a side build was seen to run for a group; None if it has not run that group."""
-        return self._load(self._path(group, side_build), TypeAdapter(Trace))
+        """Return the code that a side build was seen to run for a group, or None if it has not run that group."""
+        return self._load(self._pending_path(group, side_build), TypeAdapter(Trace))
 
     def save_trace(self, group: CaseGroup, side_build: Path, trace: Trace) -> None:
-        self._save(self._path(group, side_build), TypeAdapter(Trace).dump_json(trace))
+        """Store as pending the code that a side build ran for a group."""
+        self._save(self._pending_path(group, side_build), TypeAdapter(Trace).dump_json(trace))
 
     def settle(self) -> None:
-        """Mark all that this run took or stored as part of a run that came to its end."""
-        for pending in self._used:
+        """Mark everything that this run took or stored as part of a run that came to its end."""
+        for pending_path in self._used_paths:
             with suppress(FileNotFoundError):
-                pending.replace(pending.with_suffix(".json"))
+                pending_path.replace(_settled_path(pending_path))
 
-    def _path(self, group: CaseGroup, side_build: Path | None = None) -> Path:
+    def _pending_path(self, group: CaseGroup, side_build: Path | None = None) -> Path:
+        """Return the file of a group's pending outcome or, with a side build, of its pending trace."""
         check = group.check
         key = [
             self._conditions,
@@ -71,41 +77,48 @@ class OutcomeStore:
             ProfileFacts.of(check.profile).to_json(),
             [variant.model_dump(mode="json") for variant in check.settings.variants if variant.log],
             [check.is_added, group.variant in check.switches],
-            side_build and str(side_build),
+            None if side_build is None else str(side_build),
         ]
         return self._folder / f"{store.digest(key)[:32]}.pending"
 
-    def _load(self, pending: Path, adapter: TypeAdapter[Stored]) -> Stored | None:
-        self._used.add(pending)
-        paths = [pending, pending.with_suffix(".json")] if self._take_settled else [pending]
+    def _load(self, pending_path: Path, adapter: TypeAdapter[_Stored]) -> _Stored | None:
+        self._used_paths.add(pending_path)
+        paths = [pending_path]
+        if self._take_settled:
+            paths.append(_settled_path(pending_path))
         for path in paths:
             with suppress(OSError, ValidationError):
                 return adapter.validate_json(path.read_bytes())
         return None
 
-    def _save(self, pending: Path, content: bytes) -> None:
-        if not self._can_identify_arms:
+    def _save(self, pending_path: Path, content: bytes) -> None:
+        if not self._can_identify_builds:
             return
-        self._used.add(pending)
-        pending.with_suffix(".json").unlink(missing_ok=True)
+        self._used_paths.add(pending_path)
+        _settled_path(pending_path).unlink(missing_ok=True)
+        # This creates the folder if it is missing.
         store.folder(*self._folder.relative_to(store.home()).parts)
-        with store.replacing(pending) as partial:
+        with store.replacing(pending_path) as partial:
             partial.write_bytes(content)
 
 
-def forget(candidate: Target) -> None:
+def delete_outcomes(candidate: Target) -> None:
     """Delete every stored outcome of a build."""
-    shutil.rmtree(_folder(candidate), ignore_errors=True)
+    shutil.rmtree(_outcomes_folder(candidate), ignore_errors=True)
 
 
-def _folder(candidate: Target) -> Path:
+def _outcomes_folder(candidate: Target) -> Path:
     return store.home() / "evidence" / candidate.fingerprint / ".outcomes"
 
 
-def _is_identifiable(arm: Target) -> bool:
-    """Return whether an arm's fingerprint covers the code that it runs. That of a wrapper script does not."""
-    if arm.files is not None:
+def _settled_path(pending_path: Path) -> Path:
+    return pending_path.with_suffix(".json")
+
+
+def _is_identifiable(build: Target) -> bool:
+    """Return whether a build's fingerprint covers the code that it runs. That of a wrapper script does not."""
+    if build.files is not None:
         return True
-    with arm.binary.open("rb") as program:
-        is_executable_code = program.read(4) == b"\x7fELF"
-    return is_executable_code and bool(environment.own_libraries(arm.binary))
+    with build.binary.open("rb") as program:
+        is_elf = program.read(4) == b"\x7fELF"
+    return is_elf and bool(environment.own_libraries(build.binary))

@@ -1,4 +1,4 @@
-"""Parity: running a case on the reference and on a candidate, each time on a fresh server.
+"""Running a case on the reference and on a candidate, each time on a fresh server.
 
 The reference runs a case once. A candidate runs the basic case twice, and scenarios, which take longer, once.
 After a difference both arms run again, to tell it from a race and to keep the floats that explain it.
@@ -14,145 +14,180 @@ from buildtool import events, store
 from buildtool.errors import SmokeError
 from buildtool.server.tap import Capture
 from buildtool.server.target import Target
-from buildtool.verify import compare, reference_store, run
+from buildtool.verify import reference_store
 from buildtool.verify.case import Case
-from buildtool.verify.outcome import Runs
-from buildtool.verify.run import Run
+from buildtool.verify.compare import compare_runs, floats_to_fetch, last_request_is_equal, runs_agree
+from buildtool.verify.outcome import CaseRuns
+from buildtool.verify.run import ServerRun, failed_request_name, run
 from buildtool.verify.script import Replay
-from buildtool.verify.session import Checkpoint, Session, carry_on
+from buildtool.verify.session import Checkpoint, RequestSession, carry_on
+
+REFERENCE_FAILED_PREFIX = "the reference did not run: "
 
 
 class ReferenceFailed(Exception):
-    """The reference's server failed, which says nothing of the candidate."""
+    """The reference's server failed, which says nothing about the candidate."""
 
     def __init__(self, error: SmokeError) -> None:
-        super().__init__(f"the reference did not run: {error.message}")
+        super().__init__(f"{REFERENCE_FAILED_PREFIX}{error.message}")
         self.error = error
+        # The request or scenario on which the server failed, if that is known.
+        self.request_name = failed_request_name(error)
 
 
-class _Outdated(Exception):
-    """The reference no longer gives what was stored of it."""
+class _StoredRunOutdated(Exception):
+    """The reference no longer gives the output of its stored run."""
 
 
-class Baseline:
-    """The reference's run of one case. Any number of candidates can be compared with it."""
+class ServerBaseline:
+    """A baseline holds the reference's run of one case. Any number of candidates can be compared with it."""
 
     def __init__(
         self, reference: Target, case: Case, folder: Path, timeout: float, checkpoint: Checkpoint
     ) -> None:
-        self.target = reference
+        self._reference = reference
         self._case = replace(case, variant={})
         self._folder = folder
         self._timeout = timeout
         self._checkpoint = checkpoint
-        self._numbers = itertools.count(1)
-        self._file = reference_store.place(reference, case)
-        self._first: Run | None = None
-        self._second: Run | None = None  # made now, of all the requests or the first few
-        self._is_stored = False
+        self._capture_numbers = itertools.count(1)
+        self._store_file = reference_store.path_of_run(reference, case)
+        self._first_run: ServerRun | None = None
+        self._is_first_run_from_store = False
+        # The second run never comes from the store. It may cover only the first few requests.
+        self._second_run: ServerRun | None = None
         self._failure: ReferenceFailed | None = None
 
-    def first(self) -> Run:
+    def reference_run(self) -> ServerRun:
         """Return the reference's run, from the store if it is there. Raises `ReferenceFailed`."""
         if self._failure:
             raise self._failure
-        if self._first is None and self._file:
-            self._first = reference_store.load(self._file, Capture(self._folder / "stored"))
-            self._is_stored = self._first is not None
-            if self._is_stored:
-                events.note(f"Using the stored run of the reference on {self._case.title}.")
-        if self._first is None:
-            self._first = self._run_reference(self._case, checkpoint=self._checkpoint)
-            if self._first.unreadable:
-                self._file = None  # its records would not say so
-            if self._file and self._first.exchanges:
-                reference_store.save(self._file, self._first)
-        return self._first
+        if self._first_run is None:
+            self._first_run = self._load_stored_run()
+        if self._first_run is None:
+            self._first_run = self._run_reference(self._case, checkpoint=self._checkpoint)
+            self._store_run(self._first_run)
+        return self._first_run
 
-    def runs(self, candidate: Target, case: Case, *, bitwise: bool = True) -> Runs:
-        """Run a candidate, and either arm again as needed. Raises `ReferenceFailed`, or the candidate's `SmokeError`.
+    def run_candidate(self, candidate: Target, case: Case, *, stop_at_difference: bool = True) -> CaseRuns:
+        """Run a candidate, run either arm again as needed, and return all the runs.
 
-        With `bitwise`, scenarios end at the first request that differs. The checkpoint can stop only
-        each arm's first run, so a difference that was seen is always confirmed.
+        With `stop_at_difference`, scenarios end at the first request that differs. The checkpoint can stop
+        only each arm's first run, so a difference that was seen is always confirmed.
+
+        Raises `ReferenceFailed` if the reference's server fails, and `SmokeError` if the candidate's does.
         """
         try:
-            return self._runs(candidate, case, bitwise)
-        except _Outdated:
+            return self._run_and_confirm(candidate, case, stop_at_difference)
+        except _StoredRunOutdated:
             events.warn(
-                f"The reference no longer gives its stored results on {self._case.title}; it is run anew."
+                f"The reference no longer gives its stored results on {self._case.title}, so it is run again."
             )
-            self._first, self._second, self._is_stored = None, None, False
-            return self._runs(candidate, case, bitwise)
+            self._first_run = None
+            self._second_run = None
+            self._is_first_run_from_store = False
+            return self._run_and_confirm(candidate, case, stop_at_difference)
 
-    def _runs(self, candidate: Target, case: Case, bitwise: bool) -> Runs:
-        recorded = self.first()
+    def _load_stored_run(self) -> ServerRun | None:
+        """Return the reference's run from the store, or None if the store has no such run."""
+        if self._store_file is None:
+            return None
+        stored_run = reference_store.load_run(self._store_file, Capture(self._folder / "stored"))
+        self._is_first_run_from_store = stored_run is not None
+        if self._is_first_run_from_store:
+            events.note(f"Using the stored run of the reference on {self._case.title}.")
+        return stored_run
 
-        def has_differed(session: Session) -> bool:
-            return bitwise and not compare.last_request_is_equal(recorded, session)
+    def _store_run(self, reference_run: ServerRun) -> None:
+        """Put a fresh run of the reference in the store, if it can be used again."""
+        # The stored records would not say that the tap missed some rows.
+        if reference_run.why_unreadable:
+            self._store_file = None
+        if self._store_file and reference_run.exchanges:
+            reference_store.save_run(self._store_file, reference_run)
 
-        if not recorded.exchanges:
-            return Runs(recorded, recorded)
+    def _delete_stored_run(self) -> None:
+        if self._store_file:
+            self._store_file.unlink(missing_ok=True)
+
+    def _run_and_confirm(self, candidate: Target, case: Case, stop_at_difference: bool) -> CaseRuns:
+        """Do the work of `run_candidate`. Raises `_StoredRunOutdated` if the reference contradicts the store."""
+        whole_reference_run = self.reference_run()
+
+        def should_stop(session: RequestSession) -> bool:
+            return stop_at_difference and not last_request_is_equal(whole_reference_run, session)
+
+        if not whole_reference_run.exchanges:
+            return CaseRuns(whole_reference_run, whole_reference_run)
         if not case.is_basic:
-            case = replace(case, workload=Replay(recorded.exchanges, has_differed))
+            case = replace(case, workload=Replay(whole_reference_run.exchanges, should_stop))
         may_change_kernels = candidate.cuda and bool(candidate.patches or not candidate.built)
-        replayed = self._run(
+        candidate_run = self._run_arm(
             candidate, "candidate", case, list_kernels=may_change_kernels, checkpoint=self._checkpoint
         )
-        expected = recorded.head(len(replayed.exchanges))
-        differs = not compare.compare(expected, replayed).equal
-        if not (differs or case.is_basic):
-            return Runs(expected, replayed)
-        if not case.is_basic:
-            case = replace(case, workload=Replay(expected.exchanges))
-        reference_floats, candidate_floats = compare.floats_to_fetch(expected, replayed)
-        repeated = self._run(candidate, "candidate", case, candidate_floats)
-        if replayed.loaded != repeated.loaded:
-            raise _changed(candidate)
-        if differs or not compare.agree(replayed, repeated):
-            self._repeat_reference(expected, replace(case, variant={}), reference_floats)
-        return Runs(expected, replayed, self._second, repeated)
+        reference_run = whole_reference_run.only_first(len(candidate_run.exchanges))
+        differs = not compare_runs(reference_run, candidate_run).is_equal
+        if not differs and not case.is_basic:
+            return CaseRuns(reference_run, candidate_run)
 
-    def _repeat_reference(self, first: Run, case: Case, keep: frozenset[str]) -> None:
+        # The second runs go exactly as far as the candidate's first run went.
+        if not case.is_basic:
+            case = replace(case, workload=Replay(reference_run.exchanges))
+        reference_floats, candidate_floats = floats_to_fetch(reference_run, candidate_run)
+        candidate_again = self._run_arm(candidate, "candidate", case, candidate_floats)
+        if candidate_run.loaded != candidate_again.loaded:
+            raise _changed_build_error(candidate)
+        if differs or not runs_agree(candidate_run, candidate_again):
+            self._repeat_reference(reference_run, replace(case, variant={}), reference_floats)
+        return CaseRuns(reference_run, candidate_run, self._second_run, candidate_again)
+
+    def _repeat_reference(self, first_run: ServerRun, case: Case, floats_to_keep: frozenset[str]) -> None:
         """Run the reference again, unless an earlier second run went as far and no floats are wanted."""
-        if self._second and len(self._second.exchanges) >= len(first.exchanges) and not keep:
+        if self._second_run:
+            went_as_far = len(self._second_run.exchanges) >= len(first_run.exchanges)
+            if went_as_far and not floats_to_keep:
+                return
+            # One disagreement is final, so a further run must not replace it.
+            if not runs_agree(first_run, self._second_run):
+                return
+
+        self._second_run = self._run_reference(case, floats_to_keep)
+        loaded_same_files = first_run.loaded == self._second_run.loaded
+        if loaded_same_files and compare_runs(first_run, self._second_run).is_equal:
             return
-        if self._second and not compare.agree(first, self._second):
-            return  # one disagreement is final
-        self._second = self._run_reference(case, keep)
-        steady = first.loaded == self._second.loaded and compare.compare(first, self._second).equal
-        if self._file and not steady:
-            self._file.unlink(missing_ok=True)
-        if self._is_stored and not steady:
-            raise _Outdated
-        if first.loaded != self._second.loaded:
-            raise ReferenceFailed(_changed(self.target))
+        self._delete_stored_run()
+        if self._is_first_run_from_store:
+            raise _StoredRunOutdated
+        if not loaded_same_files:
+            raise ReferenceFailed(_changed_build_error(self._reference))
 
     def _run_reference(
-        self, case: Case, keep: frozenset[str] = frozenset(), *, checkpoint: Checkpoint = carry_on
-    ) -> Run:
+        self, case: Case, floats_to_keep: frozenset[str] = frozenset(), *, checkpoint: Checkpoint = carry_on
+    ) -> ServerRun:
+        """Run the reference. A failure is remembered, and raised as `ReferenceFailed`."""
         try:
-            return self._run(self.target, "reference", case, keep, checkpoint=checkpoint)
+            return self._run_arm(self._reference, "reference", case, floats_to_keep, checkpoint=checkpoint)
         except SmokeError as error:
-            if self._file:
-                self._file.unlink(missing_ok=True)
+            self._delete_stored_run()
             self._failure = ReferenceFailed(error)
             raise self._failure from error
 
-    def _run(
+    def _run_arm(
         self,
-        target: Target,
+        build: Target,
         arm: str,
         case: Case,
-        keep: frozenset[str] = frozenset(),
+        floats_to_keep: frozenset[str] = frozenset(),
         *,
         list_kernels: bool = False,
         checkpoint: Checkpoint = carry_on,
-    ) -> Run:
+    ) -> ServerRun:
+        """Run a case on one build. `floats_to_keep` has the digests of the rows whose values are wanted."""
         checkpoint()
-        capture = Capture(self._folder / f"{arm}-{next(self._numbers)}", keep)
+        capture = Capture(self._folder / f"{arm}-{next(self._capture_numbers)}", floats_to_keep)
         with events.step(f"Run the {arm} on {case.title}") as advance:
-            return run.run(
-                target,
+            return run(
+                build,
                 case,
                 capture,
                 self._timeout,
@@ -163,13 +198,18 @@ class Baseline:
 
 
 @contextmanager
-def baseline(
+def open_baseline(
     reference: Target, case: Case, timeout: float, checkpoint: Checkpoint = carry_on
-) -> Iterator[Baseline]:
-    """Give a baseline for a case's profile and workload, and keep its rows until the block ends."""
+) -> Iterator[ServerBaseline]:
+    """Yield a baseline for a case's profile and workload. Its captured rows are kept until the block ends."""
     with store.scratch("parity") as folder:
-        yield Baseline(reference, case, folder, timeout, checkpoint)
+        yield ServerBaseline(reference, case, folder, timeout, checkpoint)
 
 
-def _changed(target: Target) -> SmokeError:
-    return SmokeError(f"{target.binary} changed while it was being checked.", "Run again.")
+def _changed_build_error(build: Target) -> SmokeError:
+    """Return the error for a build that loaded different files in two of its runs."""
+    return SmokeError(
+        f"{build.binary} changed while it was being checked.",
+        "Run the command again.",
+        id="build-changed-during-check",
+    )

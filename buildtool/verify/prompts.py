@@ -1,4 +1,4 @@
-"""Reading the user's own prompts."""
+"""Reading the prompts that the user gives in files."""
 
 from pathlib import Path
 
@@ -10,15 +10,22 @@ ASKED_FOR = f"a text file of at most {text.show_size(MAX_BYTES)}"
 
 
 def read(path: Path, hint: str = f"Give {ASKED_FOR}.") -> str:
-    """Return a file's text, without the blank space at its end."""
+    """Return a file's text, without the white space at its end.
+
+    Raises `UsageError` with the `hint` if the file is unreadable, too large, not text or empty.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"Can't read the prompt {path}: {error.strerror}.", hint) from error
+        message = f"Can't read the prompt {path}: {error.strerror}."
+        raise UsageError(message, hint, id="prompt-unreadable") from error
     if len(content) > MAX_BYTES:
-        raise UsageError(f"The prompt {path} is too large or not text.", hint)
-    decoded = text.decode(content, f"The prompt {path}").rstrip()
-    if not decoded or "\0" in decoded:
-        raise UsageError(f"The prompt {path} is {'too large or not text' if decoded else 'empty'}.", hint)
-    return decoded
+        raise UsageError(f"The prompt {path} is too large or not text.", hint, id="prompt-too-large")
+
+    prompt = text.decode(content, f"The prompt {path}").rstrip()
+    if not prompt:
+        raise UsageError(f"The prompt {path} is empty.", hint, id="prompt-empty")
+    if "\0" in prompt:
+        raise UsageError(f"The prompt {path} is too large or not text.", hint, id="prompt-not-text")
+    return prompt

@@ -1,6 +1,6 @@
-"""Stored runs of a reference, so that the next version of a patch runs one side only.
+"""Stored runs of a reference, so that the next version of a patch needs to run only the candidate.
 
-A stored run can only ever confirm a candidate: on any difference `parity` runs the reference again.
+A stored run can only ever confirm a candidate: after any difference, `ServerBaseline` runs the reference again.
 """
 
 import base64
@@ -13,61 +13,77 @@ from buildtool.document import Document
 from buildtool.server.environment import Loaded
 from buildtool.server.tap import Capture
 from buildtool.server.target import Target
+from buildtool.state.versioned import read_versioned_json
 from buildtool.verify import code_version
 from buildtool.verify.case import Case
-from buildtool.verify.evidence import Machine, ProfileFacts
-from buildtool.verify.run import Run
+from buildtool.verify.evidence import MachineFacts, ProfileFacts
+from buildtool.verify.run import ServerRun
 from buildtool.verify.script import Replay
-from buildtool.verify.session import Exchange, Played
+from buildtool.verify.session import Exchange, PlayedScenario
 
-FORMAT = 2
+_FORMAT = 2
 
 
-class _Stored(Document):
+class _StoredRun(Document):
+    """This is the content of the file of a stored run."""
+
     format: int
     exchanges: tuple[Exchange, ...]
-    played: tuple[Played, ...]
+    played: tuple[PlayedScenario, ...]
     loaded: Loaded
-    records: str  # the capture, in base64
+    # The capture, in base64.
+    records: str
 
 
-def place(reference: Target, case: Case) -> Path | None:
-    """Return the file for a run, named by everything that decides it; None if that can't be known.
+def path_of_run(reference: Target, case: Case) -> Path | None:
+    """Return the file for a run, whose name digests everything that decides the run.
 
-    Only running a bare binary shows which files it is made of.
+    Return None if that can't be known. Only running a bare binary shows which files it is made of.
     """
     if reference.files is None or isinstance(case.workload, Replay):
         return None
     key = [
-        FORMAT,
+        _FORMAT,
         code_version.of_recording(),
         [reference.files, reference.fingerprint],
         ProfileFacts.of(case.profile).to_json(),
-        Machine.of(reference).to_json(),
+        MachineFacts.from_build(reference).to_json(),
         [override.add for override in case.overrides],
         case.workload.identity,
     ]
     return store.folder("references") / f"{store.digest(key)[:32]}.json"
 
 
-def save(path: Path, run: Run) -> None:
-    records = base64.b64encode(run.capture.path.read_bytes()).decode()
-    stored = _Stored(
-        format=FORMAT, exchanges=run.exchanges, played=run.played, loaded=run.loaded, records=records
+def save_run(path: Path, run: ServerRun) -> None:
+    """Write a run and its captured records to a file of the store."""
+    stored_run = _StoredRun(
+        format=_FORMAT,
+        exchanges=run.exchanges,
+        played=run.played_scenarios,
+        loaded=run.loaded,
+        records=base64.b64encode(run.capture.path.read_bytes()).decode(),
     )
     with store.replacing(path) as partial:
-        partial.write_text(stored.model_dump_json())
+        partial.write_text(stored_run.model_dump_json())
 
 
-def load(path: Path, capture: Capture) -> Run | None:
-    """Return a stored run, with its records written to `capture`; None if it is missing or damaged."""
+def load_run(path: Path, capture: Capture) -> ServerRun | None:
+    """Return a stored run, with its records written to `capture`, or None if the file is missing or damaged."""
+    document = read_versioned_json(path, _FORMAT)
+    if document is None:
+        return None
     try:
-        stored = _Stored.model_validate_json(path.read_bytes())
-        records = base64.b64decode(stored.records, validate=True)
-    except (OSError, ValidationError, ValueError):
+        stored_run = _StoredRun.model_validate(document)
+        records = base64.b64decode(stored_run.records, validate=True)
+    except (ValidationError, ValueError):
         return None
-    if not stored.exchanges or stored.exchanges[-1].span[1] > len(records):
+    if not stored_run.exchanges:
         return None
-    path.touch()  # `gc` takes the least recently used first
+    _, last_record_end = stored_run.exchanges[-1].span
+    if last_record_end > len(records):
+        return None
+
+    # `gc` deletes the least recently used files first.
+    path.touch()
     capture.path.write_bytes(records)
-    return Run(stored.exchanges, capture, stored.loaded, played=stored.played)
+    return ServerRun(stored_run.exchanges, capture, stored_run.loaded, played_scenarios=stored_run.played)

@@ -1,160 +1,217 @@
-"""The report of `verify --save`, to paste into a pull request: as JSON, Markdown or one HTML page."""
+"""The report that `verify --save` writes for a pull request, as JSON, Markdown or one HTML page."""
 
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from buildtool import pages, templating
-from buildtool.coverage.report import Reach
 from buildtool.document import Document
 from buildtool.pages import Table
-from buildtool.verify.evidence import Machine, ProfileFacts
+from buildtool.verify.evidence import MachineFacts, ProfileFacts
 from buildtool.verify.explain import words
-from buildtool.verify.results import CaseOutcome, CaseResult
+from buildtool.verify.results import CaseOutcome
 from buildtool.verify.summary import Summary
 
 REPORT_VERSION = 1
-_MOST_LINES = 600  # of the diff in Markdown: a pull request's comment holds 65,536 characters
-_MOST_MISSED = 30  # listed for each patch
+
+# The diff in Markdown is cut to this many lines, since a comment on a pull request holds 65,536 characters.
+_MOST_DIFF_LINES = 600
+_MOST_MISSED_PER_PATCH = 30
 
 
 class Line(Document):
-    text: str  # as in a unified diff
-    number: int | None  # in the patched file
-    missed: bool  # it was not seen to run
+    """This is one line of a diff, with a mark that says whether it ran."""
+
+    # The text is as in a unified diff, with the leading sign.
+    text: str
+    # The line's number in the patched file.
+    number: int | None
+    # Whether the line is changed code that was not seen to run.
+    missed: bool
 
 
 class FileDiff(Document):
+    """This holds the lines of one changed file's diff."""
+
     path: str
     lines: tuple[Line, ...]
 
 
 class Report(Summary):
+    """The report adds to the summary what was checked, on which machine, and the diff of the patches."""
+
     format: int
     buildtool: str
     title: str
     date: str
-    failure: str | None  # why it did not pass
+    # Why the build did not pass.
+    failure: str | None
     commit: str | None
     patches: tuple[str, ...]
-    machine: Machine | None
+    machine: MachineFacts | None
     profiles: tuple[ProfileFacts, ...]
     diffs: tuple[FileDiff, ...]
 
     @property
     def headline(self) -> str:
+        """Return one sentence with the verdict and how much was checked."""
         return f"{self.verdict}: {self.rows_compared:,} rows of logits compared; {self.reached}."
 
 
 def parity_table(summary: Summary) -> Table:
-    def cells(case: CaseResult) -> dict[str, str]:
-        return {
-            "arch": case.arch or "",
-            "profile": case.profile,
-            "variant": case.variant_name,
-            "rows of logits": f"{case.rows_compared:,}",
-            "differing": "" if case.rows_differing is None else str(case.rows_differing),
-            "verdict": case.verdict,
-            "reason": case.reason or "",
+    """Return a table with the verdict of each profile in each variant."""
+    rows = []
+    for result in summary.results:
+        row = {
+            "arch": result.arch or "",
+            "profile": result.profile,
+            "variant": result.variant_name,
+            "rows of logits": f"{result.rows_compared:,}",
+            "differing": "" if result.rows_differing is None else str(result.rows_differing),
+            "verdict": result.verdict,
+            "reason": result.reason or "",
         }
-
-    return Table.of([cells(case) for case in summary.results])
+        rows.append(row)
+    return Table.of(rows)
 
 
 def reach_table(summary: Summary) -> Table:
-    return Table.of(
-        [{"patch": each.patch, "arch": each.arch or "", "reach": str(each)} for each in summary.reach]
-    )
+    """Return a table that says how much of each patch ran on each arch."""
+    rows = [{"patch": reach.patch, "arch": reach.arch or "", "reach": str(reach)} for reach in summary.reach]
+    return Table.of(rows)
 
 
-def _facts(report: Report) -> list[str]:
-    lines = [report.failure] if report.failure else []
+def _profile_table(report: Report) -> Table:
+    """Return a table with each profile's models and flags, and its cases without a variant."""
+    rows = []
+    for profile in report.profiles:
+        cases = [case for case in report.cases if case.profile == profile.name and not case.variant]
+        compared_cases = [case for case in cases if case.verdict != "not-run"]
+        cases_not_run = [case for case in cases if case.verdict == "not-run"]
+        variables = [f"{name}={value}" for name, value in profile.env.items()]
+        depth = max((case.depth for case in cases), default=0)
+        row = {
+            "profile": profile.name,
+            "models": ", ".join(f"{model.name} ({model.sha256[0][:12]})" for model in profile.models),
+            "flags": " ".join([*variables, *profile.args]),
+            "depth": f"{depth:,}",
+            "compared": _list_cases(compared_cases),
+            "not run": _list_cases(cases_not_run),
+        }
+        rows.append(row)
+    return Table.of(rows)
+
+
+def _list_cases(cases: Sequence[CaseOutcome]) -> str:
+    """Return the names of some cases without repeats, each with its reason if it has any."""
+    labels = [f"{case.name} ({case.reason})" if case.reason else case.name for case in cases]
+    return ", ".join(dict.fromkeys(labels))
+
+
+def _tables(report: Report) -> list[Table]:
+    """Return the report's tables, leaving out those that are empty."""
+    tables = [_profile_table(report), parity_table(report), reach_table(report)]
+    return [table for table in tables if table.rows]
+
+
+def _fact_lines(report: Report) -> list[str]:
+    """Return the lines above the tables: the failure, what was built, the machine and the explanations."""
+    lines = []
+    if report.failure:
+        lines.append(report.failure)
     if report.commit:
         lines.append(f"Commit: {report.commit}")
     if report.patches:
         lines.append(f"Patches: {', '.join(report.patches)}")
-    if machine := report.machine:
-        cards = [card.with_driver for card in machine.cards]
-        lines.append(f"Machine: {', '.join([*cards, machine.cpu])}")
-    for case in report.results:
-        label = f"{case.profile} {case.variant_name}".strip()
-        lines += [f"{label}: {'; '.join([heading, *details])}" for heading, details in words.of(case)]
+    if report.machine:
+        cards = [card.with_driver for card in report.machine.cards]
+        lines.append(f"Machine: {', '.join([*cards, report.machine.cpu])}")
+    for result in report.results:
+        label = f"{result.profile} {result.variant_name}".strip()
+        for heading, details in words.of(result):
+            lines.append(f"{label}: {'; '.join([heading, *details])}")
     return lines
 
 
-def _profile_table(report: Report) -> Table:
-    def cells(profile: ProfileFacts) -> dict[str, str]:
-        ran = [case for case in report.cases if case.profile == profile.name and not case.variant]
-        return {
-            "profile": profile.name,
-            "models": ", ".join(f"{model.name} ({model.sha256[0][:12]})" for model in profile.models),
-            "flags": " ".join([*(f"{name}={value}" for name, value in profile.env.items()), *profile.args]),
-            "depth": f"{max((case.depth for case in ran), default=0):,}",
-            "compared": ", ".join(dict.fromkeys(_case(case) for case in ran if case.verdict != "not-run")),
-            "not run": ", ".join(dict.fromkeys(_case(case) for case in ran if case.verdict == "not-run")),
-        }
-
-    return Table.of([cells(profile) for profile in report.profiles])
-
-
-def _case(case: CaseOutcome) -> str:
-    return f"{case.name} ({case.reason})" if case.reason else case.name
-
-
-def _missed(reach: Reach) -> list[str]:
-    listed = [f"{reach.patch}: {each}" for each in reach.missed[:_MOST_MISSED]]
-    if (more := len(reach.missed) - _MOST_MISSED) > 0:
-        listed.append(f"{reach.patch}: and {more:,} more")
-    return listed
-
-
-def _tables(report: Report) -> list[Table]:
-    return [
-        table for table in (_profile_table(report), parity_table(report), reach_table(report)) if table.rows
-    ]
+def _missed_code_lines(report: Report) -> list[str]:
+    """Return a line for each piece of changed code that was not seen to run, up to a limit for each patch."""
+    lines = []
+    for reach in report.reach:
+        lines += [f"{reach.patch}: {missed}" for missed in reach.missed[:_MOST_MISSED_PER_PATCH]]
+        unlisted_count = len(reach.missed) - _MOST_MISSED_PER_PATCH
+        if unlisted_count > 0:
+            lines.append(f"{reach.patch}: and {unlisted_count:,} more")
+    return lines
 
 
 def markdown_diffs(diffs: Sequence[FileDiff]) -> str:
-    """The diff in a folded block. Files with lines that did not run come first, since a long one is cut."""
+    """Return the diffs as a folded block of Markdown, or an empty text if there are none."""
+
+    def has_run_fully(diff: FileDiff) -> bool:
+        return not any(line.missed for line in diff.lines)
+
+    # Files with lines that did not run come first, since a long diff is cut.
     lines = []
-    for file in sorted(diffs, key=lambda file: not any(line.missed for line in file.lines)):
-        lines.append(f"+++ {file.path}")
-        lines += [f"!{line.text[1:]}" if line.missed else line.text for line in file.lines]
+    for diff in sorted(diffs, key=has_run_fully):
+        lines.append(f"+++ {diff.path}")
+        lines += [f"!{line.text[1:]}" if line.missed else line.text for line in diff.lines]
     if not lines:
         return ""
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more lines, which the HTML report has"]
+    cut_count = len(lines) - _MOST_DIFF_LINES
+    if cut_count > 0:
+        lines[_MOST_DIFF_LINES:] = [f"and {cut_count:,} more lines, which the HTML report has"]
+
     code = "\n".join(lines)
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall(r"`*", code)))
+    # The fence must be longer than any run of backticks in the code.
+    most_backticks = max(len(backticks) for backticks in re.findall(r"`*", code))
+    fence = "`" * max(3, most_backticks + 1)
     caption = "The diff. A line that starts with ! was not seen to run."
     return f"<details><summary>{caption}</summary>\n\n{fence}diff\n{code}\n{fence}\n\n</details>"
 
 
-def _markdown(report: Report) -> str:
-    def bullets(lines: Sequence[str]) -> str:
-        return "\n".join(f"- {pages.markdown_text(line)}" for line in lines)
+def _markdown_bullets(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {pages.markdown_text(line)}" for line in lines)
 
-    parts = [
+
+def _render_markdown(report: Report) -> str:
+    """Return the report as Markdown."""
+    blocks = [
         f"## Parity of {pages.markdown_text(report.title)}",
         f"**{pages.markdown_text(report.headline)}**",
+        _markdown_bullets(_fact_lines(report)),
     ]
-    parts += [bullets(_facts(report)), *map(pages.markdown_table, _tables(report))]
-    if missed := [line for reach in report.reach for line in _missed(reach)]:
-        parts.append(f"<details><summary>Not seen to run</summary>\n\n{bullets(missed)}\n\n</details>")
-    parts += [markdown_diffs(report.diffs), f"buildtool {report.buildtool}, {report.date}"]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    blocks += [pages.markdown_table(table) for table in _tables(report)]
+    missed_lines = _missed_code_lines(report)
+    if missed_lines:
+        bullets = _markdown_bullets(missed_lines)
+        blocks.append(f"<details><summary>Not seen to run</summary>\n\n{bullets}\n\n</details>")
+    blocks.append(markdown_diffs(report.diffs))
+    blocks.append(f"buildtool {report.buildtool}, {report.date}")
+    return "\n\n".join(block for block in blocks if block) + "\n"
 
 
-def _html(report: Report) -> str:
-    missed = [line for reach in report.reach for line in _missed(reach)]
-    values = {"report": report, "facts": _facts(report), "tables": _tables(report), "missed": missed}
-    return templating.render("verify.html", values | {"diffs": report.diffs})
+def _render_html(report: Report) -> str:
+    """Return the report as one HTML page."""
+    values = {
+        "report": report,
+        "facts": _fact_lines(report),
+        "tables": _tables(report),
+        "missed": _missed_code_lines(report),
+        "diffs": report.diffs,
+    }
+    return templating.render("verify.html", values)
 
 
-WRITERS: dict[str, Callable[[Report], str]] = {".json": Report.to_text, ".md": _markdown, ".html": _html}
+WRITERS: dict[str, Callable[[Report], str]] = {
+    ".json": Report.to_text,
+    ".md": _render_markdown,
+    ".html": _render_html,
+}
 
 
 def save(report: Report, path: Path) -> None:
-    """Write the format that the name ends in, with no secret and no folder of this machine."""
-    public = report.replace(diffs=()).public().replace(diffs=report.diffs)  # code is masked already
-    pages.write(path, WRITERS[path.suffix.lower()](public))
+    """Write the report in the format that the file's suffix names, with no secret and no folder of this machine."""
+    # The code in the diffs is masked already, so it is not masked a second time.
+    public_report = report.replace(diffs=()).public().replace(diffs=report.diffs)
+    render = WRITERS[path.suffix.lower()]
+    pages.write(path, render(public_report))

@@ -1,4 +1,7 @@
-"""What a smoke test and a case find. The JSON of `verify` and the evidence in a manifest are made of these."""
+"""The types that hold what smoke tests and cases find.
+
+The JSON of `verify` and the evidence in a manifest are made of these types, so their field names are public.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +13,15 @@ from buildtool.document import Document
 from buildtool.errors import SmokeError
 from buildtool.server.tap import Role
 
+# The name of the case that every check begins with.
+BASIC = "basic"
+
+# The values of these two types are in order from the mildest to the gravest.
 CaseVerdict = Literal["identical", "skipped", "inconclusive", "differs"]
-Kind = Literal["logits only", "near-tie flip", "diverged"]  # from mildest to gravest
+DifferenceKind = Literal["logits only", "near-tie flip", "diverged"]
+
 SizeUnit = Literal["tokens", "operators", "tests"]
-Outcome = Literal[
+OutcomeKind = Literal[
     "identical",
     "skipped",
     "passed",
@@ -24,7 +32,7 @@ Outcome = Literal[
     "not applicable",
     "not run",
 ]
-_VERDICTS: dict[Outcome, CaseVerdict | Literal["passed", "not-run"]] = {
+_VERDICT_OF_OUTCOME: dict[OutcomeKind, CaseVerdict | Literal["passed", "not-run"]] = {
     "identical": "identical",
     "skipped": "skipped",
     "passed": "passed",
@@ -35,56 +43,75 @@ _VERDICTS: dict[Outcome, CaseVerdict | Literal["passed", "not-run"]] = {
     "not applicable": "not-run",
     "not run": "not-run",
 }
-BASIC = "basic"  # the name of the case that every check begins with
 
 
 class SmokeResult(Document):
+    """This says whether a build's server loaded a profile's models and generated tokens."""
+
     arch: str | None
     profile: str | None
     status: Literal["passed", "failed", "not-run"]
-    # Of one that passed:
+
+    # Only a result that passed has these fields.
     tokens: int | None = None
     drafted: int | None = None
     accepted: int | None = None
     gpu_model_mib: float | None = None
     graph_replays: int | None = None
-    # Of any other:
+
+    # Only a result that did not pass has these fields.
     reason: str | None = None
     hint: str | None = None
     log: Path | None = None
+    # The error's id is kept in memory only, for `as_error`.
+    error_id: str | None = Field(default=None, exclude=True)
 
     @classmethod
     def of_error(cls, arch: str | None, profile: str | None, error: SmokeError) -> Self:
-        """The result of a profile that failed; with no profile, of a build that was not run."""
-        said = {"reason": error.message, "hint": error.hint, "log": error.log, **error.data}
-        return cls(arch=arch, profile=profile, status="failed" if profile else "not-run", **said)
+        """Return the result of a profile that failed or, with no profile, of a build that was not run.
+
+        The error's own JSON keys become extra keys of the result.
+        """
+        details = {"reason": error.message, "hint": error.hint, "log": error.log, **error.data}
+        status: Literal["failed", "not-run"] = "failed" if profile else "not-run"
+        return cls(arch=arch, profile=profile, status=status, error_id=error.id, **details)
 
     def error(self) -> SmokeError:
-        return SmokeError(str(self.reason), str(self.hint), log=self.log, data=self.model_extra)
+        """Return the error that a result which did not pass stands for."""
+        error_id = self.error_id or "smoke-test-not-passed"
+        return SmokeError(str(self.reason), str(self.hint), id=error_id, log=self.log, data=self.model_extra)
 
 
 @dataclass(frozen=True)
 class RowDifference:
-    """The first row that is not the same in both runs."""
+    """This describes the first row that is not the same in both runs. Each pair is (reference, candidate)."""
 
     request: str
     model: Role
-    step: int  # the output token that the row predicts, from 0
+    # The number of the output token that the row predicts, counted from 0.
+    step: int
     column: int
     columns: int
-    input_tokens: tuple[int | None, int | None]  # pairs are (reference, candidate)
-    # Where both runs computed the same row. The first four need its floats, which a race may not give again.
+    input_tokens: tuple[int | None, int | None]
+
+    # These fields are set only where both runs computed the same row. The first four need the row's floats,
+    # which a race may not give again.
     logits_differing: int | None = None
     first_token_id: int | None = None
     max_ulps: int | None = None
     max_abs: float | None = None
     top_tokens: tuple[int, int] | None = None
-    margin: float | None = None  # between the reference's top two
-    position: int | None = None  # in the sequence; None in evidence from 0.1.0
+    # The distance between the reference's two largest logits.
+    margin: float | None = None
+
+    # The position in the sequence. Evidence from release 0.1.0 has none.
+    position: int | None = None
 
 
 @dataclass(frozen=True)
 class TokenDifference:
+    """This describes the first token in which two replies differ. The pair is (reference, candidate)."""
+
     request: str
     step: int
     tokens: tuple[int | None, int | None]
@@ -93,20 +120,23 @@ class TokenDifference:
 
 @dataclass(frozen=True)
 class AnswerDifference:
-    """The first value of the API's answers that is not the same in both runs."""
+    """This describes the first value in the API's answers that is not the same in both runs."""
 
     request: str
-    path: str  # of the endpoint
-    place: str  # in the answer
-    values: tuple[str, str | None]  # as JSON; None where the candidate has none
+    # The path of the endpoint.
+    path: str
+    # Where the value is in the answer.
+    place: str
+    # The reference's value and the candidate's value as JSON. The second is None if the candidate has none.
+    values: tuple[str, str | None]
 
     def __str__(self) -> str:
-        ours, theirs = self.values
-        return f"in an answer of {self.path}, {self.place} is {theirs or 'missing'}, not {ours}"
+        reference_value, candidate_value = self.values
+        return f"in an answer of {self.path}, {self.place} is {candidate_value or 'missing'}, not {reference_value}"
 
 
 class Operand(Document):
-    """A tensor that a node of the graph reads."""
+    """An operand is a tensor that a node of the graph reads."""
 
     name: str
     kind: Literal["graph", "weight", "cache"]
@@ -114,89 +144,106 @@ class Operand(Document):
     shape: tuple[int, ...]
 
 
-class Tensor(Document):
-    """A node of the candidate's graph."""
+class GraphTensor(Document):
+    """This describes a node of the candidate's compute graph."""
 
     model: Role
     name: str
-    operator: str | None  # None for an input of the graph, which the host fills
+    # This is None for an input of the graph, which the host fills.
+    operator: str | None
     layer: int | None
-    shape: tuple[int, ...]  # in ggml's order, the innermost dimension first
+    # The shape is in ggml's order, with the innermost dimension first.
+    shape: tuple[int, ...]
     type: str
-    buffer: str  # which names the device
-    inputs: tuple[str, ...]  # those from the same graph
-    stored_inputs: tuple[str, ...]  # weights and caches, which are not read
-    operands: tuple[Operand, ...] = ()  # all its inputs, in the operator's order; 0.1.0 recorded none
-    weight_type: str | None = None  # of the first operand that is a weight
+    # The buffer's name tells the device.
+    buffer: str
+    # The names of the inputs that come from the same graph.
+    inputs: tuple[str, ...]
+    # The names of the inputs that are weights or caches, whose bytes are not read.
+    stored_inputs: tuple[str, ...]
+    # All the inputs, in the operator's order. Release 0.1.0 recorded none.
+    operands: tuple[Operand, ...] = ()
+    # The type of the first operand that is a weight.
+    weight_type: str | None = None
 
 
 class FirstTensor(Document):
-    """Where in the graphs a difference arises.
+    """This says where in the compute graphs a difference arises.
 
-    If it is `hidden`, reading every node ends the difference, and `tensor` is the first that differs when fewer
-    are read, if any does. If it is `outside`, the rows differ and the graphs that they came from do not.
+    With the status `hidden`, the difference goes away when every node is read, and `tensor` is the first
+    that differs when fewer nodes are read, if any does. With the status `outside`, the rows differ although
+    the graphs that computed them do not.
     """
 
     status: Literal["found", "hidden", "outside"]
     request: str | None = None
-    graph: int | None = None  # among those of the run, from 0
-    tensor: Tensor | None = None
-    computed_with: tuple[str, ...] | None = (
-        None  # if hidden, the operators since the last nodes seen to be equal
-    )
-    changed_code: tuple[
-        str, ...
-    ] = ()  # the changed functions of its operator, and its changed kernels that ran
+    # The number of the graph among those of the run, counted from 0.
+    graph: int | None = None
+    tensor: GraphTensor | None = None
+    # With the status `hidden`, these are the operators since the last nodes that were seen to be equal.
+    computed_with: tuple[str, ...] | None = None
+    # The changed functions of the tensor's operator, and those of its changed kernels that ran.
+    changed_code: tuple[str, ...] = ()
 
 
 class Drift(Document):
-    """How far the target's logits are from the reference's, when both arms are made to follow its replies."""
+    """This says how far the target's logits are from the reference's, when both follow the reference's replies."""
 
     tokens: int
-    depth: int  # the longest prompt
-    mean_kl: float  # KL(reference || candidate) in nats, at temperature 1
+    # The number of tokens in the longest prompt.
+    depth: int
+    # The divergence is KL(reference || candidate) in nats, at temperature 1.
+    mean_kl: float
     max_kl: float
-    same_top_token: int  # at how many of the tokens
-    max_abs: float  # the largest error of any logit
+    # The number of tokens at which both builds rank the same token first.
+    same_top_token: int
+    # The largest error of any logit.
+    max_abs: float
 
 
-class Comparison(Document):
-    """How two runs of one workload compare. The defaults are those of runs that were not compared."""
+class RunComparison(Document):
+    """This says how two runs of one workload compare. The defaults are those of runs that were not compared."""
 
     tokens_equal: bool | None
-    kind: Kind | None = Field(None, alias="class")
+    kind: DifferenceKind | None = Field(None, alias="class")
     rows_compared: int
     rows_differing: int | None = None
     draft_rows_compared: int = 0
     drafted_equal: bool | None = None
     text_equal: bool | None = None
-    spelling_equal: bool | None = None  # whether equal tokens always gave equal text
+    # Whether equal tokens always gave equal text.
+    spelling_equal: bool | None = None
     first_row: RowDifference | None = None
-    flips: tuple[TokenDifference, ...] = ()  # the first of each request
+    # The first differing token of each reply that has any.
+    flips: tuple[TokenDifference, ...] = ()
     first_answer: AnswerDifference | None = None
 
     @property
-    def equal(self) -> bool:
-        differs = self.kind or self.rows_differing or self.first_row or self.flips or self.first_answer
-        return bool(self.tokens_equal and self.text_equal and self.drafted_equal and not differs)
+    def is_equal(self) -> bool:
+        """Return whether the runs were compared, and no difference of any kind was found."""
+        differences = [self.kind, self.rows_differing, self.first_row, self.flips, self.first_answer]
+        if any(differences):
+            return False
+        return all([self.tokens_equal, self.text_equal, self.drafted_equal])
 
 
-class Arms(Document):
-    """The sha256 of each file that the two servers had loaded, by its name."""
+class LoadedByArm(Document):
+    """This holds the sha256 of each file that the two servers had loaded, by the file's name."""
 
     reference: dict[str, str]
     candidate: dict[str, str]
 
-    def own(self, arm: Literal["reference", "candidate"]) -> list[str]:
-        """Return the hashes of an arm's own files, without the CUDA libraries."""
-        loaded: dict[str, str] = getattr(self, arm)
-        return sorted(sha256 for name, sha256 in loaded.items() if not name.startswith("libcu"))
+    def own_hashes(self, arm: Literal["reference", "candidate"]) -> list[str]:
+        """Return the sorted hashes of an arm's own files, without the CUDA libraries."""
+        hashes_by_name: dict[str, str] = getattr(self, arm)
+        return sorted(sha256 for name, sha256 in hashes_by_name.items() if not name.startswith("libcu"))
 
 
 class PlannedCase(Document):
-    """One case of a plan: the basic case, a scenario or a suite of tests, on one profile in one variant."""
+    """A case of a plan is the basic case, a scenario or a suite of tests, on one profile in one variant."""
 
-    id: str  # a digest of all that decides its requests, the cases before it on its server included
+    # The id digests everything that decides the case's requests, including the earlier cases on its server.
+    id: str
     name: str
     arch: str | None
     profile: str
@@ -207,91 +254,118 @@ class PlannedCase(Document):
 
 
 class CaseOutcome(Document):
-    """What became of one case of a plan: an entry of the JSON's `cases`."""
+    """This says what became of one case of a plan. It is an entry of `cases` in the JSON."""
 
     name: str
     arch: str | None
     profile: str
     variant: dict[str, str]
-    depth: int  # the longest prompt that was compared
+    # The number of tokens in the longest prompt that was compared.
+    depth: int
     rows_compared: int
-    verdict: CaseVerdict | Literal["passed", "not-run"]  # unit tests pass, which says nothing of bits
+    # Unit tests get the verdict `passed`, which says nothing about bits.
+    verdict: CaseVerdict | Literal["passed", "not-run"]
     reason: str | None
-    # Evidence of format 1 has none of these.
+
+    # Evidence of format 1 has none of these fields.
     id: str | None = None
     size: int | None = None
     unit: SizeUnit | None = None
     why: str | None = None
-    outcome: Outcome | None = None
+    outcome: OutcomeKind | None = None
 
     @classmethod
-    def of_case(
-        cls, case: PlannedCase, outcome: Outcome, reason: str | None = None, *, depth: int = 0, rows: int = 0
+    def for_case(
+        cls,
+        case: PlannedCase,
+        outcome: OutcomeKind,
+        reason: str | None = None,
+        *,
+        depth: int = 0,
+        rows_compared: int = 0,
     ) -> Self:
+        """Return the outcome of a planned case, with the verdict that follows from the kind of outcome."""
         return cls(
             **dict(case),
             outcome=outcome,
-            verdict=_VERDICTS[outcome],
+            verdict=_VERDICT_OF_OUTCOME[outcome],
             reason=reason,
             depth=depth,
-            rows_compared=rows,
+            rows_compared=rows_compared,
         )
 
     @property
     def is_completed(self) -> bool:
-        """Whether the case ran to its end, or was seen not to apply."""
+        """Return whether the case ran to its end, or was seen not to apply."""
         return self.outcome != "not run"
 
 
 class PlanSummary(Document):
-    """What a verdict needs to know of the plan of one build."""
+    """This holds what a verdict needs to know about the plan of one build."""
 
     arch: str | None
-    planned: tuple[str, ...]  # the id of every case
-    not_applicable: tuple[str, ...] = ()  # the ids of those that turned out to show nothing
+    # The id of every case.
+    planned: tuple[str, ...]
+    # The ids of the cases that turned out to show nothing.
+    not_applicable: tuple[str, ...] = ()
     quick: bool
     whole_recipe: bool
-    left_out: tuple[str, ...] = ()  # each in a few words, for the verdict's line
-    untried_switches: tuple[str, ...] = ()  # variables that the patches read, and no profile or variant sets
-    cut_by_budget: int = 0  # cases that release 0.1.0 planned besides, and passed over for lack of time
+    # Each thing that is not checked, in a few words for the verdict's line.
+    left_out: tuple[str, ...] = ()
+    # The environment variables that the patches read, and that no profile or variant sets.
+    untried_switches: tuple[str, ...] = ()
+    # The number of further cases that release 0.1.0 planned, and skipped for lack of time.
+    cut_by_budget: int = 0
 
 
-class CaseResult(Comparison):
-    """One profile in one variant, on the candidate and on its reference, summed over its `cases`."""
+class CaseResult(RunComparison):
+    """This compares the candidate with its reference on one profile in one variant, summed over its `cases`."""
 
     arch: str | None
     profile: str
     variant: dict[str, str]
     verdict: CaseVerdict
-    reason: str | None  # with `differs`, why the rows can't show how large the difference is
-    steady: bool | None  # whether the candidate agreed with itself
-    passed: bool = False  # what `judge.accepts` said under that run's requirement; the judge never reads it
+    # With the verdict `differs`, the reason says why the rows can't show how large the difference is.
+    reason: str | None
+    # Whether the candidate agreed with itself.
+    steady: bool | None
+    # What `judge.accepts_result` said under the requirement of that run. The judge never reads this field.
+    passed: bool = False
     culprit: str | None = None
-    # Explanations, which the judge never reads either:
+
+    # These two fields explain a difference, and the judge never reads them either.
     first_tensor: FirstTensor | None = None
-    drift: tuple[Drift, ...] = ()  # of the basic case and of the scenarios, where they differ
-    kernels: dict[str, Literal["all", "models"]] = Field(default_factory=dict)  # of each arm
-    # Whether each proof's line was logged; None where it was not due.
+    # The basic case and the scenarios each have an entry if they differ.
+    drift: tuple[Drift, ...] = ()
+
+    # The CUDA kernels that each arm was compiled with.
+    kernels: dict[str, Literal["all", "models"]] = Field(default_factory=dict)
+    # Whether each proof's line was logged, or None where it was not due.
     proofs: dict[str, bool | None] = Field(default_factory=dict)
-    loaded: Arms | None = None
+    loaded: LoadedByArm | None = None
     cases: tuple[CaseOutcome, ...] = ()
-    # Of the candidate's run:
+
+    # The remaining fields describe the candidate's run.
     tokens: int = 0
     drafted: int = 0
     accepted: int = 0
     long_prompt: int = 0
-    launched: frozenset[str] = Field(frozenset(), exclude=True)  # the symbols of CUDA kernels
+    # The symbols of the CUDA kernels that ran.
+    launched: frozenset[str] = Field(frozenset(), exclude=True)
     batch_widths: tuple[int, ...] = ()
     graph_replays: int | None = None
 
     @property
     def variant_name(self) -> str:
+        """Return the variant as `NAME=value` words, which are empty without a variant."""
         return " ".join(f"{name}={value}" for name, value in self.variant.items())
 
     @property
-    def raced(self) -> bool:
+    def is_race(self) -> bool:
+        """Return whether the candidate differed from itself."""
         return self.verdict == "differs" and self.steady is False
 
     @property
-    def outcome(self) -> Outcome:
-        return "race" if self.raced else self.verdict
+    def outcome(self) -> OutcomeKind:
+        """Return the verdict as a kind of outcome, which tells a race from other differences."""
+        return "race" if self.is_race else self.verdict

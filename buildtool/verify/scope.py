@@ -1,4 +1,4 @@
-"""How much of their plans some checks have covered, for the verdict and its line."""
+"""Measuring how much of their plans some checks have covered, for the verdict and its line."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,15 @@ from buildtool.verify.results import PlanSummary
 
 
 @dataclass(frozen=True)
-class Scope:
-    planned: int = 0  # cases
+class CheckedScope:
+    """This counts the planned and the completed cases behind a verdict, and lists what was not checked."""
+
+    planned: int = 0
     completed: int = 0
-    not_applicable: int = 0  # of the completed ones
-    cut_by_budget: int = 0  # of the planned ones, by release 0.1.0
+    # These cases count among the completed cases.
+    not_applicable: int = 0
+    # These cases count among the planned cases. Release 0.1.0 skipped them for lack of time.
+    cut_by_budget: int = 0
     quick: bool = False
     left_out: tuple[str, ...] = ()
 
@@ -19,12 +23,12 @@ class Scope:
         """Return the clauses that say how many cases ran, and what was left out."""
         clauses = []
         if self.planned:
-            counted = f"{self.completed:,} of {self.planned:,} cases"
+            counts = f"{self.completed:,} of {self.planned:,} cases"
             if self.quick:
-                counted += " of a quick plan"
+                counts += " of a quick plan"
             if self.not_applicable:
-                counted += f", {self.not_applicable:,} of them not applicable"
-            clauses.append(counted)
+                counts += f", {self.not_applicable:,} of them not applicable"
+            clauses.append(counts)
         if self.cut_by_budget:
             clauses.append(f"the time budget of buildtool 0.1.0 cut the other {self.cut_by_budget:,}")
         if self.left_out:
@@ -32,30 +36,42 @@ class Scope:
         return clauses
 
 
-def measure_scope(plans: Sequence[PlanSummary], completed: Collection[str], left_out: Sequence[str]) -> Scope:
+def measure_scope(
+    plans: Sequence[PlanSummary], completed_ids: Collection[str], also_left_out: Sequence[str]
+) -> CheckedScope:
     """Return the scope of the plans that say most about each arch."""
-    arches = dict.fromkeys(plan.arch for plan in plans)
-    shown = [plan for arch in arches for plan in _fullest([plan for plan in plans if plan.arch == arch])]
-    planned = {case for plan in shown for case in plan.planned}
-    not_applicable = {case for plan in shown for case in plan.not_applicable}
-    cut_by_budget = sum(plan.cut_by_budget for plan in shown)
-    return Scope(
-        planned=len(planned) + cut_by_budget,
-        completed=len(planned & {*completed, *not_applicable}),
-        not_applicable=len(not_applicable),
+    counted_plans: list[PlanSummary] = []
+    for arch in dict.fromkeys(plan.arch for plan in plans):
+        counted_plans += _fullest_plans([plan for plan in plans if plan.arch == arch])
+
+    planned_ids: set[str] = set()
+    not_applicable_ids: set[str] = set()
+    left_out: list[str] = []
+    for plan in counted_plans:
+        planned_ids.update(plan.planned)
+        not_applicable_ids.update(plan.not_applicable)
+        left_out += plan.left_out
+    left_out += also_left_out
+
+    covered_ids = not_applicable_ids.union(completed_ids)
+    cut_by_budget = sum(plan.cut_by_budget for plan in counted_plans)
+    return CheckedScope(
+        planned=len(planned_ids) + cut_by_budget,
+        completed=len(planned_ids & covered_ids),
+        not_applicable=len(not_applicable_ids),
         cut_by_budget=cut_by_budget,
-        quick=any(plan.quick for plan in shown),
-        left_out=tuple(dict.fromkeys([*(words for plan in shown for words in plan.left_out), *left_out])),
+        quick=any(plan.quick for plan in counted_plans),
+        left_out=tuple(dict.fromkeys(left_out)),
     )
 
 
-def _fullest(plans: Sequence[PlanSummary]) -> Sequence[PlanSummary]:
-    """Return the fullest plan of the whole recipe. Without one, plans of single profiles add up."""
-    whole = [plan for plan in plans if plan.whole_recipe]
-    if not whole:
+def _fullest_plans(plans: Sequence[PlanSummary]) -> Sequence[PlanSummary]:
+    """Return only the fullest plan of the whole recipe. Without such a plan, return all, since they add up."""
+    whole_recipe_plans = [plan for plan in plans if plan.whole_recipe]
+    if not whole_recipe_plans:
         return plans
 
     def fullness(plan: PlanSummary) -> tuple[bool, bool, int, int]:
         return not plan.quick, not plan.cut_by_budget, len(plan.planned), -len(plan.left_out)
 
-    return [max(whole, key=fullness)]
+    return [max(whole_recipe_plans, key=fullness)]

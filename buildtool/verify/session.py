@@ -1,4 +1,4 @@
-"""Requests to one live server, each kept with its reply and its place in the capture."""
+"""Sending requests to one live server, and keeping each with its reply and its place in the capture."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,14 +7,14 @@ from buildtool import events
 from buildtool.server.client import Client, Reply, Request
 from buildtool.server.profile import Profile
 from buildtool.server.tap import Capture, Span
-from buildtool.verify import unlisted
+from buildtool.verify.unlisted import complete_reply
 
 Checkpoint = Callable[[], None]
-"""A function that is called between requests. It raises `Stopped` if the work must end there."""
+"""A function that is called between requests. It raises `WorkStopped` if the work must end there."""
 
 
 class Stopped(Exception):
-    """The deadline has passed, or another case has failed. What was under way is discarded."""
+    """The deadline has passed, or another case has failed. The work that was under way is discarded."""
 
 
 def carry_on() -> None:
@@ -23,50 +23,61 @@ def carry_on() -> None:
 
 @dataclass(frozen=True)
 class Exchange:
-    """One prompt and its reply. The prompts of one request share its span."""
+    """An exchange is one prompt with its reply."""
 
     request: Request
     reply: Reply
-    span: Span  # its records in the capture
+    # Where the request's records are in the capture. All the prompts of one request share a span.
+    span: Span
 
 
 @dataclass(frozen=True)
-class Played:
-    """How a scenario went on the reference. Its requests bear its name."""
+class PlayedScenario:
+    """This records how a scenario went on the reference. The scenario's requests have the same name."""
 
     name: str
-    not_shown: str | None = None  # what the server failed to do
-    remark: str | None = None  # how it fell short, though it counts as run
+    # What the server failed to do, if it did not do what the scenario is for.
+    not_shown: str | None = None
+    # How the scenario fell short, if it did and still counts as run.
+    remark: str | None = None
 
 
 @dataclass
-class Session:
+class RequestSession:
+    """A session sends requests to a running server and collects the exchanges."""
+
     profile: Profile
     client: Client
     capture: Capture
     advance: events.Advance
     checkpoint: Checkpoint = carry_on
     exchanges: list[Exchange] = field(default_factory=list)
-    played: list[Played] = field(default_factory=list)
-    current: str | None = None  # the name of the request or scenario in hand
-    settle: Callable[[], None] = lambda: None  # called after each answer
+    played_scenarios: list[PlayedScenario] = field(default_factory=list)
+    # The name of the request or scenario that is under way.
+    current_name: str | None = None
+    after_answer: Callable[[], None] = lambda: None
 
     def send(self, request: Request) -> list[Exchange]:
         """Send a request, and return an exchange for each of its prompts."""
         self.checkpoint()
-        self.current = request.name
+        self.current_name = request.name
         start = self.capture.size()
         replies = self.client.generate_all(request)
         span = (start, self.capture.size())
-        self.settle()
-        added = [Exchange(request, self._whole(request, reply, span), span) for reply in replies]
-        self.exchanges += added
-        return added
+        self.after_answer()
 
-    def _whole(self, request: Request, reply: Reply, span: Span) -> Reply:
+        new_exchanges = []
+        for reply in replies:
+            whole_reply = self._with_unlisted_tokens(request, reply, span)
+            new_exchanges.append(Exchange(request, whole_reply, span))
+        self.exchanges += new_exchanges
+        return new_exchanges
+
+    def _with_unlisted_tokens(self, request: Request, reply: Reply, span: Span) -> Reply:
+        """Return the reply, with any tokens that the server did not list filled in from the captured rows."""
         if not reply.unlisted:
             return reply
-        rows = self.capture.rows(span, "target")
-        return unlisted.completed(
-            reply, [row for row in rows if not request.beside or row.sequence == reply.slot]
-        )
+        rows = list(self.capture.rows(span, "target"))
+        if request.beside:
+            rows = [row for row in rows if row.sequence == reply.slot]
+        return complete_reply(reply, rows)

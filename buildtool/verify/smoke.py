@@ -1,4 +1,4 @@
-"""The smoke test: load target and draft under a profile's own flags, and generate."""
+"""The smoke test, which loads the target and the draft under a profile's own flags and generates a few tokens."""
 
 import re
 
@@ -8,69 +8,92 @@ from buildtool.server import flags
 from buildtool.server.profile import Profile
 from buildtool.server.tap import Capture
 from buildtool.server.target import Target
-from buildtool.verify import rows
-from buildtool.verify import run as running
 from buildtool.verify.case import Case
 from buildtool.verify.results import SmokeResult
-from buildtool.verify.run import Run
+from buildtool.verify.rows import why_rows_are_degenerate
+from buildtool.verify.run import ServerRun, run
 from buildtool.verify.workload import Workload
 
 
 def smoke(target: Target, profile: Profile, timeout: float, *, check_logits: bool = True) -> SmokeResult:
-    """Run the smoke test. Parity turns `check_logits` off, since it judges them and can name a culprit."""
+    """Run the smoke test of a build on a profile, and return its result, whether it passed or failed.
+
+    A comparison with the reference turns `check_logits` off, since it judges the logits itself and can
+    name the patch that spoils them.
+    """
     try:
         with events.step(f"Smoke {profile.name}"), store.scratch("smoke") as folder:
             case = Case(profile, Workload(brief=True), flags.PLUMBING)
-            run = running.run(target, case, Capture(folder / "smoke"), timeout)
-            if check_logits and run.unreadable:
-                events.warn(f"Only this server's answers are checked: {run.unreadable}.")
-            if check_logits and (problem := rows.degenerate(run)):
-                raise SmokeError(
-                    f"The output means nothing: {problem}.", "Check the model and the patches.", log=run.log
-                )
-            _check_log(run, profile)
+            server_run = run(target, case, Capture(folder / "smoke"), timeout)
+            if check_logits:
+                _check_logits(server_run)
+            _check_expectations(server_run, profile)
     except SmokeError as error:
         return SmokeResult.of_error(target.arch, profile.name, error)
-    if profile.must_draft and not run.accepted:
+
+    if profile.must_draft and not server_run.accepted:
         events.warn(
-            f"Profile '{profile.name}' accepted none of its {run.drafted} drafted tokens, so the draft only "
-            "slows it down. Check that the draft was made for this target."
+            f"Profile '{profile.name}' accepted none of its {server_run.drafted} drafted tokens, so the draft "
+            "only slows it down. Check that the draft was made for this target."
         )
-    return result_of_run(target, profile, run)
+    return passed_smoke_result(target, profile, server_run)
 
 
-def result_of_run(target: Target, profile: Profile, run: Run) -> SmokeResult:
-    """Return the result of a server that loaded and generated."""
+def passed_smoke_result(target: Target, profile: Profile, server_run: ServerRun) -> SmokeResult:
+    """Return the smoke result of a server that loaded and generated."""
     return SmokeResult(
         arch=target.arch,
         profile=profile.name,
         status="passed",
-        tokens=run.generated,
-        drafted=run.drafted,
-        accepted=run.accepted,
-        gpu_model_mib=run.gpu_mib,
-        graph_replays=run.graph_replays,
+        tokens=server_run.generated,
+        drafted=server_run.drafted,
+        accepted=server_run.accepted,
+        gpu_model_mib=server_run.gpu_weights_mib,
+        graph_replays=server_run.graph_replays,
     )
 
 
-def _check_log(run: Run, profile: Profile) -> None:
-    """Raise `SmokeError` unless the profile's `expect` holds."""
+def _check_logits(server_run: ServerRun) -> None:
+    """Raise `SmokeError` if the logits are NaN or constant, and warn if they could not all be read."""
+    if server_run.why_unreadable:
+        events.warn(f"Only this server's answers are checked: {server_run.why_unreadable}.")
+    problem = why_rows_are_degenerate(server_run)
+    if problem:
+        raise SmokeError(
+            f"The output means nothing: {problem}.",
+            "Check the model and the patches.",
+            id="degenerate-logits",
+            log=server_run.log,
+        )
 
-    def fail(message: str) -> SmokeError:
-        hint = f"Check that these are the models and the source that profile '{profile.name}' expects."
-        return SmokeError(message, hint, log=run.log)
 
-    said, acceptance = run.read_log(), run.accepted / max(run.drafted, 1)
-    for config in re.findall(r"using config file: (.*)", said):
-        events.warn(f"llama-server also took settings from {config}.")
+def _check_expectations(server_run: ServerRun, profile: Profile) -> None:
+    """Raise `SmokeError` unless the run meets the profile's `expect` section."""
+    hint = f"Check that these are the models and the source that profile '{profile.name}' expects."
+    log_text = server_run.read_log()
+    for config_file in re.findall(r"using config file: (.*)", log_text):
+        events.warn(f"llama-server also took settings from {config_file}.")
+
     for key, expected in profile.expect.loader.items():
-        reported = re.findall(rf"(?<![\w.]){re.escape(key)} *= *([^,\n]*)", said)
-        values = list(dict.fromkeys(value.strip() for value in reported))
+        values = _loader_values(log_text, key)
         if not any(value == expected or value.startswith(f"{expected} ") for value in values):
-            seen = f"{key}={' and '.join(values)}" if values else f"no {key}"
-            raise fail(f"The loader reported {seen}, where the profile expects {expected}.")
-    for text in profile.expect.log:
-        if text not in said:
-            raise fail(f"The server's log lacks '{text}', which the profile expects.")
-    if (floor := profile.expect.min_acceptance) is not None and acceptance < floor:
-        raise fail(f"Draft acceptance was {acceptance:.2f}, below the profile's floor of {floor:g}.")
+            reported = f"{key}={' and '.join(values)}" if values else f"no {key}"
+            message = f"The loader reported {reported}, where the profile expects {expected}."
+            raise SmokeError(message, hint, id="unexpected-loader-value", log=server_run.log)
+
+    for expected_text in profile.expect.log:
+        if expected_text not in log_text:
+            message = f"The server's log lacks '{expected_text}', which the profile expects."
+            raise SmokeError(message, hint, id="expected-log-text-missing", log=server_run.log)
+
+    acceptance = server_run.accepted / max(server_run.drafted, 1)
+    min_acceptance = profile.expect.min_acceptance
+    if min_acceptance is not None and acceptance < min_acceptance:
+        message = f"Draft acceptance was {acceptance:.2f}, below the profile's floor of {min_acceptance:g}."
+        raise SmokeError(message, hint, id="draft-acceptance-too-low", log=server_run.log)
+
+
+def _loader_values(log_text: str, key: str) -> list[str]:
+    """Return the distinct values that a log reports in the form `key = value`."""
+    values = re.findall(rf"(?<![\w.]){re.escape(key)} *= *([^,\n]*)", log_text)
+    return list(dict.fromkeys(value.strip() for value in values))

@@ -1,4 +1,4 @@
-"""What a scenario works with: a live server and made-up text."""
+"""The driver through which a scenario makes up prompts and sends them to a live server."""
 
 import copy
 import random
@@ -8,80 +8,95 @@ from functools import cached_property
 from buildtool.document import Json
 from buildtool.server.client import Call, Request
 from buildtool.server.tap import Batch
-from buildtool.verify import workload
-from buildtool.verify.session import Exchange, Session
+from buildtool.verify.session import Exchange, RequestSession
+from buildtool.verify.workload import CORPUS
 
 Tokens = tuple[int, ...]
 
-_TURN = 64  # tokens in an ordinary prompt
-_SHORTEST_PIECE, _LONGEST_PIECE = 5, 25
+# All of these are numbers of tokens.
+_SHORTEST_TURN = 16
+_LONGEST_TURN = 64
+_SHORTEST_PIECE = 5
+_LONGEST_PIECE = 25
 
 
-class NotShown(Exception):
-    """The server did not do what a scenario is for; the text says how."""
+class ScenarioNotShown(Exception):
+    """The server did not do what a scenario is for. The message says what it did instead."""
 
 
 def turn_length(context: int) -> int:
-    """Return the tokens in an ordinary prompt, for a slot with this context."""
-    return max(16, min(_TURN, context // 8))
+    """Return the number of tokens in an ordinary prompt, for a slot with this context size."""
+    return max(_SHORTEST_TURN, min(_LONGEST_TURN, context // 8))
 
 
-class Stage:
-    """Serves one scenario. Its text depends on the scenario's name and the model's vocabulary alone."""
+class ScenarioDriver:
+    """A driver makes the prompts of one scenario and sends its requests.
 
-    def __init__(self, scenario: str, session: Session) -> None:
-        self.scenario = scenario
+    The prompts and seeds depend only on the scenario's name, the model's vocabulary and the order of the calls.
+    """
+
+    def __init__(self, scenario_name: str, session: RequestSession) -> None:
+        self.scenario_name = scenario_name
         self.session = session
-        self.context, self.slots = session.client.context_size(), session.client.slots()
-        self.turn = turn_length(self.context)
-        self._random = random.Random(scenario)
+        self.context_size = session.client.context_size()
+        self.slot_count = session.client.slots()
+        self.turn_length = turn_length(self.context_size)
+        self._random = random.Random(scenario_name)
 
     @property
     def exchanges(self) -> list[Exchange]:
-        return [exchange for exchange in self.session.exchanges if exchange.request.name == self.scenario]
+        """Return the exchanges that this scenario has had so far."""
+        return [
+            exchange for exchange in self.session.exchanges if exchange.request.name == self.scenario_name
+        ]
 
     @cached_property
     def _corpus(self) -> Tokens:
-        return tuple(self.session.client.tokenize(workload.CORPUS))
+        return tuple(self.session.client.tokenize(CORPUS))
 
-    def text(self, length: int) -> Tokens:
-        """Return a new prompt, which begins as the model expects."""
-        return self._corpus[:1] + self.more(length - 1)
+    def new_prompt(self, length: int) -> Tokens:
+        """Return a new prompt of this many tokens, which begins as the model expects a text to begin."""
+        return self._corpus[:1] + self.more_tokens(length - 1)
 
-    def more(self, length: int) -> Tokens:
-        """Return tokens to append: pieces of the corpus in an order that doesn't repeat."""
+    def more_tokens(self, length: int) -> Tokens:
+        """Return tokens to append to a prompt. They are pieces of the corpus in an order that doesn't repeat."""
         tokens: list[int] = []
         while len(tokens) < length:
             start = self._random.randrange(1, len(self._corpus))
-            tokens += self._corpus[start : start + self._random.randint(_SHORTEST_PIECE, _LONGEST_PIECE)]
+            piece_length = self._random.randint(_SHORTEST_PIECE, _LONGEST_PIECE)
+            tokens += self._corpus[start : start + piece_length]
         return tuple(tokens[:length])
 
     def send(
         self,
         prompt: Tokens,
-        tokens: int,
+        reply_length: int,
         *,
         cache: bool | None = None,
         grammar: str | None = None,
-        beside: Sequence[Tokens] = (),
+        parallel_prompts: Sequence[Tokens] = (),
     ) -> list[Exchange]:
-        """Send a request under the profile's own sampling flags, and return an exchange for each prompt."""
+        """Send a completion request, and return an exchange for each of its prompts.
+
+        The profile's own sampling flags apply. The `parallel_prompts` go to other slots at the same time.
+        """
         request = Request(
-            self.scenario,
+            self.scenario_name,
             prompt,
-            tokens,
+            reply_length,
             temperature=None,
             cache=cache,
             seed=self._random.randrange(2**31),
             grammar=grammar,
-            beside=tuple(beside),
+            beside=tuple(parallel_prompts),
         )
         return self.session.send(request)
 
-    def call(self, path: str, body: Json | None = None, headers: dict[str, str] | None = None) -> None:
+    def call_api(self, path: str, body: Json | None = None, headers: dict[str, str] | None = None) -> None:
         """Send a request to any endpoint, so that its whole answer is compared."""
         call = Call(path, copy.deepcopy(body), headers or {})
-        self.session.send(Request(self.scenario, "", 0, call=call))
+        self.session.send(Request(self.scenario_name, "", 0, call=call))
 
-    def batches(self, exchange: Exchange) -> list[Batch]:
+    def decoded_batches(self, exchange: Exchange) -> list[Batch]:
+        """Return the batches that the server decoded for an exchange's request."""
         return self.session.capture.batches(exchange.span)

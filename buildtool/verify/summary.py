@@ -1,4 +1,4 @@
-"""The outcome of `verify`, as its JSON and a benchmark's report give it."""
+"""The summary of a verification, as the JSON of `verify` and the report of a benchmark give it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -16,27 +16,35 @@ from buildtool.verify.results import CaseOutcome, CaseResult, SmokeResult
 
 
 class Summary(Document):
+    """The summary holds a verdict, with the results and the figures behind it."""
+
     passed: bool
     verdict: Status
     require: Requirement
     tokens_equal: bool | None
     rows_compared: int
     culprit: str | None
-    no_effect: dict[str, tuple[str, ...]]  # by arch
+    # For each arch, the patches that touch no file that its build read.
+    no_effect: dict[str, tuple[str, ...]]
     proofs: tuple[ProofResult, ...]
+    # What the basic case overrides in the flags of each profile.
     overridden: tuple[str, ...]
     smoke: tuple[SmokeResult, ...]
     results: tuple[CaseResult, ...]
     cases: tuple[CaseOutcome, ...] = ()
     reach: tuple[Reach, ...] = ()
-    fixes: tuple[str, ...] = ()  # patches that the reference has too
-    reached: str = report.describe(None)  # the totals in words
-    planned: int = 0  # cases
+    # The patches that the reference has too.
+    fixes: tuple[str, ...] = ()
+    # How much of the patches and of the plan ran, in words.
+    reached: str = report.describe(None)
+    # These two are numbers of cases.
+    planned: int = 0
     completed: int = 0
     quick: bool = False
     left_out: tuple[str, ...] = ()
     profile_verdicts: dict[str, Status] = Field(default_factory=dict)
-    known_differences: tuple[str, ...] = ()  # in words
+    # A description of each difference that an earlier check recorded.
+    known_differences: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -46,20 +54,22 @@ class Summary(Document):
         no_effect: Mapping[str, tuple[str, ...]],
         outcomes: Sequence[CaseOutcome],
     ) -> Self:
-        verdict, cases = judge.judge(results, policy), results.cases
-        tokens_equal = [case.tokens_equal for case in cases if case.tokens_equal is not None]
+        """Judge the results under a policy, and return the summary."""
+        verdict = judge.judge(results, policy)
+        tokens_equal = [result.tokens_equal for result in results.cases if result.tokens_equal is not None]
+        culprits = [result.culprit for result in results.cases if result.culprit]
         return cls(
             passed=verdict.passed,
             verdict=verdict.status,
             require=policy.require,
             tokens_equal=all(tokens_equal) if tokens_equal else None,
-            rows_compared=sum(case.rows_compared for case in cases),
-            culprit=next((case.culprit for case in cases if case.culprit), None),
+            rows_compared=sum(result.rows_compared for result in results.cases),
+            culprit=culprits[0] if culprits else None,
             no_effect=dict(no_effect),
-            proofs=judge.proofs(cases),
+            proofs=judge.summarize_proofs(results.cases),
             overridden=tuple(override.what for override in flags.PARITY),
             smoke=results.smoke,
-            results=cases,
+            results=results.cases,
             reach=verdict.reach or (),
             fixes=verdict.fixes,
             reached=verdict.reached,
@@ -69,5 +79,5 @@ class Summary(Document):
             quick=verdict.scope.quick,
             left_out=verdict.scope.left_out,
             profile_verdicts=verdict.profiles,
-            known_differences=tuple(dict.fromkeys(known.description for known in results.known)),
+            known_differences=tuple(dict.fromkeys(difference.description for difference in results.known)),
         )

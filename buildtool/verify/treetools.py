@@ -1,114 +1,145 @@
-"""Compiles a tree's own test programs against a finished build's libraries, and has one write tiny models."""
+"""Compiling a source tree's own test programs against the libraries of a finished build.
+
+One of these programs also writes tiny models of any architecture.
+"""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import buildtool
 from buildtool import diagnosis, events, process, store
 from buildtool.builder import compilers
 from buildtool.builder.products import Built
 from buildtool.server import environment
 from buildtool.source.gitstore import GitStore
 
-_OPERATOR_TESTS, _ARCHITECTURE_TESTS = "tests/test-backend-ops.cpp", "tests/test-llama-archs.cpp"
-_INCLUDED = ("ggml/include", "include", "common", "src", "vendor")
+_OPERATOR_HARNESS = Path(buildtool.__file__).parent / "verify" / "runners" / "operators.cpp"
+_OPERATOR_TESTS = "tests/test-backend-ops.cpp"
+_ARCHITECTURE_TESTS = "tests/test-llama-archs.cpp"
+_INCLUDE_FOLDERS = ("ggml/include", "include", "common", "src", "vendor")
+_COMPILE_TIMEOUT_SECONDS = 900
 
 
 class Unavailable(Exception):
-    """Why this tree's test program can't be had."""
+    """A tree's test program is missing, doesn't compile or doesn't work. The message says which."""
 
 
-def operator_tests(git: GitStore, built: Built, reference: Built) -> Path:
-    """Return operators.cpp, compiled with this build's headers and, for both arms, the reference's cases."""
-    cases = _require(git, reference, _OPERATOR_TESTS)
-    tree = git.edited(built.record.tree, {_OPERATOR_TESTS: cases})
-    source = Path(__file__).with_name("operators.cpp")
-    flags = [f'-DTESTS="{_OPERATOR_TESTS}"', "-I.", str(source), "-lggml", "-lggml-base"]
-    return _compiled(git, tree, [_OPERATOR_TESTS], ["ggml/include"], flags, built, store.sha256(source))
+def compile_operator_tests(git: GitStore, build: Built, reference: Built) -> Path:
+    """Return the program that operators.cpp gives with a build's headers.
+
+    The test cases are the reference's, whichever build the program is for.
+    """
+    test_cases = _read_required_file(git, reference, _OPERATOR_TESTS)
+    tree = git.edited(build.record.tree, {_OPERATOR_TESTS: test_cases})
+    flags = [f'-DTESTS="{_OPERATOR_TESTS}"', "-I.", str(_OPERATOR_HARNESS), "-lggml", "-lggml-base"]
+    harness_hash = store.sha256(_OPERATOR_HARNESS)
+    return _compile_program(git, tree, [_OPERATOR_TESTS], ["ggml/include"], flags, build, harness_hash)
 
 
-def unit_test(git: GitStore, built: Built, reference: Built, sources: Sequence[str]) -> Path:
-    """Return one of the reference's tests, compiled with this build's headers. Its own file comes first."""
-    tree = git.edited(built.record.tree, git.read(reference.record.tree, list(sources)))
-    libraries = [f"-l:{path.name}" for path in sorted(built.bin_dir.glob("lib*.so"))]
-    folders = [*_INCLUDED, "ggml/src", "tools/server", "tools/mtmd", "tests"]
+def compile_unit_test(git: GitStore, build: Built, reference: Built, sources: Sequence[str]) -> Path:
+    """Return one of the reference's unit tests, compiled with a build's headers.
+
+    The first of the `sources` is the test's own file.
+    """
+    reference_sources = git.read(reference.record.tree, list(sources))
+    tree = git.edited(build.record.tree, reference_sources)
+    libraries = [f"-l:{path.name}" for path in sorted(build.bin_dir.glob("lib*.so"))]
+    include_folders = [*_INCLUDE_FOLDERS, "ggml/src", "tools/server", "tools/mtmd", "tests"]
     flags = [*sources, "-Wl,--as-needed", *libraries]
-    return _compiled(git, tree, sources, folders, flags, built)
+    return _compile_program(git, tree, sources, include_folders, flags, build)
 
 
 def tiny_models(git: GitStore, reference: Built, architecture: str) -> list[Path]:
-    """Return the seeded models that the reference writes of an architecture: a dense one, one with experts, or both."""
-    _require(git, reference, _ARCHITECTURE_TESTS)
-    folder = store.hold(
-        store.folder("fixtures", "architectures") / store.digest([reference.files, architecture])[:24]
-    )
+    """Return the seeded tiny models that the reference writes for an architecture.
+
+    They are a dense model, a model with experts, or both. They are written once, and then kept in the store.
+    """
+    _read_required_file(git, reference, _ARCHITECTURE_TESTS)
+    folder_name = store.digest([reference.files, architecture])[:24]
+    folder = store.hold(store.folder("fixtures", "architectures") / folder_name)
     if not folder.exists():
-        flags = [_ARCHITECTURE_TESTS, "-lllama-common", "-lllama", "-lggml", "-lggml-base"]
-        program = _compiled(git, reference.record.tree, [_ARCHITECTURE_TESTS], _INCLUDED, flags, reference)
-        with store.scratch("models") as work:
-            (work / "made").mkdir()
-            # The option is a pattern in newer trees, and a name in older ones.
-            for wanted in (f"^{re.escape(architecture)}$", architecture):
-                command: process.Command = [program, "-a", wanted, "-s", "1", "-o", work / "made"]
-                result = process.capture(
-                    command, env=variables(reference.bin_dir, work), cwd=reference.bin_dir
-                )
-                if result.ok:
-                    break
-            else:
-                raise Unavailable(f"test-llama-archs failed: {diagnosis.diagnose(result.output).cause}")
-            with store.lock(f"fixture-{folder.name}", f"the model of {architecture}"):
-                if not folder.exists():
-                    (work / "made").rename(folder)
+        _write_tiny_models(git, reference, architecture, folder)
     return sorted(folder.glob("*.gguf"))
 
 
-def variables(bin_dir: Path, empty: Path) -> dict[str, str]:
-    """Return the environment in which a test program loads the libraries of this folder."""
-    env = environment.clean(bin_dir / "llama-server", empty)
-    return env | {"LD_LIBRARY_PATH": ":".join(filter(None, [".", env.get("LD_LIBRARY_PATH")]))}
+def _write_tiny_models(git: GitStore, reference: Built, architecture: str, destination: Path) -> None:
+    """Have test-llama-archs write the models of an architecture, and move them to the destination folder."""
+    flags = [_ARCHITECTURE_TESTS, "-lllama-common", "-lllama", "-lggml", "-lggml-base"]
+    tree = reference.record.tree
+    program = _compile_program(git, tree, [_ARCHITECTURE_TESTS], _INCLUDE_FOLDERS, flags, reference)
+    with store.scratch("models") as scratch:
+        output_folder = scratch / "made"
+        output_folder.mkdir()
+        # The option takes a pattern in newer trees, and a name in older trees.
+        for selector in (f"^{re.escape(architecture)}$", architecture):
+            command: process.Command = [program, "-a", selector, "-s", "1", "-o", output_folder]
+            env = program_environment(reference.bin_dir, scratch)
+            result = process.capture(command, env=env, cwd=reference.bin_dir)
+            if result.ok:
+                break
+        if not result.ok:
+            raise Unavailable(f"test-llama-archs failed: {diagnosis.diagnose(result.output).cause}")
+
+        with store.lock(f"fixture-{destination.name}", f"the model of {architecture}"):
+            if not destination.exists():
+                output_folder.rename(destination)
 
 
-def _require(git: GitStore, built: Built, path: str) -> bytes:
-    if not git.files(built.record.tree, path):
+def program_environment(bin_dir: Path, empty_folder: Path) -> dict[str, str]:
+    """Return a server's clean environment, in which a test program loads libraries from its working folder."""
+    env = environment.clean(bin_dir / "llama-server", empty_folder)
+    library_path = "."
+    if env.get("LD_LIBRARY_PATH"):
+        library_path += f":{env['LD_LIBRARY_PATH']}"
+    return env | {"LD_LIBRARY_PATH": library_path}
+
+
+def _read_required_file(git: GitStore, build: Built, path: str) -> bytes:
+    """Return a file of a build's source tree. Raises `TreeProgramUnavailable` if the tree has no such file."""
+    if not git.files(build.record.tree, path):
         raise Unavailable(f"the tree has no {path}")
-    return git.read(built.record.tree, [path])[path]
+    return git.read(build.record.tree, [path])[path]
 
 
-def _compiled(
+def _compile_program(
     git: GitStore,
     tree: str,
     sources: Sequence[str],
-    folders: Sequence[str],
+    include_folders: Sequence[str],
     flags: Sequence[str],
-    built: Built,
-    version: str = "",
+    build: Built,
+    harness_hash: str = "",
 ) -> Path:
+    """Compile a program of a tree against a build's libraries, unless the store has it, and return its path.
+
+    The `flags` name the files to compile. The `sources` and the `harness_hash` identify those files in the store.
+    """
     compiler = compilers.find().cxx
-    listed = git.text("ls-tree", "-r", tree, "--", *folders).splitlines()
-    headers = [entry for entry in listed if not entry.endswith((".c", ".cpp", ".cu", ".cuh"))]
-    inputs = [
-        git.text("ls-tree", tree, "--", *sources),
-        headers,
-        built.record.links,
-        compiler.identity,
-        version,
+    included_entries = git.text("ls-tree", "-r", tree, "--", *include_folders).splitlines()
+    header_entries = [
+        entry for entry in included_entries if not entry.endswith((".c", ".cpp", ".cu", ".cuh"))
     ]
-    tests = sources[0]
-    path = store.hold(store.folder("fixtures", "programs") / store.digest(inputs)[:24])
-    if path.exists():
-        return path
-    with events.step(f"Compile {tests}"), store.scratch("tests") as work, store.replacing(path) as partial:
-        git.check_out(tree, work / "tree", work / "index")
-        command: list[str | Path] = [
-            compiler.path,
-            "-std=c++17",
-            "-w",
-            "-pthread",
-            *(f"-I{name}" for name in folders),
-        ]
-        command += [*flags, f"-L{built.bin_dir}", "-Wl,--allow-shlib-undefined", "-o", partial]
-        result = process.capture(command, env=compilers.environment(), cwd=work / "tree", timeout=900)
+    source_entries = git.text("ls-tree", tree, "--", *sources)
+    key = [source_entries, header_entries, build.record.links, compiler.identity, harness_hash]
+    program = store.hold(store.folder("fixtures", "programs") / store.digest(key)[:24])
+    if program.exists():
+        return program
+
+    main_source = sources[0]
+    with (
+        events.step(f"Compile {main_source}"),
+        store.scratch("tests") as scratch,
+        store.replacing(program) as partial,
+    ):
+        checkout = scratch / "tree"
+        git.check_out(tree, checkout, scratch / "index")
+        command: list[str | Path] = [compiler.path, "-std=c++17", "-w", "-pthread"]
+        command += [f"-I{folder}" for folder in include_folders]
+        command += [*flags, f"-L{build.bin_dir}", "-Wl,--allow-shlib-undefined", "-o", partial]
+        env = compilers.environment()
+        result = process.capture(command, env=env, cwd=checkout, timeout=_COMPILE_TIMEOUT_SECONDS)
         if not result.ok:
-            raise Unavailable(f"{tests} doesn't compile by itself: {diagnosis.diagnose(result.output).cause}")
-    return path
+            cause = diagnosis.diagnose(result.output).cause
+            raise Unavailable(f"{main_source} doesn't compile by itself: {cause}")
+    return program

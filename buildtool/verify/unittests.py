@@ -1,6 +1,7 @@
-"""Runs the tree's own unit tests of the changed files on a build's libraries.
+"""Running the tree's own unit tests of the changed files on a build's libraries.
 
-A test checks what its author thought of, and not every bit. So it can show a difference, and adds no reach.
+A test checks what its author thought of, and not every bit. It can therefore show a difference, but the lines
+that it runs don't count as reached.
 """
 
 import re
@@ -11,111 +12,149 @@ from fnmatch import fnmatch
 from buildtool import diagnosis, events, process, store
 from buildtool.builder.products import Built
 from buildtool.source.gitstore import GitStore
-from buildtool.verify import treetools
-from buildtool.verify.operators import Finding
+from buildtool.verify.operators import SuiteFinding
 from buildtool.verify.session import Checkpoint, carry_on
-from buildtool.verify.treetools import Unavailable
+from buildtool.verify.treetools import Unavailable, compile_unit_test, program_environment
 
-_CHAT = r"common/(chat|parsers/|jinja/|peg-parser|json|trie|unicode)"
+_CHAT_SOURCES = r"common/(chat|parsers/|jinja/|peg-parser|json|trie|unicode)"
 _TEMPLATES = "models/templates/*"
 
 
 @dataclass(frozen=True)
-class Test:
+class UnitTest:
+    """This describes one of llama.cpp's unit tests, and the files that it needs."""
+
     name: str
-    concerns: str  # a pattern for the start of the paths that it tests
-    sources: str = ""  # a glob of what is compiled with it
-    reads: str = ""  # a glob of the tree's files that it opens
-    takes_vocabulary: bool = False  # it is run on each vocabulary that has expected tokens beside it
+    # A regular expression for the start of the paths whose code it tests.
+    tested_paths: str
+    # A glob of the other source files that are compiled with it.
+    extra_sources: str = ""
+    # A glob of the tree's files that it opens.
+    data_files: str = ""
+    # Whether it is run once on each vocabulary that has a file of expected tokens beside it.
+    takes_vocabulary: bool = False
 
 
-# Those that need no model and no network, the quickest to compile first.
-TESTS = (
-    Test("test-sampling", "src/llama-sampl"),
-    Test("test-unicode", "src/unicode"),
-    Test("test-tokenizer-0", "src/(llama-vocab|unicode)", reads="models/ggml-vocab-*", takes_vocabulary=True),
-    Test("test-grammar-parser", "src/llama-grammar"),
-    Test("test-llama-grammar", "src/llama-grammar"),
-    Test("test-grammar-integration", "src/llama-grammar|common/json"),
-    Test("test-reasoning-budget", "common/reasoning-budget"),
-    Test("test-batch-alloc", "src/llama-batch"),
-    Test("test-kv-cache", "src/llama-kv-c"),
-    Test("test-alloc", "ggml/src/ggml-alloc"),
-    Test("test-gguf", "ggml/src/gguf"),
-    Test("test-json-schema", "common/json"),
-    Test("test-json-schema-to-grammar", "common/json"),
-    Test("test-server-component", "tools/server/"),
-    Test("test-jinja", "common/jinja/", reads=_TEMPLATES),
-    Test("test-chat-peg-parser", "common/(chat-)?peg", sources="tests/peg-parser/simple-tokenize.cpp"),
-    Test("test-peg-parser", "common/(peg-parser|trie|unicode)", sources="tests/peg-parser/*.cpp"),
-    Test("test-chat-auto-parser", "common/(chat-(auto|diff)|jinja/caps)", reads=_TEMPLATES),
-    Test("test-chat", f"{_CHAT}|tools/server/server-chat", reads=_TEMPLATES),
+# These tests need no model and no network. Those that compile quickest come first.
+_UNIT_TESTS = (
+    UnitTest("test-sampling", "src/llama-sampl"),
+    UnitTest("test-unicode", "src/unicode"),
+    UnitTest(
+        "test-tokenizer-0",
+        "src/(llama-vocab|unicode)",
+        data_files="models/ggml-vocab-*",
+        takes_vocabulary=True,
+    ),
+    UnitTest("test-grammar-parser", "src/llama-grammar"),
+    UnitTest("test-llama-grammar", "src/llama-grammar"),
+    UnitTest("test-grammar-integration", "src/llama-grammar|common/json"),
+    UnitTest("test-reasoning-budget", "common/reasoning-budget"),
+    UnitTest("test-batch-alloc", "src/llama-batch"),
+    UnitTest("test-kv-cache", "src/llama-kv-c"),
+    UnitTest("test-alloc", "ggml/src/ggml-alloc"),
+    UnitTest("test-gguf", "ggml/src/gguf"),
+    UnitTest("test-json-schema", "common/json"),
+    UnitTest("test-json-schema-to-grammar", "common/json"),
+    UnitTest("test-server-component", "tools/server/"),
+    UnitTest("test-jinja", "common/jinja/", data_files=_TEMPLATES),
+    UnitTest(
+        "test-chat-peg-parser", "common/(chat-)?peg", extra_sources="tests/peg-parser/simple-tokenize.cpp"
+    ),
+    UnitTest("test-peg-parser", "common/(peg-parser|trie|unicode)", extra_sources="tests/peg-parser/*.cpp"),
+    UnitTest("test-chat-auto-parser", "common/(chat-(auto|diff)|jinja/caps)", data_files=_TEMPLATES),
+    UnitTest("test-chat", f"{_CHAT_SOURCES}|tools/server/server-chat", data_files=_TEMPLATES),
 )
 
 
-def tests_of_changes(git: GitStore, reference: Built, changed: Collection[str]) -> list[str]:
-    """Return the reference's tests of the changed paths. One that is itself changed expects something else now."""
-    unchanged = set(git.files(reference.record.tree, "tests")) - set(changed)
-    return [
-        test.name
-        for test in TESTS
-        if f"tests/{test.name}.cpp" in unchanged and any(re.match(test.concerns, path) for path in changed)
-    ]
+def tests_of_changes(git: GitStore, reference: Built, changed_paths: Collection[str]) -> list[str]:
+    """Return the names of the reference's unit tests that test any of the changed paths.
+
+    A test that is itself changed is left out, since it expects something else now.
+    """
+    unchanged_tests = set(git.files(reference.record.tree, "tests")) - set(changed_paths)
+    names = []
+    for test in _UNIT_TESTS:
+        if f"tests/{test.name}.cpp" not in unchanged_tests:
+            continue
+        if any(re.match(test.tested_paths, path) for path in changed_paths):
+            names.append(test.name)
+    return names
 
 
 @dataclass(frozen=True)
-class Suite:
+class UnitTestSuite:
+    """A suite is some of the reference's unit tests, which are compiled for each build that they check."""
+
     git: GitStore
     reference: Built
     names: Sequence[str]
     timeout: float
     checkpoint: Checkpoint = carry_on
 
-    def check(self, candidate: Built, env: Mapping[str, str]) -> tuple[Finding, str]:
-        """Run the tests until one fails. Also return which tests ran, and why the others didn't."""
-        passed: list[str] = []
+    def check_candidate(self, candidate: Built, env: Mapping[str, str]) -> tuple[SuiteFinding, str]:
+        """Run the tests on a candidate until one fails.
+
+        Return the finding, and a remark that says which tests ran and why the others didn't.
+        """
+        passed_names: list[str] = []
         left_out = []
-        for test in TESTS:
+        for test in _UNIT_TESTS:
             if test.name not in self.names:
                 continue
             self.checkpoint()
             try:
                 with events.step(f"Run {test.name}"):
-                    if failure := self._confirmed_failure(test, candidate, env):
-                        return Finding(len(passed) + 1, failure), failure
-                passed.append(test.name)
+                    failure = self._find_confirmed_failure(test, candidate, env)
             except Unavailable as reason:
                 left_out.append(f"not {test.name}, since {reason}")
-        return Finding(len(passed)), "; ".join(filter(None, [", ".join(passed), *left_out]))
+                continue
+            if failure:
+                return SuiteFinding(len(passed_names) + 1, failure), failure
+            passed_names.append(test.name)
 
-    def _confirmed_failure(self, test: Test, candidate: Built, env: Mapping[str, str]) -> str | None:
-        """Say how a test fails. That counts only if it repeats, and the reference passes twice."""
+        clauses = [", ".join(passed_names)] if passed_names else []
+        return SuiteFinding(len(passed_names)), "; ".join(clauses + left_out)
+
+    def _find_confirmed_failure(self, test: UnitTest, candidate: Built, env: Mapping[str, str]) -> str | None:
+        """Return how the candidate fails a test twice in a row, or None if it passes.
+
+        Raises `TreeProgramUnavailable` unless the reference passes the test after each failure.
+        """
         for _ in range(2):
-            failure = self._failure(test, candidate, env)
+            failure = self._run_test(test, candidate, env)
             if failure is None:
                 return None
-            if self._failure(test, self.reference, {}):
+            if self._run_test(test, self.reference, {}):
                 raise Unavailable("the reference fails it too")
         return failure
 
-    def _failure(self, test: Test, built: Built, env: Mapping[str, str]) -> str | None:
-        """Run a test, and say how it failed; None if it passed. Raises `Unavailable` if it doesn't compile."""
+    def _run_test(self, test: UnitTest, build: Built, env: Mapping[str, str]) -> str | None:
+        """Run a test on a build, and return how it failed, or None if it passed.
+
+        Raises `TreeProgramUnavailable` if the test doesn't compile.
+        """
         tree = self.reference.record.tree
-        files = self.git.files(tree, "tests", "models")
-        sources = [f"tests/{test.name}.cpp", *(path for path in files if fnmatch(path, test.sources))]
-        program = treetools.unit_test(self.git, built, self.reference, sources)
-        data = [path for path in files if fnmatch(path, test.reads)]
-        runs: list[list[str]] = [[]]
+        tree_files = self.git.files(tree, "tests", "models")
+        sources = [f"tests/{test.name}.cpp"]
+        sources += [path for path in tree_files if fnmatch(path, test.extra_sources)]
+        program = compile_unit_test(self.git, build, self.reference, sources)
+
+        data_files = [path for path in tree_files if fnmatch(path, test.data_files)]
+        argument_lists: list[list[str]] = [[]]
         if test.takes_vocabulary:
-            runs = [[path] for path in data if f"{path}.out" in data]
-        with store.scratch("test") as work:
-            self.git.check_out_files(tree, [*sources, *data], work / "tree")
-            for path in built.bin_dir.iterdir():
-                (work / "tree" / path.name).symlink_to(path)
-            full = {**treetools.variables(built.bin_dir, work), "CUDA_VISIBLE_DEVICES": "", **env}
-            for args in runs:
-                result = process.capture([program, *args], env=full, cwd=work / "tree", timeout=self.timeout)
+            argument_lists = [[path] for path in data_files if f"{path}.out" in data_files]
+
+        with store.scratch("test") as folder:
+            checkout = folder / "tree"
+            self.git.check_out_files(tree, [*sources, *data_files], checkout)
+            # The program loads its libraries from its working folder.
+            for path in build.bin_dir.iterdir():
+                (checkout / path.name).symlink_to(path)
+            test_env = {**program_environment(build.bin_dir, folder), "CUDA_VISIBLE_DEVICES": "", **env}
+            for args in argument_lists:
+                result = process.capture([program, *args], env=test_env, cwd=checkout, timeout=self.timeout)
                 if not result.ok:
+                    command_line = " ".join([test.name, *args])
                     cause = diagnosis.diagnose(result.output).cause
-                    return f"{' '.join([test.name, *args])} {process.describe_exit(result.code)}: {cause}"
+                    return f"{command_line} {process.describe_exit(result.code)}: {cause}"
         return None

@@ -1,7 +1,7 @@
 """Reading evidence of format 1, which was taken before checks had a plan.
 
-A time budget then decided which cases ran, and a build passed on those. It still does, and its
-verdict says how many of the cases were cut.
+A time budget then decided which cases ran, and a build passed on those cases. Such a build still passes, and
+its verdict says how many of the cases were cut.
 """
 
 from collections.abc import Sequence
@@ -12,32 +12,36 @@ from buildtool.verify.results import BASIC, PlanSummary
 
 
 def plans_of_format_1(evidence: Sequence[Evidence]) -> list[PlanSummary]:
-    """Return a plan for each arch, of the cases that its evidence of format 1 has completed."""
-    older = [entry for entry in evidence if entry.format == 1]
-    arches = dict.fromkeys(entry.smoke.arch for entry in older)
-    return [_plan(arch, [entry for entry in older if entry.smoke.arch == arch]) for arch in arches]
+    """Return a plan for each arch, which lists the cases that the arch's evidence of format 1 has completed."""
+    evidence_by_arch: dict[str | None, list[Evidence]] = {}
+    for entry in evidence:
+        if entry.format == 1:
+            evidence_by_arch.setdefault(entry.smoke.arch, []).append(entry)
+    return [_plan_of_arch(arch, entries) for arch, entries in evidence_by_arch.items()]
 
 
-def _plan(arch: str | None, evidence: Sequence[Evidence]) -> PlanSummary:
-    completed: set[str] = set()
-    not_applicable: set[str] = set()
-    cut: set[str] = set()
-    for result in (result for entry in evidence for result in entry.results):
-        # The first release listed no cases, since it had only the basic one.
-        completed.add(store.digest([arch, result.profile, result.variant, BASIC]))
-        for case in result.cases:
-            case_id = store.digest([arch, case.profile, case.variant, case.name])
-            if "budget" in (case.reason or ""):
-                cut.add(case_id)
-                continue
-            completed.add(case_id)
-            if case.verdict == "not-run":
-                not_applicable.add(case_id)
+def _plan_of_arch(arch: str | None, evidence: Sequence[Evidence]) -> PlanSummary:
+    """Return the plan for one arch's evidence. The cases get ids that are made up from their names."""
+    completed_ids: set[str] = set()
+    not_applicable_ids: set[str] = set()
+    cut_ids: set[str] = set()
+    for entry in evidence:
+        for result in entry.results:
+            # The first release listed no cases, since it had only the basic case.
+            completed_ids.add(store.digest([arch, result.profile, result.variant, BASIC]))
+            for case in result.cases:
+                case_id = store.digest([arch, case.profile, case.variant, case.name])
+                if case.reason and "budget" in case.reason:
+                    cut_ids.add(case_id)
+                    continue
+                completed_ids.add(case_id)
+                if case.verdict == "not-run":
+                    not_applicable_ids.add(case_id)
     return PlanSummary(
         arch=arch,
-        planned=tuple(sorted(completed)),
-        not_applicable=tuple(sorted(not_applicable)),
+        planned=tuple(sorted(completed_ids)),
+        not_applicable=tuple(sorted(not_applicable_ids)),
         quick=all(entry.settings.quick for entry in evidence),
         whole_recipe=True,
-        cut_by_budget=len(cut - completed),
+        cut_by_budget=len(cut_ids - completed_ids),
     )

@@ -1,11 +1,11 @@
-"""The requests of the basic case and of the smoke test: always the same ones, in the same order."""
+"""The requests of the basic case and of the smoke test, which are always the same and in the same order."""
 
 from dataclasses import astuple, dataclass
 
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server.client import Client, Request
 from buildtool.server.profile import Profile
-from buildtool.verify.session import Session
+from buildtool.verify.session import RequestSession
 
 _PROSE = (
     "The ferry left the harbour before dawn, and by the time the fog lifted the passengers could see "
@@ -32,60 +32,74 @@ _THINGS = (
     "bell",
     "oar",
 )
-# Scenarios piece their prompts together from this.
-CORPUS = " ".join(
-    (_PROSE, _CODE, _CHAT, _SAMPLED, *(f"{n * 37} of {thing}," for n, thing in enumerate(_THINGS)))
-)
+_NUMBERED_THINGS = [f"{number * 37} of {thing}," for number, thing in enumerate(_THINGS)]
+# Scenarios piece their prompts together from this text.
+CORPUS = " ".join([_PROSE, _CODE, _CHAT, _SAMPLED, *_NUMBERED_THINGS])
+
+# These are llama.cpp's defaults, in tokens.
 _DEFAULT_MICRO_BATCH = 512
 _DEFAULT_BATCH = 2048
-_SPARE_CONTEXT = 64  # room for a draft at the end
+# This many tokens of the context are left free for a draft at the end of the long request.
+_SPARE_CONTEXT = 64
 
 
 @dataclass(frozen=True)
 class Workload:
+    """This workload sends the fixed basic requests."""
+
+    # The length of each reply.
     tokens: int = 32
-    long_prompt: int | None = None  # by default, three micro-batches and a bit
-    brief: bool = False  # a smoke test's
+    # The length of the long prompt in tokens, or None for `default_long_prompt`.
+    long_prompt: int | None = None
+    # Whether to send only the two short requests of the smoke test.
+    brief: bool = False
 
     @property
     def identity(self) -> object:
-        """What decides the requests."""
+        """Return a JSON value that holds everything that decides the requests."""
         return astuple(self)
 
-    def play(self, session: Session) -> None:
-        for request in self._requests(session.client, session.profile):
+    def play(self, session: RequestSession) -> None:
+        """Send the requests in their order."""
+        for request in self._make_requests(session.client, session.profile):
             session.send(request)
 
-    def _requests(self, client: Client, profile: Profile) -> list[Request]:
-        # Older servers draft only for a request that allows the prompt cache. For the first, that is empty.
-        short = [Request("prose", _PROSE, self.tokens, cache=True), Request("code", _CODE, self.tokens)]
-        if self.brief:
-            return short
-        room = client.context_size() - self.tokens - _SPARE_CONTEXT
-        length = max(1, min(self.long_prompt or default_long_prompt(profile.flags), room))
-        entries = (
-            f"Entry {n}: {n * 37 % 101} of {_THINGS[n * n % 11]} came aboard." for n in range(length // 6 + 1)
-        )
-        return [
-            *short,
-            Request("chat", _CHAT, self.tokens, chat=True),
-            Request("sampled", _SAMPLED, self.tokens, temperature=0.7),
-            # N-gram speculation drafts only in text that it has seen, and not near the end.
-            *(
-                [Request("repeated", _REPEATED, max(self.tokens, 128))]
-                if "ngram" in profile.speculation
-                else []
-            ),
-            Request("long", tuple(client.tokenize(" ".join(entries))[:length]), self.tokens),
+    def _make_requests(self, client: Client, profile: Profile) -> list[Request]:
+        requests = [
+            # Older servers draft only for a request that allows the prompt cache, which is still empty here.
+            Request("prose", _PROSE, self.tokens, cache=True),
+            Request("code", _CODE, self.tokens),
         ]
+        if self.brief:
+            return requests
+
+        requests.append(Request("chat", _CHAT, self.tokens, chat=True))
+        requests.append(Request("sampled", _SAMPLED, self.tokens, temperature=0.7))
+        # N-gram speculation drafts only in text that it has seen, and not near the end of a reply.
+        if "ngram" in profile.speculation:
+            requests.append(Request("repeated", _REPEATED, max(self.tokens, 128)))
+        requests.append(Request("long", self._make_long_prompt(client, profile), self.tokens))
+        return requests
+
+    def _make_long_prompt(self, client: Client, profile: Profile) -> tuple[int, ...]:
+        """Return the tokens of the long prompt, cut to what the server's context has room for."""
+        room = client.context_size() - self.tokens - _SPARE_CONTEXT
+        wanted_length = self.long_prompt or default_long_prompt(profile.flags)
+        length = max(1, min(wanted_length, room))
+        entries = []
+        for number in range(length // 6 + 1):
+            thing = _THINGS[number * number % 11]
+            entries.append(f"Entry {number}: {number * 37 % 101} of {thing} came aboard.")
+        return tuple(client.tokenize(" ".join(entries))[:length])
 
 
 def default_long_prompt(flags: ServerFlags) -> int:
-    """Return the tokens in the basic case's long prompt, unless the recipe sets them: three micro-batches and a bit."""
+    """Return the long prompt's length in tokens where the recipe sets none. It is just over three micro-batches."""
     return 3 * micro_batch(flags) + 17
 
 
 def micro_batch(flags: ServerFlags) -> int:
-    """Return the tokens in a micro-batch under these flags."""
-    micro = flags.number("--ubatch-size") or _DEFAULT_MICRO_BATCH
-    return min(micro, flags.number("--batch-size") or _DEFAULT_BATCH)
+    """Return the number of tokens in a micro-batch under these flags."""
+    ubatch_size = flags.number("--ubatch-size") or _DEFAULT_MICRO_BATCH
+    batch_size = flags.number("--batch-size") or _DEFAULT_BATCH
+    return min(ubatch_size, batch_size)

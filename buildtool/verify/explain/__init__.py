@@ -1,1 +1,1 @@
-"""Explaining a difference once it has been found. Nothing here has a say in a verdict."""
+"""Explanations of a difference that has been found. Nothing in this package affects a verdict."""

@@ -1,74 +1,86 @@
-"""Following a difference back through a graph to the node in which it arises."""
+"""Following a difference back through a compute graph to the node in which it arises."""
 
-import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
 from buildtool.server.observer import Graph, Node, Part, Source
-from buildtool.verify.results import Operand, Tensor
+from buildtool.verify.results import GraphTensor, Operand
 
-_COPY = re.compile(r"[^#]+#(.*)#\d+")  # the scheduler's name for a tensor that it took to another device
-_UNNAMED = re.compile(r"(node_\d+|leaf_\d+)?( \(.*)?")
-_LAYER = re.compile(r"(?:-|_l)(\d+)(?: \(|$)")
+# The scheduler gives such a name to a tensor that it copied to another device.
+_NAME_OF_A_COPY = re.compile(r"[^#]+#(.*)#\d+")
+_AUTOMATIC_NAME = re.compile(r"(node_\d+|leaf_\d+)?( \(.*)?")
+_LAYER_IN_A_NAME = re.compile(r"(?:-|_l)(\d+)(?: \(|$)")
 
 
 def first_lasting(reference: Graph, candidate: Graph, parts: Collection[Part]) -> Node | None:
-    """Return the candidate's first cache write or output, of these parts, that the reference has with other bytes."""
-    expected = dict(_lasting(reference, parts))
-    pairs = ((expected.get(key), node) for key, node in _lasting(candidate, parts))
-    return next((node for twin, node in pairs if twin and twin.digest != node.digest), None)
+    """Return the candidate's first node that the reference has with other bytes, or None if there is none.
+
+    The `parts` say which of the nodes that outlast a graph are looked at: cache writes, outputs or both.
+    """
+    reference_nodes = _nodes_by_key(reference, parts)
+    for key, candidate_node in _nodes_by_key(candidate, parts).items():
+        reference_node = reference_nodes.get(key)
+        if reference_node and reference_node.digest != candidate_node.digest:
+            return candidate_node
+    return None
 
 
 def have_same_outputs(reference: Graph, candidate: Graph) -> bool:
-    return dict(_lasting(reference, [Part.OUTPUT])).keys() == dict(_lasting(candidate, [Part.OUTPUT])).keys()
+    """Return whether two graphs have outputs of the same names, types and shapes, whatever their bytes are."""
+    return _nodes_by_key(reference, [Part.OUTPUT]).keys() == _nodes_by_key(candidate, [Part.OUTPUT]).keys()
 
 
-def _lasting(graph: Graph, parts: Collection[Part]) -> Iterator[tuple[object, Node]]:
-    """Yield each with a key by which it is found in a graph that a patch has rearranged."""
-    seen: Counter[object] = Counter()
+def _nodes_by_key(graph: Graph, parts: Collection[Part]) -> dict[object, Node]:
+    """Return the nodes of these parts in their order, by keys that stay the same if a patch rearranges the graph."""
+    occurrences: Counter[object] = Counter()
+    nodes_by_key: dict[object, Node] = {}
     for node in graph.nodes:
         if node.part in parts:
-            key = (node.name, node.type, node.shape)
-            seen[key] += 1
-            yield (key, seen[key]), node
+            signature = (node.name, node.type, node.shape)
+            occurrences[signature] += 1
+            nodes_by_key[signature, occurrences[signature]] = node
+    return nodes_by_key
 
 
 def origin(reference: Graph, candidate: Graph, end: Node) -> Node:
-    """Return the earliest node from which `end` is reached through nothing but nodes that differ.
+    """Return the candidate's earliest node from which `end` is reached through nothing but nodes that differ.
 
-    So a node whose difference has no effect is passed over, as is one that a harmless change has added.
+    This passes over a node whose difference has no effect, and over a node that a harmless change has added.
     """
-    equal = _equal(reference, candidate)
-    upstream = _upstream(candidate, end, lambda node: node.address not in equal)
-    return next(node for node in upstream if node.digest)
+    equal_addresses = _addresses_of_equal_nodes(reference, candidate)
+    differing_nodes = _upstream_nodes(candidate, end, lambda node: node.address not in equal_addresses)
+    return next(node for node in differing_nodes if node.digest)
 
 
-def computed_with(graph: Graph, end: Node) -> tuple[str, ...]:
-    """Return the operators that lead to a node from the last ones that were read."""
-    unread = _upstream(graph, end, lambda node: node.digest is None)
-    return tuple(dict.fromkeys(node.operator for node in unread if node.part is Part.STEP and node != end))
+def unread_operators_before(graph: Graph, end: Node) -> tuple[str, ...]:
+    """Return the operators that lead to a node from the last nodes whose bytes were read."""
+    unread_nodes = _upstream_nodes(graph, end, lambda node: node.digest is None)
+    operators = [node.operator for node in unread_nodes if node.part is Part.STEP and node != end]
+    return tuple(dict.fromkeys(operators))
 
 
-def describe(graph: Graph, node: Node) -> Tensor:
-    operands = tuple(map(_operand, node.sources))
-    return Tensor(
+def describe(graph: Graph, node: Node) -> GraphTensor:
+    """Return the description of a node that goes into the results."""
+    operands = tuple(_describe_operand(source) for source in node.sources)
+    weight_types = [operand.type for operand in operands if operand.kind == "weight"]
+    return GraphTensor(
         model=graph.role,
-        name=_original(node.name),
+        name=_original_name(node.name),
         operator=None if node.part is Part.INPUT else node.operator,
-        layer=_layer(graph, node),
+        layer=_find_layer(graph, node),
         shape=_short_shape(node.shape),
         type=node.type,
         buffer=node.buffer,
-        inputs=tuple(_original(source.name) for source in node.sources if source.is_transient),
+        inputs=tuple(_original_name(source.name) for source in node.sources if source.is_transient),
         stored_inputs=tuple(source.name for source in node.sources if not source.is_transient),
         operands=operands,
-        weight_type=next((operand.type for operand in operands if operand.kind == "weight"), None),
+        weight_type=weight_types[0] if weight_types else None,
     )
 
 
-def _operand(source: Source) -> Operand:
-    name = _original(source.name)
+def _describe_operand(source: Source) -> Operand:
+    name = _original_name(source.name)
     # The scheduler copies a weight that is kept on the host, such as an expert's, into the graph's own memory.
     is_copied_weight = name != source.name and name.endswith(".weight")
     kind = "weight" if is_copied_weight else source.storage.value
@@ -82,55 +94,76 @@ def _short_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _equal(reference: Graph, candidate: Graph) -> set[str]:
+def _addresses_of_equal_nodes(reference: Graph, candidate: Graph) -> set[str]:
     """Return the addresses of the candidate's nodes whose bytes the reference has too.
 
     Nodes are matched by their places where the graphs are alike, and otherwise by their bytes alone.
     """
+    reference_outline = [(node.name, node.shape) for node in reference.nodes]
+    candidate_outline = [(node.name, node.shape) for node in candidate.nodes]
+    if reference_outline != candidate_outline:
+        reference_digests = {node.digest for node in reference.nodes if node.digest}
+        return {node.address for node in candidate.nodes if node.digest in reference_digests}
 
-    def outline(graph: Graph) -> list[object]:
-        return [(node.name, node.shape) for node in graph.nodes]
-
-    if outline(reference) == outline(candidate):
-        pairs = zip(reference.nodes, candidate.nodes, strict=True)
-        return {node.address for twin, node in pairs if node.digest and node.digest == twin.digest}
-    known = {node.digest for node in reference.nodes if node.digest}
-    return {node.address for node in candidate.nodes if node.digest in known}
+    addresses = set()
+    for reference_node, candidate_node in zip(reference.nodes, candidate.nodes, strict=True):
+        if candidate_node.digest and candidate_node.digest == reference_node.digest:
+            addresses.add(candidate_node.address)
+    return addresses
 
 
-def _upstream(graph: Graph, end: Node, passes: Callable[[Node], bool]) -> list[Node]:
-    """Return `end` and the nodes that lead to it through only such as pass, in the graph's order."""
-    by_address = {node.address: node for node in graph.nodes}
-    by_name: dict[str, Node] = {}
-    sources: dict[str, list[Node | None]] = {}
+def _upstream_nodes(graph: Graph, end: Node, can_pass: Callable[[Node], bool]) -> list[Node]:
+    """Return `end` and the nodes that lead to it through only nodes that `can_pass` allows, in the graph's order."""
+    sources_by_address = _link_sources(graph)
+    reached_addresses = {end.address}
+    nodes_to_visit = [end]
+    while nodes_to_visit:
+        node = nodes_to_visit.pop()
+        for source in sources_by_address[node.address]:
+            if source.address not in reached_addresses and can_pass(source):
+                reached_addresses.add(source.address)
+                nodes_to_visit.append(source)
+    return [node for node in graph.nodes if node.address in reached_addresses]
+
+
+def _link_sources(graph: Graph) -> dict[str, list[Node]]:
+    """Return the nodes that each node reads, by the address of the reading node."""
+    nodes_by_address = {node.address: node for node in graph.nodes}
+    latest_nodes_by_name: dict[str, Node] = {}
+    sources_by_address = {}
     for node in graph.nodes:
-        sources[node.address] = [
-            by_address.get(source.address) or by_name.get(_original(source.name)) for source in node.sources
-        ]
+        source_nodes: list[Node | None] = []
+        for source in node.sources:
+            if source.address in nodes_by_address:
+                source_nodes.append(nodes_by_address[source.address])
+            else:
+                source_nodes.append(latest_nodes_by_name.get(_original_name(source.name)))
+        # An input that was copied from another device comes from the node whose name it has.
         if node.part is Part.INPUT:
-            sources[node.address].append(by_name.get(_original(node.name)))
+            source_nodes.append(latest_nodes_by_name.get(_original_name(node.name)))
         else:
-            by_name[node.name] = node
-    reached, due = {end.address}, [end]
-    while due:
-        for source in sources[due.pop().address]:
-            if source and source.address not in reached and passes(source):
-                reached.add(source.address)
-                due.append(source)
-    return [node for node in graph.nodes if node.address in reached]
+            latest_nodes_by_name[node.name] = node
+        sources_by_address[node.address] = [source_node for source_node in source_nodes if source_node]
+    return sources_by_address
 
 
-def _original(name: str) -> str:
-    copy = _COPY.fullmatch(name)
-    return copy[1] if copy else name
+def _original_name(name: str) -> str:
+    """Return the name that a tensor had before the scheduler copied it to another device."""
+    copy_match = _NAME_OF_A_COPY.fullmatch(name)
+    return copy_match[1] if copy_match else name
 
 
-def _layer(graph: Graph, node: Node) -> int | None:
-    """llama.cpp puts the layer in a node's name. A node that it left unnamed belongs with the next named one."""
-    onward = itertools.dropwhile(lambda each: each != node, graph.nodes)
-    if node.part is not Part.INPUT:
-        onward = itertools.dropwhile(
-            lambda each: each.part is Part.INPUT or _UNNAMED.fullmatch(each.name), onward
-        )
-    found = _LAYER.search(_original(next(onward, node).name))
-    return int(found[1]) if found else None
+def _find_layer(graph: Graph, node: Node) -> int | None:
+    """Return the layer that a node belongs to, which llama.cpp puts in the names of nodes, or None."""
+    layer_match = _LAYER_IN_A_NAME.search(_original_name(_next_named_node(graph, node).name))
+    return int(layer_match[1]) if layer_match else None
+
+
+def _next_named_node(graph: Graph, node: Node) -> Node:
+    """Return the node itself or, if llama.cpp left it unnamed, the next named node, with which it belongs."""
+    if node.part is Part.INPUT or node not in graph.nodes:
+        return node
+    for later_node in graph.nodes[graph.nodes.index(node) :]:
+        if later_node.part is not Part.INPUT and not _AUTOMATIC_NAME.fullmatch(later_node.name):
+            return later_node
+    return node

@@ -1,7 +1,6 @@
 """Measuring how far the candidate's predictions are from the reference's, over the same tokens."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,80 +8,111 @@ from numpy.typing import NDArray
 
 from buildtool import store
 from buildtool.server import flags, tap
-from buildtool.verify import rows
-from buildtool.verify.explain.arms import ARMS, Arms, Unexplained
+from buildtool.verify.explain.arms import CaseRerunner, Unexplained
 from buildtool.verify.results import Drift
-from buildtool.verify.run import Run
+from buildtool.verify.rows import find_sampled_row
+from buildtool.verify.run import ServerRun
 from buildtool.verify.script import Replay
-from buildtool.verify.session import Session
+from buildtool.verify.session import Exchange, RequestSession
 
 Logits = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class _Forced(Replay):
-    """The workload that sends earlier requests again, and makes the server choose the tokens of their replies."""
+class _ForcedReplay(Replay):
+    """This workload sends earlier requests again, and makes the server choose the tokens of the earlier replies."""
 
-    def play(self, session: Session) -> None:
-        for _, group in itertools.groupby(self.exchanges, key=lambda each: (each.span, each.request)):
-            together = list(group)
-            session.capture.force(
-                (each.reply.slot if each.request.beside else tap.ANY_SEQUENCE, position, token)
-                for each in together
-                for position, token in enumerate(each.reply.tokens, each.reply.prompt_tokens - 1)
-            )
-            sent = session.send(together[0].request)
-            for wanted, got in zip(together, sent, strict=True):
-                if (got.reply.prompt_tokens, got.reply.tokens) != (
-                    wanted.reply.prompt_tokens,
-                    wanted.reply.tokens,
-                ):
-                    raise Unexplained(f"a server did not take the tokens of the {got.request.name} request")
+    def play(self, session: RequestSession) -> None:
+        """Send the requests in their order. Raises `UnexplainedDifference` if the server chooses other tokens."""
+        for earlier_exchanges in self.exchanges_by_request():
+            session.capture.force(_tokens_to_force(earlier_exchanges))
+            new_exchanges = session.send(earlier_exchanges[0].request)
+            for earlier, new in zip(earlier_exchanges, new_exchanges, strict=True):
+                has_same_prompt_length = new.reply.prompt_tokens == earlier.reply.prompt_tokens
+                if not has_same_prompt_length or new.reply.tokens != earlier.reply.tokens:
+                    raise Unexplained(f"a server did not take the tokens of the {new.request.name} request")
 
 
-def measure(arms: Arms) -> Drift:
-    """Have both arms follow the reference's replies. Raises `Unexplained`, or a server's `SmokeError`."""
-    requests, case = _Forced(arms.exchanges()), arms.case
+def _tokens_to_force(exchanges: Sequence[Exchange]) -> Iterator[tuple[int, int, int]]:
+    """Yield each token of the replies, after the sequence and the position of the row from which it is sampled."""
+    for exchange in exchanges:
+        sequence = exchange.reply.slot if exchange.request.beside else tap.ANY_SEQUENCE
+        first_position = exchange.reply.prompt_tokens - 1
+        for position, token in enumerate(exchange.reply.tokens, first_position):
+            yield sequence, position, token
+
+
+def measure_drift(rerunner: CaseRerunner) -> Drift:
+    """Make both builds follow the reference's replies, and return how far their logits are apart.
+
+    Raises `UnexplainedDifference`, or a server's `SmokeError`.
+    """
+    requests = _ForcedReplay(rerunner.reference_exchanges())
+    case = rerunner.case
     if flags.HOST_SAMPLING not in case.overrides:
-        arms = replace(arms, case=replace(case, overrides=(*case.overrides, flags.HOST_SAMPLING)))
+        case = replace(case, overrides=(*case.overrides, flags.HOST_SAMPLING))
+        rerunner = replace(rerunner, case=case)
+
+    purpose = "on the same forced tokens"
     with store.scratch("drift") as folder:
-        ours, theirs = (
-            arms.run(arm, requests, tap.forcing(folder / arm), "on the same forced tokens") for arm in ARMS
-        )
-        return between(zip(_logits(ours), _logits(theirs), strict=True), ours.depth)
+        reference_run = rerunner.rerun("reference", requests, tap.forcing(folder / "reference"), purpose)
+        candidate_run = rerunner.rerun("candidate", requests, tap.forcing(folder / "candidate"), purpose)
+        row_pairs = zip(_sampled_logits(reference_run), _sampled_logits(candidate_run), strict=True)
+        return between(row_pairs, reference_run.depth)
 
 
-def between(pairs: Iterable[tuple[Logits, Logits]], depth: int) -> Drift:
-    """Return the figures of some rows of the reference, each with the candidate's."""
-    divergences, errors, same_top = [], [], 0
-    for ours, theirs in pairs:
-        possible = ours != -np.inf  # a model may rule tokens out
-        if ours.shape != theirs.shape or not np.array_equal(possible, theirs != -np.inf):
-            raise Unexplained("the two builds allow different tokens, so the divergence has no bound")
-        a, b = ours[possible], theirs[possible]
-        if not (np.isfinite(a).all() and np.isfinite(b).all()):
-            raise Unexplained("some logits are NaN or infinite")
-        divergences.append(_divergence(a, b))
-        errors.append(float(np.abs(a - b).max()))
-        same_top += int(a.argmax() == b.argmax())
+def between(row_pairs: Iterable[tuple[Logits, Logits]], depth: int) -> Drift:
+    """Return the drift over some rows of logits. Each pair has the reference's row first."""
+    divergences = []
+    largest_errors = []
+    same_top_count = 0
+    for reference_row, candidate_row in row_pairs:
+        reference_logits, candidate_logits = _logits_of_possible_tokens(reference_row, candidate_row)
+        divergences.append(_kl_divergence(reference_logits, candidate_logits))
+        largest_errors.append(float(np.abs(reference_logits - candidate_logits).max()))
+        if reference_logits.argmax() == candidate_logits.argmax():
+            same_top_count += 1
     return Drift(
-        tokens=len(errors),
+        tokens=len(largest_errors),
         depth=depth,
         mean_kl=float(np.mean(divergences)),
         max_kl=max(divergences),
-        same_top_token=same_top,
-        max_abs=max(errors),
+        same_top_token=same_top_count,
+        max_abs=max(largest_errors),
     )
 
 
-def _divergence(ours: Logits, theirs: Logits) -> float:
-    """KL(ours || theirs) in nats, as a sum of terms that are never negative, so that a tiny one survives rounding."""
-    p, q = _log_softmax(ours), _log_softmax(theirs)
-    change = q - p
-    near = np.abs(change) < 1
-    gain = np.exp(q) - np.exp(p)
-    gain[near] = np.exp(p[near]) * np.expm1(change[near])
-    return float(np.sum(gain - np.exp(p) * change))
+def _logits_of_possible_tokens(reference_row: Logits, candidate_row: Logits) -> tuple[Logits, Logits]:
+    """Return both rows without the tokens that the model rules out with a logit of minus infinity.
+
+    Raises `UnexplainedDifference` if the rows rule out different tokens, or another logit is not finite.
+    """
+    is_possible = reference_row != -np.inf
+    if reference_row.shape != candidate_row.shape or not np.array_equal(
+        is_possible, candidate_row != -np.inf
+    ):
+        raise Unexplained("the two builds allow different tokens, so the divergence has no bound")
+    reference_logits = reference_row[is_possible]
+    candidate_logits = candidate_row[is_possible]
+    if not np.isfinite(reference_logits).all() or not np.isfinite(candidate_logits).all():
+        raise Unexplained("some logits are NaN or infinite")
+    return reference_logits, candidate_logits
+
+
+def _kl_divergence(reference_logits: Logits, candidate_logits: Logits) -> float:
+    """Return KL(reference || candidate) in nats.
+
+    It is computed as the sum of q - p - p log(q / p), with p the reference's probabilities and q the
+    candidate's. No such term is negative, so a tiny divergence survives rounding.
+    """
+    log_p = _log_softmax(reference_logits)
+    log_q = _log_softmax(candidate_logits)
+    log_ratio = log_q - log_p
+    q_minus_p = np.exp(log_q) - np.exp(log_p)
+    # Subtracting two close probabilities loses their digits, and expm1 keeps them.
+    is_close = np.abs(log_ratio) < 1
+    q_minus_p[is_close] = np.exp(log_p[is_close]) * np.expm1(log_ratio[is_close])
+    return float(np.sum(q_minus_p - np.exp(log_p) * log_ratio))
 
 
 def _log_softmax(logits: Logits) -> Logits:
@@ -90,11 +120,11 @@ def _log_softmax(logits: Logits) -> Logits:
     return shifted - float(np.log(np.exp(shifted).sum()))
 
 
-def _logits(run: Run) -> Iterator[Logits]:
+def _sampled_logits(run: ServerRun) -> Iterator[Logits]:
     """Yield the row from which each output token was sampled."""
     for exchange in run.exchanges:
         for step in range(len(exchange.reply.tokens)):
-            row = rows.source_of(run, exchange, step)
+            row = find_sampled_row(run, exchange, step)
             floats = run.capture.floats(row) if row else None
             if floats is None:
                 raise Unexplained(f"the logits of the {exchange.request.name} request could not be read")

@@ -1,10 +1,9 @@
 """Finding the first tensor whose bytes differ.
 
-A first pair of runs reads only what each graph leaves behind, which finds the first graph that differs, however
-long before the first differing row it ran. A second pair reads every node of that one graph.
+A first pair of runs reads only what each graph leaves behind. That finds the first graph that differs, however
+long before the first differing row it ran. A second pair of runs reads every node of that one graph.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,105 +12,155 @@ from buildtool import store
 from buildtool.server import observer
 from buildtool.server.observer import Graph, Level, Node, Part
 from buildtool.server.tap import Row
-from buildtool.verify import compare
+from buildtool.verify.compare import compare_runs, first_differing_row
 from buildtool.verify.explain import dataflow
-from buildtool.verify.explain.arms import ARMS, Arm, Arms, Unexplained
+from buildtool.verify.explain.arms import ARM_NAMES, ArmName, CaseRerunner, Unexplained
 from buildtool.verify.results import FirstTensor, RowDifference
-from buildtool.verify.run import Run
+from buildtool.verify.run import ServerRun
 from buildtool.verify.script import Replay
 from buildtool.verify.session import Exchange
 
-_PURPOSES = {
+_PURPOSE_OF_LEVEL = {
     Level.LASTING: "to find the first graph that differs",
     Level.EVERY: "reading every node of that graph",
     Level.FORKS: "with that graph's kernels left fused",
 }
+# The observer takes this in place of a graph's number when no graph is to be read more closely.
+_NO_GRAPH = -1
 
 
 @dataclass(frozen=True)
-class _Parting:
-    """The first graph that leaves something different behind."""
+class _DifferingGraph:
+    """This is the first graph that leaves something different behind, as each build computed it."""
 
     number: int
     reference: Graph
     candidate: Graph
-    node: Node  # the candidate's first cache write or output that differs
+    # The candidate's first cache write or output that differs.
+    node: Node
 
 
 @dataclass(frozen=True)
-class _Watch:
-    arms: Arms
-    observers: dict[Arm, Path]
+class _GraphObserver:
+    """This runs both builds with the observer library, which digests the nodes of their graphs."""
+
+    rerunner: CaseRerunner
+    libraries: dict[ArmName, Path]
     folder: Path
 
-    def runs(self, exchanges: Sequence[Exchange], graph: int, level: Level) -> tuple[Run, Run]:
-        def run(arm: Arm) -> Run:
-            capture = observer.observing(self.folder / f"{arm}-{level}", self.observers[arm], graph, level)
-            return self.arms.run(arm, Replay(exchanges), capture, _PURPOSES[level])
+    def run_both(
+        self, exchanges: Sequence[Exchange], graph_number: int, level: Level
+    ) -> tuple[ServerRun, ServerRun]:
+        """Return a run of the reference and a run of the candidate, in which one graph is read at this level."""
 
-        return run("reference"), run("candidate")
+        def run_arm(arm: ArmName) -> ServerRun:
+            capture = observer.observing(
+                self.folder / f"{arm}-{level}", self.libraries[arm], graph_number, level
+            )
+            return self.rerunner.rerun(arm, Replay(exchanges), capture, _PURPOSE_OF_LEVEL[level])
 
-
-def first(arms: Arms, row: RowDifference) -> FirstTensor:
-    """Explain the first row that differs. Raises `Unobservable`, `Unexplained`, or a server's `SmokeError`."""
-    observers = {arm: observer.library(arms.target(arm)) for arm in ARMS}
-    with store.scratch("explain") as folder:
-        watch = _Watch(arms, observers, folder)
-        ours, theirs = watch.runs(_up_to(arms.exchanges(), row), -1, Level.LASTING)
-        if compare.compare(ours, theirs).equal:
-            return FirstTensor(status="hidden")
-        call = _call_of(theirs, compare.first_differing_row(ours, theirs))
-        rough = _parting(ours, theirs, call)
-        if rough is None:
-            return FirstTensor(status="outside")
-        begun = [each for each in theirs.exchanges if each.span[0] <= rough.candidate.offset]
-        request = next(each for each in begun if rough.candidate.offset < each.span[1] or each is begun[-1])
-        found = FirstTensor(
-            status="hidden",
-            request=request.request.name,
-            graph=rough.number,
-            tensor=dataflow.describe(rough.candidate, rough.node),
-        )
-        for level in (Level.EVERY, Level.FORKS):
-            if close := _parting(*watch.runs(begun, rough.number, level), call):
-                if close.number != rough.number:
-                    raise Unexplained("another graph differed first on the next run, as in a race")
-                node = dataflow.origin(close.reference, close.candidate, close.node)
-                found = found.replace(tensor=dataflow.describe(close.candidate, node))
-                if level is Level.EVERY:
-                    return found.replace(status="found")
-                return found.replace(computed_with=dataflow.computed_with(close.candidate, node))
-        return found
+        return run_arm("reference"), run_arm("candidate")
 
 
-def _up_to(exchanges: Sequence[Exchange], row: RowDifference) -> Sequence[Exchange]:
-    """Return the exchanges up to the last that bears the name of a row's request."""
-    last = max(number for number, each in enumerate(exchanges) if each.request.name == row.request)
-    return exchanges[: last + 1]
+def find_first_tensor(rerunner: CaseRerunner, first_row: RowDifference) -> FirstTensor:
+    """Return where in the graphs the first differing row arises.
 
-
-def _call_of(run: Run, row: Row | None) -> int:
-    """Return the decode call that output a row: the last of its model before the tap recorded it."""
-    graphs = observer.graphs(run.capture)
-    if row is None:  # the candidate never computed it
-        return max(graph.call for graph in graphs)
-    return max(
-        (each.call for each in graphs if each.role == row.role and each.offset <= row.offset), default=0
-    )
-
-
-def _parting(ours: Run, theirs: Run, call: int) -> _Parting | None:
-    """Return the first graph that differs, up to the end of a decode call.
-
-    The outputs of earlier calls are left to the tap, which found them equal and knows which have no fixed order.
+    Raises `UnexplainedDifference`, a server's `SmokeError`, or the observer's error if it can't be built.
     """
-    pairs = zip(observer.graphs(ours.capture), observer.graphs(theirs.capture), strict=False)
-    for number, (a, b) in enumerate(itertools.takewhile(lambda pair: pair[1].call <= call, pairs)):
-        if (a.call, a.role) != (b.call, b.role):
+    libraries = {arm: observer.library(rerunner.build_of(arm)) for arm in ARM_NAMES}
+    with store.scratch("explain") as folder:
+        graph_observer = _GraphObserver(rerunner, libraries, folder)
+        exchanges = _exchanges_through(rerunner.reference_exchanges(), first_row.request)
+        reference_run, candidate_run = graph_observer.run_both(exchanges, _NO_GRAPH, Level.LASTING)
+        if compare_runs(reference_run, candidate_run).is_equal:
+            return FirstTensor(status="hidden")
+
+        decode_call = _decode_call_of_row(candidate_run, first_differing_row(reference_run, candidate_run))
+        graph = _find_differing_graph(reference_run, candidate_run, decode_call)
+        if graph is None:
+            return FirstTensor(status="outside")
+        return _look_inside_graph(graph_observer, candidate_run, graph, decode_call)
+
+
+def _look_inside_graph(
+    graph_observer: _GraphObserver, candidate_run: ServerRun, graph: _DifferingGraph, decode_call: int
+) -> FirstTensor:
+    """Run both builds again up to the first differing graph, and return the node in which the difference arises."""
+    offset = graph.candidate.offset
+    begun_exchanges = [exchange for exchange in candidate_run.exchanges if exchange.span[0] <= offset]
+    first_tensor = FirstTensor(
+        status="hidden",
+        request=_exchange_at_offset(begun_exchanges, offset).request.name,
+        graph=graph.number,
+        tensor=dataflow.describe(graph.candidate, graph.node),
+    )
+    # Reading every node prevents fusion, which can hide the difference. Fewer nodes are then read.
+    for level in (Level.EVERY, Level.FORKS):
+        closer_reference_run, closer_candidate_run = graph_observer.run_both(
+            begun_exchanges, graph.number, level
+        )
+        closer_graph = _find_differing_graph(closer_reference_run, closer_candidate_run, decode_call)
+        if closer_graph is None:
+            continue
+        if closer_graph.number != graph.number:
+            raise Unexplained("another graph differed first on the next run, as in a race")
+        node = dataflow.origin(closer_graph.reference, closer_graph.candidate, closer_graph.node)
+        first_tensor = first_tensor.replace(tensor=dataflow.describe(closer_graph.candidate, node))
+        if level is Level.EVERY:
+            return first_tensor.replace(status="found")
+        return first_tensor.replace(
+            computed_with=dataflow.unread_operators_before(closer_graph.candidate, node)
+        )
+    return first_tensor
+
+
+def _exchange_at_offset(begun_exchanges: Sequence[Exchange], offset: int) -> Exchange:
+    """Return the first exchange that had not ended at an offset in the capture, or else the last exchange."""
+    for exchange in begun_exchanges:
+        if offset < exchange.span[1]:
+            return exchange
+    return begun_exchanges[-1]
+
+
+def _exchanges_through(exchanges: Sequence[Exchange], request_name: str) -> Sequence[Exchange]:
+    """Return the exchanges up to and including the last whose request has this name."""
+    indexes = [index for index, exchange in enumerate(exchanges) if exchange.request.name == request_name]
+    return exchanges[: max(indexes) + 1]
+
+
+def _decode_call_of_row(run: ServerRun, row: Row | None) -> int:
+    """Return the number of the decode call that output a row.
+
+    It is the last call of the row's model before the tap recorded the row. For a row that the candidate
+    never computed, which is given as None, it is the run's last call.
+    """
+    graphs = observer.graphs(run.capture)
+    if row is None:
+        return max(graph.call for graph in graphs)
+    earlier_calls = [graph.call for graph in graphs if graph.role == row.role and graph.offset <= row.offset]
+    return max(earlier_calls, default=0)
+
+
+def _find_differing_graph(
+    reference_run: ServerRun, candidate_run: ServerRun, last_call: int
+) -> _DifferingGraph | None:
+    """Return the first graph that differs, up to the end of a decode call, or None if none does."""
+    graph_pairs = zip(
+        observer.graphs(reference_run.capture), observer.graphs(candidate_run.capture), strict=False
+    )
+    for number, (reference, candidate) in enumerate(graph_pairs):
+        if candidate.call > last_call:
+            break
+        if reference.call != candidate.call or reference.role != candidate.role:
             raise Unexplained("the two builds divide the same tokens into different batches")
-        parts = (Part.CACHE, Part.OUTPUT) if b.call == call else (Part.CACHE,)
-        if node := dataflow.first_lasting(a, b, parts):
-            return _Parting(number, a, b, node)
-        if b.call == call and not dataflow.have_same_outputs(a, b):
+
+        # The outputs of earlier calls are left to the tap, which found them equal and knows which of them
+        # have no fixed order.
+        is_last_call = candidate.call == last_call
+        parts = (Part.CACHE, Part.OUTPUT) if is_last_call else (Part.CACHE,)
+        node = dataflow.first_lasting(reference, candidate, parts)
+        if node:
+            return _DifferingGraph(number, reference, candidate, node)
+        if is_last_call and not dataflow.have_same_outputs(reference, candidate):
             raise Unexplained("the two builds' graphs have different outputs, which can't be paired")
     return None

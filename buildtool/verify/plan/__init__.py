@@ -1,1 +1,1 @@
-"""The plan: every case that a check will run, listed before any of them does. Nothing here reads a clock."""
+"""The plan lists every case of a check before any case runs. Nothing in this package reads a clock."""

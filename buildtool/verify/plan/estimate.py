@@ -1,43 +1,68 @@
 """A rough estimate of how long a plan takes. It is only shown, and decides nothing."""
 
-from buildtool.verify.plan.verify_plan import CaseGroup, VerifyPlan
+from typing import NamedTuple
 
-_ASSUMED_MODEL_BYTES = 16 * 2**30  # of a model that is not on this machine yet
+from buildtool.verify.plan.verify_plan import CaseGroup, VerifyPlan
+from buildtool.verify.scenarios import DEPTH
+
+
+class _TokenCost(NamedTuple):
+    """These are the seconds that one token takes for each GiB of weights."""
+
+    in_prompt: float
+    generated: float
+
+
+_COST_ON_A_CORE = _TokenCost(in_prompt=0.08, generated=0.25)
+_COST_ON_A_CARD = _TokenCost(in_prompt=0.00005, generated=0.001)
+
+# This size is assumed for a model that is not on this machine yet.
+_ASSUMED_MODEL_BYTES = 16 * 2**30
 _SECONDS_TO_START = 0.4
 _BYTES_LOADED_A_SECOND = 2 * 2**30
-# Seconds for one token and one GiB of weights: in a prompt, and generated.
-_ON_A_CORE = (0.08, 0.25)
-_ON_A_CARD = (0.00005, 0.001)
-_GENERATED_IN_A_SCENARIO = 30
-_PROMPTS_IN_A_SCENARIO = 3  # of its size; `depth` reads its tokens once
+_TOKENS_GENERATED_IN_A_SCENARIO = 30
+# A scenario reads this many prompts of its size, except that `depth` reads its tokens once.
+_PROMPTS_IN_A_SCENARIO = 3
 _REQUESTS_IN_THE_BASIC_CASE = 5
-_SECONDS_FOR_A_TEST = 15  # an operator or a unit test
+# A test is all the cases of one operator, or one unit test.
+_SECONDS_FOR_A_TEST = 15
 
 
 def estimate_seconds(plan: VerifyPlan, *, cores: int, on_a_card: bool) -> float:
-    """Return about how long both arms take for the whole plan, with nothing stored."""
-    total = 0.0
+    """Return about how many seconds both arms take for the whole plan, with nothing stored."""
+    total_seconds = 0.0
     for batch in plan.batches:
+        first_group = batch[0]
         reference_runs = 1
-        candidate_runs = len(batch) * (2 if batch[0].kind == "basic" else 1)
-        total += (reference_runs + candidate_runs) * _seconds_for_one_run(batch[0], cores, on_a_card)
-    return total
+        runs_per_variant = 2 if first_group.kind == "basic" else 1
+        candidate_runs = len(batch) * runs_per_variant
+        total_seconds += (reference_runs + candidate_runs) * _seconds_for_one_run(
+            first_group, cores, on_a_card
+        )
+    return total_seconds
 
 
 def _seconds_for_one_run(group: CaseGroup, cores: int, on_a_card: bool) -> float:
+    """Return about how many seconds one build takes to run a group once."""
     if group.tests:
         return _SECONDS_FOR_A_TEST * len(group.tests)
-    if group.kind == "basic":
-        read = group.cases[0].size
-        generated = _REQUESTS_IN_THE_BASIC_CASE * group.check.settings.tokens
-    else:
-        read = sum(
-            case.size * (1 if case.name == "depth" else _PROMPTS_IN_A_SCENARIO) for case in group.cases
-        )
-        generated = _GENERATED_IN_A_SCENARIO * len(group.cases)
+
+    prompt_tokens, generated_tokens = _count_tokens(group)
     model_bytes = group.check.outline.model_bytes or _ASSUMED_MODEL_BYTES
-    to_read, to_generate = _ON_A_CARD if on_a_card else _ON_A_CORE
-    computing = model_bytes / 2**30 * (read * to_read + generated * to_generate)
+    cost = _COST_ON_A_CARD if on_a_card else _COST_ON_A_CORE
+    seconds_per_gib = prompt_tokens * cost.in_prompt + generated_tokens * cost.generated
+    computing_seconds = model_bytes / 2**30 * seconds_per_gib
     if not on_a_card:
-        computing /= cores
-    return _SECONDS_TO_START + model_bytes / _BYTES_LOADED_A_SECOND + computing
+        computing_seconds /= cores
+    return _SECONDS_TO_START + model_bytes / _BYTES_LOADED_A_SECOND + computing_seconds
+
+
+def _count_tokens(group: CaseGroup) -> tuple[int, int]:
+    """Return about how many tokens a group's server reads in prompts, and how many it generates."""
+    if group.kind == "basic":
+        return group.cases[0].size, _REQUESTS_IN_THE_BASIC_CASE * group.check.settings.tokens
+    prompt_tokens = 0
+    for case in group.cases:
+        prompt_count = 1 if case.name == DEPTH else _PROMPTS_IN_A_SCENARIO
+        prompt_tokens += case.size * prompt_count
+    return prompt_tokens, _TOKENS_GENERATED_IN_A_SCENARIO * len(group.cases)

@@ -7,11 +7,11 @@ from buildtool import store, text
 from buildtool.changes.affected import AffectedParts
 from buildtool.verify import scenarios, workload
 from buildtool.verify.plan.profile_check import ProfileCheck
-from buildtool.verify.plan.verify_plan import Batch, CaseGroup, GroupKind, VerifyPlan
+from buildtool.verify.plan.verify_plan import CaseGroup, GroupBatch, GroupKind, VerifyPlan
 from buildtool.verify.results import BASIC, PlannedCase, SizeUnit
 from buildtool.verify.scenarios import Scenario
 
-# What a profile can turn on and no case uses, by its flag.
+# A profile can turn on these features with these flags, and no case uses them.
 _UNUSED_FEATURES = {
     "--mmproj": "images",
     "--embedding": "embeddings",
@@ -23,172 +23,205 @@ _UNUSED_FEATURES = {
 
 @dataclass(frozen=True)
 class PlanRequest:
-    """All that decides a plan."""
+    """The request holds everything that decides a plan."""
 
     arch: str | None
-    # The recipe's profiles first, then those that the changes and the known differences add.
+    # The recipe's profiles come first, then those that the changes and the known differences add.
     checks: Sequence[ProfileCheck]
     whole_recipe: bool
     changes: AffectedParts = field(default_factory=AffectedParts)
-    unit_tests: Sequence[str] = ()  # those of the reference's tests that are about the changed files
-    is_own_reference: bool = False  # whether both arms are the same files
-    left_out: Sequence[str] = ()  # what is already known not to be checked
+    # The names of the reference's unit tests that test the changed files.
+    unit_tests: Sequence[str] = ()
+    # Whether both arms are the same files.
+    is_own_reference: bool = False
+    # What is already known not to be checked.
+    left_out: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class _Step:
-    """A case before it has a variant and an id."""
+class _CaseTemplate:
+    """A template is a case before it has a variant and an id."""
 
     name: str
-    identity: object  # what decides its requests
+    # A JSON value that holds everything that decides the case's requests.
+    identity: object
     size: int
     unit: SizeUnit
     why: str
 
 
 def make_plan(request: PlanRequest) -> VerifyPlan:
-    """Return every case to run: the basic cases, what the changes add, and then the long scenarios.
+    """Return every case to run: the basic cases, then the cases that the changes add, then the long scenarios.
 
     Profiles whose models use the changed code come first.
     """
-    first = request.checks[0]
+    first_check = request.checks[0]
     checks = sorted(request.checks, key=lambda check: not _uses_changed_code(check, request.changes))
-    batches = [_basic(request, check) for check in checks]
-    batches += _operator_tests(request, first)
-    batches += [batch for check in checks if check.is_added for batch in _scenario_batches(request, check)]
-    batches += _unit_tests(request, first)
-    batches += [
-        batch for check in checks if not check.is_added for batch in _scenario_batches(request, check)
-    ]
+
+    batches = [_basic_batch(request, check) for check in checks]
+    batches += _operator_test_batches(request, first_check)
+    for check in checks:
+        if check.is_added:
+            batches += _scenario_batches(request, check)
+    batches += _unit_test_batches(request, first_check)
+    for check in checks:
+        if not check.is_added:
+            batches += _scenario_batches(request, check)
     return VerifyPlan(
         arch=request.arch,
         batches=tuple(batches),
-        quick=first.settings.quick,
+        quick=first_check.settings.quick,
         whole_recipe=request.whole_recipe,
-        left_out=tuple(dict.fromkeys(_omissions(request))),
+        left_out=tuple(dict.fromkeys(_describe_omissions(request))),
         patch_switches=request.changes.switches,
     )
 
 
 def _uses_changed_code(check: ProfileCheck, changes: AffectedParts) -> bool:
     """Return whether a profile's models have an architecture or a tensor type whose own code is changed."""
-    outline = check.outline
-    has_architecture = not outline.architectures.isdisjoint(changes.architectures)
-    return has_architecture or not outline.tensor_types.isdisjoint(changes.tensor_types)
+    has_changed_architecture = not check.outline.architectures.isdisjoint(changes.architectures)
+    has_changed_type = not check.outline.tensor_types.isdisjoint(changes.tensor_types)
+    return has_changed_architecture or has_changed_type
 
 
-def _basic(request: PlanRequest, check: ProfileCheck) -> Batch:
+def _basic_batch(request: PlanRequest, check: ProfileCheck) -> GroupBatch:
+    """Return the batch that runs a profile's basic case in each of its variants."""
     settings = check.settings
     long_prompt = settings.long_prompt or workload.default_long_prompt(check.outline.flags)
     size = min(long_prompt, check.outline.slot_context)
-    step = _Step(BASIC, [settings.tokens, settings.long_prompt], size, "tokens", check.why)
-    return tuple(_group(request, "basic", check, variant, [step]) for variant in check.variants)
+    template = _CaseTemplate(BASIC, [settings.tokens, settings.long_prompt], size, "tokens", check.why)
+    return tuple(_make_group(request, "basic", check, variant, [template]) for variant in check.variants)
 
 
-def _operator_tests(request: PlanRequest, check: ProfileCheck) -> Iterator[Batch]:
-    """Yield the tree's tests of the changed operators. They are listed under one profile, and run in its variants."""
+def _operator_test_batches(request: PlanRequest, check: ProfileCheck) -> Iterator[GroupBatch]:
+    """Yield, for each device, a batch of the tree's tests of the changed operators.
+
+    The tests are listed under one profile, and run in that profile's variants.
+    """
     if check.settings.quick:
         return
     for device, operators in request.changes.operators.items():
         why = f"The series changes {', '.join(operators)}."
-        step = _Step(f"operators on {device}", [device, operators], len(operators), "operators", why)
+        template = _CaseTemplate(
+            f"operators on {device}", [device, operators], len(operators), "operators", why
+        )
         yield tuple(
-            _group(request, "operators", check, variant, [step], tests=operators, device=device)
+            _make_group(request, "operators", check, variant, [template], tests=operators, device=device)
             for variant in check.variants
         )
 
 
-def _unit_tests(request: PlanRequest, check: ProfileCheck) -> Iterator[Batch]:
-    """Yield the tree's unit tests of the changed files, under one profile like the operator tests."""
+def _unit_test_batches(request: PlanRequest, check: ProfileCheck) -> Iterator[GroupBatch]:
+    """Yield a batch of the tree's unit tests of the changed files, under one profile like the operator tests."""
     tests = tuple(request.unit_tests)
-    if tests and not check.settings.quick:
-        why = f"The series changes code that these test: {', '.join(tests)}."
-        step = _Step("unit tests", tests, len(tests), "tests", why)
+    if not tests or check.settings.quick:
+        return
+    why = f"The series changes code that these test: {', '.join(tests)}."
+    template = _CaseTemplate("unit tests", tests, len(tests), "tests", why)
+    yield tuple(
+        _make_group(request, "unit tests", check, variant, [template], tests=tests)
+        for variant in check.variants
+    )
+
+
+def _scenario_batches(request: PlanRequest, check: ProfileCheck) -> Iterator[GroupBatch]:
+    """Yield a batch for each server on which a profile's scenarios are played."""
+    variants = check.variants
+    # A build can differ from itself only by a race, which the basic case looks for, or under a variant.
+    if request.is_own_reference:
+        variants = variants[1:]
+    for server_scenarios in _scenarios_by_server(check):
+        if not server_scenarios or not variants:
+            continue
+        templates = [
+            _CaseTemplate(scenario.name, scenario.identity, scenario.size, "tokens", scenario.why)
+            for scenario in server_scenarios
+        ]
         yield tuple(
-            _group(request, "unit tests", check, variant, [step], tests=tests) for variant in check.variants
+            _make_group(
+                request, "scenarios", check, variant, templates, group_scenarios=tuple(server_scenarios)
+            )
+            for variant in variants
         )
 
 
-def _scenario_batches(request: PlanRequest, check: ProfileCheck) -> Iterator[Batch]:
-    # A build can differ from itself only by a race, which the basic case looks for, or under a variant.
-    variants = check.variants[1:] if request.is_own_reference else check.variants
-    for on_one_server in _scenarios_by_server(check):
-        steps = [
-            _Step(scenario.name, scenario.identity, scenario.size, "tokens", scenario.why)
-            for scenario in on_one_server
-        ]
-        if steps and variants:
-            yield tuple(
-                _group(request, "scenarios", check, variant, steps, played=tuple(on_one_server))
-                for variant in variants
-            )
-
-
 def _scenarios_by_server(check: ProfileCheck) -> list[list[Scenario]]:
-    """Return a profile's scenarios. `drafts` has a server of its own, which may have to accept at random."""
+    """Return a profile's scenarios, as one list for each server."""
     outline = check.outline
-    shared = scenarios.own_prompts(check.settings)
+    shared_scenarios = scenarios.user_prompt_scenarios(check.settings)
     if check.settings.quick:
-        return [shared]
+        return [shared_scenarios]
+
     context = outline.slot_context
-    standard = scenarios.standard(context, workload.micro_batch(outline.flags), check.settings.depth)
+    standard_scenarios = scenarios.standard(
+        context, workload.micro_batch(outline.flags), check.settings.depth
+    )
     if outline.flags.number("--parallel") == 1:
-        standard = [scenario for scenario in standard if scenario.name != "slots"]
-    shared += check.own_scenarios or standard
-    if outline.speculates:
-        return [[scenarios.drafts(context)], shared]
-    return [shared]
+        standard_scenarios = [scenario for scenario in standard_scenarios if scenario.name != "slots"]
+    if check.own_scenarios:
+        shared_scenarios += check.own_scenarios
+    else:
+        shared_scenarios += standard_scenarios
+
+    # The `drafts` scenario has a server of its own, which may have to accept drafted tokens at random.
+    if outline.uses_speculation:
+        return [[scenarios.drafts(context)], shared_scenarios]
+    return [shared_scenarios]
 
 
-def _group(
+def _make_group(
     request: PlanRequest,
     kind: GroupKind,
     check: ProfileCheck,
     variant: dict[str, str],
-    steps: Sequence[_Step],
+    templates: Sequence[_CaseTemplate],
     *,
-    played: tuple[Scenario, ...] = (),
+    group_scenarios: tuple[Scenario, ...] = (),
     tests: tuple[str, ...] = (),
     device: str | None = None,
 ) -> CaseGroup:
-    """Give each step an id. A case depends on what its server did before, so each id digests the one before it."""
+    """Return a group with a case for each template, in one variant."""
     case_id = store.digest([request.arch, check.outline.identity, _variant_identity(check, variant), kind])
     cases = []
-    for step in steps:
-        case_id = store.digest([case_id, step.identity])[:16]
+    for template in templates:
+        # A case depends on what its server did before, so each id digests the id before it.
+        case_id = store.digest([case_id, template.identity])[:16]
         case = PlannedCase(
             id=case_id,
-            name=step.name,
+            name=template.name,
             arch=request.arch,
             profile=check.outline.name,
             variant=variant,
-            size=step.size,
-            unit=step.unit,
-            why=step.why,
+            size=template.size,
+            unit=template.unit,
+            why=template.why,
         )
         cases.append(case)
-    return CaseGroup(kind, check, variant, tuple(cases), played, tests, device)
+    return CaseGroup(kind, check, variant, tuple(cases), group_scenarios, tests, device)
 
 
 def _variant_identity(check: ProfileCheck, variant: dict[str, str]) -> object:
-    """Return what identifies a variant on any machine. Those that differ only in a folder or a secret are numbered."""
-    public = text.public({"env": variant})
-    alike = [other for other in check.variants if text.public({"env": other}) == public]
-    proof_line = next((asked.log for asked in check.settings.variants if asked.env == variant), None)
-    return [public, alike.index(variant), proof_line]
+    """Return a JSON value that identifies a variant on any machine."""
+    public_variant = text.public({"env": variant})
+    # Variants that differ only in a folder or a secret look the same in public, so they are numbered.
+    lookalikes = [other for other in check.variants if text.public({"env": other}) == public_variant]
+    proof_lines = [declared.log for declared in check.settings.variants if declared.env == variant]
+    proof_line = proof_lines[0] if proof_lines else None
+    return [public_variant, lookalikes.index(variant), proof_line]
 
 
-def _omissions(request: PlanRequest) -> Iterator[str]:
-    """Yield, in a few words each, what a reader could take for checked and is not."""
+def _describe_omissions(request: PlanRequest) -> Iterator[str]:
+    """Yield, in a few words each, what a reader could take for checked although the plan does not check it."""
     yield from request.left_out
     if request.is_own_reference and not request.checks[0].settings.quick:
         yield "scenarios, since the reference is the same files"
     for check in request.checks:
         if check.is_added:
             continue
-        outline, depth = check.outline, check.settings.depth
+        outline = check.outline
         for flag, feature in _UNUSED_FEATURES.items():
             if outline.flags.of(flag):
                 yield f"{feature} of profile {outline.name}"
+        depth = check.settings.depth
         if depth and depth < scenarios.depth_goal(outline.slot_context, None) and not check.settings.quick:
             yield f"depths past {depth:,} tokens"

@@ -1,4 +1,4 @@
-"""What a plan is made from: profiles, each with the settings under which it is checked."""
+"""The inputs of a plan, which are profiles, each with the settings under which it is checked."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,17 +13,20 @@ from buildtool.server.profile import Profile
 from buildtool.verify.evidence import ProfileFacts
 from buildtool.verify.scenarios import Scenario
 
-_ASSUMED_CONTEXT = 4096  # where neither the flags nor the model's header give one
+# This many tokens are assumed where neither the flags nor the model's header give a context size.
+_ASSUMED_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
 class ProfileOutline:
-    """All that a plan needs to know of a profile. It can be had before the models are on this machine."""
+    """An outline is all that a plan needs to know of a profile. It can be made before the models are downloaded."""
 
     name: str
-    flags: ServerFlags  # without those for access and logging
+    # The flags for access and logging are left out.
+    flags: ServerFlags
     has_draft: bool
-    contents: tuple[str, ...]  # what identifies each file that the server reads
+    # This identifies each file that the server reads.
+    contents: tuple[str, ...]
     trained_context: int | None = None
     model_bytes: int | None = None
     architectures: frozenset[str] = frozenset()
@@ -31,53 +34,67 @@ class ProfileOutline:
 
     @classmethod
     def of_profile(cls, profile: Profile) -> Self:
+        """Return the outline of a profile whose models are on this machine."""
         headers = [model.header for model in profile.models]
+        model_bytes = 0
+        tensor_types: set[str] = set()
+        for header in headers:
+            model_bytes += sum(shard.stat().st_size for shard in header.shards)
+            tensor_types.update(types.name_of(tensor.type_id) for tensor in header.tensors)
         return cls(
             name=profile.name,
             flags=profile.checked_flags,
             has_draft=profile.draft is not None,
             contents=ProfileFacts.of(profile).contents,
             trained_context=profile.target.header.number("context_length"),
-            model_bytes=sum(shard.stat().st_size for header in headers for shard in header.shards),
+            model_bytes=model_bytes,
             architectures=frozenset(header.architecture for header in headers),
-            tensor_types=frozenset(
-                types.name_of(tensor.type_id) for header in headers for tensor in header.tensors
-            ),
+            tensor_types=frozenset(tensor_types),
         )
 
     @cached_property
     def identity(self) -> str:
-        """A digest of the profile that is the same on every machine, whichever folders its files are in."""
+        """Return a digest of the profile that is the same on every machine, whichever folders its files are in."""
         settings = text.public({"args": self.flags.args, "env": self.flags.env})
         return store.digest([self.name, settings, self.has_draft, self.contents])
 
     @property
-    def speculates(self) -> bool:
+    def uses_speculation(self) -> bool:
+        """Return whether the server drafts tokens, with or without a draft model."""
         return self.has_draft or bool(self.flags.speculation)
 
     @property
     def slot_context(self) -> int:
-        """The tokens that one slot holds, as the flags and the model give them."""
-        if per_slot := self.flags.number("--kv-unified-per-slot"):
-            return per_slot
-        context = self.flags.number("--ctx-size") or self.trained_context or _ASSUMED_CONTEXT
-        slots_share_it = any("no-" not in setting.name for setting in self.flags.of("--kv-unified"))
-        if slots_share_it:
+        """Return the number of tokens that one slot holds, as the flags and the model give it."""
+        context_per_slot = self.flags.number("--kv-unified-per-slot")
+        if context_per_slot:
+            return context_per_slot
+        context = self.flags.number("--ctx-size")
+        if not context:
+            context = self.trained_context or _ASSUMED_CONTEXT
+        slots_share_context = any("no-" not in setting.name for setting in self.flags.of("--kv-unified"))
+        if slots_share_context:
             return context
-        return context // (self.flags.number("--parallel") or 1)
+        slot_count = self.flags.number("--parallel") or 1
+        return context // slot_count
 
 
 @dataclass(frozen=True, eq=False)
 class ProfileCheck:
-    """One profile under one recipe's settings."""
+    """A check is one profile under one recipe's settings. Two checks are equal only if they are the same object."""
 
     outline: ProfileOutline
-    load_profile: Callable[[], Profile]  # which fetches or makes its models
+    # This returns the profile, and fetches or makes its models if they are missing.
+    load_profile: Callable[[], Profile]
     settings: Verify
+    # Why the profile is in the plan.
     why: str
-    is_added: bool = False  # buildtool chose it, so it does not apply if the reference can't serve it
-    switches: tuple[dict[str, str], ...] = ()  # the variants that come from patches, not from the recipe
-    own_scenarios: tuple[Scenario, ...] = ()  # in place of the standard ones
+    # Whether buildtool chose the profile. If so, it does not apply when the reference can't serve it.
+    is_added: bool = False
+    # The variants that come from patches rather than from the recipe.
+    switches: tuple[dict[str, str], ...] = ()
+    # If there are any, these scenarios are played in place of the standard scenarios.
+    own_scenarios: tuple[Scenario, ...] = ()
 
     @classmethod
     def of_profile(
@@ -90,15 +107,17 @@ class ProfileCheck:
         switches: tuple[dict[str, str], ...] = (),
         own_scenarios: tuple[Scenario, ...] = (),
     ) -> Self:
-        """Return the check of a profile whose models are at hand."""
+        """Return the check of a profile whose models are on this machine."""
         outline = ProfileOutline.of_profile(profile)
         return cls(outline, lambda: profile, settings, why, is_added, switches, own_scenarios)
 
     @cached_property
     def profile(self) -> Profile:
+        """Return the profile. The first use may download or generate its models."""
         return self.load_profile()
 
     @property
     def variants(self) -> list[dict[str, str]]:
-        """The variables that the candidate gets in each of its runs. The first run gets none."""
-        return [{}, *(variant.env for variant in self.settings.variants if variant.env)]
+        """Return the environment variables that the candidate gets in each variant. The first variant has none."""
+        variant_envs = [variant.env for variant in self.settings.variants if variant.env]
+        return [{}, *variant_envs]

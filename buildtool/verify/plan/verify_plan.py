@@ -1,4 +1,4 @@
-"""A plan, and the groups in which its cases are run."""
+"""The plan of a check, and the groups and batches in which its cases are run."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -13,58 +13,80 @@ GroupKind = Literal["basic", "scenarios", "operators", "unit tests"]
 
 @dataclass(frozen=True, eq=False)
 class CaseGroup:
-    """Cases that one process of the candidate runs in turn. They are completed together, or not at all."""
+    """A group is the cases that one process of the candidate runs in turn.
+
+    They are completed together, or not at all.
+    """
 
     kind: GroupKind
     check: ProfileCheck
     variant: dict[str, str]
     cases: tuple[PlannedCase, ...]
-    scenarios: tuple[Scenario, ...] = ()  # one for each case, in a group of scenarios
-    tests: tuple[str, ...] = ()  # the operators, or the unit tests
-    device: str | None = None  # that runs the operators
+    # A group of scenarios has one scenario for each case.
+    scenarios: tuple[Scenario, ...] = ()
+    # A group of tests has the names of the operators, or of the unit tests.
+    tests: tuple[str, ...] = ()
+    # The device that runs the operator tests.
+    device: str | None = None
 
     @property
     def id(self) -> str:
-        """The id of the last case, which digests those before it."""
+        """Return the id of the last case, which digests the cases before it."""
         return self.cases[-1].id
 
     @property
     def title(self) -> str:
-        """The group in a few words, for messages."""
-        words = [self.check.outline.name, *(f"{name}={value}" for name, value in self.variant.items())]
+        """Return a few words that name the group in messages."""
+        if self.kind in ("basic", "scenarios"):
+            words = [self.check.outline.name]
+        else:
+            words = [f"the {self.cases[0].name}"]
+        words += [f"{name}={value}" for name, value in self.variant.items()]
         if self.kind == "scenarios":
             words.append("as deployed")
-        elif self.kind != "basic":
-            words[0] = f"the {self.cases[0].name}"
         return " ".join(words)
 
 
-Batch = tuple[CaseGroup, ...]
-"""The same cases in each variant, the one with no variant first. They share one run of the reference."""
+GroupBatch = tuple[CaseGroup, ...]
+"""A batch has a group with the same cases for each variant, and the group without a variant comes first.
+
+The groups of a batch share one run of the reference.
+"""
 
 
 @dataclass(frozen=True)
 class VerifyPlan:
-    """The cases of one build in the order in which they begin, and what was left out."""
+    """The plan lists the cases of one build in the order in which they begin, and says what was left out."""
 
     arch: str | None
-    batches: tuple[Batch, ...]
+    batches: tuple[GroupBatch, ...]
     quick: bool
     whole_recipe: bool
-    left_out: tuple[str, ...] = ()  # each in a few words, for the verdict's line
-    patch_switches: frozenset[str] = frozenset()  # variables that the patches read with getenv
+    # Each thing that is not checked, in a few words for the verdict's line.
+    left_out: tuple[str, ...] = ()
+    # The environment variables that the patches read with getenv.
+    patch_switches: frozenset[str] = frozenset()
 
     @property
     def groups(self) -> list[CaseGroup]:
-        return [group for batch in self.batches for group in batch]
+        """Return the groups of all batches."""
+        groups: list[CaseGroup] = []
+        for batch in self.batches:
+            groups += batch
+        return groups
 
     @property
     def cases(self) -> list[PlannedCase]:
-        """Every case, once even if two checks ask for it."""
-        return list({case.id: case for group in self.groups for case in group.cases}.values())
+        """Return every case, and only once even if two checks ask for it."""
+        cases_by_id = {}
+        for group in self.groups:
+            for case in group.cases:
+                cases_by_id[case.id] = case
+        return list(cases_by_id.values())
 
     @property
     def checks(self) -> list[ProfileCheck]:
+        """Return the profiles' checks, in the order of their first groups."""
         return list(dict.fromkeys(group.check for group in self.groups))
 
     def basic_group(self, check: ProfileCheck) -> CaseGroup:
@@ -72,19 +94,24 @@ class VerifyPlan:
         return next(group for group in self.groups if group.check is check and group.kind == "basic")
 
     def cut_down_to(self, group: CaseGroup) -> Self:
-        """Return the plan with only one group, and the basic case of its profile that it builds on."""
-        groups = dict.fromkeys((self.basic_group(group.check), group))
-        return replace(self, batches=tuple((kept,) for kept in groups))
+        """Return the plan with only one group, after the basic case that the group builds on."""
+        basic_group = self.basic_group(group.check)
+        if group is basic_group:
+            return replace(self, batches=((group,),))
+        return replace(self, batches=((basic_group,), (group,)))
 
-    def summary(self, not_applicable: Collection[str] = ()) -> PlanSummary:
+    def summary(self, not_applicable_ids: Collection[str] = ()) -> PlanSummary:
         """Return what evidence records of the plan, given the ids of the cases that turned out not to apply."""
-        tried = {name for group in self.groups for name in (*group.variant, *group.check.outline.flags.env)}
+        tried_variables: set[str] = set()
+        for group in self.groups:
+            tried_variables.update(group.variant)
+            tried_variables.update(group.check.outline.flags.env)
         return PlanSummary(
             arch=self.arch,
             planned=tuple(case.id for case in self.cases),
-            not_applicable=tuple(case.id for case in self.cases if case.id in not_applicable),
+            not_applicable=tuple(case.id for case in self.cases if case.id in not_applicable_ids),
             quick=self.quick,
             whole_recipe=self.whole_recipe,
             left_out=self.left_out,
-            untried_switches=tuple(sorted(self.patch_switches - tried)),
+            untried_switches=tuple(sorted(self.patch_switches - tried_variables)),
         )

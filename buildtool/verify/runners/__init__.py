@@ -1,1 +1,1 @@
-"""Runners compare a group of cases on a candidate with the reference: on a server, or in the tree's tests."""
+"""Runners compare a candidate with the reference on a group of cases, using servers or llama.cpp's own tests."""

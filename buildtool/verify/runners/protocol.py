@@ -1,4 +1,4 @@
-"""What every runner is given, does and returns."""
+"""The protocol of runners, with the setup that they are given and the outcome that they return."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,61 +12,75 @@ from buildtool.source.gitstore import GitStore
 from buildtool.verify import judge
 from buildtool.verify.pair import BuildPair
 from buildtool.verify.plan.verify_plan import CaseGroup
-from buildtool.verify.results import CaseOutcome, CaseResult, Outcome, SmokeResult
+from buildtool.verify.results import CaseOutcome, CaseResult, OutcomeKind, SmokeResult
 from buildtool.verify.session import Checkpoint, carry_on
+
+# This is the reason of a case that was not run because the work ended at a failure.
+AFTER_FAILURE = "an earlier case failed"
 
 
 @dataclass(frozen=True)
 class RunSetup:
-    """What all the cases of a plan are run with."""
+    """The setup holds what all the cases of a plan are run with."""
 
     pair: BuildPair
-    timeout: float  # for loading, and for each request
-    git: GitStore | None = None  # that holds both arms' sources, if they were built here
-    patch_switches: frozenset[str] = frozenset()  # variables that the patches read with getenv
+    # The seconds that a server gets for loading, and again for each request.
+    timeout: float
+    # The git store holds the sources of both arms, if they were built here.
+    git: GitStore | None = None
+    # The environment variables that the patches read with getenv.
+    patch_switches: frozenset[str] = frozenset()
     checkpoint: Checkpoint = carry_on
 
 
 class GroupOutcome(Document):
-    """What one group of cases showed."""
+    """This says what one group of cases showed."""
 
     cases: tuple[CaseOutcome, ...]
-    result: CaseResult | None = None  # the cases' sum; None if no server's output was compared
-    smoke: SmokeResult | None = None  # of a profile's first group, and of any whose server failed
-    kernels: frozenset[str] = frozenset()  # the symbols of the CUDA kernels that ran for compared output
-    shows_coverage: bool = False  # whether all that it ran was compared, so that its lines count as checked
-    unread_switches: frozenset[str] = frozenset()  # those that the candidate never asked for
-    # What it takes to run the same scenarios again:
+    # The sum of the cases' results, or None if no server's output was compared.
+    result: CaseResult | None = None
+    # A profile's first group has a smoke result, and so has any group whose server failed.
+    smoke: SmokeResult | None = None
+    # The symbols of the CUDA kernels that ran for compared output.
+    kernels: frozenset[str] = frozenset()
+    # Whether everything that the group ran was compared, so that the lines which it runs count as checked.
+    shows_coverage: bool = False
+    # The watched environment variables that the candidate never read.
+    unread_switches: frozenset[str] = frozenset()
+
+    # The last two fields are needed to run the same scenarios again.
     accepts_at_random: bool = False
-    dropped: tuple[str, ...] = ()  # the scenarios that the reference could not show
+    # The names of the scenarios that the reference could not show.
+    dropped: tuple[str, ...] = ()
 
     @classmethod
-    def without_comparison(cls, group: CaseGroup, outcome: Outcome, reason: str | None) -> Self:
+    def without_comparison(cls, group: CaseGroup, outcome: OutcomeKind, reason: str | None) -> Self:
         """Return the outcome of a group whose cases all fared alike, with nothing compared."""
-        return cls(cases=tuple(CaseOutcome.of_case(case, outcome, reason) for case in group.cases))
+        return cls(cases=tuple(CaseOutcome.for_case(case, outcome, reason) for case in group.cases))
 
     @property
     def has_crashed(self) -> bool:
+        """Return whether the candidate's server failed."""
         return self.smoke is not None and self.smoke.status == "failed"
 
     def passes(self, require: Requirement) -> bool:
-        """Return whether every case was completed, and none showed more than the requirement allows."""
+        """Return whether every case was completed, and none differed by more than the requirement allows."""
         if self.has_crashed or not all(case.is_completed for case in self.cases):
             return False
-        return self.result is None or judge.accepts(self.result, require)
+        return self.result is None or judge.accepts_result(self.result, require)
 
 
 class Runner(Protocol):
-    """Runs the cases of one batch. It records the reference when that is first needed, and only then."""
+    """A runner runs the cases of one batch. It records the reference when that is first needed, and only then."""
 
-    def record(self, group: CaseGroup) -> dict[str, str]:
-        """Run a group on the reference alone. Return why it can't show a case, by the name of each such case."""
+    def record_reference(self, group: CaseGroup) -> dict[str, str]:
+        """Run a group on the reference alone. Return the reason for each case that it can't show, by name."""
 
     def compare(self, candidate: Target, group: CaseGroup) -> GroupOutcome:
-        """Run a group on a candidate, and compare that with the reference. Raises `Stopped`."""
+        """Run a group on a candidate, and return how it compares with the reference. Raises `WorkStopped`."""
 
-    def replay(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
-        """Run a group on the programs of a side build, which count their lines. Raises `SmokeError`."""
+    def replay_on_side_build(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
+        """Run a group on the programs of a side build, which count the lines that run. Raises `SmokeError`."""
 
     def close(self) -> None:
         """Delete what was recorded."""

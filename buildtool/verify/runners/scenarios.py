@@ -1,6 +1,6 @@
-"""The runner of scenarios, which use a profile as it is deployed."""
+"""The runner of scenarios, which use a profile with the flags that it is deployed with."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -10,207 +10,267 @@ from buildtool.errors import SmokeError
 from buildtool.server import flags, launch
 from buildtool.server.profile import Profile
 from buildtool.server.target import Target
-from buildtool.verify import judge, outcome, parity, rows, scenarios
+from buildtool.verify import judge
 from buildtool.verify.case import Case
-from buildtool.verify.outcome import Runs
-from buildtool.verify.parity import Baseline
+from buildtool.verify.outcome import CaseRuns, merge_results, result_of_runs, result_without_comparison
+from buildtool.verify.parity import ReferenceFailed, ServerBaseline, open_baseline
 from buildtool.verify.plan.verify_plan import CaseGroup
-from buildtool.verify.results import CaseOutcome, CaseResult, Outcome
-from buildtool.verify.runners import server
-from buildtool.verify.runners.protocol import GroupOutcome, RunSetup
+from buildtool.verify.results import CaseOutcome, CaseResult, OutcomeKind
+from buildtool.verify.rows import why_rows_are_degenerate, why_rows_are_missing
+from buildtool.verify.runners.protocol import AFTER_FAILURE, GroupOutcome, RunSetup
+from buildtool.verify.runners.server import make_basic_case, outcome_of_crash, run_on_side_build
+from buildtool.verify.scenarios import DRAFTS
 from buildtool.verify.script import Recording, Replay
+from buildtool.verify.session import PlayedScenario
 
-AFTER_FAILURE = "an earlier case failed"
-
-_SYNTHETIC = "--spec-synth-len"
-_RARE = 0.1  # a share of drafted tokens too small to count on in a short scenario
+# With this flag, the server accepts drafted tokens at random.
+_SYNTHETIC_ACCEPTANCE_FLAG = "--spec-synth-len"
+# A short scenario can't count on an event that happens to a smaller share of the drafted tokens.
+_RARE_SHARE = 0.1
 
 
 class _ReferenceUnusable(Exception):
-    """The reference can't show a scenario; with no name, any of them."""
+    """The reference can't show a scenario or, if no scenario is named, any scenario."""
 
-    def __init__(self, scenario: str | None, reason: str) -> None:
-        self.scenario = scenario
+    def __init__(self, scenario_name: str | None, reason: str) -> None:
+        self.scenario_name = scenario_name
         self.reason = reason
 
 
-def must_accept_at_random(setup: RunSetup, group: CaseGroup, basic: CaseResult | None) -> bool:
-    """Return whether `drafts` needs synthetic acceptance, since the draft was nearly always right or wrong."""
-    if [case.name for case in group.cases] != [scenarios.DRAFTS] or basic is None or not basic.drafted:
+def must_accept_at_random(setup: RunSetup, group: CaseGroup, basic_result: CaseResult | None) -> bool:
+    """Return whether the `drafts` scenario needs synthetic acceptance, and both servers offer it.
+
+    It is needed if the draft was nearly always right, or nearly always wrong, in the basic case.
+    """
+    if [case.name for case in group.cases] != [DRAFTS]:
         return False
-    if _RARE <= basic.accepted / basic.drafted <= 1 - _RARE:
+    if basic_result is None or not basic_result.drafted:
         return False
-    if group.check.outline.flags.of(_SYNTHETIC, "--spec-synth-rates"):
+    acceptance = basic_result.accepted / basic_result.drafted
+    if _RARE_SHARE <= acceptance <= 1 - _RARE_SHARE:
         return False
-    arms = (setup.pair.candidate, setup.pair.reference)
-    return all(_SYNTHETIC in launch.known_flags(arm.binary) for arm in arms)
+    # The profile may set synthetic acceptance itself.
+    if group.check.outline.flags.of(_SYNTHETIC_ACCEPTANCE_FLAG, "--spec-synth-rates"):
+        return False
+    builds = (setup.pair.candidate, setup.pair.reference)
+    return all(_SYNTHETIC_ACCEPTANCE_FLAG in launch.known_flags(build.binary) for build in builds)
 
 
-def recording_case(
-    setup: RunSetup, group: CaseGroup, accepts_at_random: bool, dropped: Collection[str] = ()
+def make_recording_case(
+    setup: RunSetup, group: CaseGroup, accepts_at_random: bool, dropped_names: Collection[str] = ()
 ) -> Case:
-    """Return the case in which a server plays a group's scenarios, less the dropped ones."""
-    case = server.basic_case(setup, group)
+    """Return the case in which a server plays a group's scenarios, except the dropped scenarios."""
+    case = make_basic_case(setup, group)
     overrides: tuple[flags.Override, ...] = flags.PLUMBING + flags.DEPLOYED
     if accepts_at_random:
-        overrides += (flags.Override("acceptance", add=(_SYNTHETIC, _synthetic_length(case.profile))),)
-    kept = [scenario for scenario in group.scenarios if scenario.name not in dropped]
-    return replace(case, workload=Recording(kept), overrides=overrides)
+        acceptance_args = (_SYNTHETIC_ACCEPTANCE_FLAG, _synthetic_acceptance_length(case.profile))
+        overrides += (flags.Override("acceptance", add=acceptance_args),)
+    kept_scenarios = [scenario for scenario in group.scenarios if scenario.name not in dropped_names]
+    return replace(case, workload=Recording(kept_scenarios), overrides=overrides)
 
 
 class ScenarioRunner:
-    def __init__(self, setup: RunSetup, accepts_at_random: bool, dropped: Collection[str] = ()) -> None:
+    """This `Runner` compares the scenarios that share one server, in any of the profile's variants.
+
+    A scenario that the reference can't show is dropped, and the other scenarios are then played again.
+    """
+
+    def __init__(self, setup: RunSetup, accepts_at_random: bool, dropped_names: Collection[str] = ()) -> None:
         self._setup = setup
         self._accepts_at_random = accepts_at_random
-        self._dropped = dict.fromkeys(dropped, "the reference can't show it")  # the reason, by name
-        self._stack = ExitStack()
-        self._baseline: Baseline | None = None
+        self._drop_reasons_by_name = dict.fromkeys(dropped_names, "the reference can't show it")
+        self._cleanup = ExitStack()
+        self._baseline: ServerBaseline | None = None
 
-    def record(self, group: CaseGroup) -> dict[str, str]:
-        while len(self._dropped) < len(group.scenarios):
+    def record_reference(self, group: CaseGroup) -> dict[str, str]:
+        """Play the scenarios on the reference. Return the reason for each that it can't show, by name."""
+        while self._has_scenarios_left(group):
             try:
-                recorded = self._recorded(self._case(group)).first()
-            except parity.ReferenceFailed as failure:
-                self._drop(group, _ReferenceUnusable(failure.error.data.get("request"), str(failure)))
+                reference_run = self._get_baseline(self._make_case(group)).reference_run()
+            except ReferenceFailed as failure:
+                self._drop_scenario(group, failure.request_name, str(failure))
                 continue
-            problems = dict(self._dropped)
-            for played in recorded.played:
+
+            problems = dict(self._drop_reasons_by_name)
+            for scenario in reference_run.played_scenarios:
+                degenerate_rows = why_rows_are_degenerate(reference_run.only_scenario(scenario.name))
+                if degenerate_rows:
+                    problems[scenario.name] = degenerate_rows
                 # Whether an untrained draft is ever accepted is a matter of chance.
-                not_shown = None if played.name == scenarios.DRAFTS else played.not_shown
-                if problem := rows.degenerate(recorded.only(played.name)) or not_shown:
-                    problems[played.name] = problem
+                elif scenario.not_shown and scenario.name != DRAFTS:
+                    problems[scenario.name] = scenario.not_shown
             return problems
-        return dict(self._dropped)
+        return dict(self._drop_reasons_by_name)
 
     def compare(self, candidate: Target, group: CaseGroup) -> GroupOutcome:
-        while len(self._dropped) < len(group.scenarios):
+        """Send the reference's requests to a candidate, and return how it compares with the reference."""
+        while self._has_scenarios_left(group):
             try:
-                return self._compare(candidate, group)
+                return self._compare_remaining_scenarios(candidate, group)
             except _ReferenceUnusable as unusable:
-                self._drop(group, unusable)
+                self._drop_scenario(group, unusable.scenario_name, unusable.reason)
             except SmokeError as error:
-                return server.crashed(candidate, group, error)
-        return self._outcome(candidate, group, [], [])
+                return outcome_of_crash(candidate, group, error)
+        return self._make_group_outcome(candidate, group, [], [])
 
-    def replay(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
-        case = self._case(group)
+    def replay_on_side_build(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
+        """Send the reference's requests to the side build's server. Raises `SmokeError`."""
+        case = self._make_case(group)
         try:
-            requests = Replay(self._recorded(case).first().exchanges)
-        except parity.ReferenceFailed as failure:
+            reference_run = self._get_baseline(case).reference_run()
+        except ReferenceFailed as failure:
             raise failure.error from failure
-        server.run_side_build(self._setup, side_build, replace(case, workload=requests), env)
+        replay_case = replace(case, workload=Replay(reference_run.exchanges))
+        run_on_side_build(self._setup, side_build, replay_case, env)
 
     def close(self) -> None:
-        self._stack.close()
+        """Delete the captured rows, and forget the reference's run."""
+        self._cleanup.close()
         self._baseline = None
 
-    def _case(self, group: CaseGroup) -> Case:
-        return recording_case(self._setup, group, self._accepts_at_random, self._dropped)
+    def _has_scenarios_left(self, group: CaseGroup) -> bool:
+        return len(self._drop_reasons_by_name) < len(group.scenarios)
 
-    def _recorded(self, case: Case) -> Baseline:
+    def _make_case(self, group: CaseGroup) -> Case:
+        return make_recording_case(self._setup, group, self._accepts_at_random, self._drop_reasons_by_name)
+
+    def _get_baseline(self, case: Case) -> ServerBaseline:
+        """Return the open baseline, or open a new baseline for this case."""
         if self._baseline is None:
             setup = self._setup
-            recording = parity.baseline(setup.pair.reference, case, setup.timeout, setup.checkpoint)
-            self._baseline = self._stack.enter_context(recording)
+            self._baseline = self._cleanup.enter_context(
+                open_baseline(setup.pair.reference, case, setup.timeout, setup.checkpoint)
+            )
         return self._baseline
 
-    def _drop(self, group: CaseGroup, unusable: _ReferenceUnusable) -> None:
-        """Give up a scenario. It may have spoiled the reference's server, so the others start again."""
-        names = [scenario.name for scenario in group.scenarios if scenario.name not in self._dropped]
-        if unusable.scenario in names:
-            names = [unusable.scenario]
-        profile = group.check.outline.name
-        events.warn(f"Not compared on {profile}: {', '.join(names)}, since {unusable.reason.rstrip('.')}.")
-        self._dropped |= dict.fromkeys(names, unusable.reason)
+    def _drop_scenario(self, group: CaseGroup, scenario_name: str | None, reason: str) -> None:
+        """Give up the named scenario, or all the remaining scenarios if the name is not among them."""
+        names = [
+            scenario.name for scenario in group.scenarios if scenario.name not in self._drop_reasons_by_name
+        ]
+        if scenario_name in names:
+            names = [scenario_name]
+        profile_name = group.check.outline.name
+        events.warn(f"Not compared on {profile_name}: {', '.join(names)}, since {reason.rstrip('.')}.")
+        self._drop_reasons_by_name |= dict.fromkeys(names, reason)
+        # The scenario may have spoiled the reference's server, so the other scenarios start again.
         self.close()
 
-    def _compare(self, candidate: Target, group: CaseGroup) -> GroupOutcome:
-        case = self._case(group)
-        baseline = self._recorded(case)
+    def _compare_remaining_scenarios(self, candidate: Target, group: CaseGroup) -> GroupOutcome:
+        """Compare the scenarios that have not been dropped. Raises `_ReferenceUnusable` or `SmokeError`."""
+        case = self._make_case(group)
+        baseline = self._get_baseline(case)
+        is_bitwise = group.check.settings.require == "bitwise"
         try:
-            runs = baseline.runs(candidate, case, bitwise=group.check.settings.require == "bitwise")
-        except parity.ReferenceFailed as failure:
-            raise _ReferenceUnusable(failure.error.data.get("request"), str(failure)) from failure
-        listed, results = self._conclude(candidate, group, runs, baseline)
-        concluded = self._outcome(candidate, group, listed, results)
+            runs = baseline.run_candidate(candidate, case, stop_at_difference=is_bitwise)
+        except ReferenceFailed as failure:
+            raise _ReferenceUnusable(failure.request_name, str(failure)) from failure
+
+        case_outcomes, results = self._conclude_scenarios(candidate, group, runs, baseline)
+        group_outcome = self._make_group_outcome(candidate, group, case_outcomes, results)
         if not results:
-            return concluded
-        return concluded.replace(
+            return group_outcome
+        return group_outcome.replace(
             kernels=runs.candidate.launched,
             shows_coverage=True,
             unread_switches=runs.candidate.capture.unread_variables(),
         )
 
-    def _conclude(
-        self, candidate: Target, group: CaseGroup, runs: Runs, baseline: Baseline
+    def _conclude_scenarios(
+        self, candidate: Target, group: CaseGroup, runs: CaseRuns, baseline: ServerBaseline
     ) -> tuple[list[CaseOutcome], list[CaseResult]]:
-        """Return the outcome and the result of each scenario that the candidate came to."""
-        planned = {case.name: case for case in group.cases}
-        listed: list[CaseOutcome] = []
-        results: list[CaseResult] = []
-        for played in runs.reference.played:
-            own = runs.only(played.name)
-            has_failed = not all(judge.accepts(result, group.check.settings.require) for result in results)
-            if reason := own.doubt() or rows.gap(own.reference, whole_rows=False):
-                if has_failed:
-                    continue
-                raise _ReferenceUnusable(played.name, reason)
-            is_whole = len(own.candidate.exchanges) == len(baseline.first().only(played.name).exchanges)
-            result = None
-            if own.candidate.exchanges:
-                result = outcome.conclude(candidate, self._setup.pair.reference, self._case(group), own)
-                results.append(result)
-            status: Outcome
-            if result and result.verdict != "identical":
-                status, reason = result.outcome, result.reason or result.kind
-            elif not is_whole:
-                continue
-            elif played.not_shown or result is None:
-                status, reason = "not applicable", played.not_shown
-            else:
-                status, reason = "identical", played.remark
-            compared_rows = result.rows_compared if result else 0
-            listed.append(
-                CaseOutcome.of_case(
-                    planned[played.name], status, reason, depth=own.candidate.depth, rows=compared_rows
-                )
-            )
-        return listed, results
+        """Return the outcomes and the results of the scenarios that the candidate came to.
 
-    def _outcome(
-        self, candidate: Target, group: CaseGroup, listed: list[CaseOutcome], results: list[CaseResult]
+        Raises `_ReferenceUnusable` if the reference's rows are of no use, unless an earlier scenario failed.
+        """
+        reference = self._setup.pair.reference
+        planned_cases = {case.name: case for case in group.cases}
+        case_outcomes: list[CaseOutcome] = []
+        results: list[CaseResult] = []
+        for scenario in runs.reference.played_scenarios:
+            scenario_runs = runs.only_scenario(scenario.name)
+            reference_problem = scenario_runs.why_reference_is_unusable()
+            if not reference_problem:
+                reference_problem = why_rows_are_missing(scenario_runs.reference, whole_rows=False)
+            if reference_problem:
+                # Starting again without this scenario would discard a failure that was already seen.
+                if not _all_pass(results, group):
+                    continue
+                raise _ReferenceUnusable(scenario.name, reference_problem)
+
+            recorded_exchanges = baseline.reference_run().only_scenario(scenario.name).exchanges
+            ran_to_end = len(scenario_runs.candidate.exchanges) == len(recorded_exchanges)
+            result = None
+            if scenario_runs.candidate.exchanges:
+                result = result_of_runs(candidate, reference, self._make_case(group), scenario_runs)
+                results.append(result)
+
+            # A part of a scenario can show a failure, but it can't show that the builds are identical.
+            has_failed = result is not None and result.verdict != "identical"
+            if not ran_to_end and not has_failed:
+                continue
+            outcome, reason = _scenario_outcome(scenario, result)
+            case_outcome = CaseOutcome.for_case(
+                planned_cases[scenario.name],
+                outcome,
+                reason,
+                depth=scenario_runs.candidate.depth,
+                rows_compared=result.rows_compared if result else 0,
+            )
+            case_outcomes.append(case_outcome)
+        return case_outcomes, results
+
+    def _make_group_outcome(
+        self,
+        candidate: Target,
+        group: CaseGroup,
+        concluded_cases: Sequence[CaseOutcome],
+        concluded_results: Sequence[CaseResult],
     ) -> GroupOutcome:
-        """Complete the outcomes with those of the scenarios that were dropped or never begun."""
-        by_name = {case.name: case for case in listed}
-        cases = []
+        """Return the group's outcome, which also lists the scenarios that were dropped or never finished."""
+        concluded_by_name = {case.name: case for case in concluded_cases}
+        results = list(concluded_results)
+        case_outcomes = []
         for case in group.cases:
-            reason = self._dropped.get(case.name)
-            if case.name in by_name:
-                cases.append(by_name[case.name])
-            elif reason is None:
-                cases.append(CaseOutcome.of_case(case, "not run", AFTER_FAILURE))
+            drop_reason = self._drop_reasons_by_name.get(case.name)
+            if case.name in concluded_by_name:
+                case_outcomes.append(concluded_by_name[case.name])
+            elif drop_reason is None:
+                case_outcomes.append(CaseOutcome.for_case(case, "not run", AFTER_FAILURE))
             elif group.check.is_added:
-                cases.append(CaseOutcome.of_case(case, "not applicable", reason))
+                case_outcomes.append(CaseOutcome.for_case(case, "not applicable", drop_reason))
             else:
                 # A reference that fails on the user's own profile can't vouch for the candidate there.
-                cases.append(CaseOutcome.of_case(case, "inconclusive", reason))
-                if all(judge.accepts(result, group.check.settings.require) for result in results):
+                case_outcomes.append(CaseOutcome.for_case(case, "inconclusive", drop_reason))
+                if _all_pass(results, group):
                     reference = self._setup.pair.reference
-                    results = [
-                        *results,
-                        outcome.not_compared(candidate, reference, self._case(group), reason),
-                    ]
+                    server_case = self._make_case(group)
+                    results.append(result_without_comparison(candidate, reference, server_case, drop_reason))
         return GroupOutcome(
-            cases=tuple(cases),
-            result=outcome.merge(results) if results else None,
+            cases=tuple(case_outcomes),
+            result=merge_results(results) if results else None,
             accepts_at_random=self._accepts_at_random,
-            dropped=tuple(self._dropped),
+            dropped=tuple(self._drop_reasons_by_name),
         )
 
 
-def _synthetic_length(profile: Profile) -> str:
+def _all_pass(results: Sequence[CaseResult], group: CaseGroup) -> bool:
+    """Return whether every result passes under the group's requirement."""
+    return all(judge.accepts_result(result, group.check.settings.require) for result in results)
+
+
+def _scenario_outcome(scenario: PlayedScenario, result: CaseResult | None) -> tuple[OutcomeKind, str | None]:
+    """Return the outcome, with its reason, of a scenario that failed or ran to its end."""
+    if result is not None and result.verdict != "identical":
+        return result.outcome, result.reason or result.kind
+    if scenario.not_shown or result is None:
+        return "not applicable", scenario.not_shown
+    return "identical", scenario.remark
+
+
+def _synthetic_acceptance_length(profile: Profile) -> str:
     """Return a mean length of acceptance at which drafts are accepted whole, in part and not at all."""
-    longest = profile.flags.number("--spec-draft-n-max")
-    if longest is None:
+    longest_draft = profile.flags.number("--spec-draft-n-max")
+    if longest_draft is None:
         return "2"
-    return f"{min(3.0, 1 + longest / 2):g}"
+    return f"{min(3.0, 1 + longest_draft / 2):g}"

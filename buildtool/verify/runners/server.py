@@ -1,4 +1,4 @@
-"""What the runners of the basic case and of scenarios have in common."""
+"""The steps that the runner of the basic case and the runner of scenarios have in common."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,47 +9,53 @@ from buildtool.errors import SmokeError
 from buildtool.server.tap import Capture
 from buildtool.server.target import Target
 from buildtool.source import proofs
-from buildtool.verify import run
 from buildtool.verify.case import Case
 from buildtool.verify.plan.verify_plan import CaseGroup
 from buildtool.verify.results import CaseOutcome, SmokeResult
+from buildtool.verify.run import failed_request_name, run
 from buildtool.verify.runners.protocol import GroupOutcome, RunSetup
 from buildtool.verify.workload import Workload
 
 
-def basic_case(setup: RunSetup, group: CaseGroup) -> Case:
-    """Return the basic requests on a group's profile, in its variant."""
+def make_basic_case(setup: RunSetup, group: CaseGroup) -> Case:
+    """Return the case that sends the basic requests on a group's profile, in the group's variant."""
     check = group.check
-    varied = {name for variant in check.variants for name in variant}
+    variant_variables: set[str] = set()
+    for variant in check.variants:
+        variant_variables.update(variant)
     return Case(
         check.profile,
         Workload(check.settings.tokens, check.settings.long_prompt),
         variant=group.variant,
         proofs=setup.pair.candidate.proofs + proofs.of_variants(check.settings.variants),
         must_prove=group.variant not in check.switches,
-        watched=setup.patch_switches & varied,
+        watched_variables=setup.patch_switches & variant_variables,
     )
 
 
-def crashed(candidate: Target, group: CaseGroup, error: SmokeError) -> GroupOutcome:
-    """Return the outcome of a group in which the candidate's server failed."""
-    scenario = error.data.get("request")
-    failed_case = next((case for case in group.cases if case.name == scenario), group.cases[0])
-    cases = []
+def outcome_of_crash(candidate: Target, group: CaseGroup, error: SmokeError) -> GroupOutcome:
+    """Return the outcome of a group in which the candidate's server failed.
+
+    The crash is put down to the scenario that the error names, or else to the group's first case.
+    """
+    scenario_name = failed_request_name(error)
+    named_cases = [case for case in group.cases if case.name == scenario_name]
+    crashed_case = named_cases[0] if named_cases else group.cases[0]
+    case_outcomes = []
     for case in group.cases:
-        if case is failed_case:
-            cases.append(CaseOutcome.of_case(case, "crashed", error.message))
+        if case is crashed_case:
+            case_outcomes.append(CaseOutcome.for_case(case, "crashed", error.message))
         else:
-            cases.append(CaseOutcome.of_case(case, "not run", "its server failed in another case"))
-    smoke = SmokeResult.of_error(candidate.arch, group.check.outline.name, error)
-    return GroupOutcome(cases=tuple(cases), smoke=smoke)
+            case_outcomes.append(CaseOutcome.for_case(case, "not run", "its server failed in another case"))
+    smoke_result = SmokeResult.of_error(candidate.arch, group.check.outline.name, error)
+    return GroupOutcome(cases=tuple(case_outcomes), smoke=smoke_result)
 
 
-def run_side_build(setup: RunSetup, side_build: Path, case: Case, env: Mapping[str, str]) -> None:
-    """Run a case on the side build's server, with more variables. Raises `SmokeError`."""
+def run_on_side_build(setup: RunSetup, side_build: Path, case: Case, env: Mapping[str, str]) -> None:
+    """Run a case on the side build's server, with further environment variables. Raises `SmokeError`."""
     candidate = setup.pair.candidate
-    counting = replace(candidate, binary=side_build / candidate.binary.name, files=None)
+    counting_build = replace(candidate, binary=side_build / candidate.binary.name, files=None)
     counted_case = replace(case, variant={**case.variant, **env})
     with store.scratch("side-build") as folder:
         capture = Capture(folder / "side-build")
-        run.run(counting, counted_case, capture, setup.timeout, checkpoint=setup.checkpoint)
+        run(counting_build, counted_case, capture, setup.timeout, checkpoint=setup.checkpoint)

@@ -1,4 +1,4 @@
-"""The runners of the tree's own tests: those of the operators, and the unit tests."""
+"""The runners of the source tree's own tests, which are the operator tests and the unit tests."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,26 +6,30 @@ from pathlib import Path
 from buildtool.builder.products import Built
 from buildtool.server.target import Target
 from buildtool.source.gitstore import GitStore
-from buildtool.verify import operators, outcome, unittests
-from buildtool.verify.operators import Finding
+from buildtool.verify.operators import OperatorBaseline, OperatorSuite, SuiteFinding
+from buildtool.verify.outcome import result_without_comparison
 from buildtool.verify.plan.verify_plan import CaseGroup
-from buildtool.verify.results import CaseOutcome, Outcome
-from buildtool.verify.runners import server
+from buildtool.verify.results import CaseOutcome, OutcomeKind
 from buildtool.verify.runners.protocol import GroupOutcome, RunSetup
+from buildtool.verify.runners.server import make_basic_case
 from buildtool.verify.treetools import Unavailable
+from buildtool.verify.unittests import UnitTestSuite
 
 
 class OperatorRunner:
+    """This `Runner` compares the outputs of the operator tests on one device, bit for bit."""
+
     def __init__(self, setup: RunSetup, group: CaseGroup) -> None:
         assert group.device
-        git, reference = _sources(setup)
+        git, reference = _sources_and_reference(setup)
         self._setup = setup
-        self._suite = operators.Suite(
+        self._suite = OperatorSuite(
             git, reference, group.device, group.tests, setup.timeout, setup.checkpoint
         )
-        self._baseline = operators.Baseline(self._suite)
+        self._baseline = OperatorBaseline(self._suite)
 
-    def record(self, group: CaseGroup) -> dict[str, str]:
+    def record_reference(self, group: CaseGroup) -> dict[str, str]:
+        """Run the tests on the reference. Return the reason, under the case's name, if they are unavailable."""
         try:
             self._baseline.record()
         except Unavailable as reason:
@@ -33,63 +37,81 @@ class OperatorRunner:
         return {}
 
     def compare(self, candidate: Target, group: CaseGroup) -> GroupOutcome:
+        """Run the tests on a candidate, and return how its outputs compare with the reference's."""
         assert candidate.built
+        baseline = self._baseline
         try:
-            finding = self._baseline.check(candidate.built, group.variant)
+            finding = baseline.check_candidate(candidate.built, group.variant)
         except Unavailable as reason:
             return GroupOutcome.without_comparison(group, "not applicable", str(reason))
-        # Equal outputs say too little where the reference never came to some of the cases.
-        if_equal: Outcome = "not applicable" if self._baseline.has_crashed else "identical"
-        compared = _outcome(self._setup, candidate, group, finding, if_equal, self._baseline.describe())
-        if not finding.compared or self._baseline.unsteady or self._baseline.has_crashed:
-            return compared
-        return compared.replace(kernels=finding.launched, shows_coverage=True)
 
-    def replay(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
-        built = self._setup.pair.candidate.built
-        assert built
-        self._suite.run(built, {**group.variant, **env}, side_build)
+        # Equal outputs say too little where the reference never came to some of the cases.
+        outcome_if_equal: OutcomeKind = "not applicable" if baseline.has_crashed else "identical"
+        outcome = _outcome_of_finding(
+            self._setup, candidate, group, finding, outcome_if_equal, baseline.describe()
+        )
+        if not finding.compared or baseline.unsteady_operators or baseline.has_crashed:
+            return outcome
+        return outcome.replace(kernels=finding.launched, shows_coverage=True)
+
+    def replay_on_side_build(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
+        """Run the tests on the side build's libraries."""
+        candidate = self._setup.pair.candidate.built
+        assert candidate
+        self._suite.run(candidate, {**group.variant, **env}, side_build)
 
     def close(self) -> None:
-        pass
+        """Do nothing, since the reference's outputs are kept only in memory."""
 
 
 class UnitTestRunner:
-    def __init__(self, setup: RunSetup, group: CaseGroup) -> None:
-        git, reference = _sources(setup)
-        self._setup = setup
-        self._suite = unittests.Suite(git, reference, group.tests, setup.timeout, setup.checkpoint)
+    """This `Runner` runs the reference's unit tests on a candidate's libraries."""
 
-    def record(self, group: CaseGroup) -> dict[str, str]:
-        return {}  # the reference runs a test only once the candidate has failed it
+    def __init__(self, setup: RunSetup, group: CaseGroup) -> None:
+        git, reference = _sources_and_reference(setup)
+        self._setup = setup
+        self._suite = UnitTestSuite(git, reference, group.tests, setup.timeout, setup.checkpoint)
+
+    def record_reference(self, group: CaseGroup) -> dict[str, str]:
+        """Return no problem, since the reference runs a test only after the candidate has failed it."""
+        return {}
 
     def compare(self, candidate: Target, group: CaseGroup) -> GroupOutcome:
+        """Run the tests on a candidate. The outcome is a difference if it fails a test that the reference passes."""
         assert candidate.built
-        finding, remark = self._suite.check(candidate.built, group.variant)
-        return _outcome(self._setup, candidate, group, finding, "passed", remark)
+        finding, remark = self._suite.check_candidate(candidate.built, group.variant)
+        return _outcome_of_finding(self._setup, candidate, group, finding, "passed", remark)
 
-    def replay(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
+    def replay_on_side_build(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
+        """Raise `AssertionError`, since unit tests never count towards coverage."""
         raise AssertionError("A unit test does not compare every bit, so its lines are never counted.")
 
     def close(self) -> None:
-        pass
+        """Do nothing, since nothing is recorded."""
 
 
-def _sources(setup: RunSetup) -> tuple[GitStore, Built]:
-    """Return the store of sources and the reference's build. A plan has tests only if both are here."""
+def _sources_and_reference(setup: RunSetup) -> tuple[GitStore, Built]:
+    """Return the git store and the reference's build. A plan has tests only if both are on this machine."""
     assert setup.git and setup.pair.reference.built
     return setup.git, setup.pair.reference.built
 
 
-def _outcome(
-    setup: RunSetup, candidate: Target, group: CaseGroup, finding: Finding, if_equal: Outcome, remark: str
+def _outcome_of_finding(
+    setup: RunSetup,
+    candidate: Target,
+    group: CaseGroup,
+    finding: SuiteFinding,
+    outcome_if_equal: OutcomeKind,
+    remark: str,
 ) -> GroupOutcome:
+    """Return the outcome of a group whose only case is a suite of tests. The remark explains a suite that passed."""
     (case,) = group.cases
     if finding.difference is None:
-        status = if_equal if finding.compared else "not applicable"
-        return GroupOutcome(cases=(CaseOutcome.of_case(case, status, remark, rows=finding.compared),))
-    listed = CaseOutcome.of_case(case, "differs", finding.difference, rows=finding.compared)
-    result = outcome.not_compared(
-        candidate, setup.pair.reference, server.basic_case(setup, group), finding.difference
-    )
-    return GroupOutcome(cases=(listed,), result=result.replace(verdict="differs", steady=True))
+        outcome = outcome_if_equal if finding.compared else "not applicable"
+        case_outcome = CaseOutcome.for_case(case, outcome, remark, rows_compared=finding.compared)
+        return GroupOutcome(cases=(case_outcome,))
+
+    case_outcome = CaseOutcome.for_case(case, "differs", finding.difference, rows_compared=finding.compared)
+    basic_case = make_basic_case(setup, group)
+    result = result_without_comparison(candidate, setup.pair.reference, basic_case, finding.difference)
+    return GroupOutcome(cases=(case_outcome,), result=result.replace(verdict="differs", steady=True))

@@ -1,0 +1,1 @@
+"""What is kept between runs: evidence, the outcomes of single cases, and the runs of references."""
