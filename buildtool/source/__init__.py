@@ -1,1 +1,1 @@
-"""From a pin and a series of patches to a git tree."""
+"""Turns a recipe's pin, its merges and its series of patches into a git tree."""

@@ -1,4 +1,4 @@
-"""The parts of a tree whose content git keeps elsewhere: submodules and Git LFS files.
+"""Finds the parts of a tree whose content git keeps elsewhere: submodules and Git LFS files.
 
 They are never fetched from a remote, but a user's checkout may have them.
 """
@@ -17,43 +17,53 @@ _SUBMODULE_MODE = "160000"
 
 @dataclass(frozen=True)
 class AbsentFiles:
+    """The submodules and Git LFS files of a tree, whose content the git store lacks."""
+
     submodules: Mapping[str, str | None]  # each path with its commit, which an archive doesn't record
     lfs_files: Mapping[str, str]  # each path with the sha256 of its content
 
     def describe(self, path: str) -> str:
+        """Return the words for one of the paths in a message, such as "the submodule kompute"."""
         return f"the submodule {path}" if path in self.submodules else f"the LFS file {path}"
 
     @property
     def paths(self) -> list[str]:
+        """The paths of the submodules, and then those of the LFS files."""
         return [*self.submodules, *self.lfs_files]
 
 
 def find_absent(git: GitStore, tree: str) -> AbsentFiles:
-    known = git.read_memo("absent files", tree)
-    if known is None:
-        known = {"submodules": _find_submodules(git, tree), "lfs_files": _find_lfs_files(git, tree)}
-        git.write_memo(known, "absent files", tree)
-    return AbsentFiles(**known)
+    """Return the submodules and LFS files of a tree. The answer is cached in the store."""
+    fields = git.read_memo("absent files", tree)
+    if fields is None:
+        fields = {"submodules": _find_submodules(git, tree), "lfs_files": _find_lfs_files(git, tree)}
+        git.write_memo(fields, "absent files", tree)
+    return AbsentFiles(**fields)
 
 
 def _find_submodules(git: GitStore, tree: str) -> dict[str, str | None]:
-    entries = {}
+    """Return the path of each submodule with its commit, or with None if the tree doesn't record that."""
+    object_ids = {}
+    recorded_submodules = {}
     for line in git.names("ls-tree", "-r", "-z", tree):
         description, _, path = line.partition("\t")
-        entries[path] = description.split()
+        mode, _, object_id = description.split()
+        object_ids[path] = object_id
+        if mode == _SUBMODULE_MODE:
+            recorded_submodules[path] = object_id
+
     submodules: dict[str, str | None] = {}
-    if ".gitmodules" in entries:
+    if ".gitmodules" in object_ids:
         # A forge's tarball has this file, and nothing at the paths that it lists.
-        listing = git.text("cat-file", "blob", entries[".gitmodules"][2])
+        listing = git.text("cat-file", "blob", object_ids[".gitmodules"])
         for path in re.findall(r"^\s*path\s*=\s*(.+?)\s*$", listing, re.MULTILINE):
-            if not any(name.startswith(f"{path}/") for name in entries):
+            if not any(name.startswith(f"{path}/") for name in object_ids):
                 submodules[path] = None
-    return submodules | {
-        path: commit for path, (mode, _, commit) in entries.items() if mode == _SUBMODULE_MODE
-    }
+    return submodules | recorded_submodules
 
 
 def _find_lfs_files(git: GitStore, tree: str) -> dict[str, str]:
+    """Return the path of each LFS pointer file, with the sha256 of the content that it points to."""
     if not git.grep(tree, "filter=lfs", "*.gitattributes"):
         return {}
     pointers = {path for path, _ in git.grep(tree, "^version https://git-lfs")}
@@ -63,19 +73,21 @@ def _find_lfs_files(git: GitStore, tree: str) -> dict[str, str]:
 
 def fill_from_checkout(git: GitStore, tree: str, checkout: Path, git_folder: Path) -> str:
     """Return a tree with the content of each submodule and LFS file that the user's checkout has for it."""
-    absent = find_absent(git, tree)
+    absent_files = find_absent(git, tree)
+    # These are lines for `git update-index --index-info`, in which mode 0 removes a path.
     entries = []
-    for path, commit in absent.submodules.items():
-        if commit and (content := _submodule_tree(git, checkout / path, commit)):
+    for path, commit in absent_files.submodules.items():
+        submodule_tree = _submodule_tree(git, checkout / path, commit) if commit else None
+        if submodule_tree:
             entries.append(f"0 {'0' * 40}\t{path}")
-            entries += [
-                line.replace("\t", f"\t{path}/", 1) for line in git.names("ls-tree", "-r", "-z", content)
-            ]
-    for path, sha256 in absent.lfs_files.items():
-        stored = git_folder / "lfs/objects" / sha256[:2] / sha256[2:4] / sha256
-        if stored.is_file():
+            for line in git.names("ls-tree", "-r", "-z", submodule_tree):
+                entries.append(line.replace("\t", f"\t{path}/", 1))
+    for path, sha256 in absent_files.lfs_files.items():
+        lfs_object = git_folder / "lfs/objects" / sha256[:2] / sha256[2:4] / sha256
+        if lfs_object.is_file():
             mode = git.text("--literal-pathspecs", "ls-tree", tree, "--", path).split()[0]
-            entries.append(f"{mode} {git.text('hash-object', '-w', '--no-filters', stored)}\t{path}")
+            blob = git.text("hash-object", "-w", "--no-filters", lfs_object)
+            entries.append(f"{mode} {blob}\t{path}")
     if not entries:
         return tree
     with git.index_of(tree) as index:

@@ -10,32 +10,36 @@ from buildtool.source.gitstore import GitFailure, GitStore
 
 Mark = Literal["good", "bad", "skip"]
 
+_FIRST_BAD = re.compile(r"^(\w{40}) is the first\b", re.MULTILINE)
+_POSSIBLY_FIRST_BAD = re.compile(r"^# possible first.*\[(\w{40})\]", re.MULTILINE)
+
 
 def prepare(git: GitStore, good: str, bad: str, repos: Sequence[str]) -> None:
+    """Fetch the history between two commits. Raise `UsageError` unless `good` is an ancestor of `bad`."""
     with git.writing():
         history.join(git, good, bad, repos)
     if good == bad or not git.is_ancestor(good, bad):
         raise UsageError(
             f"The good commit {good[:9]} is not an ancestor of the bad one, {bad[:9]}.",
             "Give the older commit as --good and the newer as --bad.",
+            id="good-commit-not-ancestor",
         )
 
 
 def first_bad(git: GitStore, good: str, bad: str, judge: Callable[[str], Mark]) -> list[str]:
     """Return the first bad commit; or, where skipped ones are in the way, every commit that it could be."""
-    with worktree.borrowed(git) as work:
-        work.run("update-ref", "--no-deref", "HEAD", bad)
-        said = work.text("bisect", "start", "--no-checkout", bad, good)
-        while not (found := re.search(r"^(\w{40}) is the first\b", said, re.MULTILINE)):
-            commit = work.text("rev-parse", "BISECT_HEAD")
+    with worktree.borrowed(git) as repository:
+        repository.run("update-ref", "--no-deref", "HEAD", bad)
+        output = repository.text("bisect", "start", "--no-checkout", bad, good)
+        while not (conclusion := _FIRST_BAD.search(output)):
+            commit = repository.text("rev-parse", "BISECT_HEAD")
             mark = judge(commit)
             try:
-                said = work.text("bisect", mark, commit)
+                output = repository.text("bisect", mark, commit)
             except GitFailure:
-                left = re.findall(
-                    r"^# possible first.*\[(\w{40})\]", work.text("bisect", "log"), re.MULTILINE
-                )
-                if not left:
+                # Git also fails when only skipped commits are left, and its log then lists them.
+                suspects = _POSSIBLY_FIRST_BAD.findall(repository.text("bisect", "log"))
+                if not suspects:
                     raise
-                return left
-        return [found[1]]
+                return suspects
+        return [conclusion[1]]

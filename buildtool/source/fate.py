@@ -11,57 +11,66 @@ from buildtool.source.worktree import Worktree
 
 @dataclass(frozen=True)
 class Change:
-    """A pull request as something to merge."""
+    """What a pull request changes, in a form that can be merged, and where upstream took it."""
 
     fork: str  # the commit of upstream that it starts from
-    commit: str  # with its result, and no ancestor of upstream
+    commit: str  # has the PR's tree, and is no ancestor of upstream
     landed: str | None  # the commit in which upstream took it, if that is known
     in_history: bool = False  # whether upstream has its very commits, and not only its number
 
 
-def outside_history(git: GitStore, fork: str, ours: str, theirs: str, number: int | None) -> Change:
+def outside_history(git: GitStore, fork: str, base: str, pr_head: str, pr_number: int | None) -> Change:
     """Describe a PR whose commits upstream lacks. A subject that ends in (#N) marks a squash of it."""
-    log = git.text("log", "--reverse", "--format=%H %s", f"{fork}..{ours}").splitlines()
-    return Change(fork, theirs, next((line[:40] for line in log if line.endswith(f"(#{number})")), None))
+    log = git.text("log", "--reverse", "--format=%H %s", f"{fork}..{base}").splitlines()
+    squash_commits = (line[:40] for line in log if line.endswith(f"(#{pr_number})"))
+    return Change(fork, pr_head, landed=next(squash_commits, None))
 
 
-def inside_history(git: GitStore, upstream: str, theirs: str, repos: Sequence[str]) -> Change:
-    """Describe a PR whose commits upstream has. After a fast-forward only its last commit can be told."""
-    descendants = {theirs, *git.text("rev-list", "--ancestry-path", f"{theirs}..{upstream}").split()}
+def inside_history(git: GitStore, upstream: str, pr_head: str, repos: Sequence[str]) -> Change:
+    """Describe a PR whose commits upstream has. After a fast-forward, only its last commit can be identified."""
+    descendants = {pr_head, *git.text("rev-list", "--ancestry-path", f"{pr_head}..{upstream}").split()}
     main_line = git.text("rev-list", "--first-parent", upstream).split()
+    # The PR landed in the oldest commit of the main line that has it.
     landed = [commit for commit in main_line if commit in descendants][-1]
-    fork = next(iter(history.parents(git, landed, repos)), theirs)
-    if landed != theirs:
-        history.join(git, fork, theirs, repos)
-        fork = git.text("merge-base", fork, theirs)
-    return Change(fork, git.commit(git.tree_of(theirs), [fork], "A change"), landed, in_history=True)
+    parents = history.parents(git, landed, repos)
+    fork = parents[0] if parents else pr_head
+    if landed != pr_head:
+        history.join(git, fork, pr_head, repos)
+        fork = git.text("merge-base", fork, pr_head)
+    # Git would see nothing to merge in the PR's own commits, so a new commit stands in for them.
+    stand_in = git.commit(git.tree_of(pr_head), [fork], "A change")
+    return Change(fork, stand_in, landed, in_history=True)
 
 
-def was_wholly_reverted(git: GitStore, work: Worktree, change: Change, ours: str, theirs: str) -> bool:
-    """Return whether nothing is left in `ours` of a PR that came in with a merge commit."""
-    undone = work.try_merge(ours, git.commit(git.tree_of(change.fork), [theirs], "A revert"))
-    return change.landed != theirs and not (undone.conflicts or undone.changed)
+def was_wholly_reverted(git: GitStore, repository: Worktree, change: Change, base: str, pr_head: str) -> bool:
+    """Return whether nothing is left in `base` of a PR that came in with a merge commit."""
+    revert = git.commit(git.tree_of(change.fork), [pr_head], "A revert")
+    result = repository.try_merge(base, revert)
+    return change.landed != pr_head and not (result.conflicts or result.changed)
 
 
-def was_reworked(git: GitStore, work: Worktree, change: Change, ours: str) -> bool:
-    """Return whether a change that conflicts with `ours` does so only because upstream took it and built on it."""
-    if work.try_merge(ours, change.commit, "-Xours").changed:
-        return False  # apart from the conflicts, some of it is missing
+def was_reworked(git: GitStore, repository: Worktree, change: Change, base: str) -> bool:
+    """Return whether a change conflicts with `base` only because upstream took it and then built on it."""
+    if repository.try_merge(base, change.commit, "-Xours").changed:
+        # Even apart from the conflicts, some of the change is missing.
+        return False
     paths = list(git.changes(git.tree_of(change.fork), git.tree_of(change.commit)))
-    revert = _changed_lines(git, change.commit, change.fork, paths)
-    log = ("--literal-pathspecs", "rev-list", "--first-parent", f"{change.fork}..{ours}", "--", *paths)
-    for commit in git.text(*log).split():  # back to the last that plainly holds the change, or lacks it
+    lines_of_revert = _changed_lines(git, change.commit, change.fork, paths)
+    rev_list = ("--literal-pathspecs", "rev-list", "--first-parent", f"{change.fork}..{base}", "--", *paths)
+    # Go back to the last commit that plainly holds the change, or plainly lacks it.
+    for commit in git.text(*rev_list).split():
         if change.in_history and commit == change.landed:
             return True
-        if revert and _changed_lines(git, f"{commit}^", commit, paths) == revert:
+        if lines_of_revert and _changed_lines(git, f"{commit}^", commit, paths) == lines_of_revert:
             return False
-        result = work.try_merge(commit, change.commit)
+        result = repository.try_merge(commit, change.commit)
         if not result.conflicts:
             return not result.changed
     return False
 
 
 def _changed_lines(git: GitStore, old: str, new: str, paths: list[str]) -> Counter[bytes]:
+    """Count the lines that are added or removed between two commits, each with its + or -."""
     output, _ = git.run("--literal-pathspecs", "diff", "-U0", old, new, "--", *paths)
     lines = (line for line in output.split(b"\n") if not line.startswith((b"+++ ", b"--- ")))
     return Counter(line for line in lines if line.startswith((b"+", b"-")))

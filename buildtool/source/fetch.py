@@ -14,45 +14,47 @@ from buildtool.source import mirrors
 from buildtool.source.gitstore import GitFailure, GitStore, remote_environment
 from buildtool.text import redact
 
-_HEAD_CHECK_INTERVAL = 3600
-_HEAD_CHECK_TIMEOUT = 5
+_HEAD_CHECK_INTERVAL_SECONDS = 3600
+_HEAD_CHECK_TIMEOUT_SECONDS = 5
+_FULL_HASH_LENGTH = 40
+_WHOLE_HISTORY = 2**31 - 1  # the depth that git takes to mean no limit
+_PULL_REQUEST_NAME = re.compile(r"(?:pr[:/ -]?|#)([0-9]+)|(?:refs/)?pull/([0-9]+)/head", re.IGNORECASE)
 
 
 def resolve(
-    git: GitStore, source: Pin, locked: str | None, others: Sequence[Mirror] = (), *, fresh: bool = False
+    git: GitStore, pin: Pin, locked_commit: str | None, recipe_mirrors: Sequence[Mirror] = (), *, fresh: bool = False
 ) -> str:
-    """Return the pin's commit, fetched if the store lacks it.
+    """Return the full hash of the pin's commit, which is fetched if the store lacks it.
 
-    A commit from the recipe or the lock never moves. A bare name is asked of the remote; unless
-    `fresh`, its last answer stands in while the remote can't be reached.
+    A commit from the recipe or the lock never moves. A branch, tag or PR with no commit is looked up on the
+    remote. If the remote can't be reached, its last answer stands in, unless `fresh` is set.
     """
-    _warn_of_uncommitted(source.repo)
-    if locked and source.ref and not source.commit:
-        _warn_if_moved(git, source, source.ref, locked)
-    wanted = locked or source.commit or _head(git, source, fresh)
-    return git.pinned(wanted) or _fetch(git, source, wanted, others)
+    _warn_of_uncommitted_changes(pin.repo)
+    if locked_commit and pin.ref and not pin.commit:
+        _warn_if_ref_moved(git, pin, pin.ref, locked_commit)
+    commit = locked_commit or pin.commit or _look_up_head(git, pin, fresh)
+    return git.pinned(commit) or _fetch_from_any_mirror(git, pin, commit, recipe_mirrors)
 
 
 def of_hash(git: GitStore, repo: str, commit: str) -> str:
-    """Return a commit of a repository, fetched if the store lacks it."""
-    return git.pinned(commit) or _fetch(git, Pin(repo=repo, commit=commit), commit, ())
+    """Return the full hash of a repository's commit, which is fetched if the store lacks it."""
+    return git.pinned(commit) or _fetch_from_any_mirror(git, Pin(repo=repo, commit=commit), commit, ())
 
 
 def pin_named(git: GitStore, repo: str, name: str) -> Pin:
     """Return the pin for a name on the command line: a hash, pr:N, or a tag or branch of the remote."""
     try:
-        if number := re.fullmatch(
-            r"(?:pr[:/ -]?|#)([0-9]+)|(?:refs/)?pull/([0-9]+)/head", name, re.IGNORECASE
-        ):
-            return Pin(repo=repo, pr=int(number[1] or number[2]))
+        if pull_request := _PULL_REQUEST_NAME.fullmatch(name):
+            return Pin(repo=repo, pr=int(pull_request[1] or pull_request[2]))
         if re.fullmatch(r"[0-9a-fA-F]{7,40}", name):
             return Pin(repo=repo, commit=name)
         tag = Pin(repo=repo, tag=name)
     except ValueError as error:
         raise UsageError(
-            f"'{name}' is no commit, tag, branch or PR.", "Give a hash, a name, or pr:N."
+            f"'{name}' is not a valid commit, tag, branch or PR.", "Give a hash, a name, or pr:N.", id="ref-name-invalid"
         ) from error
-    with suppress(GitFailure):  # asking for the branch will say what is wrong
+    # If the remote can't be reached, looking up the branch will report that.
+    with suppress(GitFailure):
         if remote_head(git, repo, str(tag.ref)):
             return tag
     return Pin(repo=repo, branch=name)
@@ -60,55 +62,64 @@ def pin_named(git: GitStore, repo: str, name: str) -> Pin:
 
 def remote_head(git: GitStore, repo: str, ref: str, timeout: float = 120) -> str | None:
     """Return the commit that a remote's ref is at, or None if it has no such ref."""
-    names = [f"{ref}^{{}}", ref, _on_gitlab(ref)]
-    output = git.remote("ls-remote", "--", repo, *names, timeout=timeout)
-    heads = {line.partition("\t")[2]: line.partition("\t")[0] for line in output.splitlines()}
+    # The first name gives the commit of an annotated tag.
+    names = [f"{ref}^{{}}", ref, _gitlab_ref(ref)]
+    heads = {}
+    for line in git.remote("ls-remote", "--", repo, *names, timeout=timeout).splitlines():
+        commit, _, name = line.partition("\t")
+        heads[name] = commit
     return next((heads[name] for name in names if name in heads), None)
 
 
-def _on_gitlab(ref: str) -> str:
+def _gitlab_ref(ref: str) -> str:
+    """Return the name that GitLab has for the ref of a pull request. Any other ref stays as it is."""
     return re.sub(r"^refs/pull/", "refs/merge-requests/", ref)
 
 
-def _head(git: GitStore, source: Pin, fresh: bool) -> str:
-    assert source.ref is not None
-    repo = redact(source.repo)
+def _look_up_head(git: GitStore, pin: Pin, fresh: bool) -> str:
+    """Return the commit that the pin's branch, tag or PR is at, and remember it for when the remote is down."""
+    assert pin.ref is not None
+    repo = redact(pin.repo)
     try:
-        head = remote_head(git, source.repo, source.ref)
+        head = remote_head(git, pin.repo, pin.ref)
     except GitFailure as failure:
-        last: str | None = git.read_memo("head", repo, source.ref)
-        if last and not fresh:
-            events.warn(f"{repo} can't be reached; using {last[:9]}, where {source.ref} last stood.")
-            return last
-        raise unreachable(repo, source.ref, failure) from failure
+        last_head: str | None = git.read_memo("head", repo, pin.ref)
+        if last_head and not fresh:
+            events.warn(f"{repo} can't be reached; using {last_head[:9]}, where {pin.ref} last stood.")
+            return last_head
+        raise unreachable(repo, pin.ref, failure) from failure
     if head is None:
-        raise SourceError(f"{repo} has no {source.ref}.", "Check the name or number in the recipe's source.")
-    git.write_memo(head, "head", repo, source.ref)
+        raise SourceError(
+            f"{repo} has no {pin.ref}.", "Check the name or number in the recipe's source.", id="remote-ref-not-found"
+        )
+    git.write_memo(head, "head", repo, pin.ref)
     return head
 
 
 def unreachable(repo: str, wanted: str, failure: GitFailure) -> SourceError:
+    """Return the error for a remote that could not be asked for `wanted`, such as a ref."""
     return SourceError(
-        f"Can't ask {redact(repo)} for {wanted}: {_reason(failure)}",
+        f"Can't ask {redact(repo)} for {wanted}: {_failure_reason(failure)}",
         "Check source.repo and your network. Mirrors serve only a commit: pin or lock one to use them.",
+        id="git-remote-unreachable",
     )
 
 
-def _warn_if_moved(git: GitStore, source: Pin, ref: str, locked: str) -> None:
-    """Warn if a locked name has moved. To keep builds quick, a distant remote is asked once an hour."""
-    key = ("checked", redact(source.repo), ref, locked)
-    when, head = git.read_memo(*key) or (0, locked)
-    distant = paths.is_url(source.repo) and not source.repo.startswith("file:")
-    if not distant or time.time() - when > _HEAD_CHECK_INTERVAL:
+def _warn_if_ref_moved(git: GitStore, pin: Pin, ref: str, locked_commit: str) -> None:
+    """Warn if a locked ref has moved. To keep builds quick, a remote on the network is asked once an hour."""
+    memo_key = ("checked", redact(pin.repo), ref, locked_commit)
+    checked_at, head = git.read_memo(*memo_key) or (0, locked_commit)
+    is_on_network = paths.is_url(pin.repo) and not pin.repo.startswith("file:")
+    if not is_on_network or time.time() - checked_at > _HEAD_CHECK_INTERVAL_SECONDS:
         with suppress(GitFailure):
-            head = remote_head(git, source.repo, ref, _HEAD_CHECK_TIMEOUT)
-        git.write_memo((time.time(), head), *key)
-    if head != locked:
+            head = remote_head(git, pin.repo, ref, _HEAD_CHECK_TIMEOUT_SECONDS)
+        git.write_memo((time.time(), head), *memo_key)
+    if head != locked_commit:
         state = f"has moved to {head[:9]}" if head else "is gone from the remote"
-        events.warn(f"{ref} {state}; using the locked {locked[:9]}. `buildtool lock --update` follows it.")
+        events.warn(f"{ref} {state}; using the locked {locked_commit[:9]}. To update the lock, run `buildtool lock --update`.")
 
 
-def _warn_of_uncommitted(repo: str) -> None:
+def _warn_of_uncommitted_changes(repo: str) -> None:
     if paths.is_url(repo) or not Path(repo, ".git").exists():
         return
     command = ["git", "--no-optional-locks", "-C", repo, "status", "--porcelain"]
@@ -117,57 +128,77 @@ def _warn_of_uncommitted(repo: str) -> None:
         events.warn(f"{repo} has uncommitted changes. They are not built: commit them, or make a patch.")
 
 
-def _fetch(git: GitStore, source: Pin, commit: str, others: Sequence[Mirror]) -> str:
-    places = [Mirror(repo=source.repo), *others]
-    if known := mirrors.known(commit):
-        commit = known[0]
-        places.append(known[1])
+def _fetch_from_any_mirror(git: GitStore, pin: Pin, commit: str, recipe_mirrors: Sequence[Mirror]) -> str:
+    """Try the pin's repo, the recipe's mirrors and then a built-in one. Return the commit's full hash."""
+    origins = [Mirror(repo=pin.repo), *recipe_mirrors]
+    if built_in := mirrors.known(commit):
+        commit, built_in_mirror = built_in
+        origins.append(built_in_mirror)
     failures = []
     with git.writing():
-        if found := git.pinned(commit):  # another run fetched it while we waited
-            return found
-        for place in places:
-            name = redact(place.repo or f"the source distribution {place.pypi}")
+        # Another run may have fetched it while this one waited for the lock.
+        if pinned_commit := git.pinned(commit):
+            return pinned_commit
+        for origin in origins:
+            name = redact(origin.repo or f"the source distribution {origin.pypi}")
             try:
-                with events.step(f"Fetch {commit[:9]} from {name}"), mirrors.as_repository(place) as repo:
-                    return _fetch_from(git, repo, commit, source.ref)
+                with events.step(f"Fetch {commit[:9]} from {name}"), mirrors.as_repository(origin) as repo:
+                    return _fetch_from_repo(git, repo, commit, pin.ref)
             except GitFailure as failure:
-                failures.append(f"  {name}: {_reason(failure)}")
+                failures.append(f"  {name}: {_failure_reason(failure)}")
     raise SourceError(
         "\n".join([f"Can't get commit {commit}:", *failures]),
         "Check source.repo, the hash and your network, or add a clone that has it to source.mirrors.",
+        id="commit-unavailable",
     )
 
 
-def _fetch_from(git: GitStore, repo: str, commit: str, ref: str | None) -> str:
+def _fetch_from_repo(git: GitStore, repo: str, commit: str, ref: str | None) -> str:
+    """Fetch and pin a commit, whose hash may be short. Return its full hash, or raise `GitFailure`."""
     fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
-    if len(commit) < 40 and not paths.is_url(repo):
-        command = ["git", "-C", repo, "rev-parse", "--verify", "--quiet", f"{commit}^{{commit}}"]
-        local = process.capture(command, env=remote_environment())
-        commit = local.output.strip() if local.ok and local.output.startswith(commit) else commit
-    by_hash = len(commit) == 40
-    if by_hash:
+    if len(commit) < _FULL_HASH_LENGTH and not paths.is_url(repo):
+        commit = _expand_hash_in_clone(repo, commit)
+    can_fetch_by_hash = len(commit) == _FULL_HASH_LENGTH
+    if can_fetch_by_hash:
         try:
             git.remote(*fetch, "--depth=1", "--", repo, commit)
         except GitFailure as failure:
             if "unadvertised" not in str(failure):
                 raise
-            by_hash = False
-    if not by_hash:  # only a history can tell what a short or unadvertised hash means
-        wanted = "+refs/heads/*:refs/searched/heads/*"
-        if ref:
-            listed = git.remote("ls-remote", "--", repo, _on_gitlab(ref)).split()
-            wanted = f"+{_on_gitlab(ref) if _on_gitlab(ref) in listed else ref}:refs/searched/ref"
-        git.remote(*fetch, "--prune", f"--depth={2**31 - 1}", "--", repo, wanted)
-    full = git.commit_of(commit)
-    if not full or not full.startswith(commit):
+            can_fetch_by_hash = False
+    if not can_fetch_by_hash:
+        # Only a history can tell what a short or unadvertised hash means.
+        refspec = _refspec_to_search(git, repo, ref)
+        git.remote(*fetch, "--prune", f"--depth={_WHOLE_HISTORY}", "--", repo, refspec)
+    full_hash = git.commit_of(commit)
+    if not full_hash or not full_hash.startswith(commit):
         raise GitFailure("it has no such commit")
-    git.pin(full)
-    return full
+    git.pin(full_hash)
+    return full_hash
 
 
-def _reason(failure: GitFailure) -> str:
+def _expand_hash_in_clone(clone: str, short_hash: str) -> str:
+    """Return the full hash that a local clone has for a short one, or else the short one."""
+    command = ["git", "-C", clone, "rev-parse", "--verify", "--quiet", f"{short_hash}^{{commit}}"]
+    result = process.capture(command, env=remote_environment())
+    if result.ok and result.output.startswith(short_hash):
+        return result.output.strip()
+    return short_hash
+
+
+def _refspec_to_search(git: GitStore, repo: str, ref: str | None) -> str:
+    """Return the refspec whose history should hold a commit: the pin's ref, or else every branch."""
+    if not ref:
+        return "+refs/heads/*:refs/searched/heads/*"
+    gitlab_ref = _gitlab_ref(ref)
+    is_on_gitlab = gitlab_ref in git.remote("ls-remote", "--", repo, gitlab_ref).split()
+    return f"+{gitlab_ref if is_on_gitlab else ref}:refs/searched/ref"
+
+
+def _failure_reason(failure: GitFailure) -> str:
+    """Return the one line of git's messages that best says why it failed."""
     if "not our ref" in str(failure):
         return "it has no such commit"
     lines = redact(str(failure)).splitlines() or ["git gave no reason"]
-    return next((line for line in lines if line.startswith("fatal:")), lines[0]).removeprefix("fatal: ")
+    fatal_lines = (line for line in lines if line.startswith("fatal:"))
+    return next(fatal_lines, lines[0]).removeprefix("fatal: ")

@@ -16,16 +16,16 @@ from buildtool import events, ownership, process, store
 from buildtool.errors import DamagedStoreError, SourceError
 
 # Variables that say how to reach a remote. Every other GIT_* one could redirect or alter a command.
-_TRANSPORT = ("GIT_SSH", "GIT_SSL", "GIT_ASKPASS", "GIT_PROXY", "GIT_HTTP", "GIT_CONFIG", "GIT_ALLOW_PROTO")
+_TRANSPORT_VARIABLES = ("GIT_SSH", "GIT_SSL", "GIT_ASKPASS", "GIT_PROXY", "GIT_HTTP", "GIT_CONFIG", "GIT_ALLOW_PROTO")
 _SETTINGS = ("core.hooksPath=/dev/null", "gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
 OPTIONS = [word for setting in _SETTINGS for word in ("-c", setting)]
 _CONFIG = "[core]\n\trepositoryformatversion = 0\n\tbare = true\n"
 # Files reach a workspace byte for byte, whatever a tree's .gitattributes says.
 _ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding\n"
 _FIXED_FILES = {"HEAD": ownership.GIT_HEAD, "config": _CONFIG, "info/attributes": _ATTRIBUTES}
-_FATAL = 128  # git's exit code when it can't go on, as opposed to a conflict or no match
+_FATAL_EXIT_CODE = 128  # git's exit code when it can't go on, as opposed to a conflict or no match
 # What git says of an object, a pack, a ref or the list of shallow commits that it can't read.
-_DAMAGE = re.compile(
+_DAMAGE_MESSAGE = re.compile(
     r"^(?:remote: )?(?:fatal|error|warning): (?:"
     r"object file .* is empty|(?:loose|packed) object \w+ .*is corrupt|corrupt loose object|inflate: "
     r"|.*\bpack-[0-9a-f]{40}\.|bad shallow line|ignoring broken ref|bad (?:tree )?object|missing \w+ object"
@@ -38,35 +38,41 @@ _DAMAGE = re.compile(
 
 
 class GitFailure(Exception):
-    """A git command failed; the text is what it said."""
+    """A git command failed; the text is what it printed, and `code` is its exit code."""
 
-    def __init__(self, said: str, code: int | None = None) -> None:
-        super().__init__(said)
+    def __init__(self, messages: str, code: int | None = None) -> None:
+        super().__init__(messages)
         self.code = code
 
 
-def _failure(said: str, code: int) -> Exception:
+def _command_error(messages: str, code: int) -> Exception:
     """Return the error for a failed command. A full disk must not pass for a conflict or a missing commit."""
     store.raise_if_full()
-    if os.strerror(errno.ENOSPC) in said:
-        return OSError(errno.ENOSPC, said)
-    return GitFailure(said, code)
+    if os.strerror(errno.ENOSPC) in messages:
+        return OSError(errno.ENOSPC, messages)
+    return GitFailure(messages, code)
 
 
-def _damaged(said: str) -> DamagedStoreError:
+def _damaged_store_error(symptom: str) -> DamagedStoreError:
+    """Return the error for a store that git can't read. If the disk is full, that is raised instead."""
     store.raise_if_full()
     parts = [str(ownership.git_store() / part) for part in ownership.GIT_PARTS]
     return DamagedStoreError(
-        f"The git store is damaged ({said}).",
+        f"The git store is damaged ({symptom}).",
         f"Delete it, and what it held is fetched again: rm -rf {shlex.join(parts)}",
+        id="git-store-damaged",
     )
 
 
 def remote_environment() -> dict[str, str]:
     """Return the environment for commands that reach a remote, with the user's credentials and proxies."""
-    env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith(_TRANSPORT)}
-    stalled = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "60"}
-    return stalled | env | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("GIT_") or name.startswith(_TRANSPORT_VARIABLES)
+    }
+    give_up_when_stalled = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "60"}
+    return give_up_when_stalled | inherited | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
 
 
 class Git:
@@ -83,13 +89,18 @@ class Git:
         work_tree: Path | None = None,
         env: Mapping[str, str] | None = None,
     ) -> tuple[bytes, str]:
-        """Run git without the user's configuration, and return its output and its messages."""
-        from buildtool.source import isolated  # slow, and a build that is up to date never gets here
+        """Run git without the user's configuration, and return its standard output and its standard error.
+
+        `data` is its standard input, as bytes or as a file. A command that fails raises `GitFailure`.
+        """
+        # GitPython is slow to import, and a build that is up to date never gets here.
+        from buildtool.source import isolated
 
         env = {"GIT_DIR": str(self.path), **(env or {})}
         if index:
             env["GIT_INDEX_FILE"] = str(index)
-        if work_tree := work_tree or self.work_tree:
+        work_tree = work_tree or self.work_tree
+        if work_tree:
             env["GIT_WORK_TREE"] = str(work_tree)
         with data.open("rb") if isinstance(data, Path) else tempfile.TemporaryFile() as stdin:
             if isinstance(data, bytes):
@@ -105,37 +116,44 @@ class Git:
                 strip_newline_in_stdout=False,
             )
         self.raise_if_damaged(messages)
-        if code == _FATAL and args[0] != "fsck":
+        if code == _FATAL_EXIT_CODE and args[0] != "fsck":
             self._raise_if_objects_are_missing()
         if code:
-            raise _failure(messages or f"git {args[0]} {process.describe_exit(code)}", code)
+            raise _command_error(messages or f"git {args[0]} {process.describe_exit(code)}", code)
         return output, messages
 
-    def raise_if_damaged(self, said: str) -> None:
-        """Damage to the store must not pass for a conflict, a missing commit or a search that found nothing."""
-        damage = _DAMAGE.search(said)
+    def raise_if_damaged(self, messages: str) -> None:
+        """Raise `DamagedStoreError` if git's messages show that it can't read the store.
+
+        Damage must not pass for a conflict, a missing commit or a search that found nothing.
+        """
+        damage = _DAMAGE_MESSAGE.search(messages)
         if damage and self._uses_store():
-            raise _damaged(damage[0])
+            raise _damaged_store_error(damage[0])
 
     def _raise_if_objects_are_missing(self) -> None:
         if self._uses_store():
             try:
                 self.run("fsck", "--connectivity-only", "--no-dangling")
             except GitFailure as failure:
-                raise _damaged("some of its objects are missing") from failure
+                raise _damaged_store_error("some of its objects are missing") from failure
 
     def _uses_store(self) -> bool:
+        """Return whether this repository's objects are those of the git store."""
         return (self.path / "objects").resolve() == (ownership.git_store() / "objects").resolve()
 
     def text(self, *args: str | Path, data: bytes = b"", index: Path | None = None) -> str:
-        return os.fsdecode(self.run(*args, data=data, index=index)[0]).strip()
+        """Run a command, and return its output as text with no white space around it."""
+        output, _ = self.run(*args, data=data, index=index)
+        return os.fsdecode(output).strip()
 
     def names(self, *args: str) -> list[str]:
         """Run a command that has -z among `args`, and return the fields of its output."""
-        return [os.fsdecode(name) for name in self.run(*args)[0].split(b"\0") if name]
+        output, _ = self.run(*args)
+        return [os.fsdecode(field) for field in output.split(b"\0") if field]
 
     def remote(self, *args: str, timeout: float = 3600) -> str:
-        """Run a git command that reaches another repository."""
+        """Run a command that reaches another repository, with the user's credentials, and return its output."""
         result = process.capture(
             ["git", f"--git-dir={self.path}", *OPTIONS, *args],
             env=remote_environment(),
@@ -143,12 +161,14 @@ class Git:
             timeout=timeout,
         )
         if not result.ok:
-            if args[0] == "fetch":  # its messages don't say which side is at fault
+            # The messages of a fetch don't say which side is at fault.
+            if args[0] == "fetch":
                 self._raise_if_objects_are_missing()
-            raise _failure(result.output.strip(), result.code)
+            raise _command_error(result.output.strip(), result.code)
         return result.output
 
     def commit_of(self, name: str) -> str | None:
+        """Return the full hash of the commit that a ref or a short hash names, or None if there is none."""
         try:
             return self.text("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
         except GitFailure:
@@ -172,20 +192,22 @@ class Git:
 
     def shallow(self) -> set[str]:
         """Return the commits whose parents have not been fetched."""
-        listed = self.path / "shallow"
-        return set(listed.read_text().split()) if listed.exists() else set()
+        shallow_file = self.path / "shallow"
+        return set(shallow_file.read_text().split()) if shallow_file.exists() else set()
 
 
 class GitStore(Git):
+    """The bare repository in the state folder. Opening it creates it, or restores its fixed files."""
+
     def __init__(self) -> None:
         if not shutil.which("git"):
-            raise SourceError("git is not installed.", "Install git and put it on PATH.")
+            raise SourceError("git is not installed.", "Install git and put it on PATH.", id="git-not-installed")
         self.path = ownership.git_store()
         if not self.path.is_dir():
-            with store.lock("git", "the git store"), store.scratch("git") as work:
+            with store.lock("git", "the git store"), store.scratch("git") as scratch:
                 if not self.path.is_dir():
-                    create_bare(work / "git")
-                    (work / "git").rename(self.path)
+                    create_bare(scratch / "git")
+                    (scratch / "git").rename(self.path)
         for name, content in _FIXED_FILES.items():
             path = self.path / name
             if not path.is_file() or path.read_bytes() != content.encode():
@@ -194,10 +216,10 @@ class GitStore(Git):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Hold the store for a fetch. Git's own lock files are then those of a run that was killed."""
+        """Lock the store for a fetch. Any of git's own lock files is then from a killed run, and is removed."""
         with store.lock("git", "the git store"):
-            for stale in (self.path / "shallow.lock", *self.path.glob("refs/**/*.lock")):
-                stale.unlink(missing_ok=True)
+            for stale_lock in (self.path / "shallow.lock", *self.path.glob("refs/**/*.lock")):
+                stale_lock.unlink(missing_ok=True)
             yield
 
     def pin(self, commit: str) -> None:
@@ -206,13 +228,14 @@ class GitStore(Git):
         self.run("update-ref", f"refs/pins/{commit}", commit)
 
     def pinned(self, prefix: str) -> str | None:
-        """Return the one pinned commit whose hash starts with `prefix`."""
+        """Return the pinned commit whose hash starts with `prefix`, or None unless there is exactly one."""
         if (self.path / "refs/pins" / prefix).is_file():
             return prefix
-        found = self.text("for-each-ref", "--format=%(objectname)", f"refs/pins/{prefix}*").split()
-        return found[0] if len(found) == 1 else None
+        matches = self.text("for-each-ref", "--format=%(objectname)", f"refs/pins/{prefix}*").split()
+        return matches[0] if len(matches) == 1 else None
 
     def has(self, name: str) -> bool:
+        """Return whether the store has an object of this name."""
         try:
             self.run("cat-file", "-e", name)
         except GitFailure:
@@ -220,6 +243,7 @@ class GitStore(Git):
         return True
 
     def tree_of(self, commit: str) -> str:
+        """Return the hash of a commit's tree. The answer is cached, so `commit` must be a hash and no ref."""
         tree: str | None = self.read_memo("tree", commit)
         if tree is None:
             tree = self.text("rev-parse", f"{commit}^{{tree}}")
@@ -231,21 +255,26 @@ class GitStore(Git):
         return store.read_json(self.path / "memo" / store.digest(key))
 
     def write_memo(self, value: object, *key: object) -> None:
+        """Cache a result, which `read_memo` then returns for the same key."""
         (self.path / "memo").mkdir(exist_ok=True)
         store.write_json(self.path / "memo" / store.digest(key), value)
 
-    def files(self, tree: str, *only: str) -> list[str]:
-        return self.names("ls-tree", "-r", "-z", "--name-only", tree, "--", *only)
+    def files(self, tree: str, *pathspecs: str) -> list[str]:
+        """Return the paths of a tree's files: all of them, or those at or below any of `pathspecs`."""
+        return self.names("ls-tree", "-r", "-z", "--name-only", tree, "--", *pathspecs)
 
     def read(self, tree: str, paths: list[str]) -> dict[str, bytes]:
-        wanted = b"".join(os.fsencode(f"{tree}:{path}\n") for path in paths)
-        output = io.BytesIO(self.run("cat-file", "--batch=%(objectsize)", data=wanted)[0])
+        """Return the content of each of these files of a tree."""
+        requests = b"".join(os.fsencode(f"{tree}:{path}\n") for path in paths)
+        output, _ = self.run("cat-file", "--batch=%(objectsize)", data=requests)
+        # Each answer is a line with the size, then the content, then a newline.
+        answers = io.BytesIO(output)
         contents = {}
         for path in paths:
-            size = output.readline()
-            if size.endswith(b" missing\n") and self.files(tree, path):
-                raise _damaged(f"the content of {path} is missing")
-            contents[path] = output.read(int(size) + 1)[:-1]
+            size_line = answers.readline()
+            if size_line.endswith(b" missing\n") and self.files(tree, path):
+                raise _damaged_store_error(f"the content of {path} is missing")
+            contents[path] = answers.read(int(size_line) + 1)[:-1]
         return contents
 
     def grep(self, tree: str, pattern: str, *folders: str) -> list[tuple[str, str]]:
@@ -256,33 +285,40 @@ class GitStore(Git):
             if failure.code == 1:  # no match
                 return []
             raise
-        return [line.removeprefix(f"{tree}:").partition("\0")[::2] for line in lines]
+        matches = []
+        for line in lines:
+            path, _, matching_line = line.removeprefix(f"{tree}:").partition("\0")
+            matches.append((path, matching_line))
+        return matches
 
     def edited(self, tree: str, edits: Mapping[str, bytes | None]) -> str:
         """Return the tree with these files replaced, or for None removed."""
         with self.index_of(tree) as index:
-            lines = [f"0 {'0' * 40}\t{path}\0" for path, content in edits.items() if content is None]
-            files = {}
+            # These are lines for `git update-index --index-info`, in which mode 0 removes a path.
+            entries = [f"0 {'0' * 40}\t{path}\0" for path, content in edits.items() if content is None]
+            staged_files = {}
             for number, (path, content) in enumerate(edits.items()):
                 if content is not None:
-                    files[path] = index.with_name(str(number))
-                    files[path].write_bytes(content)
-            blobs = self.text("hash-object", "-w", "--no-filters", *files.values()).split()
-            lines += [f"100644 {blob}\t{path}\0" for path, blob in zip(files, blobs, strict=True)]
-            self.run("update-index", "-z", "--index-info", data=os.fsencode("".join(lines)), index=index)
+                    staged_files[path] = index.with_name(str(number))
+                    staged_files[path].write_bytes(content)
+            blobs = self.text("hash-object", "-w", "--no-filters", *staged_files.values()).split()
+            entries += [f"100644 {blob}\t{path}\0" for path, blob in zip(staged_files, blobs, strict=True)]
+            self.run("update-index", "-z", "--index-info", data=os.fsencode("".join(entries)), index=index)
             return self.text("write-tree", index=index)
 
     def changes(self, old: str, new: str) -> dict[str, str]:
         """Return each path that differs between two trees, with git's letter for how (A, D, M or T)."""
         fields = self.names("diff-tree", "-r", "-z", "--no-renames", "--name-status", old, new)
-        return dict(zip(fields[1::2], fields[0::2], strict=True))
+        letters = fields[0::2]
+        paths = fields[1::2]
+        return dict(zip(paths, letters, strict=True))
 
     @contextmanager
     def index_of(self, tree: str) -> Iterator[Path]:
         """Yield a private index that holds `tree`, to edit and write back as another tree."""
-        with store.scratch("index") as work:
-            self.run("read-tree", tree, index=work / "index")
-            yield work / "index"
+        with store.scratch("index") as scratch:
+            self.run("read-tree", tree, index=scratch / "index")
+            yield scratch / "index"
 
     def check_out(self, tree: str, folder: Path, index: Path) -> None:
         """Make `folder` hold exactly `tree`, writing only the files that differ."""
@@ -290,7 +326,8 @@ class GitStore(Git):
         index.with_name(f"{index.name}.lock").unlink(missing_ok=True)
         try:
             self.run("read-tree", "--reset", "-u", tree, index=index, work_tree=folder)
-        except GitFailure:  # the index may be damaged, and without it every file is written
+        except GitFailure:
+            # The index may be damaged. Without it, every file is written.
             index.unlink(missing_ok=True)
             self.run("read-tree", "--reset", "-u", tree, index=index, work_tree=folder)
         self.run("clean", "-ffdxq", index=index, work_tree=folder)

@@ -28,7 +28,7 @@ class _Distance(NamedTuple):
 
 
 def load_as_locked(name: str | Path | None) -> RecipeFile:
-    """Load a recipe as `load.load` does, but with the shipped pin and patches that its lock holds.
+    """Load a recipe as usual, but with the shipped pin and patches that its lock holds.
 
     A recipe with no lock follows the nearest lock among the recipes that it extends.
     """
@@ -43,10 +43,12 @@ def load_as_locked(name: str | Path | None) -> RecipeFile:
 
 
 def _edition_of_nearest_lock(file: RecipeFile) -> Edition:
+    """Return the edition that fits the recipe's lock, or else the first lock among the recipes that it extends."""
     for path in (file.path, *file.extended):
         try:
             if saved_lock := lock.read(RecipeFile(path, file.recipe)):
-                return _closest_edition(file if path == file.path else load.load(path), saved_lock)
+                locked_file = file if path == file.path else load.load(path)
+                return _closest_edition(locked_file, saved_lock)
         except (UsageError, PatchError):
             # A damaged lock or a missing patch is reported by the step that needs it.
             break
@@ -56,11 +58,11 @@ def _edition_of_nearest_lock(file: RecipeFile) -> Edition:
 def _closest_edition(file: RecipeFile, saved_lock: Lock) -> Edition:
     """Return the newest edition under which the recipe is as close to its lock as it gets."""
     closest = _AS_ON_DISK
-    least_distance = _distance(file, _AS_ON_DISK, saved_lock)
+    least_distance = _distance_from_lock(file, _AS_ON_DISK, saved_lock)
     if least_distance == _Distance():
         return closest
     for edition in _earlier_editions(file):
-        distance = _distance(load.load(file.path, edition.recipes), edition, saved_lock)
+        distance = _distance_from_lock(load.load(file.path, edition.recipes), edition, saved_lock)
         if distance < least_distance:
             closest = edition
             least_distance = distance
@@ -81,11 +83,8 @@ def _earlier_editions(file: RecipeFile) -> list[Edition]:
         for path in (file.path, *file.extended)
         if paths.is_shipped_recipe(path) and load.read_shipped_recipe(path) == newest.recipes.get(path.stem)
     }
-    unedited_sets = {
-        name
-        for name in {name for edition in earlier for name in edition.sets}
-        if editions.hash_current_set(name) == newest.sets.get(name, {})
-    }
+    earlier_sets = {name for edition in earlier for name in edition.sets}
+    unedited_sets = {name for name in earlier_sets if editions.hash_current_set(name) == newest.sets.get(name, {})}
     return [
         Edition(
             recipes={name: recipe for name, recipe in edition.recipes.items() if name in unedited_recipes},
@@ -95,7 +94,7 @@ def _earlier_editions(file: RecipeFile) -> list[Edition]:
     ]
 
 
-def _distance(file: RecipeFile, edition: Edition, saved_lock: Lock) -> _Distance:
+def _distance_from_lock(file: RecipeFile, edition: Edition, saved_lock: Lock) -> _Distance:
     pins = [lock.asked(file, pin) for pin in (file.recipe.source, *file.recipe.source.merges)]
     locked_pins = [entry.asked for entry in (saved_lock.source, *saved_lock.merge)]
     patches_by_entry = [_patches_of_entry(entry, edition) for entry in file.recipe.patches]

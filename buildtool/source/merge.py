@@ -1,8 +1,8 @@
-"""Stacking pull requests on a base."""
+"""Merges the pull requests and branches of `source.merge` into the pinned commit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from buildtool import events
 from buildtool.errors import SourceError
@@ -13,6 +13,8 @@ from buildtool.source.gitstore import GitFailure, GitStore
 
 @dataclass(frozen=True)
 class Merged:
+    """An entry of `source.merge`, with the commit that it resolved to and whether that changed anything."""
+
     name: str
     commit: str
     status: Literal["merged", "already-upstream"]
@@ -20,7 +22,7 @@ class Merged:
 
 @dataclass(frozen=True)
 class Base:
-    """A source before its patches."""
+    """A recipe's source before its patches: the pinned commit with the merges on top."""
 
     commit: str  # the pin
     head: str  # the pin with its merges
@@ -28,78 +30,92 @@ class Base:
 
 
 class MergeError(SourceError):
-    """The entry of `source.merge` with this name doesn't go on its base."""
+    """An entry of `source.merge` can't be merged. `name` says which."""
 
-    def __init__(self, name: str, message: str, hint: str) -> None:
-        super().__init__(message, hint)
+    def __init__(self, name: str, message: str, hint: str, *, id: str) -> None:
+        super().__init__(message, hint, id=id)
         self.name = name
 
 
+class _MergeOutcome(NamedTuple):
+    head: str  # has the change in it
+    remark: str = ""  # for the user, if upstream took the change and altered it
+
+
 def stack(git: GitStore, commit: str, repo: str, pins: Sequence[tuple[Pin, str]]) -> Base:
-    """Merge each pin's commit in turn. The same commits give the same head on every machine."""
-    head, merges, repos = commit, [], [repo]
-    for pin, theirs in pins:
+    """Merge each pin's commit into `commit` in turn. The same commits give the same head on every machine."""
+    head = commit
+    merges = []
+    repos = [repo]
+    for pin, pr_head in pins:
         repos.append(pin.repo)
-        key = ("merge and remark", head, theirs, pin.pr)
-        if (known := git.read_memo(*key)) is None:
+        memo_key = ("merge and remark", head, pr_head, pin.pr)
+        outcome = git.read_memo(*memo_key)
+        if outcome is None:
             with git.writing():
-                history.join(git, head, theirs, repos)
+                history.join(git, head, pr_head, repos)
                 with events.step(f"Merge {pin.name}"):
-                    known = _merge(git, commit, head, theirs, pin, repos)
-                git.pin(known[0])
-            git.write_memo(known, *key)
-        merged, remark = known
+                    outcome = _merge_one(git, commit, head, pr_head, pin, repos)
+                git.pin(outcome.head)
+            git.write_memo(outcome, *memo_key)
+        new_head, remark = outcome
         if remark:
             events.warn(f"{pin.name}: {remark}.")
-        elif merged == head:
+        elif new_head == head:
             events.note(f"{pin.name} is already in the source, so it is not merged again.")
-        merges.append(Merged(pin.name, theirs, "already-upstream" if merged == head else "merged"))
-        head = merged
+        merges.append(Merged(pin.name, pr_head, "already-upstream" if new_head == head else "merged"))
+        head = new_head
     return Base(commit, head, tuple(merges))
 
 
-def _merge(
-    git: GitStore, upstream: str, ours: str, theirs: str, pin: Pin, repos: Sequence[str]
-) -> tuple[str, str]:
-    """Return `ours` with the change of `theirs` in it, and a remark if upstream took the change and altered it."""
+def _merge_one(
+    git: GitStore, upstream: str, base: str, pr_head: str, pin: Pin, repos: Sequence[str]
+) -> _MergeOutcome:
+    """Bring the change of `pr_head` into `base`, which is the pinned commit `upstream` with the earlier merges."""
     try:
-        ancestor = git.text("merge-base", ours, theirs)
+        merge_base = git.text("merge-base", base, pr_head)
     except GitFailure:
         raise SourceError(
-            f"{pin.name} shares no history with {ours[:9]}.",
+            f"{pin.name} shares no history with {base[:9]}.",
             "Check its repo and number, or apply it as a patch.",
+            id="merge-unrelated-history",
         ) from None
-    if ancestor != theirs:
-        change = fate.outside_history(git, ancestor, ours, theirs, pin.pr)
-    elif theirs != upstream and git.is_ancestor(theirs, upstream):
-        change = fate.inside_history(git, upstream, theirs, repos)
-    else:  # it is the pin, or came with an earlier merge
-        return ours, ""
-    taken = f"upstream took it in {change.landed[:9]}" if change.landed else ""
-    with worktree.borrowed(git) as work:
-        result = work.try_merge(ours, change.commit)
+    has_new_commits = merge_base != pr_head
+    if has_new_commits:
+        change = fate.outside_history(git, merge_base, base, pr_head, pin.pr)
+    elif pr_head != upstream and git.is_ancestor(pr_head, upstream):
+        change = fate.inside_history(git, upstream, pr_head, repos)
+    else:
+        # It is the pinned commit itself, or came with an earlier merge.
+        return _MergeOutcome(base)
+
+    upstream_took_it = f"upstream took it in {change.landed[:9]}" if change.landed else "upstream took it"
+    with worktree.borrowed(git) as repository:
+        result = repository.try_merge(base, change.commit)
         if result.conflicts:
-            if fate.was_reworked(git, work, change, ours):
-                return (
-                    ours,
-                    f"{taken or 'upstream took it'} and has changed its lines since; those changes stay",
-                )
+            if fate.was_reworked(git, repository, change, base):
+                return _MergeOutcome(base, f"{upstream_took_it} and has changed its lines since; those changes stay")
             problem = f"it conflicts in {', '.join(result.conflicts)}"
-            if not taken:
+            if not change.landed:
                 raise MergeError(
                     pin.name,
-                    f"{pin.name} ({theirs[:9]}) doesn't merge: {problem}.",
-                    "Choose a base nearer to it, change the order of source.merge, or make it a patch and mend that.",
+                    f"{pin.name} ({pr_head[:9]}) doesn't merge: {problem}.",
+                    "Pin a commit nearer to it, change the order of source.merge, or make it a patch and fix that patch.",
+                    id="merge-conflict",
                 )
         elif not result.changed:
-            return ours, ""
-        elif ancestor != theirs or fate.was_wholly_reverted(git, work, change, ours, theirs):
-            merged = git.commit(str(result.tree), [ours, theirs], f"Merge {theirs}")
-            return merged, taken and f"{taken}, but reverted it or left part out, so it is merged again"
+            return _MergeOutcome(base)
+        elif has_new_commits or fate.was_wholly_reverted(git, repository, change, base, pr_head):
+            merge_commit = git.commit(str(result.tree), [base, pr_head], f"Merge {pr_head}")
+            if not change.landed:
+                return _MergeOutcome(merge_commit)
+            remark = f"{upstream_took_it}, but reverted it or left part out, so it is merged again"
+            return _MergeOutcome(merge_commit, remark)
         else:
             problem = f"the source lacks its change to {', '.join(result.changed)}"
     raise MergeError(
         pin.name,
-        f"{pin.name} ({theirs[:9]}): {taken}, but reverted or altered it, and {problem}.",
+        f"{pin.name} ({pr_head[:9]}): {upstream_took_it}, but reverted or altered it, and {problem}.",
         "Remove it from source.merge to build upstream's version, or make a patch of what you need.",
+        id="merge-altered-upstream",
     )

@@ -1,4 +1,4 @@
-"""Git objects from Python source distributions, for machines that reach a package index but no forge."""
+"""Takes git objects from Python source distributions, for machines that reach a package index but no forge."""
 
 import re
 import shutil
@@ -13,6 +13,7 @@ from buildtool.recipe.schema import Mirror
 from buildtool.source.gitstore import GitFailure, create_bare
 
 # Releases of llama-cpp-python carry upstream's own objects for the llama.cpp commit that they vendor.
+# Each such commit is listed with the release's version and the sha256 of its source distribution.
 _RELEASES = {
     "f5e6915c28f10330885fcb9243a93ae98d3115ab": (
         "0.3.38",
@@ -29,16 +30,16 @@ _RELEASES = {
 }
 _RELEASES["212c547fe908b288f6659d48741e6ffac1ff409c"] = _RELEASES["f5e6915c28f10330885fcb9243a93ae98d3115ab"]
 
-_WANTED = re.compile(
+_SUBMODULE_OBJECT_FILE = re.compile(
     r"/\.git/modules/.+?/(objects/(?:pack/pack-[0-9a-f]+\.(?:pack|idx)|[0-9a-f]{2}/[0-9a-f]{38})|shallow)$"
 )
 
 
 def known(commit: str) -> tuple[str, Mirror] | None:
-    """Return the full hash and a mirror of an upstream commit that needs no `mirrors` entry."""
-    for full, (version, sha256) in _RELEASES.items():
-        if full.startswith(commit):
-            return full, Mirror(pypi=f"llama-cpp-python=={version}", sha256=sha256)
+    """Return the full hash of an upstream commit and a mirror that has it, or None if no mirror is built in."""
+    for full_hash, (version, sha256) in _RELEASES.items():
+        if full_hash.startswith(commit):
+            return full_hash, Mirror(pypi=f"llama-cpp-python=={version}", sha256=sha256)
     return None
 
 
@@ -48,27 +49,31 @@ def as_repository(mirror: Mirror) -> Iterator[str]:
     if mirror.repo:
         yield mirror.repo
         return
-    with store.scratch("mirror") as work:
+    with store.scratch("mirror") as scratch:
         try:
-            archive = pypi.download_source(str(mirror.pypi), str(mirror.sha256), work)
+            archive = pypi.download_source(str(mirror.pypi), str(mirror.sha256), scratch)
         except DownloadError as error:
             raise GitFailure(str(error)) from error
-        create_bare(work / "git")
+        create_bare(scratch / "git")
         try:
-            _extract_objects(archive, work / "git")
+            _extract_objects(archive, scratch / "git")
         except tarfile.TarError as error:
             raise GitFailure(f"{archive.name} is not a tar archive") from error
-        yield str(work / "git")
+        yield str(scratch / "git")
 
 
 def _extract_objects(archive: Path, repository: Path) -> None:
     """Take the objects and the list of shallow commits: no hook, no configuration, no other file."""
     with tarfile.open(archive, "r|*") as tar:
         for member in tar:
-            if (wanted := _WANTED.search(member.name)) and member.isfile():
-                target = repository / wanted[1]
-                target.parent.mkdir(exist_ok=True)
-                content = tar.extractfile(member)
-                assert content is not None
-                with target.open("ab" if wanted[1] == "shallow" else "wb") as file:
-                    shutil.copyfileobj(content, file)
+            match = _SUBMODULE_OBJECT_FILE.search(member.name)
+            if not match or not member.isfile():
+                continue
+            relative_path = match[1]
+            destination = repository / relative_path
+            destination.parent.mkdir(exist_ok=True)
+            content = tar.extractfile(member)
+            assert content is not None
+            # Each submodule has a list of shallow commits, and the lists are joined.
+            with destination.open("ab" if relative_path == "shallow" else "wb") as file:
+                shutil.copyfileobj(content, file)

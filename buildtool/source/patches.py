@@ -1,4 +1,4 @@
-"""The patch files that a recipe names, in order."""
+"""Reads the patch files that a recipe names, in order."""
 
 import hashlib
 import re
@@ -17,12 +17,15 @@ _SUFFIXES = (".patch", ".diff", ".mbox")
 
 @dataclass(frozen=True)
 class Patch:
+    """A patch file with its content, which may hold several mails."""
+
     path: Path
     content: bytes
     strip: int | None = None  # the leading folders to drop from its paths, from -pN in a `series` file
 
     @property
     def name(self) -> str:
+        """The file's name, by which messages and the lock refer to the patch."""
         return self.path.name
 
     @property
@@ -45,18 +48,19 @@ def read_all(entries: Sequence[Path]) -> tuple[Patch, ...]:
 
 def read_entry(entry: Path) -> list[Patch]:
     """Read the patches that one entry of `patches` gives, without looking at what it leaves out."""
-    return [Patch(path, _read(path), strip) for path, strip in _listed(entry)]
+    return [Patch(path, _read_patch_file(path), strip) for path, strip in _files_with_strip(entry)]
 
 
 def series_entry(line: str) -> tuple[str, int | None]:
-    """Return the file that a line of a `series` file names, which is empty for a remark, and its -pN."""
+    """Return the file that a line of a `series` file names, which is empty for a comment, and its -pN."""
     line = re.sub(r"(^|\s)#.*", "", line)
     option = STRIP_OPTION.search(line)
-    return STRIP_OPTION.sub("", line).strip(), int(option[1]) if option else None
+    strip = int(option[1]) if option else None
+    return STRIP_OPTION.sub("", line).strip(), strip
 
 
 def is_patch(path: Path) -> bool:
-    """Return whether a folder with no `series` file gives a file of this name."""
+    """Return whether a file of this name counts as a patch in a folder that has no `series` file."""
     return (
         path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and "cover-letter" not in path.name
     )
@@ -64,25 +68,27 @@ def is_patch(path: Path) -> bool:
 
 def series_lines(folder: Path) -> list[str] | None:
     """Return the lines of a folder's `series` file, or None if it has none."""
-    if not (folder / "series").is_file():
+    series_file = folder / "series"
+    if not series_file.is_file():
         return None
-    return text.decode((folder / "series").read_bytes(), folder / "series").splitlines()
+    return text.decode(series_file.read_bytes(), series_file).splitlines()
 
 
 def files_of(entry: Path) -> list[Path]:
     """Return the files of an entry of `patches`. A folder gives those in its `series` file, else all by name."""
-    return [path for path, _ in _listed(entry)]
+    return [path for path, _ in _files_with_strip(entry)]
 
 
-def _listed(entry: Path) -> list[tuple[Path, int | None]]:
+def _files_with_strip(entry: Path) -> list[tuple[Path, int | None]]:
     if not entry.is_dir():
         return [(entry, None)]
-    if (lines := series_lines(entry)) is None:
+    lines = series_lines(entry)
+    if lines is None:
         return [(path, None) for path in sorted(entry.iterdir()) if is_patch(path)]
     return [(entry / name, strip) for name, strip in map(series_entry, lines) if name]
 
 
-def _read(path: Path) -> bytes:
+def _read_patch_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(min(path.stat().st_size, MAX_BYTES) + 1)
@@ -90,7 +96,8 @@ def _read(path: Path) -> bytes:
         raise UsageError(
             f"Can't read the patch {path}: {getattr(error, 'strerror', error)}.",
             "Correct `patches` or the series file. A relative path starts at the file that names it.",
+            id="patch-unreadable",
         ) from error
     if len(content) > MAX_BYTES:
-        raise PatchError(f"{path} is larger than the limit of 64 MiB.", "Check that it is a patch.")
+        raise PatchError(f"{path} is larger than the limit of 64 MiB.", "Check that it is a patch.", id="patch-too-large")
     return content

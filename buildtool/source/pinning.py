@@ -14,42 +14,49 @@ from buildtool.source.gitstore import GitStore
 from buildtool.source.merge import Base
 from buildtool.source.patches import Patch
 
-_RELOCK = "Run `buildtool lock` if the change is meant."
+_RELOCK_HINT = "If you meant to change this, run `buildtool lock`."
 
 
 def resolve(git: GitStore, file: RecipeFile, saved_lock: Lock | None, *, fresh: bool = False) -> Base:
-    """Fetch and merge the recipe's pins. One that is written as in `saved_lock` stays at its locked commit."""
-    source, name = file.recipe.source, lock.path_of(file).name
+    """Fetch and merge the recipe's pins. A pin that is written as in `saved_lock` stays at its locked commit.
 
-    def commit_of(pin: Pin) -> str:
-        locked = _locked_commit(file, saved_lock, pin)
-        for path in file.extended:  # an inherited pin is locked by its own recipe, until this one locks it
-            if not locked and not fresh:
+    With `fresh`, the locks of extended recipes and a remote's earlier answers are not used.
+    """
+    source = file.recipe.source
+    lock_name = lock.path_of(file).name
+
+    def fetch_locked_pin(pin: Pin) -> str:
+        locked_commit = _locked_commit(file, saved_lock, pin)
+        # An inherited pin is locked by its own recipe, until this one locks it.
+        for path in file.extended:
+            if not locked_commit and not fresh:
                 parent = RecipeFile(path, file.recipe)
-                locked = _locked_commit(parent, lock.read(parent), pin)
-        if locked and not locked.startswith(pin.commit or ""):
+                locked_commit = _locked_commit(parent, lock.read(parent), pin)
+        if locked_commit and not locked_commit.startswith(pin.commit or ""):
             raise SourceError(
-                f"{name} holds another commit than the recipe names.", "Run `buildtool lock --update`."
+                f"{lock_name} holds another commit than the recipe names.",
+                "Run `buildtool lock --update`.",
+                id="lock-commit-mismatch",
             )
-        return fetch.resolve(git, pin, locked, source.mirrors, fresh=fresh)
+        return fetch.resolve(git, pin, locked_commit, source.mirrors, fresh=fresh)
 
     if source.archive:
         commit = archive.commit_of(git, source.archive, str(source.sha256), source.subdir)
     else:
-        commit = commit_of(source)
-    merges = [(pin, commit_of(pin)) for pin in source.merges]
+        commit = fetch_locked_pin(source)
+    merges = [(pin, fetch_locked_pin(pin)) for pin in source.merges]
     base = merge.stack(git, commit, source.repo, merges)
     _note_absent_files(git, base)
-    now = as_lock(git, file, base, ())
-    if (
-        saved_lock
-        and (saved_lock.source, saved_lock.merge) == (now.source, now.merge)
-        and saved_lock.tree not in (None, now.tree)
-    ):
-        raise SourceError(
-            f"The merges give tree {now.tree} here, and {name} holds {saved_lock.tree}.",
-            "Use the version of git that wrote the lock, or run `buildtool lock --update`.",
-        )
+
+    current_lock = as_lock(git, file, base, ())
+    if saved_lock:
+        has_same_commits = saved_lock.source == current_lock.source and saved_lock.merge == current_lock.merge
+        if has_same_commits and saved_lock.tree not in (None, current_lock.tree):
+            raise SourceError(
+                f"The merges give tree {current_lock.tree} here, and {lock_name} holds {saved_lock.tree}.",
+                "Use the version of git that wrote the lock, or run `buildtool lock --update`.",
+                id="lock-tree-mismatch",
+            )
     return base
 
 
@@ -61,33 +68,40 @@ def pinned_commits(git: GitStore, file: RecipeFile) -> list[str]:
     try:
         base = resolve(git, file, lock.read(file))
     except SourceError as error:
-        events.warn(f"The recipe's pin is not known. {error.message}")
+        events.warn(f"The recipe's pinned commit can't be looked up. {error.message}")
         return []
     return [base.head, base.commit]
 
 
 def _note_absent_files(git: GitStore, base: Base) -> None:
     absent_files = absent.find_absent(git, git.tree_of(base.head))
-    if names := ", ".join(map(absent_files.describe, absent_files.paths[:8])):
+    names = ", ".join(map(absent_files.describe, absent_files.paths[:8]))
+    if names:
         events.note(f"Not fetched: {names}. A build that uses any of them is refused.")
 
 
 def _locked_commit(file: RecipeFile, saved_lock: Lock | None, pin: Pin) -> str | None:
+    """Return the commit that a lock holds for a pin, or None unless it has the pin as the recipe writes it."""
     entries = (saved_lock.source, *saved_lock.merge) if saved_lock else ()
     return next((entry.commit for entry in entries if entry.asked == lock.asked(file, pin)), None)
 
 
 def as_lock(git: GitStore, file: RecipeFile, base: Base, patches: Sequence[Patch]) -> Lock:
-    merges = zip(file.recipe.source.merges, base.merges, strict=True)
+    """Return the lock that records this base and these patches for a recipe."""
+    locked_source = LockedSource(asked=lock.asked(file), commit=base.commit)
+    locked_merges = tuple(
+        LockedSource(asked=lock.asked(file, pin), commit=merged.commit)
+        for pin, merged in zip(file.recipe.source.merges, base.merges, strict=True)
+    )
     return Lock(
-        source=LockedSource(asked=lock.asked(file), commit=base.commit),
-        merge=tuple(LockedSource(asked=lock.asked(file, pin), commit=done.commit) for pin, done in merges),
+        source=locked_source,
+        merge=locked_merges,
         tree=git.tree_of(base.head) if base.merges else None,
-        patches=_hashes(patches),
+        patches=_as_locked_patches(patches),
     )
 
 
-def _hashes(patches: Sequence[Patch]) -> tuple[LockedPatch, ...]:
+def _as_locked_patches(patches: Sequence[Patch]) -> tuple[LockedPatch, ...]:
     return tuple(LockedPatch(name=patch.name, sha256=patch.sha256) for patch in patches)
 
 
@@ -102,21 +116,33 @@ def note_earlier_edition(file: RecipeFile) -> None:
 
 def check_drift(file: RecipeFile, saved_lock: Lock | None, patches: Sequence[Patch], *, strict: bool) -> None:
     """Warn, or if `strict` fail, when the recipe or its patches have changed since the lock was written."""
-    name = lock.path_of(file).name
+    lock_name = lock.path_of(file).name
     if saved_lock is None:
         if strict:
-            raise UsageError(f"--locked was given, and there is no {name}.", "Run `buildtool lock` first.")
+            raise UsageError(
+                f"--locked was given, and there is no {lock_name}.", "Run `buildtool lock` first.", id="lock-missing"
+            )
         return
-    drift = [] if saved_lock.source.asked == lock.asked(file) else ["the source"]
-    if [entry.asked for entry in saved_lock.merge] != [
-        lock.asked(file, pin) for pin in file.recipe.source.merges
-    ]:
-        drift.append("the merges")
-    if saved_lock.patches != (now := _hashes(patches)):
-        drift += sorted({patch.name for patch in set(saved_lock.patches) ^ set(now)}) or [
-            "the patches' order"
-        ]
-    if drift and strict:
-        raise SourceError(f"Changed since {name} was written: {', '.join(drift)}.", _RELOCK)
-    if drift:
-        events.warn(f"Changed since {name} was written: {', '.join(drift)}. {_RELOCK}")
+    changes = _changes_since_lock(file, saved_lock, patches)
+    if not changes:
+        return
+    message = f"Changed since {lock_name} was written: {', '.join(changes)}."
+    if strict:
+        raise SourceError(message, _RELOCK_HINT, id="lock-out-of-date")
+    events.warn(f"{message} {_RELOCK_HINT}")
+
+
+def _changes_since_lock(file: RecipeFile, saved_lock: Lock, patches: Sequence[Patch]) -> list[str]:
+    """Return the words for each thing in which the recipe differs from its lock."""
+    changes = []
+    if saved_lock.source.asked != lock.asked(file):
+        changes.append("the source")
+    locked_merges = [entry.asked for entry in saved_lock.merge]
+    current_merges = [lock.asked(file, pin) for pin in file.recipe.source.merges]
+    if locked_merges != current_merges:
+        changes.append("the merges")
+    current_patches = _as_locked_patches(patches)
+    if saved_lock.patches != current_patches:
+        changed_names = {patch.name for patch in set(saved_lock.patches) ^ set(current_patches)}
+        changes += sorted(changed_names) or ["the patches' order"]
+    return changes

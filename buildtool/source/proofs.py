@@ -1,4 +1,7 @@
-"""Log lines that show that a patch's code really ran. Equal bits from code that never ran prove nothing."""
+"""Reads the proofs that patches declare. A proof is a line of the server's log that shows that a patch's code ran.
+
+Equal logits from code that never ran say nothing about that code.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +13,13 @@ from buildtool.recipe.schema import Variant
 from buildtool.source import diff
 from buildtool.source.patches import Patch
 
-_DECLARED = re.compile(r"^Proof-(Log|Backend|Arch|When): *(.*?) *$", re.MULTILINE)
+_PROOF_TRAILER = re.compile(r"^Proof-(Log|Backend|Arch|When): *(.*?) *$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Proof:
+    """Text that must appear in the server's log, and the conditions under which it must."""
+
     name: str  # of the patch or the variant
     log: str
     backend: str  # any or cuda
@@ -22,9 +27,12 @@ class Proof:
     lowest_sm: int = 0  # older cards keep upstream's code
 
     def applies(self, env: Mapping[str, str], *, cuda: bool) -> bool:
+        """Return whether a server with these variables must print the text, on this machine's cards."""
         if cuda and any(card.sm < self.lowest_sm for card in gpu.cards()):
             return False
-        return (cuda or self.backend != "cuda") and self.when.items() <= env.items()
+        if self.backend == "cuda" and not cuda:
+            return False
+        return self.when.items() <= env.items()
 
 
 def messages(patches: Sequence[Patch]) -> Iterator[tuple[str, str]]:
@@ -39,41 +47,58 @@ def messages(patches: Sequence[Patch]) -> Iterator[tuple[str, str]]:
 
 
 def of_patches(patches: Sequence[Patch]) -> tuple[Proof, ...]:
-    """The proofs that the patches' commit messages declare."""
-    found = []
+    """Return the proofs that the patches' commit messages declare, in trailers such as Proof-Log."""
+    proofs = []
     for name, message in messages(patches):
-        fields = dict(_DECLARED.findall(message))
-        if not fields:
-            continue
-        backend, arch = fields.get("Backend", "any").lower(), fields.get("Arch", "0")
-        when = fields.get("When", "").split()
-        well_formed = backend in ("any", "cuda") and arch.isdecimal() and all("=" in word for word in when)
-        if not fields.get("Log") or not well_formed:
-            raise PatchError(
-                f"{name} declares its proof wrongly.",
-                "Give Proof-Log: TEXT, and if needed Proof-Backend: cuda, Proof-Arch: 80 and Proof-When: NAME=VALUE.",
-            )
-        found.append(
-            Proof(name, fields["Log"], backend, dict(word.split("=", 1) for word in when), int(arch))
+        trailers = dict(_PROOF_TRAILER.findall(message))
+        if trailers:
+            proofs.append(_parse_proof(name, trailers))
+    return tuple(proofs)
+
+
+def _parse_proof(name: str, trailers: dict[str, str]) -> Proof:
+    backend = trailers.get("Backend", "any").lower()
+    lowest_sm = trailers.get("Arch", "0")
+    assignments = trailers.get("When", "").split()
+    is_well_formed = (
+        bool(trailers.get("Log"))
+        and backend in ("any", "cuda")
+        and lowest_sm.isdecimal()
+        and all("=" in assignment for assignment in assignments)
+    )
+    if not is_well_formed:
+        raise PatchError(
+            f"{name} has Proof- lines in its commit message that are incomplete or not valid.",
+            "Give Proof-Log: TEXT, and if needed Proof-Backend: cuda, Proof-Arch: 80 and Proof-When: NAME=VALUE.",
+            id="proof-malformed",
         )
-    return tuple(found)
+    variables = dict(assignment.split("=", 1) for assignment in assignments)
+    return Proof(name, trailers["Log"], backend, variables, int(lowest_sm))
 
 
 def of_variants(variants: Sequence[Variant]) -> tuple[Proof, ...]:
-    return tuple(Proof(f"the variant {v}", v.log, v.backend, v.env) for v in variants if v.log)
+    """Return a proof for each of a recipe's variants that names a line of the log."""
+    return tuple(
+        Proof(f"the variant {variant}", variant.log, variant.backend, variant.env)
+        for variant in variants
+        if variant.log
+    )
 
 
 def unset_switches(
     proofs: Sequence[Proof], tried: Sequence[Mapping[str, str]], *, cuda: bool
 ) -> list[dict[str, str]]:
-    """Return the fewest sets of variables that turn on each switch that none of the tried sets does."""
-    found: list[dict[str, str]] = []
+    """Return the fewest sets of variables that turn on each switch that none of the `tried` sets does."""
+    variable_sets: list[dict[str, str]] = []
     for proof in proofs:
-        if not proof.applies(proof.when, cuda=cuda) or any(proof.applies(env, cuda=cuda) for env in tried):
+        can_run_here = proof.applies(proof.when, cuda=cuda)
+        if not can_run_here or any(proof.applies(env, cuda=cuda) for env in tried):
             continue
-        shared = next((env for env in found if env.items() <= (env | proof.when).items()), None)
-        if shared is None:
-            found.append(dict(proof.when))
+        for variables in variable_sets:
+            is_compatible = all(variables.get(name, value) == value for name, value in proof.when.items())
+            if is_compatible:
+                variables.update(proof.when)
+                break
         else:
-            shared.update(proof.when)
-    return found
+            variable_sets.append(dict(proof.when))
+    return variable_sets

@@ -1,4 +1,4 @@
-"""Repairing the git store: every pinned commit that is whole stays, and all else is fetched or made again."""
+"""Repairs the git store: every pinned commit that is whole stays, and all else is fetched or made again."""
 
 import hashlib
 import shutil
@@ -13,30 +13,32 @@ from buildtool.source.gitstore import GitFailure, GitStore
 
 
 def repair() -> None:
+    """Remove all that is damaged from the git store, and all that may refer to it."""
     git = GitStore()
     with git.writing(), events.step("Repair the git store"):
-        pins = sorted(path.name for path in git.path.glob("refs/pins/*"))
+        pinned_commits = sorted(path.name for path in git.path.glob("refs/pins/*"))
         # Without its history a commit needs nothing but its own tree.
-        _write_shallow(git, pins)
+        _write_shallow_file(git, pinned_commits)
         shutil.rmtree(git.path / "memo", ignore_errors=True)
         for path in git.path.glob("objects/[0-9a-f][0-9a-f]/*"):
             if not _is_whole_object(path):
                 path.unlink(missing_ok=True)
         for stem in {path.with_suffix("") for path in git.path.glob("objects/pack/pack-*")}:
-            _index_or_delete(git, stem)
+            _index_or_delete_pack(git, stem)
         for ref in git.path.glob("refs/**/*"):
             if ref.is_file() and ref.parent != git.path / "refs/pins":
                 ref.unlink()
-        _write_shallow(git, [commit for commit in pins if _pin_again(git, commit)])
+        whole_commits = [commit for commit in pinned_commits if _pin_again_if_whole(git, commit)]
+        _write_shallow_file(git, whole_commits)
 
 
-def _write_shallow(git: GitStore, commits: list[str]) -> None:
+def _write_shallow_file(git: GitStore, commits: list[str]) -> None:
     with store.replacing(git.path / "shallow") as partial:
         partial.write_text("".join(f"{commit}\n" for commit in commits))
 
 
 def _is_whole_object(path: Path) -> bool:
-    """A loose object is named by the hash of its content."""
+    """Return whether a loose object's content has the hash that its path spells."""
     try:
         content = zlib.decompress(path.read_bytes())
     except (OSError, zlib.error):
@@ -44,7 +46,7 @@ def _is_whole_object(path: Path) -> bool:
     return hashlib.sha1(content, usedforsecurity=False).hexdigest() == path.parent.name + path.name
 
 
-def _index_or_delete(git: GitStore, stem: Path) -> None:
+def _index_or_delete_pack(git: GitStore, stem: Path) -> None:
     """Index a pack afresh, which checks every byte of it."""
     for path in stem.parent.glob(f"{stem.name}.*"):
         if path.suffix != ".pack":
@@ -55,12 +57,16 @@ def _index_or_delete(git: GitStore, stem: Path) -> None:
         stem.with_suffix(".pack").unlink(missing_ok=True)
 
 
-def _pin_again(git: GitStore, commit: str) -> bool:
-    """Keep a commit if it is whole. One of our own merges goes, since no remote could give it its parents."""
+def _pin_again_if_whole(git: GitStore, commit: str) -> bool:
+    """Pin a commit again if it is whole, and return whether it was kept.
+
+    One of our own merges is never kept, since no remote could give it its parents.
+    """
     (git.path / "refs/pins" / commit).unlink()
     with suppress(GitFailure, DamagedStoreError):
-        head = git.text("cat-file", "commit", commit).partition("\n\n")[0]
-        if not ("\nparent " in head and f"<{isolated.EMAIL}>" in head):
+        commit_header = git.text("cat-file", "commit", commit).partition("\n\n")[0]
+        is_our_merge = "\nparent " in commit_header and f"<{isolated.EMAIL}>" in commit_header
+        if not is_our_merge:
             git.pin(commit)
             return True
     return False

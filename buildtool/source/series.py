@@ -1,4 +1,4 @@
-"""Applying patches in order to a tree of the git store, with no fuzz and no checkout."""
+"""Applies patches in order to a tree of the git store, with no fuzz and no checkout."""
 
 import os
 import re
@@ -11,16 +11,21 @@ from typing import Any, Literal
 
 from buildtool import __version__
 from buildtool.errors import PatchError
-from buildtool.source import diff, misfit
+from buildtool.source import diff, diff_paths, misfit
+from buildtool.source.diff_paths import PathPair
 from buildtool.source.gitstore import GitFailure, GitStore
 from buildtool.source.merge import Base
 from buildtool.source.patches import Patch
 
 Status = Literal["applies", "already-upstream", "conflicts", "not-tried"]
 
+_BLOB_HASHES = re.compile(r"index (?P<old>\w+)\.\.(?P<new>\w+)")
+
 
 @dataclass(frozen=True)
 class Step:
+    """One patch of a series, with the tree that it gives and the files that it changes."""
+
     name: str
     sha256: str
     status: Status
@@ -30,15 +35,19 @@ class Step:
 
 @dataclass(frozen=True)
 class Series:
+    """A base with patches applied to it in order."""
+
     base: Base
     base_tree: str
     steps: tuple[Step, ...] = ()
 
     @property
     def tree(self) -> str:
+        """The tree after the last patch."""
         return self.steps[-1].tree if self.steps else self.base_tree
 
     def prefix(self, length: int) -> "Series":
+        """Return the series with only its first `length` patches."""
         return Series(self.base, self.base_tree, self.steps[:length])
 
     def statuses(self) -> list[tuple[str, str]]:
@@ -48,13 +57,14 @@ class Series:
         return [*merges, *patches]
 
     def summary(self) -> dict[str, Any]:
-        patches = [{"name": s.name, "status": s.status, "sha256": s.sha256} for s in self.steps]
+        """Return the JSON object that commands print for a series."""
+        patches = [{"name": step.name, "status": step.status, "sha256": step.sha256} for step in self.steps]
         merges = [vars(merged) for merged in self.base.merges]
         return {"commit": self.base.commit, "merges": merges, "tree": self.tree, "patches": patches}
 
 
 @dataclass
-class _Index:
+class _PatchedIndex:
     """A git index that patches are applied to, with the tree and the files that it holds."""
 
     path: Path
@@ -64,13 +74,15 @@ class _Index:
 
 @dataclass(frozen=True)
 class _Attempt:
+    """What came of running `git apply` on a copy of the index."""
+
     fits: bool
-    said: str  # by git
+    git_messages: str
 
     @property
-    def exact(self) -> bool:
+    def is_exact(self) -> bool:
         """Whether every hunk fits at the line that it states."""
-        return self.fits and "(offset " not in self.said
+        return self.fits and "(offset " not in self.git_messages
 
 
 class SeriesError(PatchError):
@@ -110,45 +122,53 @@ class _Rejection(Exception):
         self.is_conflict = is_conflict
 
 
-def apply(git: GitStore, source: Base, patches: Sequence[Patch]) -> Series:
-    """Apply every patch, or raise `SeriesError` with each one's status."""
-    base = tree = git.tree_of(source.head)
+def apply(git: GitStore, base: Base, patches: Sequence[Patch]) -> Series:
+    """Apply every patch to the base, or raise `SeriesError`. The result of each patch is cached in the store."""
+    base_tree = git.tree_of(base.head)
+    tree = base_tree
     steps: list[Step] = []
     with ExitStack() as stack:
-        index: _Index | None = None
+        index: _PatchedIndex | None = None
         for patch in patches:
-            key = ("applied", __version__, tree, patch.name, patch.sha256, patch.strip)
-            if known := git.read_memo(*key):
-                step = Step(**known)
+            memo_key = ("applied", __version__, tree, patch.name, patch.sha256, patch.strip)
+            if cached_step := git.read_memo(*memo_key):
+                step = Step(**cached_step)
             else:
+                # A cached step leaves the index behind, and then a new one is made.
                 if index is None or index.tree != tree:
                     stack.close()
-                    index = _Index(stack.enter_context(git.index_of(tree)), tree, set(git.files(tree)))
+                    index_path = stack.enter_context(git.index_of(tree))
+                    index = _PatchedIndex(index_path, tree, set(git.files(tree)))
                 try:
                     step = _take_step(git, index, patch)
                 except _Rejection as rejection:
-                    raise _series_error(rejection, Series(source, base, tuple(steps)), patches) from rejection
-                git.write_memo(vars(step), *key)
+                    applied = Series(base, base_tree, tuple(steps))
+                    raise _series_error(rejection, applied, patches) from rejection
+                git.write_memo(vars(step), *memo_key)
             steps.append(step)
             tree = step.tree
-    return Series(source, base, tuple(steps))
+    return Series(base, base_tree, tuple(steps))
 
 
-def _take_step(git: GitStore, index: _Index, patch: Patch) -> Step:
-    status = _apply_one(git, index, patch)
-    before, index.tree = index.tree, git.text("write-tree", index=index.path)
-    if status == "applies" and index.tree == before:
+def _take_step(git: GitStore, index: _PatchedIndex, patch: Patch) -> Step:
+    """Apply a patch to the index, check that the result makes sense, and return the step."""
+    status = _apply_to_index(git, index, patch)
+    tree_before = index.tree
+    index.tree = git.text("write-tree", index=index.path)
+    if status == "applies" and index.tree == tree_before:
         raise _Rejection("changes nothing", "Remove it from the series.", id="patch-changes-nothing")
-    changes = git.changes(before, index.tree)
-    is_from_git = b"diff --git " in diff.normalize(patch.content)
-    if patch.strip is None and (top := misfit.stray_folder(changes, index.files, is_from_git=is_from_git)):
-        raise _Rejection(
-            f"adds files only in a new folder, {top}/, which may stand for the top of the tree",
-            f"If it does, put `{patch.name} -p2` in its folder's `series` file. If the folder is meant, put -p1.",
-            id="patch-adds-stray-folder",
-        )
+    changes = git.changes(tree_before, index.tree)
+    if patch.strip is None:
+        is_from_git = b"diff --git " in diff.normalize(patch.content)
+        folder = misfit.stray_folder(changes, index.files, is_from_git=is_from_git)
+        if folder:
+            raise _Rejection(
+                f"adds files only in a new folder, {folder}/, which may stand for the top of the tree",
+                f"If it does, put `{patch.name} -p2` in its folder's `series` file. If you mean the folder, put -p1.",
+                id="patch-adds-stray-folder",
+            )
     index.files.update(changes)
-    index.files.difference_update(path for path, how in changes.items() if how == "D")
+    index.files.difference_update(path for path, letter in changes.items() if letter == "D")
     return Step(patch.name, patch.sha256, status, index.tree, changes)
 
 
@@ -163,36 +183,27 @@ def _series_error(rejection: _Rejection, applied: Series, patches: Sequence[Patc
     return SeriesError(message, rejection.hint, id=rejection.id, applied=applied, remaining=remaining)
 
 
-def _apply_one(git: GitStore, index: _Index, patch: Patch) -> Status:
-    try:
-        diffs = diff.parse(patch.content)
-        paths = diff.locate(diffs, index.files, patch.strip)
-    except diff.DiffError as error:
-        raise _Rejection(
-            f"is not a valid patch: {error}", "Export or download it again.", id="patch-malformed"
-        ) from error
-    if not diffs:
-        raise _not_a_patch(patch.content)
-    for file, (old, new) in zip(diffs, paths, strict=True):
-        if any(line.endswith(" 160000") for line in file.headers):
-            raise _Rejection(
-                f"changes the submodule {new or old}",
-                "Submodules are not built. Take that part out.",
-                id="patch-changes-submodule",
-            )
+def _apply_to_index(git: GitStore, index: _PatchedIndex, patch: Patch) -> Status:
+    """Apply a patch to the index unless its change is there already, and return which it was."""
+    diffs, paths = _parse_patch(patch, index.files)
     # A file to delete that is missing along with its folder has more likely moved than been deleted.
-    moved = all(new is None and not _has_folder(index.files, old) for old, new in paths)
-    trial, refusals = index.path.with_name("trial"), []
-    for crlf in (False, True):  # saving a patch can't keep the CRLF of a file that it changes
-        parts = [diff.render(diffs[part], paths[part], crlf=crlf) for part in _rounds(paths)]
-        backward = _try(git, index.path, trial, parts[::-1], "--reverse")
-        forward = _try(git, index.path, trial, parts)
-        if backward.fits and not moved and _is_upstream(backward, forward, diffs, _blobs(git, index, paths)):
-            return "already-upstream"
+    deletes_only_moved_files = all(new is None and not _has_folder_of(index.files, old) for old, new in paths)
+    trial_index = index.path.with_name("trial")
+    refusals = []
+    # Saving a patch can't keep the CRLF of a file that it changes, so both line endings are tried.
+    for crlf in (False, True):
+        parts = [diff_paths.render_for_git(diffs[part], paths[part], crlf=crlf) for part in _split_into_parts(paths)]
+        backward = _try_applying(git, index.path, trial_index, parts[::-1], "--reverse")
+        forward = _try_applying(git, index.path, trial_index, parts)
+        if backward.fits and not deletes_only_moved_files:
+            blobs = _current_blobs(git, index, paths)
+            if _is_already_upstream(backward, forward, diffs, blobs):
+                return "already-upstream"
         if forward.fits:
-            trial.replace(index.path)
+            trial_index.replace(index.path)
             return "applies"
-        refusals.append(forward.said)
+        refusals.append(forward.git_messages)
+
     reason = f"doesn't apply: {misfit.describe(refusals[0], diffs, paths)}"
     if strip := misfit.better_strip(diffs, paths, index.files):
         hint = f"Its paths have more leading folders. Put `{patch.name} -p{strip}` in its folder's `series` file."
@@ -206,60 +217,96 @@ def _apply_one(git: GitStore, index: _Index, patch: Patch) -> Status:
     )
 
 
-def _has_folder(files: set[str], path: str | None) -> bool:
+def _parse_patch(patch: Patch, files: set[str]) -> tuple[list[diff.FileDiff], list[PathPair]]:
+    """Return a patch's diffs and their paths in the tree. A patch that no tree could take is rejected."""
+    try:
+        diffs = diff.parse(patch.content)
+        paths = diff_paths.locate_in_tree(diffs, files, patch.strip)
+    except diff.DiffError as error:
+        raise _Rejection(
+            f"is not a valid patch: {error}", "Export or download it again.", id="patch-malformed"
+        ) from error
+    if not diffs:
+        raise _not_a_patch(patch.content)
+    for file_diff, (old, new) in zip(diffs, paths, strict=True):
+        has_submodule_mode = any(header.endswith(" 160000") for header in file_diff.headers)
+        if has_submodule_mode:
+            raise _Rejection(
+                f"changes the submodule {new or old}",
+                "Submodules are not built. Take that part out.",
+                id="patch-changes-submodule",
+            )
+    return diffs, paths
+
+
+def _has_folder_of(files: set[str], path: str | None) -> bool:
     folder = os.path.dirname(path or "")
     return not folder or any(name.startswith(f"{folder}/") for name in files)
 
 
-def _rounds(paths: list[diff.Paths]) -> Iterator[slice]:
+def _split_into_parts(paths: list[PathPair]) -> Iterator[slice]:
     """Yield runs of diffs that touch each file once. Given more, git deletes a file before it creates it."""
-    start, seen = 0, set[str]()
-    for at, pair in enumerate(paths):
-        if not seen.isdisjoint(pair):
-            yield slice(start, at)
-            start, seen = at, set()
-        seen.update(filter(None, pair))
+    start = 0
+    touched: set[str] = set()
+    for position, pair in enumerate(paths):
+        if not touched.isdisjoint(pair):
+            yield slice(start, position)
+            start = position
+            touched = set()
+        touched.update(filter(None, pair))
     yield slice(start, None)
 
 
-def _try(git: GitStore, index: Path, trial: Path, parts: list[bytes], *flags: str) -> _Attempt:
-    """Apply a patch to `trial`, a new copy of `index`."""
+def _try_applying(git: GitStore, index: Path, trial_index: Path, parts: list[bytes], *flags: str) -> _Attempt:
+    """Apply the parts of a patch to `trial_index`, which is first made a copy of `index`."""
     command = ("apply", "--cached", "--whitespace=nowarn", "--verbose", *flags)
-    shutil.copyfile(index, trial)
-    try:
-        return _Attempt(True, "\n".join(git.run(*command, data=part, index=trial)[1] for part in parts))
-    except GitFailure as failure:
-        return _Attempt(False, str(failure))
+    shutil.copyfile(index, trial_index)
+    all_messages = []
+    for part in parts:
+        try:
+            _, messages = git.run(*command, data=part, index=trial_index)
+        except GitFailure as failure:
+            return _Attempt(fits=False, git_messages=str(failure))
+        all_messages.append(messages)
+    return _Attempt(fits=True, git_messages="\n".join(all_messages))
 
 
-def _blobs(git: GitStore, index: _Index, paths: list[diff.Paths]) -> list[str]:
+def _current_blobs(git: GitStore, index: _PatchedIndex, paths: list[PathPair]) -> list[str]:
     """Return the hash of each file that a patch leaves or deletes, with zeros for one that is missing."""
     names = [str(new or old) for old, new in paths]
-    lines = git.names("--literal-pathspecs", "ls-tree", "-z", index.tree, "--", *names)
-    blobs = {line.partition("\t")[2]: line.split()[2] for line in lines}
+    blobs = {}
+    for line in git.names("--literal-pathspecs", "ls-tree", "-z", index.tree, "--", *names):
+        description, _, name = line.partition("\t")
+        _, _, blob = description.split()
+        blobs[name] = blob
     return [blobs.get(name, "0" * 40) for name in names]
 
 
-def _is_upstream(backward: _Attempt, forward: _Attempt, diffs: list[diff.FileDiff], blobs: list[str]) -> bool:
+def _is_already_upstream(backward: _Attempt, forward: _Attempt, diffs: list[diff.FileDiff], blobs: list[str]) -> bool:
     """Return whether a patch that fits in reverse is in the tree. Where code repeats, it may only seem so."""
-    stated = [re.search(r"index (?P<old>\w+)\.\.(?P<new>\w+)", "\n".join(file.headers)) for file in diffs]
+    # The blob hashes that git writes into a diff settle it, if every file has its old one, or its new one.
+    stated_hashes = [_BLOB_HASHES.search("\n".join(file_diff.headers)) for file_diff in diffs]
     for side in ("old", "new"):
-        if all(line and blob.startswith(line[side]) for line, blob in zip(stated, blobs, strict=True)):
+        if all(hashes and blob.startswith(hashes[side]) for hashes, blob in zip(stated_hashes, blobs, strict=True)):
             return side == "new"
-    markers = [line[0] for file in diffs for hunk in file.hunks for line in hunk.lines]
-    if forward.exact:  # if both are exact, the longer match wins
-        return backward.exact and markers.count("+") > markers.count("-")
-    if backward.exact or (not forward.fits and "+" in markers):
+
+    markers = "".join(hunk.markers for file_diff in diffs for hunk in file_diff.hunks)
+    if forward.is_exact:
+        # If both directions are exact, the longer match wins.
+        return backward.is_exact and markers.count("+") > markers.count("-")
+    if backward.is_exact or (not forward.fits and "+" in markers):
         return True
     raise _Rejection(
-        "doesn't apply for certain: the code has moved, and the change may be in it already",
-        "`buildtool patch rebase --onto` from the old pin settles that. Or drop the patch, or give it more context.",
+        "can't be applied safely: the code has moved, and may already hold the change",
+        "Go back to the old pin and run `buildtool patch rebase --onto`, which can tell. "
+        "Or drop the patch, or give it more context.",
         id="patch-ambiguous",
         is_conflict=True,
     )
 
 
 def _not_a_patch(content: bytes) -> _Rejection:
+    """Return the rejection of a file that holds no diff, with a guess at what it is instead."""
     head = diff.normalize(content)[:4096].strip().lower()
     if not head:
         return _Rejection(

@@ -20,7 +20,7 @@ _DIFF_START = re.compile(rb"^(diff --git |\+\+\+ .*\n+@@ -\d|\*\*\* \d+(,\d+)? \
 
 
 def refuse_strays(folder: Path, series_lines: Sequence[str] | None, applied: Mapping[Path, bytes]) -> None:
-    """Raise `UsageError` unless it is clear of every patch in and below `folder` whether it is meant.
+    """Raise `UsageError` unless every patch in and below `folder` is either applied or plainly set aside.
 
     `series_lines` is the folder's `series` file, if it has one. `applied` has every patch of the recipe.
     """
@@ -49,6 +49,7 @@ def refuse_strays(folder: Path, series_lines: Sequence[str] | None, applied: Map
     raise UsageError(
         f"{folder} holds patches that would not be applied: {names}.",
         f"To apply a patch, {how_to_apply}. To leave it out, {how_to_leave_out}.",
+        id="patches-left-out",
     )
 
 
@@ -58,6 +59,7 @@ def _refuse_misnamed_series_file(folder: Path) -> None:
             raise UsageError(
                 f"{path} would not be read, so the patches would be applied in name order.",
                 "Name the file `series`, or move it elsewhere.",
+ id="series-file-misnamed",
             )
 
 
@@ -69,6 +71,7 @@ def _refuse_second_versions(folder: Path, applied: Mapping[Path, bytes]) -> None
             raise UsageError(
                 f"{path.name} and {original.name} in {folder} seem to be two versions of one patch.",
                 "Remove the one that you don't want. If both are meant, rename the copy.",
+ id="patch-has-two-versions",
             )
 
 
@@ -81,12 +84,12 @@ def _files_below(folder: Path) -> Iterator[Path]:
             subfolders.clear()
             continue
         visited.add(parent.resolve())
-        subfolders[:] = sorted(filter(_is_in_play, subfolders))
-        yield from (parent / name for name in sorted(filter(_is_in_play, files)))
+        subfolders[:] = sorted(name for name in subfolders if not _is_set_aside(name))
+        yield from (parent / name for name in sorted(files) if not _is_set_aside(name))
 
 
-def _is_in_play(name: str) -> bool:
-    return not name.startswith(".") and not _SET_ASIDE_NAME.search(name)
+def _is_set_aside(name: str) -> bool:
+    return name.startswith(".") or bool(_SET_ASIDE_NAME.search(name))
 
 
 def _is_commented_out(relative_path: Path, series_lines: Sequence[str]) -> bool:

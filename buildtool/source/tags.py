@@ -16,25 +16,27 @@ def newest_alike(git: GitStore, repo: str, tag: str, commit: str) -> str:
 
     Numbers order the tags, as in b7000 and b7100. A hash has no order, so tags with one are ordered by ancestry.
     """
-    words = re.split(_HASH, tag)
-    form = _HASH.join(re.sub("[0-9]+", "[0-9]+", re.escape(word)) for word in words)
+    parts_between_hashes = re.split(_HASH, tag)
+    tag_pattern = _HASH.join(re.sub("[0-9]+", "[0-9]+", re.escape(part)) for part in parts_between_hashes)
+    has_hash = len(parts_between_hashes) > 1
     try:
-        listed = git.remote("ls-remote", "--tags", "--", repo)
+        listing = git.remote("ls-remote", "--tags", "--", repo)
         # An annotated tag is listed twice. The second line, which ends in ^{}, has its commit.
-        lines = re.findall(rf"(?m)^(\w+)\trefs/tags/({form})(?:\^\{{\}})?$", listed)
-        commits = {name: tagged for tagged, name in lines}
-        if len(words) == 1:
-            return max(commits, key=_numbers, default=tag)
-        if set(commits.values()) <= {commit}:
+        matches = re.findall(rf"(?m)^(\w+)\trefs/tags/({tag_pattern})(?:\^\{{\}})?$", listing)
+        commits_by_tag = {name: tagged_commit for tagged_commit, name in matches}
+        if not has_hash:
+            return max(commits_by_tag, key=_numbers_in, default=tag)
+        if set(commits_by_tag.values()) <= {commit}:
             return tag
-        with store.scratch("tags") as work, events.step("Fetch the history of the tags"):
-            history = _History(work / "git", repo, common_start=re.split("[0-9]", words[0])[0])
-            return _newest_by_ancestry(history, commits, tag, commit)
+        common_start = re.split("[0-9]", parts_between_hashes[0])[0]
+        with store.scratch("tags") as scratch, events.step("Fetch the history of the tags"):
+            history = _TagHistory(scratch / "git", repo, common_start)
+            return _newest_by_ancestry(history, commits_by_tag, tag, commit)
     except GitFailure as failure:
         raise fetch.unreachable(repo, "its tags", failure) from failure
 
 
-class _History(Git):
+class _TagHistory(Git):
     """A temporary repository with the commits of some tags and, if the server can leave them out, no files."""
 
     def __init__(self, path: Path, repo: str, common_start: str) -> None:
@@ -49,30 +51,36 @@ class _History(Git):
         parents = "".join(f"{commit}^@\n" for commit in commits)
         return set(self.text("rev-list", "--stdin", data=parents.encode()).split())
 
-    def time_of(self, commit: str) -> int:
+    def commit_time(self, commit: str) -> int:
+        """Return a commit's date in seconds since 1970."""
         return int(self.text("log", "-1", "--format=%ct", commit))
 
 
-def _newest_by_ancestry(history: _History, commits: dict[str, str], tag: str, pin: str) -> str:
+def _newest_by_ancestry(history: _TagHistory, commits_by_tag: dict[str, str], pinned_tag: str, pinned_commit: str) -> str:
     """Return the tag that no other descends from. A fork that is rebased has several, and then numbers decide."""
-    superseded = history.ancestors(set(commits.values()))
-    tips = {name: commit for name, commit in commits.items() if commit not in superseded}
-    highest = max(map(_numbers, tips))
-    tips = {name: commit for name, commit in tips.items() if _numbers(name) == highest}
-    if len(set(tips.values())) > 1 and pin in commits.values():
-        # A line that ended before the pin was made has been abandoned.
-        tips = {
-            name: commit
-            for name, commit in tips.items()
-            if history.time_of(commit) >= history.time_of(pin) or history.is_ancestor(pin, commit)
-        } or tips
+
+    def is_abandoned(commit: str) -> bool:
+        """Return whether a line of history ended before the pinned commit was made, and doesn't hold it."""
+        is_older = history.commit_time(commit) < history.commit_time(pinned_commit)
+        return is_older and not history.is_ancestor(pinned_commit, commit)
+
+    superseded = history.ancestors(set(commits_by_tag.values()))
+    tips = {name: commit for name, commit in commits_by_tag.items() if commit not in superseded}
+    highest_numbers = max(map(_numbers_in, tips))
+    tips = {name: commit for name, commit in tips.items() if _numbers_in(name) == highest_numbers}
+    if len(set(tips.values())) > 1 and pinned_commit in commits_by_tag.values():
+        live_tips = {name: commit for name, commit in tips.items() if not is_abandoned(commit)}
+        tips = live_tips or tips
     if len(set(tips.values())) > 1:
+        names = ", ".join(sorted(tips)[-8:])
         raise UsageError(
-            f"The newest tag can't be told, since none of these descends from another: {', '.join(sorted(tips)[-8:])}.",
+            f"Can't tell which tag is the newest, since none of these descends from another: {names}.",
             "Name the tag to move to with --onto.",
+            id="newest-tag-ambiguous",
         )
-    return tag if pin in tips.values() else max(tips)
+    return pinned_tag if pinned_commit in tips.values() else max(tips)
 
 
-def _numbers(tag: str) -> list[int]:
+def _numbers_in(tag: str) -> list[int]:
+    """Return the numbers in a tag's name, apart from the digits of a hash."""
     return [int(number) for number in re.findall("[0-9]+", re.sub(_HASH, "", tag))]

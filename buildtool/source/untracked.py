@@ -41,14 +41,14 @@ def list_untracked(checkout: Path, tracked: Set[str]) -> list[str]:
 def read_by_build(checkout: Path, tracked: Set[str], untracked: list[str]) -> set[str]:
     """Return those of the `untracked` files that the tracked ones lead the build to, directly or not."""
     references = _References(checkout, CMakePaths(cmake_paths.folders_of(tracked)))
-    read: set[str] = set()
-    newly_read = set(tracked) if untracked else set()
-    while newly_read:
-        for path in newly_read:
+    inputs: set[str] = set()
+    unscanned = set(tracked) if untracked else set()
+    while unscanned:
+        for path in unscanned:
             references.scan(path)
-        newly_read = {path for path in untracked if path not in read and references.lead_to(path)}
-        read |= newly_read
-    return read
+        unscanned = {path for path in untracked if path not in inputs and references.refers_to(path)}
+        inputs |= unscanned
+    return inputs
 
 
 class _References:
@@ -61,6 +61,7 @@ class _References:
         self._included_names: set[str] = set()  # to be searched for in the include folders
 
     def scan(self, path: str) -> None:
+        """Record the paths that a link, a CMake file or a source file refers to."""
         file = self._checkout / path
         folder = posixpath.dirname(path)
         if file.is_symlink():
@@ -74,7 +75,8 @@ class _References:
                     self._exact_paths.add(posixpath.normpath(posixpath.join(folder, name)))
                     self._included_names.add(cmake_paths.without_leading_dots(name))
 
-    def lead_to(self, path: str) -> bool:
+    def refers_to(self, path: str) -> bool:
+        """Return whether any file that was scanned refers to this path."""
         if path in self._exact_paths:
             return True
         if path in self._named_by_cmake:

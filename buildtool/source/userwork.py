@@ -1,4 +1,4 @@
-"""Reading a user's own checkout as a series: its commits since a base, then its uncommitted work.
+"""Reads a user's own checkout as a series: its commits since a base, then its uncommitted work.
 
 Nothing is written to the checkout. Each step is a tree that is copied into the store, not a diff that is
 applied again, so the last one is what lies on disk, less the untracked files that the build doesn't read.
@@ -26,123 +26,117 @@ _MOST_NAMED = 8
 
 @dataclass(frozen=True)
 class UserWork:
+    """A user's checkout as a series, with a step for each commit and one for the uncommitted work."""
+
     folder: Path
     series: Series
     messages: tuple[Patch, ...]  # of the commits, for the proofs that they declare
-    is_base_known: bool  # If it is not, HEAD stands in, which does for a build but not for a comparison.
+    # If the base is not known, HEAD stands in. That is enough for a build, but not for a comparison.
+    is_base_known: bool
 
     def require_known_base(self) -> None:
+        """Raise `UsageError` unless it is known which commits are the user's, as a comparison needs."""
         if not self.is_base_known:
             raise UsageError(
                 f"Can't tell which commits of {self.folder} are yours: it has neither the recipe's pin "
                 "nor a branch of upstream's.",
                 "Name the last commit that is not yours with --base, or give --base HEAD to check only uncommitted "
                 "work. Or add a remote named upstream, and fetch it.",
+ id="checkout-base-unknown",
             )
 
 
 def read(git: GitStore, folder: Path, base: str | None, pins: Sequence[str]) -> UserWork:
     """Read the checkout that holds `folder`, from where it meets `base`, or else the recipe's `pins` or upstream."""
     try:
-        with _open(folder) as repo:
-            return _read(git, repo, base, pins)
+        with _open_repo(folder) as repo:
+            return _read_repo(git, repo, base, pins)
     except (GitCommandError, GitFailure) as error:
-        said = " ".join(str(getattr(error, "stderr", error)).split())
+        reason = " ".join(str(getattr(error, "stderr", error)).split())
         raise SourceError(
-            f"Can't read the checkout {folder}: {said}", "Check it with `git status`."
+            f"Can't read the checkout {folder}: {reason}", "Check it with `git status`.", id="user-checkout-unreadable"
         ) from error
 
 
-def _open(folder: Path) -> Repo:
+def _open_repo(folder: Path) -> Repo:
     try:
         repo = Repo(folder, search_parent_directories=True, expand_vars=False)
     except (InvalidGitRepositoryError, NoSuchPathError) as error:
-        raise UsageError(f"{folder} is not in a git checkout.", "Name a clone of llama.cpp.") from error
+        raise UsageError(f"{folder} is not in a git checkout.", "Name a clone of llama.cpp.", id="not-a-git-checkout") from error
     if repo.bare or not repo.head.is_valid():
-        raise UsageError(f"{folder} has no commit checked out.", "Name a clone of llama.cpp.")
+        raise UsageError(f"{folder} has no commit checked out.", "Name a clone of llama.cpp.", id="user-checkout-empty")
     repo.git.update_environment(GIT_OPTIONAL_LOCKS="0")
     return repo
 
 
-def _read(git: GitStore, repo: Repo, base: str | None, pins: Sequence[str]) -> UserWork:
+def _read_repo(git: GitStore, repo: Repo, base: str | None, pins: Sequence[str]) -> UserWork:
     folder = Path(repo.working_dir)
     fork_point = workbase.named_fork_point(repo, base) if base else workbase.default_fork_point(repo, pins)
-    fork = fork_point.commit if fork_point else repo.head.commit.hexsha
+    base_commit = fork_point.commit if fork_point else repo.head.commit.hexsha
     if fork_point:
-        events.note(f"The base is {fork[:9]}, where HEAD meets {fork_point.meets}.")
+        events.note(f"The base is {base_commit[:9]}, where HEAD meets {fork_point.meets}.")
 
-    def tree_of(commit: str) -> str:
+    def import_tree(commit: str) -> str:
         tree = git.tree_of(fetch.of_hash(git, str(folder), commit))
         return absent.fill_from_checkout(git, tree, folder, Path(repo.common_dir))
 
-    trees = [tree_of(fork)]
+    trees = [import_tree(base_commit)]
     steps: list[Step] = []
     messages: list[Patch] = []
 
-    def add(name: str, tree: str) -> None:
+    def add_step(name: str, tree: str) -> None:
         if tree != trees[-1]:
             steps.append(Step(name, tree, "applies", tree, git.changes(trees[-1], tree)))
             trees.append(tree)
 
-    for commit in map(repo.commit, _commits_since(repo, fork)):
+    for commit in map(repo.commit, _commits_since(repo, base_commit)):
         name = f"{commit.hexsha[:9]} {os.fsdecode(commit.summary)}"
-        add(name, tree_of(commit.hexsha))
+        add_step(name, import_tree(commit.hexsha))
         messages.append(Patch(Path(name.replace("/", "_")), os.fsencode(commit.message)))
-    add(UNCOMMITTED, _snapshot(git, repo, trees[-1]))
+    add_step(UNCOMMITTED, _tree_of_files_on_disk(git, repo, trees[-1]))
     if fork_point and not steps:
-        events.warn(f"Nothing in {folder} differs from the base {fork[:9]}. --base names another.")
-    series = Series(Base(fork, fork), trees[0], tuple(steps))
+        events.warn(f"Nothing in {folder} differs from the base {base_commit[:9]}. --base names another.")
+    series = Series(Base(base_commit, base_commit), trees[0], tuple(steps))
     return UserWork(folder, series, tuple(messages), is_base_known=fork_point is not None)
 
 
-def _commits_since(repo: Repo, fork: str) -> list[str]:
-    """HEAD's own commits, oldest first. A merge of upstream stands for all the work before it."""
-    descendants = set(repo.git.rev_list("--ancestry-path", f"{fork}..HEAD").split())
-    own = repo.git.rev_list("--first-parent", "--reverse", f"{fork}..HEAD").split()
-    commits = [commit for commit in own if commit in descendants]
+def _commits_since(repo: Repo, base_commit: str) -> list[str]:
+    """Return HEAD's own commits, oldest first. A merge of upstream stands for all the work before it."""
+    descendants = set(repo.git.rev_list("--ancestry-path", f"{base_commit}..HEAD").split())
+    first_parents = repo.git.rev_list("--first-parent", "--reverse", f"{base_commit}..HEAD").split()
+    commits = [commit for commit in first_parents if commit in descendants]
     if len(commits) > MOST_COMMITS:
         raise UsageError(
             f"HEAD is {len(commits):,} commits past the base; the limit is {MOST_COMMITS:,}.",
             "Fetch upstream's remote, or name a later commit with --base.",
+ id="too-many-commits",
         )
     return commits
 
 
-def _snapshot(git: GitStore, repo: Repo, head: str) -> str:
-    """The tree of the files on disk. Each is read, since the checkout's index may be told to overlook a change."""
+def _tree_of_files_on_disk(git: GitStore, repo: Repo, head: str) -> str:
+    """Return the tree of the files on disk. Each is read, since the checkout's index may overlook a change."""
     folder = Path(repo.working_dir)
-    tracked = {*git.files(head), *_listed(repo, "--cached")}
+    tracked = {*git.files(head), *_ls_files(repo, "--cached")}
     names = (tracked | _untracked_inputs(repo, tracked)) - _outside_sparse_checkout(repo)
     # A file that gave way to a folder is replaced by that folder's files. An empty submodule stays as it is.
     files = sorted(name for name in names if (folder / name).is_symlink() or not (folder / name).is_dir())
     file_mode = repo.git.config("--type=bool", "--default=true", "core.fileMode")
+    update_index = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
+    listing = os.fsencode("".join(f"{name}\0" for name in files))
     with git.index_of(head) as index:
-        git.run(
-            *(
-                "-c",
-                f"core.fileMode={file_mode}",
-                "update-index",
-                "--add",
-                "--remove",
-                "--replace",
-                "-z",
-                "--stdin",
-            ),
-            data=os.fsencode("".join(f"{name}\0" for name in files)),
-            index=index,
-            work_tree=folder,
-        )
+        git.run("-c", f"core.fileMode={file_mode}", *update_index, data=listing, index=index, work_tree=folder)
         return git.text("write-tree", index=index)
 
 
-def _listed(repo: Repo, *flags: str) -> list[str]:
+def _ls_files(repo: Repo, *flags: str) -> list[str]:
     output = repo.git.ls_files("-z", *flags, stdout_as_string=False)
     return [os.fsdecode(name) for name in output.split(b"\0") if name]
 
 
 def _outside_sparse_checkout(repo: Repo) -> set[str]:
     """Return the files that git was told not to write to disk. They are unchanged, and not deleted."""
-    skipped = (line.removeprefix("S ") for line in _listed(repo, "-t") if line.startswith("S "))
+    skipped = (line.removeprefix("S ") for line in _ls_files(repo, "-t") if line.startswith("S "))
     return {name for name in skipped if not os.path.lexists(Path(repo.working_dir, name))}
 
 
@@ -151,18 +145,18 @@ def _untracked_inputs(repo: Repo, tracked: set[str]) -> set[str]:
     folder = Path(repo.working_dir)
     inputs = untracked.read_by_build(folder, tracked, untracked.list_untracked(folder, tracked))
     input_folders = {f"{name}/" for name in cmake_paths.folders_of(inputs)}
-    left_out = set(_listed(repo, "--others", "--exclude-standard")) - inputs - input_folders
+    left_out = set(_ls_files(repo, "--others", "--exclude-standard")) - inputs - input_folders
     if inputs:
-        events.note(f"Untracked, and taken in since the build refers to them: {_some(inputs)}.")
+        events.note(f"Untracked, and taken in since the build refers to them: {_list_some(inputs)}.")
     if left_out:
         events.note(
-            f"Untracked, and left out since the build doesn't refer to them: {_some(left_out)}. "
+            f"Untracked, and left out since the build doesn't refer to them: {_list_some(left_out)}. "
             "To take one in, run `git add -N` on it."
         )
     return inputs
 
 
-def _some(names: set[str]) -> str:
+def _list_some(names: set[str]) -> str:
     """Return the first few names, with any source files first."""
     ordered = sorted(names, key=lambda name: (not name.endswith(cmake_paths.CODE_SUFFIXES), name))
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""

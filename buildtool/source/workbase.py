@@ -17,6 +17,8 @@ _UPSTREAM_URL = re.compile(r"[/:](ggml-org|ggerganov)/llama\.cpp(\.git)?/?$", re
 
 @dataclass(frozen=True)
 class ForkPoint:
+    """The last commit that a checkout's HEAD shares with upstream, a pin or another ref."""
+
     commit: str
     meets: str  # what HEAD meets there, in words for the user
 
@@ -27,9 +29,10 @@ def named_fork_point(repo: Repo, base: str) -> ForkPoint:
     try:
         commit = repo.git.rev_parse("--verify", "--end-of-options", f"{base}^{{commit}}")
     except GitCommandError as error:
-        raise UsageError(f"The checkout has no commit '{base}'.", hint) from error
-    if not (fork_point := _meeting(repo, commit, base)):
-        raise UsageError(f"HEAD has no history in common with {base}.", hint)
+        raise UsageError(f"The checkout has no commit '{base}'.", hint, id="base-not-found") from error
+    fork_point = _find_fork_point(repo, commit, base)
+    if not fork_point:
+        raise UsageError(f"HEAD has no history in common with {base}.", hint, id="base-unrelated")
     return fork_point
 
 
@@ -38,19 +41,18 @@ def default_fork_point(repo: Repo, pins: Sequence[str]) -> ForkPoint | None:
 
     If HEAD has commits of upstream's that are later than the pin, those are not the user's, and go into the base.
     """
-    at_pin = next(filter(None, (_meeting(repo, pin, "the recipe's pin") for pin in pins)), None)
+    at_each_pin = (_find_fork_point(repo, pin, "the recipe's pin") for pin in pins)
+    at_pin = next(filter(None, at_each_pin), None)
     branch = _upstream_branch(repo)
-    at_upstream = _meeting(repo, f"refs/remotes/{branch}", branch) if branch else None
-    if (
-        at_pin
-        and at_upstream
-        and repo.is_ancestor(repo.commit(at_pin.commit), repo.commit(at_upstream.commit))
-    ):
-        return at_upstream
+    at_upstream = _find_fork_point(repo, f"refs/remotes/{branch}", branch) if branch else None
+    if at_pin and at_upstream:
+        is_upstream_later = repo.is_ancestor(repo.commit(at_pin.commit), repo.commit(at_upstream.commit))
+        if is_upstream_later:
+            return at_upstream
     return at_pin or at_upstream
 
 
-def _meeting(repo: Repo, revision: str, name: str) -> ForkPoint | None:
+def _find_fork_point(repo: Repo, revision: str, name: str) -> ForkPoint | None:
     """Return where HEAD meets a revision, or None if the checkout lacks it or they share no history."""
     try:
         return ForkPoint(repo.git.merge_base(revision, "HEAD"), name)
@@ -61,9 +63,9 @@ def _meeting(repo: Repo, revision: str, name: str) -> ForkPoint | None:
 def _upstream_branch(repo: Repo) -> str | None:
     """Return the main branch of a remote that points to llama.cpp, or else of the one named `upstream`."""
     remotes = [remote.name for remote in repo.remotes if _UPSTREAM_URL.search(remote.url)]
-    known = repo.git.for_each_ref("--format=%(refname)", "refs/remotes").split()
+    remote_refs = repo.git.for_each_ref("--format=%(refname)", "refs/remotes").split()
     for remote in (*remotes, "upstream"):
         for branch in ("HEAD", "master", "main"):
-            if f"refs/remotes/{remote}/{branch}" in known:
+            if f"refs/remotes/{remote}/{branch}" in remote_refs:
                 return f"{remote}/{branch}"
     return None

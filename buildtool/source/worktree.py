@@ -1,4 +1,4 @@
-"""Ordinary git repositories beside the store, for what git does only with a HEAD: merge, rebase, bisect."""
+"""Makes ordinary git repositories beside the store, for what git does only with a HEAD: merge, rebase, bisect."""
 
 import os
 import shutil
@@ -13,8 +13,8 @@ from buildtool.source.gitstore import Git, GitFailure, GitStore
 
 
 @dataclass(frozen=True)
-class Trial:
-    """The result of a merge."""
+class MergeResult:
+    """What came of a merge that was tried and not committed."""
 
     tree: str | None  # None if there are conflicts
     conflicts: list[str]
@@ -22,6 +22,8 @@ class Trial:
 
 
 class Worktree(Git):
+    """A git repository that has its files checked out in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.path = folder / ".git"
@@ -29,26 +31,28 @@ class Worktree(Git):
 
     @classmethod
     def create(cls, folder: Path) -> "Worktree":
+        """Create an empty repository in a folder, and return it."""
         gitstore.create_bare(folder / ".git")
         (folder / ".git/config").write_text("[core]\n\trepositoryformatversion = 0\n\tautocrlf = false\n")
         return cls(folder)
 
     def conflicts(self) -> list[str]:
+        """Return the files that have unresolved conflicts."""
         return self.names("diff", "-z", "--name-only", "--diff-filter=U")
 
-    def try_merge(self, ours: str, theirs: str, *flags: str) -> Trial:
-        """Check out `ours` by force, and merge `theirs` without committing."""
-        self.run("checkout", "--quiet", "--force", "--detach", ours)
+    def try_merge(self, base: str, commit: str, *flags: str) -> MergeResult:
+        """Check out `base` by force, and merge `commit` without committing."""
+        self.run("checkout", "--quiet", "--force", "--detach", base)
         try:
-            self.run("merge", "--quiet", "--no-commit", "--no-ff", *flags, theirs)
+            self.run("merge", "--quiet", "--no-commit", "--no-ff", *flags, commit)
         except GitFailure:
             if not self.conflicts():
                 raise
         conflicts = self.conflicts()
         changed = self.names(
-            "diff", "--cached", "-z", "--name-only", "--no-renames", "--diff-filter=ADMT", ours
+            "diff", "--cached", "-z", "--name-only", "--no-renames", "--diff-filter=ADMT", base
         )
-        return Trial(None if conflicts else self.text("write-tree"), conflicts, changed)
+        return MergeResult(None if conflicts else self.text("write-tree"), conflicts, changed)
 
     def copy_from(self, other: Git, commit: str, depth: int = 1) -> None:
         """Copy the last `depth` commits up to `commit`, so that this repository depends on no other."""
