@@ -1,1 +1,1 @@
-"""Editing, saving, rebasing and importing a series of patches."""
+"""Edits, saves, rebases and imports a series of patches."""

@@ -1,4 +1,7 @@
-"""A git checkout of a series, with one commit for each patch. It belongs to the user, and stands alone."""
+"""Keeps a git checkout of a series, with one commit for each patch.
+
+The checkout belongs to the user, and does not depend on the git store.
+"""
 
 import re
 import shutil
@@ -18,30 +21,36 @@ from buildtool.source.merge import Base
 from buildtool.source.patches import Patch
 from buildtool.source.series import Series
 from buildtool.source.worktree import Worktree
+from buildtool.state.versioned import read_versioned_json
 
 BRANCH = "series"
 BASE_TAG = "base"
+# A commit's last line names its patch file. Unlike a hash, that name survives an amend and a rebase.
+PATCH_FILE_TRAILER = re.compile(r"\n*^Patch-File: (.+)$", re.MULTILINE)
+
+_STATE_FORMAT = 1
 _REBASE_FOLDERS = ("rebase-merge", "rebase-apply")
-# A commit's last line names its file. Unlike a hash, that survives an amend and a rebase.
-PATCH_FILE = re.compile(r"\n*^Patch-File: (.+)$", re.MULTILINE)
+_MOST_NAMED = 8
 
-Job = Literal["fetch", "checkout", "rebase", "tag"]
+GitJob = Literal["fetch", "checkout", "rebase", "tag"]
 
 
-class Resolution(BaseModel, frozen=True):
+class ConflictResolution(BaseModel, frozen=True):
     """The latest conflict that the user resolved. A rebase that was killed starts again from here."""
 
     original: str  # the commit that conflicted
-    resolved: str
+    resolved: str  # the commit that takes its place on the new base
 
 
 class Rebase(BaseModel, frozen=True):
-    base: Base  # the new one
-    pin: dict[str, str | None]  # the keys to set in the recipe's `source`; None removes one
-    resolution: Resolution | None = None
+    """A move of the series to a new base, which is under way or about to begin."""
+
+    base: Base  # the new base
+    pin: dict[str, str | None]  # the keys to set in the recipe's `source`; None removes a key
+    resolution: ConflictResolution | None = None
 
 
-class State(BaseModel, frozen=True):
+class CheckoutState(BaseModel, frozen=True):
     """What the checkout held when it last agreed with the patch files, and what is under way in it."""
 
     format: Literal[1] = 1
@@ -49,131 +58,153 @@ class State(BaseModel, frozen=True):
     head: str
     files: tuple[tuple[str, str], ...]  # each patch's name and sha256
     rebase: Rebase | None = None
-    temporary: bool = False  # made for one rebase
-    running: Job | None = None  # what git is doing here for us, or was doing when it was killed
+    temporary: bool = False  # whether the checkout was made only for one rebase
+    running: GitJob | None = None  # what git is doing here for buildtool, or was doing when it was killed
 
 
-def hashes(patches: Sequence[Patch]) -> tuple[tuple[str, str], ...]:
+def names_and_hashes(patches: Sequence[Patch]) -> tuple[tuple[str, str], ...]:
+    """Return the name and the sha256 of each patch, as `CheckoutState.files` records them."""
     return tuple((patch.name, patch.sha256) for patch in patches)
 
 
 class Checkout:
+    """The folder in which the user edits a series. It need not exist yet."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.git = Worktree(folder)
         self.state_file = self.git.path / "buildtool.json"
-        self._hidden = folder.with_name(f".{folder.name}.partial")  # while it is made or removed
+        # The checkout has this name while it is being made or removed.
+        self._partial_folder = folder.with_name(f".{folder.name}.partial")
 
     def exists(self) -> bool:
+        """Return whether the folder holds a checkout that buildtool made."""
         return self.state_file.exists()
 
-    def open(self) -> isolated.Repo:
+    def open_repo(self) -> isolated.Repo:
+        """Return the checkout as a GitPython repository, to be used in a `with` block."""
         return isolated.Repo(self.folder)
 
     @property
-    def state(self) -> State:
+    def state(self) -> CheckoutState:
+        """The recorded state, which is read afresh each time. Raises `UsageError` if it can't be read."""
         try:
-            return State.model_validate(store.read_json(self.state_file))
+            return CheckoutState.model_validate(read_versioned_json(self.state_file, _STATE_FORMAT))
         except ValidationError as error:
             raise UsageError(
                 f"{self.folder} is not a checkout of `buildtool patch edit`, or is from a newer release.",
                 "Run `buildtool patch edit` first, or name the checkout with --dir.",
+                id="not-a-series-checkout",
             ) from error
 
-    def update(self, **fields: object) -> None:
+    def update_state(self, **fields: object) -> None:
+        """Record new values for some fields of the state."""
         store.write_json(self.state_file, self.state.model_copy(update=fields).model_dump())
 
-    def prepare(self, git: GitStore, source: Series, patches: Sequence[Patch], *, temporary: bool) -> None:
-        """Make the checkout. One that exists follows the recipe only if all its work is saved."""
+    def prepare(self, git: GitStore, series: Series, patches: Sequence[Patch], *, temporary: bool) -> None:
+        """Create the checkout. An existing checkout is brought up to date only if all its work is saved."""
         if not self.exists():
             with events.step(f"Check out the series in {self.folder}"):
-                self._create(git, source, patches, temporary=temporary)
+                self._create(git, series, patches, temporary=temporary)
             return
-        self.update(temporary=temporary and self.state.temporary)
+        self.update_state(temporary=temporary and self.state.temporary)
         if not self.is_saved():
             events.note(f"{self.folder} has work that is not saved, and is left as it is.")
-        elif (self.state.base, self.state.files) != (source.base.head, hashes(patches)):
-            self._fill(git, source, patches)
+            return
+        state = self.state
+        if state.base != series.base.head or state.files != names_and_hashes(patches):
+            self._check_out_series(git, series, patches)
 
-    def _create(self, git: GitStore, source: Series, patches: Sequence[Patch], *, temporary: bool) -> None:
+    def _create(self, git: GitStore, series: Series, patches: Sequence[Patch], *, temporary: bool) -> None:
+        """Make the checkout under a hidden name and then rename it, so that it appears whole or not at all."""
         if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
             raise UsageError(
-                f"{self.folder} is in the way, and is left as it is.", "Name another folder with --dir."
+                f"{self.folder} is in the way, and is left as it is.",
+                "Name another folder with --dir.",
+                id="checkout-folder-in-use",
             )
-        partial = Checkout(self._hidden)
+        partial = Checkout(self._partial_folder)
         try:
             Worktree.create(partial.folder)
-            empty = State(base=source.base.head, head=source.base.head, files=(), temporary=temporary)
-            store.write_json(partial.state_file, empty.model_dump())
-            partial._fill(git, source, patches)
+            base = series.base.head
+            empty_state = CheckoutState(base=base, head=base, files=(), temporary=temporary)
+            store.write_json(partial.state_file, empty_state.model_dump())
+            partial._check_out_series(git, series, patches)
             partial.folder.rename(self.folder)
         finally:
             shutil.rmtree(partial.folder, ignore_errors=True)
 
-    def _fill(self, git: GitStore, source: Series, patches: Sequence[Patch]) -> None:
-        """Check out the series, with a commit for each patch."""
-        head = source.base.head
-        for step, patch in zip(source.steps, patches, strict=True):
+    def _check_out_series(self, git: GitStore, series: Series, patches: Sequence[Patch]) -> None:
+        """Make a commit for each patch, and check out the last."""
+        head = series.base.head
+        for step, patch in zip(series.steps, patches, strict=True):
             description = mail.read(git, patch)
             description = replace(description, message=f"{description.message}\n\nPatch-File: {patch.name}")
             head = mail.commit(git, step.tree, head, description)
-        with self.running("fetch"):
+        with self.running_job("fetch"):
             self.git.copy_from(git, head, depth=len(patches) + 1)
         self._keep_unsaved_commits()
-        self.update(base=source.base.head, head=head, files=hashes(patches), running="checkout")
-        self._check_out_saved()
+        self.update_state(base=series.base.head, head=head, files=names_and_hashes(patches), running="checkout")
+        self._check_out_saved_commit()
 
-    def rebasing(self) -> bool:
+    def is_rebasing(self) -> bool:
         """Return whether git has stopped in the middle of a rebase."""
         return any((self.git.path / name).exists() for name in _REBASE_FOLDERS)
 
-    def uncommitted(self, *flags: str) -> list[str]:
+    def uncommitted_files(self, *flags: str) -> list[str]:
         """Return the changed and the untracked files, as `git status` lists them with `flags`."""
-        return [line[3:] for line in self.git.names("status", "--porcelain", "-z", "--no-renames", *flags)]
+        lines = self.git.names("status", "--porcelain", "-z", "--no-renames", *flags)
+        # Each line has two letters and a space before the path.
+        return [line[3:] for line in lines]
 
-    def at_saved_commit(self) -> bool:
-        return not self.rebasing() and self.git.commit_of("HEAD") == self.state.head
+    def is_at_saved_commit(self) -> bool:
+        """Return whether HEAD is the last commit of the saved series, and git is not in a rebase."""
+        return not self.is_rebasing() and self.git.commit_of("HEAD") == self.state.head
 
     def is_saved(self) -> bool:
-        return self.at_saved_commit() and not self.uncommitted() and not self.state.rebase
+        """Return whether the checkout holds exactly the saved series, with no rebase under way."""
+        return self.is_at_saved_commit() and not self.uncommitted_files() and not self.state.rebase
 
     def tag_base(self, commit: str) -> None:
-        with self.open() as repo:
+        """Point the tag `base` at a commit."""
+        with self.open_repo() as repo:
             repo.create_tag(BASE_TAG, commit, force=True)
 
     @contextmanager
-    def running(self, job: Job) -> Iterator[None]:
+    def running_job(self, job: GitJob) -> Iterator[None]:
         """Record a job, so that `recover` cleans up after it unless the block runs to its end."""
-        self.update(running=job)
+        self.update_state(running=job)
         yield
-        self.update(running=None)
+        self.update_state(running=None)
 
     def recover(self) -> None:
         """Clean up after a run that was killed. Call this while no other run can use the checkout."""
-        shutil.rmtree(self._hidden, ignore_errors=True)
+        shutil.rmtree(self._partial_folder, ignore_errors=True)
         if not self.exists() or not self.state.running:
             return
-        for stale in (*self.git.path.glob("*.lock"), *self.git.path.glob("refs/**/*.lock")):
-            stale.unlink()
-        if self.state.running == "checkout" or self.rebasing():
+        for stale_lock in (*self.git.path.glob("*.lock"), *self.git.path.glob("refs/**/*.lock")):
+            stale_lock.unlink()
+        if self.state.running == "checkout" or self.is_rebasing():
             events.note(f"A run was stopped while it changed {self.folder}; going back to the saved series.")
             self.rewind()
-        self.update(running=None)
+        self.update_state(running=None)
 
     def rewind(self) -> None:
         """Go back to the saved series. The user's commits stay on a branch, and changed files in a backup."""
         self._keep_unsaved_commits()
-        self._check_out_saved()
+        self._check_out_saved_commit()
 
-    def _check_out_saved(self) -> None:
+    def _check_out_saved_commit(self) -> None:
+        """Check out the saved series by force, after backing up every file that this overwrites."""
         state = self.state
-        strays = self.in_the_way_of(state.head)
-        if state.rebase and state.running:  # git was killed before it listed the files that it wrote
-            strays += self.in_the_way_of(state.rebase.base.head)
-        changed = [self.folder / name for name in self.uncommitted("--untracked-files=no")]
-        backups.back_up({*changed, *strays})
-        with self.running("checkout"):
-            for path in strays:
+        blocking_files = self.files_in_the_way_of(state.head)
+        if state.rebase and state.running:
+            # Git was killed before it listed the files that it wrote in its index.
+            blocking_files += self.files_in_the_way_of(state.rebase.base.head)
+        changed_files = [self.folder / name for name in self.uncommitted_files("--untracked-files=no")]
+        backups.back_up({*changed_files, *blocking_files})
+        with self.running_job("checkout"):
+            for path in blocking_files:
                 path.unlink(missing_ok=True)
             for name in _REBASE_FOLDERS:
                 shutil.rmtree(self.git.path / name, ignore_errors=True)
@@ -183,58 +214,65 @@ class Checkout:
             )
             self.tag_base(state.base)
 
-    def in_the_way_of(self, commit: str) -> list[Path]:
+    def files_in_the_way_of(self, commit: str) -> list[Path]:
         """Return the untracked and ignored files that checking out `commit` would overwrite."""
-        missing = self.git.names("diff-index", "--cached", "-z", "--name-only", "--diff-filter=D", commit)
-        blocking: set[Path] = set()
-        for name in missing:
+        not_in_index = self.git.names("diff-index", "--cached", "-z", "--name-only", "--diff-filter=D", commit)
+        blocking_paths: set[Path] = set()
+        for name in not_in_index:
             # A folder may stand where the commit has a file, and a file where it has a folder.
-            blocking.update((self.folder / name).rglob("*"))
-            blocking.update(self.folder / part for part in (Path(name), *Path(name).parents))
-        return sorted(path for path in blocking if self._is_own_file(path))
+            blocking_paths.update((self.folder / name).rglob("*"))
+            blocking_paths.update(self.folder / part for part in (Path(name), *Path(name).parents))
+        return sorted(path for path in blocking_paths if self._is_own_file(path))
 
     def _is_own_file(self, path: Path) -> bool:
-        """Return whether this is a file of the checkout, and not one that a link to another folder leads to."""
+        """Return whether a path is a file of the checkout, and is not reached by a link to another folder."""
         if not path.is_file():
             return False
         return path.parent.resolve() == self.folder.resolve() / path.parent.relative_to(self.folder)
 
-    def keep(self, commit: str) -> None:
-        """Put a commit on a branch of its own."""
-        with self.open() as repo:
+    def keep_on_branch(self, commit: str) -> None:
+        """Put a commit on a branch of its own, and tell the user its name."""
+        with self.open_repo() as repo:
             branch = repo.create_head(f"kept-{commit[:9]}", commit)
         events.note(f"Your commits are kept on the branch {branch} in {self.folder}.")
 
     def _keep_unsaved_commits(self) -> None:
-        for name in ("HEAD", f"refs/heads/{BRANCH}"):
-            if tip := self.git.commit_of(name):
-                safe = self._users_commits(self.state.head, f"--exclude={BRANCH}", "--branches")
-                if self._users_commits(tip) - safe:
-                    self.keep(tip)
+        """Put on a new branch those of the user's commits that checking out the saved series would lose."""
+        for ref in ("HEAD", f"refs/heads/{BRANCH}"):
+            tip = self.git.commit_of(ref)
+            if not tip:
+                continue
+            safe_commits = self._users_commits(self.state.head, f"--exclude={BRANCH}", "--branches")
+            if self._users_commits(tip) - safe_commits:
+                self.keep_on_branch(tip)
 
-    def _users_commits(self, *tips: str) -> set[str]:
-        """Return the commits, up to `tips`, that are neither ours nor a base."""
-        commits = [
-            line.partition(" ") for line in self.git.text("log", "--format=%H %ce", *tips, "--").splitlines()
-        ]
-        return {commit for commit, _, email in commits if email != isolated.EMAIL} - self.git.shallow()
+    def _users_commits(self, *revisions: str) -> set[str]:
+        """Return the commits that `git log` lists for `revisions`, without buildtool's own and the bases."""
+        commits = set()
+        for line in self.git.text("log", "--format=%H %ce", *revisions, "--").splitlines():
+            commit, _, committer_email = line.partition(" ")
+            if committer_email != isolated.EMAIL:
+                commits.add(commit)
+        return commits - self.git.shallow()
 
-    def other_work(self) -> list[str]:
-        """Name all that the checkout holds besides the saved series."""
-        with self.open() as repo:
-            ours = (f"refs/heads/{BRANCH}", f"refs/tags/{BASE_TAG}")
-            work = [str(ref.path) for ref in repo.references if ref.path not in ours]
-        work += [f"the worktree {path.name}" for path in self.git.path.glob("worktrees/*")]
+    def _describe_other_work(self) -> list[str]:
+        """Return the words for each thing that the checkout holds besides the saved series."""
+        with self.open_repo() as repo:
+            own_refs = (f"refs/heads/{BRANCH}", f"refs/tags/{BASE_TAG}")
+            other_work = [str(ref.path) for ref in repo.references if ref.path not in own_refs]
+        other_work += [f"the worktree {path.name}" for path in self.git.path.glob("worktrees/*")]
         if self._users_commits("--reflog") - self._users_commits("--all"):
-            work.append("commits in the reflog")
-        return work + self.uncommitted("--ignored", "--untracked-files=normal")
+            other_work.append("commits in the reflog")
+        return other_work + self.uncommitted_files("--ignored", "--untracked-files=normal")
 
     def remove_if_temporary(self) -> None:
         """Remove a checkout that was made for one rebase, unless the user has put anything in it."""
         if not self.state.temporary:
             return
-        if work := self.other_work():
-            self.update(temporary=False)
-            events.note(f"{self.folder} stays, since it holds {', '.join(work[:8])}.")
+        other_work = self._describe_other_work()
+        if other_work:
+            self.update_state(temporary=False)
+            events.note(f"{self.folder} stays, since it holds {', '.join(other_work[:_MOST_NAMED])}.")
         else:
-            shutil.rmtree(self.folder.rename(self._hidden))
+            self.folder.rename(self._partial_folder)
+            shutil.rmtree(self._partial_folder)

@@ -1,4 +1,4 @@
-"""Fits a foreign patch on top of a series, and adds it as an exact one."""
+"""Fits a patch from elsewhere on top of a series, and adds it as a patch that applies exactly."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,33 +19,51 @@ from buildtool.source.series import ConflictError, Series
 
 @dataclass(frozen=True)
 class Imported:
+    """A patch that was added to a series: its new file, the tree that it gives, and where its hunks landed."""
+
     path: Path
     tree: str
-    hunks: list[fuzz.Placement]
+    hunks: list[fuzz.HunkPlacement]
 
 
 def add(
-    git: GitStore, file: RecipeFile, source: Series, existing: Sequence[Patch], path: Path, max_fuzz: int
+    git: GitStore, file: RecipeFile, applied: Series, existing: Sequence[Patch], path: Path, max_fuzz: int
 ) -> Imported:
-    """Add the patch at `path` after `existing`, which give `source`."""
+    """Add the patch at `path` to the end of a recipe's series, and write the files that this changes.
+
+    `existing` has the recipe's patches so far, and `applied` is the result of applying them.
+    """
     if path.is_dir():
-        raise UsageError(f"{path} is a folder.", "Import its patches one at a time, in order.")
+        raise UsageError(f"{path} is a folder.", "Import its patches one at a time, in order.", id="import-of-folder")
     (patch,) = patches.read_all([path])
-    top = git.commit(source.tree, [], "The series")
-    with suppress(ConflictError):  # which fuzz may overcome
-        if series.apply(git, Base(top, top), [patch]).tree == source.tree:
-            raise PatchError(
-                f"{patch.name} is already in the source or the series.", "There is nothing to import."
-            )
-    tree, placements = fuzz.fit(git, source.tree, patch, max_fuzz)
+    series_head = git.commit(applied.tree, [], "The series")
+    _refuse_if_already_applied(git, patch, series_head, applied.tree)
+
+    fitted_tree, placements = fuzz.apply_with_fuzz(git, applied.tree, patch, max_fuzz)
     description = mail.read(git, patch)
-    added = Exported(mail.write(git, tree, top, description), None, changed=True, subject=description.subject)
-    plan = layout.plan(file, [*(Exported(old.content, old.path, strip=old.strip) for old in existing), added])
-    saved = series.apply(git, source.base, plan.patches)
-    if saved.tree != tree:
+    exact_content = mail.write(git, fitted_tree, series_head, description)
+    new_series = [Exported(earlier.content, earlier.path, strip=earlier.strip) for earlier in existing]
+    new_series.append(Exported(exact_content, None, changed=True, subject=description.subject))
+
+    plan = layout.plan(file, new_series)
+    if series.apply(git, applied.base, plan.patches).tree != fitted_tree:
         raise PatchError(
-            f"As an exact patch, {patch.name} gives another tree than where it was fitted. Nothing was written.",
-            "Look for a commit message that quotes a whole patch, and indent or remove that.",
+            f"Written as a patch file, {patch.name} gives another tree than it did when it was fitted. "
+            "Nothing was written.",
+            "Look for a commit message that quotes a whole patch, and indent or remove the quote.",
+            id="patch-file-gives-other-tree",
         )
-    journal.write(saving.changed_files(git, file, plan, source.base, {}))
-    return Imported(plan.patches[-1].path, saved.tree, placements)
+    journal.write(saving.files_for_pin(git, file, plan, applied.base, {}))
+    return Imported(plan.patches[-1].path, fitted_tree, placements)
+
+
+def _refuse_if_already_applied(git: GitStore, patch: Patch, commit: str, tree: str) -> None:
+    """Raise `PatchError` if a commit, whose tree is `tree`, already holds the patch's change."""
+    # A conflict is no failure yet, since fuzz may overcome it.
+    with suppress(ConflictError):
+        if series.apply(git, Base(commit, commit), [patch]).tree == tree:
+            raise PatchError(
+                f"{patch.name} is already in the source or the series.",
+                "There is nothing to import.",
+                id="patch-already-applied",
+            )

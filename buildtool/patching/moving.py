@@ -1,10 +1,11 @@
-"""Moves a recipe to another source in the state folder, and writes such a move into the user's files."""
+"""Tries a recipe on another source inside the state folder, and writes such a move into the user's files."""
 
 import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from buildtool import events, store
 from buildtool.patching import export, layout, rebasing, saving
@@ -22,110 +23,141 @@ from buildtool.source.series import Series
 
 @dataclass(frozen=True)
 class Move:
+    """A recipe on a new base with its patches rebased, none of which is in the user's files yet."""
+
     trial: RecipeFile  # the moved recipe, with an entry of `patches` for each patch; it lasts for the command
     base: Base
     patches: tuple[Exported, ...]
 
 
-def move(git: GitStore, file: RecipeFile, old: Series, patches: Sequence[Patch], source: Source) -> Move:
-    """Make an exact source's merges, and rebase the series on them. Raises `MergeError` or `PatchError`."""
+class _MergeEntry(NamedTuple):
+    """An entry of `source.merge`, as it is loaded and as it is written in the recipe."""
+
+    pin: Pin
+    written: dict[str, str]
+
+
+def move(git: GitStore, file: RecipeFile, old_series: Series, patches: Sequence[Patch], source: Source) -> Move:
+    """Make the merges of `source`, which names all its commits, and rebase the recipe's patches on them.
+
+    Raises `MergeError` or `PatchError` if a merge or a patch conflicts.
+    """
     folder = Path(tempfile.mkdtemp(prefix="move-", dir=store.own_folder()))
     trial = RecipeFile(folder / f"{file.name}.yaml", file.recipe.model_copy(update={"source": source}))
     base = pinning.resolve(git, trial, None)
-    if patches and base.head != old.base.head:
+    if patches and base.head != old_series.base.head:
+        # The rebase's own steps and notes are about a temporary checkout, so nobody hears of them.
         with events.step(f"Move the series onto {base.commit[:9]}"), events.listening(events.Listener()):
-            moved = _rebased(git, old, patches, base)
+            moved_patches = _rebase_patches(git, old_series, patches, base)
     else:
-        moved = [Exported(patch.content, patch.path, strip=patch.strip) for patch in patches]
-    entries = [_stage(patch, folder / str(number)) for number, patch in enumerate(moved)]
-    return Move(with_patches(trial, entries), base, tuple(moved))
+        moved_patches = [Exported(patch.content, patch.path, strip=patch.strip) for patch in patches]
+    entries = [_write_as_entry(patch, folder / str(number)) for number, patch in enumerate(moved_patches)]
+    return Move(with_patches(trial, entries), base, tuple(moved_patches))
 
 
 def with_patches(file: RecipeFile, entries: Sequence[Path]) -> RecipeFile:
+    """Return a recipe with these entries in place of its `patches`."""
     return replace(file, recipe=file.recipe.model_copy(update={"patches": tuple(entries)}))
 
 
-def _rebased(git: GitStore, old: Series, patches: Sequence[Patch], base: Base) -> list[Exported]:
-    with store.scratch("rebase") as work:
-        checkout = Checkout(work / "series")
-        checkout.prepare(git, old, patches, temporary=True)
+def _rebase_patches(git: GitStore, old_series: Series, patches: Sequence[Patch], base: Base) -> list[Exported]:
+    """Rebase the patches onto `base` in a temporary checkout, and return them as they are afterwards."""
+    with store.scratch("rebase") as scratch:
+        checkout = Checkout(scratch / "series")
+        checkout.prepare(git, old_series, patches, temporary=True)
         rebasing.begin(git, checkout, Rebase(base=base, pin={}))
         rebasing.advance(checkout)
-        moved = export.export(git, checkout, base.head, patches)
-        as_files = [Patch(Path(str(each.origin)), each.content, each.strip) for each in moved]
+        moved_patches = export.export_commits(git, checkout, base.head, patches)
+        as_files = [Patch(Path(str(patch.origin)), patch.content, patch.strip) for patch in moved_patches]
         saving.require_same_tree(git, checkout, series.apply(git, base, as_files).tree)
-        return moved
+        return moved_patches
 
 
-def _stage(patch: Exported, folder: Path) -> Path:
+def _write_as_entry(patch: Exported, folder: Path) -> Path:
     """Write a patch under its own name into a new folder, and return its entry of `patches`."""
     assert patch.origin, "a rebase adds no patch"
     folder.mkdir()
     (folder / patch.origin.name).write_bytes(patch.content)
     if patch.strip is None:
         return folder / patch.origin.name
+    # Only a `series` file can give a -pN.
     (folder / "series").write_text(f"{patch.origin.name} -p{patch.strip}\n")
     return folder
 
 
-def changed_files(git: GitStore, file: RecipeFile, moved: Move) -> dict[Path, bytes | None]:
-    """Return the patch files, the recipe and the lock as they must be for the recipe to build `moved`.
+def changed_files(git: GitStore, file: RecipeFile, recipe_move: Move) -> dict[Path, bytes | None]:
+    """Return the patch files, the recipe and the lock as they must be for the user's recipe to make this move.
 
-    A commit goes into the recipe where it spelled one out, and else into the lock.
+    A commit goes into the recipe if the recipe named a commit there before, and otherwise into the lock.
     """
-    source, keys = _source_to_write(file, moved.trial.recipe.source)
-    after = replace(file, recipe=file.recipe.model_copy(update={"source": source}))
+    source, recipe_keys = _source_to_write(file, recipe_move.trial.recipe.source)
+    moved_file = replace(file, recipe=file.recipe.model_copy(update={"source": source}))
     must_lock = not all(pin.commit for pin in (source, *source.merge))
-    plan = layout.plan(file, moved.patches, moves_pin=True)
-    return saving.with_recipe(git, after, plan, moved.base, keys, must_lock=must_lock)
+    plan = layout.plan(file, recipe_move.patches, moves_pin=True)
+    return saving.files_for_recipe_keys(git, moved_file, plan, recipe_move.base, recipe_keys, must_lock=must_lock)
 
 
-def require_rewritable(file: RecipeFile, new: Source) -> None:
+def require_rewritable(file: RecipeFile, new_source: Source) -> None:
     """Refuse, before anything is built, a recipe into which this source could not be written."""
-    if keys := _source_to_write(file, new)[1]:
-        rewrite.changed(file.path, keys)
+    _, recipe_keys = _source_to_write(file, new_source)
+    if recipe_keys:
+        rewrite.changed(file.path, recipe_keys)
 
 
-def _source_to_write(file: RecipeFile, new: Source) -> tuple[Source, dict[str, rewrite.Value]]:
-    """Return the source as the moved recipe will load it, and the keys to set for that."""
-    old = file.recipe.source
-    pin = {name: getattr(new, name) for name in SELECTORS}
-    pin["commit"] = _commit_to_write(old, new)
-    keys: dict[str, rewrite.Value] = {}
-    if any(getattr(old, name) != value for name, value in pin.items()):
-        keys |= {f"source.{name}": value and str(value) for name, value in pin.items()}
-    merges = _merges(file, new)
-    pins = tuple(merged for merged, _ in merges)
-    if list(pins) != old.merges:
-        keys["source.merge"] = [entry for _, entry in merges]
-    return old.model_copy(update=pin | {"merge": pins}), keys
+def _source_to_write(file: RecipeFile, new_source: Source) -> tuple[Source, dict[str, rewrite.Value]]:
+    """Return the source as the moved recipe will load it, and the recipe's keys to set for that."""
+    old_source = file.recipe.source
+    selectors = {name: getattr(new_source, name) for name in SELECTORS}
+    selectors["commit"] = _commit_to_write(old_source, new_source)
+    recipe_keys: dict[str, rewrite.Value] = {}
+    if any(getattr(old_source, name) != value for name, value in selectors.items()):
+        for name, value in selectors.items():
+            recipe_keys[f"source.{name}"] = str(value) if value else value
+    merges = _merges_to_write(file, new_source)
+    merge_pins = [merge.pin for merge in merges]
+    if merge_pins != old_source.merges:
+        recipe_keys["source.merge"] = [merge.written for merge in merges]
+    return old_source.model_copy(update=selectors | {"merge": tuple(merge_pins)}), recipe_keys
 
 
-def _commit_to_write(old: Pin, new: Pin) -> str | None:
-    if old.commit and str(new.commit).startswith(old.commit):
-        return old.commit
-    return new.commit if old.commit or not new.ref else None
+def _commit_to_write(old_pin: Pin, new_pin: Pin) -> str | None:
+    """Return the commit that the recipe is to name for a pin, or None if only the lock is to hold it."""
+    if old_pin.commit and str(new_pin.commit).startswith(old_pin.commit):
+        # The pin has not moved, so a short hash stays as the user wrote it.
+        return old_pin.commit
+    if old_pin.commit or not new_pin.ref:
+        return new_pin.commit
+    return None
 
 
-def _merges(file: RecipeFile, new: Source) -> list[tuple[Pin, dict[str, str]]]:
-    """Return each merge that the recipe is to have: as it will be read, and as it is to be written."""
-    old = file.recipe.source
-    known = list(zip(old.merges, _written_merges(file), strict=True))
-    if old.pr:
-        known.insert(0, (Pin(repo=old.repo, pr=old.pr, commit=old.commit), {"pr": str(old.pr)}))
-    merges = []
-    for moved in new.merges:
-        pin, entry = next((pin, entry) for pin, entry in known if _is_same_change(pin, moved))
-        if commit := _commit_to_write(pin, moved):
-            pin, entry = pin.model_copy(update={"commit": commit}), entry | {"commit": commit}
-        merges.append((pin, entry))
-    return merges
+def _merges_to_write(file: RecipeFile, new_source: Source) -> list[_MergeEntry]:
+    """Return each merge that the moved recipe is to have, in the words that the recipe has for it now."""
+    old_source = file.recipe.source
+    old_merges = []
+    if old_source.pr:
+        # A pull request that was the pin may have become a merge.
+        pin = Pin(repo=old_source.repo, pr=old_source.pr, commit=old_source.commit)
+        old_merges.append(_MergeEntry(pin, {"pr": str(old_source.pr)}))
+    for pin, written in zip(old_source.merges, _written_merges(file), strict=True):
+        old_merges.append(_MergeEntry(pin, written))
+
+    new_merges = []
+    for new_pin in new_source.merges:
+        merge = next(old_merge for old_merge in old_merges if _is_same_change(old_merge.pin, new_pin))
+        commit = _commit_to_write(merge.pin, new_pin)
+        if commit:
+            merge = _MergeEntry(merge.pin.model_copy(update={"commit": commit}), merge.written | {"commit": commit})
+        new_merges.append(merge)
+    return new_merges
 
 
-def _is_same_change(pin: Pin, moved: Pin) -> bool:
-    if (pin.repo, pin.ref) != (moved.repo, moved.ref):
+def _is_same_change(old_pin: Pin, new_pin: Pin) -> bool:
+    """Return whether two pins name the same pull request, the same branch or the same commit."""
+    if old_pin.repo != new_pin.repo or old_pin.ref != new_pin.ref:
         return False
-    return bool(pin.pr or pin.branch) or str(moved.commit).startswith(pin.commit or "")
+    if old_pin.pr or old_pin.branch:
+        return True
+    return str(new_pin.commit).startswith(old_pin.commit or "")
 
 
 def _written_merges(file: RecipeFile) -> list[dict[str, str]]:
@@ -133,14 +165,16 @@ def _written_merges(file: RecipeFile) -> list[dict[str, str]]:
     if not file.recipe.source.merge:
         return []
     for path in (file.path, *file.extended):
-        if entries := (yamlfile.read(path).data.get("source") or {}).get("merge"):
-            return [_as_seen_from(file.path.parent, entry, path.parent) for entry in entries]
+        written_source = yamlfile.read(path).data.get("source") or {}
+        entries = written_source.get("merge")
+        if entries:
+            return [_with_repo_relative_to(file.path.parent, entry, path.parent) for entry in entries]
     raise AssertionError("a merge is written somewhere")
 
 
-def _as_seen_from(folder: Path, entry: dict[str, str], home: Path) -> dict[str, str]:
-    """Return an entry of a recipe in `home` with its relative path starting at `folder`."""
+def _with_repo_relative_to(new_folder: Path, entry: dict[str, str], old_folder: Path) -> dict[str, str]:
+    """Return a merge that was written in `old_folder`, with any relative `repo` starting at `new_folder`."""
     repo = entry.get("repo")
-    if folder == home or not repo or paths.is_url(repo) or repo.startswith(("/", "~", "${")):
+    if new_folder == old_folder or not repo or paths.is_url(repo) or repo.startswith(("/", "~", "${")):
         return entry
-    return entry | {"repo": os.path.relpath(home / repo, folder)}
+    return entry | {"repo": os.path.relpath(old_folder / repo, new_folder)}
