@@ -1,1 +1,1 @@
-"""The command line: each module parses, calls the pipeline and renders."""
+"""The command line. Each command's module parses its options, calls its workflow, and prints the result."""

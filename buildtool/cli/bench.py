@@ -1,3 +1,5 @@
+"""The options and the output of `buildtool bench`."""
+
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -6,16 +8,20 @@ import click
 from buildtool import pages
 from buildtool.bench import arms, depth, formats, prompts, tables
 from buildtool.bench.report import Report, Settings
-from buildtool.cli import options, running
+from buildtool.cli import options, run_options
 from buildtool.cli.output import Output
-from buildtool.workflows import describe
-from buildtool.workflows.bench import Experiment, bench, with_models
+from buildtool.cli.run_options import CheckOptions, ScenarioOptions
+from buildtool.targets.verify_request import VerifyRequest
+from buildtool.workflows.bench import Experiment, bench
+from buildtool.workflows.steps.report_content import diff_with_coverage
 
 _REPORT_WIDTHS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
-class _Load:
+class _BenchLoadOptions:
+    """The options that say what each server is asked to do."""
+
     prompt: tuple[str, ...]
     prompt_tokens: int | None
     raw: bool
@@ -27,120 +33,142 @@ class _Load:
     widths: str | None
 
 
-_load = options.group(
-    "load",
-    _Load,
+_with_load_options = options.group_options(
+    "load_options",
+    _BenchLoadOptions,
     click.option(
         "--prompt", multiple=True, metavar="NAME|FILE", help="realistic, predictable or a text file."
     ),
     click.option("--prompt-tokens", type=click.IntRange(1), help="Cut each prompt to this many tokens."),
     click.option("--raw", is_flag=True, help="Send the prompts without the chat template."),
-    click.option("--tokens", type=click.IntRange(2), help="To generate for each request.  [default: 256]"),
-    click.option("--rounds", type=click.IntRange(1, 1000), help="Starts of each arm's server.  [default: 5]"),
-    click.option("--streams", type=click.IntRange(1, 256), default=1, help="Requests at once."),
+    click.option(
+        "--tokens", type=click.IntRange(2), help="Tokens to generate for each request.  [default: 256]"
+    ),
+    click.option(
+        "--rounds",
+        type=click.IntRange(1, 1000),
+        help="How often each server is started and measured.  [default: 5]",
+    ),
+    click.option("--streams", type=click.IntRange(1, 256), default=1, help="Requests to send at once."),
     click.option("--temperature", type=click.FloatRange(0, 100), help="[default: the profile's, else 0]"),
-    click.option("--depth", metavar="N,N", help="Fill the context to each of these, such as 512,16k,100k."),
+    click.option(
+        "--depth",
+        metavar="N,N",
+        help="Fill the context to each of these numbers of tokens, such as 512,16k,100k.",
+    ),
     click.option(
         "--widths",
         metavar="N,N|none",
-        help="Time batches of these widths.  [default: 1,2,4,8 for a .md or .html report of no sweep]",
+        help="Time batches of this many tokens.  [default: 1,2,4,8 for a .md or .html report without --sweep]",
     ),
 )
 
 
 @click.command("bench")
-@running.checking
-@running.reference
-@running.variants
+@run_options.with_check_options
+@run_options.reference_option
+@run_options.variants_option
 @click.option(
     "--against",
     multiple=True,
     type=click.Choice(["reference", "no-draft", "none"]),
-    help="The controls; may be repeated. By default both, and in a sweep no-draft.",
+    help="What to compare the build with; may be repeated.  [default: both, or with --sweep only no-draft]",
 )
 @click.option(
     "--sweep",
     multiple=True,
     metavar="NAME=A,B",
-    help="Over a flag, a VARIABLE, `target` or `draft`. 'A=1,2 & B=3,4' changes two together.",
+    help="Try these values of a flag, a VARIABLE, `target` or `draft`. 'A=1,2 & B=3,4' changes two together.",
 )
-@_load
-@click.option("--no-verify", is_flag=True, help="Don't check parity for the report.")
-@running.quick
-@click.option("--save", multiple=True, type=options.FILE, help="A .json, .csv, .md or .html file to write.")
+@_with_load_options
+@click.option(
+    "--no-verify", is_flag=True, help="Don't compare the logits with the reference's for the report."
+)
+@run_options.quick_option
+@click.option("--save", multiple=True, type=options.PATH, help="A .json, .csv, .md or .html file to write.")
 @click.option("--fresh", is_flag=True, help="Don't carry on from an interrupted run.")
 @click.pass_obj
 def command(
     output: Output,
-    check: running.CheckOptions,
+    check_options: CheckOptions,
     reference: str | None,
     variants: list[dict[str, str]],
     against: tuple[str, ...],
     sweep: tuple[str, ...],
-    load: _Load,
+    load_options: _BenchLoadOptions,
     no_verify: bool,
     quick: bool,
     save: tuple[Path, ...],
     fresh: bool,
 ) -> None:
-    """Measure speed, drafting, VRAM and power, in interleaved arms.
+    """Measure speed, drafting, VRAM and power, with the servers taking turns.
 
     An archive can stand in place of RECIPE. llama-server's own flags follow `--`.
     """
     for path in save:
         pages.check(path, formats.SUFFIXES)
-    sweeps, chosen = [arms.parse_axis(each) for each in sweep], prompts.choose(load.prompt)
-    depths = () if load.depth is None else depth.parse(load.depth)
-    widths = _widths(load.widths, is_report=not sweeps and any(map(formats.is_for_people, save)))
-    inputs = running.ScenarioOptions(quick).apply(check.inputs(output, reference, variants))
+    sweeps = [arms.parse_axis(sweep_text) for sweep_text in sweep]
+    chosen_prompts = prompts.choose(load_options.prompt)
+    depths = () if load_options.depth is None else depth.parse(load_options.depth)
+    wants_default_widths = not sweeps and any(map(formats.is_for_people, save))
+    widths = _parse_widths(load_options.widths, _REPORT_WIDTHS if wants_default_widths else ())
+    request = ScenarioOptions(quick).apply_to(check_options.to_request(output, reference, variants))
     settings = Settings(
-        prompts=tuple(prompt.name for prompt in chosen),
-        rounds=load.rounds or inputs.recipe.bench.rounds,
-        tokens=load.tokens or inputs.recipe.bench.tokens,
-        prompt_tokens=load.prompt_tokens,
-        streams=load.streams,
-        temperature=load.temperature or 0.0,
-        force_temperature=load.temperature is not None,
+        prompts=tuple(prompt.name for prompt in chosen_prompts),
+        rounds=load_options.rounds or request.recipe.bench.rounds,
+        tokens=load_options.tokens or request.recipe.bench.tokens,
+        prompt_tokens=load_options.prompt_tokens,
+        streams=load_options.streams,
+        temperature=load_options.temperature or 0.0,
+        force_temperature=load_options.temperature is not None,
         depths=depths,
         widths=widths,
-        chat=not load.raw,
-        timeout=check.timeout,
+        chat=not load_options.raw,
+        timeout=check_options.timeout,
     )
-    sweeps = [with_models(each, inputs.project) for each in sweeps]
-    report, error = bench(
-        inputs,
-        Experiment(settings, chosen, against, sweeps, variants),
-        check_parity=not no_verify,
-        fresh=fresh,
-    )
-    _show(output, report)
-    diffs = describe.diffs(inputs, report.parity) if save and report.parity else ()
-    for path in save:
-        formats.save(report, path, diffs)
-        output.say(f"Wrote {path}")
-    output.result(report.to_json(), error)
+    experiment = Experiment(settings, chosen_prompts, against, sweeps, variants)
+
+    report, error = bench(request, experiment, check_parity=not no_verify, fresh=fresh)
+
+    _print_report(output, report)
+    if save:
+        _save_report(output, request, report, save)
+    output.finish(report.to_json(), error)
 
 
-def _widths(given: str | None, *, is_report: bool) -> tuple[int, ...]:
-    if given is None:
-        return _REPORT_WIDTHS if is_report else ()
-    return () if given == "none" else depth.parse(given, "--widths")
+def _parse_widths(widths_text: str | None, default: tuple[int, ...]) -> tuple[int, ...]:
+    if widths_text is None:
+        return default
+    if widths_text == "none":
+        return ()
+    return depth.parse(widths_text, "--widths")
 
 
-def _show(output: Output, report: Report) -> None:
+def _print_report(output: Output, report: Report) -> None:
     for group in report.groups:
         output.say(tables.title(group), bold=True)
-        for table in (
+        group_tables = (
             tables.figures(group, report.settings.streams),
             tables.comparisons(group),
             tables.widths(group),
             tables.ranking(group),
-        ):
+        )
+        for table in group_tables:
             if table.rows:
-                keys = sum(heading in tables.LABELS for heading in table.headings)
-                output.table(table.headings, table.rows, keys=keys)
+                key_count = sum(heading in tables.LABELS for heading in table.headings)
+                output.table(table.headings, table.rows, keys=key_count)
                 output.say()
         for remark in tables.remarks(group):
             output.say(remark, fg="yellow")
     for line in (tables.method(report), *tables.conclusions(report)):
         output.say(line)
+
+
+def _save_report(
+    output: Output, request: VerifyRequest, report: Report, report_paths: tuple[Path, ...]
+) -> None:
+    """Write the report to each path, in the format that its suffix names."""
+    file_diffs = diff_with_coverage(request, report.parity) if report.parity else ()
+    for path in report_paths:
+        formats.save(report, path, file_diffs)
+        output.say(f"Wrote {path}")

@@ -1,32 +1,45 @@
+"""The options and the output of `buildtool build`."""
+
+from functools import partial
+
 import click
 
+from buildtool.builder.products import Built
 from buildtool.cli import options
+from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
+from buildtool.workflows.build import build
 
 
 @click.command("build")
-@options.building_or_worktree
+@options.with_build_and_worktree_options
 @click.option("--smoke", is_flag=True, help="Then smoke-test each build that this machine can run.")
-@options.timeout
+@options.timeout_option
 @click.pass_obj
-def command(output: Output, build: options.BuildOptions, smoke: bool, timeout: float) -> None:
+def command(output: Output, build_options: BuildOptions, smoke: bool, timeout: float) -> None:
     """Fetch, patch, configure and compile: one build per arch."""
-    project = build.open()
-    builds = [project.build(arch) for arch in project.arches]
-    for built in builds:
-        output.say(f"{built.arch}: {'up to date' if built.cached else 'built'} in {built.bin_dir}")
-    data = {"builds": [built.summary() for built in builds]}
+    project = build_options.to_project()
+    builds, smoke_results = build(
+        project, partial(_print_builds, output), with_smoke_test=smoke, timeout=timeout
+    )
+    json_result = {"builds": [built.summary() for built in builds]}
     if not smoke:
-        return output.result(data)
+        output.finish(json_result)
+        return
 
-    from buildtool.cli import report  # NumPy comes with these, and a plain build does without
-    from buildtool.targets.inputs import Inputs
-    from buildtool.workflows.smoke import smoke_where_runnable
+    # NumPy comes with this import, and a plain build does without it.
+    from buildtool.cli.check_printing import print_smoke_results
 
-    results = smoke_where_runnable(Inputs.of(project, timeout))
-    report.smoke(output, results)
-    for result in results:
+    print_smoke_results(output, smoke_results)
+    for result in smoke_results:
         if result.status == "not-run":
             output.say(f"The smoke test was not run. {result.reason}")
-    error = next((result.error() for result in results if result.status == "failed"), None)
-    return output.result(data | {"smoke": [result.to_json() for result in results]}, error)
+    json_result["smoke"] = [result.to_json() for result in smoke_results]
+    failures = [result for result in smoke_results if result.status == "failed"]
+    output.finish(json_result, failures[0].error() if failures else None)
+
+
+def _print_builds(output: Output, builds: list[Built]) -> None:
+    for built in builds:
+        state = "up to date" if built.cached else "built"
+        output.say(f"{built.arch}: {state} in {built.bin_dir}")

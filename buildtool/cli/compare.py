@@ -1,9 +1,11 @@
+"""The arguments and the output of `buildtool compare`."""
+
 import click
 
 from buildtool.cli.output import Output
-from buildtool.workflows.compare import SpeedChange, compare
+from buildtool.workflows.compare import BuildComparison, ComparedSpeed, compare
 
-_FILES_SHOWN = 10
+_MAX_FILES_SHOWN = 10
 
 
 @click.command("compare")
@@ -13,36 +15,49 @@ _FILES_SHOWN = 10
 def command(output: Output, a: str, b: str) -> None:
     """Set two builds or benchmark results side by side.
 
-    Each is a key or a recipe from `list`, a kept benchmark's id, or a .json file from `bench --save`.
+    Each is a key or a recipe from `list`, a stored benchmark's id, or a .json file from `bench --save`.
     """
-    found = compare(a, b)
-    if found.changes:
-        rows = ([each.section, each.name, each.a, each.b] for each in found.changes)
+    comparison = compare(a, b)
+    _print_differences(output, comparison)
+    _print_speeds(output, comparison)
+    output.finish(comparison.to_json())
+
+
+def _print_differences(output: Output, comparison: BuildComparison) -> None:
+    if comparison.changes:
+        rows = [[fact.section, fact.name, fact.a, fact.b] for fact in comparison.changes]
         output.table(("", "what differs", "A", "B"), rows)
-    if found.files:
-        more = ", ..." if len(found.files) > _FILES_SHOWN else ""
-        output.say(
-            f"Source files that differ: {len(found.files):,} ({', '.join(found.files[:_FILES_SHOWN])}{more})"
-        )
-    if not (found.changes or found.files):
+    if comparison.files:
+        file_names = ", ".join(comparison.files[:_MAX_FILES_SHOWN])
+        if len(comparison.files) > _MAX_FILES_SHOWN:
+            file_names += ", ..."
+        output.say(f"Source files that differ: {len(comparison.files):,} ({file_names})")
+    if not (comparison.changes or comparison.files):
         output.say("Nothing that is known of both differs.")
-    if found.unknown:
-        output.say(f"Not known of both: {', '.join(found.unknown)}.")
-    if found.speeds:
+    if comparison.unknown:
+        output.say(f"Not compared, since one side has no record of it: {', '.join(comparison.unknown)}.")
+
+
+def _print_speeds(output: Output, comparison: BuildComparison) -> None:
+    if comparison.speeds:
         headings = ("profile", "prompt", "depth", "A tok/s", "B tok/s", "decode", "prefill")
-        output.table(headings, map(_row, found.speeds))
+        output.table(headings, map(_speed_row, comparison.speeds))
         output.say(
             "These are medians of separate runs. `bench --reference` can tell small changes from noise."
         )
     else:
         output.say("No profile, prompt and depth was measured on both.")
-    if found.same_machine is False:
+    if comparison.same_machine is False:
         output.say("The machines differ, so the speeds don't show what the builds changed.", fg="yellow")
-    output.result(found.to_json())
 
 
-def _row(change: SpeedChange) -> list[object]:
-    a, b = change.a, change.b
-    prefill = None if change.prefill is None else f"{change.prefill:+.1%}"
-    rates = [f"{a.decode_tps:,.1f}", f"{b.decode_tps:,.1f}", f"{change.decode:+.1%}"]
-    return [a.profile, a.prompt, f"{a.depth:,}", *rates, prefill]
+def _speed_row(speed: ComparedSpeed) -> list[object]:
+    return [
+        speed.a.profile,
+        speed.a.prompt,
+        f"{speed.a.depth:,}",
+        f"{speed.a.decode_tps:,.1f}",
+        f"{speed.b.decode_tps:,.1f}",
+        f"{speed.decode:+.1%}",
+        None if speed.prefill is None else f"{speed.prefill:+.1%}",
+    ]

@@ -1,22 +1,29 @@
+"""The options and the output of `buildtool deploy`."""
+
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from buildtool.cli import options, running
+from buildtool.cli import options, run_options
+from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
-from buildtool.release import deployfiles, deployment
+from buildtool.cli.run_options import ServiceOptions
+from buildtool.cli.usage_errors import OptionsError
+from buildtool.release import deployment
 from buildtool.release.prefix import Prefix
 from buildtool.release.timer import DEFAULT_SCHEDULE, Timer
-from buildtool.workflows.serve import deploy
+from buildtool.workflows.deploy import DeployOptions, deploy
 
-_FOLDER = click.Path(path_type=Path, exists=True, file_okay=False)
-_unit = options.group(
+_EXISTING_FOLDER = click.Path(path_type=Path, exists=True, file_okay=False)
+_with_unit_options = options.group_options(
     "unit",
     deployment.Unit,
     click.option(
-        "--name", default="llama-server", show_default=True, help="Of the unit, the entry and the image."
+        "--name",
+        default="llama-server",
+        show_default=True,
+        help="The name of the systemd unit, the llama-swap entry and the Docker image.",
     ),
     click.option(
         "--run-as", metavar="USER", help="Write a system unit for this user, in place of a user unit."
@@ -30,23 +37,30 @@ _unit = options.group(
 
 
 @click.command("deploy")
-@options.recipe
-@options.prefix
+@options.recipe_argument
+@options.prefix_option
 @click.option(
     "--kind", "kinds", multiple=True, type=click.Choice(list(deployment.KINDS)), help="[default: all of them]"
 )
 @click.option(
-    "--out", type=options.FILE, default="deploy", show_default=True, metavar="DIR", help="Where to."
+    "--out",
+    type=options.PATH,
+    default="deploy",
+    show_default=True,
+    metavar="DIR",
+    help="The folder to write to.",
 )
-@_unit
-@running.serving
+@_with_unit_options
+@run_options.with_service_options
 @click.option(
     "--update-from",
     metavar="PLACE",
-    help="Also write a timer that keeps the service on its newest verified build.",
+    help="Also write a timer that keeps the service on the newest verified build that is published there.",
 )
-@click.option("--schedule", metavar="CALENDAR", help=f"When that runs.  [default: {DEFAULT_SCHEDULE}]")
-@click.option("--templates", type=_FOLDER, metavar="DIR", help="Templates to use in place of ours.")
+@click.option("--schedule", metavar="CALENDAR", help=f"When the timer runs.  [default: {DEFAULT_SCHEDULE}]")
+@click.option(
+    "--templates", type=_EXISTING_FOLDER, metavar="DIR", help="Templates to use in place of the shipped ones."
+)
 @click.option("--force", is_flag=True, help="Replace files of an earlier deploy that have other content.")
 @click.pass_obj
 def command(
@@ -56,7 +70,7 @@ def command(
     kinds: tuple[str, ...],
     out: Path,
     unit: deployment.Unit,
-    service: running.ServiceOptions,
+    service_options: ServiceOptions,
     update_from: str | None,
     schedule: str | None,
     templates: Path | None,
@@ -67,34 +81,33 @@ def command(
     Flags after `--` replace the same options in the profile. `--kind llama-swap` takes every profile, unless
     one is named.
     """
-    place = Prefix.at(prefix)
-    place.require_current()
+    install_prefix = Prefix.at(prefix)
+    install_prefix.require_current()
     if schedule and not update_from:
-        raise click.UsageError("--schedule needs --update-from.")
-    timer = Timer.of(update_from, place, schedule) if update_from else None
-    first, *others = service.profiles(
-        output, options.BuildOptions(recipe), place, every="llama-swap" in kinds
+        raise OptionsError("--schedule needs --update-from.", id="schedule-needs-update-from")
+    deploy_options = DeployOptions(
+        kinds=kinds,
+        out_dir=out,
+        unit=unit,
+        address=service_options.address,
+        update_timer=Timer.of(update_from, install_prefix, schedule) if update_from else None,
+        templates_dir=templates,
+        force=force,
     )
-    wanted, verdict = deploy(place, first, service.address, unit)
-    unnamed = replace(service.address, aliases=())
-    profiles = {first.name: wanted} | {each.name: deploy(place, each, unnamed, unit)[0] for each in others}
-    secret_files = deployment.SecretFiles.in_prefix(place, unit, out)
-    rendered = deployment.render(
-        wanted, kinds or list(deployment.KINDS), templates, secret_files, profiles=profiles, timer=timer
+    served_profiles = service_options.to_profiles(
+        output, BuildOptions(recipe), install_prefix, with_others="llama-swap" in kinds
     )
-    files = {out / name: file for name, file in rendered.items()}
-    secrets = {
-        path: deployfiles.File(content, holds_secret=True) for path, content in secret_files.contents.items()
-    }
-    deployfiles.write(files | secrets, force=force)
-    for path in (*files, *secrets):
+
+    outcome = deploy(install_prefix, served_profiles, deploy_options)
+
+    for path in (*outcome.paths, *outcome.secret_paths):
         output.say(f"Wrote {path}")
-    output.result(
+    output.finish(
         {
-            "files": [str(path.resolve()) for path in files],
-            "secret_files": [str(path) for path in secrets],
-            "url": wanted.service.listener.url,
-            "verdict": verdict.status,
-            "reached": verdict.reached,
+            "files": [str(path.resolve()) for path in outcome.paths],
+            "secret_files": [str(path) for path in outcome.secret_paths],
+            "url": outcome.url,
+            "verdict": outcome.verdict.status,
+            "reached": outcome.verdict.reached,
         }
     )

@@ -1,7 +1,9 @@
+"""The argument and the output of `buildtool fixture`."""
+
 import click
 
 from buildtool.cli.output import Output
-from buildtool.models import fixtures
+from buildtool.workflows.fixture import generate_fixture
 
 
 @click.command("fixture")
@@ -9,6 +11,6 @@ from buildtool.models import fixtures
 @click.pass_obj
 def command(output: Output, name: str) -> None:
     """Generate a test model such as dense-q2_0, and print its path."""
-    path = fixtures.obtain(fixtures.parse(name))
+    path = generate_fixture(name)
     output.say(str(path))
-    output.result({"path": str(path)})
+    output.finish({"path": str(path)})

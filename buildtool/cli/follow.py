@@ -1,93 +1,111 @@
+"""The options and the output of `buildtool follow`."""
+
 import click
 
 from buildtool.bench import tables
-from buildtool.cli import options, report, running
+from buildtool.cli import options, run_options
+from buildtool.cli.check_printing import print_verification
+from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
-from buildtool.targets.inputs import Inputs
-from buildtool.workflows.follow import Followed, Request, follow
+from buildtool.cli.run_options import ScenarioOptions
+from buildtool.targets.verify_request import VerifyRequest
+from buildtool.workflows.follow import FollowOptions, FollowReport, follow
 
-_PULLS = {"merged": "has merged", "updated": "has new commits", "unchanged": "is unchanged"}
-_PATCHES = {"dropped": "is dropped: upstream has taken it", "changed": "is rebased"}
-_BITS = {"identical": "the same", "skipped": "the same", "differs": "changed", "inconclusive": "can't tell"}
+_PULL_WORDS = {"merged": "has merged", "updated": "has new commits", "unchanged": "is unchanged"}
+_PATCH_WORDS = {"dropped": "is dropped: upstream has taken it", "changed": "is rebased"}
+_BITS_WORDS = {
+    "identical": "the same",
+    "skipped": "the same",
+    "differs": "changed",
+    "inconclusive": "can't tell",
+}
 
 
 @click.command("follow")
-@options.building
+@options.with_build_options
 @click.option(
     "--onto", metavar="REF", help="A commit, a tag, a branch or pr:N.  [default: the newest upstream]"
 )
-@click.option("--write", is_flag=True, help="If all holds, move the pin, the patches and the lock.")
+@click.option("--write", is_flag=True, help="If all checks pass, move the pin, the patches and the lock.")
 @click.option("--no-blame", is_flag=True, help="On a failure, don't search for its patch and its commit.")
 @click.option("--no-compare", is_flag=True, help="Don't ask whether upstream changed the bits or the speed.")
-@options.profile
-@running.scenarios
-@options.timeout
+@options.profiles_option
+@run_options.with_scenario_options
+@options.timeout_option
 @click.pass_obj
 def command(
     output: Output,
-    build: options.BuildOptions,
+    build_options: BuildOptions,
     onto: str | None,
     write: bool,
     no_blame: bool,
     no_compare: bool,
     profile_names: tuple[str, ...],
-    scenarios: running.ScenarioOptions,
+    scenario_options: ScenarioOptions,
     timeout: float,
 ) -> None:
     """Try the recipe on the newest upstream: move its PRs and patches, build, verify and measure.
 
-    Your files change only with --write, and only if all holds.
+    Your files change only with --write, and only if all checks pass.
     """
-    project = build.open()
-    inputs = scenarios.apply(Inputs.of(project, timeout, profile_names))
-    found, error = follow(project, inputs, Request(onto, write, not no_blame, not no_compare))
-    _show(output, found)
-    output.result(found.model_dump(mode="json", by_alias=True), error)
+    project = build_options.to_project()
+    request = scenario_options.apply_to(VerifyRequest.for_project(project, timeout, profile_names))
+    follow_options = FollowOptions(onto=onto, write=write, blame=not no_blame, compare=not no_compare)
+
+    report, error = follow(project, request, follow_options)
+
+    _print_report(output, report)
+    output.finish(report.model_dump(mode="json", by_alias=True), error)
 
 
-def _show(output: Output, found: Followed) -> None:
-    if found.parity:
-        report.verification(output, found.parity)
+def _print_report(output: Output, report: FollowReport) -> None:
+    if report.parity:
+        print_verification(output, report.parity)
         output.say()
-    for pull in found.pulls:
-        output.say(f"{pull.name} {_PULLS[pull.status]}.")
-    for patch in found.patches:
-        if patch.status in _PATCHES:
-            output.say(f"{patch.name} {_PATCHES[patch.status]}.")
-    if found.gate:
-        reason = f"; {found.gate.reason}" if found.gate.reason else ""
-        output.say(f"Speed gate of {100 * found.gate.max_slowdown:g}%: {found.gate.status}{reason}.")
-    _show_upstream(output, found)
-    if found.culprit:
-        output.say(f"It fails at {found.culprit}.")
-    if found.last_good and found.first_bad:
-        output.say(f"The newest commit that works is {found.last_good}.")
-        output.say(f"The next is {found.first_bad[:9]}: {found.first_bad_subject}")
-    for path in found.written:
-        output.say(f"{'Wrote' if path.exists() else 'Removed'} {path}")
-    output.say(f"{found.status}: {_conclusion(found)}", bold=True)
+    for pull in report.pulls:
+        output.say(f"{pull.name} {_PULL_WORDS[pull.status]}.")
+    for patch in report.patches:
+        if patch.status in _PATCH_WORDS:
+            output.say(f"{patch.name} {_PATCH_WORDS[patch.status]}.")
+    if report.gate:
+        reason = f"; {report.gate.reason}" if report.gate.reason else ""
+        output.say(f"Speed gate of {100 * report.gate.max_slowdown:g}%: {report.gate.status}{reason}.")
+    if report.upstream:
+        _print_upstream_changes(output, report)
+    if report.culprit:
+        output.say(f"It fails at {report.culprit}.")
+    if report.last_good and report.first_bad:
+        output.say(f"The newest commit that works is {report.last_good}.")
+        output.say(f"The next is {report.first_bad[:9]}: {report.first_bad_subject}")
+    for path in report.written:
+        verb = "Wrote" if path.exists() else "Removed"
+        output.say(f"{verb} {path}")
+    output.say(f"{report.status}: {_describe_conclusion(report)}", bold=True)
 
 
-def _show_upstream(output: Output, found: Followed) -> None:
-    if not found.upstream:
-        return
+def _print_upstream_changes(output: Output, report: FollowReport) -> None:
     output.say("Upstream itself, the new base against the old:")
     rows = []
-    for each in found.upstream:
-        bits = _BITS[each.bits] + (f" ({each.reason})" if each.reason else "")
-        speeds = [tables.change(change) or None for change in (each.decode, each.prefill)]
-        rows.append([each.arch, each.profile, bits, *speeds])
+    for change in report.upstream:
+        bits = _BITS_WORDS[change.bits]
+        if change.reason:
+            bits += f" ({change.reason})"
+        decode = tables.change(change.decode) or None
+        prefill = tables.change(change.prefill) or None
+        rows.append([change.arch, change.profile, bits, decode, prefill])
     output.table(("arch", "profile", "bits", "decode", "prefill"), rows)
 
 
-def _conclusion(found: Followed) -> str:
-    if found.status == "current":
-        return f"nothing is newer than {found.commit[:9]}."
-    move = f"{found.previous[:9]} to {found.commit[:9]}"
-    if found.commits:
-        move += f", {found.commits:,} commit{'s' if found.commits > 1 else ''}"
-    if found.written:
-        return f"moved from {move}."
-    if found.status == "ready":
-        return f"{move}. --write moves the recipe there."
-    return f"{move}. Your files are unchanged."
+def _describe_conclusion(report: FollowReport) -> str:
+    """Return the words after the status on the last line: how far the move goes, and whether it was written."""
+    if report.status == "current":
+        return f"nothing is newer than {report.commit[:9]}."
+    distance = f"{report.previous[:9]} to {report.commit[:9]}"
+    if report.commits:
+        noun = "commits" if report.commits > 1 else "commit"
+        distance += f", {report.commits:,} {noun}"
+    if report.written:
+        return f"moved from {distance}."
+    if report.status == "ready":
+        return f"{distance}. --write moves the recipe there."
+    return f"{distance}. Your files are unchanged."

@@ -1,29 +1,46 @@
+"""The options and the output of `buildtool gc`."""
+
 import click
 
 from buildtool import store, text
 from buildtool.builder import gc
 from buildtool.cli.output import Output
+from buildtool.workflows.gc import collect_garbage
 
 
 @click.command("gc")
-@click.option("--max-size", "budget", type=text.parse_size, default="20G", show_default=True, metavar="SIZE")
+@click.option(
+    "--max-size", "max_bytes", type=text.parse_size, default="20G", show_default=True, metavar="SIZE"
+)
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @click.pass_obj
-def command(output: Output, budget: int, dry_run: bool) -> None:
+def command(output: Output, max_bytes: int, dry_run: bool) -> None:
     """Shrink the state folder to a size, removing the least recently used first."""
-    done = gc.collect(budget, dry_run=dry_run)
-
-    def listed(entries: list[gc.Entry]) -> list[dict[str, object]]:
-        return [{"path": str(entry.path), "bytes": entry.size} for entry in entries]
+    collection = collect_garbage(max_bytes, dry_run=dry_run)
 
     verb = "Would remove" if dry_run else "Removed"
-    for entry in done.removed:
+    for entry in collection.removed:
+        # Logs are too many and too small to list.
         if entry.path.parent.name != "logs":
             output.say(f"{verb} {entry.path.relative_to(store.home())} ({text.show_size(entry.size)})")
-    output.say(f"{store.home()}: {text.show_size(done.before)} before, {text.show_size(done.after)} after")
-    if done.after > budget:
+    size_before = text.show_size(collection.before)
+    size_after = text.show_size(collection.after)
+    output.say(f"{store.home()}: {size_before} before, {size_after} after")
+    if collection.after > max_bytes:
         output.say(
-            f"That is over the budget: pinned commits and verdicts stay, as do {len(done.in_use)} entries in use."
+            "That is over the budget: pinned commits and verdicts stay, "
+            f"as do {len(collection.in_use)} entries in use."
         )
-    sizes = {"bytes_before": done.before, "bytes_after": done.after, "dry_run": dry_run}
-    output.result(sizes | {"removed": listed(done.removed), "in_use": listed(done.in_use)})
+    output.finish(
+        {
+            "bytes_before": collection.before,
+            "bytes_after": collection.after,
+            "dry_run": dry_run,
+            "removed": _entries_to_json(collection.removed),
+            "in_use": _entries_to_json(collection.in_use),
+        }
+    )
+
+
+def _entries_to_json(entries: list[gc.Entry]) -> list[dict[str, object]]:
+    return [{"path": str(entry.path), "bytes": entry.size} for entry in entries]

@@ -1,28 +1,38 @@
+"""The output of `buildtool list`."""
+
 import click
 
 from buildtool.cli.output import Output
-from buildtool.workflows import listing
-from buildtool.workflows.listing import Listed
+from buildtool.workflows.list import ListedBuild, list_builds
 
 
 @click.command("list")
 @click.pass_obj
 def command(output: Output) -> None:
     """Show the stored builds, newest first, with their verdicts and last speeds."""
-    builds = listing.builds()
+    builds = list_builds()
     if builds:
         headings = ("build", "recipe", "commit", "patches", "arch", "date", "verdict", "last speed")
-        output.table(headings, map(_row, builds))
+        output.table(headings, map(_build_row, builds))
     else:
         output.say("No build is stored. `buildtool build` makes one.")
-    output.result({"builds": [each.to_json() for each in builds]})
+    output.finish({"builds": [build.to_json() for build in builds]})
 
 
-def _row(build: Listed) -> list[object]:
+def _build_row(build: ListedBuild) -> list[object]:
     verdict = f"identical; {build.reached}" if build.verdict == "identical" else build.verdict
-    speed = None
+    last_speed = None
     if build.speeds:
-        first = build.speeds[0]
-        speed = f"{first.decode_tps:,.1f} tok/s on {first.profile} at depth {first.depth:,}"
-    count = None if build.patches is None else len(build.patches)
-    return [build.key[:12], build.recipe, build.commit[:9], count, build.arch, build.date, verdict, speed]
+        speed = build.speeds[0]
+        last_speed = f"{speed.decode_tps:,.1f} tok/s on {speed.profile} at depth {speed.depth:,}"
+    patch_count = None if build.patches is None else len(build.patches)
+    return [
+        build.key[:12],
+        build.recipe,
+        build.commit[:9],
+        patch_count,
+        build.arch,
+        build.date,
+        verdict,
+        last_speed,
+    ]

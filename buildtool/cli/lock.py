@@ -1,12 +1,14 @@
+"""The options and the output of `buildtool lock`."""
+
 import click
 
 from buildtool.cli import options
 from buildtool.cli.output import Output
-from buildtool.recipe import lock
+from buildtool.workflows.lock import lock_recipe
 
 
 @click.command("lock")
-@options.recipe
+@options.recipe_argument
 @click.option(
     "--update",
     is_flag=True,
@@ -15,8 +17,12 @@ from buildtool.recipe import lock
 @click.pass_obj
 def command(output: Output, recipe: str | None, update: bool) -> None:
     """Pin the recipe's source to a commit, and record each patch's hash."""
-    project = options.open_project(recipe)
-    locked, path = project.write_lock(update=update), lock.path_of(project.file)
-    output.say(f"{path} holds commit {locked.source.commit}; patches: {len(locked.patches)}")
-    patches = [patch.model_dump() for patch in locked.patches]
-    output.result({"path": str(path), "commit": locked.source.commit, "patches": patches})
+    path, content = lock_recipe(recipe, update=update)
+    output.say(f"{path} holds commit {content.source.commit}; patches: {len(content.patches)}")
+    output.finish(
+        {
+            "path": str(path),
+            "commit": content.source.commit,
+            "patches": [patch.model_dump() for patch in content.patches],
+        }
+    )

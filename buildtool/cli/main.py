@@ -14,11 +14,12 @@ import click
 
 from buildtool import __version__, events, store
 from buildtool.cli.output import Output
+from buildtool.cli.usage_errors import OptionsError
 from buildtool.errors import BuildError, BuildtoolError, DamagedStoreError, UsageError
 from buildtool.text import redact
 
-# A command's module is imported only when it runs, which keeps the quick ones quick.
-_COMMANDS = (
+# Each is a module of this package with a click command called `command`. `--help` lists them in this order.
+_COMMAND_NAMES = (
     "init",
     "doctor",
     "inspect",
@@ -44,22 +45,24 @@ _COMMANDS = (
     "schema",
     "gc",
 )
-_TAKE_SERVER_FLAGS = ("smoke", "verify", "bench", "tune", "serve", "deploy")
+_COMMANDS_WITH_SERVER_FLAGS = ("smoke", "verify", "bench", "tune", "serve", "deploy")
 
 
-class _Commands(click.Group):
+class _LazyCommandGroup(click.Group):
+    """Imports a command's module only when that command runs, which keeps the quick commands quick."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_COMMAND_NAMES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in _COMMAND_NAMES:
             return None
         command: click.Command = importlib.import_module(f"buildtool.cli.{cmd_name}").command
         return command
 
 
 @click.group(
-    cls=_Commands,
+    cls=_LazyCommandGroup,
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Every command takes --json (one JSON object on standard output) and --debug (tracebacks).",
 )
@@ -71,84 +74,109 @@ def _root() -> None:
     """
 
 
-class _Stopped(BaseException):
-    """A signal arrived. It unwinds like Ctrl-C, so that children are stopped and scratch files removed."""
+class _StoppedBySignal(BaseException):
+    """A signal arrived. This unwinds like Ctrl-C, so that children are stopped and scratch files removed."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
 
 
-def _on_signal(number: int, frame: object) -> NoReturn:
-    raise _Stopped(number)
+def _raise_on_signal(signal_number: int, frame: object) -> NoReturn:
+    raise _StoppedBySignal(signal_number)
+
+
+def main() -> NoReturn:
+    """Set up the process, run the command of `sys.argv`, and exit with its code."""
+    # Imports make many objects and little garbage, so collecting less often speeds up the start.
+    gc.set_threshold(100_000)
+    # Pydantic would otherwise search every installed package for plugins.
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # A signal that is ignored, as under nohup, stays ignored.
+        if signal.getsignal(signal_number) != signal.SIG_IGN:
+            signal.signal(signal_number, _raise_on_signal)
+    exit_code = run(sys.argv[1:])
+    # This spares the garbage collections at exit.
+    gc.freeze()
+    sys.exit(exit_code)
 
 
 def run(argv: Sequence[str]) -> int:
-    words, flags = list(argv), []
-    name = next((word for word in words if not word.startswith("-")), None)
-    if "--" in words and name in _TAKE_SERVER_FLAGS:
-        words, flags = words[: words.index("--")], words[words.index("--") + 1 :]
-    output = Output(as_json="--json" in words, server_flags=tuple(flags))
-    debug = "--debug" in words
+    """Run a command line, print its result or its failure, and return the exit code."""
+    own_words, server_flags = _split_off_server_flags(list(argv))
+    output = Output(as_json="--json" in own_words, server_flags=tuple(server_flags))
     try:
         with events.listening(output):
-            arguments = [word for word in words if word not in ("--json", "--debug")]
-            return _invoke(arguments, output)
-    except (Exception, _Stopped) as error:
-        if debug:
+            arguments = [word for word in own_words if word not in ("--json", "--debug")]
+            return _invoke_with_repair(arguments, output)
+    except (Exception, _StoppedBySignal) as error:
+        if "--debug" in own_words:
             click.echo(redact(traceback.format_exc()), err=True)
-        failure = _as_failure(error)
-        output.failure(failure)
+        failure = _as_buildtool_error(error)
+        output.print_failure(failure)
         return failure.exit_code
     finally:
         store.release()
 
 
-def _invoke(arguments: list[str], output: Output) -> int:
-    def once() -> int:
+def _split_off_server_flags(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return buildtool's own words, and the words after `--` if the command passes those to llama-server."""
+    command_name = next((word for word in words if not word.startswith("-")), None)
+    if "--" in words and command_name in _COMMANDS_WITH_SERVER_FLAGS:
+        separator = words.index("--")
+        return words[:separator], words[separator + 1 :]
+    return words, []
+
+
+def _invoke_with_repair(arguments: list[str], output: Output) -> int:
+    """Run a command. If it finds the git store damaged, repair the store and run the command once more."""
+
+    def invoke() -> int:
         return int(_root.main(arguments, "buildtool", standalone_mode=False, obj=output) or 0)
 
     try:
-        return once()
+        return invoke()
     except DamagedStoreError as error:
         from buildtool.source import repair
 
         events.note(f"{error.message} The command starts again once it is repaired.")
         repair.repair()
-        return once()
+        return invoke()
 
 
-def _as_failure(error: BaseException) -> BuildtoolError:
+def _as_buildtool_error(error: BaseException) -> BuildtoolError:
+    """Return any exception as an error with a message, a hint and an exit code."""
     if isinstance(error, BuildtoolError):
         return error
     if isinstance(error, click.exceptions.NoArgsIsHelpError):
         click.echo(error.format_message(), err=True)
-        return UsageError("No command was given.", "`buildtool publish` runs the whole job.")
+        return UsageError("No command was given.", "`buildtool publish` runs the whole job.", id="no-command")
     if isinstance(error, click.ClickException):
         context = getattr(error, "ctx", None)
-        return UsageError(
-            error.format_message(), f"See `{context.command_path if context else 'buildtool'} --help`."
+        command_path = context.command_path if context else "buildtool"
+        error_id = error.id if isinstance(error, OptionsError) else "invalid-command-line"
+        return UsageError(error.format_message(), f"See `{command_path} --help`.", id=error_id)
+    if isinstance(error, _StoppedBySignal):
+        stopped = BuildtoolError(
+            "Stopped by a signal.", "Run the command again to carry on from here.", id="stopped-by-signal"
         )
-    if isinstance(error, _Stopped):
-        stopped = BuildtoolError("Stopped by a signal.", "Run the command again to carry on from here.")
-        stopped.exit_code = 128 + error.args[0]
+        stopped.exit_code = 128 + error.signal_number
         return stopped
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return BuildError(
-            f"The disk is full: {error}", "Free some space with `buildtool gc`, or move BUILDTOOL_HOME."
+            f"The disk is full: {error}",
+            "Free some space with `buildtool gc`, or move BUILDTOOL_HOME.",
+            id="disk-full",
         )
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG):
         return UsageError(
-            f"Can't use {error.filename}: {error.strerror}.", "Check the path and its permissions."
+            f"Can't use {error.filename}: {error.strerror}.",
+            "Check the path and its permissions.",
+            id="path-not-usable",
         )
     return BuildtoolError(
         f"A bug in buildtool: {type(error).__name__}: {error}",
         "Run again with --debug, and report the traceback.",
+        id="internal-error",
     )
-
-
-def main() -> NoReturn:
-    gc.set_threshold(100_000)  # imports make many objects and little garbage
-    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # it would search every installed package for them
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _on_signal)
-    code = run(sys.argv[1:])
-    gc.freeze()  # which spares the collections at exit
-    sys.exit(code)

@@ -1,58 +1,65 @@
-"""Options that several commands share."""
+"""The options that several commands share, above all those that choose a recipe and its build."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import click
 
-from buildtool import events
-from buildtool.errors import UsageError
-from buildtool.recipe import paths
-from buildtool.source import pinning
-from buildtool.source.locked import load_as_locked
+from buildtool.cli.usage_errors import OptionsError
+from buildtool.targets import project_loading
 from buildtool.targets.project import Project
+from buildtool.targets.project_loading import open_project as open_project  # MOVED
 
-Command = Callable[..., None]
-Decorator = Callable[[Command], Command]
+CommandFunction = Callable[..., None]
+CommandDecorator = Callable[[CommandFunction], CommandFunction]
 
-FILE = click.Path(path_type=Path)
+PATH = click.Path(path_type=Path)
+DEFAULT_TIMEOUT_SECONDS = 900
 
-recipe = click.argument("recipe", required=False)
-arch = click.option(
-    "--arch", multiple=True, metavar="A,B", help="A build for each: 86, 86+120, native or cpu."
+recipe_argument = click.argument("recipe", required=False)
+arch_option = click.option(
+    "--arch", multiple=True, metavar="A,B", help="Make a build for each of these: 86, 86+120, native or cpu."
 )
-locked = click.option("--locked", is_flag=True, help="Fail on any drift from the lock file.")
-profile = click.option(
-    "--profile", "profile_names", multiple=True, help="Only this profile; may be repeated."
+locked_option = click.option(
+    "--locked", is_flag=True, help="Fail if the source or the patches differ from the lock file."
 )
-DEFAULT_TIMEOUT = 900
-timeout = click.option(
+profiles_option = click.option(
+    "--profile", "profile_names", multiple=True, help="Run only this profile; may be repeated."
+)
+timeout_option = click.option(
     "--timeout",
     type=click.IntRange(1, 10**6),
-    default=DEFAULT_TIMEOUT,
+    default=DEFAULT_TIMEOUT_SECONDS,
     show_default=True,
     help="Seconds that a server may take to load, and to answer a request.",
 )
-prefix = click.option(
-    "--prefix", type=FILE, metavar="DIR", help="The folder of installs.  [default: ~/.local/share/buildtool]"
+prefix_option = click.option(
+    "--prefix", type=PATH, metavar="DIR", help="The folder of installs.  [default: ~/.local/share/buildtool]"
 )
 
 
-def group(name: str, kind: type[Any], *members: Decorator) -> Decorator:
-    """Add several options to a command, which gets them as one argument: the dataclass `kind`, under `name`."""
+def group_options(
+    parameter_name: str, dataclass_type: type[Any], *members: CommandDecorator
+) -> CommandDecorator:
+    """Return a decorator that adds several options to a command, and passes their values as one dataclass.
 
-    def decorate(command: Command) -> Command:
+    The command gets that dataclass as `parameter_name`. Each option fills the field of its own name, and a
+    member may itself be a group.
+    """
+
+    def decorate(command: CommandFunction) -> CommandFunction:
         @functools.wraps(command)
-        def collecting(*args: object, **given: object) -> None:
-            value = kind(
-                **{field.name: given.pop(field.name) for field in fields(kind) if field.name in given}
-            )
-            command(*args, **given, **{name: value})
+        def call_with_group(*args: object, **values: object) -> None:
+            field_values = {}
+            for field in fields(dataclass_type):
+                if field.name in values:
+                    field_values[field.name] = values.pop(field.name)
+            command(*args, **values, **{parameter_name: dataclass_type(**field_values)})
 
-        decorated: Command = collecting
+        decorated: CommandFunction = call_with_group
         for member in reversed(members):
             decorated = member(decorated)
         return decorated
@@ -60,33 +67,10 @@ def group(name: str, kind: type[Any], *members: Decorator) -> Decorator:
     return decorate
 
 
-def open_project(name: str | None, **choices: Any) -> Project:
-    file = load_as_locked(name)
-    if name is None:
-        local = file.path.name == paths.LOCAL_RECIPE
-        events.note(f"Using ./{file.path.name}." if local else f"Using the default recipe, {file.name}.")
-    return Project(file, **choices)
-
-
-def _check_if_in_checkout() -> None:
-    """Inside a checkout of llama.cpp, don't take the default recipe for what the user means."""
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        if (
-            (folder / ".git").exists()
-            and (folder / "ggml").is_dir()
-            and (folder / "include/llama.h").is_file()
-        ):
-            if not paths.has_local_recipe(Path.cwd()) and not Path.cwd().is_relative_to(paths.SHIPPED):
-                raise UsageError(
-                    f"No recipe was named, and the default one would not use the checkout {folder}.",
-                    f"For the checkout, give `verify` --worktree {folder}. "
-                    f"For the default recipe, name {paths.DEFAULT_RECIPE}.",
-                )
-            events.warn(f"The checkout {folder} is not used. For that, give `verify` --worktree {folder}.")
-
-
 @dataclass(frozen=True)
 class BuildOptions:
+    """The values of RECIPE and of the options that say how to build it."""
+
     recipe: str | None
     arch: tuple[str, ...] = ()
     kernels: str | None = None
@@ -95,47 +79,52 @@ class BuildOptions:
     worktree: Path | None = None
     base: str | None = None
 
-    def open(self) -> Project:
+    def to_project(self) -> Project:
+        """Return the project that these options name: a recipe, or with --worktree the user's checkout."""
         choices = {"arch": self.arch, "kernels": self.kernels, "jobs": self.jobs}
-        if self.worktree is None:
-            if self.base:
-                raise click.UsageError("--base needs --worktree.")
-            if self.recipe is None:
-                _check_if_in_checkout()
-            return open_project(self.recipe, locked=self.locked, **choices)
-        if self.locked:
-            raise click.UsageError("--worktree takes a checkout as it is, so --locked doesn't apply.")
-        from buildtool.source import userwork
+        if self.worktree is not None:
+            if self.locked:
+                raise OptionsError(
+                    "--worktree takes a checkout as it is, so --locked doesn't apply.",
+                    id="worktree-with-locked",
+                )
+            return project_loading.open_checkout(self.worktree, self.base, self.recipe, **choices)
+        if self.base:
+            raise OptionsError("--base needs --worktree.", id="base-needs-worktree")
+        if self.recipe is None:
+            project_loading.guard_against_unused_checkout()
+        return project_loading.open_project(self.recipe, locked=self.locked, **choices)
 
-        has_recipe = self.recipe or paths.has_local_recipe(Path.cwd())
-        project = open_project(self.recipe if has_recipe else "upstream", **choices)
-        if has_recipe:
-            events.note(f"The source and the patches of {project.name} give way to the checkout.")
-        pins = [] if self.base else pinning.pinned_commits(project.git, project.file)
-        return replace(project, work=userwork.read(project.git, self.worktree.expanduser(), self.base, pins))
-
-    def refuse(self, option: str) -> None:
-        """Raise if any option of a build is given, since `option` names a finished one."""
+    def refuse_with(self, option_name: str) -> None:
+        """Raise if any build option is set, since the option `option_name` names a finished build."""
         if self != BuildOptions(self.recipe):
-            raise click.UsageError(f"{option} takes a build as it is, so no build option applies.")
+            raise OptionsError(
+                f"{option_name} takes a build as it is, so no build option applies.",
+                id="build-option-with-finished-build",
+            )
 
 
-_of_recipe = (
-    recipe,
-    arch,
+_RECIPE_BUILD_OPTIONS = (
+    recipe_argument,
+    arch_option,
     click.option("--kernels", type=click.Choice(["all", "models"]), help="Which CUDA kernels to compile."),
     click.option("--jobs", "-j", type=click.IntRange(1), help="Compilers to run at once."),
-    locked,
+    locked_option,
 )
-building = group("build", BuildOptions, *_of_recipe)
-building_or_worktree = group(
-    "build",
+with_build_options = group_options("build_options", BuildOptions, *_RECIPE_BUILD_OPTIONS)
+with_build_and_worktree_options = group_options(
+    "build_options",
     BuildOptions,
-    *_of_recipe,
+    *_RECIPE_BUILD_OPTIONS,
     click.option(
-        "--worktree", type=FILE, metavar="DIR", help="Your checkout as it is, in place of source and patches."
+        "--worktree",
+        type=PATH,
+        metavar="DIR",
+        help="Build your checkout of llama.cpp as it is, in place of the recipe's source and patches.",
     ),
     click.option(
-        "--base", metavar="REF", help="What the checkout grew from.  [default: the pin, or upstream]"
+        "--base",
+        metavar="REF",
+        help="The commit that the checkout grew from.  [default: the pin, or upstream]",
     ),
 )

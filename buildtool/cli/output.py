@@ -1,4 +1,7 @@
-"""Drawing progress on standard error and results on standard output. No text is read as markup."""
+"""Draws progress on standard error and results on standard output. No text is read as markup.
+
+Secrets are redacted from everything that is printed. Rich is imported only when it is needed, since that is slow.
+"""
 
 import json
 import sys
@@ -13,37 +16,53 @@ from buildtool.errors import BuildtoolError
 from buildtool.events import Advance, Listener
 from buildtool.text import redact, redact_all
 
+# In a log, only a step that takes this long gets a line when it ends.
+_LONG_STEP_SECONDS = 10
+_SECONDS_BETWEEN_PROGRESS_LINES = 30
+_COLUMN_GAP = 2
+# A table in a file or a pipe may be this many characters wide.
+_WIDTH_WITHOUT_TERMINAL = 400
+
 
 class Output(Listener):
+    """Prints the notes, the progress and the result of one command."""
+
     def __init__(self, *, as_json: bool, server_flags: tuple[str, ...] = ()) -> None:
         self.as_json = as_json
-        self.server_flags = server_flags  # what followed `--`
-        self._said: set[str] = set()
+        # The words that followed `--` on the command line.
+        self.server_flags = server_flags
+        self._printed_messages: set[str] = set()
 
     def note(self, message: str) -> None:
-        self._once(message)
+        """Print a note on standard error, unless it has been printed before."""
+        self._print_once(message)
 
     def warn(self, message: str) -> None:
-        self._once(f"{click.style('warning:', fg='yellow')} {message}")
+        """Print a warning on standard error, unless it has been printed before."""
+        self._print_once(f"{click.style('warning:', fg='yellow')} {message}")
 
-    def _once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._aside(message)
+    def _print_once(self, message: str) -> None:
+        if message not in self._printed_messages:
+            self._printed_messages.add(message)
+            self._print_to_stderr(message)
 
-    def _aside(self, message: str) -> None:
+    def _print_to_stderr(self, message: str) -> None:
         click.echo(redact(message), file=sys.stderr)
 
     @contextmanager
     def step(self, title: str) -> Iterator[Advance]:
-        start = time.monotonic()
-        with self._bar(title) if sys.stderr.isatty() else self._lines(title) as advance:
+        """Show the progress of a step while the block runs, and yield the function that reports that progress."""
+        start_time = time.monotonic()
+        display = self._progress_bar(title) if sys.stderr.isatty() else self._progress_lines(title)
+        with display as advance:
             yield advance
-        if (seconds := time.monotonic() - start) >= 10 or sys.stderr.isatty():
-            self._aside(f"{title}: done in {seconds:.1f} s")
+        seconds = time.monotonic() - start_time
+        if seconds >= _LONG_STEP_SECONDS or sys.stderr.isatty():
+            self._print_to_stderr(f"{title}: done in {seconds:.1f} s")
 
     @contextmanager
-    def _bar(self, title: str) -> Iterator[Advance]:
+    def _progress_bar(self, title: str) -> Iterator[Advance]:
+        """Show progress on a terminal, as a bar that disappears when the step ends."""
         from rich import console, progress
 
         columns = (
@@ -60,68 +79,105 @@ class Output(Listener):
             yield lambda done, total: bar.update(task, completed=done, total=total)
 
     @contextmanager
-    def _lines(self, title: str) -> Iterator[Advance]:
-        """For a log or a pipe: a line when the step starts, and one every half minute."""
-        self._aside(title)
-        start = last = time.monotonic()
+    def _progress_lines(self, title: str) -> Iterator[Advance]:
+        """Show progress in a log or a pipe, as a line when the step starts and a line every half minute."""
+        self._print_to_stderr(title)
+        start_time = time.monotonic()
+        last_line_time = start_time
 
         def advance(done: int, total: int) -> None:
-            nonlocal last
-            if time.monotonic() - last >= 30:
-                last = time.monotonic()
-                left = (
-                    f", about {(last - start) * (total - done) / done:,.0f} s left"
-                    if 0 < done < total
-                    else ""
-                )
-                self._aside(f"  {done:,} of {total:,}{left}")
+            nonlocal last_line_time
+            now = time.monotonic()
+            if now - last_line_time >= _SECONDS_BETWEEN_PROGRESS_LINES:
+                last_line_time = now
+                self._print_to_stderr(f"  {_describe_progress(done, total, now - start_time)}")
 
         yield advance
 
     def say(self, line: str = "", **style: Any) -> None:
-        """A line of the result for people. With --json it goes to standard error."""
-        click.echo(click.style(redact(line), **style) if style else redact(line), err=self.as_json)
+        """Print a line of the result for people, with click's `style`. With --json it goes to standard error."""
+        line = redact(line)
+        if style:
+            line = click.style(line, **style)
+        click.echo(line, err=self.as_json)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]], *, keys: int = 0) -> None:
-        """With `keys`, a table too wide for the terminal comes in parts that each repeat that many columns."""
+        """Print a table for people. A cell that is None is shown as a dash.
+
+        `keys` is the number of leading columns that identify a row. If there are any, a table that is too wide
+        for the terminal is printed in parts, each of which repeats those columns.
+        """
         from rich import console, table, text
 
         stream = sys.stderr if self.as_json else sys.stdout
-        terminal = console.Console(file=stream, width=None if stream.isatty() else 400)
-        cells = [["-" if cell is None else redact(str(cell)) for cell in row] for row in rows]
-        widths = [
-            max(map(len, [*name.split(), *(row[n] for row in cells)])) + 2 for n, name in enumerate(headings)
-        ]
-        parts = [list(range(keys))]
-        for column in range(keys, len(headings)):
-            if keys and parts[-1][keys:] and sum(widths[n] for n in (*parts[-1], column)) > terminal.width:
-                parts.append(list(range(keys)))
-            parts[-1].append(column)
-        for part in parts:
-            narrow = keys and stream.isatty()  # there a heading takes several lines
-            columns = (
-                table.Column(headings[n], overflow="fold", width=widths[n] - 2 if narrow else None)
-                for n in part
-            )
-            drawn = table.Table(*columns, box=None, pad_edge=False)
-            for row in cells:
-                drawn.add_row(*(text.Text(row[n]) for n in part))
-            terminal.print(drawn, new_line_start=part is not parts[0])
+        terminal = console.Console(file=stream, width=None if stream.isatty() else _WIDTH_WITHOUT_TERMINAL)
+        cell_rows = []
+        for row in rows:
+            cell_rows.append(["-" if cell is None else redact(str(cell)) for cell in row])
+        widths = _narrowest_column_widths(headings, cell_rows)
+        # With a fixed width, a heading of several words takes several lines.
+        has_fixed_widths = keys > 0 and stream.isatty()
 
-    def result(self, data: dict[str, Any], error: BuildtoolError | None = None) -> None:
-        """End the command: with its JSON object, or with `error`, which then carries that object."""
+        for part_number, column_indexes in enumerate(_split_columns(widths, keys, terminal.width)):
+            columns = [
+                table.Column(
+                    headings[index], overflow="fold", width=widths[index] if has_fixed_widths else None
+                )
+                for index in column_indexes
+            ]
+            part = table.Table(*columns, box=None, pad_edge=False)
+            for cells in cell_rows:
+                part.add_row(*(text.Text(cells[index]) for index in column_indexes))
+            terminal.print(part, new_line_start=part_number > 0)
+
+    def finish(self, json_result: dict[str, Any], error: BuildtoolError | None = None) -> None:
+        """End the command: print its JSON object if --json is set, or raise `error`, which then carries the object."""
         if error:
-            error.data = error.data | data
+            error.data = error.data | json_result
             raise error
         if self.as_json:
-            click.echo(json.dumps(redact_all(data), indent=2))
+            click.echo(json.dumps(redact_all(json_result), indent=2))
 
-    def failure(self, error: BuildtoolError) -> None:
-        message, hint = redact(error.message), redact(error.hint)
-        self._aside(f"{click.style('error:', fg='red', bold=True)} {message}")
-        self._aside(f"hint: {hint}")
+    def print_failure(self, error: BuildtoolError) -> None:
+        """Print an error's message, hint and log, and then the JSON object if --json is set."""
+        message = redact(error.message)
+        hint = redact(error.hint)
+        self._print_to_stderr(f"{click.style('error:', fg='red', bold=True)} {message}")
+        self._print_to_stderr(f"hint: {hint}")
         if error.log:
-            self._aside(f"log: {error.log}")
+            self._print_to_stderr(f"log: {error.log}")
         log = str(error.log) if error.log else None
         details = {"id": error.id, "message": message, "hint": hint, "log": log}
-        self.result(error.data | {"error": details})
+        self.finish(error.data | {"error": details})
+
+
+def _describe_progress(done: int, total: int, elapsed_seconds: float) -> str:
+    """Return progress as a percentage, since steps count in different units, with an estimate of the time left."""
+    if total <= 0:
+        return f"still running after {elapsed_seconds:,.0f} s"
+    description = f"{100 * done // total}% done"
+    if 0 < done < total:
+        description += f", about {elapsed_seconds * (total - done) / done:,.0f} s left"
+    return description
+
+
+def _narrowest_column_widths(headings: Sequence[str], cell_rows: Sequence[Sequence[str]]) -> list[int]:
+    """Return for each column the width of its longest cell, or of the longest word of its heading."""
+    widths = []
+    for index, heading in enumerate(headings):
+        unbreakable_texts = heading.split() + [cells[index] for cells in cell_rows]
+        widths.append(max(map(len, unbreakable_texts)))
+    return widths
+
+
+def _split_columns(widths: Sequence[int], key_count: int, terminal_width: int) -> list[list[int]]:
+    """Return the column indexes of each part of a table. A table without key columns has only one part."""
+    key_indexes = list(range(key_count))
+    parts = [list(key_indexes)]
+    for index in range(key_count, len(widths)):
+        has_own_column = len(parts[-1]) > key_count
+        width_with_column = sum(widths[column] + _COLUMN_GAP for column in (*parts[-1], index))
+        if key_count and has_own_column and width_with_column > terminal_width:
+            parts.append(list(key_indexes))
+        parts[-1].append(index)
+    return parts

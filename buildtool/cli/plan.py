@@ -1,103 +1,101 @@
+"""The options and the output of `buildtool plan`."""
+
 import shlex
-from dataclasses import asdict
 
 import click
 
-from buildtool.cli import options, running
+from buildtool.cli import options, run_options
+from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
-from buildtool.recipe import lock
-from buildtool.server.target import SERVER
-from buildtool.targets.inputs import Inputs
-from buildtool.workflows import plan
-from buildtool.workflows.plan import PlannedVerification
+from buildtool.cli.run_options import ScenarioOptions
+from buildtool.targets.verify_request import VerifyRequest
+from buildtool.workflows.plan import PlannedBuild, PlannedVerification, RecipePlan, plan_recipe
 
 
 @click.command("plan")
-@options.building
-@running.scenarios
+@options.with_build_options
+@run_options.with_scenario_options
 @click.pass_obj
-def command(output: Output, build: options.BuildOptions, scenarios: running.ScenarioOptions) -> None:
+def command(output: Output, build_options: BuildOptions, scenario_options: ScenarioOptions) -> None:
     """Show what would be built and checked, compiling nothing."""
-    project = build.open()
-    inputs = scenarios.apply(Inputs.of(project, options.DEFAULT_TIMEOUT))
-    pin, series, verify = lock.asked(project.file), project.series, inputs.recipe.verify
-    builds, profiles = [plan.build(project, arch) for arch in project.arches], plan.checks(project)
-    verifications = []
-    if SERVER in project.recipe.build.programs:
-        for arch, planned in zip(project.arches, builds, strict=True):
-            verifications.append(plan.verification(inputs, project, arch, planned))
+    project = build_options.to_project()
+    request = scenario_options.apply_to(VerifyRequest.for_project(project, options.DEFAULT_TIMEOUT_SECONDS))
 
-    def line(label: str, value: object) -> None:
-        output.say(f"{label:<10}{value}")
+    recipe_plan = plan_recipe(project, request)
 
-    line("recipe", project.file.path)
-    line(
-        "source", ", ".join(f"{key} {value}" for key, value in (pin | {"commit": series.base.commit}).items())
-    )
-    for merged in series.base.merges:
-        line("merge", f"{merged.name} at {merged.commit[:9]}: {merged.status}")
-    for step in series.steps:
-        line("patch", f"{step.name}: {step.status}")
-    line("tree", series.tree)
-    for each in builds:
-        line(
-            "build",
-            f"{each.arch}: {', '.join(each.programs)}, {'up to date' if each.cached else 'to compile'}",
-        )
-        line("", ", ".join(f"{name} {version}" for name, version in each.toolchain.items() if version))
-        line("", shlex.join(f"-D{name}={value}" for name, value in each.options.items()))
+    _print_source(output, recipe_plan)
+    _print_builds(output, recipe_plan.builds)
+    _print_checks(output, recipe_plan)
+    for verification in recipe_plan.verifications:
+        _print_cases(output, verification)
+    output.finish(recipe_plan.to_json())
+
+
+def _print_labelled(output: Output, label: str, value: object) -> None:
+    output.say(f"{label:<10}{value}")
+
+
+def _print_source(output: Output, recipe_plan: RecipePlan) -> None:
+    patched_source = recipe_plan.series
+    _print_labelled(output, "recipe", recipe_plan.recipe_path)
+    exact_pin = recipe_plan.pin | {"commit": patched_source.base.commit}
+    _print_labelled(output, "source", ", ".join(f"{key} {value}" for key, value in exact_pin.items()))
+    for merged in patched_source.base.merges:
+        _print_labelled(output, "merge", f"{merged.name} at {merged.commit[:9]}: {merged.status}")
+    for step in patched_source.steps:
+        _print_labelled(output, "patch", f"{step.name}: {step.status}")
+    _print_labelled(output, "tree", patched_source.tree)
+
+
+def _print_builds(output: Output, builds: list[PlannedBuild]) -> None:
+    """Print each build with its toolchain and its CMake options, and then the chat page and the kernels."""
+    awaited_models: dict[str, str] = {}
+    for build in builds:
+        state = "up to date" if build.cached else "to compile"
+        versions = [f"{name} {version}" for name, version in build.toolchain.items() if version]
+        definitions = [f"-D{name}={value}" for name, value in build.options.items()]
+        _print_labelled(output, "build", f"{build.arch}: {', '.join(build.programs)}, {state}")
+        _print_labelled(output, "", ", ".join(versions))
+        _print_labelled(output, "", shlex.join(definitions))
+        awaited_models |= build.awaited_models
+
     if builds[0].web_ui:
-        line("chat page", f"built with npm from {builds[0].web_ui}")
-    for name, work in {name: work for each in builds for name, work in each.awaited_models.items()}.items():
-        line("kernels", f"not known until the model {name} is {work}")
-    if cut := builds[-1].kernels:
-        line("kernels", f"only for {'; '.join(cut.selection.describe())}")
-        for launcher in cut.left_out:
-            line("", f"without {launcher}")
-    for name, profile in profiles.items():
+        _print_labelled(output, "chat page", f"built with npm from {builds[0].web_ui}")
+    for name, work_left in awaited_models.items():
+        _print_labelled(output, "kernels", f"not known until the model {name} is {work_left}")
+    pruning = builds[-1].kernels
+    if pruning:
+        _print_labelled(output, "kernels", f"only for {'; '.join(pruning.selection.describe())}")
+        for launcher in pruning.left_out:
+            _print_labelled(output, "", f"without {launcher}")
+
+
+def _print_checks(output: Output, recipe_plan: RecipePlan) -> None:
+    """Print the profiles, the reference and the variants."""
+    for name, profile in recipe_plan.profiles.items():
         models = " with ".join(filter(None, (profile.target, profile.draft)))
-        line("profile", f"{name}: {models} {shlex.join(profile.args)}")
-    reference = verify.reference.recipe or verify.reference.binary or "the unpatched source"
-    line("verify", f"{verify.require}, against {reference}")
-    for variant in verify.variants:
-        line("", f"also with {variant}")
-    for verification in verifications:
-        _show_cases(output, verification)
-    cases = [case for verification in verifications for case in verification.plan.cases]
-    output.result(
-        {
-            "recipe": str(project.file.path),
-            "source": pin,
-            **series.summary(),
-            "builds": [
-                asdict(each) | {"kernels": each.kernels and each.kernels.summary()} for each in builds
-            ],
-            "profiles": {name: asdict(profile) for name, profile in profiles.items()},
-            "verify": verify.model_dump(mode="json") | {"reach": verify.reach_rule},
-            "cases": [case.to_json() for case in cases],
-            "planned": len(cases),
-            "whole_plan": all(verification.is_whole for verification in verifications),
-            "left_out": [words for verification in verifications for words in verification.plan.left_out],
-            "estimated_seconds": round(sum(verification.seconds for verification in verifications)),
-        }
-    )
+        _print_labelled(output, "profile", f"{name}: {models} {shlex.join(profile.args)}")
+    settings = recipe_plan.verify_settings
+    reference = settings.reference.recipe or settings.reference.binary or "the unpatched source"
+    _print_labelled(output, "verify", f"{settings.require}, against {reference}")
+    for variant in settings.variants:
+        _print_labelled(output, "", f"also with {variant}")
 
 
-def _show_cases(output: Output, verification: PlannedVerification) -> None:
+def _print_cases(output: Output, verification: PlannedVerification) -> None:
     """Print each case once, with the number of variants in which it runs again."""
     verify_plan = verification.plan
     rows = []
     for batch in verify_plan.batches:
-        variants = sum(bool(group.variant) for group in batch)
+        variant_count = sum(bool(group.variant) for group in batch)
+        repeats = f"+{variant_count}" if variant_count else None
         for case in batch[0].cases:
-            size = f"{case.size:,} {case.unit}"
-            rows.append(
-                [case.id, case.profile, case.name, size, f"+{variants}" if variants else None, case.why]
-            )
+            rows.append([case.id, case.profile, case.name, f"{case.size:,} {case.unit}", repeats, case.why])
     output.say()
     output.table(("id", "profile", "case", "size", "variants", "why"), rows)
+
     kind = "quick" if verify_plan.quick else "full"
-    minutes = max(1, round(verification.seconds / 60))
+    minutes = max(1, round(verification.estimated_seconds / 60))
     output.say(
         f"The {kind} plan for {verify_plan.arch} has {len(verify_plan.cases):,} cases, "
         f"and takes roughly {minutes:,} min once both builds are there."
@@ -106,5 +104,5 @@ def _show_cases(output: Output, verification: PlannedVerification) -> None:
         output.say(
             "The patches' changes add more cases. Those are listed once both builds and the models are here."
         )
-    for words in verify_plan.left_out:
-        output.say(f"Not checked: {words}.")
+    for description in verify_plan.left_out:
+        output.say(f"Not checked: {description}.")

@@ -1,19 +1,26 @@
+"""The options and the output of `buildtool publish`."""
+
 from dataclasses import asdict, astuple
 from functools import partial
 
 import click
 
-from buildtool.cli import options, report, running
+from buildtool.cli import options, run_options
+from buildtool.cli.check_printing import print_verification
+from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
+from buildtool.cli.run_options import ScenarioOptions
+from buildtool.cli.usage_errors import OptionsError
 from buildtool.release import places
 from buildtool.release.oci.base import DEFAULT
-from buildtool.targets.inputs import Inputs
+from buildtool.targets.verify_request import VerifyRequest
 from buildtool.verify import judge
-from buildtool.workflows.publish import publish, republish
+from buildtool.workflows.publish import publish
+from buildtool.workflows.publish_from import republish
 
 
 @click.command("publish")
-@options.building
+@options.with_build_options
 @click.option(
     "--to",
     default="artifacts",
@@ -27,43 +34,61 @@ from buildtool.workflows.publish import publish, republish
     help=f"What images start from.  [default: the repository's pin, else {DEFAULT}]",
 )
 @click.option(
-    "--from", "origin", metavar="PLACE", help="Build nothing: carry over an archive or all of a place."
+    "--from",
+    "copy_from",
+    metavar="PLACE",
+    help="Build nothing: copy this archive, or every build that is published there.",
 )
 @click.option("--allow-unverified", is_flag=True, help="Also publish a build that this machine can't run.")
 @click.option("--with-runtime", is_flag=True, help="Add the CUDA runtime and cuBLAS as a second archive.")
-@running.scenarios
-@options.timeout
+@run_options.with_scenario_options
+@options.timeout_option
 @click.pass_obj
 def command(
     output: Output,
-    build: options.BuildOptions,
+    build_options: BuildOptions,
     to: str,
     base_image: str | None,
-    origin: str | None,
+    copy_from: str | None,
     allow_unverified: bool,
     with_runtime: bool,
-    scenarios: running.ScenarioOptions,
+    scenario_options: ScenarioOptions,
     timeout: float,
 ) -> None:
     """Build, smoke-test and verify, then publish an archive with its manifest."""
-    place = places.destination(to, base_image)
-    place.require_writable()
-    if origin:
-        build.refuse("--from")
-        if build.recipe or with_runtime:
-            raise click.UsageError("--from takes no RECIPE and no --with-runtime.")
-        if any(astuple(scenarios)):
-            raise click.UsageError(
-                "--from runs no check, so it takes no --reach, --quick, --budget, --depth or --prompt."
-            )
-        artifacts = republish(origin, place, allow_unverified=allow_unverified)
+    destination = places.destination(to, base_image)
+    destination.require_writable()
+
+    if copy_from:
+        _refuse_options_with_from(build_options, scenario_options, with_runtime=with_runtime)
+        artifacts = republish(copy_from, destination, allow_unverified=allow_unverified)
     else:
-        inputs = scenarios.apply(Inputs.of(build.open(), timeout))
-        show = partial(report.verification, output)
-        artifacts = publish(inputs, place, show, allow_unverified=allow_unverified, with_runtime=with_runtime)
+        request = scenario_options.apply_to(VerifyRequest.for_project(build_options.to_project(), timeout))
+        artifacts = publish(
+            request,
+            destination,
+            partial(print_verification, output),
+            allow_unverified=allow_unverified,
+            with_runtime=with_runtime,
+        )
+
     for artifact in artifacts:
         output.say(f"Published {artifact.path} ({artifact.verdict}; {artifact.reached})")
         if artifact.image:
             output.say(f"Its image is {artifact.image}")
     verdict = judge.worst(artifact.verdict for artifact in artifacts)
-    output.result({"artifacts": [asdict(artifact) for artifact in artifacts], "verdict": verdict})
+    output.finish({"artifacts": [asdict(artifact) for artifact in artifacts], "verdict": verdict})
+
+
+def _refuse_options_with_from(
+    build_options: BuildOptions, scenario_options: ScenarioOptions, *, with_runtime: bool
+) -> None:
+    """Raise if any option of a build or a check is set, since --from builds and checks nothing."""
+    build_options.refuse_with("--from")
+    if build_options.recipe or with_runtime:
+        raise OptionsError("--from takes no RECIPE and no --with-runtime.", id="from-with-recipe")
+    if any(astuple(scenario_options)):
+        raise OptionsError(
+            "--from runs no check, so it takes no --reach, --quick, --budget, --depth or --prompt.",
+            id="from-with-check-option",
+        )

@@ -1,3 +1,5 @@
+"""The options and the output of `buildtool rollback`."""
+
 from pathlib import Path
 
 import click
@@ -5,16 +7,18 @@ import click
 from buildtool.cli import options
 from buildtool.cli.output import Output
 from buildtool.release.prefix import Prefix
-from buildtool.workflows.install import rollback
+from buildtool.workflows.rollback import roll_back
 
 
 @click.command("rollback")
-@options.prefix
-@click.option("--to", metavar="NAME", help="Any installed version, in place of the one before.")
+@options.prefix_option
+@click.option(
+    "--to", metavar="NAME", help="Switch to this installed version, in place of the previous version."
+)
 @click.pass_obj
 def command(output: Output, prefix: Path | None, to: str | None) -> None:
-    """Make current the version that the current one replaced."""
-    place = Prefix.at(prefix)
-    verdict = rollback(place, to)
-    output.say(f"{place.link} is now {place.current}. Restart what runs from it.")
-    output.result(place.summary() | {"verdict": verdict.status, "reached": verdict.reached})
+    """Go back to the version that was installed before the current one."""
+    install_prefix = Prefix.at(prefix)
+    verdict = roll_back(install_prefix, to)
+    output.say(f"{install_prefix.link} is now {install_prefix.current}. Restart what runs from it.")
+    output.finish(install_prefix.summary() | {"verdict": verdict.status, "reached": verdict.reached})

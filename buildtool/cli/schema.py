@@ -1,11 +1,11 @@
-import json
+"""The output of `buildtool schema`."""
 
 import click
 
-from buildtool.recipe import jsonschema
+from buildtool.workflows.schema import render_recipe_schema
 
 
 @click.command("schema")
 def command() -> None:
     """Print the recipe's JSON Schema, for editors."""
-    click.echo(json.dumps(jsonschema.generate(), indent=2))
+    click.echo(render_recipe_schema())

@@ -1,53 +1,60 @@
+"""The options and the output of `buildtool serve`."""
+
 import shlex
 from pathlib import Path
 
 import click
 
-from buildtool import events, text
-from buildtool.cli import options, running
+from buildtool import text
+from buildtool.cli import options, run_options
+from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
+from buildtool.cli.run_options import ServiceOptions
+from buildtool.cli.usage_errors import OptionsError
 from buildtool.release import published
 from buildtool.release.prefix import Prefix
 from buildtool.targets import resolve
-from buildtool.targets.resolve import Origin
-from buildtool.workflows import serve
+from buildtool.targets.resolve import BuildOrigin
+from buildtool.workflows.serve import serve
 
 
 @click.command("serve")
-@options.building
+@options.with_build_options
 @click.option(
-    "--prefix", type=options.FILE, metavar="DIR", help="Run what is installed there, in place of a build."
+    "--prefix", type=options.PATH, metavar="DIR", help="Run what is installed there, in place of a build."
 )
-@running.binary
-@running.serving
+@run_options.binary_option
+@run_options.with_service_options
 @click.option("--print", "only_print", is_flag=True, help="Print the command, and don't run it.")
 @click.pass_obj
 def command(
     output: Output,
-    build: options.BuildOptions,
+    build_options: BuildOptions,
     prefix: Path | None,
     binary: str | None,
-    service: running.ServiceOptions,
+    service_options: ServiceOptions,
     only_print: bool,
 ) -> None:
     """Run a profile until it is stopped. Flags after `--` replace the same options in the profile."""
-    build, binary = running.archive_as_binary(build, binary)
+    build_options, binary = run_options.read_archive_as_binary(build_options, binary)
     if binary and only_print and published.is_archive(binary):
-        raise click.UsageError("An archive is unpacked only while it runs: install it, and give --prefix.")
-    origin = _origin(build, prefix, binary)
-    profile = service.profile(output, build, origin)
-    defined, verdict = serve.prepare(origin, profile, service.address)
-    env, url = text.redact_all(defined.env), defined.listener.url
+        raise OptionsError(
+            "An archive is unpacked only while it runs: install it, and give --prefix.",
+            id="print-with-archive",
+        )
+    origin = _choose_origin(build_options, prefix, binary)
+    profile = service_options.to_profiles(output, build_options, origin)[0]
+
+    definition, verdict = serve(origin, profile, service_options.address, _print_log_line, dry_run=only_print)
+
+    env = text.redact_all(definition.env)
     if only_print:
-        settings = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
-        output.say(" ".join([*settings, shlex.join(defined.command)]))
-    else:
-        events.note(f"Starting profile {profile.name} at {url}. Ctrl-C stops it.")
-        serve.run(defined, profile, lambda line: click.echo(text.redact(line), err=True))
-    output.result(
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
+        output.say(" ".join([*assignments, shlex.join(definition.command)]))
+    output.finish(
         {
-            "url": url,
-            "command": defined.command,
+            "url": definition.listener.url,
+            "command": definition.command,
             "env": env,
             "verdict": verdict.status,
             "reached": verdict.reached,
@@ -55,13 +62,18 @@ def command(
     )
 
 
-def _origin(build: options.BuildOptions, prefix: Path | None, binary: str | None) -> Origin:
+def _choose_origin(build_options: BuildOptions, prefix: Path | None, binary: str | None) -> BuildOrigin:
+    """Return the install of --prefix, the binary or archive of --binary, or else the recipe."""
     if prefix and binary:
-        raise click.UsageError("Give --prefix or --binary, not both.")
+        raise OptionsError("Give --prefix or --binary, not both.", id="prefix-with-binary")
     if prefix:
-        build.refuse("--prefix")
+        build_options.refuse_with("--prefix")
         return Prefix.at(prefix)
     if binary:
-        build.refuse("--binary")
-        return resolve.locate(binary)
-    return build.open()
+        build_options.refuse_with("--binary")
+        return resolve.open_binary_or_archive(binary)
+    return build_options.to_project()
+
+
+def _print_log_line(line: str) -> None:
+    click.echo(text.redact(line), err=True)

@@ -1,3 +1,5 @@
+"""The options and the output of `buildtool tune`."""
+
 import shlex
 from dataclasses import dataclass
 
@@ -7,14 +9,16 @@ from buildtool import text
 from buildtool.bench import arms, depth, prompts, tables
 from buildtool.bench.report import Settings
 from buildtool.bench.tuning.report import Report, Trial
-from buildtool.cli import options, running
+from buildtool.cli import options, run_options
 from buildtool.cli.output import Output
-from buildtool.workflows.bench import with_models
-from buildtool.workflows.tune import Request, tune
+from buildtool.cli.run_options import CheckOptions
+from buildtool.workflows.tune import TuneOptions, tune
 
 
 @dataclass(frozen=True)
-class _Load:
+class _TuneLoadOptions:
+    """The options that describe the request which the settings must serve, and the VRAM that they may use."""
+
     vram: str | None
     depth: str | None
     streams: int
@@ -23,21 +27,30 @@ class _Load:
     raw: bool
 
 
-_load = options.group(
-    "load",
-    _Load,
-    click.option("--vram", metavar="SIZE", help="The limit, such as 24G.  [default: what is free]"),
-    click.option("--depth", metavar="N", help="The prompt's tokens.  [default: 90% of a stream's context]"),
-    click.option("--streams", type=click.IntRange(1, 256), default=1, help="Requests at once."),
-    click.option("--tokens", type=click.IntRange(2), help="To generate for each request.  [default: 256]"),
-    click.option("--prompt", default="realistic", metavar="NAME|FILE", help="What the request ends with."),
+_with_load_options = options.group_options(
+    "load_options",
+    _TuneLoadOptions,
+    click.option("--vram", metavar="SIZE", help="The limit on VRAM, such as 24G.  [default: what is free]"),
+    click.option(
+        "--depth", metavar="N", help="The prompt's length in tokens.  [default: 90% of a stream's context]"
+    ),
+    click.option("--streams", type=click.IntRange(1, 256), default=1, help="Requests to send at once."),
+    click.option(
+        "--tokens", type=click.IntRange(2), help="Tokens to generate for each request.  [default: 256]"
+    ),
+    click.option(
+        "--prompt",
+        default="realistic",
+        metavar="NAME|FILE",
+        help="The text after the filler: realistic, predictable or a text file.",
+    ),
     click.option("--raw", is_flag=True, help="Send the prompt without the chat template."),
 )
 
 
 @click.command("tune")
-@running.checking
-@_load
+@run_options.with_check_options
+@_with_load_options
 @click.option(
     "--budget",
     type=click.IntRange(0, 10**7),
@@ -50,18 +63,22 @@ _load = options.group(
     "--sweep",
     multiple=True,
     metavar="NAME=A,B",
-    help="The values to try, as in `bench`. One value holds a setting still.",
+    help="The values to try, as in `bench`. Give a single value to keep a setting fixed.",
 )
 @click.option(
-    "--rounds", type=click.IntRange(1, 1000), default=3, show_default=True, help="That confirm the winner."
+    "--rounds",
+    type=click.IntRange(1, 1000),
+    default=3,
+    show_default=True,
+    help="Paired rounds that confirm the winner.",
 )
 @click.option("--write", is_flag=True, help="Add the winner to the recipe as a profile.")
 @click.option("--fresh", is_flag=True, help="Don't carry on from an unfinished run.")
 @click.pass_obj
 def command(
     output: Output,
-    check: running.CheckOptions,
-    load: _Load,
+    check_options: CheckOptions,
+    load_options: _TuneLoadOptions,
     budget: int,
     sweep: tuple[str, ...],
     rounds: int,
@@ -72,35 +89,44 @@ def command(
 
     It searches offload, micro-batch, draft and draft length. llama-server's own flags follow `--`.
     """
-    axes, (prompt,) = [arms.parse_axis(each) for each in sweep], prompts.choose([load.prompt])
-    limit, depths = _mib(load.vram), () if load.depth is None else depth.parse(load.depth)
+    sweeps = [arms.parse_axis(sweep_text) for sweep_text in sweep]
+    (prompt,) = prompts.choose([load_options.prompt])
+    vram_limit_mib = None if load_options.vram is None else _parse_mib(load_options.vram)
+    depths = () if load_options.depth is None else depth.parse(load_options.depth)
     if len(depths) > 1:
         raise click.BadParameter("it takes one depth", param_hint="--depth")
-    inputs = check.inputs(output)
+    request = check_options.to_request(output)
     settings = Settings(
         prompts=(prompt.name,),
         rounds=rounds,
-        tokens=load.tokens or inputs.recipe.bench.tokens,
+        tokens=load_options.tokens or request.recipe.bench.tokens,
         prompt_tokens=None,
-        streams=load.streams,
+        streams=load_options.streams,
         temperature=0.0,
-        chat=not load.raw,
-        timeout=check.timeout,
+        chat=not load_options.raw,
+        timeout=check_options.timeout,
     )
-    axes = [with_models(axis, inputs.project) for axis in axes]
-    request = Request(settings, prompt, max(depths, default=None), limit, budget, axes)
-    report, error = tune(inputs, request, write=write, fresh=fresh)
-    _show(output, report)
+    tune_options = TuneOptions(
+        settings=settings,
+        prompt=prompt,
+        depth=depths[0] if depths else None,
+        vram_limit_mib=vram_limit_mib,
+        budget_seconds=budget,
+        sweeps=sweeps,
+    )
+
+    report, error = tune(request, tune_options, write=write, fresh=fresh)
+
+    _print_report(output, report)
     if report.written:
         output.say(f"Added the profile {report.written} to the recipe.")
     elif write and report.best:
         output.say("The profile is already the best, so the recipe is unchanged.")
-    output.result(report.to_json(), error)
+    output.finish(report.to_json(), error)
 
 
-def _mib(size: str | None) -> float | None:
-    if size is None:
-        return None
+def _parse_mib(size: str) -> float:
+    """Return the value of --vram in MiB."""
     try:
         mib = text.parse_size(size) / 2**20
     except ValueError as error:
@@ -110,15 +136,9 @@ def _mib(size: str | None) -> float | None:
     return mib
 
 
-def _cells(trial: Trial) -> list[str | None]:
-    seconds = (value and f"{value:.2f}" for value in (trial.score, trial.first_token_s))
-    sizes = (value and f"{value:,.0f}" for value in (trial.vram_mib, trial.estimate_mib))
-    return [trial.name, trial.status, *(each or None for each in (*seconds, *sizes))]
-
-
-def _show(output: Output, report: Report) -> None:
+def _print_report(output: Output, report: Report) -> None:
     headings = ["settings", "status", "request s", "first token s", "VRAM MiB", "estimate MiB"]
-    output.table(headings, map(_cells, report.trials), keys=1)
+    output.table(headings, map(_trial_row, report.trials), keys=1)
     output.say()
     for trial in report.trials:
         if trial.status == "failed":
@@ -127,13 +147,29 @@ def _show(output: Output, report: Report) -> None:
         f"Trials: {len(report.trials)}, of a grid of {report.points:,}; {len(report.skipped)} more were skipped on "
         f"the estimate. Each stream read {report.depth:,} tokens and generated {report.tokens:,}."
     )
-    if confirmed := report.confirmation:
-        rounds = f"{confirmed.change.rounds} paired rounds"
+    confirmation = report.confirmation
+    if confirmation:
         output.say(
-            f"{confirmed.trial} against {confirmed.against}, {rounds}: {tables.change(confirmed.change)}."
+            f"{confirmation.trial} against {confirmation.against}, {confirmation.change.rounds} paired rounds: "
+            f"{tables.change(confirmation.change)}."
         )
     if not report.finished:
         output.say("The budget ran out first. Run the command again to carry on.", fg="yellow")
-    if best := report.best:
+    best = report.best
+    if best:
         output.say(f"Best: {best.name}", bold=True)
-        output.say(shlex.join(["-m", best.target, *(["-md", best.draft] if best.draft else []), *best.args]))
+        model_args = ["-m", best.target]
+        if best.draft:
+            model_args += ["-md", best.draft]
+        output.say(shlex.join([*model_args, *best.args]))
+
+
+def _trial_row(trial: Trial) -> list[str | None]:
+    return [
+        trial.name,
+        trial.status,
+        f"{trial.score:.2f}" if trial.score else None,
+        f"{trial.first_token_s:.2f}" if trial.first_token_s else None,
+        f"{trial.vram_mib:,.0f}" if trial.vram_mib else None,
+        f"{trial.estimate_mib:,.0f}" if trial.estimate_mib else None,
+    ]

@@ -1,54 +1,62 @@
+"""The options and the output of `buildtool update`."""
+
 from pathlib import Path
 
 import click
 
 from buildtool.cli import options
 from buildtool.cli.output import Output
-from buildtool.errors import PublishError
 from buildtool.release import deployment
 from buildtool.release.prefix import Prefix
 from buildtool.release.systemd import SystemdService
 from buildtool.release.timer import PLACE_VARIABLE
-from buildtool.workflows.update import Outcome, update
+from buildtool.workflows.update import update
 
 
 @click.command("update")
 @click.argument("place", envvar=PLACE_VARIABLE)
-@options.prefix
-@click.option("--service", "name", default="llama-server", show_default=True, help="The unit that runs it.")
-@click.option("--system", is_flag=True, help="It is a system unit, and not a user unit.")
+@options.prefix_option
+@click.option(
+    "--service",
+    "service_name",
+    default="llama-server",
+    show_default=True,
+    help="The systemd unit that runs the server.",
+)
+@click.option("--system", is_flag=True, help="The service is a system unit, and not a user unit.")
 @click.option("--retry", is_flag=True, help="Try the newest build even if it was rolled back.")
-@options.timeout
+@options.timeout_option
 @click.pass_obj
 def command(
-    output: Output, place: str, prefix: Path | None, name: str, system: bool, retry: bool, timeout: float
+    output: Output,
+    place: str,
+    prefix: Path | None,
+    service_name: str,
+    system: bool,
+    retry: bool,
+    timeout: float,
 ) -> None:
-    """Install the newest verified build, restart its service, and roll back unless that generates.
+    """Install the newest verified build, restart its service, and roll back unless the server generates.
 
     PLACE is a published folder or its URL, github:OWNER/REPO[@TAG], or oci://HOST/REPOSITORY.
     `deploy --update-from PLACE` writes a timer that runs this.
     """
-    name = name.removesuffix(".service")
-    deployment.require_plain("service", name)
-    installs, service = Prefix.at(prefix), SystemdService(name, system)
-    outcome = update(place, installs, service, timeout, retry=retry)
-    data = installs.summary() | {"status": outcome.status, "build": outcome.build, "reason": outcome.reason}
-    if outcome.status == "rolled-back":
-        output.result(data, _failure(outcome, installs, service))
-    elif outcome.status == "updated":
+    service_name = service_name.removesuffix(".service")
+    deployment.require_plain("service", service_name)
+    install_prefix = Prefix.at(prefix)
+    service = SystemdService(service_name, system)
+
+    outcome, error = update(place, install_prefix, service, timeout, retry=retry)
+
+    json_result = install_prefix.summary() | {
+        "status": outcome.status,
+        "build": outcome.build,
+        "reason": outcome.reason,
+    }
+    if outcome.status == "updated":
         output.say(f"{service.unit} now serves {outcome.build}.")
     elif outcome.status == "current":
-        output.say(f"No verified build is newer than {installs.current}.")
-    else:
+        output.say(f"No verified build is newer than {install_prefix.current}.")
+    elif outcome.status in ("held", "stopped"):
         output.say(f"{outcome.build} is not tried: {outcome.reason}.")
-    output.result(data)
-
-
-def _failure(outcome: Outcome, installs: Prefix, service: SystemdService) -> PublishError:
-    after, later = f"{installs.current} serves again.", "That build is tried again only with --retry."
-    if outcome.fallback_failure:
-        after = f"{installs.current} is back, but {outcome.fallback_failure}, so the machine may be at fault."
-        later = "The next run tries again."
-    return PublishError(
-        f"{outcome.build} is rolled back: {outcome.reason}. {after}", f"See {service.journal}. {later}"
-    )
+    output.finish(json_result, error)

@@ -1,1 +1,1 @@
-"""From a recipe, a build, an archive, an install or a bare binary to a llama-server that can be run."""
+"""Turns a recipe, a stored build, an archive, an install or a bare binary into a llama-server that can run."""

@@ -15,148 +15,181 @@ from buildtool.verify import hostchecks, treetools
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.treetools import Unavailable
 
-_ARGS = ("-c", "1024", "-ub", "32")
-_DRAFTING = ("--spec-draft-n-max", "4", "--spec-draft-p-min", "0", "--spec-type")
-# The architectures that we have fixtures of: the target, its draft, and the kind of speculation.
-_FIXTURES = {
-    "llama": ("biased-q8_0", None, None),
-    "qwen3": ("dense", None, None),
-    "qwen3moe": ("moe", None, None),
-    "qwen35": ("hybrid", None, "draft-mtp"),
-    "qwen35moe": ("hybrid_moe", None, "draft-mtp"),
-    "dflash": ("dense", "dflash2", "draft-dflash"),
+
+@dataclass(frozen=True)
+class _ArchitectureFixtures:
+    """The generated models that exercise one architecture, and the `--spec-type` that they run with."""
+
+    target: str
+    draft: str | None = None
+    spec_type: str | None = None
+
+
+_FIXTURES_BY_ARCHITECTURE = {
+    "llama": _ArchitectureFixtures("biased-q8_0"),
+    "qwen3": _ArchitectureFixtures("dense"),
+    "qwen3moe": _ArchitectureFixtures("moe"),
+    "qwen35": _ArchitectureFixtures("hybrid", spec_type="draft-mtp"),
+    "qwen35moe": _ArchitectureFixtures("hybrid_moe", spec_type="draft-mtp"),
+    "dflash": _ArchitectureFixtures("dense", draft="dflash2", spec_type="draft-dflash"),
 }
-_WITH_MTP_BLOCK = {"qwen35", "qwen35moe"}
-_DEVICES = "GGML_CUDA_DEVICES"
+_ARCHITECTURES_WITH_MTP_BLOCK = {"qwen35", "qwen35moe"}
+_SERVER_ARGS = ("-c", "1024", "-ub", "32")
+_DRAFT_ARGS = ("--spec-draft-n-max", "4", "--spec-draft-p-min", "0")
+_VIRTUAL_DEVICES_VARIABLE = "GGML_CUDA_DEVICES"
 _SPLIT_MODES = ("layer", "tensor")
-_HOST_TOKENS = 8  # in the basic case of a host check, whose scenarios do the work
+# The basic case of a host check is short, since its scenarios do the work.
+_HOST_CHECK_TOKENS = 8
 
 
 @dataclass
 class AddedChecks:
-    """Makes the added profiles of one build, with their models. All take the first own check's variants."""
+    """Makes the added profiles of one build, with their models.
+
+    Each takes its variants from the first of `own_checks`, the checks of the recipe's own profiles.
+    `left_out` collects a few words on each profile that could not be added.
+    """
 
     git: GitStore
     candidate: Built
     reference: Built
     changes: AffectedParts
     own_checks: Sequence[ProfileCheck]
-    left_out: list[str] = field(default_factory=list)  # what could not be added, each in a few words
+    left_out: list[str] = field(default_factory=list)
 
-    def make(self) -> list[ProfileCheck]:
-        checks = [*self._of_architectures(), *self._of_tensor_types()]
+    def make_checks(self) -> list[ProfileCheck]:
+        """Return the added checks. A quick plan gets only those of changed architectures and tensor types."""
+        checks = [*self._architecture_checks(), *self._tensor_type_checks()]
         if self.own_checks[0].settings.quick:
             return checks
         if self.candidate.arch.sms and self.changes.several_gpus:
-            checks += self._on_virtual_devices()
+            checks += self._multi_gpu_checks()
         if self.changes.shared_host_code:
             checks += self._host_checks()
         return checks
 
-    def _leave_out(self, what: str, reason: object) -> None:
-        events.note(f"{what[0].upper()}{what[1:]} is not run, since {reason}.")
-        self.left_out.append(what)
+    def _leave_out(self, description: str, reason: object) -> None:
+        """Tell the user that a profile is not run, and record it in `left_out`."""
+        events.note(f"{description[0].upper()}{description[1:]} is not run, since {reason}.")
+        self.left_out.append(description)
 
-    def _basic_case_of(self, profile: Profile, why: str) -> ProfileCheck:
-        first = self.own_checks[0]
-        settings = first.settings.model_copy(update={"prompts": (), "long_prompt": None, "quick": True})
-        return ProfileCheck.of_profile(profile, settings, why, is_added=True, switches=first.switches)
+    def _basic_check(self, profile: Profile, why: str) -> ProfileCheck:
+        """Return a check that runs only the basic case of a profile."""
+        first_check = self.own_checks[0]
+        settings = first_check.settings.model_copy(update={"prompts": (), "long_prompt": None, "quick": True})
+        return ProfileCheck.of_profile(profile, settings, why, is_added=True, switches=first_check.switches)
 
-    def _of_architectures(self) -> Iterator[ProfileCheck]:
+    def _architecture_checks(self) -> Iterator[ProfileCheck]:
         """Yield a check of each changed architecture that the recipe's own profiles lack."""
-        served = {name for check in self.own_checks for name in check.outline.architectures}
+        covered = {name for check in self.own_checks for name in check.outline.architectures}
         if self.changes.multi_token_prediction:
-            served -= _WITH_MTP_BLOCK  # a profile that has the block may not draft with it
-        for name in self.changes.architectures:
-            if name in served:
+            # A profile whose model has the MTP block may not draft with it.
+            covered -= _ARCHITECTURES_WITH_MTP_BLOCK
+        for architecture in self.changes.architectures:
+            if architecture in covered:
                 continue
             try:
-                profiles = self._profiles_of_architecture(name)
+                profiles = self._profiles_of_architecture(architecture)
             except Unavailable as reason:
-                self._leave_out(f"a model of {name}", reason)
+                self._leave_out(f"a model of {architecture}", reason)
                 continue
+            why = f"The series changes the architecture {architecture}."
             for profile in profiles:
-                # Its code is host code, and a cut build lacks its kernels.
-                yield self._basic_case_of(_on_cpu(profile), f"The series changes the architecture {name}.")
+                # An architecture's code is host code, and a build with pruned kernels lacks those that it calls.
+                yield self._basic_check(_on_cpu(profile), why)
 
-    def _profiles_of_architecture(self, name: str) -> list[Profile]:
-        if name in _FIXTURES:
-            target, draft, speculation = _FIXTURES[name]
-            args = (*_ARGS, *_DRAFTING, speculation) if speculation else _ARGS
-            return [Profile(f"changed-{name}", _fixture(target), _fixture(draft) if draft else None, args)]
-        models = treetools.tiny_models(self.git, self.reference, name)
-        if not models:
+    def _profiles_of_architecture(self, architecture: str) -> list[Profile]:
+        """Return a profile of our fixtures, or else one for each tiny model that the tree's own tool writes."""
+        if architecture in _FIXTURES_BY_ARCHITECTURE:
+            chosen = _FIXTURES_BY_ARCHITECTURE[architecture]
+            args: tuple[str, ...] = _SERVER_ARGS
+            if chosen.spec_type:
+                args += (*_DRAFT_ARGS, "--spec-type", chosen.spec_type)
+            target = _obtain_fixture(chosen.target)
+            draft = _obtain_fixture(chosen.draft) if chosen.draft else None
+            return [Profile(f"changed-{architecture}", target, draft, args)]
+
+        model_paths = treetools.tiny_models(self.git, self.reference, architecture)
+        if not model_paths:
             raise Unavailable("test-llama-archs writes none")
-        # Each machine writes these models anew, so they go by their names, as fixtures do.
-        return [
-            Profile(
-                f"changed-{path.stem}",
-                replace(files.named(str(path)), place=f"fixture:{path.stem}"),
-                None,
-                _ARGS,
-            )
-            for path in models
-        ]
+        profiles = []
+        for path in model_paths:
+            # Each machine writes these models anew, so they are identified by name, as fixtures are.
+            model = replace(files.named(str(path)), place=f"fixture:{path.stem}")
+            profiles.append(Profile(f"changed-{path.stem}", model, None, _SERVER_ARGS))
+        return profiles
 
-    def _of_tensor_types(self) -> Iterator[ProfileCheck]:
+    def _tensor_type_checks(self) -> Iterator[ProfileCheck]:
         """Yield a check of each changed tensor type that the recipe's own profiles lack."""
-        served = {name for check in self.own_checks for name in check.outline.tensor_types}
-        for name, on_gpu in self.changes.tensor_types.items():
-            if name in served:
+        covered = {name for check in self.own_checks for name in check.outline.tensor_types}
+        for type_name, is_on_gpu in self.changes.tensor_types.items():
+            if type_name in covered:
                 continue
-            profile = Profile(f"changed-{name.lower()}", _fixture(f"draft-{name}"), None, _ARGS)
-            why = f"The series changes the kernels of {name}."
-            if not on_gpu:
-                yield self._basic_case_of(_on_cpu(profile), why)
+            model = _obtain_fixture(f"draft-{type_name}")
+            profile = Profile(f"changed-{type_name.lower()}", model, None, _SERVER_ARGS)
+            why = f"The series changes the kernels of {type_name}."
+            if not is_on_gpu:
+                yield self._basic_check(_on_cpu(profile), why)
                 continue
-            profile = replace(profile, args=(*_ARGS, "-ngl", "99", "-fa", "on"))
-            cut = self.candidate.record.kernels
-            if cut and cut.selection.lacks(needs.of(profile)):
-                self._leave_out(f"a model of {name}", "this build leaves out kernels that it would call")
+            profile = replace(profile, args=(*_SERVER_ARGS, "-ngl", "99", "-fa", "on"))
+            built_kernels = self.candidate.record.kernels
+            if built_kernels and built_kernels.selection.lacks(needs.of(profile)):
+                self._leave_out(f"a model of {type_name}", "this build leaves out kernels that it would call")
             else:
-                yield self._basic_case_of(profile, why)
+                yield self._basic_check(profile, why)
 
-    def _on_virtual_devices(self) -> Iterator[ProfileCheck]:
-        """Yield the first profile, split in each way over two devices that share one card."""
-        if not self.git.grep(self.reference.record.tree, _DEVICES, "ggml/src/ggml-cuda"):
-            self._leave_out("a split over several GPUs", f"the tree has no {_DEVICES}")
+    def _multi_gpu_checks(self) -> Iterator[ProfileCheck]:
+        """Yield the first profile, split in each way over two virtual devices that share one card."""
+        if not self.git.grep(self.reference.record.tree, _VIRTUAL_DEVICES_VARIABLE, "ggml/src/ggml-cuda"):
+            self._leave_out("a split over several GPUs", f"the tree has no {_VIRTUAL_DEVICES_VARIABLE}")
             return
-        first = self.own_checks[0].profile
+        first_profile = self.own_checks[0].profile
         for mode in _SPLIT_MODES:
-            args = (*first.args, "--split-mode", mode)
-            profile = replace(first, name=f"changed-split-{mode}", args=args, env=first.env | {_DEVICES: "2"})
-            yield self._basic_case_of(profile, "The series changes code for several GPUs.")
+            profile = replace(
+                first_profile,
+                name=f"changed-split-{mode}",
+                args=(*first_profile.args, "--split-mode", mode),
+                env=first_profile.env | {_VIRTUAL_DEVICES_VARIABLE: "2"},
+            )
+            yield self._basic_check(profile, "The series changes code for several GPUs.")
 
     def _host_checks(self) -> Iterator[ProfileCheck]:
         """Yield each host check whose flags the reference knows."""
-        first = self.own_checks[0]
-        settings = first.settings.model_copy(
-            update={"prompts": (), "long_prompt": None, "tokens": _HOST_TOKENS}
+        first_check = self.own_checks[0]
+        settings = first_check.settings.model_copy(
+            update={"prompts": (), "long_prompt": None, "tokens": _HOST_CHECK_TOKENS}
         )
         known_flags = launch.known_flags(self.reference.bin_dir / SERVER)
-        served = [check.profile for check in self.own_checks]
-        served_template = hostchecks.chat_template(self.git, self.reference.record.tree, served)
-        for host in hostchecks.CHECKS:
-            if unknown := [flag for flag in host.flags if flag not in known_flags]:
-                events.note(f"Profile {host.name} is not run, since the reference has no {unknown[0]}.")
+        own_profiles = [check.profile for check in self.own_checks]
+        default_template = hostchecks.chat_template(self.git, self.reference.record.tree, own_profiles)
+        for host_check in hostchecks.CHECKS:
+            unknown_flags = [flag for flag in host_check.flags if flag not in known_flags]
+            if unknown_flags:
+                events.note(
+                    f"Profile {host_check.name} is not run, since the reference has no {unknown_flags[0]}."
+                )
                 self.left_out.append("host profiles whose flags the reference lacks")
                 continue
-            args = tuple(host.args.split())
-            template = hostchecks.template_file(host.template.encode()) if host.template else served_template
+
+            args = tuple(host_check.args.split())
+            template = default_template
+            if host_check.template:
+                template = hostchecks.template_file(host_check.template.encode())
             if template:
                 args += ("--chat-template-file", str(template))
-            draft = _fixture(host.draft) if host.draft else None
+            draft = _obtain_fixture(host_check.draft) if host_check.draft else None
+            profile = Profile(host_check.name, _obtain_fixture(host_check.target), draft, args)
             yield ProfileCheck.of_profile(
-                _on_cpu(Profile(host.name, _fixture(host.target), draft, args)),
+                _on_cpu(profile),
                 settings,
                 "The series changes host code that every model shares.",
                 is_added=True,
-                switches=first.switches,
-                own_scenarios=host.scenarios,
+                switches=first_check.switches,
+                own_scenarios=host_check.scenarios,
             )
 
 
-def _fixture(name: str) -> files.ModelFile:
+def _obtain_fixture(name: str) -> files.ModelFile:
     return files.named(f"fixture:{name}")
 
 

@@ -1,4 +1,4 @@
-"""What a candidate changes: patch by patch for a recipe's build, and as a whole for any other."""
+"""Finds what a candidate changes: patch by patch for a recipe's build, and as a whole for any other."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,65 +12,77 @@ from buildtool.changes.series import SeriesBuilds
 from buildtool.coverage import launches, side_build
 from buildtool.server import environment
 from buildtool.server.target import Target
-from buildtool.targets import fixes
+from buildtool.targets.build_fixes import count_build_fixes
 from buildtool.targets.project import Project
-from buildtool.targets.resolve import Origin
+from buildtool.targets.resolve import BuildOrigin
 from buildtool.verify.pair import BuildPair
 
 
-def find_changes(origin: Origin, pair: BuildPair) -> AffectedParts:
+def find_changes(origin: BuildOrigin, pair: BuildPair) -> AffectedParts:
     """Return the parts of llama.cpp that the candidate's patches change. This makes no side build.
 
-    Nothing is known of a candidate from elsewhere. Only the switches are given if the reference is from
-    elsewhere, or has the candidate's own bytes.
+    The result is empty unless the candidate was built from a recipe. It has only the patches' switches if the
+    reference was not built here, or has the same files as the candidate.
     """
-    built = pair.candidate.built
+    candidate = pair.candidate.built
     reference = pair.reference.built
-    if not (built and isinstance(origin, Project)):
+    if not (candidate and isinstance(origin, Project)):
         return AffectedParts()
-    git, series = origin.git, origin.series
-    own_switches = switches.find_switches(git, series.base_tree, series.tree)
-    if reference is None or reference.files == built.files:
-        return AffectedParts(switches=own_switches)
+    git = origin.git
+    patched = origin.series
+    patch_switches = switches.find_switches(git, patched.base_tree, patched.tree)
+    if reference is None or reference.files == candidate.files:
+        return AffectedParts(switches=patch_switches)
+
     parts = AffectedParts()
-    if builds := _series_builds(origin, built):
-        parts = affected.find_affected(git, series.tree, built.inputs(), builds.change_set())
-    files = tuple(git.changes(reference.record.tree, built.record.tree))
-    return replace(parts, files=files, switches=own_switches)
+    if builds := _series_builds(origin, candidate):
+        parts = affected.find_affected(git, patched.tree, candidate.inputs(), builds.change_set())
+    changed_files = tuple(git.changes(reference.record.tree, candidate.record.tree))
+    return replace(parts, files=changed_files, switches=patch_switches)
 
 
-def require_tracing(origin: Origin, pair: BuildPair, parts: AffectedParts) -> None:
+def require_tracing(origin: BuildOrigin, pair: BuildPair, parts: AffectedParts) -> None:
     """Raise `MachineError` if kernels have changed and CUPTI, which shows their launches, doesn't start."""
     if not (pair.candidate.cuda and gpu.cards()):
         return
-    was_surveyed = pair.candidate.built and pair.reference.built
-    if parts.changes_kernels or (
-        not was_surveyed and any(change.kernels for change in plan(origin, pair).changes)
-    ):
+    changes_kernels = parts.changes_kernels
+    # `find_changes` looks at the kernels only if both builds were made here.
+    are_both_built_here = pair.candidate.built and pair.reference.built
+    if not changes_kernels and not are_both_built_here:
+        changes_kernels = any(change.kernels for change in plan(origin, pair).changes)
+    if changes_kernels:
         launches.require_cupti()
 
 
-def plan(origin: Origin, pair: BuildPair) -> CoveragePlan:
+def plan(origin: BuildOrigin, pair: BuildPair) -> CoveragePlan:
     """Return the code that a check of this pair should reach. For a recipe, this makes the side build."""
-    built = pair.candidate.built
-    if not (built and isinstance(origin, Project)):
-        return side_build.for_binaries(_files(pair.reference), _files(pair.candidate))
-    builds = _series_builds(origin, built)
+    candidate = pair.candidate.built
+    if not (candidate and isinstance(origin, Project)):
+        return side_build.for_binaries(_binary_files(pair.reference), _binary_files(pair.candidate))
+    builds = _series_builds(origin, candidate)
     return side_build.for_series(builds) if builds else CoveragePlan()
 
 
 def _series_builds(project: Project, built: Built) -> SeriesBuilds | None:
-    """Return the patches after the build fixes with their jobs, or None if there is no such patch."""
-    series = project.series
-    first = fixes.count(project, built.arch)
-    if not series.steps[first:]:
+    """Return the patches after the build fixes, with a build job for the tree before and after each.
+
+    Return None if the series has no such patch.
+    """
+    patched = project.series
+    fix_count = count_build_fixes(project, built.arch)
+    patch_names = [step.name for step in patched.steps[fix_count:]]
+    if not patch_names:
         return None
-    patched = project.job(series, built.arch)
-    prefixes = [series.prefix(count) for count in range(first, len(series.steps))]
-    earlier = [replace(patched, tree=prefix.tree, cut=project.cut(prefix, built.arch)) for prefix in prefixes]
-    names = [step.name for step in series.steps[first:]]
-    return SeriesBuilds(project.git, names, [*earlier, patched], project.jobs)
+    last_job = project.job(patched, built.arch)
+    earlier_jobs = []
+    for length in range(fix_count, len(patched.steps)):
+        prefix = patched.prefix(length)
+        earlier_jobs.append(
+            replace(last_job, tree=prefix.tree, cut=project.prune_kernels(prefix, built.arch))
+        )
+    return SeriesBuilds(project.git, patch_names, [*earlier_jobs, last_job], project.jobs)
 
 
-def _files(target: Target) -> list[Path]:
-    return [target.binary, *environment.own_libraries(target.binary)]
+def _binary_files(build: Target) -> list[Path]:
+    """Return a build's llama-server and its llama.cpp libraries."""
+    return [build.binary, *environment.own_libraries(build.binary)]

@@ -1,4 +1,4 @@
-"""A recipe on another commit, with its pull requests and its series carried along."""
+"""Moves a recipe to another commit, with its pull requests and its patches. The user's files don't change."""
 
 from dataclasses import dataclass, replace
 
@@ -10,19 +10,25 @@ from buildtool.targets.project import Project
 
 
 @dataclass(frozen=True)
-class Moved:
+class MovedRecipe:
+    """A recipe on its new commit, ready to build, and what the move did to its files."""
+
     project: Project
     move: Move
 
-    def prefix(self, length: int) -> Project:
-        """The moved recipe with only its first `length` patches."""
-        file = self.project.file
-        return replace(self.project, file=moving.with_patches(file, file.recipe.patches[:length]))
+    def with_first_patches(self, length: int) -> Project:
+        """Return the moved recipe with only its first `length` patches."""
+        recipe_file = self.project.file
+        shortened = moving.with_patches(recipe_file, recipe_file.recipe.patches[:length])
+        return replace(self.project, file=shortened)
 
 
-def move(project: Project, source: Source) -> Moved:
-    """Return the recipe on an exact source, less what that has taken. Raises `MergeError` or `PatchError`."""
+def move(project: Project, source: Source) -> MovedRecipe:
+    """Return the recipe on an exactly pinned source, without the pull requests and patches that it has merged.
+
+    Raises `MergeError` or `PatchError` on a conflict.
+    """
     still_open = tuple(pin for pin in source.merges if not upstream.has_landed(project.git, source, pin))
     source = source.model_copy(update={"merge": still_open})
-    done = moving.move(project.git, project.file, project.series, project.patches, source)
-    return Moved(replace(project, file=done.trial, locked=False), done)
+    series_move = moving.move(project.git, project.file, project.series, project.patches, source)
+    return MovedRecipe(replace(project, file=series_move.trial, locked=False), series_move)

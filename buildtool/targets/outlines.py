@@ -1,4 +1,4 @@
-"""The checks of a recipe's profiles as far as they are known with nothing built and no model downloaded."""
+"""Outlines the checks of a recipe's profiles for `plan`, with nothing built and no model downloaded."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,40 +16,45 @@ from buildtool.targets.project import Project
 from buildtool.verify.plan.profile_check import ProfileCheck, ProfileOutline
 
 
-def outlined_checks(project: Project, *, cuda: bool) -> list[ProfileCheck]:
-    """Return a check of each profile. One whose models are not here goes by what the recipe says of them."""
-    own, models = profiles.declared(project.recipe)
+def outline_checks(project: Project, *, cuda: bool) -> list[ProfileCheck]:
+    """Return a check of each profile. If a profile's models are not here, only the recipe describes it."""
+    own_profiles = profiles.declared_profiles(project.recipe)
+    own_models = profiles.declared_models(project.recipe)
     hybrids = profiles.declared_hybrids(project.recipe, cuda=cuda)
     settings, switches = planning.with_declared_switches(
         project.recipe.verify,
-        [profile.env for profile in own.values()],
+        [profile.env for profile in own_profiles.values()],
         proofs.of_patches(project.patches),
         cuda=cuda,
     )
     checks = []
-    for name, declared in (own | hybrids).items():
+    for name, declared in (own_profiles | hybrids).items():
         is_added = name in hybrids
-        why = profiles.WHY_HYBRIDS if is_added else planning.OWN_PROFILE
-        outline = _outline(project, name, declared, profiles.HYBRID_MODELS if is_added else models)
-        checks.append(ProfileCheck(outline, partial(_load, project, name), settings, why, is_added, switches))
+        why = profiles.WHY_HYBRIDS if is_added else planning.WHY_OWN_PROFILE
+        models = profiles.HYBRID_MODELS if is_added else own_models
+        outline = _outline_profile(project, name, declared, models)
+        load_profile = partial(_prepare_profile, project, name)
+        checks.append(ProfileCheck(outline, load_profile, settings, why, is_added, switches))
     return checks
 
 
-def _load(project: Project, name: str) -> Profile:
+def _prepare_profile(project: Project, name: str) -> Profile:
     (profile,) = project.profiles([name])
     return profile
 
 
-def _outline(
+def _outline_profile(
     project: Project, name: str, declared: schema.Profile, models: Mapping[str, Model]
 ) -> ProfileOutline:
-    used = [models[model] for model in (declared.target, declared.draft) if model]
-    if not any(map(presence.work_left, used)):
-        with suppress(SmokeError):  # a local file may be missing, which `verify` will report
-            return ProfileOutline.of_profile(_load(project, name))
+    """Describe a profile from its model files if they are all here, and otherwise from the recipe."""
+    used_models = [models[model_name] for model_name in (declared.target, declared.draft) if model_name]
+    if not any(presence.work_left(model) for model in used_models):
+        # A local file may be missing, which `verify` will report.
+        with suppress(SmokeError):
+            return ProfileOutline.of_profile(_prepare_profile(project, name))
     return ProfileOutline(
         name=name,
         flags=flags.overridden(declared.flags, flags.PLUMBING),
         has_draft=declared.draft is not None,
-        contents=tuple(model.sha256 or model.place for model in used),
+        contents=tuple(model.sha256 or model.place for model in used_models),
     )

@@ -1,4 +1,4 @@
-"""A recipe's profiles with their models on disk."""
+"""Lists a recipe's profiles, or the built-in ones if it has none, and gets their models onto the disk."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ from buildtool.recipe.schema import Model, Recipe
 from buildtool.server.profile import Profile
 
 # A small micro-batch lets a short prompt span several.
-_ARGS = ("-c", "2048", "-ub", "128", "-fa", "on", "-ngl", "99")
+_SERVER_ARGS = ("-c", "2048", "-ub", "128", "-fa", "on", "-ngl", "99")
 _DRAFT_ARGS = (
     "--spec-type",
     "draft-simple",
@@ -22,12 +22,12 @@ _DRAFT_ARGS = (
     "-ngld",
     "99",
 )
-_BUILT_IN = {
-    "fixture": schema.Profile(target="dense", args=_ARGS),
-    "fixture-draft": schema.Profile(target="dense", draft="draft", args=_ARGS + _DRAFT_ARGS),
+_BUILT_IN_PROFILES = {
+    "fixture": schema.Profile(target="dense", args=_SERVER_ARGS),
+    "fixture-draft": schema.Profile(target="dense", draft="draft", args=_SERVER_ARGS + _DRAFT_ARGS),
 }
 # Small models of the kinds that people serve. Older trees can't load them.
-_HYBRIDS = {
+_HYBRID_PROFILES = {
     "fixture-hybrid": schema.Profile(
         target="hybrid",
         draft="hybrid_dflash2",
@@ -43,60 +43,83 @@ _HYBRIDS = {
 }
 HYBRID_MODELS = {name: Model(fixture=name) for name in ("hybrid", "hybrid_moe", "hybrid_dflash2")}
 WHY_HYBRIDS = "The recipe names no model, and most that are served are hybrids."
-_ONLY_ON_A_GPU = ("fixture-deep",)  # a CPU would take too long for its depth
+# A CPU would take too long to fill the context of these.
+_GPU_ONLY_PROFILES = ("fixture-deep",)
 
 
-def declared(recipe: Recipe) -> tuple[dict[str, schema.Profile], dict[str, Model]]:
-    """The recipe's profiles and models; for a recipe with no profile, the fixtures'."""
+def declared_profiles(recipe: Recipe) -> dict[str, schema.Profile]:
+    """Return the recipe's profiles by name, or the built-in ones if it has none."""
+    return recipe.profiles or _BUILT_IN_PROFILES
+
+
+def declared_models(recipe: Recipe) -> dict[str, Model]:
+    """Return the models that `declared_profiles` refer to, by name."""
     if recipe.profiles:
-        return recipe.profiles, recipe.models
-    return _BUILT_IN, {name: Model(fixture=name) for name in ("dense", "draft")}
+        return recipe.models
+    return {name: Model(fixture=name) for name in ("dense", "draft")}
 
 
 def declared_hybrids(recipe: Recipe, *, cuda: bool) -> dict[str, schema.Profile]:
-    """The profiles that `verify` adds to the other built-in ones, which an archive's terms spell out."""
-    if recipe.verify.quick or declared(recipe)[0] != _BUILT_IN:
+    """Return the hybrid profiles that a full `verify` adds to a recipe that has only the built-in profiles.
+
+    The profiles are compared by value, since an archive's published settings spell the built-in ones out.
+    """
+    if recipe.verify.quick or declared_profiles(recipe) != _BUILT_IN_PROFILES:
         return {}
-    return {name: profile for name, profile in _HYBRIDS.items() if cuda or name not in _ONLY_ON_A_GPU}
+    return {
+        name: profile for name, profile in _HYBRID_PROFILES.items() if cuda or name not in _GPU_ONLY_PROFILES
+    }
 
 
-def hybrids(recipe: Recipe, *, cuda: bool) -> list[Profile]:
-    """The added hybrid profiles, with their models made."""
+def prepare_hybrids(recipe: Recipe, *, cuda: bool) -> list[Profile]:
+    """Return the profiles of `declared_hybrids`, and generate their models."""
     names = list(declared_hybrids(recipe, cuda=cuda))
-    return prepare(recipe, names) if names else []
+    return prepare_profiles(recipe, names) if names else []
 
 
-def prepare(recipe: Recipe, names: Sequence[str], tools: Callable[[], Tools] | None = None) -> list[Profile]:
-    """The named profiles, or all, with their models fetched or made."""
-    profiles, models = declared(recipe)
-    wanted = dict.fromkeys(names or profiles)
-    if profiles == _BUILT_IN:
-        profiles = profiles | _HYBRIDS
+def prepare_profiles(
+    recipe: Recipe, names: Sequence[str], get_tools: Callable[[], Tools] | None = None
+) -> list[Profile]:
+    """Return the named profiles, or all, and download, convert or generate their models.
+
+    `get_tools` is called only if a model has to be converted.
+    """
+    available = declared_profiles(recipe)
+    models = declared_models(recipe)
+    wanted_names = dict.fromkeys(names or available)
+    # The hybrids can be named, but are not among "all".
+    if available == _BUILT_IN_PROFILES:
+        available = available | _HYBRID_PROFILES
         models = models | HYBRID_MODELS
+
     prepared = []
-    for name in wanted:
-        if name not in profiles:
-            raise UsageError(f"The recipe has no profile '{name}'.", f"It has: {', '.join(profiles)}.")
-        given = profiles[name]
-        draft = files.obtain(models[given.draft], tools) if given.draft else None
-        target = files.obtain(models[given.target], tools)
+    for name in wanted_names:
+        if name not in available:
+            raise UsageError(
+                f"The recipe has no profile '{name}'.",
+                f"It has: {', '.join(available)}.",
+                id="profile-not-found",
+            )
+        declared = available[name]
+        draft = files.obtain(models[declared.draft], get_tools) if declared.draft else None
+        target = files.obtain(models[declared.target], get_tools)
         prepared.append(
             Profile(
                 name,
                 target,
                 draft,
-                given.args,
-                given.env,
-                given.expect,
-                keys_checked_by=given.keys_checked_by,
+                declared.args,
+                declared.env,
+                declared.expect,
+                keys_checked_by=declared.keys_checked_by,
             )
         )
     return prepared
 
 
-def default_name(recipe: Recipe) -> str:
-    """The profile that is served when none is named: the one called `default`, else the first."""
-    names = list(declared(recipe)[0])
+def default_profile_name(recipe: Recipe) -> str:
+    """Return the profile to use when none is named: the one called `default`, or else the first."""
+    names = list(declared_profiles(recipe))
     chosen = "default" if "default" in names else names[0]
     if len(names) > 1:
         events.note(f"Using profile {chosen}; --profile picks from {', '.join(names)}.")

@@ -1,4 +1,4 @@
-"""From wherever a llama-server comes from to a `Target`."""
+"""Resolves the origin of a llama-server, such as a recipe or an archive, to a `ServerBuild` that can be run."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -18,80 +18,92 @@ from buildtool.source import proofs
 from buildtool.targets import archives
 from buildtool.targets.project import Project
 
-Origin = Project | Built | Unpacked | Prefix | Path
+BuildOrigin = Project | Built | Unpacked | Prefix | Path
 """A recipe, a stored build, an archive, an install or a bare binary."""
 
 
-def locate(given: str | Path) -> Unpacked | Path:
-    """The archive or the binary that a path or an address names."""
-    if published.is_archive(given):
-        return archives.unpack(published.find(str(given)))
-    return Path(given)
+def open_binary_or_archive(location: str | Path) -> Unpacked | Path:
+    """Return the binary that a path names, or fetch and unpack the archive that a path or a URL names."""
+    if published.is_archive(location):
+        return archives.unpack_to_run(published.find(str(location)))
+    return Path(location)
 
 
-def resolve(origin: Origin, arch: Arch | None = None) -> Target:
-    """The origin's llama-server. A recipe is built if need be, for `arch` or else its only one."""
+def resolve(origin: BuildOrigin, arch: Arch | None = None) -> Target:
+    """Return the origin's llama-server. A recipe is compiled if need be, for `arch` or else for its only arch."""
     match origin:
         case Project():
             require_server(origin)
-            target = resolve(origin.build(arch or only_arch(origin)))
-            names = tuple(step.name for step in origin.series.steps)
-            return replace(target, patches=names, proofs=proofs.of_patches(origin.patches))
+            build = resolve(origin.build(arch or require_single_arch(origin)))
+            patch_names = tuple(step.name for step in origin.series.steps)
+            return replace(build, patches=patch_names, proofs=proofs.of_patches(origin.patches))
         case Built():
-            return _of_build(origin)
+            return _from_stored_build(origin)
         case Unpacked():
-            return _of_manifest(origin.folder, origin.manifest)
+            return _from_manifest(origin.folder, origin.manifest)
         case Prefix():
             folder = origin.version(origin.require_current()).resolve()
-            record = record_of(origin)
-            return _of_manifest(folder, record) if record else resolve(folder / SERVER)
+            if release_record := published_record(origin):
+                return _from_manifest(folder, release_record)
+            return resolve(folder / SERVER)
         case Path():
             binary = origin.resolve()
-            names = tuple(path.name for path in environment.own_libraries(binary))
-            return Target(binary, cuda=any(name.startswith("libggml-cuda.so") for name in names))
+            libraries = environment.own_libraries(binary)
+            has_cuda = any(path.name.startswith("libggml-cuda.so") for path in libraries)
+            return Target(binary, cuda=has_cuda)
 
 
-def resolve_all(origin: Origin) -> list[Target]:
-    """A target for each arch of a recipe, or the one of any other origin."""
+def build_candidates(origin: BuildOrigin) -> list[Target]:
+    """Return a build for each arch of a recipe, compiled if need be, or the one build of any other origin."""
     if isinstance(origin, Project):
         return [resolve(origin, arch) for arch in origin.arches]
     return [resolve(origin)]
 
 
-def record_of(origin: Origin) -> Record | None:
-    """What was published beside an archive, or beside an install's current version."""
+def published_record(origin: BuildOrigin) -> Record | None:
+    """Return the manifest that was published beside an archive or an install's current version, if any."""
     if isinstance(origin, Prefix):
         return origin.record(origin.require_current())
     return origin.found.record if isinstance(origin, Unpacked) else None
 
 
-def only_arch(project: Project) -> Arch:
+def require_single_arch(project: Project) -> Arch:
+    """Return the arch of a project. Raises `UsageError` if it has several."""
     if len(project.arches) > 1:
         raise UsageError(
-            "The recipe has several arches, and this command takes one.", "Name one with --arch."
+            "The recipe has several arches, and this command takes one.",
+            "Name one with --arch.",
+            id="several-arches",
         )
     return project.arches[0]
 
 
 def require_server(project: Project) -> None:
+    """Raise `UsageError` if the recipe doesn't build llama-server."""
     if SERVER not in project.recipe.build.programs:
         raise UsageError(
-            f"The checks run {SERVER}, which {project.file.name} doesn't build.", "Add it to build.programs."
+            f"The checks run {SERVER}, which {project.file.name} doesn't build.",
+            "Add it to build.programs.",
+            id="server-not-built",
         )
 
 
 def obstacle(built: Built) -> SmokeError | None:
-    """Why this machine can't run a build; None if it can."""
-    cuda = built.record.toolchain.cuda
-    if cuda and (reason := requirements.gpu_obstacle(built.arch, cuda, requirements.oldest_driver(built))):
-        return SmokeError(
-            f"Arch {built.arch} was built and not run: {reason}.",
-            "Run the checks on a machine with that card, or build for this one.",
-        )
-    return None
+    """Return the error that says why this machine can't run a build, or None if it can."""
+    cuda_version = built.record.toolchain.cuda
+    if not cuda_version:
+        return None
+    reason = requirements.gpu_obstacle(built.arch, cuda_version, requirements.oldest_driver(built))
+    if not reason:
+        return None
+    return SmokeError(
+        f"Arch {built.arch} was built and not run: {reason}.",
+        "Run the checks on a machine with that card, or build for this one.",
+        id="build-cannot-run-here",
+    )
 
 
-def _of_build(built: Built) -> Target:
+def _from_stored_build(built: Built) -> Target:
     return Target(
         built.bin_dir / SERVER,
         cuda=bool(built.arch.sms),
@@ -108,7 +120,7 @@ def _of_build(built: Built) -> Target:
     )
 
 
-def _of_manifest(folder: Path, manifest: Manifest) -> Target:
+def _from_manifest(folder: Path, manifest: Manifest) -> Target:
     return Target(
         folder / SERVER,
         cuda=bool(manifest.requires.sms),

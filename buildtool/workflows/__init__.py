@@ -1,1 +1,4 @@
-"""A function for each command, which calls the steps in order."""
+"""Each command has a module here, whose entry function calls the command's steps in order and prints nothing.
+
+The longer steps are in `steps`. This file imports nothing, so that a quick command loads only what it needs.
+"""

@@ -1,212 +1,176 @@
-"""`bisect`: the first upstream commit at which a profile fails a case, changes its bits or slows down."""
+"""`bisect`: finds the first upstream commit at which a profile fails a case, changes its bits or slows down."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 
 from buildtool import events
-from buildtool.bench.report import Settings
-from buildtool.document import Document
-from buildtool.errors import BuildError, InconclusiveError, PatchError, SmokeError
+from buildtool.bench import pairing
+from buildtool.errors import InconclusiveError, PatchError
 from buildtool.recipe.arch import Arch
+from buildtool.search.commit_checks import BitsCheck, mark_by_loading, require_profiles_load
+from buildtool.search.commits import (
+    UNTESTABLE_ERRORS,
+    BisectResult,
+    BuildCommit,
+    MarkBuild,
+    MarkedCommit,
+    find_first_bad_commit,
+    mark_commit,
+)
+from buildtool.search.slowdown import SlowdownMeasurement, SpeedCheck, choose_speed_check, is_surely_slower
 from buildtool.server.target import Target
 from buildtool.source import bisection, fetch, upstream
-from buildtool.source.bisection import Mark
-from buildtool.source.merge import MergeError
-from buildtool.targets import moved, planning, resolve
-from buildtool.targets.inputs import Inputs
+from buildtool.targets import planning, resolve
+from buildtool.targets.moved import move
 from buildtool.targets.project import Project
-from buildtool.verify import smoke
-from buildtool.verify.classify import classify
-from buildtool.verify.execute import execute
-from buildtool.verify.pair import BuildPair
-from buildtool.verify.plan.verify_plan import VerifyPlan
-from buildtool.verify.regressions import first_regression
-from buildtool.verify.runners.protocol import RunSetup
-from buildtool.workflows import slowdown
-from buildtool.workflows.slowdown import Slowdown, Yardstick
-
-_UNTESTABLE = (BuildError, MergeError, PatchError, SmokeError)
+from buildtool.targets.verify_request import VerifyRequest
 
 
 @dataclass(frozen=True)
-class Question:
-    good: str | None  # None for the recipe's pin
-    bad: str
+class SpeedQuestion:
+    """How `bisect --slower` measures each commit. Where a value is None, the recipe's is used."""
+
+    rounds: int | None
+    tokens: int | None
+    depths: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BisectQuestion:
+    """The range to search, and what makes a commit bad. By default, that is any change in its bits."""
+
+    # The names of the range's ends. If `good_ref` is None, the range starts at the recipe's pin.
+    good_ref: str | None
+    bad_ref: str
+    # Whether a commit is bad only if a profile doesn't load.
     load_only: bool = False
-    slower: Settings | None = None  # how to measure, if speed is asked about
+    # If this is given, a commit is bad if it is slower.
+    slower: SpeedQuestion | None = None
+    # Whether each commit is built with the recipe's merges and patches.
     with_patches: bool = False
 
 
-@dataclass(frozen=True)
-class Tested:
-    commit: str
-    mark: Mark
-    reason: str
-
-
-class Bisection(Document):
-    first_bad: str | None
-    candidates: tuple[str, ...]
-    tested: tuple[Tested, ...]
-    subject: str | None = None
-    reason: str | None = None
-    slowdown: Slowdown | None = None
-
-
-def bisect(project: Project, inputs: Inputs, question: Question) -> Bisection:
+def bisect(project: Project, request: VerifyRequest, question: BisectQuestion) -> BisectResult:
+    """Return the first bad commit. Raises `InconclusiveError` if no single commit can be named."""
     resolve.require_server(project)
-    target_of = cache(partial(_target, project, resolve.only_arch(project), question.with_patches))
-    good, bad = _ends(project, question)
-    _require_smoke(target_of(good), inputs)
+    arch = resolve.require_single_arch(project)
+    build_commit = cache(partial(_build_commit, project, arch, question.with_patches))
+    good_commit, bad_commit = _fetch_range(project, question)
+    require_profiles_load(request, build_commit(good_commit))
+
     if question.slower:
-        found = slowdown.find(target_of(good), target_of(bad), inputs.profiles, question.slower)
-        if isinstance(found, str):
-            raise _not_bad(Tested(bad, "skip", found), "Raise --rounds or --tokens, or choose another --bad.")
-        end = Tested(bad, "bad", slowdown.describe(found.figure, found.profile, found.total))
-        result = _search(project, good, end, partial(_test, target_of, found.mark))
-        parent = project.git.text("rev-parse", f"{result.first_bad}^")
-        return _confirmed(result, found, target_of, parent)
-    examine: Callable[[Target], tuple[Mark, str]] = partial(_loads, inputs=inputs)
-    if not question.load_only:
-        plan = planning.plan_between_commits(inputs, target_of(good))
-        examine = _Comparison(plan, target_of(good), inputs.timeout).examine
-    test = partial(_test, target_of, examine)
-    end = test(bad)
-    if end.mark != "bad":
-        raise _not_bad(end, "Choose another --bad, or use --load-only.")
-    return _search(project, good, end, test)
+        return _bisect_speed(project, request, question.slower, good_commit, bad_commit, build_commit)
+
+    mark_build: MarkBuild
+    if question.load_only:
+        mark_build = partial(mark_by_loading, request)
+    else:
+        plan = planning.plan_between_commits(request, build_commit(good_commit))
+        mark_build = BitsCheck(plan, build_commit(good_commit), request.timeout).mark_build
+    bad_end = mark_commit(build_commit, mark_build, bad_commit)
+    if bad_end.mark != "bad":
+        raise _not_bad_error(bad_end, "Choose another --bad, or use --load-only.")
+    return find_first_bad_commit(project.git, good_commit, bad_end, build_commit, mark_build)
 
 
-def _test(
-    target_of: Callable[[str], Target], examine: Callable[[Target], tuple[Mark, str]], commit: str
-) -> Tested:
-    try:
-        mark, reason = examine(target_of(commit))
-    except _UNTESTABLE as error:
-        mark, reason = "skip", error.message
-    events.note(f"{commit[:9]}: {mark}; {reason}")
-    return Tested(commit, mark, reason)
+def _bisect_speed(
+    project: Project,
+    request: VerifyRequest,
+    question: SpeedQuestion,
+    good_commit: str,
+    bad_commit: str,
+    build_commit: BuildCommit,
+) -> BisectResult:
+    """Return the first commit that has lost over half of the speed which `bad_commit` has lost."""
+    settings = pairing.settings(project.recipe.bench, request.timeout, question.depths)
+    settings = settings.replace(
+        rounds=question.rounds or settings.rounds, tokens=question.tokens or settings.tokens
+    )
+    speed_check = choose_speed_check(
+        build_commit(good_commit), build_commit(bad_commit), request.prepare_profiles(), settings
+    )
+    if isinstance(speed_check, str):
+        unclear_end = MarkedCommit(bad_commit, "skip", reason=speed_check)
+        raise _not_bad_error(unclear_end, "Raise --rounds or --tokens, or choose another --bad.")
+
+    bad_end = MarkedCommit(bad_commit, "bad", speed_check.describe_change(speed_check.total_change))
+    result = find_first_bad_commit(project.git, good_commit, bad_end, build_commit, speed_check.mark_build)
+    parent_commit = project.git.text("rev-parse", f"{result.first_bad}^")
+    return _confirm_slowdown(result, speed_check, build_commit, parent_commit)
 
 
-def _search(project: Project, good: str, bad: Tested, test: Callable[[str], Tested]) -> Bisection:
-    """Return the first bad commit, or raise if skipped ones hide it."""
-    tested = {bad.commit: bad}
+def _confirm_slowdown(
+    result: BisectResult, speed_check: SpeedCheck, build_commit: BuildCommit, parent_commit: str
+) -> BisectResult:
+    """Return the result with its commit measured against its parent, or raise unless it is surely slower.
 
-    def mark(commit: str) -> Mark:
-        tested[commit] = test(commit)
-        return tested[commit].mark
-
-    candidates = bisection.first_bad(project.git, good, bad.commit, mark)
-    result = Bisection(first_bad=None, candidates=tuple(candidates), tested=tuple(tested.values()))
-    if len(candidates) > 1:
-        raise InconclusiveError(
-            f"The first bad commit is one of {', '.join(each[:9] for each in candidates)}; all but one were skipped.",
-            "Read those commits: they don't build, or can't be compared. With --slower, try more --rounds.",
-            data=result.to_json(),
-        )
-    (first,) = candidates
-    subject = project.git.text("log", "-1", "--format=%s", first)
-    return result.replace(first_bad=first, subject=subject, reason=tested[first].reason)
-
-
-def _ends(project: Project, question: Question) -> tuple[str, str]:
-    """Return the good commit and the bad one, with the history between them fetched."""
-    git, source = project.git, project.recipe.source
-    if question.with_patches:
-        upstream.require_repo(source)
-
-    def commit_of(name: str) -> str:
-        return fetch.resolve(git, fetch.pin_named(git, source.repo, name), None, source.mirrors, fresh=True)
-
-    good = commit_of(question.good) if question.good else project.base.commit
-    bad = commit_of(question.bad)
-    if question.with_patches and source.pr and not question.good:  # start where the pull request forked
-        good = next(iter(upstream.main_line(git, source, good, bad)), good)
-    bisection.prepare(git, good, bad, upstream.repos(source))
-    return good, bad
-
-
-def _target(project: Project, arch: Arch, with_patches: bool, commit: str) -> Target:
-    if not with_patches:
-        return resolve.resolve(project.build_commit(commit, arch))
-    source = upstream.at(upstream.exact(project.recipe.source, project.base), commit)
-    try:
-        return resolve.resolve(moved.move(project, source).project.build(arch))
-    except PatchError as error:
-        hint = "Choose a commit that the series moves to; `buildtool follow` finds the newest."
-        raise PatchError(f"On {commit[:9]}, {error.message}", hint) from error
-
-
-def _not_bad(bad: Tested, hint: str) -> InconclusiveError:
-    data = Bisection(first_bad=None, candidates=(), tested=(bad,)).to_json()
-    return InconclusiveError(f"{bad.commit[:9]} is not known to be bad: {bad.reason}", hint, data=data)
-
-
-def _confirmed(
-    result: Bisection, yardstick: Yardstick, target_of: Callable[[str], Target], parent: str
-) -> Bisection:
-    """Name a commit only if it is surely slower than its parent: one wrong mark would mislead the search."""
+    A single wrong mark, caused by noise, would have led the search to another commit.
+    """
     commit = str(result.first_bad)
     try:
-        step = yardstick.step(target_of(parent), target_of(commit))
-    except _UNTESTABLE as error:
+        step_change = speed_check.measure_against_parent(build_commit(parent_commit), build_commit(commit))
+    except UNTESTABLE_ERRORS as error:
         events.warn(error.message)
-        step = None
-    measured = Slowdown(
-        profile=yardstick.profile.name, figure=yardstick.figure, total=yardstick.total, step=step
+        step_change = None
+
+    total_change = speed_check.total_change
+    measurement = SlowdownMeasurement(
+        profile=speed_check.profile.name, figure=speed_check.figure, total=total_change, step=step_change
     )
-    said = f"Against the commit before it, {slowdown.describe(yardstick.figure, yardstick.profile, step)}"
-    result = result.replace(
-        slowdown=measured, reason=f"{said}; the whole range has {yardstick.total.delta:+.1%}."
-    )
-    if not slowdown.is_slower(step):
+    description = f"Against the commit before it, {speed_check.describe_change(step_change)}"
+    reason = f"{description}; the whole range has {total_change.delta:+.1%}."
+    result = result.replace(slowdown=measurement, reason=reason)
+    if not is_surely_slower(step_change):
         raise InconclusiveError(
-            f"Can't tell which commit made it slower. The search ended at {commit[:9]}. {said}.",
+            f"Can't tell which commit made it slower. The search ended at {commit[:9]}. {description}.",
             "The loss may be spread over many commits, or the machine is noisy. Raise --rounds or --tokens.",
+            id="slowdown-not-confirmed",
             data=result.replace(first_bad=None, subject=None).to_json(),
         )
     return result
 
 
-def _require_smoke(target: Target, inputs: Inputs) -> None:
-    if target.obstacle:
-        raise target.obstacle
-    for profile in inputs.profiles:
-        result = smoke.smoke(target, profile, inputs.timeout)
-        if result.status != "passed":
-            raise result.error()
+def _fetch_range(project: Project, question: BisectQuestion) -> tuple[str, str]:
+    """Fetch the history of the range, and return its good commit and its bad commit."""
+    git = project.git
+    source = project.recipe.source
+    if question.with_patches:
+        upstream.require_repo(source)
+
+    def fetch_commit(ref: str) -> str:
+        return fetch.resolve(git, fetch.pin_named(git, source.repo, ref), None, source.mirrors, fresh=True)
+
+    good_commit = fetch_commit(question.good_ref) if question.good_ref else project.base.commit
+    bad_commit = fetch_commit(question.bad_ref)
+    if question.with_patches and source.pr and not question.good_ref:
+        # The pin is a pull request, so the range starts where that forked from the main line.
+        main_line = upstream.main_line(git, source, good_commit, bad_commit)
+        if main_line:
+            good_commit = main_line[0]
+    bisection.prepare(git, good_commit, bad_commit, upstream.repos(source))
+    return good_commit, bad_commit
 
 
-def _loads(target: Target, inputs: Inputs) -> tuple[Mark, str]:
-    """Return a commit's mark by the smoke test alone, and the reason for it."""
+def _build_commit(project: Project, arch: Arch, with_patches: bool, commit: str) -> Target:
+    """Return the build of a commit, either bare or with the recipe's merges and patches moved onto it."""
+    if not with_patches:
+        return resolve.resolve(project.build_commit(commit, arch))
+    source = upstream.at(upstream.exact(project.recipe.source, project.base), commit)
     try:
-        _require_smoke(target, inputs)
-    except SmokeError as error:
-        return "bad", error.message
-    return "good", "it loads"
+        return resolve.resolve(move(project, source).project.build(arch))
+    except PatchError as error:
+        raise PatchError(
+            f"On {commit[:9]}, {error.message}",
+            "Choose a commit that the patches can be rebased onto; `buildtool follow` finds the newest.",
+            id="bisect-patches-do-not-apply",
+        ) from error
 
 
-@dataclass
-class _Comparison:
-    """Compares commits with the good one. After the first that is bad, the plan is only the case that failed."""
-
-    plan: VerifyPlan
-    good: Target
-    timeout: float
-
-    def examine(self, target: Target) -> tuple[Mark, str]:
-        """Return a commit's mark, and the reason for it."""
-        if target.obstacle:
-            return "bad", target.obstacle.message
-        execution = execute(self.plan, RunSetup(BuildPair(target, self.good, "binary"), self.timeout))
-        for group in execution.failed_groups[:1]:
-            outcome = execution.outcome_of(group)
-            mark, reason = classify(outcome, "bitwise")
-            if mark == "bad":
-                self.plan = self.plan.cut_down_to(group)
-            return mark, reason if mark == "skip" or outcome.has_crashed else f"its bits differ: {reason}"
-        if regression := first_regression(self.plan, lambda: self.good, target, self.timeout):
-            self.plan = self.plan.cut_down_to(regression.group)
-            return "bad", str(regression)
-        return "good", "its bits are equal"
+def _not_bad_error(bad_end: MarkedCommit, hint: str) -> InconclusiveError:
+    """Return the error for a range whose --bad commit did not turn out bad."""
+    return InconclusiveError(
+        f"{bad_end.commit[:9]} is not known to be bad: {bad_end.reason}",
+        hint,
+        id="bisect-end-not-bad",
+        data=BisectResult(first_bad=None, candidates=(), tested=(bad_end,)).to_json(),
+    )

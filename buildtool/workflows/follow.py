@@ -1,4 +1,4 @@
-"""`follow`: try a recipe on the newest upstream, say what changed, and move the recipe there if all holds."""
+"""`follow`: tries a recipe on the newest upstream, says what changed, and moves the recipe if all checks pass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,40 +17,51 @@ from buildtool.recipe.schema import Source
 from buildtool.source import patches, upstream
 from buildtool.source.series import ConflictError
 from buildtool.targets import resolve
-from buildtool.targets.inputs import Inputs
-from buildtool.targets.moved import Moved
+from buildtool.targets.moved import MovedRecipe
 from buildtool.targets.project import Project
+from buildtool.targets.verify_request import VerifyRequest
 from buildtool.verify.summary import Summary
-from buildtool.workflows import bases, locate, trial
-from buildtool.workflows.bases import UpstreamChange
-from buildtool.workflows.trial import Failure, FailureStatus, Trial
+from buildtool.workflows.steps.trial_blame import find_culprit_patch, find_newest_working_commit
+from buildtool.workflows.steps.upstream_changes import UpstreamChange, compare_bases
+from buildtool.workflows.trial import FailureStatus, RecipeFailure, RecipeTrial, try_recipe
 
 
 @dataclass(frozen=True)
-class Request:
+class FollowOptions:
+    """Where `follow` moves to, and how much it does."""
+
+    # A commit, a tag, a branch or pr:N. The default is the newest upstream.
     onto: str | None = None
+    # Whether to change the user's files if all checks pass.
     write: bool = False
-    blame: bool = True  # whether to search for the patch that fails, and the newest commit that works
-    compare: bool = True  # whether to compare the old base with the new
+    # Whether to search for the patch that fails, and for the newest commit that works.
+    blame: bool = True
+    # Whether to compare the old base with the new base.
+    compare: bool = True
 
 
 @dataclass(frozen=True)
-class Pull:
-    """A pull request, or another entry of `source.merge`."""
+class FollowedPull:
+    """What has become of a pull request, or of another entry of `source.merge`."""
 
     name: str
     commit: str
     status: Literal["unchanged", "updated", "merged"]
 
 
-class Followed(Document):
+class FollowReport(Document):
+    """What `follow` found. These are the keys of its JSON."""
+
     status: Literal["current", "ready"] | FailureStatus
+    # The commit that was tried, and the commit that the recipe pins.
     commit: str
-    previous: str  # the pin
-    commits: int | None = None  # between them on the main line; None if the repo has no history
-    pulls: tuple[Pull, ...] = ()
+    previous: str
+    # The number of commits between the two on the main line, or None if the repository has no history.
+    commits: int | None = None
+    pulls: tuple[FollowedPull, ...] = ()
     patches: tuple[Outcome, ...] = ()
-    dropped: tuple[str, ...] = ()  # the pull requests and patches that upstream has taken
+    # The pull requests and the patches that upstream has merged.
+    dropped: tuple[str, ...] = ()
     parity: Summary | None = None
     gate: Gate | None = None
     upstream: tuple[UpstreamChange, ...] = ()
@@ -61,110 +72,146 @@ class Followed(Document):
     written: tuple[Path, ...] = ()
 
 
-def follow(project: Project, inputs: Inputs, request: Request) -> tuple[Followed, BuildtoolError | None]:
-    """Return the report, and the failure that sets the exit code."""
-    files_before = _content(project)
-    _refuse_what_must_fail(project, inputs, request)
-    old = upstream.exact(project.recipe.source, project.base)
-    new = upstream.newest(project.git, old, request.onto)
-    pulls = tuple(_pulls(project, old, new))
-    found = Followed(status="current", commit=str(new.commit), previous=str(old.commit), pulls=pulls)
-    if failure := _conflict_on_pin(project):
-        return found.replace(status=failure.status, culprit=failure.culprit), failure.error
-    if _commits(new) == _commits(old):
+def follow(
+    project: Project, request: VerifyRequest, options: FollowOptions
+) -> tuple[FollowReport, BuildtoolError | None]:
+    """Try a recipe on a newer source. Return the report, and the failure that sets the exit code."""
+    files_before = _read_user_files(project)
+    _refuse_what_must_fail(project, request, options)
+
+    old_source = upstream.exact(project.recipe.source, project.base)
+    new_source = upstream.newest(project.git, old_source, options.onto)
+    report = FollowReport(
+        status="current",
+        commit=str(new_source.commit),
+        previous=str(old_source.commit),
+        pulls=tuple(_follow_pulls(project, old_source, new_source)),
+    )
+    conflict = _find_conflict_on_pin(project)
+    if conflict:
+        return report.replace(status=conflict.status, culprit=conflict.culprit), conflict.error
+    if _pinned_commits(new_source) == _pinned_commits(old_source):
         _warn_if_unlocked(project)
-        return found.replace(commits=0), None
+        return report.replace(commits=0), None
 
-    if request.write:
-        moving.require_rewritable(project.file, new)
-    line = upstream.main_line(project.git, new, found.previous, found.commit)
-    tried = trial.run(inputs, project, new, find_culprit=request.blame)
-    found = _with_trial(found.replace(commits=len(line) - 1 if line else None), project, tried)
-    if request.compare and tried.moved and found.status != "build-failed":
-        with _optional("What upstream itself changed"):
-            found = found.replace(upstream=tuple(bases.compare(inputs, project, tried.moved.project)))
-    if tried.failure and request.blame and not tried.failure.of_machine:
-        if tried.moved and found.status in ("build-failed", "slower"):
-            with _optional("The patch at fault"):
-                found = found.replace(culprit=locate.culprit(inputs, project, tried.moved, tried.failure))
-        with _optional("The newest commit that works"):
-            found = _with_boundary(found, project, inputs, new, line, tried.failure)
-    if tried.failure:
-        return found, tried.failure.error
-    if request.write and tried.moved:
-        found = found.replace(written=_write(project, tried.moved, files_before))
-    return found, None
+    if options.write:
+        moving.require_rewritable(project.file, new_source)
+    main_line = upstream.main_line(project.git, new_source, report.previous, report.commit)
+    report = report.replace(commits=len(main_line) - 1 if main_line else None)
+
+    recipe_trial = try_recipe(request, project, new_source, find_culprit=options.blame)
+    report = _with_trial(report, project, recipe_trial)
+    moved_recipe = recipe_trial.moved_recipe
+    failure = recipe_trial.failure
+
+    if options.compare and moved_recipe and report.status != "build-failed":
+        with _warn_on_failure("What upstream itself changed"):
+            report = report.replace(upstream=tuple(compare_bases(request, project, moved_recipe.project)))
+
+    if failure:
+        if options.blame and not failure.is_machine_at_fault:
+            # For the other kinds of failure, the trial has named the patch already.
+            if moved_recipe and report.status in ("build-failed", "slower"):
+                with _warn_on_failure("The patch at fault"):
+                    report = report.replace(
+                        culprit=find_culprit_patch(request, project, moved_recipe, failure)
+                    )
+            with _warn_on_failure("The newest commit that works"):
+                report = _with_newest_working_commit(report, project, request, new_source, main_line, failure)
+        return report, failure.error
+
+    if options.write and moved_recipe:
+        report = report.replace(written=_write_moved_recipe(project, moved_recipe, files_before))
+    return report, None
 
 
-def _refuse_what_must_fail(project: Project, inputs: Inputs, request: Request) -> None:
+def _refuse_what_must_fail(project: Project, request: VerifyRequest, options: FollowOptions) -> None:
+    """Raise, before any long work, if the recipe can't be followed, verified or written."""
     upstream.require_repo(project.recipe.source)
     resolve.require_server(project)
-    if request.write:
+    if options.write:
         saving.require_own(project.file)
-    if inputs.require_reference()[1] != "unpatched":
-        events.note("The recipe names its own reference, which does not move. A new build must equal that.")
+    if request.require_reference().kind != "unpatched":
+        events.note(
+            "The recipe names its own reference, which does not move. A new build must equal that reference."
+        )
 
 
-def _conflict_on_pin(project: Project) -> Failure | None:
+def _find_conflict_on_pin(project: Project) -> RecipeFailure | None:
     """Return the conflict of a series that doesn't fit its own pin, as when a branch with no lock has moved."""
     try:
-        _ = project.series
+        project.fetch_and_patch()
     except ConflictError as error:
         _warn_if_unlocked(project)
-        name = next(patch["name"] for patch in error.data["patches"] if patch["status"] == "conflicts")
-        return Failure("conflict", error, name)
+        return RecipeFailure("conflict", error, error.patch_name)
     return None
 
 
-def _commits(source: Source) -> list[str | None]:
+def _pinned_commits(source: Source) -> list[str | None]:
     return [pin.commit for pin in (source, *source.merge)]
 
 
 def _warn_if_unlocked(project: Project) -> None:
-    file, source = project.file, project.recipe.source
-    names = [pin.name for pin in (source, *source.merges) if not (pin.commit or pin.tag)]
-    if names and not any(path.with_suffix(".lock").exists() for path in (file.path, *file.extended)):
+    """Warn if the recipe names a branch or a pull request, and no lock file holds that at a commit."""
+    recipe_file = project.file
+    source = project.recipe.source
+    moving_names = [pin.name for pin in (source, *source.merges) if not (pin.commit or pin.tag)]
+    lock_files = [path.with_suffix(".lock") for path in (recipe_file.path, *recipe_file.extended)]
+    if moving_names and not any(path.exists() for path in lock_files):
         events.warn(
-            f"With no lock, the recipe always builds the newest commit of {', '.join(names)}, untried. "
+            f"With no lock, the recipe always builds the newest commit of {', '.join(moving_names)}, untried. "
             "Run `buildtool lock` to hold it until `follow` has checked the next."
         )
 
 
-def _pulls(project: Project, old: Source, new: Source) -> Iterator[Pull]:
-    held: dict[tuple[str, str | None], str | None]
-    held = {(pin.repo, pin.ref): pin.commit for pin in (old, *old.merges) if pin.ref}
-    for pin in ([new] if new.pr else []) + new.merges:
+def _follow_pulls(project: Project, old_source: Source, new_source: Source) -> Iterator[FollowedPull]:
+    """Yield what has become of each merge, and of the source itself if that is a pull request."""
+    old_commits: dict[tuple[str, str | None], str | None] = {}
+    for pin in (old_source, *old_source.merges):
+        if pin.ref:
+            old_commits[pin.repo, pin.ref] = pin.commit
+
+    new_pins = [new_source, *new_source.merges] if new_source.pr else new_source.merges
+    for pin in new_pins:
         commit = str(pin.commit)
-        if pin is not new and upstream.has_landed(project.git, new, pin):
-            yield Pull(pin.name, commit, "merged")
-        elif held.get((pin.repo, pin.ref), commit) != commit:
-            yield Pull(pin.name, commit, "updated")
+        if pin is not new_source and upstream.has_landed(project.git, new_source, pin):
+            yield FollowedPull(pin.name, commit, "merged")
+        elif old_commits.get((pin.repo, pin.ref), commit) != commit:
+            yield FollowedPull(pin.name, commit, "updated")
         else:
-            yield Pull(pin.name, commit, "unchanged")
+            yield FollowedPull(pin.name, commit, "unchanged")
 
 
-def _with_trial(found: Followed, project: Project, tried: Trial) -> Followed:
-    outcomes = tuple(_outcomes(project, tried.moved)) if tried.moved else ()
-    dropped = [pull.name for pull in found.pulls if pull.status == "merged"]
-    dropped += [patch.name for patch in outcomes if patch.status == "dropped"]
-    found = found.replace(patches=outcomes, dropped=tuple(dropped), parity=tried.parity, gate=tried.gate)
-    if tried.failure:
-        return found.replace(status=tried.failure.status, culprit=tried.failure.culprit)
-    return found.replace(status="ready")
+def _with_trial(report: FollowReport, project: Project, recipe_trial: RecipeTrial) -> FollowReport:
+    """Return the report with the results of the trial added."""
+    patch_outcomes: tuple[Outcome, ...] = ()
+    if recipe_trial.moved_recipe:
+        patch_outcomes = tuple(_follow_patches(project, recipe_trial.moved_recipe))
+    dropped = [pull.name for pull in report.pulls if pull.status == "merged"]
+    dropped += [patch.name for patch in patch_outcomes if patch.status == "dropped"]
+    report = report.replace(
+        patches=patch_outcomes, dropped=tuple(dropped), parity=recipe_trial.parity, gate=recipe_trial.gate
+    )
+    if recipe_trial.failure:
+        return report.replace(status=recipe_trial.failure.status, culprit=recipe_trial.failure.culprit)
+    return report.replace(status="ready")
 
 
-def _outcomes(project: Project, moved: Moved) -> Iterator[Outcome]:
-    kept = {patch.origin: patch for patch in moved.move.patches}
+def _follow_patches(project: Project, moved_recipe: MovedRecipe) -> Iterator[Outcome]:
+    """Yield for each patch whether the move dropped it, changed it or left it unchanged."""
+    moved_by_path = {patch.origin: patch for patch in moved_recipe.move.patches}
     for patch in project.patches:
-        if patch.path not in kept:
+        if patch.path not in moved_by_path:
             yield Outcome(patch.name, "dropped")
+        elif moved_by_path[patch.path].changed:
+            yield Outcome(patch.name, "changed")
         else:
-            yield Outcome(patch.name, "changed" if kept[patch.path].changed else "unchanged")
+            yield Outcome(patch.name, "unchanged")
 
 
 @contextmanager
-def _optional(question: str) -> Iterator[None]:
-    """Turn a failure to answer a further question into a warning: the status is known already."""
+def _warn_on_failure(question: str) -> Iterator[None]:
+    """Turn a failure to answer a further question into a warning, since the status is known already."""
     try:
         yield
     except DamagedStoreError:
@@ -173,39 +220,50 @@ def _optional(question: str) -> Iterator[None]:
         events.warn(f"{question} can't be told. {error.message}")
 
 
-def _with_boundary(
-    found: Followed, project: Project, inputs: Inputs, source: Source, line: list[str], failure: Failure
-) -> Followed:
-    if not line:
+def _with_newest_working_commit(
+    report: FollowReport,
+    project: Project,
+    request: VerifyRequest,
+    source: Source,
+    main_line: list[str],
+    failure: RecipeFailure,
+) -> FollowReport:
+    """Search the main line, and return the report with the last good and the first bad commit, if there are any."""
+    if not main_line:
         events.note("Without the history between the two commits, the newest that works can't be told.")
-        return found
+        return report
     events.note("Searching for the newest commit that works; --no-blame skips this.")
-    boundary = locate.boundary(inputs, project, source, line, failure)
+    boundary = find_newest_working_commit(request, project, source, main_line, failure)
     if boundary is None:
-        updated = ", ".join(pull.name for pull in found.pulls if pull.status == "updated")
-        cause = f", with the new commits of {updated}" if updated else ""
-        events.note(f"It fails on {line[0][:9]} too{cause}, so no later commit of upstream is to blame.")
-        return found
+        updated_pulls = ", ".join(pull.name for pull in report.pulls if pull.status == "updated")
+        cause = f", with the new commits of {updated_pulls}" if updated_pulls else ""
+        events.note(f"It fails on {main_line[0][:9]} too{cause}, so no later commit of upstream is to blame.")
+        return report
     subject = project.git.text("log", "-1", "--format=%s", boundary.first_bad)
-    return found.replace(
+    return report.replace(
         last_good=boundary.last_good, first_bad=boundary.first_bad, first_bad_subject=subject
     )
 
 
-def _content(project: Project) -> object:
-    """Return all of the user's files that a move starts from, as they are now."""
-    file = project.file
-    recipes = [path.read_bytes() for path in (file.path, *file.extended, lock.path_of(file)) if path.exists()]
-    return recipes, patches.read_all(file.recipe.patches)
+def _read_user_files(project: Project) -> object:
+    """Return the present content of the recipe, its lock and its patches, to be compared with a later reading."""
+    recipe_file = project.file
+    recipe_paths = (recipe_file.path, *recipe_file.extended, lock.path_of(recipe_file))
+    recipe_contents = [path.read_bytes() for path in recipe_paths if path.exists()]
+    return recipe_contents, patches.read_all(recipe_file.recipe.patches)
 
 
-def _write(project: Project, moved: Moved, files_before: object) -> tuple[Path, ...]:
+def _write_moved_recipe(
+    project: Project, moved_recipe: MovedRecipe, files_before: object
+) -> tuple[Path, ...]:
+    """Write the move into the user's files, unless those were edited meanwhile. Return the changed paths."""
     with store.lock("patches", "a series of patches"):
-        if _content(project) != files_before:
+        if _read_user_files(project) != files_before:
             raise UsageError(
                 f"{project.name}, its lock or its patches changed while they were tried. Nothing was written.",
                 "Run the command again. It reuses the builds and the verdicts that still apply.",
+                id="recipe-edited-during-follow",
             )
-        files = moving.changed_files(project.git, project.file, moved.move)
-        journal.write(files)
-    return tuple(files)
+        new_contents = moving.changed_files(project.git, project.file, moved_recipe.move)
+        journal.write(new_contents)
+    return tuple(new_contents)

@@ -1,4 +1,8 @@
-"""The steps of `patch edit`, `save`, `rebase` and `import`."""
+"""`patch`: a function for each of its subcommands, `check`, `edit`, `save`, `rebase` and `import`.
+
+Where a function takes a `folder`, that is the git checkout in which the series is edited. The default is
+NAME.edit beside the recipe.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,67 +15,88 @@ from buildtool.patching.checkout import Checkout
 from buildtool.patching.importing import Imported
 from buildtool.patching.saving import Saved
 from buildtool.source.locked import load_as_locked
+from buildtool.source.series import Series
 from buildtool.targets.project import Project
+from buildtool.targets.project_loading import open_project
 
 
-@contextmanager
-def _alone(project: Project) -> Iterator[Project]:
-    """Wait for any other run that changes patches, and yield the project as that run left it."""
-    with store.lock("patches", "a series of patches"):
-        yield replace(project, file=load_as_locked(project.file.path))
+def check_series(recipe_name: str | None, *, locked: bool) -> Series:
+    """Apply a recipe's patches to its pinned commit, and return the result. Raises `SeriesError` if one fails."""
+    return open_project(recipe_name, locked=locked).fetch_and_patch()
 
 
-def _checkout(project: Project, folder: Path | None) -> Checkout:
-    checkout = Checkout((folder or project.file.path.with_suffix(".edit")).absolute())
-    checkout.recover()
-    return checkout
-
-
-def edit(given: Project, folder: Path | None) -> Path:
-    with _alone(given) as project:
-        checkout = _checkout(project, folder)
+def edit_series(recipe_name: str | None, folder: Path | None) -> Path:
+    """Make a git checkout with one commit for each patch, and return its path."""
+    with _open_exclusively(recipe_name) as project:
+        checkout = _open_checkout(project, folder)
         rebasing.forget_unstarted(checkout)
         checkout.prepare(project.git, project.series, project.patches, temporary=False)
         return checkout.folder
 
 
-def save(given: Project, folder: Path | None) -> Saved:
-    with _alone(given) as project:
-        checkout = _checkout(project, folder)
+def save_series(recipe_name: str | None, folder: Path | None) -> Saved:
+    """Write the checkout's commits back as patch files, and return what became of each patch."""
+    with _open_exclusively(recipe_name) as project:
+        checkout = _open_checkout(project, folder)
         rebasing.forget_unstarted(checkout)
         return saving.save(project.git, project.file, project.patches, checkout, project.base, {})
 
 
-def rebase(given: Project, folder: Path | None, onto: str) -> Saved:
-    with _alone(given) as project:
-        checkout = _checkout(project, folder)
+def rebase_series(recipe_name: str | None, folder: Path | None, onto: str) -> Saved:
+    """Move the patches and the pin to `onto`, and return what became of each patch.
+
+    On a conflict this raises `RebaseConflictError`, and leaves the checkout for the user to resolve it in.
+    """
+    with _open_exclusively(recipe_name) as project:
+        checkout = _open_checkout(project, folder)
         rebasing.forget_unstarted(checkout)
-        wanted = rebasing.resolve(project.git, project.file, onto)
-        if not rebasing.was_interrupted(checkout, wanted):
+        rebase = rebasing.resolve(project.git, project.file, onto)
+        if not rebasing.was_interrupted(checkout, rebase):
             checkout.prepare(project.git, project.series, project.patches, temporary=True)
-            rebasing.begin(project.git, checkout, wanted)
+            rebasing.begin(project.git, checkout, rebase)
         return _finish_rebase(project, checkout)
 
 
-def continue_rebase(given: Project, folder: Path | None) -> Saved:
-    with _alone(given) as project:
-        return _finish_rebase(project, _checkout(project, folder))
+def continue_rebase(recipe_name: str | None, folder: Path | None) -> Saved:
+    """Go on with a rebase whose conflict the user has resolved, and return what became of each patch."""
+    with _open_exclusively(recipe_name) as project:
+        return _finish_rebase(project, _open_checkout(project, folder))
 
 
-def _finish_rebase(project: Project, checkout: Checkout) -> Saved:
-    done = rebasing.advance(checkout)
-    saved = saving.save(project.git, project.file, project.patches, checkout, done.base, done.pin)
-    checkout.remove_if_temporary()
-    return saved
-
-
-def abort_rebase(given: Project, folder: Path | None) -> None:
-    with _alone(given) as project:
-        checkout = _checkout(project, folder)
+def abort_rebase(recipe_name: str | None, folder: Path | None) -> None:
+    """Give up a stopped rebase. The recipe and its patches stay as they were."""
+    with _open_exclusively(recipe_name) as project:
+        checkout = _open_checkout(project, folder)
         rebasing.abort(checkout)
         checkout.remove_if_temporary()
 
 
-def import_patch(given: Project, path: Path, max_fuzz: int) -> Imported:
-    with _alone(given) as project:
+def import_patch(recipe_name: str | None, path: Path, max_fuzz: int) -> Imported:
+    """Apply a patch with fuzz, add an exact version of it to the series, and return where its hunks landed."""
+    with _open_exclusively(recipe_name) as project:
         return importing.add(project.git, project.file, project.series, project.patches, path, max_fuzz)
+
+
+@contextmanager
+def _open_exclusively(recipe_name: str | None) -> Iterator[Project]:
+    """Wait for any other run that changes patches, and yield the project as that run left it."""
+    project = open_project(recipe_name)
+    with store.lock("patches", "a series of patches"):
+        yield replace(project, file=load_as_locked(project.file.path))
+
+
+def _open_checkout(project: Project, folder: Path | None) -> Checkout:
+    """Return the checkout, after clearing away what a killed run left in it."""
+    if folder is None:
+        folder = project.file.path.with_suffix(".edit")
+    checkout = Checkout(folder.absolute())
+    checkout.recover()
+    return checkout
+
+
+def _finish_rebase(project: Project, checkout: Checkout) -> Saved:
+    """Run a begun rebase to its end, and write the patches and the new pin."""
+    rebase = rebasing.advance(checkout)
+    saved = saving.save(project.git, project.file, project.patches, checkout, rebase.base, rebase.pin)
+    checkout.remove_if_temporary()
+    return saved

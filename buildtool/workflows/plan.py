@@ -1,15 +1,21 @@
-"""`plan`: what a recipe would do, with nothing built or installed, and no model downloaded."""
+"""`plan`: works out what a recipe would build and check, with nothing built or installed and no model downloaded."""
 
 import os
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 from buildtool.builder import options, products, toolchain
 from buildtool.builder.kernels.cut import Cut
+from buildtool.document import Json
+from buildtool.recipe import lock
 from buildtool.recipe.arch import Arch
+from buildtool.recipe.schema import Verify
 from buildtool.server import flags
+from buildtool.server.target import SERVER
+from buildtool.source.series import Series
 from buildtool.targets import changes, outlines, planning, profiles, resolve
-from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
+from buildtool.targets.verify_request import VerifyRequest, build_pair
 from buildtool.verify.plan.estimate import estimate_seconds
 from buildtool.verify.plan.make import PlanRequest, make_plan
 from buildtool.verify.plan.verify_plan import VerifyPlan
@@ -17,19 +23,30 @@ from buildtool.verify.plan.verify_plan import VerifyPlan
 
 @dataclass(frozen=True)
 class PlannedBuild:
+    """The build for one arch. These fields are keys of the JSON."""
+
     arch: str
     programs: tuple[str, ...]
     options: dict[str, str]
     kernels: Cut | None
     toolchain: dict[str, str | None]
-    key: str | None = None  # not known until a managed toolkit is set up, and the kernels' models are here
+    # The key is not known until a managed toolkit is set up, and the models that decide the kernels are here.
+    key: str | None = None
     cached: bool = False
-    awaited_models: dict[str, str] = field(default_factory=dict)  # on which the kernels depend
-    web_ui: str | None = None  # the folder from which the chat page is built
+    # The missing models that decide the kernels, each with what has yet to be done to it.
+    awaited_models: dict[str, str] = field(default_factory=dict)
+    # The folder from which the chat page is built.
+    web_ui: str | None = None
+
+    def to_json(self) -> Json:
+        """Return the build's part of the JSON result."""
+        return asdict(self) | {"kernels": self.kernels.summary() if self.kernels else None}
 
 
 @dataclass(frozen=True)
 class PlannedProfile:
+    """Where a profile's models come from, and its flags. These fields are keys of the JSON."""
+
     target: str
     draft: str | None
     args: list[str]
@@ -37,23 +54,89 @@ class PlannedProfile:
 
 @dataclass(frozen=True)
 class PlannedVerification:
+    """The cases that `verify` would run on one build."""
+
     plan: VerifyPlan
-    seconds: float  # a rough estimate, with nothing stored
-    is_whole: bool  # False if the cases that the patches' changes add are not known yet
+    # A rough estimate, which assumes that no outcome is stored.
+    estimated_seconds: float
+    # This is False if the cases that the patches' changes add are not known yet.
+    is_whole: bool
 
 
-def build(project: Project, arch: Arch) -> PlannedBuild:
+@dataclass(frozen=True)
+class RecipePlan:
+    """All that `plan` says of a recipe."""
+
+    recipe_path: Path
+    # The source as the recipe names it.
+    pin: dict[str, str]
+    series: Series
+    builds: list[PlannedBuild]
+    profiles: dict[str, PlannedProfile]
+    verify_settings: Verify
+    # This is empty if the recipe doesn't build llama-server.
+    verifications: list[PlannedVerification]
+
+    def to_json(self) -> Json:
+        """Return the JSON result of `plan`."""
+        cases: list[Json] = []
+        left_out: list[str] = []
+        for verification in self.verifications:
+            cases += [case.to_json() for case in verification.plan.cases]
+            left_out += verification.plan.left_out
+        seconds = sum(verification.estimated_seconds for verification in self.verifications)
+        return {
+            "recipe": str(self.recipe_path),
+            "source": self.pin,
+            **self.series.summary(),
+            "builds": [build.to_json() for build in self.builds],
+            "profiles": {name: asdict(profile) for name, profile in self.profiles.items()},
+            "verify": self.verify_settings.model_dump(mode="json")
+            | {"reach": self.verify_settings.reach_rule},
+            "cases": cases,
+            "planned": len(cases),
+            "whole_plan": all(verification.is_whole for verification in self.verifications),
+            "left_out": left_out,
+            "estimated_seconds": round(seconds),
+        }
+
+
+def plan_recipe(project: Project, request: VerifyRequest) -> RecipePlan:
+    """Fetch and patch the source, and return the builds, the profiles and the cases that `verify` would have."""
+    pin = lock.asked(project.file)
+    patched_source = project.fetch_and_patch()
+    builds = [_plan_build(project, arch) for arch in project.arches]
+    planned_profiles = _plan_profiles(project)
+    verifications = []
+    if SERVER in project.recipe.build.programs:
+        for arch, build in zip(project.arches, builds, strict=True):
+            verifications.append(_plan_verification(request, project, arch, build))
+    return RecipePlan(
+        project.file.path, pin, patched_source, builds, planned_profiles, request.recipe.verify, verifications
+    )
+
+
+def _plan_build(project: Project, arch: Arch) -> PlannedBuild:
+    """Return as much of a build as is known without downloading a toolkit or a model."""
     settings = project.recipe.build
-    awaited = project.awaited_models() if arch.sms else {}
-    cut = None if awaited else project.cut(project.series, arch)
-    values = options.choose(settings, arch).values
-    planned = PlannedBuild(str(arch), settings.programs, values, cut, {}, awaited_models=awaited)
+    awaited_models = project.awaited_models() if arch.sms else {}
+    pruning = None if awaited_models else project.prune_kernels(project.series, arch)
+    planned = PlannedBuild(
+        arch=str(arch),
+        programs=settings.programs,
+        options=options.choose(settings, arch).values,
+        kernels=pruning,
+        toolchain={},
+        awaited_models=awaited_models,
+    )
     if arch.sms:
-        kit = toolchain.choose_toolkit(arch, settings.cuda_toolkit)
-        if isinstance(kit, str):
-            return replace(planned, toolchain={"cuda": f"{kit} (managed, to be set up)"})
-        if awaited:
-            return replace(planned, toolchain={"cuda": kit.version})
+        # A toolkit that is not set up yet is given by its version alone.
+        cuda_toolkit = toolchain.choose_toolkit(arch, settings.cuda_toolkit)
+        if isinstance(cuda_toolkit, str):
+            return replace(planned, toolchain={"cuda": f"{cuda_toolkit} (managed, to be set up)"})
+        if awaited_models:
+            return replace(planned, toolchain={"cuda": cuda_toolkit.version})
+
     job = project.job(project.series, arch)
     key = job.key()
     return replace(
@@ -65,38 +148,48 @@ def build(project: Project, arch: Arch) -> PlannedBuild:
     )
 
 
-def checks(project: Project) -> dict[str, PlannedProfile]:
-    """The profiles that would be run, by name."""
-    declared, models = profiles.declared(project.recipe)
-    for profile in declared.values():
+def _plan_profiles(project: Project) -> dict[str, PlannedProfile]:
+    """Check the flags of the profiles that would be run, and return those profiles by name."""
+    declared_profiles = profiles.declared_profiles(project.recipe)
+    models = profiles.declared_models(project.recipe)
+    for profile in declared_profiles.values():
         profile.flags.check()
-    return {
-        name: PlannedProfile(
-            models[profile.target].place,
-            profile.draft and models[profile.draft].place,
-            list(flags.overridden(profile.flags, flags.PLUMBING).args),
+    planned = {}
+    for name, profile in declared_profiles.items():
+        planned[name] = PlannedProfile(
+            target=models[profile.target].place,
+            draft=profile.draft and models[profile.draft].place,
+            args=list(flags.overridden(profile.flags, flags.PLUMBING).args),
         )
-        for name, profile in declared.items()
-    }
+    return planned
 
 
-def verification(inputs: Inputs, project: Project, arch: Arch, planned: PlannedBuild) -> PlannedVerification:
-    """Return the cases that `verify` would run. What the patches change is known only from both builds."""
-    checks = outlines.outlined_checks(project, cuda=bool(arch.sms))
-    own_reference = inputs.recipe.verify.reference
-    is_unpatched = not (own_reference.recipe or own_reference.binary)
+def _plan_verification(
+    request: VerifyRequest, project: Project, arch: Arch, build: PlannedBuild
+) -> PlannedVerification:
+    """Return the cases that `verify` would run. What the patches change is known only if both builds are stored."""
+    checks = outlines.outline_checks(project, cuda=bool(arch.sms))
+    recipe_reference = request.recipe.verify.reference
+    is_reference_unpatched = not (recipe_reference.recipe or recipe_reference.binary)
     has_models = all(check.outline.model_bytes for check in checks)
-    has_builds = (
-        planned.cached and is_unpatched and products.find(project.job(project.series.prefix(0), arch).key())
-    )
-    if has_models and has_builds:
-        pair = inputs.pair(resolve.resolve(project, arch))
-        changed = changes.find_changes(project, pair)
-        request = planning.plan_request(inputs, pair, changed, planning.differences_to_repeat(inputs, pair))
+    has_both_builds = build.cached and is_reference_unpatched and _is_unpatched_build_stored(project, arch)
+
+    if has_models and has_both_builds:
+        pair = build_pair(request, resolve.resolve(project, arch))
+        affected_parts = changes.find_changes(project, pair)
+        differences = planning.differences_to_repeat(request, pair)
+        plan_request = planning.gather_plan_request(request, pair, affected_parts, differences)
         is_whole = True
     else:
-        is_whole = is_unpatched and project.series.tree == project.series.base_tree
-        request = PlanRequest(str(arch), checks, whole_recipe=True, is_own_reference=is_whole)
-    plan = make_plan(request)
+        # A series that changes nothing adds no cases, so its plan is whole even now.
+        is_whole = is_reference_unpatched and project.series.tree == project.series.base_tree
+        plan_request = PlanRequest(str(arch), checks, whole_recipe=True, is_own_reference=is_whole)
+
+    plan = make_plan(plan_request)
     seconds = estimate_seconds(plan, cores=len(os.sched_getaffinity(0)), on_a_card=bool(arch.sms))
     return PlannedVerification(plan, seconds, is_whole)
+
+
+def _is_unpatched_build_stored(project: Project, arch: Arch) -> bool:
+    unpatched_job = project.job(project.series.prefix(0), arch)
+    return bool(products.find(unpatched_job.key()))

@@ -1,56 +1,52 @@
-"""`publish`: from a recipe, or from another place, to artifacts."""
+"""`publish`: builds a recipe, verifies it, and publishes an archive and a manifest for each arch."""
 
 import platform
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable
 
-from buildtool import store, text
-from buildtool.errors import PublishError
-from buildtool.release import catalog, images, published
-from buildtool.release.catalog import Artifact, Release
+from buildtool import store
+from buildtool.release import images
+from buildtool.release.catalog import Artifact
 from buildtool.release.places import Destination, Repository
-from buildtool.targets.inputs import Inputs
+from buildtool.targets.verify_request import VerifyRequest
 from buildtool.verify.summary import Summary
-from buildtool.workflows import admit, pack
+from buildtool.workflows.steps.admission import admit_checked_builds
+from buildtool.workflows.steps.packing import pack_release
+from buildtool.workflows.steps.uploading import upload_releases
 from buildtool.workflows.verify import verify
 
 
 def publish(
-    inputs: Inputs,
-    place: Destination,
-    show: Callable[[Summary], None],
+    request: VerifyRequest,
+    destination: Destination,
+    show_summary: Callable[[Summary], None],
     *,
     allow_unverified: bool,
     with_runtime: bool,
 ) -> list[Artifact]:
-    """Publish every build of a recipe, or none if any check fails."""
-    place.require_room(["an archive", "its manifest"])
-    if isinstance(place, Repository):
-        images.base_for(place, platform.machine())
+    """Publish every build of a recipe and return the artifacts, or publish none if any check fails.
+
+    `show_summary` is called as soon as the verification ends. With `allow_unverified`, a build that could not be
+    verified here is published and marked so. With `with_runtime`, the CUDA runtime is published as well.
+    """
+    # 1. Check the destination now, since the build may take an hour.
+    destination.require_room(["an archive", "its manifest"])
+    if isinstance(destination, Repository):
+        # A container image needs a base image, and always holds the CUDA runtime.
+        images.base_for(destination, platform.machine())
         with_runtime = True
-    verification = verify(inputs, reuse=True)
-    show(verification.summary())
-    admitted = admit.verified(verification, allow_unverified=allow_unverified)
-    with store.scratch("release") as work:
-        releases = [pack.release(inputs, checked, work, with_runtime=with_runtime) for checked in admitted]
-        return _send(releases, place)
 
+    # 2. Download the source and the models, compile, and verify. Stored builds and outcomes are reused.
+    verification = verify(request, reuse=True)
+    show_summary(verification.summarize())
 
-def republish(given: str, place: Destination, *, allow_unverified: bool) -> list[Artifact]:
-    """Carry what is published in one place to another, checking it on the way."""
-    releases = [admit.published(found, allow_unverified=allow_unverified) for found in published.every(given)]
-    if not releases:
-        raise PublishError(f"{text.redact(given)} holds no published build.", "Check --from.")
-    return _send(releases, place)
+    # 3. Stop unless the verdict allows every build to be published.
+    admitted_builds = admit_checked_builds(verification, allow_unverified=allow_unverified)
 
+    with store.scratch("release") as work_dir:
+        # 4. Pack each build, and smoke-test the archive. A build that can't run here gets its reference packed.
+        releases = []
+        for checked in admitted_builds:
+            releases.append(pack_release(request, checked, work_dir, with_runtime=with_runtime))
 
-def _send(releases: Sequence[Release], place: Destination) -> list[Artifact]:
-    artifacts: list[Artifact] = []
-    for release in releases:
-        try:
-            artifacts.append(catalog.publish(place, release))
-        except PublishError as error:
-            error.data = {"artifacts": [asdict(artifact) for artifact in artifacts]}
-            raise
-    place.finish()
-    return artifacts
+        # 5. Upload the archives and their manifests.
+        return upload_releases(releases, destination)

@@ -1,29 +1,30 @@
-"""`smoke`: build, and load each profile where this machine can."""
+"""`smoke`: builds, and has a server load each profile and generate a few tokens."""
 
 from buildtool.targets import resolve
-from buildtool.targets.inputs import Inputs
+from buildtool.targets.verify_request import VerifyRequest
 from buildtool.verify import evidence_store
 from buildtool.verify import smoke as smoke_test
 from buildtool.verify.results import SmokeResult
 
 
-def smoke_where_runnable(inputs: Inputs) -> tuple[SmokeResult, ...]:
-    """Like `smoke`, but if this machine can run none of the builds, no model is fetched."""
-    targets = resolve.resolve_all(inputs.origin)
-    unrun = tuple(SmokeResult.of_error(each.arch, None, each.obstacle) for each in targets if each.obstacle)
-    return unrun if len(unrun) == len(targets) else smoke(inputs)
+def smoke(request: VerifyRequest) -> tuple[SmokeResult, ...]:
+    """Return a result for each profile on each build, or one result for a build that this machine can't run.
 
+    If a profile is certain not to load, nothing is compiled, and only such failures are returned.
+    """
+    certain_failures = request.fetch_and_preflight()
+    if certain_failures:
+        return certain_failures
 
-def smoke(inputs: Inputs) -> tuple[SmokeResult, ...]:
-    if refused := inputs.preflight():
-        return refused
     results = []
-    for target in resolve.resolve_all(inputs.origin):
-        if target.obstacle:
-            results.append(SmokeResult.of_error(target.arch, None, target.obstacle))
+    for build in resolve.build_candidates(request.origin):
+        if build.obstacle:
+            results.append(SmokeResult.of_error(build.arch, None, build.obstacle))
             continue
-        for profile in inputs.profiles:
-            results.append(smoke_test.smoke(target, profile, inputs.timeout))
-            if results[-1].status == "failed":
-                evidence_store.revoke(target)
+        for profile in request.prepare_profiles():
+            result = smoke_test.smoke(build, profile, request.timeout)
+            results.append(result)
+            # A build that fails now no longer counts as verified.
+            if result.status == "failed":
+                evidence_store.revoke(build)
     return tuple(results)

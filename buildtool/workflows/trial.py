@@ -1,4 +1,4 @@
-"""Whether a recipe holds on another source: move it there, build, verify and run the speed gate."""
+"""The step of `follow` that tries a recipe on another source: it moves, builds, verifies and times the recipe."""
 
 import shlex
 from dataclasses import dataclass, replace
@@ -14,16 +14,16 @@ from buildtool.errors import (
     SlowdownError,
     SmokeError,
 )
+from buildtool.patching.rebasing import RebaseConflictError
 from buildtool.recipe.schema import Source
+from buildtool.search.regression import find_base_regression
 from buildtool.source.merge import MergeError
-from buildtool.targets import moved
-from buildtool.targets.inputs import Inputs
-from buildtool.targets.moved import Moved
+from buildtool.targets.moved import MovedRecipe, move
 from buildtool.targets.project import Project
+from buildtool.targets.verify_request import VerifyRequest
 from buildtool.verify import judge
 from buildtool.verify.judge import Cause
 from buildtool.verify.summary import Summary
-from buildtool.workflows import regression
 from buildtool.workflows.bench import Experiment, bench
 from buildtool.workflows.verify import verify
 
@@ -31,105 +31,145 @@ FailureStatus = Literal["conflict", "build-failed", "regression", "differs", "in
 
 
 @dataclass(frozen=True)
-class Failure:
+class RecipeFailure:
+    """Why a recipe doesn't work on a source."""
+
     status: FailureStatus
-    error: BuildtoolError  # with the exit code
-    culprit: str | None = None  # a patch or a pull request
-    of_machine: bool = False  # whether this machine is the cause, and so no patch or commit
+    # The error that `follow` ends with, and takes its exit code from.
+    error: BuildtoolError
+    # The patch or the pull request that is at fault.
+    culprit: str | None = None
+    # Whether this machine is the cause, so that no patch or commit is to blame.
+    is_machine_at_fault: bool = False
 
 
 @dataclass(frozen=True)
-class Trial:
-    """How far the recipe got on one source."""
+class RecipeTrial:
+    """How far a recipe got on one source. The result of a step that was not reached is None."""
 
-    moved: Moved | None = None
+    moved_recipe: MovedRecipe | None = None
     parity: Summary | None = None
     gate: Gate | None = None
-    failure: Failure | None = None
+    failure: RecipeFailure | None = None
 
 
-def run(inputs: Inputs, project: Project, source: Source, *, find_culprit: bool) -> Trial:
-    """Take the steps in order, and stop at the first that fails."""
-    done = move(project, source)
-    if isinstance(done, Failure):
-        return Trial(failure=done)
-    prepare(inputs, project)
-    there = replace(inputs, origin=done.project)
-    parity, failure = check_parity(there, find_culprit=find_culprit)
+def try_recipe(
+    request: VerifyRequest, project: Project, source: Source, *, find_culprit: bool
+) -> RecipeTrial:
+    """Move a recipe to `source`, verify it there and run its speed gate. Stop at the first step that fails."""
+    moved_recipe = try_move(project, source)
+    if isinstance(moved_recipe, RecipeFailure):
+        return RecipeTrial(failure=moved_recipe)
+    _fetch_models_and_toolchains(request, project)
+    moved_request = replace(request, origin=moved_recipe.project)
+
+    parity, failure = check_parity(moved_request, find_culprit=find_culprit)
     # A base that fails a case makes parity inconclusive, or goes unseen where the recipe has no patch.
-    if failure is None or (failure.status == "inconclusive" and not failure.of_machine):
-        failure = check_base(inputs, project, done.project) or failure
+    if failure is None or (failure.status == "inconclusive" and not failure.is_machine_at_fault):
+        base_failure = check_base(request, project, moved_recipe.project)
+        if base_failure:
+            failure = base_failure
     if failure:
-        return Trial(done, parity, failure=failure)
-    gate, failure = check_speed(there)
-    return Trial(done, parity, gate, failure)
+        return RecipeTrial(moved_recipe, parity, failure=failure)
+
+    gate, failure = check_speed(moved_request)
+    return RecipeTrial(moved_recipe, parity, gate, failure)
 
 
-def prepare(inputs: Inputs, project: Project) -> None:
-    """Get the models and the toolchain, so that their absence is not laid to a commit."""
-    if inputs.profiles:
+def _fetch_models_and_toolchains(request: VerifyRequest, project: Project) -> None:
+    """Get the models and the toolchains now, so that a failure to get them is not blamed on a commit."""
+    if request.prepare_profiles():
         for arch in project.arches:
             project.job(project.series, arch)
 
 
-def move(project: Project, source: Source) -> Moved | Failure:
+def try_move(project: Project, source: Source) -> MovedRecipe | RecipeFailure:
+    """Return the recipe with its merges and patches moved to `source`, or the conflict that prevents that."""
     try:
-        return moved.move(project, source)
+        return move(project, source)
     except MergeError as error:
-        return Failure("conflict", PatchError(error.message, error.hint), error.name)
+        return RecipeFailure("conflict", PatchError(error.message, error.hint, id=error.id), error.name)
     except PatchError as error:
-        rebase = ["buildtool", "patch", "rebase", str(project.file.path), "--onto", str(source.commit)]
-        hint = f"`{shlex.join(rebase)}` stops at the conflict, for you to mend it."
-        if number := project.recipe.source.pr:
-            hint += f" It replaces the pin, so add PR {number} to source.merge first, unless it has merged."
-        return Failure("conflict", PatchError(error.message, hint), error.data.get("patch"))
+        rebase_command = [
+            "buildtool",
+            "patch",
+            "rebase",
+            str(project.file.path),
+            "--onto",
+            str(source.commit),
+        ]
+        hint = f"`{shlex.join(rebase_command)}` stops at the conflict, for you to resolve it."
+        if pr_number := project.recipe.source.pr:
+            hint += (
+                f" It replaces the pin, so add PR {pr_number} to source.merge first, unless it has merged."
+            )
+        culprit = error.patch_name if isinstance(error, RebaseConflictError) else None
+        return RecipeFailure("conflict", PatchError(error.message, hint, id=error.id), culprit)
 
 
-def check_parity(inputs: Inputs, *, find_culprit: bool = False) -> tuple[Summary | None, Failure | None]:
-    """Build and verify. A build that doesn't load its models counts as failed."""
+def check_parity(
+    request: VerifyRequest, *, find_culprit: bool = False
+) -> tuple[Summary | None, RecipeFailure | None]:
+    """Build and verify, and return the summary and any failure. A build that doesn't load counts as not built."""
     try:
-        verification = verify(inputs, find_culprit=find_culprit, reuse=True)
+        verification = verify(request, find_culprit=find_culprit, reuse=True)
     except (BuildError, SmokeError) as error:
-        return None, Failure("build-failed", error)
-    summary, verdict = verification.summary(), verification.verdict
+        return None, RecipeFailure("build-failed", error)
+
+    summary = verification.summarize()
+    verdict = verification.verdict
     if verdict.error is None:
         return summary, None
     if verdict.cause is Cause.SMOKE_FAILED:
-        return summary, Failure("build-failed", verdict.error)
+        return summary, RecipeFailure("build-failed", verdict.error)
     if verdict.cause is Cause.DIFFERS:
-        return summary, Failure("differs", verdict.error, summary.culprit)
-    doubt = InconclusiveError(verdict.error.message, verdict.error.hint, log=verdict.error.log)
+        return summary, RecipeFailure("differs", verdict.error, summary.culprit)
+
+    inconclusive = InconclusiveError(
+        verdict.error.message, verdict.error.hint, id=verdict.error.id, log=verdict.error.log
+    )
     if verdict.cause in (Cause.NOT_RUN, Cause.UNFINISHED):
-        return summary, Failure("inconclusive", doubt, of_machine=True)
-    unproven = [each.name for each in summary.proofs if each.status == "missing"]
-    unproven += [each.patch for each in summary.reach if not judge.reaches(each, verification.policy.reach)]
-    return summary, Failure("inconclusive", doubt, next(iter(unproven), None))
+        return summary, RecipeFailure("inconclusive", inconclusive, is_machine_at_fault=True)
+
+    # The culprit is the first patch whose code was not seen to run.
+    reach_rule = verification.policy.reach
+    unproven_patches = [proof.name for proof in summary.proofs if proof.status == "missing"]
+    unproven_patches += [reach.patch for reach in summary.reach if not judge.reaches(reach, reach_rule)]
+    culprit = unproven_patches[0] if unproven_patches else None
+    return summary, RecipeFailure("inconclusive", inconclusive, culprit)
 
 
-def check_base(inputs: Inputs, old: Project, new: Project) -> Failure | None:
-    """Return the failure of a new base that can't run a case which the old one ran."""
-    error = regression.find_regression(inputs, old, new)
-    return Failure("regression", error) if error else None
+def check_base(request: VerifyRequest, old_project: Project, new_project: Project) -> RecipeFailure | None:
+    """Return a failure if the new base can't run a case that the old base ran."""
+    error = find_base_regression(request, old_project, new_project)
+    return RecipeFailure("regression", error) if error else None
 
 
-def check_speed(inputs: Inputs) -> tuple[Gate | None, Failure | None]:
-    """Run the recipe's speed gate. If the rounds don't decide it, run it once more with more of them."""
-    if inputs.recipe.bench.max_slowdown is None:
+def check_speed(request: VerifyRequest) -> tuple[Gate | None, RecipeFailure | None]:
+    """Run the recipe's speed gate, if it has one, and return the gate's result and any failure.
+
+    If the rounds don't decide the gate, it is run once more with more rounds.
+    """
+    if request.recipe.bench.max_slowdown is None:
         return None, None
-    first = pairing.settings(inputs.recipe.bench, inputs.timeout)
-    for settings in (first, first.replace(rounds=pairing.MAX_BATCHES * first.rounds)):
-        experiment = Experiment(settings, prompts.choose(settings.prompts), ["reference"], (), ())
-        report, error = bench(inputs, experiment, check_parity=False)
-        gate = report.gate
+    usual_settings = pairing.settings(request.recipe.bench, request.timeout)
+    longer_settings = usual_settings.replace(rounds=pairing.MAX_BATCHES * usual_settings.rounds)
+    for settings in (usual_settings, longer_settings):
+        experiment = Experiment(
+            settings, prompts.choose(settings.prompts), controls=["reference"], sweeps=(), variants=()
+        )
+        bench_report, error = bench(request, experiment, check_parity=False)
+        gate = bench_report.gate
         assert gate
         if isinstance(error, SlowdownError):
-            return gate, Failure("slower", error)
+            return gate, RecipeFailure("slower", error)
         if error:
-            return gate, Failure("build-failed", error)
+            return gate, RecipeFailure("build-failed", error)
         if gate.status != "undecided":
             return gate, None
-        doubt = InconclusiveError(
+        undecided = InconclusiveError(
             f"The speed gate is undecided after {settings.rounds} rounds: {gate.reason}.",
             "Raise bench.rounds or bench.tokens, or measure on a quiet machine.",
+            id="speed-gate-undecided",
         )
-    return gate, Failure("inconclusive", doubt, of_machine=True)
+    return gate, RecipeFailure("inconclusive", undecided, is_machine_at_fault=True)

@@ -1,8 +1,9 @@
-"""`tune`: build, search a profile's settings, and add the winner to the recipe."""
+"""`tune`: builds, searches for the fastest settings of a profile, and adds them to the recipe if asked to."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from itertools import chain, product
 
 from buildtool import events, gpu
 from buildtool.bench import arms, progress
@@ -20,146 +21,205 @@ from buildtool.recipe import newprofile, schema
 from buildtool.server import launch
 from buildtool.server.profile import Profile
 from buildtool.server.target import Target
-from buildtool.targets import profiles, resolve
-from buildtool.targets.inputs import Inputs
+from buildtool.targets import profiles, resolve, sweep_models
 from buildtool.targets.project import Project
+from buildtool.targets.verify_request import VerifyRequest
+
+# The flags that decide how much context each stream has.
+_CONTEXT_FLAGS = ("-c", "-np", "--kv-unified", "--kv-unified-per-slot")
 
 
 @dataclass(frozen=True)
-class Request:
+class TuneOptions:
+    """The load that the settings must serve, and the limits of the search."""
+
     settings: Settings
     prompt: Prompt
-    depth: int | None  # by default, most of a stream's context
-    limit_mib: float | None
-    budget: float
+    # The prompt's length in tokens. The default is most of a stream's context.
+    depth: int | None
+    vram_limit_mib: float | None
+    budget_seconds: float
     sweeps: Sequence[Axis]
 
 
 def tune(
-    inputs: Inputs, request: Request, *, write: bool, fresh: bool
+    request: VerifyRequest, options: TuneOptions, *, write: bool, fresh: bool
 ) -> tuple[Report, BuildtoolError | None]:
-    """Return the report, and the failure that sets the exit code."""
-    inputs = _of_one_profile(inputs)
+    """Search the settings of one profile. Return the report, and the failure that sets the exit code.
+
+    With `write`, the best settings are added to the recipe as a new profile. Unless `fresh` is set, the trials
+    of an unfinished run are reused.
+    """
+    sweeps = [sweep_models.with_models(axis, request.project) for axis in options.sweeps]
+    options = replace(options, sweeps=sweeps)
+    request = _with_single_profile(request)
+    project = request.project
     if write:
-        if inputs.project is None:
-            raise UsageError("--write needs a recipe to write to.", "Name a RECIPE.")
-        newprofile.require_writable(inputs.project.file)
-    if refused := inputs.preflight():
-        raise refused[0].error()
-    target = resolve.resolve(inputs.origin)
-    if target.obstacle:
-        raise target.obstacle
-    _check_limit(target, request.limit_mib)
-    streams = request.settings.streams
-    origin = Arm("the profile", target, space.for_streams(inputs.profiles[0], target, streams))
-    goal = Goal(request.settings, request.prompt, _depth(origin, request), request.limit_mib)
-    searched = space.of(origin, request.sweeps, _drafts(inputs.project, origin.profile), goal.depth * streams)
-    # Sweeps and rounds are no part of this, so a wider search takes up the trials of one that was cut short.
-    settings = goal.settings.replace(timeout=0, rounds=0).to_json()
-    command = "tune", progress.identity(origin), settings, astuple(goal.prompt), goal.depth, goal.limit_mib
-    with progress.resuming(command, fresh=fresh) as stored:
-        report, winner = tuner.tune(searched, Trials(goal, stored, Budget.of(request.budget)))
-        if write and inputs.project and winner and winner.profile != inputs.profiles[0]:
-            report = report.replace(written=_write(inputs.project, inputs.profiles[0], winner.profile))
+        if project is None:
+            raise UsageError(
+                "--write needs a recipe to write to.", "Name a RECIPE.", id="tune-write-needs-recipe"
+            )
+        newprofile.require_writable(project.file)
+    request.require_preflight()
+
+    build = resolve.resolve(request.origin)
+    if build.obstacle:
+        raise build.obstacle
+    _check_vram_limit(build, options.vram_limit_mib)
+
+    original_profile = request.prepare_profiles()[0]
+    streams = options.settings.streams
+    start_arm = Arm("the profile", build, space.for_streams(original_profile, build, streams))
+    goal = Goal(options.settings, options.prompt, _choose_depth(start_arm, options), options.vram_limit_mib)
+    drafts = _find_usable_drafts(project, start_arm.profile)
+    search_space = space.of(start_arm, options.sweeps, drafts, goal.depth * streams)
+
+    with progress.resuming(_run_identity(start_arm, goal), fresh=fresh) as finished_trials:
+        trial_runner = Trials(goal, finished_trials, Budget.of(options.budget_seconds))
+        report, winner = tuner.tune(search_space, trial_runner)
+        if write and project and winner and winner.profile != original_profile:
+            report = report.replace(written=_add_profile_to_recipe(project, original_profile, winner.profile))
         if report.finished:
-            stored.discard()
-    return report, _failure(report)
+            finished_trials.discard()
+    return report, _find_failure(report)
 
 
-def _of_one_profile(inputs: Inputs) -> Inputs:
-    if len(set(inputs.names)) > 1:
-        raise UsageError("`tune` takes one profile.", "Give --profile once.")
-    if inputs.given or inputs.names:
-        return inputs
-    return replace(inputs, names=[profiles.default_name(inputs.recipe)])
+def _with_single_profile(request: VerifyRequest) -> VerifyRequest:
+    """Return the request with exactly one profile, which is the recipe's default if the request names none."""
+    if len(set(request.profile_names)) > 1:
+        raise UsageError("`tune` takes one profile.", "Give --profile once.", id="tune-several-profiles")
+    if request.command_line_profile or request.profile_names:
+        return request
+    return replace(request, profile_names=[profiles.default_profile_name(request.recipe)])
 
 
-def _check_limit(target: Target, limit_mib: float | None) -> None:
-    if limit_mib is not None and not target.cuda:
+def _check_vram_limit(build: Target, limit_mib: float | None) -> None:
+    """Warn if --vram has no effect on this build, and raise if the use of VRAM can't be measured."""
+    if limit_mib is None:
+        return
+    if not build.cuda:
         events.warn("This build uses no NVIDIA card, so --vram limits nothing.")
-    elif limit_mib is not None and not gpu.usage():
-        raise UsageError("No card reports its memory, so --vram can't be held.", "See `buildtool doctor`.")
-
-
-def _depth(origin: Arm, request: Request) -> int:
-    tokens, knows = request.settings.tokens, launch.known_flags(origin.target.binary)
-    room = space.room(origin.profile, request.settings.streams)
-    if request.depth is None and room is None:
-        raise UsageError("Nothing says how large the context is.", "Give --depth.")
-    depth = request.depth or max(1, min(int(0.9 * (room or 0)), (room or 0) - tokens))
-    sizing = ("-c", "-np", "--kv-unified", "--kv-unified-per-slot")
-    is_swept = any(
-        arms.sets(each, flag, knows) for axis in request.sweeps for each in axis for flag in sizing
-    )
-    if room and depth + tokens > room and not is_swept:
+    elif not gpu.usage():
         raise UsageError(
-            f"A stream has {room:,} tokens of context, and needs {depth:,} and {tokens:,} more.",
+            "No card reports its memory, so --vram can't be enforced.",
+            "See `buildtool doctor`.",
+            id="vram-not-measurable",
+        )
+
+
+def _choose_depth(start_arm: Arm, options: TuneOptions) -> int:
+    """Return the prompt's length in tokens: --depth, or else 90% of a stream's context. Raise if it can't fit."""
+    generated_tokens = options.settings.tokens
+    server_flags = launch.known_flags(start_arm.target.binary)
+    stream_context = space.room(start_arm.profile, options.settings.streams)
+    if options.depth is None and stream_context is None:
+        raise UsageError("Nothing says how large the context is.", "Give --depth.", id="tune-context-unknown")
+
+    depth = options.depth
+    if not depth:
+        context = stream_context or 0
+        depth = max(1, min(int(0.9 * context), context - generated_tokens))
+
+    sweeps = chain.from_iterable(options.sweeps)
+    is_context_swept = any(
+        arms.sets(sweep, flag, server_flags) for sweep, flag in product(sweeps, _CONTEXT_FLAGS)
+    )
+    if stream_context and depth + generated_tokens > stream_context and not is_context_swept:
+        raise UsageError(
+            f"A stream has {stream_context:,} tokens of context, and needs {depth:,} for the prompt "
+            f"and {generated_tokens:,} for the answer.",
             "Lower --depth, or ask for more context with `-- -c N`.",
+            id="tune-depth-exceeds-context",
         )
     return depth
 
 
-def _drafts(project: Project | None, profile: Profile) -> dict[str, ModelFile]:
-    """Return the recipe's models that are on this machine, are no profile's target, and fit this one as drafts."""
+def _find_usable_drafts(project: Project | None, profile: Profile) -> dict[str, ModelFile]:
+    """Return the recipe's models that are on this machine and fit `profile` as drafts, by name.
+
+    A model that the recipe uses only as a target is not tried.
+    """
     if project is None:
         return {}
-    declared = profiles.declared(project.recipe)[0].values()
-    targets = {each.target for each in declared} - {each.draft for each in declared}
-    found = {}
+    declared_profiles = profiles.declared_profiles(project.recipe).values()
+    target_names = {declared.target for declared in declared_profiles}
+    draft_names = {declared.draft for declared in declared_profiles}
+    excluded_names = (target_names - draft_names) | sweep_models.DRAFT_KEYWORDS
+
+    drafts = {}
     for name, model in project.models.items():
-        if name in targets or name in ("none", "mtp"):
+        if name in excluded_names:
             continue
-        if work := presence.work_left(model):
-            events.note(f"{name} has yet to be {work}, so only --sweep draft={name} tries it as a draft.")
+        if work_left := presence.work_left(model):
+            events.note(
+                f"{name} has yet to be {work_left}, so only --sweep draft={name} tries it as a draft."
+            )
             continue
         try:
-            draft = project.model(name)
+            draft = project.obtain_model(name)
         except SmokeError as error:
             events.note(f"{name} is not tried as a draft: {error.message}")
             continue
         findings = fit.as_made_for(profile.target.header, draft.header, None)
-        if draft != profile.target and all(each.level != "error" for each in findings):
-            found[name] = draft
-    return found
+        if draft != profile.target and all(finding.level != "error" for finding in findings):
+            drafts[name] = draft
+    return drafts
 
 
-def _write(project: Project, origin: Profile, winner: Profile) -> str:
-    added: dict[str, schema.Model] = {}
+def _run_identity(start_arm: Arm, goal: Goal) -> object:
+    """Return all that must be equal for a run to reuse the trials of an unfinished run.
 
-    def name_of(file: ModelFile) -> str:
-        """Return a model's name in the recipe, to which it is added if need be."""
-        for name, model in project.recipe.models.items():
-            if (
-                model.place == file.place
-                and not (model.hf and presence.work_left(model))
-                and project.model(name) == file
-            ):
-                return name
-        name = re.sub(r"^\W|[^\w.+-]", "_", file.header.path.stem)
-        while name in project.recipe.models or name in added:
-            name += "+"
-        added[name] = schema.Model(path=file.header.path)
-        if file.place.startswith("fixture:"):
-            added[name] = schema.Model(fixture=file.place.removeprefix("fixture:"))
-        return name
+    Sweeps and rounds are no part of this, so a wider search takes up the trials of a search that was cut short.
+    """
+    settings = goal.settings.replace(timeout=0, rounds=0).to_json()
+    return "tune", progress.identity(start_arm), settings, astuple(goal.prompt), goal.depth, goal.limit_mib
 
-    profile = schema.Profile(
-        target=name_of(winner.target),
-        draft=winner.draft and name_of(winner.draft),
-        expect=origin.expect if winner.models == origin.models else schema.Expect(),
-    )
+
+def _add_profile_to_recipe(project: Project, original: Profile, winner: Profile) -> str:
+    """Write the winning settings into the recipe, with any model that it lacks. Return the new profile's name."""
+    new_models: dict[str, schema.Model] = {}
+    target_name = _name_model(project, winner.target, new_models)
+    draft_name = _name_model(project, winner.draft, new_models) if winner.draft else None
+    # What the original profile expects of its answers holds only for the same models.
+    expect = original.expect if winner.models == original.models else schema.Expect()
+    profile = schema.Profile(target=target_name, draft=draft_name, expect=expect)
     profile = profile.model_copy(update={"args": winner.args, "env": winner.env})
-    return newprofile.add(project.file, origin.name, profile, added)
+    return newprofile.add(project.file, original.name, profile, new_models)
 
 
-def _failure(report: Report) -> BuildtoolError | None:
+def _name_model(project: Project, model_file: ModelFile, new_models: dict[str, schema.Model]) -> str:
+    """Return a model's name in the recipe. A model that the recipe lacks is added to `new_models`."""
+    for name, model in project.recipe.models.items():
+        if model.place != model_file.place:
+            continue
+        # A model from Hugging Face that is not here yet can't be this file, and is not fetched to find that out.
+        if model.hf and presence.work_left(model):
+            continue
+        if project.obtain_model(name) == model_file:
+            return name
+
+    name = re.sub(r"^\W|[^\w.+-]", "_", model_file.header.path.stem)
+    while name in project.recipe.models or name in new_models:
+        name += "+"
+    if model_file.place.startswith("fixture:"):
+        new_models[name] = schema.Model(fixture=model_file.place.removeprefix("fixture:"))
+    else:
+        new_models[name] = schema.Model(path=model_file.header.path)
+    return name
+
+
+def _find_failure(report: Report) -> BuildtoolError | None:
+    """Return the error that `tune` ends with if no settings served the request."""
     if report.best:
         return None
     if not report.finished:
         return InconclusiveError(
-            "The budget ran out before any settings served the request.", "Run the command again to carry on."
+            "The budget ran out before any settings served the request.",
+            "Run the command again to carry on.",
+            id="tune-out-of-budget",
         )
     return SmokeError(
         f"No settings serve the request. The last that were tried: {report.trials[-1].reason}",
         "Raise --vram, lower --depth, or let it give up some quality, as with --sweep ctk+ctv=q8_0,q4_0.",
+        id="tune-nothing-fits",
     )

@@ -1,167 +1,118 @@
-"""`verify`: build the pair, find the changes, make the plan, execute it, measure coverage, judge, and explain."""
-
-from dataclasses import dataclass
+"""`verify`: proves that a build gives the same logits as its reference, or says where it doesn't."""
 
 from buildtool import events
 from buildtool.changes.affected import AffectedParts
+from buildtool.search.patches import blame_first_difference
 from buildtool.server.target import Target
 from buildtool.targets import changes, planning, resolve
-from buildtool.targets.inputs import Inputs
 from buildtool.targets.project import Project
-from buildtool.verify import assemble, evidence_store, judge
-from buildtool.verify.evidence import Evidence
-from buildtool.verify.evidence_store import Difference
+from buildtool.targets.verify_request import VerifyRequest, build_pair
+from buildtool.verify import evidence_store, judge
 from buildtool.verify.execute import Deadline, Execution, execute
 from buildtool.verify.explain.differences import explain_differences
-from buildtool.verify.judge import Policy, Results, Verdict
+from buildtool.verify.judge import Policy, Verdict
 from buildtool.verify.measure_coverage import Coverage, measure_coverage
 from buildtool.verify.outcome_store import OutcomeStore
 from buildtool.verify.pair import BuildPair
 from buildtool.verify.plan.make import make_plan
-from buildtool.verify.results import CaseOutcome, PlannedCase, PlanSummary, SmokeResult
 from buildtool.verify.runners.protocol import RunSetup
-from buildtool.verify.summary import Summary
-from buildtool.workflows import blame
+from buildtool.workflows.steps.verification import CheckedBuild, Verification, record_evidence
 
 
-@dataclass(frozen=True)
-class CheckedBuild:
-    """One build, its plan, and all that is known of it once that has run. One that can't run here has no plan."""
+def verify(request: VerifyRequest, *, find_culprit: bool = True, reuse: bool = False) -> Verification:
+    """Compile the request's builds, check each against its reference, and return all that is known of them.
 
-    target: Target
-    planned: tuple[PlannedCase, ...] = ()
-    plan: PlanSummary | None = None
-    outcomes: tuple[CaseOutcome, ...] = ()
-    evidence: tuple[Evidence, ...] = ()  # one for each profile that was begun
-    known: tuple[Difference, ...] = ()  # those that count against it, this run's own included
-
-    @property
-    def results(self) -> Results:
-        known = Results(known=tuple(difference.as_known() for difference in self.known))
-        if self.target.obstacle:
-            return Results((SmokeResult.of_error(self.target.arch, None, self.target.obstacle),)) + known
-        return Results.of(self.evidence) + Results(plans=(self.plan,) if self.plan else ()) + known
-
-
-@dataclass(frozen=True)
-class Verification:
-    policy: Policy
-    targets: tuple[CheckedBuild, ...] = ()
-    refused: tuple[SmokeResult, ...] = ()  # profiles that were certain to fail, so that nothing was built
-
-    @property
-    def results(self) -> Results:
-        return sum((checked.results for checked in self.targets), Results(self.refused))
-
-    @property
-    def verdict(self) -> Verdict:
-        return judge.judge(self.results, self.policy)
-
-    def summary(self) -> Summary:
-        ran = [checked for checked in self.targets if checked.target.built and checked.evidence]
-        no_effect = {str(checked.target.arch): checked.evidence[0].no_effect for checked in ran}
-        outcomes = [outcome for checked in self.targets for outcome in checked.outcomes]
-        return Summary.of(self.results, self.policy, no_effect, outcomes)
-
-
-def verify(inputs: Inputs, *, find_culprit: bool = True, reuse: bool = False) -> Verification:
-    """Check each of the inputs' builds against its reference.
-
-    A run always carries on from one that was stopped. With `reuse` it also takes the outcomes of runs that
-    ended. Without it, the cases of known differences are repeated, and a difference that is gone is cleared.
+    A run always carries on from a run that was stopped. With `reuse`, it also takes the outcomes of runs that
+    ended. Without `reuse`, the cases of known differences are repeated, and a difference that is gone is cleared.
+    With `find_culprit`, a difference is traced to its patch and its first tensor.
     """
-    policy = Policy(inputs.recipe.verify.require, inputs.recipe.verify.reach_rule)
-    inputs.require_reference()
-    if refused := inputs.preflight():
-        return Verification(policy, refused=refused)
-    checked = []
-    for target in resolve.resolve_all(inputs.origin):
-        if target.obstacle:
-            known = evidence_store.known_differences(target, (), policy.require)
-            checked.append(CheckedBuild(target, known=tuple(known)))
+    policy = Policy(request.recipe.verify.require, request.recipe.verify.reach_rule)
+
+    # Whatever is certain to fail is found before the long compile.
+    request.require_reference()
+    certain_failures = request.fetch_and_preflight()
+    if certain_failures:
+        return Verification(policy, certain_failures=certain_failures)
+
+    candidates = resolve.build_candidates(request.origin)
+
+    checked_builds = []
+    for candidate in candidates:
+        if candidate.obstacle:
+            # This machine can't run the build, but differences that were seen earlier still count against it.
+            differences = evidence_store.known_differences(candidate, (), policy.require)
+            checked = CheckedBuild(candidate, differences=tuple(differences))
         else:
-            checked.append(_verify_build(inputs, target, policy, find_culprit=find_culprit, reuse=reuse))
-    return Verification(policy, tuple(checked))
+            checked = _verify_candidate(request, candidate, policy, find_culprit=find_culprit, reuse=reuse)
+        checked_builds.append(checked)
+    return Verification(policy, tuple(checked_builds))
 
 
-def _verify_build(
-    inputs: Inputs, candidate: Target, policy: Policy, *, find_culprit: bool, reuse: bool
+def _verify_candidate(
+    request: VerifyRequest, candidate: Target, policy: Policy, *, find_culprit: bool, reuse: bool
 ) -> CheckedBuild:
-    pair = inputs.pair(candidate)
+    """Take one build through the seven steps of a verification, and store the evidence."""
+    # 1. Build the pair. This compiles or unpacks the reference.
+    pair = build_pair(request, candidate)
 
-    changed = changes.find_changes(inputs.origin, pair)
-    changes.require_tracing(inputs.origin, pair, changed)
+    # 2. Find what the patches change.
+    affected_parts = changes.find_changes(request.origin, pair)
+    changes.require_tracing(request.origin, pair, affected_parts)
 
-    to_repeat = planning.differences_to_repeat(inputs, pair) if not reuse else []
-    plan = make_plan(planning.plan_request(inputs, pair, changed, to_repeat))
+    # 3. Make the plan. Gathering its inputs generates the models of the cases that the changes add.
+    differences_to_repeat = [] if reuse else planning.differences_to_repeat(request, pair)
+    plan_request = planning.gather_plan_request(request, pair, affected_parts, differences_to_repeat)
+    plan = make_plan(plan_request)
 
-    stored = OutcomeStore(pair, take_settled=reuse)
-    execution = execute(plan, _run_setup(inputs, pair), stored)
+    # 4. Execute the plan. A case whose outcome is stored is not run again.
+    stored_outcomes = OutcomeStore(pair, take_settled=reuse)
+    execution = execute(plan, _start_run(request, pair), stored_outcomes)
 
+    # 5. Measure which of the changed code ran. This compiles a side build with line counters.
     coverage = Coverage()
     if execution.has_passed:
-        coverage = measure_coverage(changes.plan(inputs.origin, pair), execution, policy.reach, stored)
+        coverage_plan = changes.plan(request.origin, pair)
+        coverage = measure_coverage(coverage_plan, execution, policy.reach, stored_outcomes)
 
-    checked = _record(execution, coverage, stored, policy, may_clear=not reuse)
+    # 6. Judge the evidence together with the build's known differences.
+    checked = record_evidence(execution, coverage, stored_outcomes, policy, may_clear_differences=not reuse)
     verdict = judge.judge(checked.results, policy)
 
-    if find_culprit and any(result.verdict == "differs" for result in checked.results.cases):
-        _announce(verdict)
-        _explain(inputs, execution, changed, stored)
-        checked = _record(execution, coverage, stored, policy, may_clear=False)
+    # 7. Explain the first difference. This may compile every prefix of the series.
+    has_difference = any(result.verdict == "differs" for result in checked.results.cases)
+    if find_culprit and has_difference:
+        _announce_verdict(verdict)
+        _explain_outcomes(request, execution, affected_parts, stored_outcomes)
+        checked = record_evidence(execution, coverage, stored_outcomes, policy, may_clear_differences=False)
     return checked
 
 
-def _run_setup(inputs: Inputs, pair: BuildPair) -> RunSetup:
-    """Return what the cases run with. The deadline starts now."""
-    git = inputs.origin.git if isinstance(inputs.origin, Project) else None
-    return RunSetup(pair, inputs.timeout, git, checkpoint=Deadline(inputs.recipe.verify.budget).check)
+def _start_run(request: VerifyRequest, pair: BuildPair) -> RunSetup:
+    """Start the clock of --budget, and return what the cases are run with."""
+    git = request.origin.git if isinstance(request.origin, Project) else None
+    deadline = Deadline(request.recipe.verify.budget)
+    return RunSetup(pair, request.timeout, git, checkpoint=deadline.check)
 
 
-def _record(
-    execution: Execution, coverage: Coverage, stored: OutcomeStore, policy: Policy, *, may_clear: bool
-) -> CheckedBuild:
-    """Store what a run has shown, and return that together with the build's known differences."""
-    candidate = execution.setup.pair.candidate
-    shown = assemble.profile_evidence(execution, coverage.reach)
-    evidence = tuple(entry.evidence for entry in shown)
-    is_finished = execution.has_passed and not coverage.was_stopped
-    evidence_store.record_differences(candidate, shown)
-    if execution.failed_groups:
-        evidence_store.revoke(candidate)
+def _announce_verdict(verdict: Verdict) -> None:
+    """Tell the user the verdict as soon as it is known, since explaining it can take much longer."""
+    if verdict.error:
+        events.note(f"{verdict.status}: {verdict.error.message}")
     else:
-        evidence_store.record_passes(candidate, shown, is_finished=is_finished)
-    if is_finished:
-        stored.settle()
-    if may_clear:
-        whole_recipe = is_finished and execution.plan.whole_recipe
-        evidence_store.clear_differences(candidate, evidence, whole_recipe=whole_recipe)
-    compared = [result for entry in evidence for result in entry.results]
-    return CheckedBuild(
-        target=candidate,
-        planned=tuple(execution.plan.cases),
-        plan=assemble.plan_summary(execution),
-        outcomes=assemble.case_outcomes(execution),
-        evidence=evidence,
-        known=tuple(evidence_store.known_differences(candidate, compared, policy.require)),
-    )
-
-
-def _announce(verdict: Verdict) -> None:
-    """Say the verdict as soon as it is known, since explaining it can take much longer."""
-    what = (
-        verdict.error.message if verdict.error else "The build gives other bits, which verify.require allows."
-    )
-    events.note(f"{verdict.status}: {what}")
+        events.note(f"{verdict.status}: The build gives other bits, which verify.require allows.")
     events.note("Looking for the patch and the tensor at fault; --no-blame skips this.")
 
 
-def _explain(inputs: Inputs, execution: Execution, changed: AffectedParts, stored: OutcomeStore) -> None:
-    """Add the culprit, the first tensor and the drift to the outcomes that differ."""
-    if isinstance(inputs.origin, Project):
-        blame.name_culprit(inputs.origin, execution, inputs.recipe.verify.require)
-    explain_differences(execution, changed)
+def _explain_outcomes(
+    request: VerifyRequest, execution: Execution, affected_parts: AffectedParts, stored_outcomes: OutcomeStore
+) -> None:
+    """Add the culprit patch, the first differing tensor and the drift to the outcomes that differ."""
+    if isinstance(request.origin, Project):
+        blame_first_difference(request.origin, execution, request.recipe.verify.require)
+    explain_differences(execution, affected_parts)
+
+    # Differences that verify.require allows are reused by later runs, which should get the explanation too.
     if not execution.failed_groups:
         for group in execution.plan.groups:
             if group.id in execution.outcomes:
-                stored.save_outcome(group, execution.outcomes[group.id])
+                stored_outcomes.save_outcome(group, execution.outcomes[group.id])

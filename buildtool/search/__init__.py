@@ -1,0 +1,1 @@
+"""Searches over patches and over commits for the one that changed the bits, broke a case or cost speed."""

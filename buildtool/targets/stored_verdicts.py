@@ -1,0 +1,109 @@
+"""Gives the verdict on a build from its stored evidence, for the commands that use a build and run no check."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from buildtool import events, store
+from buildtool.release.record import Record
+from buildtool.release.terms import Terms
+from buildtool.server.target import Target
+from buildtool.targets import profiles, resolve
+from buildtool.targets.project import Project
+from buildtool.targets.resolve import BuildOrigin
+from buildtool.verify import evidence_store, judge
+from buildtool.verify.evidence import Evidence
+from buildtool.verify.judge import Policy, Results, Verdict
+
+
+def stored_verdict(origin: BuildOrigin, release_record: Record | None = None) -> Verdict:
+    """Judge a build's known differences together with its published evidence, or else with this machine's.
+
+    If `release_record` is given, it is used instead of the one that was published with the build.
+    """
+    build = resolve.resolve(origin)
+    if release_record is None:
+        release_record = resolve.published_record(origin)
+    if release_record and _has_published_files(build, release_record):
+        results = release_record.results
+        policy = release_record.settings.policy
+    else:
+        results, policy = _results_on_this_machine(origin, build)
+    differences = evidence_store.known_differences(build, results.cases, policy.require)
+    results = results + Results(known=tuple(difference.as_known() for difference in differences))
+    return judge.judge(results, policy)
+
+
+def warn_if_unverified(verdict: Verdict) -> None:
+    """Warn if a build is not known to give its reference's bits, and note if it was checked only in part."""
+    if verdict.error:
+        events.warn(
+            f"This build's verdict is: {verdict.status}. {verdict.error.message} {verdict.error.hint}"
+        )
+    elif verdict.status == "differs":
+        events.warn("This build's verdict is: differs. It gives other bits, which its verify.require allows.")
+    elif verdict.scope.quick or verdict.scope.cut_by_budget or verdict.scope.left_out:
+        events.note(f"This build is verified only in part: {verdict}.")
+
+
+def _results_on_this_machine(origin: BuildOrigin, build: Target) -> tuple[Results, Policy]:
+    """Return the stored evidence as results, with the rules to judge it by.
+
+    Plans that a deadline stopped count only while the finished ones leave a profile unchecked.
+    """
+    evidence = _evidence_that_counts(build, evidence_store.finished_evidence(build))
+    unchecked_profiles = _unchecked_profiles(origin, evidence)
+    if unchecked_profiles or not evidence:
+        evidence += _evidence_that_counts(build, evidence_store.unfinished_evidence(build))
+    policy = _policy_of_fullest_check(evidence)
+    if isinstance(origin, Project):
+        settings = origin.recipe.verify
+        policy = replace(policy, require=settings.require, reach=settings.reach or policy.reach)
+    return Results.of(evidence, unchecked_profiles), policy
+
+
+def _unchecked_profiles(origin: BuildOrigin, evidence: Sequence[Evidence]) -> list[str]:
+    """Return the profiles of a recipe that lack evidence. A quick plan counts, and the verdict names it."""
+    if not isinstance(origin, Project):
+        return []
+    recipe = origin.recipe
+    quick_settings = recipe.verify.model_copy(update={"quick": True, "prompts": ()})
+    required = Terms.of(profiles.declared_profiles(recipe), profiles.declared_models(recipe), quick_settings)
+    return required.unchecked_profiles([entry.public() for entry in evidence], {})
+
+
+def _policy_of_fullest_check(evidence: Sequence[Evidence]) -> Policy:
+    """Return the rules of the fullest check, so that a build keeps the verdict which that check gave it."""
+    if not evidence:
+        return Policy()
+
+    def fullness(entry: Evidence) -> tuple[bool, int, bool]:
+        is_whole_recipe = entry.plan is None or entry.plan.whole_recipe
+        case_count = len(entry.plan.planned) if entry.plan else 0
+        return is_whole_recipe, case_count, entry.settings.reach == "any"
+
+    settings = max(evidence, key=fullness).settings
+    return Policy(settings.require, settings.reach)
+
+
+def _evidence_that_counts(build: Target, evidence: Sequence[Evidence]) -> list[Evidence]:
+    """Return the evidence that may count for a build.
+
+    If the build is known to differ from its own reference, equalling some other binary counts for nothing.
+    """
+    differs_from_own_reference = any(
+        difference.evidence and difference.evidence.reference.kind != "binary"
+        for difference in evidence_store.differences(build)
+    )
+    if differs_from_own_reference:
+        return [entry for entry in evidence if entry.reference.kind != "binary"]
+    return list(evidence)
+
+
+def _has_published_files(build: Target, release_record: Record) -> bool:
+    """Return whether every file of a build has its published hash. Warn of the first that hasn't."""
+    for name, sha256 in release_record.files.items():
+        path = build.binary.with_name(name)
+        if not path.is_file() or store.sha256(path) != sha256:
+            events.warn(f"{path} is not the file that was published, so the evidence doesn't count.")
+            return False
+    return True

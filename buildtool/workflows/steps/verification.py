@@ -1,0 +1,113 @@
+"""The result of `verify`, and the step that stores it as evidence."""
+
+from dataclasses import dataclass
+
+from buildtool.server.target import Target
+from buildtool.verify import assemble, evidence_store, judge
+from buildtool.verify.evidence import Evidence
+from buildtool.verify.evidence_store import Difference
+from buildtool.verify.execute import Execution
+from buildtool.verify.judge import Policy, Results, Verdict
+from buildtool.verify.measure_coverage import Coverage
+from buildtool.verify.outcome_store import OutcomeStore
+from buildtool.verify.results import CaseOutcome, PlannedCase, PlanSummary, SmokeResult
+from buildtool.verify.summary import Summary
+
+
+@dataclass(frozen=True)
+class CheckedBuild:
+    """A build, its plan, and all that is known once the plan has run. A build that can't run here has no plan."""
+
+    build: Target
+    planned_cases: tuple[PlannedCase, ...] = ()
+    plan: PlanSummary | None = None
+    outcomes: tuple[CaseOutcome, ...] = ()
+    # There is an entry for each profile that was begun.
+    evidence: tuple[Evidence, ...] = ()
+    # The known differences that count against the build, those of this run included.
+    differences: tuple[Difference, ...] = ()
+
+    @property
+    def results(self) -> Results:
+        """What the judge gets to see of this build."""
+        known_differences = Results(known=tuple(difference.as_known() for difference in self.differences))
+        if self.build.obstacle:
+            not_run = SmokeResult.of_error(self.build.arch, None, self.build.obstacle)
+            return Results((not_run,)) + known_differences
+        plans = (self.plan,) if self.plan else ()
+        return Results.of(self.evidence) + Results(plans=plans) + known_differences
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The checked builds of one request, with the rules to judge them by."""
+
+    policy: Policy
+    builds: tuple[CheckedBuild, ...] = ()
+    # The profiles that were certain not to load. If there are any, nothing was built.
+    certain_failures: tuple[SmokeResult, ...] = ()
+
+    @property
+    def results(self) -> Results:
+        """What the judge gets to see of all the builds."""
+        return sum((checked.results for checked in self.builds), Results(self.certain_failures))
+
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict on all the builds together."""
+        return judge.judge(self.results, self.policy)
+
+    @property
+    def evidence(self) -> list[Evidence]:
+        """The evidence of all the builds."""
+        return [entry for checked in self.builds for entry in checked.evidence]
+
+    def summarize(self) -> Summary:
+        """Return the summary that `verify` prints, and gives as JSON."""
+        patches_without_effect = {}
+        outcomes: list[CaseOutcome] = []
+        for checked in self.builds:
+            if checked.build.built and checked.evidence:
+                patches_without_effect[str(checked.build.arch)] = checked.evidence[0].no_effect
+            outcomes += checked.outcomes
+        return Summary.of(self.results, self.policy, patches_without_effect, outcomes)
+
+
+def record_evidence(
+    execution: Execution,
+    coverage: Coverage,
+    stored_outcomes: OutcomeStore,
+    policy: Policy,
+    *,
+    may_clear_differences: bool,
+) -> CheckedBuild:
+    """Store what a run has shown, and return that together with the build's known differences.
+
+    With `may_clear_differences`, a known difference is removed if this run repeated its case and the outputs
+    matched.
+    """
+    candidate = execution.setup.pair.candidate
+    evidence_by_profile = assemble.profile_evidence(execution, coverage.reach)
+    evidence = tuple(entry.evidence for entry in evidence_by_profile)
+    is_finished = execution.has_passed and not coverage.was_stopped
+
+    evidence_store.record_differences(candidate, evidence_by_profile)
+    if execution.failed_groups:
+        evidence_store.revoke(candidate)
+    else:
+        evidence_store.record_passes(candidate, evidence_by_profile, is_finished=is_finished)
+    if is_finished:
+        stored_outcomes.settle()
+    if may_clear_differences:
+        whole_recipe = is_finished and execution.plan.whole_recipe
+        evidence_store.clear_differences(candidate, evidence, whole_recipe=whole_recipe)
+
+    case_results = [result for entry in evidence for result in entry.results]
+    return CheckedBuild(
+        build=candidate,
+        planned_cases=tuple(execution.plan.cases),
+        plan=assemble.plan_summary(execution),
+        outcomes=assemble.case_outcomes(execution),
+        evidence=evidence,
+        differences=tuple(evidence_store.known_differences(candidate, case_results, policy.require)),
+    )
