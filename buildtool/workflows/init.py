@@ -107,10 +107,10 @@ def _as_yaml_scalar(value: str) -> str:
     return value if dumped == value else json.dumps(value, ensure_ascii=False)
 
 
-def _arches_named_in(recipe_paths: Sequence[Path]) -> list[str]:
+def _arches_named_in(yaml_paths: Sequence[Path]) -> list[str]:
     """Return the arches that recipes build for. `native` is left out, since it depends on the machine."""
     entries: list[str] = []
-    for path in recipe_paths:
+    for path in yaml_paths:
         entries += load.load(path).recipe.build.arch
     parsed_arches = [arches.parse(name) for name in arches.split(entries)]
     return [str(arch) for arch in parsed_arches if arch]
@@ -138,16 +138,16 @@ def _render_workflow(folder: Path, existing_recipes: list[Path], arch_names: Seq
     return templating.render("workflow.yml", variables)
 
 
-def _recipes_to_follow(recipe_paths: list[Path]) -> list[Path]:
+def _recipes_to_follow(yaml_paths: list[Path]) -> list[Path]:
     """Return the recipes that have a pin to move. A recipe that inherits its source moves with its parent."""
     recipe_files = {}
-    for path in recipe_paths:
+    for path in yaml_paths:
         # A recipe may need a variable that only the CI runner has. It is then followed in any case.
         with suppress(UsageError):
             recipe_files[path] = load.load(path)
     sources_by_path = {recipe_file.path: recipe_file.recipe.source for recipe_file in recipe_files.values()}
 
-    followed = list(recipe_paths)
+    followed = list(yaml_paths)
     for path, recipe_file in recipe_files.items():
         source = recipe_file.recipe.source
         parent_sources = [sources_by_path.get(parent) for parent in recipe_file.extended]

@@ -72,11 +72,11 @@ def tune(
     start_arm = Arm("the profile", build, space.for_streams(original_profile, build, streams))
     goal = Goal(options.settings, options.prompt, _choose_depth(start_arm, options), options.vram_limit_mib)
     drafts = _find_usable_drafts(project, start_arm.profile)
-    search_space = space.of(start_arm, options.sweeps, drafts, goal.depth * streams)
+    settings_grid = space.of(start_arm, options.sweeps, drafts, goal.depth * streams)
 
     with progress.resuming(_run_identity(start_arm, goal), fresh=fresh) as finished_trials:
         trial_runner = Trials(goal, finished_trials, Budget.of(options.budget_seconds))
-        report, winner = tuner.tune(search_space, trial_runner)
+        report, winner = tuner.tune(settings_grid, trial_runner)
         if write and project and winner and winner.profile != original_profile:
             report = report.replace(written=_add_profile_to_recipe(project, original_profile, winner.profile))
         if report.finished:
