@@ -1,1 +1,1 @@
-"""What each patch changes in a build: its files, functions, lines and kernels."""
+"""Finds what each patch changes in a build: its files, functions, lines and kernels."""

@@ -1,15 +1,17 @@
-"""The parts of llama.cpp that a series' changes belong to. They choose the cases that a plan adds."""
+"""Finds the parts of llama.cpp that a series' changes belong to. They decide which cases a plan adds."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import PurePath
+from typing import NamedTuple
 
 from buildtool.changes import uncompiled
-from buildtool.changes.architectures import MODELS_FOLDER, Architectures
+from buildtool.changes.architectures import MODELS_FOLDER, ArchitectureIndex
 from buildtool.changes.change_set import ChangeSet, Kernel, Site
-from buildtool.changes.dispatch import BackEnd, Dispatch, Enumerations, spelled
+from buildtool.changes.dispatch import BackEnd, Dispatch
+from buildtool.changes.enumerations import GgmlEnumerations, ggml_type_name
 from buildtool.changes.references import SourceIndex
 from buildtool.changes.syntax import text_of
 from buildtool.models import fixtures
@@ -29,7 +31,7 @@ _MOST_TYPES = 4
 # An operator that is changed for more types is tested for all.
 _MOST_TYPES_OF_AN_OPERATOR = 10
 # No label marks the code for several GPUs, so it is known by these words in its names.
-_SEVERAL_GPUS = (
+_SEVERAL_GPUS_TERMS = (
     "allreduce",
     "all_reduce",
     "backend_meta",
@@ -55,7 +57,7 @@ class OperatorCode:
 
 @dataclass(frozen=True)
 class AffectedParts:
-    """What the changed code of one build is used by."""
+    """The architectures, tensor types, operators and other parts that use the changed code of one build."""
 
     files: tuple[str, ...] = ()  # every path that the series changes, whether or not the build reads it
     architectures: tuple[str, ...] = ()  # as GGUF files name them
@@ -72,13 +74,26 @@ class AffectedParts:
     operator_code: tuple[OperatorCode, ...] = ()
 
 
+class _BackEndChanges(NamedTuple):
+    """What leads to the changes in one back end."""
+
+    dispatches_by_function: list[list[Dispatch]]  # a list for each changed function or kernel template
+    operator_code: list[OperatorCode]  # each changed function and kernel with each of its operators
+
+
 def find_affected(git: GitStore, tree: str, inputs: Collection[str], change_set: ChangeSet) -> AffectedParts:
     """Return what uses the code that a series changes, given the patched tree and the files that its build read."""
-    paths = [path for path in inputs if path.startswith(("ggml/", "src/")) and uncompiled.is_source(path)]
-    sites = {site for patch in change_set.patches for site in patch.sites}
-    present = set(git.files(tree)).intersection([*paths, *(site.file for site in sites)])
-    kernels = [kernel for patch in change_set.patches for kernel in patch.kernels]
-    return affected_by(git.read(tree, sorted(present)), sites, kernels)
+    sites: set[Site] = set()
+    kernels: list[Kernel] = []
+    for patch in change_set.patches:
+        sites |= patch.sites
+        kernels += patch.kernels
+    paths = {
+        path for path in inputs if path.startswith(("ggml/", "src/")) and uncompiled.is_source_file(path)
+    }
+    paths.update(site.file for site in sites)
+    existing_paths = paths.intersection(git.files(tree))
+    return affected_by(git.read(tree, sorted(existing_paths)), sites, kernels)
 
 
 def affected_by(
@@ -88,57 +103,60 @@ def affected_by(
     host_sites = [site for site in sites if site.probes or not site.device]
     # A prototype, or a declaration that nothing uses, has no code that an operator or a model could reach.
     live_sites = [site for site in host_sites if site.probes or site.required]
-    cpu, cpu_code = _dispatches(files, _CPU_CODE, live_sites, kernels=())
-    cuda, cuda_code = _dispatches(files, _CUDA_CODE, live_sites, kernels)
-    operators = {"CUDA0": _operator_names(cuda), "CPU": _operator_names(cpu)}
+    cpu = _find_back_end_changes(files, _CPU_CODE, live_sites, kernels=())
+    cuda = _find_back_end_changes(files, _CUDA_CODE, live_sites, kernels)
+    operators_by_device = {"CUDA0": _operator_names(cuda), "CPU": _operator_names(cpu)}
+    cpu_types = dict.fromkeys(_types_with_own_changes(cpu), False)
+    cuda_types = dict.fromkeys(_types_with_own_changes(cuda), True)
+    changed_names = _names_near_changes(files, host_sites, kernels)
     return AffectedParts(
-        architectures=_architectures(files, live_sites),
+        architectures=_find_architectures(files, live_sites),
         multi_token_prediction=any(_has_term(site.function or "", ["mtp"]) for site in host_sites),
-        tensor_types=dict.fromkeys(_tensor_types(cpu), False) | dict.fromkeys(_tensor_types(cuda), True),
-        operators={device: names for device, names in operators.items() if names},
+        tensor_types=cpu_types | cuda_types,
+        operators={device: names for device, names in operators_by_device.items() if names},
         shared_host_code=any(_is_shared_host_code(site.file) for site in host_sites),
-        several_gpus=any(_has_term(name, _SEVERAL_GPUS) for name in _names(files, host_sites, kernels)),
+        several_gpus=any(_has_term(name, _SEVERAL_GPUS_TERMS) for name in changed_names),
         changes_kernels=bool(kernels),
-        operator_code=tuple(dict.fromkeys([*cpu_code, *cuda_code])),
+        operator_code=tuple(dict.fromkeys([*cpu.operator_code, *cuda.operator_code])),
     )
 
 
-def _dispatches(
+def _find_back_end_changes(
     files: Mapping[str, bytes], prefixes: tuple[str, ...], sites: Iterable[Site], kernels: Collection[Kernel]
-) -> tuple[list[list[Dispatch]], list[OperatorCode]]:
-    """Return what leads to the changes in one back end, with a list for each function or kernel template.
-
-    Also return each changed function and kernel with each of its operators.
-    """
+) -> _BackEndChanges:
+    """Return what leads to the changes in the back end whose paths start with one of `prefixes`."""
     source = SourceIndex({path: text for path, text in files.items() if path.startswith(prefixes)})
-    lines = {(site.file, site.function, site.line) for site in sites if site.file in source}
-    if not (lines or kernels):
-        return [], []
-    back_end = BackEnd(source, Enumerations(files.get(_GGML_HEADER, b"")))
-    by_function: dict[object, list[Dispatch]] = defaultdict(list)
-    code: list[OperatorCode] = []
-    for file, function, line in sorted(lines, key=str):
-        dispatch = back_end.of_line(file, line)
-        by_function[file, function].append(dispatch)
-        code += _operator_code(f"{function or f'line {line}'} in {file}", None, dispatch)
+    changed_lines = {(site.file, site.function, site.line) for site in sites if site.file in source}
+    if not (changed_lines or kernels):
+        return _BackEndChanges([], [])
+    back_end = BackEnd(source, GgmlEnumerations(files.get(_GGML_HEADER, b"")))
+    dispatches_by_function: dict[object, list[Dispatch]] = defaultdict(list)
+    operator_code: list[OperatorCode] = []
+    for file, function, line in sorted(changed_lines, key=str):
+        dispatch = back_end.dispatch_of_line(file, line)
+        dispatches_by_function[file, function].append(dispatch)
+        location = function or f"line {line}"
+        operator_code += _list_operator_code(f"{location} in {file}", None, dispatch)
     for kernel in kernels:
-        dispatch = back_end.of_kernel(kernel)
-        by_function[kernel.template].append(dispatch)
-        code += _operator_code(f"the kernel {kernel.name}", kernel.symbol, dispatch)
-    return list(by_function.values()), code
+        dispatch = back_end.dispatch_of_kernel(kernel)
+        dispatches_by_function[kernel.template].append(dispatch)
+        operator_code += _list_operator_code(f"the kernel {kernel.name}", kernel.symbol, dispatch)
+    return _BackEndChanges(list(dispatches_by_function.values()), operator_code)
 
 
-def _operator_code(name: str, symbol: str | None, dispatch: Dispatch) -> list[OperatorCode]:
-    return [
-        OperatorCode(name, symbol, use.operator, use.tensor_type and spelled(use.tensor_type))
-        for use in dispatch.uses
-    ]
+def _list_operator_code(name: str, symbol: str | None, dispatch: Dispatch) -> list[OperatorCode]:
+    """Return a changed function or kernel once for each operator and type that leads to it."""
+    operator_code = []
+    for use in dispatch.uses:
+        type_name = ggml_type_name(use.tensor_type) if use.tensor_type else None
+        operator_code.append(OperatorCode(name, symbol, use.operator, type_name))
+    return operator_code
 
 
-def _operator_names(functions: Iterable[Sequence[Dispatch]]) -> tuple[str, ...]:
-    """Return the operators as the operator tests are asked for them: ROPE, or MUL_MAT:q5_K."""
+def _operator_names(changes: _BackEndChanges) -> tuple[str, ...]:
+    """Return the changed operators in the form that the operator tests take: ROPE, or MUL_MAT:q5_K."""
     types_by_operator: dict[str, set[str | None]] = defaultdict(set)
-    for dispatch in chain.from_iterable(functions):
+    for dispatch in chain.from_iterable(changes.dispatches_by_function):
         for use in dispatch.uses:
             types_by_operator[use.operator].add(use.tensor_type)
     names = []
@@ -146,42 +164,54 @@ def _operator_names(functions: Iterable[Sequence[Dispatch]]) -> tuple[str, ...]:
         if None in types or len(types) > _MOST_TYPES_OF_AN_OPERATOR:
             names.append(operator)
         else:
-            names += [f"{operator}:{spelled(name)}" for name in types if name]
+            names += [f"{operator}:{ggml_type_name(name)}" for name in types if name]
     return tuple(sorted(names))
 
 
-def _tensor_types(functions: Iterable[Sequence[Dispatch]]) -> list[str]:
-    """Return the types that have changed code of their own, and of which a fixture can be made."""
-    names: set[str] = set()
-    for dispatches in functions:
-        limited = [dispatch for dispatch in dispatches if all(use.tensor_type for use in dispatch.uses)]
-        types = {name for dispatch in limited for name in dispatch.types}
-        if len(types) <= _MOST_TYPES:
-            names |= types
-    return sorted(names.intersection(fixtures.QUANTS))
+def _types_with_own_changes(changes: _BackEndChanges) -> list[str]:
+    """Return the tensor types that have changed code of their own, and of which a fixture can be made."""
+    all_types: set[str] = set()
+    for dispatches in changes.dispatches_by_function:
+        function_types: set[str] = set()
+        for dispatch in dispatches:
+            is_limited_to_types = all(use.tensor_type for use in dispatch.uses)
+            if is_limited_to_types:
+                function_types |= dispatch.types
+        if len(function_types) <= _MOST_TYPES:
+            all_types |= function_types
+    return sorted(all_types.intersection(fixtures.QUANTS))
 
 
-def _architectures(files: Mapping[str, bytes], sites: Iterable[Site]) -> tuple[str, ...]:
+def _find_architectures(files: Mapping[str, bytes], sites: Iterable[Site]) -> tuple[str, ...]:
+    """Return the model architectures that the changed lines of libllama belong to."""
     source = SourceIndex({path: text for path, text in files.items() if path.startswith("src/")})
-    own_lines = {(site.file, site.line) for site in sites if site.file in source}
-    if not own_lines:
+    changed_lines = {(site.file, site.line) for site in sites if site.file in source}
+    if not changed_lines:
         return ()
-    architectures = Architectures(source)
-    return tuple(sorted({name for file, line in own_lines for name in architectures.of_line(file, line)}))
+    index = ArchitectureIndex(source)
+    names: set[str] = set()
+    for file, line in changed_lines:
+        names |= index.architectures_of_line(file, line)
+    return tuple(sorted(names))
 
 
 def _is_shared_host_code(path: str) -> bool:
+    """Return whether a file is outside the GPUs' back ends, and outside the code of single types and models."""
     is_in_back_end = path.startswith("ggml/src/ggml-") and path.count("/") > 2
     is_in_gpu_back_end = is_in_back_end and not path.startswith("ggml/src/ggml-cpu/")
     return not is_in_gpu_back_end and not path.startswith(("ggml/src/ggml-quants.", MODELS_FOLDER))
 
 
-def _names(files: Mapping[str, bytes], sites: Iterable[Site], kernels: Iterable[Kernel]) -> Iterator[str]:
-    """Yield the names of the changed files, functions and kernels, and then those on the changed lines."""
+def _names_near_changes(
+    files: Mapping[str, bytes], sites: Iterable[Site], kernels: Iterable[Kernel]
+) -> Iterator[str]:
+    """Yield the names of the changed files, functions and kernels, and then the names on the changed lines."""
     for kernel in kernels:
-        yield from (PurePath(kernel.file or "").stem, kernel.name)
+        yield PurePath(kernel.file or "").stem
+        yield kernel.name
     for site in sites:
-        yield from (PurePath(site.file).stem, site.function or "")
+        yield PurePath(site.file).stem
+        yield site.function or ""
     source = SourceIndex(files)
     for file, line in sorted({(site.file, site.line) for site in sites if site.file in source}):
         for word in source.words_on_line(file, line):

@@ -1,4 +1,4 @@
-"""Following one unit through a series of patches, to see what of its final code each of them made."""
+"""Follows one unit through a series of patches, to see which patch made each change in its final code."""
 
 import re
 from collections import defaultdict
@@ -6,77 +6,106 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from buildtool.changes import probes, syntax
+from buildtool.changes import syntax, syntax_diff
 from buildtool.changes.change_set import Site
-from buildtool.changes.syntax import Difference, Position
-from buildtool.changes.units import Text
+from buildtool.changes.preprocessed import PreprocessedUnit
+from buildtool.changes.site_finder import SiteFinder
+from buildtool.changes.syntax_diff import Position, SyntaxDifference
 from buildtool.source.gitstore import GitStore
+
+_ADDED_RANGE = re.compile(rb"^@@ \S+ \+(\d+),?(\d*) @@", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Version:
+class UnitVersion:
     """A unit as it was before a patch that touches it."""
 
-    patch: int  # its index in the series
+    patch: int  # the index of that patch in the series
     tree: str
-    text: Text | None  # None if the unit was not there, or didn't preprocess
+    text: PreprocessedUnit | None  # None if the unit was not there, or didn't preprocess
 
 
-def sites(git: GitStore, versions: Sequence[Version], tree: str, final: Text) -> dict[int, set[Site]]:
+def sites_by_patch(
+    git: GitStore, versions: Sequence[UnitVersion], final_tree: str, final_text: PreprocessedUnit
+) -> dict[int, set[Site]]:
     """Return, for each patch, the sites of the final text that it made and that no later patch replaced."""
-    changes = [_changes(git, version, tree, final) for version in versions] + [{}]
-    finder = probes.Finder(final.files)
-    found: dict[int, set[Site]] = defaultdict(set)
-    for at, version in enumerate(versions):
-        for (file, position), difference in changes[at].items():
-            own = (file, position) in changes[0] and (file, position) not in changes[at + 1]
-            if own and (site := finder.site(file, difference)):
-                found[version.patch].add(site)
-    return found
+    # Each version is compared with the final text. After the last patch, nothing is left to differ.
+    differences_by_version = [
+        _differences_to_final(git, version, final_tree, final_text) for version in versions
+    ]
+    differences_by_version.append({})
+    differences_of_series = differences_by_version[0]
+    finder = SiteFinder(final_text.files)
+    sites: dict[int, set[Site]] = defaultdict(set)
+    for index, version in enumerate(versions):
+        differences_after_patch = differences_by_version[index + 1]
+        for key, difference in differences_by_version[index].items():
+            is_made_by_patch = key in differences_of_series and key not in differences_after_patch
+            if not is_made_by_patch:
+                continue
+            file, _ = key
+            site = finder.site_of(file, difference)
+            if site:
+                sites[version.patch].add(site)
+    return sites
 
 
-def is_unexplained(before: Text | None, after: Text | None) -> bool:
-    """Whether a unit changed with no token of the tree's own files to show for it, as by an #include."""
+def is_change_unexplained(before: PreprocessedUnit | None, after: PreprocessedUnit | None) -> bool:
+    """Return whether a unit changed with no token of the tree's own files to show for it, as by an #include."""
     if before is None or after is None:
         return after is not None
-    shared = before.files.keys() & after.files.keys()
-    edited = any(syntax.differences(before.files[file], after.files[file]) for file in shared)
-    return before.digest != after.digest and not edited
+    shared_files = before.files.keys() & after.files.keys()
+    is_edited = any(
+        syntax_diff.find_differences(before.files[file], after.files[file]) for file in shared_files
+    )
+    return before.digest != after.digest and not is_edited
 
 
-def line_map(git: GitStore, file: str, old_tree: str, new_tree: str) -> dict[int, int]:
+def old_line_numbers(git: GitStore, file: str, old_tree: str, new_tree: str) -> dict[int, int]:
     """Return the old number of each line of a file that is the same in both trees, by its new number."""
     if not git.files(old_tree, file):
         return {}
-    old, new = (git.read(tree, [file])[file].split(b"\n") for tree in (old_tree, new_tree))
-    if old == new:
-        return {number: number for number in range(1, len(new) + 1)}
-    blocks = SequenceMatcher(None, old, new).get_matching_blocks()
-    return {block.b + n + 1: block.a + n + 1 for block in blocks for n in range(block.size)}
+    old_lines = git.read(old_tree, [file])[file].split(b"\n")
+    new_lines = git.read(new_tree, [file])[file].split(b"\n")
+    if old_lines == new_lines:
+        return {number: number for number in range(1, len(new_lines) + 1)}
+    old_numbers = {}
+    for old_start, new_start, length in SequenceMatcher(None, old_lines, new_lines).get_matching_blocks():
+        for offset in range(1, length + 1):
+            old_numbers[new_start + offset] = old_start + offset
+    return old_numbers
 
 
 def added_lines(git: GitStore, file: str, old_tree: str, new_tree: str) -> set[int]:
     """Return the numbers of the lines of a file that are new or changed in the second tree."""
-    diff = git.run("diff-tree", "-p", "-U0", "--text", old_tree, new_tree, "--", f":(literal){file}")[0]
+    diff, _ = git.run("diff-tree", "-p", "-U0", "--text", old_tree, new_tree, "--", f":(literal){file}")
     lines: set[int] = set()
-    for start, count in re.findall(rb"^@@ \S+ \+(\d+),?(\d*) @@", diff, re.MULTILINE):
+    for start, count in _ADDED_RANGE.findall(diff):
         lines.update(range(int(start), int(start) + int(count or 1)))
     return lines
 
 
-def _changes(
-    git: GitStore, version: Version, tree: str, final: Text
-) -> dict[tuple[str, Position], Difference]:
-    old: Mapping[str, bytes] = version.text.files if version.text else {}
-    edited = git.changes(version.tree, tree) if final.files.keys() - old.keys() else {}
-    found: dict[tuple[str, Position], Difference] = {}
-    for file, text in final.files.items():
-        if file in old:
-            differences = syntax.differences(old[file], text)
-        elif file in edited:  # new to this unit: only its edited lines are the patch's
-            kept = line_map(git, file, version.tree, tree)
-            differences = [d for d in syntax.differences(b"", text) if d.node.start_point.row + 1 not in kept]
+def _differences_to_final(
+    git: GitStore, version: UnitVersion, final_tree: str, final_text: PreprocessedUnit
+) -> dict[tuple[str, Position], SyntaxDifference]:
+    """Return how the final text differs from an earlier version, by file and by position in the final text."""
+    old_files: Mapping[str, bytes] = version.text.files if version.text else {}
+    has_new_files = bool(final_text.files.keys() - old_files.keys())
+    edited_files = git.changes(version.tree, final_tree) if has_new_files else {}
+    differences_by_position: dict[tuple[str, Position], SyntaxDifference] = {}
+    for file, text in final_text.files.items():
+        if file in old_files:
+            differences = syntax_diff.find_differences(old_files[file], text)
+        elif file in edited_files:
+            # The file is new to this unit, and only its edited lines belong to the patches.
+            unedited_lines = old_line_numbers(git, file, version.tree, final_tree)
+            differences = [
+                difference
+                for difference in syntax_diff.find_differences(b"", text)
+                if syntax.first_line_of(difference.node) not in unedited_lines
+            ]
         else:
             differences = []
-        found |= {(file, syntax.position(difference)): difference for difference in differences}
-    return found
+        for difference in differences:
+            differences_by_position[file, syntax_diff.position_of(difference)] = difference
+    return differences_by_position

@@ -1,4 +1,9 @@
-"""What each patch changes in one build, as plain values, and what a run must show for it to count as run."""
+"""Plain values that say what each patch changes in one build, and what a run must show to cover those changes.
+
+There are two stages. A `ChangeSet` comes from the source alone. Its *sites* are `ChangedToken`s, each with
+*probes* that say which lines to look at. A `CoveragePlan` is made once the side build, which has coverage
+counters, exists. Its *places* are `ChangedLine`s, and their *witnesses* are `CoverageCondition`s on real counters.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,18 +12,19 @@ from pathlib import Path
 
 
 class Need(StrEnum):
-    """What must be true of a line's counters."""
+    """What must be true of a line's coverage counters."""
 
-    LINE = "line"  # some of it ran
-    BLOCKS = "blocks"  # all of it ran
-    BRANCHES = "branches"  # each of its branches went every way
+    LINE = "line"  # some of the line ran
+    BLOCKS = "blocks"  # all of the line ran
+    BRANCHES = "branches"  # each branch on the line went every way
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A line to look at. If there is none or it has no counter, the lines of the statement stand in.
+    """A line whose counters can show that a change ran.
 
-    Lines are numbered as in the compiled tree.
+    If `line` is None or has no counter, the lines of the statement stand in. Lines are numbered as in the
+    compiled tree.
     """
 
     file: str
@@ -29,19 +35,19 @@ class Probe:
 
 @dataclass(frozen=True)
 class Site:
-    """A changed piece of one line. It ran if any of its probes did."""
+    """A changed token, or the point of a deletion. It ran if any of its probes did."""
 
     file: str
     line: int
     function: str | None = None
     probes: frozenset[Probe] = frozenset()
-    required: bool = False  # it counts as changed code even if no probe has a counter
-    device: bool = False  # device code holds it or uses it
+    required: bool = False  # whether it counts as changed code even if no probe has a counter
+    device: bool = False  # whether device code holds it or uses it
 
 
 @dataclass(frozen=True)
 class Witness:
-    """Lines of the compiled tree that all have to meet `need`."""
+    """A condition on the coverage counters: all these lines of the compiled tree meet `need`."""
 
     file: str
     lines: tuple[int, ...]
@@ -50,7 +56,7 @@ class Witness:
 
 @dataclass(frozen=True)
 class Place:
-    """A changed piece of a host line. It ran if any of its witnesses holds, and may have none."""
+    """A changed piece of a line of host code. It ran if any condition in `witnesses` holds, and may have none."""
 
     file: str
     line: int  # in the patched tree
@@ -60,6 +66,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Kernel:
+    """A CUDA kernel whose machine code has changed. Each instance of a template is a kernel of its own."""
+
     symbol: str
     name: str  # the symbol as C++ spells it
     file: str | None = None  # the file that defines it, or else the unit that it is compiled in
@@ -67,7 +75,7 @@ class Kernel:
 
     @property
     def template(self) -> str:
-        """Identify the kernel's function in the source. All instances of a template have the same one."""
+        """A key for the kernel's function in the source, which is the same for all instances of a template."""
         name, bracket, _ = self.name.partition("<")
         if not bracket:
             return self.symbol
@@ -78,7 +86,7 @@ class Kernel:
 class UnitChange:
     """What one patch changes in one unit. Its sites have the line numbers of the patched tree."""
 
-    output: str  # the unit's object, from the build folder
+    output: str  # the unit's object file, relative to the build folder
     sites: frozenset[Site] = frozenset()
     kernels: tuple[Kernel, ...] = ()
     # The object has its old size and a use of __LINE__ has moved, so its instructions may be the old ones.
@@ -95,11 +103,20 @@ class PatchChanges:
 
     @property
     def sites(self) -> set[Site]:
-        return {site for unit in self.units for site in unit.sites}
+        """The changed tokens of all units."""
+        sites: set[Site] = set()
+        for unit in self.units:
+            sites |= unit.sites
+        return sites
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        return tuple({kernel.symbol: kernel for unit in self.units for kernel in unit.kernels}.values())
+        """The changed kernels of all units, with each symbol listed once."""
+        kernels_by_symbol = {}
+        for unit in self.units:
+            for kernel in unit.kernels:
+                kernels_by_symbol[kernel.symbol] = kernel
+        return tuple(kernels_by_symbol.values())
 
 
 @dataclass(frozen=True)
@@ -113,7 +130,7 @@ class ChangeSet:
 class Change:
     """One patch's changes, with the counters that can show them running.
 
-    With no place and no kernel, it leaves the machine code alone.
+    A patch with no place and no kernel leaves the machine code alone.
     """
 
     patch: str
@@ -125,21 +142,33 @@ class Change:
 
 @dataclass(frozen=True)
 class CoveragePlan:
+    """The changes of every patch of a series, and the programs with which their coverage is measured."""
+
     changes: tuple[Change, ...] = ()
     side_build: Path | None = None  # the folder of the instrumented programs, if any place has a witness
     gcov: Path | None = None
-    sms: tuple[int, ...] = ()  # that the build has code for
+    sms: tuple[int, ...] = ()  # the arches that the build has code for
 
     def unchanged_on(self, cards: Collection[int]) -> frozenset[str]:
-        """The changed kernels whose launch shows nothing, since one of these cards runs their old code."""
-        in_use = {max((sm for sm in self.sms if sm <= card), default=0) for card in cards} - {0}
-        kernels = (kernel for change in self.changes for kernel in change.kernels)
-        return frozenset(kernel.symbol for kernel in kernels if not in_use.issubset(kernel.sms))
+        """Return the symbols of the changed kernels for which a card of one of these arches runs the old code.
+
+        A launch of such a kernel shows nothing about the change.
+        """
+        # A card runs the code for the newest arch that is not above its own.
+        sms_in_use = set()
+        for card_sm in cards:
+            runnable_sms = [sm for sm in self.sms if sm <= card_sm]
+            if runnable_sms:
+                sms_in_use.add(max(runnable_sms))
+        symbols: set[str] = set()
+        for change in self.changes:
+            symbols.update(kernel.symbol for kernel in change.kernels if not sms_in_use.issubset(kernel.sms))
+        return frozenset(symbols)
 
 
 @dataclass(frozen=True)
 class Trace:
-    """What some runs reached of a plan."""
+    """What some runs covered of a coverage plan: the conditions that held, and the kernels that were launched."""
 
     witnesses: frozenset[Witness] = frozenset()
     kernels: frozenset[str] = frozenset()  # by symbol
@@ -148,8 +177,9 @@ class Trace:
         return Trace(self.witnesses | other.witnesses, self.kernels | other.kernels)
 
     def ran(self, place: Place) -> bool:
+        """Return whether the runs are known to have executed a changed line."""
         return not self.witnesses.isdisjoint(place.witnesses)
 
     def can_grow(self, change: Change) -> bool:
-        """Whether another run of the side build could show more of a change."""
+        """Return whether another run of the side build could cover more of a patch's changes."""
         return any(place.witnesses and not self.ran(place) for place in change.places)

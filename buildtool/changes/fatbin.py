@@ -1,4 +1,4 @@
-"""Unpacking the cubins that nvcc embeds in a library or an object file.
+"""Unpacks the cubins that nvcc embeds in a library or an object file.
 
 NVIDIA's cuobjdump does this too, but no one version of it reads the code of every toolkit: that of CUDA 13
 refuses what CUDA 12.0 and 12.2 make of a kernel that calls printf.
@@ -48,25 +48,27 @@ def read_cubins(binary: Path) -> Iterator[Cubin]:
     Raises `BuildError` for device code that can't be read, since passing over it would hide a changed kernel.
     """
     try:
-        for entries in _containers(_fatbin_section(binary)):
-            yield from _cubins_in(entries)
+        for entries in _split_containers(_read_fatbin_section(binary)):
+            yield from _unpack_cubins(entries)
     except (ValueError, struct.error, ELFError, cramjam.DecompressionError) as error:
         raise BuildError(
             f"Can't read the CUDA kernels of {binary}: {error}.",
             "If the file is damaged, build or fetch it again. If its CUDA toolkit is newer than buildtool, "
             "upgrade buildtool or set build.cuda_toolkit to an earlier version.",
+            id="cuda-kernels-unreadable",
         ) from error
 
 
-def _fatbin_section(binary: Path) -> memoryview:
+def _read_fatbin_section(binary: Path) -> memoryview:
+    """Return the section that holds a file's device code, which is empty if the file has none."""
     with binary.open("rb") as file:
         is_elf = file.read(len(_ELF_MAGIC)) == _ELF_MAGIC
         section = ELFFile(file).get_section_by_name(".nv_fatbin") if is_elf else None
         return memoryview(section.data() if section else b"")
 
 
-def _containers(section: memoryview) -> Iterator[memoryview]:
-    """Yield the entries of each container."""
+def _split_containers(section: memoryview) -> Iterator[memoryview]:
+    """Yield the bytes of each container's entries, without the container's header."""
     offset = 0
     while offset < len(section):
         # The linker may put zeros between containers.
@@ -80,7 +82,8 @@ def _containers(section: memoryview) -> Iterator[memoryview]:
         offset += header_size + entries_size
 
 
-def _cubins_in(entries: memoryview) -> Iterator[Cubin]:
+def _unpack_cubins(entries: memoryview) -> Iterator[Cubin]:
+    """Yield those of a container's entries that are cubins, decompressed."""
     offset = 0
     while offset < len(entries):
         header = _ENTRY_HEADER.unpack_from(entries, offset)
@@ -103,6 +106,7 @@ def _cubins_in(entries: memoryview) -> Iterator[Cubin]:
 
 
 def _whole_slice(data: memoryview, start: int, size: int) -> memoryview:
+    """Return `size` bytes from `start` on, or raise `ValueError` if the data ends before that."""
     if start + size > len(data):
         raise ValueError("its device code is cut short")
     return data[start : start + size]

@@ -1,4 +1,4 @@
-"""Working out what each patch of a series changes in one build. It is done once, and kept with the build."""
+"""Works out what each patch of a series changes in one build. This is done once, and kept with the build."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,8 +16,9 @@ from buildtool.builder.builder import Job
 from buildtool.builder.products import Built
 from buildtool.changes import attribution, uncompiled, units
 from buildtool.changes.change_set import ChangeSet, PatchChanges, UnitChange
-from buildtool.changes.survey import Finding, Side, Survey
-from buildtool.changes.units import Commands
+from buildtool.changes.stages import BuildWithCommands, UnitFinding
+from buildtool.changes.survey import Survey
+from buildtool.changes.units import BuildCommands
 from buildtool.source.gitstore import GitStore
 
 _Value = TypeVar("_Value")
@@ -25,29 +26,31 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class SeriesBuilds:
-    """A series with the jobs that build it: `stages` has the one before the first patch, then one after each."""
+    """A series with the jobs that build it. `stages` has the unpatched job, and then the job after each patch."""
 
     git: GitStore
-    patches: Sequence[str]
+    patches: Sequence[str]  # their names
     stages: Sequence[Job]
-    jobs: int | None
+    jobs: int | None  # how many compilers to run at once
 
     @cached_property
     def patched(self) -> Built:
+        """The build with every patch, which is compiled if the store lacks it."""
         return builder.build(self.git, self.stages[-1], self.jobs, "Compile")
 
     @cached_property
     def unpatched(self) -> Built:
+        """The build with no patch, which is compiled if the store lacks it."""
         return builder.build(self.git, self.stages[0], self.jobs, "Compile the unpatched source")
 
     @property
     def trees(self) -> list[str]:
-        """The tree that each stage compiles, from which a cut build has left out kernels."""
+        """The tree that each stage compiles. In a pruned build, it lacks the kernels that were left out."""
         return [stage.compiled_tree for stage in self.stages]
 
     @property
     def folder(self) -> Path:
-        """Where the patched build keeps what was worked out about it."""
+        """The folder in which the patched build keeps what was worked out about it."""
         return self.patched.folder / "reach"
 
     def key(self) -> str:
@@ -62,77 +65,94 @@ class SeriesBuilds:
         with store.lock(f"changes-{self.patched.key}", "the list of changed code"):
             change_set = load(ChangeSet, path)
             if change_set is None:
-                change_set = self._find_change_set()
-                _save(change_set, path)
+                change_set = self._compute_change_set()
+                _store_value(change_set, path)
         return change_set
 
     @contextmanager
     def survey(self) -> Iterator[Survey]:
-        """Hold the patched build's workspace, in which to compare the stages' units and to compile them again."""
-        old = Side(self.unpatched, self._unpatched_commands())
-        last = self.stages[-1]
-        with builder.compiled(self.git, last, self.jobs) as workspace, store.scratch("reach") as work:
-            new = Side(self.patched, units.read(workspace, last.programs))
-            yield Survey(self.git, self.trees, old, new, workspace, work, self.jobs or ninja.default_jobs())
+        """Lock the patched build's workspace, and yield the object that compares and recompiles its units."""
+        old = BuildWithCommands(self.unpatched, self._unpatched_commands())
+        patched_job = self.stages[-1]
+        with (
+            builder.compiled(self.git, patched_job, self.jobs) as workspace,
+            store.scratch("reach") as scratch,
+        ):
+            new = BuildWithCommands(self.patched, units.read(workspace, patched_job.programs))
+            yield Survey(
+                self.git, self.trees, old, new, workspace, scratch, self.jobs or ninja.default_jobs()
+            )
 
-    def _find_change_set(self) -> ChangeSet:
-        findings: list[Finding] = []
+    def _compute_change_set(self) -> ChangeSet:
+        findings: list[UnitFinding] = []
         if self.unpatched.files != self.patched.files:
-            with self.survey() as survey, events.step("Find the code that each patch changes"):
-                findings = survey.findings()
-        line_maps = self._line_maps({site.file for finding in findings for site in finding.sites})
+            with self.survey() as build_diff, events.step("Find the code that each patch changes"):
+                findings = build_diff.findings()
+        changed_files: set[str] = set()
+        for finding in findings:
+            changed_files.update(site.file for site in finding.sites)
+        line_numbers = self._line_numbers_before_pruning(changed_files)
         inputs = self.patched.inputs()
+
         patches = []
         for index, (before, after) in enumerate(pairwise(self.stages)):
-            own_findings = [finding for finding in findings if finding.patch == index]
+            unit_changes = [
+                _as_unit_change(finding, line_numbers) for finding in findings if finding.patch == index
+            ]
+            unread_files = uncompiled.find_unread_files(self.git, before.tree, after.tree, inputs)
             patches.append(
-                PatchChanges(
-                    self.patches[index],
-                    units=tuple(_unit_change(finding, line_maps) for finding in own_findings),
-                    uncompiled=tuple(uncompiled.unread_files(self.git, before.tree, after.tree, inputs)),
-                )
+                PatchChanges(self.patches[index], tuple(unit_changes), uncompiled=tuple(unread_files))
             )
         return ChangeSet(tuple(patches))
 
-    def _line_maps(self, files: set[str]) -> dict[str, dict[int, int]]:
-        """Return the line numbers of the patched tree, for those files in which leaving out kernels moved lines."""
-        job = self.stages[-1]
-        cut = self.git.changes(job.tree, job.compiled_tree)
-        moved = [file for file in files if cut.get(file) == "M"]
-        return {file: attribution.line_map(self.git, file, job.tree, job.compiled_tree) for file in moved}
+    def _line_numbers_before_pruning(self, files: set[str]) -> dict[str, dict[int, int]]:
+        """Return, for each of these files that kernel pruning edited, its line numbers in the patched tree.
 
-    def _unpatched_commands(self) -> Commands:
+        They are listed by their numbers in the compiled tree.
+        """
+        job = self.stages[-1]
+        pruning_edits = self.git.changes(job.tree, job.compiled_tree)
+        edited_files = [file for file in files if pruning_edits.get(file) == "M"]
+        return {
+            file: attribution.old_line_numbers(self.git, file, job.tree, job.compiled_tree)
+            for file in edited_files
+        }
+
+    def _unpatched_commands(self) -> BuildCommands:
+        """Return the commands of the unpatched build. They are kept with it, since reading them needs its workspace."""
         path = self.unpatched.folder / "reach" / f"commands-{code_version(Path(__file__).parent)}.json"
-        commands = load(Commands, path)
+        commands = load(BuildCommands, path)
         if commands is None:
             with builder.compiled(self.git, self.stages[0], self.jobs) as workspace:
                 commands = units.read(workspace, self.stages[0].programs)
-            _save(commands, path)
+            _store_value(commands, path)
         return commands
 
 
 @cache
 def code_version(package: Path) -> str:
-    """Return the version of what a package stores, which is the hash of its code."""
+    """Return a digest of the files in a package's folder, which serves as the version of what the package stores."""
     return store.digest([store.sha256(path) for path in sorted(package.glob("*.*"))])[:16]
 
 
 def load(kind: type[_Value], path: Path) -> _Value | None:
-    """Return a stored value, or None if its file is missing or damaged."""
+    """Return the value of this type that a JSON file holds, or None if the file is missing or damaged."""
     try:
         return TypeAdapter(kind).validate_json(path.read_bytes())
     except (OSError, ValidationError):
         return None
 
 
-def _save(value: object, path: Path) -> None:
+def _store_value(value: object, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     with store.replacing(path) as partial:
         partial.write_bytes(TypeAdapter(type(value)).dump_json(value))
 
 
-def _unit_change(finding: Finding, line_maps: Mapping[str, Mapping[int, int]]) -> UnitChange:
-    sites = {
-        replace(site, line=line_maps.get(site.file, {}).get(site.line, site.line)) for site in finding.sites
-    }
+def _as_unit_change(finding: UnitFinding, line_numbers: Mapping[str, Mapping[int, int]]) -> UnitChange:
+    """Return a finding in the form that is stored, with its sites numbered as in the patched tree."""
+    sites = set()
+    for site in finding.sites:
+        numbers_in_file = line_numbers.get(site.file, {})
+        sites.add(replace(site, line=numbers_in_file.get(site.line, site.line)))
     return UnitChange(finding.unit.output, frozenset(sites), finding.kernels, finding.may_have_only_moved)

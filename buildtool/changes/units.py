@@ -1,4 +1,4 @@
-"""A build's own compile and link commands, read from its workspace and run again somewhere else."""
+"""Reads a build's own compile and link commands from its workspace, and runs them again somewhere else."""
 
 import hashlib
 import json
@@ -6,22 +6,23 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from buildtool import diagnosis, process, store
 from buildtool.builder import compilers, ninja
 from buildtool.builder.workspace import Workspace
+from buildtool.changes.preprocessed import LINE_MARK, PreprocessedUnit
 from buildtool.errors import BuildError
 
-# Stands for __LINE__, so that code which has only moved reads the same.
-LINE_MARK = b"1357924"
-_NEUTRAL = f"-D__LINE__={LINE_MARK.decode()}"
+_FIXED_LINE_NUMBER_FLAG = f"-D__LINE__={LINE_MARK.decode()}"
+# The preprocessor writes such a line to say which file and line the text after it comes from.
 _LINE_MARKER = re.compile(rb'^# (\d+) "(.*)".*\n', re.MULTILINE)
-_TAKES_VALUE = ("-o", "-MT", "-MF")
-_WORKSPACE = "@workspace@"
-_COMPILE_SECONDS = 7200
+_OUTPUT_OPTIONS = ("-o", "-MT", "-MF")  # each is followed by a path
+_WORKSPACE_MARK = "@workspace@"
+_COMPILE_TIMEOUT_SECONDS = 7200
 
 
 class CompileFailure(BuildError):
@@ -29,8 +30,9 @@ class CompileFailure(BuildError):
 
     def __init__(self, output: str) -> None:
         super().__init__(
-            f"A step in measuring reach failed: {diagnosis.diagnose(output).cause}",
+            f"A compiler or gcov failed while checking which changed code runs: {diagnosis.diagnose(output).cause}",
             "Check that the build's compiler and its gcov still work.",
+            id="coverage-tool-failed",
         )
 
 
@@ -38,191 +40,205 @@ class CompileFailure(BuildError):
 class Unit:
     """One source file as the build compiles it."""
 
-    output: str  # its object, from the build folder
-    source: str  # from the tree's root
+    output: str  # its object file, relative to the build folder
+    source: str  # relative to the tree's root
     command: tuple[str, ...]  # with no launcher, no output and no -c, and with a mark for the workspace
-    reads: frozenset[str]  # the files of the tree
+    reads: frozenset[str]  # the files of the tree that it is compiled from
     generated: str  # the hash of the files of the build folder that it reads
-    sha256: str  # of the object
-    size: int
+    sha256: str  # of the object file
+    size: int  # of the object file, in bytes
 
     @property
     def is_cuda(self) -> bool:
+        """Whether nvcc compiles the unit."""
         return self.source.endswith(".cu")
 
     @property
     def options(self) -> list[str]:
         """The flags whose effect does not show in the preprocessed text."""
-        return [word for word in self.command if not word.startswith(("-D", "-U", "-I", _WORKSPACE))]
+        return [word for word in self.command if not word.startswith(("-D", "-U", "-I", _WORKSPACE_MARK))]
+
+    @property
+    def cuda_arches(self) -> list[str]:
+        """The arches that the unit has machine code for, such as "86" or "120a"."""
+        return re.findall(r"\bsm_(\w+)", " ".join(self.command))
 
 
 @dataclass(frozen=True)
 class Link:
+    """The command that makes a library or a program out of object files."""
+
     output: str
     command: str  # for a shell, with a mark for the workspace
 
 
 @dataclass(frozen=True)
-class Commands:
+class BuildCommands:
+    """All the commands that compile and link some programs of a build."""
+
     units: tuple[Unit, ...]
     links: tuple[Link, ...]  # archives first
 
 
-@dataclass(frozen=True)
-class Text:
-    """A unit after preprocessing."""
-
-    files: Mapping[str, bytes]  # what is left of each file of the tree, on its own lines
-    digest: str  # of all of it, with the system's headers and without line numbers
-
-
-def read(workspace: Workspace, programs: Sequence[str]) -> Commands:
+def read(workspace: Workspace, programs: Sequence[str]) -> BuildCommands:
     """Return the commands that made these programs. The workspace must be compiled."""
-    needed = ninja.needed(workspace.build, programs)
-    headers = ninja.headers(workspace.build)
-    units, links = [], {}
+    needed_outputs = ninja.needed(workspace.build, programs)
+    headers_by_object = ninja.headers(workspace.build)
+    units = []
+    link_commands = {}
     for entry in json.loads(ninja.tool(workspace.build, "compdb", "-x")):
-        output, command = entry["output"], entry["command"]
-        if output not in needed:
+        output = entry["output"]
+        command = entry["command"]
+        if output not in needed_outputs:
             continue
-        if output.endswith(".o") and output in headers:
-            units.append(_unit(workspace, output, entry["file"], shlex.split(command), headers[output]))
-        elif command.startswith(": && "):  # how CMake starts a link; what follows `cd` is the tree's own
-            links[output] = command.partition(" && cd ")[0].replace(str(workspace.root), _WORKSPACE)
-    ordered = sorted(links, key=lambda output: not output.endswith(".a"))
-    return Commands(tuple(units), tuple(Link(output, links[output]) for output in ordered))
+        if output.endswith(".o") and output in headers_by_object:
+            units.append(
+                _read_unit(workspace, output, entry["file"], shlex.split(command), headers_by_object[output])
+            )
+        elif command.startswith(": && "):
+            # This is how CMake starts a link. What follows `cd` is a step that the tree added after the link.
+            link_command = command.partition(" && cd ")[0]
+            link_commands[output] = link_command.replace(str(workspace.root), _WORKSPACE_MARK)
+    archives_first = sorted(link_commands, key=lambda output: not output.endswith(".a"))
+    links = tuple(Link(output, link_commands[output]) for output in archives_first)
+    return BuildCommands(tuple(units), links)
 
 
-def _unit(workspace: Workspace, output: str, source: str, words: list[str], headers: list[str]) -> Unit:
-    if Path(words[0]).parent == workspace.root:  # the compiler cache's launcher
-        words = words[1:]
-    command = [
-        word.replace(str(workspace.root), _WORKSPACE)
-        for before, word in zip(["", *words], words, strict=False)
-        if word not in (*_TAKES_VALUE, "-MD", "-c") and before not in _TAKES_VALUE
-    ]
-    paths = sorted({os.path.normpath(os.path.join(workspace.build, name)) for name in (source, *headers)})
-    tree, build = f"{workspace.source}/", f"{workspace.build}/"
-    generated = [store.sha256(Path(path)) for path in paths if path.startswith(build)]
-    return Unit(
-        output,
-        os.path.relpath(workspace.build / source, workspace.source),
-        tuple(command),
-        frozenset(path.removeprefix(tree) for path in paths if path.startswith(tree)),
-        store.digest(generated),
-        store.sha256_afresh(workspace.build / output),
-        (workspace.build / output).stat().st_size,
+def _read_unit(workspace: Workspace, output: str, source: str, words: list[str], headers: list[str]) -> Unit:
+    """Describe the unit that the command `words` compiles into `output`."""
+    paths_read = sorted(
+        {os.path.normpath(os.path.join(workspace.build, name)) for name in (source, *headers)}
     )
+    tree_prefix = f"{workspace.source}/"
+    build_prefix = f"{workspace.build}/"
+    generated_hashes = [store.sha256(Path(path)) for path in paths_read if path.startswith(build_prefix)]
+    object_file = workspace.build / output
+    return Unit(
+        output=output,
+        source=os.path.relpath(workspace.build / source, workspace.source),
+        command=_portable_command(workspace, words),
+        reads=frozenset(
+            path.removeprefix(tree_prefix) for path in paths_read if path.startswith(tree_prefix)
+        ),
+        generated=store.digest(generated_hashes),
+        sha256=store.sha256_afresh(object_file),
+        size=object_file.stat().st_size,
+    )
+
+
+def _portable_command(workspace: Workspace, words: list[str]) -> tuple[str, ...]:
+    """Return a compile command without its launcher, its outputs and -c, and with a mark for the workspace."""
+    starts_with_cache_launcher = Path(words[0]).parent == workspace.root
+    if starts_with_cache_launcher:
+        words = words[1:]
+    command = []
+    for previous_word, word in pairwise(["", *words]):
+        if word not in (*_OUTPUT_OPTIONS, "-MD", "-c") and previous_word not in _OUTPUT_OPTIONS:
+            command.append(word.replace(str(workspace.root), _WORKSPACE_MARK))
+    return tuple(command)
 
 
 @dataclass(frozen=True)
 class Compiler:
-    """Runs a workspace's commands on the tree in `root`/src. It writes nothing into the workspace."""
+    """Runs a workspace's commands on the tree in `root`/src. It writes nothing into the workspace.
+
+    A command that fails raises `CompileFailure`.
+    """
 
     workspace: Workspace
     root: Path
 
     def compile(self, unit: Unit, output: Path, flags: Iterable[str] = ()) -> Path:
-        self._run([*self._command(unit), *flags, "-c", "-o", str(output)], self.workspace.build)
+        """Compile a unit, with these further flags, into the object file `output`. Return `output`."""
+        self._run([*self._command_for(unit), *flags, "-c", "-o", str(output)], self.workspace.build)
         return output
 
     def compile_without_line_numbers(self, unit: Unit, output: Path) -> Path:
-        return self.compile(unit, output, [_NEUTRAL, *host_flags(unit, "-g0")])
+        """Compile a unit so that the object file stays the same when code only moves to other lines."""
+        return self.compile(unit, output, [_FIXED_LINE_NUMBER_FLAG, *host_flags(unit, "-g0")])
 
-    def preprocess(self, unit: Unit, sm: str | None = None) -> Text:
+    def preprocess(self, unit: Unit, sm: str | None = None) -> PreprocessedUnit:
         """Return the unit as the host's compiler sees it, or with `sm` as nvcc does for that arch."""
-        command = self._command(unit)
+        command = self._command_for(unit)
         if unit.is_cuda:
             command = [word for word in command if not word.startswith(("--generate-code", "-gencode"))]
-            command.append(f"-arch=sm_{sm or architectures(unit)[0]}")
+            command.append(f"-arch=sm_{sm or unit.cuda_arches[0]}")
             if sm is None:
                 command += host_flags(unit, "-U__CUDA_ARCH__")
-        with store.scratch("preprocess") as work:
-            self._run([*command, _NEUTRAL, "-E", "-o", str(work / "text")], self.workspace.build)
-            return self._split((work / "text").read_bytes())
+        with store.scratch("preprocess") as scratch:
+            output = scratch / "text"
+            self._run([*command, _FIXED_LINE_NUMBER_FLAG, "-E", "-o", str(output)], self.workspace.build)
+            return self._split_by_file(output.read_bytes())
 
     def link(self, link: Link, folder: Path, extra: Sequence[str]) -> None:
-        """Link in `folder`, which stands for the build folder."""
-        command = link.command.replace(_WORKSPACE, str(self.workspace.root))
-        self._run(["/bin/sh", "-c", command.replace(" -o ", f" {shlex.join(extra)} -o ", 1)], folder)
+        """Run a link command, with the `extra` arguments, in `folder`, which stands for the build folder."""
+        command = link.command.replace(_WORKSPACE_MARK, str(self.workspace.root))
+        command = command.replace(" -o ", f" {shlex.join(extra)} -o ", 1)
+        self._run(["/bin/sh", "-c", command], folder)
 
-    def _command(self, unit: Unit) -> list[str]:
-        command = [
-            word.replace(f"{_WORKSPACE}/src", f"{self.root}/src").replace(
-                _WORKSPACE, str(self.workspace.root)
-            )
-            for word in unit.command
-        ]
-        # __FILE__ reads as it does in the build: nvcc is given no map there.
-        seen_as = self.workspace.root if unit.is_cuda else ".."
-        moved = [] if self.root == self.workspace.root else [f"-fmacro-prefix-map={self.root}={seen_as}"]
-        return [*command, *host_flags(unit, "-w", *moved)]
+    def _command_for(self, unit: Unit) -> list[str]:
+        """Return a unit's command for the source in `root`, with warnings turned off."""
+        command = []
+        for word in unit.command:
+            with_source_root = word.replace(f"{_WORKSPACE_MARK}/src", f"{self.root}/src")
+            command.append(with_source_root.replace(_WORKSPACE_MARK, str(self.workspace.root)))
+        flags = ["-w"]
+        if self.root != self.workspace.root:
+            # __FILE__ must read as it does in the build, where nvcc is given no map.
+            root_in_build = self.workspace.root if unit.is_cuda else ".."
+            flags.append(f"-fmacro-prefix-map={self.root}={root_in_build}")
+        return [*command, *host_flags(unit, *flags)]
 
     def _run(self, command: list[str], folder: Path) -> None:
-        result = process.capture(command, env=compilers.environment(), cwd=folder, timeout=_COMPILE_SECONDS)
+        result = process.capture(
+            command, env=compilers.environment(), cwd=folder, timeout=_COMPILE_TIMEOUT_SECONDS
+        )
         if not result.ok:
             store.raise_if_full()
             raise CompileFailure(result.output)
 
-    def _split(self, output: bytes) -> Text:
+    def _split_by_file(self, output: bytes) -> PreprocessedUnit:
+        """Sort the preprocessor's output back into the files of the tree, with every line at its own number."""
         parts = _LINE_MARKER.split(output)
-        tree = f"{self.root}/src/"
-        lines: dict[str, dict[int, bytes]] = defaultdict(dict)
-        for number, name, chunk in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-            path = os.path.normpath(os.path.join(self.workspace.build, os.fsdecode(name)))
-            if not path.startswith(tree):
-                if path.startswith(f"{self.workspace.source}/"):
-                    raise CompileFailure(f"a generated file includes {path} by its whole path")
-                continue
-            file = lines[path.removeprefix(tree)]
-            for at, line in enumerate(chunk.split(b"\n")[:-1], int(number)):
-                if line.lstrip().startswith(b"#pragma"):  # it may stand in the middle of a line
-                    line = b"/*%s*/" % line.strip()
-                if line:
-                    file[at] = b"%s %s" % (file[at], line) if at in file else line
-        files = {
-            path: b"\n".join(found.get(at, b"") for at in range(1, max(found, default=0) + 1))
-            for path, found in lines.items()
-        }
-        return Text(files, _digest(parts[3::3]))
+        first_lines = parts[1::3]
+        file_names = parts[2::3]
+        chunks = parts[3::3]
+        tree_prefix = f"{self.root}/src/"
+        lines_by_file: dict[str, dict[int, bytes]] = defaultdict(dict)
+        for first_line, file_name, chunk in zip(first_lines, file_names, chunks, strict=True):
+            path = os.path.normpath(os.path.join(self.workspace.build, os.fsdecode(file_name)))
+            if path.startswith(tree_prefix):
+                _add_chunk(lines_by_file[path.removeprefix(tree_prefix)], chunk, int(first_line))
+            elif path.startswith(f"{self.workspace.source}/"):
+                raise CompileFailure(f"a generated file includes {path} by its whole path")
+        files = {path: _join_lines(lines) for path, lines in lines_by_file.items()}
+        return PreprocessedUnit(files, _digest_without_layout(chunks))
 
 
-def _digest(chunks: Iterable[bytes]) -> str:
-    code = filter(None, map(bytes.strip, b"".join(chunks).split(b"\n")))
-    return hashlib.sha256(b"\n".join(code)).hexdigest()
+def _add_chunk(lines: dict[int, bytes], chunk: bytes, first_line: int) -> None:
+    """Add a run of the preprocessor's output to a file's lines. Text for a line that has some is appended to it."""
+    for number, line in enumerate(chunk.split(b"\n")[:-1], first_line):
+        # A pragma becomes a comment, since it may stand in the middle of a line.
+        if line.lstrip().startswith(b"#pragma"):
+            line = b"/*%s*/" % line.strip()
+        if line:
+            lines[number] = b"%s %s" % (lines[number], line) if number in lines else line
+
+
+def _join_lines(lines: dict[int, bytes]) -> bytes:
+    """Return the text of a file, with an empty line for each number that `lines` lacks."""
+    last_line = max(lines, default=0)
+    return b"\n".join(lines.get(number, b"") for number in range(1, last_line + 1))
+
+
+def _digest_without_layout(chunks: Iterable[bytes]) -> str:
+    """Return a hash of some text that ignores its blank lines and its indentation."""
+    stripped_lines = (line.strip() for line in b"".join(chunks).split(b"\n"))
+    return hashlib.sha256(b"\n".join(line for line in stripped_lines if line)).hexdigest()
 
 
 def host_flags(unit: Unit, *flags: str) -> list[str]:
-    """Return flags for the host's compiler as this unit's compiler takes them."""
+    """Return flags for the host's compiler in the form in which this unit's compiler takes them."""
     if unit.is_cuda:
         return [f"-Xcompiler={shlex.quote(flag)}" for flag in flags]
     return list(flags)
-
-
-def architectures(unit: Unit) -> list[str]:
-    return re.findall(r"\bsm_(\w+)", " ".join(unit.command))
-
-
-def numbered_lines(text: Text) -> set[tuple[str, int]]:
-    """Return the file and number of each line that uses __LINE__."""
-    return {
-        (path, n) for path, code in text.files.items() for found in _numbered(code).values() for n in found
-    }
-
-
-def moved_lines(old: Text, new: Text) -> set[tuple[int, int]]:
-    """Return the old and the new number of each line that uses __LINE__ and has moved."""
-    moved = set()
-    for path, text in new.files.items():
-        if text != old.files.get(path, text):
-            before, after = _numbered(old.files[path]), _numbered(text)
-            moved |= {(a, b) for line in after for a in before[line] for b in after[line] if a != b}
-    return moved
-
-
-def _numbered(text: bytes) -> dict[bytes, list[int]]:
-    found = defaultdict(list)
-    for number, line in enumerate(text.split(b"\n"), 1):
-        if LINE_MARK in line:
-            found[line.strip()].append(number)
-    return found
