@@ -144,7 +144,9 @@ class Checkout:
         with self.running_job("fetch"):
             self.git.copy_from(git, head, depth=len(patches) + 1)
         self._keep_unsaved_commits()
-        self.update_state(base=series.base.head, head=head, files=names_and_hashes(patches), running="checkout")
+        self.update_state(
+            base=series.base.head, head=head, files=names_and_hashes(patches), running="checkout"
+        )
         self._check_out_saved_commit()
 
     def is_rebasing(self) -> bool:
@@ -216,7 +218,9 @@ class Checkout:
 
     def files_in_the_way_of(self, commit: str) -> list[Path]:
         """Return the untracked and ignored files that checking out `commit` would overwrite."""
-        not_in_index = self.git.names("diff-index", "--cached", "-z", "--name-only", "--diff-filter=D", commit)
+        not_in_index = self.git.names(
+            "diff-index", "--cached", "-z", "--name-only", "--diff-filter=D", commit
+        )
         blocking_paths: set[Path] = set()
         for name in not_in_index:
             # A folder may stand where the commit has a file, and a file where it has a folder.

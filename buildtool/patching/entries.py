@@ -64,7 +64,10 @@ def _stays_whole(entry: PatchesEntry, series: Sequence[Exported]) -> bool:
         return True
     unchanged_files = [None if patch.changed else patch.origin for patch in series]
     for start, path in enumerate(unchanged_files):
-        if path == entry.old_files[0] and unchanged_files[start : start + len(entry.old_files)] == entry.old_files:
+        if (
+            path == entry.old_files[0]
+            and unchanged_files[start : start + len(entry.old_files)] == entry.old_files
+        ):
             return True
     return False
 
@@ -81,8 +84,12 @@ def _distribute_patches(
         for path in entry.old_files:
             entry_by_file[path] = entry
     owners = [entry_by_file.get(patch.origin) for patch in series]
-    last_position_by_folder = {owner: position for position, owner in enumerate(owners) if owner and owner.is_folder}
-    emptied_folders = [entry for entry in old_entries if entry.is_folder and entry not in last_position_by_folder]
+    last_position_by_folder = {
+        owner: position for position, owner in enumerate(owners) if owner and owner.is_folder
+    }
+    emptied_folders = [
+        entry for entry in old_entries if entry.is_folder and entry not in last_position_by_folder
+    ]
 
     new_entries: list[PatchesEntry] = []
     for position, (patch, owner) in enumerate(zip(series, owners, strict=True)):
@@ -91,7 +98,9 @@ def _distribute_patches(
         elif owner and owner.is_folder:
             entry = owner
         elif owner:
-            entry = PatchesEntry(owner.path, is_folder=False, is_shared=owner.is_shared, old_files=owner.old_files)
+            entry = PatchesEntry(
+                owner.path, is_folder=False, is_shared=owner.is_shared, old_files=owner.old_files
+            )
         else:
             candidates = emptied_folders
             if patch.origin is None:
@@ -136,7 +145,12 @@ def _entry_for_homeless_patch(
 
     taken_paths = {*file.recipe.patches, *file.extended_patches, *used_by_others}
     taken_paths.update(entry.path for entry in entries_so_far)
-    if previous and patch.strip is None and not previous.is_shared and previous.path.parent not in taken_paths:
+    if (
+        previous
+        and patch.strip is None
+        and not previous.is_shared
+        and previous.path.parent not in taken_paths
+    ):
         # The patch goes beside the file before it. `_choose_files` gives the entry its own path.
         return PatchesEntry(previous.path, is_folder=False)
     folder = next(path for path in _possible_folders(file) if path not in taken_paths and _is_vacant(path))

@@ -68,10 +68,14 @@ def export_commits(git: GitStore, checkout: Checkout, base: str, patches: Sequen
             file_identity = file_identities[file_positions[position]]
             origin = patch.path
             is_unchanged = commit_identity.content == file_identity.content
-            if not is_unchanged and _do_descriptions_agree(file_identity.description, commit_identity.description):
+            if not is_unchanged and _do_descriptions_agree(
+                file_identity.description, commit_identity.description
+            ):
                 is_unchanged = _gives_tree(git, patch, parent, tree)
             if is_unchanged:
-                exported.append(Exported(patch.content, origin, changed=False, subject=subject, strip=patch.strip))
+                exported.append(
+                    Exported(patch.content, origin, changed=False, subject=subject, strip=patch.strip)
+                )
                 continue
         if tree != git.tree_of(parent):
             exported.append(Exported(commit_identity.content, origin, changed=True, subject=subject))
@@ -108,7 +112,9 @@ def _identify_commit(git: GitStore, commit: Commit) -> _PatchIdentity:
     return _PatchIdentity(file_name, description, content)
 
 
-def _match_commits_to_files(commits: Sequence[_PatchIdentity], files: Sequence[_PatchIdentity]) -> dict[int, int]:
+def _match_commits_to_files(
+    commits: Sequence[_PatchIdentity], files: Sequence[_PatchIdentity]
+) -> dict[int, int]:
     """Return the position of each commit that came from a file, with the position of that file."""
     file_positions: dict[int, int] = {}
     for key_of in _MATCHING_KEYS:

@@ -42,7 +42,9 @@ def apply_with_fuzz(git: GitStore, tree: str, patch: Patch, max_fuzz: int) -> tu
         path_pairs = diff_paths.locate_in_tree(diffs, set(git.files(tree)), patch.strip)
     except diff.DiffError as error:
         raise PatchError(
-            f"{patch.name} is not a valid patch: {error}.", "Export or download it again.", id="patch-malformed"
+            f"{patch.name} is not a valid patch: {error}.",
+            "Export or download it again.",
+            id="patch-malformed",
         ) from error
     placements = []
     with git.index_of(tree) as index:
@@ -59,7 +61,9 @@ def apply_with_fuzz(git: GitStore, tree: str, patch: Patch, max_fuzz: int) -> tu
                 tree_before = tree
                 tree = git.text("write-tree", index=index)
                 if part.hunks:
-                    placements.append(_find_placement(git, tree_before, tree, path, number, part.hunks[0], leniency))
+                    placements.append(
+                        _find_placement(git, tree_before, tree, path, number, part.hunks[0], leniency)
+                    )
     return tree, placements
 
 
@@ -72,7 +76,9 @@ def _split_by_hunk(file_diff: diff.FileDiff, paths: PathPair) -> list[tuple[diff
     return parts
 
 
-def _apply_hunk(git: GitStore, index: Path, part: diff.FileDiff, paths: PathPair, max_fuzz: int) -> _Leniency | None:
+def _apply_hunk(
+    git: GitStore, index: Path, part: diff.FileDiff, paths: PathPair, max_fuzz: int
+) -> _Leniency | None:
     """Apply a diff of one hunk to the index. Return what had to be ignored, or None if it fits nowhere."""
     for fuzz in range(max_fuzz + 1):
         trimmed = replace(part, hunks=[_without_outer_context(hunk, fuzz) for hunk in part.hunks])
@@ -104,7 +110,13 @@ def _without_outer_context(hunk: diff.Hunk, fuzz: int) -> diff.Hunk:
 
 
 def _find_placement(
-    git: GitStore, tree_before: str, tree_after: str, path: str, number: int, hunk: diff.Hunk, leniency: _Leniency
+    git: GitStore,
+    tree_before: str,
+    tree_after: str,
+    path: str,
+    number: int,
+    hunk: diff.Hunk,
+    leniency: _Leniency,
 ) -> HunkPlacement:
     """Return where a hunk landed, by comparing the trees before and after it was applied."""
     actual_diff, _ = git.run("--literal-pathspecs", "diff", tree_before, tree_after, "--", path)

@@ -34,7 +34,9 @@ def add(
     `existing` has the recipe's patches so far, and `applied` is the result of applying them.
     """
     if path.is_dir():
-        raise UsageError(f"{path} is a folder.", "Import its patches one at a time, in order.", id="import-of-folder")
+        raise UsageError(
+            f"{path} is a folder.", "Import its patches one at a time, in order.", id="import-of-folder"
+        )
     (patch,) = patches.read_all([path])
     series_head = git.commit(applied.tree, [], "The series")
     _refuse_if_already_applied(git, patch, series_head, applied.tree)

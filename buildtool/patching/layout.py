@@ -54,7 +54,9 @@ def plan(file: RecipeFile, series: Sequence[Exported], *, moves_pin: bool = Fals
         else:
             used_by_others |= other_recipe.used_paths
 
-    old_entries = [read_patches_entry(file, path, used_by_others) for path in dict.fromkeys(file.recipe.patches)]
+    old_entries = [
+        read_patches_entry(file, path, used_by_others) for path in dict.fromkeys(file.recipe.patches)
+    ]
     new_entries = arrange_series(file, series, old_entries, used_by_others)
     new_entry_paths = [entry.path for entry in new_entries]
     _warn_of_copied_folders(file, old_entries, new_entry_paths)
@@ -77,7 +79,9 @@ def plan(file: RecipeFile, series: Sequence[Exported], *, moves_pin: bool = Fals
     return LayoutPlan(new_patches, _list_outcomes(old_entries, series, new_patches), files, written_entries)
 
 
-def _warn_of_copied_folders(file: RecipeFile, old_entries: list[PatchesEntry], new_entry_paths: list[Path]) -> None:
+def _warn_of_copied_folders(
+    file: RecipeFile, old_entries: list[PatchesEntry], new_entry_paths: list[Path]
+) -> None:
     """Warn of each shared folder that the recipe will no longer name."""
     for entry in old_entries:
         if entry.is_shared and entry.is_folder and entry.path not in new_entry_paths:
@@ -103,7 +107,9 @@ def _list_outcomes(
     return outcomes
 
 
-def _files_to_write(old_entries: list[PatchesEntry], new_entries: list[PatchesEntry]) -> dict[Path, bytes | None]:
+def _files_to_write(
+    old_entries: list[PatchesEntry], new_entries: list[PatchesEntry]
+) -> dict[Path, bytes | None]:
     """Return the new content of each patch and `series` file that changes, or None to delete it."""
     files_in_use: set[Path] = set()
     for entry in new_entries:
@@ -176,7 +182,11 @@ def _spell_entry(path: Path, recipe_path: Path) -> str:
     written_patches = yamlfile.read(recipe_path).data.get("patches") or []
     spellings = list(written_patches) if isinstance(written_patches, list) else [written_patches]
     shipped_name = paths.shipped_name(path)
-    if shipped_name and not recipe_folder.is_relative_to(paths.SHIPPED) and not (recipe_folder / shipped_name).exists():
+    if (
+        shipped_name
+        and not recipe_folder.is_relative_to(paths.SHIPPED)
+        and not (recipe_folder / shipped_name).exists()
+    ):
         return shipped_name
     relative_path = os.path.relpath(path, recipe_folder)
     spellings += [relative_path, f"./{relative_path}"]

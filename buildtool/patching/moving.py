@@ -37,7 +37,9 @@ class _MergeEntry(NamedTuple):
     written: dict[str, str]
 
 
-def move(git: GitStore, file: RecipeFile, old_series: Series, patches: Sequence[Patch], source: Source) -> Move:
+def move(
+    git: GitStore, file: RecipeFile, old_series: Series, patches: Sequence[Patch], source: Source
+) -> Move:
     """Make the merges of `source`, which names all its commits, and rebase the recipe's patches on them.
 
     Raises `MergeError` or `PatchError` if a merge or a patch conflicts.
@@ -60,7 +62,9 @@ def with_patches(file: RecipeFile, entries: Sequence[Path]) -> RecipeFile:
     return replace(file, recipe=file.recipe.model_copy(update={"patches": tuple(entries)}))
 
 
-def _rebase_patches(git: GitStore, old_series: Series, patches: Sequence[Patch], base: Base) -> list[Exported]:
+def _rebase_patches(
+    git: GitStore, old_series: Series, patches: Sequence[Patch], base: Base
+) -> list[Exported]:
     """Rebase the patches onto `base` in a temporary checkout, and return them as they are afterwards."""
     with store.scratch("rebase") as scratch:
         checkout = Checkout(scratch / "series")
@@ -94,7 +98,9 @@ def changed_files(git: GitStore, file: RecipeFile, recipe_move: Move) -> dict[Pa
     moved_file = replace(file, recipe=file.recipe.model_copy(update={"source": source}))
     must_lock = not all(pin.commit for pin in (source, *source.merge))
     plan = layout.plan(file, recipe_move.patches, moves_pin=True)
-    return saving.files_for_recipe_keys(git, moved_file, plan, recipe_move.base, recipe_keys, must_lock=must_lock)
+    return saving.files_for_recipe_keys(
+        git, moved_file, plan, recipe_move.base, recipe_keys, must_lock=must_lock
+    )
 
 
 def require_rewritable(file: RecipeFile, new_source: Source) -> None:
@@ -146,7 +152,9 @@ def _merges_to_write(file: RecipeFile, new_source: Source) -> list[_MergeEntry]:
         merge = next(old_merge for old_merge in old_merges if _is_same_change(old_merge.pin, new_pin))
         commit = _commit_to_write(merge.pin, new_pin)
         if commit:
-            merge = _MergeEntry(merge.pin.model_copy(update={"commit": commit}), merge.written | {"commit": commit})
+            merge = _MergeEntry(
+                merge.pin.model_copy(update={"commit": commit}), merge.written | {"commit": commit}
+            )
         new_merges.append(merge)
     return new_merges
 

@@ -84,7 +84,9 @@ def _require_rebase(checkout: Checkout) -> Rebase:
     rebase = checkout.state.rebase if checkout.exists() else None
     if rebase is None:
         raise UsageError(
-            "No rebase is under way.", "Start one with `buildtool patch rebase --onto REF`.", id="no-rebase-under-way"
+            "No rebase is under way.",
+            "Start one with `buildtool patch rebase --onto REF`.",
+            id="no-rebase-under-way",
         )
     return rebase
 

@@ -84,7 +84,9 @@ def _require_savable(checkout: Checkout, patches: Sequence[Patch], base: Base, *
         )
     if checkout.is_rebasing():
         raise UsageError(
-            f"A rebase is under way in {checkout.folder}.", "Finish or abort it first.", id="git-rebase-under-way"
+            f"A rebase is under way in {checkout.folder}.",
+            "Finish or abort it first.",
+            id="git-rebase-under-way",
         )
     uncommitted_files = checkout.uncommitted_files()
     if uncommitted_files:

@@ -38,7 +38,9 @@ def commit_of(git: GitStore, location: str, sha256: str, subdir: str | None = No
             tarball = _obtain_tarball(location, sha256, scratch)
             actual_sha256 = store.sha256(tarball)
             if actual_sha256 != sha256:
-                raise _UnusableArchive(f"it has the wrong sha256: {actual_sha256}, where the recipe says {sha256}")
+                raise _UnusableArchive(
+                    f"it has the wrong sha256: {actual_sha256}, where the recipe says {sha256}"
+                )
             with events.step(f"Read {tarball.name}"):
                 tree = _import_tree(git, tarball, subdir)
                 commit = git.commit(tree, [], f"Archive with sha256 {sha256}")
@@ -107,7 +109,11 @@ def _find_tree_prefix(names: Collection[str], subdir: str | None) -> str:
     cmake_folders = [posixpath.dirname(name) for name in names if name.endswith("/CMakeLists.txt")]
     subfolders = [folder.removeprefix(wrapper) for folder in cmake_folders if f"{folder}/" != wrapper]
     shallowest = sorted(subfolders, key=lambda folder: (folder.count("/"), folder))[:3]
-    hint = f"These hold a CMakeLists.txt: {', '.join(shallowest)}." if shallowest else "Correct it, or remove it."
+    hint = (
+        f"These hold a CMakeLists.txt: {', '.join(shallowest)}."
+        if shallowest
+        else "Correct it, or remove it."
+    )
     raise SourceError(
         f"The archive has no folder {subdir}, which source.subdir names.", hint, id="source-subdir-not-found"
     )

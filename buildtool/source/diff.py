@@ -113,7 +113,9 @@ def _parse_mail(lines: list[str], start: int, end: int) -> list[FileDiff]:
         if line.startswith("diff --git ") or _starts_file_header(lines, position):
             has_text_since_last_diff = bool(diffs) and position > end_of_last_diff
             if in_message and is_from_format_patch and has_text_since_last_diff:
-                raise DiffError(f"line {position + 1}: the diff before may be a quote; export it without --no-stat")
+                raise DiffError(
+                    f"line {position + 1}: the diff before may be a quote; export it without --no-stat"
+                )
             file_diff, position = _parse_file_diff(lines, position)
             diffs.append(file_diff)
             end_of_last_diff = position
@@ -134,11 +136,15 @@ def _refuse_unusable_change(line: str, line_number: int) -> None:
     if _HUNK_HEADER.match(line):
         raise DiffError(f"line {line_number}: a hunk follows no file header, or the one before is miscounted")
     if re.match(r"Binary files .* differ$|diff --(cc|combined) ", line):
-        raise DiffError(f"line {line_number}: a binary or merge diff lacks its content; use git diff --binary")
+        raise DiffError(
+            f"line {line_number}: a binary or merge diff lacks its content; use git diff --binary"
+        )
     if re.match(r"Only in .+: ", line):
         raise DiffError(f"line {line_number}: a file is named and its content left out; use diff -ruN")
     if re.match(r"(Files|Symbolic links) \S+ and \S+ differ$", line):
-        raise DiffError(f"line {line_number}: a change is named and its content left out; use git diff --binary")
+        raise DiffError(
+            f"line {line_number}: a change is named and its content left out; use git diff --binary"
+        )
     if re.match(r"\*\*\* \d+(,\d+)? \*\*\*\*$", line):
         raise DiffError(f"line {line_number}: a hunk is in the context format; use diff -u")
 
@@ -285,7 +291,9 @@ def _parse_hunk(lines: list[str], position: int) -> tuple[Hunk, int]:
     if int(old_start) > top_line and " " not in hunk.markers:
         raise DiffError(f"line {line_number}: the hunk has no context to find its place by; use diff -U3")
     if old_lines_left < 0 or new_lines_left < 0 or _do_changed_lines_follow(lines, position):
-        raise DiffError(f"line {line_number}: the hunk is longer than its header says; was it edited by hand?")
+        raise DiffError(
+            f"line {line_number}: the hunk is longer than its header says; was it edited by hand?"
+        )
     return hunk, position
 
 

@@ -22,7 +22,12 @@ _PULL_REQUEST_NAME = re.compile(r"(?:pr[:/ -]?|#)([0-9]+)|(?:refs/)?pull/([0-9]+
 
 
 def resolve(
-    git: GitStore, pin: Pin, locked_commit: str | None, recipe_mirrors: Sequence[Mirror] = (), *, fresh: bool = False
+    git: GitStore,
+    pin: Pin,
+    locked_commit: str | None,
+    recipe_mirrors: Sequence[Mirror] = (),
+    *,
+    fresh: bool = False,
 ) -> str:
     """Return the full hash of the pin's commit, which is fetched if the store lacks it.
 
@@ -51,7 +56,9 @@ def pin_named(git: GitStore, repo: str, name: str) -> Pin:
         tag = Pin(repo=repo, tag=name)
     except ValueError as error:
         raise UsageError(
-            f"'{name}' is not a valid commit, tag, branch or PR.", "Give a hash, a name, or pr:N.", id="ref-name-invalid"
+            f"'{name}' is not a valid commit, tag, branch or PR.",
+            "Give a hash, a name, or pr:N.",
+            id="ref-name-invalid",
         ) from error
     # If the remote can't be reached, looking up the branch will report that.
     with suppress(GitFailure):
@@ -90,7 +97,9 @@ def _look_up_head(git: GitStore, pin: Pin, fresh: bool) -> str:
         raise unreachable(repo, pin.ref, failure) from failure
     if head is None:
         raise SourceError(
-            f"{repo} has no {pin.ref}.", "Check the name or number in the recipe's source.", id="remote-ref-not-found"
+            f"{repo} has no {pin.ref}.",
+            "Check the name or number in the recipe's source.",
+            id="remote-ref-not-found",
         )
     git.write_memo(head, "head", repo, pin.ref)
     return head
@@ -116,7 +125,9 @@ def _warn_if_ref_moved(git: GitStore, pin: Pin, ref: str, locked_commit: str) ->
         git.write_memo((time.time(), head), *memo_key)
     if head != locked_commit:
         state = f"has moved to {head[:9]}" if head else "is gone from the remote"
-        events.warn(f"{ref} {state}; using the locked {locked_commit[:9]}. To update the lock, run `buildtool lock --update`.")
+        events.warn(
+            f"{ref} {state}; using the locked {locked_commit[:9]}. To update the lock, run `buildtool lock --update`."
+        )
 
 
 def _warn_of_uncommitted_changes(repo: str) -> None:

@@ -16,7 +16,15 @@ from buildtool import events, ownership, process, store
 from buildtool.errors import DamagedStoreError, SourceError
 
 # Variables that say how to reach a remote. Every other GIT_* one could redirect or alter a command.
-_TRANSPORT_VARIABLES = ("GIT_SSH", "GIT_SSL", "GIT_ASKPASS", "GIT_PROXY", "GIT_HTTP", "GIT_CONFIG", "GIT_ALLOW_PROTO")
+_TRANSPORT_VARIABLES = (
+    "GIT_SSH",
+    "GIT_SSL",
+    "GIT_ASKPASS",
+    "GIT_PROXY",
+    "GIT_HTTP",
+    "GIT_CONFIG",
+    "GIT_ALLOW_PROTO",
+)
 _SETTINGS = ("core.hooksPath=/dev/null", "gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
 OPTIONS = [word for setting in _SETTINGS for word in ("-c", setting)]
 _CONFIG = "[core]\n\trepositoryformatversion = 0\n\tbare = true\n"
@@ -201,7 +209,9 @@ class GitStore(Git):
 
     def __init__(self) -> None:
         if not shutil.which("git"):
-            raise SourceError("git is not installed.", "Install git and put it on PATH.", id="git-not-installed")
+            raise SourceError(
+                "git is not installed.", "Install git and put it on PATH.", id="git-not-installed"
+            )
         self.path = ownership.git_store()
         if not self.path.is_dir():
             with store.lock("git", "the git store"), store.scratch("git") as scratch:

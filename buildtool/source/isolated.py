@@ -36,7 +36,9 @@ class Command(git.Git):
         env = _ENVIRONMENT | keywords.get("env", {})
         keywords["env"] = env
         # GitPython can add variables but not remove them.
-        unset_flags = [f"--unset={name}" for name in os.environ if name.startswith("GIT_") and name not in env]
+        unset_flags = [
+            f"--unset={name}" for name in os.environ if name.startswith("GIT_") and name not in env
+        ]
         prefix = ["env", *unset_flags] if unset_flags else []
         return super().execute([*prefix, command[0], *OPTIONS, *command[1:]], *args, **keywords)
 
@@ -48,7 +50,9 @@ class Repo(git.Repo):
 
     def __init__(self, folder: Path) -> None:
         # GitPython itself reads GIT_WORK_TREE and the like, once, here.
-        hidden_variables = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("GIT_")}
+        hidden_variables = {
+            name: os.environ.pop(name) for name in list(os.environ) if name.startswith("GIT_")
+        }
         try:
             super().__init__(folder, expand_vars=False)
         finally:

@@ -84,7 +84,9 @@ def _earlier_editions(file: RecipeFile) -> list[Edition]:
         if paths.is_shipped_recipe(path) and load.read_shipped_recipe(path) == newest.recipes.get(path.stem)
     }
     earlier_sets = {name for edition in earlier for name in edition.sets}
-    unedited_sets = {name for name in earlier_sets if editions.hash_current_set(name) == newest.sets.get(name, {})}
+    unedited_sets = {
+        name for name in earlier_sets if editions.hash_current_set(name) == newest.sets.get(name, {})
+    }
     return [
         Edition(
             recipes={name: recipe for name, recipe in edition.recipes.items() if name in unedited_recipes},

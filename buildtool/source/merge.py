@@ -94,13 +94,15 @@ def _merge_one(
         result = repository.try_merge(base, change.commit)
         if result.conflicts:
             if fate.was_reworked(git, repository, change, base):
-                return _MergeOutcome(base, f"{upstream_took_it} and has changed its lines since; those changes stay")
+                return _MergeOutcome(
+                    base, f"{upstream_took_it} and has changed its lines since; those changes stay"
+                )
             problem = f"it conflicts in {', '.join(result.conflicts)}"
             if not change.landed:
                 raise MergeError(
                     pin.name,
                     f"{pin.name} ({pr_head[:9]}) doesn't merge: {problem}.",
-                    "Pin a commit nearer to it, change the order of source.merge, or make it a patch and fix that patch.",
+                    "Pin a commit nearer to it, change the order of source.merge, or turn it into a patch.",
                     id="merge-conflict",
                 )
         elif not result.changed:

@@ -99,5 +99,7 @@ def _read_patch_file(path: Path) -> bytes:
             id="patch-unreadable",
         ) from error
     if len(content) > MAX_BYTES:
-        raise PatchError(f"{path} is larger than the limit of 64 MiB.", "Check that it is a patch.", id="patch-too-large")
+        raise PatchError(
+            f"{path} is larger than the limit of 64 MiB.", "Check that it is a patch.", id="patch-too-large"
+        )
     return content

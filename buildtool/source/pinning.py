@@ -120,7 +120,9 @@ def check_drift(file: RecipeFile, saved_lock: Lock | None, patches: Sequence[Pat
     if saved_lock is None:
         if strict:
             raise UsageError(
-                f"--locked was given, and there is no {lock_name}.", "Run `buildtool lock` first.", id="lock-missing"
+                f"--locked was given, and there is no {lock_name}.",
+                "Run `buildtool lock` first.",
+                id="lock-missing",
             )
         return
     changes = _changes_since_lock(file, saved_lock, patches)

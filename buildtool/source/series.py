@@ -95,8 +95,10 @@ class SeriesError(PatchError):
         failed, *not_tried = remaining
         self.applied = applied
         self.patch_name = failed.name
-        self._unapplied = [(failed, "conflicts"), *((patch, "not-tried") for patch in not_tried)]
-        summary = applied.summary() | {"tree": None}
+        self._unapplied = [(failed, "conflicts")]
+        self._unapplied += [(patch, "not-tried") for patch in not_tried]
+        summary = applied.summary()
+        summary["tree"] = None
         for patch, status in self._unapplied:
             summary["patches"].append({"name": patch.name, "status": status, "sha256": patch.sha256})
         super().__init__(message, hint, id=id, data=summary)
@@ -192,7 +194,10 @@ def _apply_to_index(git: GitStore, index: _PatchedIndex, patch: Patch) -> Status
     refusals = []
     # Saving a patch can't keep the CRLF of a file that it changes, so both line endings are tried.
     for crlf in (False, True):
-        parts = [diff_paths.render_for_git(diffs[part], paths[part], crlf=crlf) for part in _split_into_parts(paths)]
+        parts = [
+            diff_paths.render_for_git(diffs[part], paths[part], crlf=crlf)
+            for part in _split_into_parts(paths)
+        ]
         backward = _try_applying(git, index.path, trial_index, parts[::-1], "--reverse")
         forward = _try_applying(git, index.path, trial_index, parts)
         if backward.fits and not deletes_only_moved_files:
@@ -282,12 +287,17 @@ def _current_blobs(git: GitStore, index: _PatchedIndex, paths: list[PathPair]) -
     return [blobs.get(name, "0" * 40) for name in names]
 
 
-def _is_already_upstream(backward: _Attempt, forward: _Attempt, diffs: list[diff.FileDiff], blobs: list[str]) -> bool:
+def _is_already_upstream(
+    backward: _Attempt, forward: _Attempt, diffs: list[diff.FileDiff], blobs: list[str]
+) -> bool:
     """Return whether a patch that fits in reverse is in the tree. Where code repeats, it may only seem so."""
     # The blob hashes that git writes into a diff settle it, if every file has its old one, or its new one.
     stated_hashes = [_BLOB_HASHES.search("\n".join(file_diff.headers)) for file_diff in diffs]
     for side in ("old", "new"):
-        if all(hashes and blob.startswith(hashes[side]) for hashes, blob in zip(stated_hashes, blobs, strict=True)):
+        if all(
+            hashes and blob.startswith(hashes[side])
+            for hashes, blob in zip(stated_hashes, blobs, strict=True)
+        ):
             return side == "new"
 
     markers = "".join(hunk.markers for file_diff in diffs for hunk in file_diff.hunks)

@@ -59,7 +59,7 @@ def _refuse_misnamed_series_file(folder: Path) -> None:
             raise UsageError(
                 f"{path} would not be read, so the patches would be applied in name order.",
                 "Name the file `series`, or move it elsewhere.",
- id="series-file-misnamed",
+                id="series-file-misnamed",
             )
 
 
@@ -71,7 +71,7 @@ def _refuse_second_versions(folder: Path, applied: Mapping[Path, bytes]) -> None
             raise UsageError(
                 f"{path.name} and {original.name} in {folder} seem to be two versions of one patch.",
                 "Remove the one that you don't want. If both are meant, rename the copy.",
- id="patch-has-two-versions",
+                id="patch-has-two-versions",
             )
 
 

@@ -56,7 +56,9 @@ class _TagHistory(Git):
         return int(self.text("log", "-1", "--format=%ct", commit))
 
 
-def _newest_by_ancestry(history: _TagHistory, commits_by_tag: dict[str, str], pinned_tag: str, pinned_commit: str) -> str:
+def _newest_by_ancestry(
+    history: _TagHistory, commits_by_tag: dict[str, str], pinned_tag: str, pinned_commit: str
+) -> str:
     """Return the tag that no other descends from. A fork that is rebased has several, and then numbers decide."""
 
     def is_abandoned(commit: str) -> bool:

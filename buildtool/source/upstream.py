@@ -22,7 +22,7 @@ def require_repo(source: Source) -> None:
         raise UsageError(
             "The recipe's source is an archive, which has no later commits.",
             "Set source.repo, and move to one of its commits with `buildtool patch rebase --onto REF`.",
- id="source-has-no-repo",
+            id="source-has-no-repo",
         )
 
 
@@ -141,7 +141,9 @@ def _newest_pin(git: GitStore, source: Source) -> Pin:
     if head := _look_up_head(git, source.repo, "HEAD"):
         return Pin(repo=source.repo, commit=head)
     raise SourceError(
-        f"{redact(source.repo)} has no default branch.", "Name one in source.branch, or give --onto.", id="no-default-branch"
+        f"{redact(source.repo)} has no default branch.",
+        "Name one in source.branch, or give --onto.",
+        id="no-default-branch",
     )
 
 

@@ -42,7 +42,7 @@ class UserWork:
                 "nor a branch of upstream's.",
                 "Name the last commit that is not yours with --base, or give --base HEAD to check only uncommitted "
                 "work. Or add a remote named upstream, and fetch it.",
- id="checkout-base-unknown",
+                id="checkout-base-unknown",
             )
 
 
@@ -54,7 +54,9 @@ def read(git: GitStore, folder: Path, base: str | None, pins: Sequence[str]) -> 
     except (GitCommandError, GitFailure) as error:
         reason = " ".join(str(getattr(error, "stderr", error)).split())
         raise SourceError(
-            f"Can't read the checkout {folder}: {reason}", "Check it with `git status`.", id="user-checkout-unreadable"
+            f"Can't read the checkout {folder}: {reason}",
+            "Check it with `git status`.",
+            id="user-checkout-unreadable",
         ) from error
 
 
@@ -62,9 +64,13 @@ def _open_repo(folder: Path) -> Repo:
     try:
         repo = Repo(folder, search_parent_directories=True, expand_vars=False)
     except (InvalidGitRepositoryError, NoSuchPathError) as error:
-        raise UsageError(f"{folder} is not in a git checkout.", "Name a clone of llama.cpp.", id="not-a-git-checkout") from error
+        raise UsageError(
+            f"{folder} is not in a git checkout.", "Name a clone of llama.cpp.", id="not-a-git-checkout"
+        ) from error
     if repo.bare or not repo.head.is_valid():
-        raise UsageError(f"{folder} has no commit checked out.", "Name a clone of llama.cpp.", id="user-checkout-empty")
+        raise UsageError(
+            f"{folder} has no commit checked out.", "Name a clone of llama.cpp.", id="user-checkout-empty"
+        )
     repo.git.update_environment(GIT_OPTIONAL_LOCKS="0")
     return repo
 
@@ -109,7 +115,7 @@ def _commits_since(repo: Repo, base_commit: str) -> list[str]:
         raise UsageError(
             f"HEAD is {len(commits):,} commits past the base; the limit is {MOST_COMMITS:,}.",
             "Fetch upstream's remote, or name a later commit with --base.",
- id="too-many-commits",
+            id="too-many-commits",
         )
     return commits
 
@@ -125,7 +131,9 @@ def _tree_of_files_on_disk(git: GitStore, repo: Repo, head: str) -> str:
     update_index = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
     listing = os.fsencode("".join(f"{name}\0" for name in files))
     with git.index_of(head) as index:
-        git.run("-c", f"core.fileMode={file_mode}", *update_index, data=listing, index=index, work_tree=folder)
+        git.run(
+            "-c", f"core.fileMode={file_mode}", *update_index, data=listing, index=index, work_tree=folder
+        )
         return git.text("write-tree", index=index)
 
 
