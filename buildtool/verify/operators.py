@@ -15,8 +15,8 @@ from buildtool.source.gitstore import GitStore
 from buildtool.verify.session import Checkpoint, carry_on
 from buildtool.verify.treetools import compile_operator_tests, program_environment
 
-# operators.cpp prints a case's number and digest on the line on which the tests print the case's name.
-_NUMBER_AND_DIGEST = re.compile(r"<buildtool (\d+) (\w+)>")
+# operators.cpp prints a case's number, ticket and digest on the line on which the tests print the case's name.
+_CASE_RESULT = re.compile(r"<buildtool (?P<number>\d+) (?P<ticket>\d+) (?P<digest>\w+)>")
 _CASE_NAME = re.compile(r"\w+\(.*\)(?=:)")
 # It prints this word in place of the digest if ggml aborts.
 _ABORTED = "aborted"
@@ -33,6 +33,8 @@ class OperatorOutput:
     # An example is SILU(type=f32,ne_a=[128,2,2,2]).
     case_name: str
     digest: str
+    # The remainder of this number by the number of processes says which process has the case.
+    ticket: int
 
     @property
     def operator(self) -> str:
@@ -45,16 +47,16 @@ class OperatorRun:
     """This holds the outputs of one build in one run of the operator tests."""
 
     outputs_by_number: dict[int, OperatorOutput]
-    # The cases were dealt out to this many processes, by the remainder of their number.
+    # The cases were dealt out to this many processes.
     process_count: int
     # For each process that ended early, this has the number of the last case for which it gave an output.
     last_case_by_crashed_process: dict[int, int]
     # The symbols of the CUDA kernels that ran.
     launched: frozenset[str]
 
-    def has_crashed_before(self, case_number: int) -> bool:
+    def has_crashed_before(self, case_number: int, ticket: int) -> bool:
         """Return whether the process that had this case ended before it gave an output for the case."""
-        last_case = self.last_case_by_crashed_process.get(case_number % self.process_count)
+        last_case = self.last_case_by_crashed_process.get(ticket % self.process_count)
         return last_case is not None and case_number > last_case
 
 
@@ -147,13 +149,15 @@ class OperatorSuite:
             log_text = (folder / f"output-{index}").read_text(errors="replace")
             case_number = 0
             for line in log_text.splitlines():
-                number_and_digest = _NUMBER_AND_DIGEST.search(line)
-                if number_and_digest is None:
+                result = _CASE_RESULT.search(line)
+                if result is None:
                     continue
                 case_name = _CASE_NAME.search(line)
                 if case_name:
-                    case_number = int(number_and_digest[1])
-                    outputs_by_number[case_number] = OperatorOutput(case_name[0], number_and_digest[2])
+                    case_number = int(result["number"])
+                    outputs_by_number[case_number] = OperatorOutput(
+                        case_name[0], result["digest"], int(result["ticket"])
+                    )
             if _END_MARK not in log_text:
                 last_case_by_crashed_process[index] = case_number
             if self.device != "CPU":
@@ -223,7 +227,7 @@ class OperatorBaseline:
         repeated_run = unstoppable_suite.run(self._suite.reference, {})
         for number, expected in self._expected_outputs.items():
             is_repeated = repeated_run.outputs_by_number.get(number) == expected
-            if not is_repeated and not repeated_run.has_crashed_before(number):
+            if not is_repeated and not repeated_run.has_crashed_before(number, expected.ticket):
                 self.unsteady_operators.add(expected.operator)
 
         for number, expected in list(self._expected_outputs.items()):
@@ -236,7 +240,7 @@ class OperatorBaseline:
         compared = 0
         for number, expected in self._expected_outputs.items():
             output = candidate_run.outputs_by_number.get(number)
-            if output is None and candidate_run.has_crashed_before(number):
+            if output is None and candidate_run.has_crashed_before(number, expected.ticket):
                 return SuiteFinding(
                     compared + 1, f"the operator tests ended at or before {expected.case_name}"
                 )

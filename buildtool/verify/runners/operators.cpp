@@ -3,11 +3,12 @@
 //
 // BUILDTOOL_OPERATORS picks the cases, as in ",ROPE,MUL_MAT:q5_K,": those that hold such a node, with a source
 // or result of that type. The cases are dealt out to BUILDTOOL_SLICES processes, of which this is number
-// BUILDTOOL_SLICE, from 0.
+// BUILDTOOL_SLICE, from 0. A process takes the cases whose ticket leaves its number as the remainder.
 
 // These come before the macros below, which must not reach into them.
 #include "ggml-backend.h"
 #include "ggml.h"
+#include <algorithm>
 #include <chrono>
 #include <cinttypes>
 #include <cstdio>
@@ -23,9 +24,11 @@
 namespace buildtool {
 
 constexpr int64_t MOST_ELEMENTS = 1 << 24; // in a tensor; larger cases take seconds each
+constexpr int64_t DISTINCT_BLOCKS = 1021; // in a quantized tensor
 
 static long slices, slice;
 static long number; // of the current case, whether it runs or not
+static long ticket; // of the current case
 static unsigned seed;
 static ggml_context *tensors; // of the current case
 
@@ -49,19 +52,50 @@ static bool is_wanted(const ggml_tensor *node) {
     return false;
 }
 
+// ggml takes seconds to build the tables with which it quantizes to some types, so one process gets all cases of each.
+static long ticket_of_case() {
+    for (ggml_tensor *node = ggml_get_first_tensor(tensors); node; node = ggml_get_next_tensor(tensors, node)) {
+        const char *name = ggml_type_name(node->type);
+        if (!strncmp(name, "iq1", 3)) return 0; // these share one table
+        if (!strncmp(name, "iq2", 3) || !strncmp(name, "iq3", 3)) return node->type;
+    }
+    return number;
+}
+
 // The tests ask this of every tensor of a case, and pass over the case at any refusal.
 static bool takes(ggml_backend_t backend, const ggml_tensor *tensor) {
     static long decided = -1;
     static bool taken;
-    if (number % slices != slice) return false;
     if (decided != number) {
         decided = number;
+        ticket = ticket_of_case();
         taken = false;
+        if (ticket % slices != slice) return false;
         for (ggml_tensor *node = ggml_get_first_tensor(tensors); node; node = ggml_get_next_tensor(tensors, node)) {
             taken = taken || is_wanted(node);
         }
     }
     return taken && ggml_nelements(tensor) <= MOST_ELEMENTS && ggml_backend_supports_op(backend, tensor);
+}
+
+// This file is compiled without optimisation, since that takes minutes, and the library's generators would then crawl.
+__attribute__((always_inline)) inline uint32_t next_random(uint64_t &state) {
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return state >> 40; // 24 bits
+}
+
+// Stands in for ggml_quantize_chunk, which would take most of the time. It quantizes the first rows of a large tensor,
+// and fills each later row with a random one of those. To the tests, a row here is one block.
+static void quantize(ggml_type type, const float *values, void *blocks, int64_t start, int64_t rows, int64_t row_length,
+                     const float *importance) {
+    const int64_t quantized_rows = ggml_is_quantized(type) ? std::min(rows, DISTINCT_BLOCKS) : rows;
+    ggml_quantize_chunk(type, values, blocks, start, quantized_rows, row_length, importance);
+    const size_t row_bytes = ggml_row_size(type, row_length);
+    char *first = (char *) blocks + start / row_length * row_bytes;
+    uint64_t state = ++seed;
+    for (int64_t row = quantized_rows; row < rows; row++) {
+        memcpy(first + row * row_bytes, first + next_random(state) % quantized_rows * row_bytes, row_bytes);
+    }
 }
 
 struct Aborted {};
@@ -85,9 +119,9 @@ static bool print_digest(ggml_backend_t backend, ggml_backend_t other, ggml_cgra
                 digest ^= digest >> 32;
             }
         }
-        printf("<buildtool %ld %016" PRIx64 ">", number, digest);
+        printf("<buildtool %ld %ld %016" PRIx64 ">", number, ticket, digest);
     } catch (Aborted) {
-        printf("<buildtool %ld aborted>", number);
+        printf("<buildtool %ld %ld aborted>", number, ticket);
     }
     ggml_set_abort_callback(nullptr);
     return true;
@@ -101,11 +135,14 @@ struct buildtool_seeds {
     unsigned operator()() const { return ++buildtool::seed * 2654435761u; }
 };
 
-// This file is compiled without optimisation, since that takes minutes, and the library's would then crawl.
 template <typename Real = double> struct buildtool_uniform {
     Real low, high;
+    uint64_t state = 0; // the first call takes it from the engine
     buildtool_uniform(Real low = 0, Real high = 1) : low(low), high(high) {}
-    template <typename Engine> Real operator()(Engine &engine) { return low + (high - low) * (engine() % 0x1000000) / 0x1000000; }
+    template <typename Engine> __attribute__((always_inline)) Real operator()(Engine &engine) {
+        if (!state) state = engine();
+        return low + (high - low) * buildtool::next_random(state) / 0x1000000;
+    }
 };
 
 } // namespace std
@@ -113,6 +150,7 @@ template <typename Real = double> struct buildtool_uniform {
 #define random_device buildtool_seeds
 #define uniform_real_distribution buildtool_uniform
 #define thread_local // so that no generator carries over from one case to the next
+#define ggml_quantize_chunk buildtool::quantize
 #define ggml_new_graph buildtool::begin_case
 #define ggml_backend_supports_op buildtool::takes
 #define ggml_backend_compare_graph_backend(backend, other, graph, ...) buildtool::print_digest(backend, other, graph)
