@@ -1,5 +1,7 @@
 """Thin sessions. Arguments after `--` go to the command: `nox -s build -- --arch 86`."""
 
+from pathlib import Path
+
 import nox
 
 nox.options.sessions = ["lint", "types", "tests"]
@@ -59,16 +61,48 @@ def publish(session: nox.Session) -> None:
     _buildtool(session, "publish")
 
 
+def _pytest(session: nox.Session, tiers: str, *words: str) -> None:
+    env = {"PYTHONDONTWRITEBYTECODE": None}  # or each of the tests' child processes compiles buildtool again
+    session.run("pytest", "-m", tiers, *words, env=env)
+
+
+def _test_on_every_core(session: nox.Session, tiers: str) -> None:
+    _install(session, "[dev]")
+    # With `worksteal`, neighbouring tests stay in one process, where they share their builds and archives.
+    _pytest(session, tiers, "--numprocesses", "auto", "--dist", "worksteal", *session.posargs)
+
+
+def _test_real_llama_cpp(session: nox.Session, tier: str, *side_by_side: str) -> None:
+    _install(session, "[dev]")
+    if session.posargs:
+        _pytest(session, tier, "--durations", "10", *session.posargs)
+        return
+    _pytest(session, f"{tier} and not alone", "--durations", "10", *side_by_side)
+    _pytest(session, f"{tier} and alone", "--durations", "10")
+
+
+@nox.session
+def unit(session: nox.Session) -> None:
+    """The tests that start no compiler and no server."""
+    _test_on_every_core(session, "unit")
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The quick suite, on a miniature project. Without arguments it also prints branch coverage."""
-    _install(session, "[dev]")
-    session.run("pytest", "--numprocesses", "auto", *(session.posargs or ["--cov"]))
+    """The unit and compile tiers. In files that are named, the services tier runs too."""
+    names_files = any(Path(word.partition("::")[0]).exists() for word in session.posargs if word)
+    _test_on_every_core(session, "unit or compile or services" if names_files else "unit or compile")
+
+
+@nox.session
+def services(session: nox.Session) -> None:
+    """The tests that need redis, a registry, systemd or the like."""
+    _test_on_every_core(session, "services")
 
 
 @nox.session(python="3.11", venv_backend="venv", reuse_venv=False)
 def floors(session: nox.Session) -> None:
-    """Part of the quick suite, on the lowest Python and dependencies that pyproject.toml allows."""
+    """Some of the tests, on the lowest Python and dependencies that pyproject.toml allows."""
     project = nox.project.load_toml("pyproject.toml")["project"]
     lowest = [requirement.replace(">=", "==") for requirement in project["dependencies"]]
     for_tests = ["pytest", "pytest-xdist", "hypothesis", "jsonschema"]
@@ -78,13 +112,14 @@ def floors(session: nox.Session) -> None:
 
 @nox.session
 def e2e(session: nox.Session) -> None:
-    """The suite that builds real llama.cpp for the CPU."""
-    _install(session, "[dev]")
-    if session.posargs:
-        session.run("pytest", "-m", "e2e", "--durations", "5", *session.posargs)
-        return
-    session.run("pytest", "-m", "e2e and not alone", "--durations", "5", "-n", "2", "--dist", "loadfile")
-    session.run("pytest", "-m", "alone", "--durations", "5")
+    """The tests that build real llama.cpp for the CPU."""
+    _test_real_llama_cpp(session, "e2e", "--numprocesses", "2", "--dist", "loadfile")
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Every kill point, every damaged file, and further full builds. It takes hours."""
+    _test_real_llama_cpp(session, "slow", "--numprocesses", "auto", "--maxschedchunk", "1")
 
 
 @nox.session

@@ -1,14 +1,26 @@
+import gc
 import json
 import os
 import shutil
 import socket
 import threading
+import time
 
 import pytest
 import registries
+import tiers
 from support import MINI, Answer, Repo, Series, Web, program, write_recipe
 
 from buildtool.cli import main
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(tiers.Guard())
+    gc.set_threshold(100_000)  # as the program itself does
+
+
+def pytest_itemcollected(item):
+    tiers.assign(item)
 
 
 @pytest.fixture(scope="session")
@@ -38,10 +50,49 @@ def home(shared_home, tmp_path, monkeypatch):
     return shared_home
 
 
+@pytest.fixture(scope="session")
+def used_home(mini, tmp_path_factory):
+    """A state folder in which the miniature project was built and run once. Tests only copy from it."""
+    folder = tmp_path_factory.mktemp("used")
+    source = {"repo": mini.path, "commit": mini.first}
+    path = write_recipe(folder / "recipe.yaml", source=source, build={"arch": "cpu"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BUILDTOOL_HOME", str(folder / "home"))
+        patch.setenv("XDG_CONFIG_HOME", str(folder / "config"))
+        assert main.run(["smoke", str(path)]) == 0
+    return folder / "home"
+
+
 @pytest.fixture
-def fresh_home(home, tmp_path, monkeypatch):
+def fresh_home(home, request, tmp_path, monkeypatch):
+    """A state folder of the test's own, with no source, build, object or model in it.
+
+    Outside the unit tier it knows the compilers' hashes and that they work, which takes longer to learn than the
+    miniature project takes to build. The interface tests, which hand it to old releases, get it empty.
+    """
+    if tiers.running_tier() != "unit" and request.path.parent.name != "interface":
+        shutil.copytree(request.getfixturevalue("used_home") / "memo", tmp_path / "home/memo")
     monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture
+def copy_models(used_home):
+    """Copies the default fixture models and the tap into a state folder, which then need not make them."""
+
+    def copy(state):
+        for name in ("fixtures", "tap", "seals", "memo"):
+            shutil.copytree(used_home / name, state / name, dirs_exist_ok=True)
+
+    return copy
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Makes `time.sleep` return at once, and moves `time.monotonic` on by as much as was to be slept."""
+    slept, monotonic = [], time.monotonic
+    monkeypatch.setattr(time, "sleep", slept.append)
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + sum(slept))
 
 
 @pytest.fixture
@@ -122,6 +173,7 @@ def base(registry, tmp_path_factory):
 @pytest.fixture
 def repository(registry, base, tmp_path, monkeypatch):
     """A new place in the registry, with no login, and with `base` as the default base."""
+    tiers.require_services("docker-registry")  # which an earlier test may have started
     monkeypatch.setattr("buildtool.release.oci.base.DEFAULT", base)
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "docker"))
     return f"oci://{registry.host}/{os.urandom(4).hex()}"

@@ -4,10 +4,9 @@ import itertools
 import os
 import shutil
 import signal
-import sys
 from pathlib import Path
 
-from buildtool.cli import main
+from support import run_watched
 
 TEXT = "".join(f"line {n}\n" for n in range(1, 41))
 RECIPE = """\
@@ -38,10 +37,6 @@ def statuses(answer):
 
 def killed(step, home, *words):
     """Run a command, and kill it before its `step`th change outside the state folder. False if it ends first."""
-    if child := os.fork():
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert status in (0, -signal.SIGKILL)
-        return status != 0
     changes = itertools.count()
 
     def watch(event, arguments):
@@ -51,11 +46,9 @@ def killed(step, home, *words):
             if path.is_absolute() and path.exists() and not ours and next(changes) == step:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    try:
-        sys.addaudithook(watch)
-        os._exit(main.run(words))
-    finally:
-        os._exit(1)
+    status = run_watched(words, watch).returncode
+    assert status in (0, -signal.SIGKILL)
+    return status != 0
 
 
 def each_kill(tmp_path, home, *words):

@@ -16,9 +16,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import tiers
 import yaml
 
 from buildtool import process
+from buildtool.cli import main
 
 MINI = Path(__file__).parent / "mini"
 CHECKOUT = Path(__file__).parent.parent
@@ -36,6 +38,17 @@ def run(*command, cwd=None, env=None):
     result = subprocess.run([str(word) for word in command], cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def run_watched(words, audit_hook):
+    """Run a command of buildtool in a fork of this process, which is quicker than starting Python again."""
+    if child := os.fork():
+        return subprocess.CompletedProcess(words, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    try:
+        sys.addaudithook(audit_hook)
+        os._exit(main.run(words))
+    finally:
+        os._exit(1)
 
 
 class Repo:
@@ -150,6 +163,7 @@ class Answer:
 
 def program(name):
     """A program that a test needs. CI must have it; elsewhere the test is skipped without it."""
+    tiers.require_services(name)
     path = shutil.which(name)
     if path is None and not os.environ.get("CI"):
         pytest.skip(f"{name} is not installed")

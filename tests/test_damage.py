@@ -1,6 +1,7 @@
 """With any one file of the state emptied, cut short or deleted, the next run gives what it would have given.
 
-One file of each kind is tried. BUILDTOOL_DAMAGE=PATTERN tries every file that matches, in all three ways.
+One file of each kind is tried. The slow tier tries every file in all three ways, or with BUILDTOOL_DAMAGE=PATTERN
+those that match.
 """
 
 import os
@@ -166,12 +167,12 @@ def reader(name):
     return publishes
 
 
-@pytest.mark.skipif("BUILDTOOL_DAMAGE" not in os.environ, reason="it takes a quarter of an hour")
+@pytest.mark.slow
 def test_every_file(cli, filled):
     """The file `progress` in the temporary folder has a line for each trial."""
     names = [str(path.relative_to(filled.home)) for path in files(filled, "**/*")]
     results = {}
-    for name in filter(re.compile(os.environ["BUILDTOOL_DAMAGE"]).match, names):
+    for name in filter(re.compile(os.environ.get("BUILDTOOL_DAMAGE", "")).match, names):
         for damage in (emptied, cut_short, deleted):
             filled.restore()
             damage(filled.home / name)

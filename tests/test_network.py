@@ -73,7 +73,7 @@ def from_the_hub(recipe, tmp_path, endpoint):
     return subprocess.run([*BUILDTOOL, "smoke", path], env=os.environ | env, capture_output=True, text=True)
 
 
-def test_a_busy_server_is_asked_again_when_it_says(web, monkeypatch):
+def test_a_busy_server_is_asked_again_when_it_says(web, monkeypatch, clock):
     monkeypatch.setattr(network, "_LONGEST_WAIT", 1)
     web.files, web.busy = {"/f": b"content"}, [(503, None), (429, "86400"), (502, None)]
     began = time.monotonic()

@@ -15,10 +15,8 @@ ALONE = ("test_bench", "test_gpu", "test_gpu_faults", "test_ik", "test_main_job"
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if Path(__file__).parent in item.path.parents:
-            item.add_marker(pytest.mark.e2e)
-            if item.path.stem in ALONE:
-                item.add_marker(pytest.mark.alone)
+        if Path(__file__).parent in item.path.parents and item.path.stem in ALONE:
+            item.add_marker(pytest.mark.alone)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,7 @@
-"""Runs of the whole job, on the miniature project, that die or run out of disk at every point."""
+"""Runs of the whole job, on the miniature project, that die or run out of disk at every point.
+
+CI takes every Nth point, and the commit decides with which one it begins. The slow tier takes them all.
+"""
 
 import itertools
 import os
@@ -9,13 +12,14 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 from editing import files
-from support import MINI, Repo, Series, run, write_recipe
+from support import CHECKOUT, MINI, Repo, Series, run, write_recipe
 
 # Runs buildtool, and sends it a signal shortly after its Nth child process or rename.
 # With FROM_STEP set, it starts to count at the first step whose title begins so.
@@ -39,6 +43,37 @@ def count(event, args):
 sys.addaudithook(count)
 main()
 """
+
+SHARES = 4  # The slow tier deals the points out to this many tests, which can run side by side.
+
+
+def commit_number():
+    """Return a number that changes with each commit, or 0 for a copy of the project that has no history."""
+    head = subprocess.run(["git", "-C", CHECKOUT, "rev-parse", "HEAD"], capture_output=True, text=True)
+    return 0 if head.returncode else int(head.stdout, 16)
+
+
+def rotating_points(stride, steps):
+    """Yield every `stride`th point, and a quarter of those once `steps` has the runs, which repeat each other."""
+    turn, offset = divmod(commit_number(), stride)
+    point = 1 + offset
+    while "Run" not in steps:
+        yield point
+        point += stride
+    yield from itertools.count(point + turn % 4 * stride, 4 * stride)
+
+
+def kill_plans():
+    """Yield each signal with a function that gives its points."""
+    for number, stride in {signal.SIGKILL: 13, signal.SIGTERM: 71, signal.SIGINT: 67}.items():
+        yield pytest.param(number, partial(rotating_points, stride), id=f"{number.name}-rotating")
+        for first in range(1, SHARES + 1):
+            yield pytest.param(
+                number,
+                lambda steps, first=first: itertools.count(first, SHARES),
+                id=f"{number.name}-share-{first}",
+                marks=pytest.mark.slow,
+            )
 
 
 @pytest.fixture
@@ -90,10 +125,8 @@ def finishes(cli, job):
     return answer["artifacts"][0]["sha256"]
 
 
-@pytest.mark.parametrize(
-    ("number", "stride"), [(signal.SIGKILL, 13), (signal.SIGTERM, 71), (signal.SIGINT, 67)]
-)
-def test_a_rerun_carries_on_after_a_kill_at_any_point(cli, job, tmp_path, number, stride):
+@pytest.mark.parametrize(("number", "points"), list(kill_plans()))
+def test_a_rerun_carries_on_after_a_kill_at_any_point(cli, job, tmp_path, number, points):
     expected, state, steps = finishes(cli, job), tmp_path / "state", set()
 
     def is_signalled_at(point, from_step=""):
@@ -115,9 +148,9 @@ def test_a_rerun_carries_on_after_a_kill_at_any_point(cli, job, tmp_path, number
         assert finishes(cli, job) == expected, f"after a signal at point {point} {from_step}"
         return True
 
-    point = 1
-    while is_signalled_at(point):
-        point += 4 * stride if "Run" in steps else stride  # the runs of the server repeat the same steps
+    for point in points(steps):
+        if not is_signalled_at(point):
+            break
     if number == signal.SIGKILL:
         wanted = {"Fetch", "Configure", "Compile", "Smoke", "Run"}
         for short_step in wanted - steps:  # which the stride has passed over
@@ -125,7 +158,8 @@ def test_a_rerun_carries_on_after_a_kill_at_any_point(cli, job, tmp_path, number
         assert steps >= wanted
 
 
-def test_follow_leaves_the_recipe_whole_after_a_kill_at_any_point(cli, job, tmp_path):
+@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
+def test_follow_leaves_the_recipe_whole_after_a_kill_at_any_point(cli, job, tmp_path, stride):
     upstream, patches = Repo(tmp_path / "upstream", MINI), Series(tmp_path / "patches")
     patches.write("taken", "notes", "text\n", new=True)
     keys = {"source": {"repo": upstream.path, "commit": upstream.first}, "verify": {"quick": True}}
@@ -133,7 +167,8 @@ def test_follow_leaves_the_recipe_whole_after_a_kill_at_any_point(cli, job, tmp_
     Path(job[1]).unlink()  # or it would share the patches, which would then be left as they are
     cli("lock").exits(0)
     tip, before = upstream.commit({"notes": "text\n"}), files()
-    for point in itertools.count(1, 29):  # each run carries on from the one before
+    first = 1 + commit_number() % stride
+    for point in itertools.count(first, stride):  # each run carries on from the one before
         command = [sys.executable, "-c", DYING, str(point), str(int(signal.SIGKILL)), "follow", "--write"]
         died = subprocess.run(command, capture_output=True, text=True)
         assert died.returncode in (-signal.SIGKILL, 0), died.stderr

@@ -13,9 +13,7 @@ MIDDLE = "0c1e57098bba43ac29e6e3b677cdceebdd22334f"
 NEWEST = "f5e6915c28f10330885fcb9243a93ae98d3115ab"
 FILE, CALL = "src/llama-impl.cpp", "    ggml_log_set(log_callback, user_data);"
 
-needs_old_base = pytest.mark.skipif(
-    not os.environ.get("BUILDTOOL_E2E_OLD_BASE"), reason="BUILDTOOL_E2E_OLD_BASE=1 adds a second full build"
-)
+needs_old_base = pytest.mark.slow  # a second full build
 
 
 @pytest.fixture

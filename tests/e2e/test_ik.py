@@ -1,12 +1,10 @@
 """A real fork, ik_llama.cpp, which takes a full build of its own."""
 
-import os
-
 import oddfiles
 import pytest
 from support import Series, run, write_recipe
 
-pytestmark = pytest.mark.skipif(not os.environ.get("BUILDTOOL_E2E_IK"), reason="set BUILDTOOL_E2E_IK=1")
+pytestmark = pytest.mark.slow
 
 FIX = "0001-common-add-the-script-that-writes-build-info.patch"
 ALLOCATE = "    if (ggml_gallocr_needs_realloc(galloc, graph)) {"

@@ -55,8 +55,10 @@ def speculative(target, draft, kind="draft-dflash", **keys):
     return {"models": models, "profiles": {"p": {"target": "target", "draft": "draft", "args": args, **keys}}}
 
 
-def test_the_default_recipe_is_verified_and_published(cli, home):
-    plan = () if os.environ.get("BUILDTOOL_E2E_FULL_PLAN") else ("--quick",)
+@pytest.mark.parametrize(
+    "plan", [("--quick",), pytest.param((), marks=pytest.mark.slow)], ids=["quick", "full"]
+)
+def test_the_default_recipe_is_verified_and_published(cli, home, plan):
     verified = cli("verify", "--arch", "cpu", "--locked", *plan).exits(0)
     assert verified["completed"] == verified["planned"]
     own = [result for result in verified["results"] if not result["profile"].startswith("host-")]
@@ -225,9 +227,7 @@ def test_an_installed_copy_runs_the_shipped_recipe(how, tmp_path, monkeypatch):
     assert json.loads(run(script, "plan", "--json"))["recipe"].startswith(str(tmp_path / "venv"))
 
 
-@pytest.mark.skipif(
-    not os.environ.get("BUILDTOOL_E2E_OLD_PIN"), reason="a second full build; set BUILDTOOL_E2E_OLD_PIN"
-)
+@pytest.mark.slow  # a second full build
 def test_a_dflash2_draft_on_a_dflash1_tree(cli, recipe):
     path = recipe(source={"commit": OLD_PIN}, **speculative("dense", "dflash2"))
     binary = Path(cli("build", path).exits(0)["builds"][0]["bin_dir"], "llama-server")

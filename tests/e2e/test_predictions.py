@@ -1,6 +1,5 @@
 """What is said of odd files before a build, against what the real server then does with them."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -192,10 +191,10 @@ def refusal(tree, models, args):
     return errors[0].message if errors else None
 
 
-@pytest.mark.parametrize("commit", [None, OLD_PIN], ids=["pin", "old-pin"])
+@pytest.mark.parametrize(
+    "commit", [None, pytest.param(OLD_PIN, marks=pytest.mark.slow)], ids=["pin", "old-pin"]
+)
 def test_the_checks_agree_with_the_server(cli, recipe, tmp_path, commit):
-    if commit and not os.environ.get("BUILDTOOL_E2E_OLD_PIN"):
-        pytest.skip("a second full build; set BUILDTOOL_E2E_OLD_PIN")
     path = recipe(source={"commit": commit}) if commit else recipe()
     binary = Path(cli("build", path).exits(0)["builds"][0]["bin_dir"], "llama-server")
     project = options.open_project(str(path))

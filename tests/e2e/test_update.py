@@ -1,6 +1,5 @@
 """The timer's job on real llama-server, under a real systemd."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ from usermanager import SERVICE, run_job, running, systemctl, wait_for
 
 from buildtool.server.client import Client, Request
 
-pytestmark = pytest.mark.skipif(not os.environ.get("BUILDTOOL_E2E_UPDATE"), reason="set BUILDTOOL_E2E_UPDATE")
+pytestmark = pytest.mark.slow
 
 DECODE = "        case LLAMA_PROCESS_TYPE_DECODE: return ctx->decode(*batch);"
 # The warm-up decodes two tokens, so the server loads and reports good health.

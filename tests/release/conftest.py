@@ -1,15 +1,35 @@
+import json
+
 import pytest
 from support import Series
 
 
-@pytest.fixture
-def published(cli, recipe, tmp_path):
-    """Publishes the miniature project with a harmless patch of that title, and gives the artifact."""
+@pytest.fixture(scope="session")
+def archives():
+    """The folder to which each recipe was published in this session, by the recipe's content."""
+    return {}
 
-    def publish(to="artifacts", title="harmless", *flags, **keys):
+
+@pytest.fixture
+def published(cli, recipe, archives, request, tmp_path, tmp_path_factory):
+    """Publishes the miniature project with a harmless patch of that title, and gives the artifact.
+
+    Each recipe is built and verified once in a session, and its archive is then carried to `to`. A test of
+    publishing itself, or one that needs the build in its state folder, has the marker `publishes_afresh`.
+    """
+
+    def publish(to="artifacts", title="harmless", **keys):
         folder = tmp_path / f"patches-{title}"
         if not folder.exists():
             Series(folder).harmless(title)
-        return cli("publish", recipe(patches=[folder], **keys), "--to", to, *flags).exits(0)["artifacts"][0]
+        path = recipe(patches=[folder], **keys)
+        if request.node.get_closest_marker("publishes_afresh"):
+            return cli("publish", path, "--to", to).exits(0)["artifacts"][0]
+        content = json.dumps([keys, {patch.name: patch.read_text() for patch in sorted(folder.iterdir())}])
+        if content not in archives:
+            place = tmp_path_factory.mktemp("archive")
+            cli("publish", path, "--to", place).exits(0)
+            archives[content] = place
+        return cli("publish", "--from", archives[content], "--to", to).exits(0)["artifacts"][0]
 
     return publish

@@ -16,16 +16,21 @@ FLIP = "((uint32_t *)row)[1] ^= 1;"
 
 
 @pytest.fixture
-def unverified(cli, recipe, monkeypatch, tmp_path):
-    """Publishes as a machine that can't run the build would, then moves to one with no state and no recipe."""
+def unverified(cli, recipe, copy_models, monkeypatch, tmp_path):
+    """Publishes as a machine that can't run the build would, then moves to one with no build and no recipe.
 
-    def publish(**keys):
+    Unless it is `bare`, that machine has the fixture models and the tap already.
+    """
+
+    def publish(*, bare=False, **keys):
         with monkeypatch.context() as elsewhere:
             elsewhere.setattr("buildtool.targets.resolve.obstacle", lambda built: SmokeError("Not run.", ""))
             assert "--allow-unverified" in cli("publish", recipe(**keys)).exits(9).error
             answer = cli("publish", recipe(**keys), "--allow-unverified").exits(0)
         assert answer["verdict"] == "unverified"
         monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "second"))
+        if not bare:
+            copy_models(tmp_path / "second")
         return answer["artifacts"][0]
 
     return publish
@@ -37,7 +42,7 @@ def record(artifact):
 
 def test_evidence_is_attached_later(cli, unverified, patches, tmp_path):
     patches.harmless()
-    artifact = unverified(verify={"variants": [{"A": "1"}]})
+    artifact = unverified(bare=True, verify={"variants": [{"A": "1"}]})
     assert (record(artifact)["verified"], record(artifact)["evidence"]) == (False, [])
     assert "verdict is: unverified" in cli("install", artifact["path"]).exits(0).said
     assert "is unverified" in cli("publish", "--from", "artifacts", "--to", "next").exits(9).error

@@ -29,6 +29,7 @@ def hub(monkeypatch):
 
 
 @pytest.mark.parametrize("digests", [True, False])
+@pytest.mark.publishes_afresh
 def test_publish_twice_and_install(cli, published, hub, monkeypatch, digests):
     hub.digests = digests
     one, two = published(PLACE, "one"), published(PLACE, "two")
@@ -46,6 +47,7 @@ def test_publish_twice_and_install(cli, published, hub, monkeypatch, digests):
     assert cli("install", f"{PLACE}/{one['name']}.tar.gz").exits(0)["current"] == one["name"]
 
 
+@pytest.mark.publishes_afresh
 def test_other_bytes_are_never_replaced(cli, published, hub):
     published(PLACE)
     next(asset for asset in hub.assets.values() if asset["name"].endswith(".tar.gz"))["content"] = b"other"
@@ -108,6 +110,7 @@ def test_access_is_checked_before_anything_is_built(cli, recipe, hub, monkeypatc
     assert "needs a token" in cli("publish", recipe(), "--to", PLACE).exits(9).error
 
 
+@pytest.mark.publishes_afresh
 def test_an_immutable_release_is_filled_as_a_draft_and_then_refused_before_any_build(cli, published, hub):
     hub.immutable = True
     artifact = published(PLACE)
@@ -117,6 +120,7 @@ def test_an_immutable_release_is_filled_as_a_draft_and_then_refused_before_any_b
     assert "under a new tag" in answer.error and "Smoke" not in answer.said
 
 
+@pytest.mark.publishes_afresh
 def test_a_draft_of_the_users_stays_one_and_takes_no_more_than_github_allows(
     cli, published, hub, monkeypatch
 ):

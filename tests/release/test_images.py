@@ -39,6 +39,7 @@ def has_tags(registry, place):
     ).exists()
 
 
+@pytest.mark.publishes_afresh
 def test_an_image_holds_the_verified_files_and_runs_on_its_own(cli, published, repository, base, tmp_path):
     artifact = published(repository)
     assert artifact["verified"]
@@ -56,6 +57,7 @@ def test_an_image_holds_the_verified_files_and_runs_on_its_own(cli, published, r
         assert len(requests.post(f"http://127.0.0.1:{port}/completion", json=body).json()["tokens"]) == 4
 
 
+@pytest.mark.publishes_afresh
 def test_the_manifest_is_a_referrer_and_evidence_changes_no_digest(
     cli, recipe, published, repository, registry
 ):
@@ -76,6 +78,7 @@ def test_the_manifest_is_a_referrer_and_evidence_changes_no_digest(
     assert artifact["image"].endswith(inspect(artifact["image"].partition("@")[0])["Digest"])
 
 
+@pytest.mark.publishes_afresh
 def test_the_same_build_gives_the_same_digest(cli, published, local, repository, tmp_path, monkeypatch):
     first = published(repository)
     assert published(repository) == first
@@ -142,6 +145,7 @@ def test_a_base_for_several_machines(cli, local, repository, registry, base):
     assert inspect(artifact["image"])["Layers"][:-1] == inspect(base)["Layers"]
 
 
+@pytest.mark.publishes_afresh
 def test_a_library_that_the_base_lacks_goes_along(published, repository, tmp_path):
     artifact = published(repository, build={"cmake": {"CMAKE_EXE_LINKER_FLAGS": "-Wl,--no-as-needed -lgomp"}})
     container = Container(artifact["image"], tmp_path / "container")

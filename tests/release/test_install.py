@@ -1,33 +1,34 @@
 import gzip
 import io
+import itertools
 import json
 import os
 import shutil
-import subprocess
+import signal
 import sys
 import tarfile
 from pathlib import Path
 
 import pytest
-from support import free_port, run, service
+from support import free_port, run, run_watched, service
 
 from buildtool import gpu
 from buildtool.release import archive, requirements
 from buildtool.release.manifest import Requires
 
-# Runs buildtool, and kills it as it is about to make its Nth change in the prefix.
-KILLED = """
-import os, sys
-from buildtool.cli import main
-left = int(sys.argv[1])
-def hook(event, args):
-    global left
-    writes = event in ("os.rename", "os.symlink", "os.mkdir") or (event == "open" and args[2] & os.O_CREAT)
-    if writes and "/opt/" in str(args) and not (left := left - 1):
-        os.kill(os.getpid(), 9)
-sys.addaudithook(hook)
-sys.exit(main.run(sys.argv[2:]))
-"""
+
+def killed_at(step, *words):
+    """Run a command, and kill it as it is about to make its `step`th change in the prefix."""
+    changes = itertools.count(1)
+
+    def watch(event, args):
+        writes = event in ("os.rename", "os.symlink", "os.mkdir") or (
+            event == "open" and args[2] & os.O_CREAT
+        )
+        if writes and "/opt/" in str(args) and next(changes) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return run_watched(words, watch)
 
 
 def current(prefix="opt"):
@@ -35,7 +36,9 @@ def current(prefix="opt"):
     return Path(os.readlink(f"{prefix}/current")).name
 
 
-def test_install_and_roll_back_with_the_state_gone(cli, published, fresh_home, tmp_path):
+@pytest.mark.publishes_afresh
+def test_install_and_roll_back_with_the_state_gone(cli, published, fresh_home, copy_models, tmp_path):
+    copy_models(fresh_home)
     one, two, three = (published("out", title) for title in ("one", "two", "three"))
     shutil.rmtree(fresh_home)
     assert "Nothing is installed" in cli("rollback", "--prefix", "opt").exits(9).error
@@ -179,9 +182,7 @@ def test_a_kill_at_any_step_leaves_the_old_version_working(cli, published, tmp_p
     old, new = published("out", "one"), published("out", "two")
     cli("install", old["path"], "--prefix", "opt").exits(0)
     for step in range(1, 100):
-        code = subprocess.run(
-            [sys.executable, "-c", KILLED, str(step), "install", new["path"], "--prefix", "opt"]
-        )
+        code = killed_at(step, "install", new["path"], "--prefix", "opt")
         if code.returncode == 0:
             break
         assert (code.returncode, current()) == (-9, old["name"])

@@ -6,6 +6,7 @@ import tarfile
 import time
 from pathlib import Path
 
+import pytest
 from support import run
 
 FLIP = "((uint32_t *)row)[1] ^= 1;"
@@ -102,6 +103,7 @@ def test_a_race_that_was_seen_once_is_remembered(cli, recipe, patches, tmp_path)
     cli("publish", recipe()).exits(0)
 
 
+@pytest.mark.publishes_afresh
 def test_the_same_build_packs_to_the_same_bytes(cli, published, tmp_path):
     first = published("out")
     os.utime(Path(cli("build", tmp_path / "demo.yaml")["builds"][0]["bin_dir"], "llama-server"), (1, 1))
@@ -121,6 +123,7 @@ def test_a_build_that_works_only_in_the_store_is_refused(cli, recipe, patches, t
     assert not (tmp_path / "artifacts").exists()
 
 
+@pytest.mark.publishes_afresh
 def test_files_that_are_not_ours_are_left_alone(cli, published, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/index.html").write_text("mine")

@@ -36,12 +36,12 @@ class Site:
         self.cli, self.published, self.folder, self.port = cli, published, tmp_path, free_port()
         self.place, self.hanging = PLACE, tmp_path / "hanging"
 
-    def publish(self, title, *flags, **keys):
+    def publish(self, title, **keys):
         if title in FAULTS:
             marker, code = FAULTS[title]
             series = Series(self.folder / f"patches-{title}")
             series.insert(title, "server/main.c", marker, f'if (getenv("FAULT"))\n{code}')
-        return self.published(self.place, title, *flags, **keys)["name"]
+        return self.published(self.place, title, **keys)["name"]
 
     def deploy(self, *words):
         self.first = self.publish("one")

@@ -1,0 +1,87 @@
+"""Puts each test into exactly one tier, and keeps it from using what its tier doesn't allow."""
+
+import os
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+TIERS = ("unit", "compile", "services", "e2e", "slow")
+
+# The tier of a test that has no marker of its own, by the longest entry with which its id begins.
+DEFAULT_TIERS = {
+    "": "unit",
+    "tests/e2e/": "e2e",
+}
+
+_COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
+_NO_COMPILER = "A unit test must not start a compiler. Give this one the marker `compile`."
+_ALLOWED_IN_EVERY_TIER = ("ccache", "openssl")
+
+_running_tier = None
+
+
+def marked_tiers(item):
+    return sorted({marker.name for marker in item.iter_markers() if marker.name in TIERS})
+
+
+def assign(item):
+    """Give a test its default tier, unless it has a marker of its own."""
+    if not marked_tiers(item):
+        start = max((start for start in DEFAULT_TIERS if item.nodeid.startswith(start)), key=len)
+        item.add_marker(DEFAULT_TIERS[start])
+
+
+def running_tier():
+    """Return the tier of the test that is running, or None outside a test."""
+    return _running_tier
+
+
+def require_services(name):
+    """Fail if the running test's tier is to work without the program of this name."""
+    if _running_tier in ("unit", "compile") and name not in _ALLOWED_IN_EVERY_TIER:
+        pytest.fail(f"This test needs {name}. Give it the marker `services`.")
+
+
+class Guard:
+    """A pytest plugin. For a unit test it puts compilers first on PATH that only record that they were started."""
+
+    def __init__(self):
+        self._record = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item):
+        global _running_tier
+        _running_tier = marked_tiers(item)[0]
+        if _running_tier != "unit":
+            return (yield)
+        with self._without_compilers():
+            return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item):
+        if len(tiers := marked_tiers(item)) != 1:
+            pytest.fail(f"A test belongs in one tier, and this one is in {' and '.join(tiers)}.")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        try:
+            return (yield)
+        finally:  # The test may have expected a failure, and so have passed.
+            if self._record and self._record.exists():
+                pytest.fail(_NO_COMPILER)
+
+    @contextmanager
+    def _without_compilers(self):
+        with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+            self._record = Path(folder, "started")
+            for name in _COMPILERS:
+                script = Path(folder, name)
+                script.write_text(f"#!/bin/sh\necho '{_NO_COMPILER}'\n: >'{self._record}'\nexit 1\n")
+                script.chmod(0o755)
+            patch.setenv("PATH", folder, prepend=os.pathsep)
+            for name in ("CC", "CXX"):
+                patch.delenv(name, raising=False)
+            yield
+        self._record = None
