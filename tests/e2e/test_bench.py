@@ -102,6 +102,7 @@ def test_concurrent_streams_count_by_the_wall_clock(cli):
     ]
 
 
+@pytest.mark.slow  # a build of its own, with every other test waiting
 def test_a_recipe_can_make_a_slowdown_fail(cli, recipe, patches):
     line = "        case LLAMA_PROCESS_TYPE_DECODE: return ctx->decode(*batch);"
     pause = "for (const int64_t end = ggml_time_us() + 100000; ggml_time_us() < end;) {} return"

@@ -109,6 +109,7 @@ def test_outside_files_of_cuda_code_count_by_content(cli, recipe, patches, tmp_p
         assert f"word {word}".encode() in library
 
 
+@pytest.mark.slow  # it installs a second toolkit
 def test_a_card_that_cuda_13_dropped_gets_a_toolkit_from_conda_forge(cli, recipe):
     program("micromamba")
     assert "managed CUDA 12.9" in cli("build", recipe(arch=61)).exits(0).said
@@ -123,6 +124,7 @@ def install_cuda_12_0(folder):
     run("micromamba", "install", "--no-deps", *options, *stubs)
 
 
+@pytest.mark.slow  # it installs a third toolkit
 def test_the_kernels_of_cuda_12_0_are_read(cli, recipe, patches, tmp_path, monkeypatch):
     """The cuobjdump of CUDA 13 calls this toolkit's code for printf an invalid ELF."""
     install_cuda_12_0(tmp_path / "cuda-12.0")
@@ -164,6 +166,7 @@ def test_a_host_compiler_that_the_toolkit_rejects(cli, recipe, tmp_path, monkeyp
     assert "Configure" not in answer.said
 
 
+@pytest.mark.slow  # it packs, pushes and unpacks all of cuBLAS
 def test_an_unverified_cuda_archive_with_its_runtime(cli, recipe, patches, repository, tmp_path, monkeypatch):
     patches.harmless()
     (artifact,) = cli("publish", recipe(), "--allow-unverified", "--with-runtime").exits(0)["artifacts"]

@@ -19,6 +19,7 @@ if (getenv("FAULT_EARLY") && node->op == GGML_OP_ROPE && !strcmp(node->name, "Kc
 """
 
 
+@pytest.mark.slow  # a clone and a build of its own
 def test_an_uncommitted_fault_is_found_and_its_operator_named(cli, patches, home, tmp_path):
     clone = Repo(tmp_path / "llama.cpp")
     clone.git(

@@ -44,6 +44,7 @@ sys.addaudithook(count)
 main()
 """
 
+DISK_SIZES_KIB = (16, 64, 128, 200, 300, 450, 600, 700, 800, 900, 1000, 1200, 1500)
 SHARES = 4  # The slow tier deals the points out to this many tests, which can run side by side.
 
 
@@ -195,10 +196,11 @@ def test_no_compiler_outlives_a_kill(job, tmp_path, monkeypatch, engine):
     nothing_outlives(tmp_path / "state")
 
 
-def test_a_rerun_carries_on_after_the_disk_fills_at_any_point(cli, job, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_rerun_carries_on_after_the_disk_fills_at_any_point(cli, job, tmp_path, monkeypatch, stride):
     expected, state, failures = finishes(cli, job), tmp_path / "state", 0
     monkeypatch.setattr("buildtool.builder.readiness._LEAST_DISK", 0)  # which would refuse at the start
-    for kib in (16, 64, 128, 200, 300, 450, 600, 700, 800, 900, 1000, 1200, 1500):
+    for kib in DISK_SIZES_KIB[commit_number() % stride :: stride]:
         if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={kib}k", "tmpfs", state]).returncode:
             pytest.skip("mounting a small disk needs root")
         try:
@@ -212,4 +214,4 @@ def test_a_rerun_carries_on_after_the_disk_fills_at_any_point(cli, job, tmp_path
             assert finishes(cli, job) == expected, f"after {kib} KiB"
         finally:
             run("umount", "--lazy", state)
-    assert failures >= 6
+    assert failures >= 6 // stride

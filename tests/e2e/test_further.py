@@ -21,6 +21,7 @@ OPERATOR = ("ggml/src/ggml-cpu/unary-ops.cpp", "return floorf(x);")
 SAMPLER = ("src/llama-sampler.cpp", "cur_p->data[i].logit -= float(count) * ctx->penalty_freq")
 
 
+@pytest.mark.slow  # a build and a whole plan for each fault
 @pytest.mark.parametrize(
     ("place", "old", "new", "profile", "words"),
     [
@@ -38,6 +39,7 @@ def test_a_fault_is_found_with_no_hint(cli, recipe, patches, place, old, new, pr
     assert [result["profile"] for result in answer["results"] if result["verdict"] == "differs"] == [profile]
 
 
+@pytest.mark.slow  # a build and a whole plan
 def test_harmless_changes_there_pass_as_run(cli, recipe, patches):
     patches.replace("architecture", *ARCHITECTURE, "cur = ggml_add(ctx0, sa_out, cur);")
     patches.replace("operator", *OPERATOR, "volatile float kept = x; return floorf(kept);")

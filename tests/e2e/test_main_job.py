@@ -200,7 +200,7 @@ def test_embedding_types_that_only_llama_cpp_can_judge(cli, embedding):
     assert cli("smoke", "upstream", "--arch", "cpu", *words).exits(0)["results"][0]["tokens"] == 64
 
 
-@pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.parametrize("how", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_the_shipped_recipe(how, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     tracked = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).splitlines()

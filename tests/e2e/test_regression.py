@@ -31,6 +31,7 @@ def upstream(cli, home, tmp_path):
     return pin, commits
 
 
+@pytest.mark.slow  # several builds and whole plans
 def test_follow_stays_put_and_bisect_names_the_commit(cli, upstream):
     pin, commits = upstream
     path = write_recipe(

@@ -59,6 +59,7 @@ def verdicts(answer):
     return {case["name"]: case["verdict"] for case in answer["cases"]}
 
 
+@pytest.mark.slow  # a whole plan
 def test_with_no_fault_every_scenario_does_what_it_is_for(verify):
     answer = verify("none", "--spec-type draft-dflash", draft="hybrid_dflash2").exits(0)
     assert set(verdicts(answer).values()) == {"identical"}
@@ -66,6 +67,7 @@ def test_with_no_fault_every_scenario_does_what_it_is_for(verify):
     assert answer["cases"][-1]["depth"] == 461
 
 
+@pytest.mark.slow  # a whole plan for each fault
 @pytest.mark.parametrize(
     ("fault", "flags", "scenario"),
     [
