@@ -34,10 +34,11 @@ jobs:
       - uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
-      - uses: actions/cache@v5
+      - uses: actions/cache/restore@v5
+        id: builds
         with:
           path: ${{ env.BUILDTOOL_E2E_HOME }}
-          key: builds-${{ env.CHECKS }}-${{ github.run_id }}
+          key: builds-${{ env.CHECKS }}-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: |
             builds-${{ env.CHECKS }}-
             builds-
@@ -51,7 +52,15 @@ jobs:
         timeout-minutes: 120
       - if: env.CHECKS == 'slow'
         run: sudo --preserve-env=BUILDTOOL_E2E_HOME env "PATH=$PATH" .ci/run slow
+        timeout-minutes: 340
+      # The builds are kept after a failure too, since the next run needs the same ones.
       - name: Trim the builds, and let the cache read them
+        if: ${{ !cancelled() }}
         run: |
           sudo env "PATH=$PATH" "BUILDTOOL_HOME=$BUILDTOOL_E2E_HOME" ./run gc --max-size 6G
           sudo chown -R "$USER:" "$BUILDTOOL_E2E_HOME"
+      - uses: actions/cache/save@v5
+        if: ${{ !cancelled() }}
+        with:
+          path: ${{ env.BUILDTOOL_E2E_HOME }}
+          key: ${{ steps.builds.outputs.cache-primary-key }}

@@ -147,5 +147,7 @@ def test_no_workflow_uses_an_action_on_a_retired_runtime():
         "attest": 3,
     }
     paths = [CHECKOUT / "buildtool/templates/workflow.yml.j2", *CHECKOUT.glob(".github/workflows/*")]
-    used = [each for path in paths for each in re.findall(r"uses: actions/(.+)@v(\d+)", path.read_text())]
+    used = [
+        each for path in paths for each in re.findall(r"uses: actions/([\w-]+)\S*@v(\d+)", path.read_text())
+    ]
     assert used and [each for each in used if int(each[1]) < first_on_node_24[each[0]]] == []
