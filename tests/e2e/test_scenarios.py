@@ -5,6 +5,8 @@ One patch holds them all, and the profile's FAULT picks one, so that a single bu
 
 import pytest
 
+pytestmark = pytest.mark.slow  # a build of its own, and a whole plan for each fault
+
 CONTEXT = "src/llama-context.cpp"
 HELPERS = """
 static bool planted(const char * name) {
@@ -59,7 +61,6 @@ def verdicts(answer):
     return {case["name"]: case["verdict"] for case in answer["cases"]}
 
 
-@pytest.mark.slow  # a whole plan
 def test_with_no_fault_every_scenario_does_what_it_is_for(verify):
     answer = verify("none", "--spec-type draft-dflash", draft="hybrid_dflash2").exits(0)
     assert set(verdicts(answer).values()) == {"identical"}
@@ -67,7 +68,6 @@ def test_with_no_fault_every_scenario_does_what_it_is_for(verify):
     assert answer["cases"][-1]["depth"] == 461
 
 
-@pytest.mark.slow  # a whole plan for each fault
 @pytest.mark.parametrize(
     ("fault", "flags", "scenario"),
     [
