@@ -5,6 +5,8 @@ One patch holds them all, and the profile's FAULT picks one, so that a single bu
 
 import pytest
 
+pytestmark = pytest.mark.slow  # a build of its own, and a whole plan for each fault
+
 CONTEXT = "src/llama-context.cpp"
 HELPERS = """
 static bool planted(const char * name) {
