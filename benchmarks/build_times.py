@@ -181,7 +181,7 @@ def same_kernels(bench: Bench) -> Figures:
         for symbol, codes in cut.items()
         if not {code.instructions for code in codes} <= {code.instructions for code in whole.get(symbol, ())}
     ]
-    printing = sum(any(code.reports for code in cut[symbol]) for symbol in others)
+    printing = sum(any(code.can_print for code in cut[symbol]) for symbol in others)
     return {"whole": len(whole), "cut": len(cut), "other": len(others), "printing": printing}
 
 

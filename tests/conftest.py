@@ -97,7 +97,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    monkeypatch.setattr("buildtool.gpu.cards", lambda: ())
+    monkeypatch.setattr("buildtool.system.gpu.list_cards", lambda: ())
 
 
 @pytest.fixture
@@ -174,6 +174,6 @@ def base(registry, tmp_path_factory):
 def repository(registry, base, tmp_path, monkeypatch):
     """A new place in the registry, with no login, and with `base` as the default base."""
     tiers.require_services("docker-registry")  # which an earlier test may have started
-    monkeypatch.setattr("buildtool.release.oci.base.DEFAULT", base)
+    monkeypatch.setattr("buildtool.release.oci.base_images.DEFAULT_BASE_IMAGE", base)
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "docker"))
     return f"oci://{registry.host}/{os.urandom(4).hex()}"

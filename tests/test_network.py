@@ -24,7 +24,7 @@ def plain_machine(fresh_home, monkeypatch):
     for name in list(os.environ):
         if name.upper().endswith(("_PROXY", "_CA_BUNDLE")) or name.startswith("SSL_CERT_"):
             monkeypatch.delenv(name)
-    monkeypatch.setattr(network, "_BACKOFF", 0)
+    monkeypatch.setattr(network, "_BACKOFF_SECONDS", 0)
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def from_the_hub(recipe, tmp_path, endpoint):
 
 
 def test_a_busy_server_is_asked_again_when_it_says(web, monkeypatch, clock):
-    monkeypatch.setattr(network, "_LONGEST_WAIT", 1)
+    monkeypatch.setattr(network, "_MAX_RETRY_AFTER_SECONDS", 1)
     web.files, web.busy = {"/f": b"content"}, [(503, None), (429, "86400"), (502, None)]
     began = time.monotonic()
     assert download.fetch(f"{web.url}/f", None).read_bytes() == b"content"

@@ -18,7 +18,7 @@ from buildtool.recipe.schema import Pin
 from buildtool.server import needs
 from buildtool.server.profile import Profile
 from buildtool.source import diff as reader
-from buildtool.source import fetch, series
+from buildtool.source import diff_paths, fetch, series
 from buildtool.source.gitstore import GitStore
 from buildtool.source.merge import Base
 from buildtool.source.patches import Patch
@@ -120,11 +120,11 @@ PIECES = [
 def test_the_patch_reader(data):
     with suppress(reader.DiffError):
         diffs = reader.parse(data)
-        paths = reader.locate(diffs, {"f", "g"})
+        paths = diff_paths.locate_in_tree(diffs, {"f", "g"})
         assert not any(
             ".." in path.split("/") or path.startswith("/") for pair in paths for path in pair if path
         )
-        assert reader.render(diffs, paths).count(b"\ndiff --git") >= len(diffs) - 1
+        assert diff_paths.render_for_git(diffs, paths).count(b"\ndiff --git") >= len(diffs) - 1
 
 
 @pytest.fixture

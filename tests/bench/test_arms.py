@@ -66,7 +66,7 @@ def test_a_swept_variable_displaces_its_flag(bench):
     ],
 )
 def test_a_sweep_that_could_not_hold_is_refused(bench, words):
-    assert "Leave one of them out" in bench(*words).exits(2).error
+    assert bench(*words).exits(2).error_id == "setting-overruled"
 
 
 @pytest.mark.parametrize("name", ["missing", ".", "demo.yaml", "missing.tar.gz"])

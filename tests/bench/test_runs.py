@@ -61,14 +61,14 @@ def test_each_depth_is_exact_and_filled_once(bench, sent):
 
 def test_a_depth_that_does_not_fit_keeps_the_others(bench):
     answer = bench("--depth", "500,3k").exits(6)
-    assert "No arm reached a depth of 3,000. A slot's context of 2,048" in answer.error
+    assert "No arm reached a depth of 3,000 tokens. A slot's context of 2,048" in answer.error
     assert {row["depth"] for row in answer["groups"][0]["rows"]} == {500}
-    assert "not a number of tokens" in bench("--depth", "1.5k").exits(2).error
+    assert bench("--depth", "1.5k").exits(2).error_id == "token-count-invalid"
 
 
 def test_ngram_speculation_gets_a_server_for_each_depth(bench, monkeypatch):
     runs, perform = [], runner.perform
-    monkeypatch.setattr(runner, "perform", lambda run, *rest: runs.append(run.depths) or perform(run, *rest))
+    monkeypatch.setattr(runner, "perform_run", lambda run, *rest: runs.append(run.depths) or perform(run, *rest))
     bench("--depth", "900,1k", "--sweep", "spec-type=none,ngram-mod").exits(0)
     assert runs == [(900, 1000), (900,), (1000,)]
 
@@ -114,7 +114,7 @@ def test_an_interrupted_benchmark_repeats_no_finished_run(bench, monkeypatch):
             raise RuntimeError("the power fails")
         return perform(run, *rest)
 
-    monkeypatch.setattr(runner, "perform", interrupted)
+    monkeypatch.setattr(runner, "perform_run", interrupted)
     words = ("--rounds", 2, "--sweep", "ub=8,16")
     bench(*words).exits(1)
     resumed = bench(*words).exits(0)

@@ -43,7 +43,9 @@ def build(cli, recipe, tmp_path):
     ids=["fallback", "tarball", "pointer", "probe"],
 )
 def test_a_build_that_uses_one_is_refused(build, name, lines, as_archive, refused):
-    assert f"The build uses {refused}" in build(name, lines, as_archive=as_archive).exits(3).error
+    answer = build(name, lines, as_archive=as_archive).exits(3)
+    assert answer.error_id == "build-uses-absent-file"
+    assert refused in answer.error
 
 
 def test_one_for_a_back_end_that_is_off_is_no_obstacle(build):

@@ -137,7 +137,7 @@ def test_a_compile_error_is_shown_and_the_next_run_carries_on(cli, recipe, patch
     ("settings", "code", "words"),
     [
         ({"cmake": {"MINI_LUOD": "ON"}}, 5, "Did you mean MINI_LOUD?"),
-        ({"programs": ["llama-sever"]}, 5, "it has llama-server"),
+        ({"programs": ["llama-sever"]}, 5, "the tree has llama-server"),
         ({"cmake": {"GGML_CUDA": "ON"}}, 2, "Use build.arch"),
         ({"cmake": {"CMAKE_C_FLAGS": "-O2; touch x"}}, 2, "a shell would act on"),
         ({"cmake": {"LLAMA_USE_PREBUILT_UI": "ON"}}, 2, "download"),
@@ -311,6 +311,6 @@ def test_system_headers_and_libraries_count(cli, recipe):
 
 def test_native_objects_of_another_cpu_are_not_reused(cli, recipe, monkeypatch, fresh_home):
     first = build(cli, recipe(build={"cpu": "native"}))
-    monkeypatch.setattr("buildtool.builder.compilers.cpu_description", lambda: {"name": "another"})
+    monkeypatch.setattr("buildtool.builder.compilers.describe_cpu", lambda: {"name": "another"})
     second = build(cli, recipe(build={"cpu": "native"}))
     assert (second["key"] != first["key"], second["cache"]["hits"]) == (True, 0)

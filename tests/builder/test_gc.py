@@ -47,7 +47,7 @@ def test_a_running_server_keeps_its_build(cli, builds):
 
 def test_what_another_run_holds_stays(builds, fresh_home):
     old, new = builds
-    killed = "import os; from buildtool import store; print(store.own_folder(), flush=True); os._exit(0)"
+    killed = "import os; from buildtool.state import store; print(store.command_folder(), flush=True); os._exit(0)"
     abandoned = Path(run(sys.executable, "-c", killed).strip())
     assert abandoned.is_dir()
     store.hold(old)

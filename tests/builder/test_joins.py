@@ -51,7 +51,7 @@ def series(tmp_path):
 
 @pytest.fixture
 def recipe(series, tmp_path, monkeypatch):
-    monkeypatch.setattr(toolkit.Toolkit, "missing", lambda kit: [])  # the tree needs nvcc, and no cuBLAS
+    monkeypatch.setattr(toolkit.Toolkit, "missing_files", lambda kit: [])  # the tree needs nvcc, and no cuBLAS
     named, others = toolkit.installed()
     if not any(86 in kit.sms for kit in named + others):
         pytest.skip("no nvcc is installed")

@@ -329,7 +329,7 @@ def test_smoke_refuses_a_model_that_the_build_does_not_cover(cli, recipe, tmp_pa
     binary = folder / "llama-server"
     answer = cli("verify", "--binary", binary, "--reference", binary, "--target", "fixture:dense").exits(0)
     assert answer["results"][0]["kernels"] == {"candidate": "models", "reference": "models"}
-    assert "the cut itself is not compared" in answer.said
+    assert "neither is compared with a build that has all kernels" in answer.said
     answer = cli("smoke", "--binary", binary, "--target", "fixture:moe-q2_0").exits(6)
     assert "Q2_0 matrices; head size 256 with GQA ratio 8" in answer.error
     assert "--kernels all" in answer.error

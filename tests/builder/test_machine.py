@@ -69,7 +69,7 @@ def test_an_arch_that_is_none_lists_the_cards(cli, recipe, busy_card, arch, word
 
 
 def test_native_with_no_gpu(cli, recipe, no_gpu):
-    assert "needs an NVIDIA GPU" in cli("build", recipe(), "--arch", "native").exits(2).error
+    assert cli("build", recipe(), "--arch", "native").exits(2).error_id == "native-arch-without-gpu"
 
 
 @pytest.mark.parametrize(
@@ -85,8 +85,8 @@ def test_jobs_follow_memory_and_the_control_group(tmp_path, monkeypatch, files, 
     for name, content in (files | {"own": "0::/a/b\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    monkeypatch.setattr(ninja, "_GROUPS", tmp_path)
-    monkeypatch.setattr(ninja, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(ninja, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(ninja, "_OWN_CGROUPS_FILE", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=64 * 2**30))
     assert ninja.default_jobs() == jobs

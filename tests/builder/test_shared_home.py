@@ -78,7 +78,7 @@ def test_a_build_leaves_the_users_files_alone_and_is_collected(cli, shared, reci
 
 
 def test_a_managed_toolkit_does_not_replace_the_users(shared):
-    with pytest.raises(MachineError, match="in the way"):
+    with pytest.raises(MachineError, check=lambda error: error.id == "toolkit-folder-in-the-way"):
         managed.install("12.9")
     assert lost_files(shared) == []
 

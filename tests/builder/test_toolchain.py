@@ -75,7 +75,7 @@ def test_no_toolkit_fits(cli, recipe, install, arch, asked, words):
 
 
 def test_the_choice_is_said_and_the_miscompiling_release_is_warned_of(cli, recipe, install, monkeypatch):
-    monkeypatch.setattr(gpu, "cards", lambda: (gpu.Card("RTX 3090", 86, "550.1", 12),))
+    monkeypatch.setattr(gpu, "list_cards", lambda: (gpu.Card("RTX 3090", 86, "550.1", 12),))
     root = install("13.2", (86,))
     for command in ("doctor", "build"):  # the build then fails, since this nvcc compiles nothing
         said = cli(command, recipe(build={"arch": 86})).exits(0 if command == "doctor" else 5).said
@@ -97,8 +97,8 @@ def test_a_glibc_too_new_for_the_toolkit_shows_before_the_build(cli, recipe, ins
     [("535.1", 12, "12.6", "12.6"), ("550.1", 12, "12.9", "12.8.1"), ("580.1", 13, "13.0", "13.0.1")],
 )
 def test_the_toolkit_follows_the_driver(install, tmp_path, monkeypatch, driver, major, managed, installed):
-    monkeypatch.setattr(gpu, "cards", lambda: (gpu.Card("RTX 3090", 86, driver, major),))
-    monkeypatch.setattr(gpu, "cuda_release", lambda: ())
+    monkeypatch.setattr(gpu, "list_cards", lambda: (gpu.Card("RTX 3090", 86, driver, major),))
+    monkeypatch.setattr(gpu, "driver_cuda_version", lambda: ())
     if major < 13:
         with pytest.raises(BuildError) as refusal:
             toolchain.choose_toolkit(Arch((86,)), None)

@@ -83,20 +83,20 @@ def test_a_patch_to_the_page_takes_effect_and_ships(cli, with_page, patches, tmp
 
 
 @pytest.mark.parametrize(
-    ("name", "old", "new", "said"),
+    ("name", "old", "new", "error_id"),
     [
-        ("ui/lib/title.txt", "hello", "broken", "The chat page did not build"),
-        (f"{APP}/package.json", '"name": "chat"', '"dependencies": {"a": "file:a"}', "locked packages"),
-        (f"{APP}/CMakeLists.txt", "dist dist/*", "dist other/*", "did not take it"),
+        ("ui/lib/title.txt", "hello", "broken", "web-ui-build-failed"),
+        (f"{APP}/package.json", '"name": "chat"', '"dependencies": {"a": "file:a"}', "web-ui-install-failed"),
+        (f"{APP}/CMakeLists.txt", "dist dist/*", "dist other/*", "web-ui-not-embedded"),
     ],
 )
-def test_no_build_goes_without_its_page(cli, with_page, patches, name, old, new, said):
+def test_no_build_goes_without_its_page(cli, with_page, patches, name, old, new, error_id):
     patches.replace("fault", name, old, new)
-    assert said in cli("build", with_page()).exits(5).error
+    assert cli("build", with_page()).exits(5).error_id == error_id
 
 
 def test_a_node_that_is_too_old(cli, with_page, patches, monkeypatch):
-    monkeypatch.setattr("buildtool.builder.managed._conda", lambda: None)
+    monkeypatch.setattr("buildtool.builder.managed_tools._find_conda", lambda: None)
     patches.replace(
         "engine", f"{APP}/package.json", '"name": "chat"', '"name": "chat", "engines": {"node": ">=999"}'
     )
@@ -104,7 +104,9 @@ def test_a_node_that_is_too_old(cli, with_page, patches, monkeypatch):
 
 
 def test_a_tree_with_no_page(cli, recipe):
-    assert "this tree has none" in cli("build", recipe(build={"web_ui": True})).exits(5).error
+    answer = cli("build", recipe(build={"web_ui": True})).exits(5)
+    assert answer.error_id == "web-ui-sources-not-found"
+    assert "has none" in answer.error
 
 
 def test_a_finished_page_of_the_tree_needs_no_npm(cli, recipe, patches):

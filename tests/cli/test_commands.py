@@ -22,7 +22,7 @@ def test_init_writes_a_recipe_that_loads_and_overwrites_nothing(cli, tmp_path):
     assert recipe.source == load.load("upstream").recipe.source
     assert recipe.patches == (tmp_path / "project/patches",)
     assert (tmp_path / "project/.gitignore").read_text() == "mine\n"
-    assert "already exists" in cli("init", "project").exits(2).error
+    assert cli("init", "project").exits(2).error_id == "init-file-exists"
 
 
 def test_plan_compiles_nothing_and_foretells_the_key(cli, recipe, patches, fresh_home):
@@ -60,8 +60,8 @@ def test_usage_errors_are_json_too(cli, words, said):
 
 
 def test_a_bug_shows_no_traceback_below_debug(cli, monkeypatch):
-    monkeypatch.setattr(load, "load", lambda name: 1 / 0)
-    assert "A bug in buildtool" in cli("plan").exits(1).error
+    monkeypatch.setattr(load, "load_recipe", lambda name: 1 / 0)
+    assert cli("plan").exits(1).error_id == "internal-error"
     assert "Traceback" in cli("plan", "--debug").said
 
 

@@ -36,4 +36,4 @@ def test_list_and_compare(cli, recipe, patches, fresh_home):
 
     released = next((CHECKOUT / "tests/interface/released/51f2d25").glob("bench*.json"))
     assert cli("compare", released, "a.json").exits(0)["unknown"] == ["source", "options"]
-    assert "no stored build" in cli("compare", "none", "a.json").exits(2).error
+    assert cli("compare", "none", "a.json").exits(2).error_id == "build-or-benchmark-not-found"

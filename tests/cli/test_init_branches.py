@@ -70,7 +70,7 @@ def test_what_is_certain_or_changes_nothing_needs_no_answer(init):
 
 def test_answers_and_scripts_that_are_refused(init):
     choice = 'if [ "$A" ]; then CTX=2; else CTX=3; fi'
-    assert "alternatives" in init(choice, "--branches", "1,2").exits(2).error
+    assert init(choice, "--branches", "1,2").exits(2).error_id == "script-branches-exclusive"
     assert "no branch 3" in init(choice, "--branches", "3").exits(2).error
     assert "give numbers" in init(choice, "--branches", "first").exits(2).error
     for endless in ("f() { f; }; f", "(" * 500, "a || b\n" * 500, "A=xx\n" + "A=$A$A\n" * 40):

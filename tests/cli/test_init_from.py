@@ -130,8 +130,14 @@ def test_a_pull_request(cli, end):
 def test_a_command_line_and_mistakes(cli):
     Path("large").write_text("#" * 2**21)
     Path("empty").write_text("echo llama-server -m 'a")
-    for given, words in (("none", "is no file"), ("large", "1 MiB"), ("empty", "holds no launch")):
-        assert words in cli("init", "--from", given).exits(2).error
+    for given, error_id, words in (
+        ("none", "adopt-input-not-found", "none"),
+        ("large", "adopt-input-too-large", "1 MiB"),
+        ("empty", "nothing-to-adopt", "--from"),
+    ):
+        refusal = cli("init", "--from", given).exits(2)
+        assert refusal.error_id == error_id
+        assert words in refusal.error
     assert not Path("recipe.yaml").exists()
     answer = cli("init", "--from", "llama-server -m ${DIR}/a.gguf -c 9").exits(0)
     assert "${DIR}" in answer["not_carried"][0]

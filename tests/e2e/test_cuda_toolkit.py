@@ -175,7 +175,7 @@ def test_an_unverified_cuda_archive_with_its_runtime(cli, recipe, patches, repos
     assert (requires["driver"], requires["sms"], "libcuda.so.1" in requires["libraries"]) == (580, [86], True)
     assert Path(artifact["reference"]).is_file()
     assert "no NVIDIA GPU" in cli("install", artifact["path"], "--prefix", "opt").exits(9).error
-    assert "was not run" in cli("verify", artifact["path"]).exits(6).error
+    assert cli("verify", artifact["path"]).exits(6).error_id == "archive-cannot-run-here"
     monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "empty"))
     cli("install", artifact["path"], "--prefix", "opt", "--force").exits(0)
     assert f"libcublas.so.13 => {tmp_path}/opt/" in run("ldd", tmp_path / "opt/current/libggml-cuda.so")

@@ -75,7 +75,7 @@ def test_the_default_recipe_with_a_draft_and_graphs(cli):
 def test_smoke_fails_with_the_gpu_hidden(cli, server, monkeypatch):
     binary = server("fastfork")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "No GPU used" in cli("smoke", "fastfork", "--binary", binary, "--profile", "q2_0").exits(6).error
+    assert cli("smoke", "fastfork", "--binary", binary, "--profile", "q2_0").exits(6).error_id == "no-gpu-used"
 
 
 def test_a_reordered_sum_in_the_kernel_is_caught(cli, server):

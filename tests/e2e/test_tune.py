@@ -42,9 +42,9 @@ def card(monkeypatch):
 
     real = resolve.resolve
     monkeypatch.setattr(resolve, "resolve", lambda origin: replace(real(origin), cuda=True))
-    monkeypatch.setattr(gpu, "cards", lambda: ())
-    monkeypatch.setattr(gpu, "usage", lambda: (gpu.Usage("card", 2000, 2000, ()),))
-    monkeypatch.setattr(meter.Meter, "between", between)
+    monkeypatch.setattr(gpu, "list_cards", lambda: ())
+    monkeypatch.setattr(gpu, "read_memory_per_card", lambda: (gpu.Usage("card", 2000, 2000, ()),))
+    monkeypatch.setattr(meter.Meter, "usage_between", between)
 
 
 def test_experts_leave_the_card_until_the_request_fits(cli, binary, card):

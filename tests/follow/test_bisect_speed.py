@@ -45,7 +45,7 @@ def test_a_loss_that_does_not_repeat_names_no_commit(bisect, recipe, upstream, t
     starts = f'FILE *log = fopen("{tmp_path}/starts", "a"); fputc(0, log); mine = ftell(log); fclose(log);'
     upstream.edit(SERVER, REQUEST, f"static long mine; if (!mine) {{ {starts} }} if (mine <= 3) cost = 4;")
     answer = bisect("--slower").exits(8)
-    assert answer["first_bad"] is None and "Can't tell which commit" in answer.error
+    assert answer["first_bad"] is None and answer.error_id == "slowdown-not-confirmed"
 
 
 def test_a_commit_that_harms_only_the_patched_build(bisect, recipe, upstream, patches):
@@ -55,7 +55,7 @@ def test_a_commit_that_harms_only_the_patched_build(bisect, recipe, upstream, pa
     clash = upstream.commit({"pull": "other\n"})
     upstream.commit({"pull": None})
     bad = upstream.knob("#define KNOB 1")
-    assert "not known to be bad" in bisect("--good", upstream.first).exits(8).error
+    assert bisect("--good", upstream.first).exits(8).error_id == "bisect-end-not-bad"
     answer = bisect("--with-patches").exits(0)
     assert answer["first_bad"] == bad
     assert "doesn't merge" in bisect("--with-patches", "--bad", clash).exits(8).error

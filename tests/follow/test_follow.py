@@ -209,7 +209,7 @@ def test_an_edit_during_the_trial_is_kept(cli, recipe, upstream, monkeypatch):
         trial, "check_speed", lambda inputs: (path.write_text(edited), check_speed(inputs))[1]
     )
     upstream.idle()
-    assert "Nothing was written" in cli("follow", "--write", "--no-compare").exits(2).error
+    assert cli("follow", "--write", "--no-compare").exits(2).error_id == "recipe-edited-during-follow"
     assert path.read_text() == edited
 
 
@@ -228,17 +228,17 @@ def test_a_kill_at_each_change_to_the_users_files(cli, recipe, upstream, patches
 
 def test_what_cannot_be_followed(cli, recipe, upstream):
     recipe()
-    assert "no commit, tag, branch or PR" in cli("follow", "--onto", "a b").exits(2).error
+    assert cli("follow", "--onto", "a b").exits(2).error_id == "ref-name-invalid"
     assert "has no refs/heads/nowhere" in cli("follow", "--onto", "nowhere").exits(3).error
     recipe({"commit": upstream.idle()})
     cli("patch", "check").exits(0)
     upstream.git("reset", "-q", "--hard", upstream.first)
     upstream.commit({"elsewhere": ""})
-    assert "has commits that the newest upstream" in cli("follow").exits(2).error
+    assert cli("follow").exits(2).error_id == "pin-not-on-upstream"
     shutil.rmtree(upstream.path)
-    assert "Can't ask" in cli("follow").exits(3).error  # and not `current`
+    assert cli("follow").exits(3).error_id == "git-remote-unreachable"  # and not `current`
     recipe({"archive": "source.tar.gz", "sha256": "0" * 64})
-    assert "no later commits" in cli("follow").exits(2).error
+    assert cli("follow").exits(2).error_id == "source-has-no-repo"
 
 
 @pytest.mark.parametrize(

@@ -122,5 +122,5 @@ def test_only_recipes_with_a_pin_of_their_own_are_followed(cli):
 def test_a_name_that_github_would_evaluate_is_refused(cli):
     Path("recipes").mkdir()
     Path("recipes/${{ github.token }}.yaml").write_text("extends: upstream\n")
-    assert "as an expression" in cli("init", "--workflow").exits(2).error
+    assert cli("init", "--workflow").exits(2).error_id == "recipe-name-is-github-expression"
     assert not Path(".github").exists()

@@ -9,6 +9,7 @@ from support import BUILDTOOL
 
 from buildtool import download, store
 from buildtool.errors import SmokeError
+from buildtool.net.retrying import RetryPolicy
 from buildtool.models import files, hub
 from buildtool.recipe.schema import Model
 
@@ -38,7 +39,7 @@ def test_a_dropped_connection_is_resumed_and_the_file_checked(smoke, web, conten
 
 
 def test_the_next_run_carries_on_unless_the_file_has_changed(smoke, web, content, monkeypatch):
-    monkeypatch.setattr(download, "_ATTEMPTS", 1)
+    monkeypatch.setattr(download, "_RETRY", RetryPolicy(attempts=1, first_pause_seconds=0))
     web.cuts = [MIB, 0]
     assert "1,048,576 bytes so far are kept" in smoke(url=f"{web.url}/m.gguf").exits(6).error
     web.files["/m.gguf"] = changed = content.replace(b"buildtool fixture", b"another one of it")
@@ -48,12 +49,12 @@ def test_the_next_run_carries_on_unless_the_file_has_changed(smoke, web, content
 
 @pytest.mark.parametrize("lacks", ["etags", "if_range"])
 def test_parts_of_two_versions_are_never_joined(web, monkeypatch, fresh_home, lacks):
-    monkeypatch.setattr(download, "_ATTEMPTS", 1)
+    monkeypatch.setattr(download, "_RETRY", RetryPolicy(attempts=1, first_pause_seconds=0))
     setattr(web, lacks, False)
     web.files["/f"], web.cuts = b"a" * 2 * MIB, [MIB, 0]
     with pytest.raises(download.DownloadError):
         download.fetch(f"{web.url}/f", None)
-    monkeypatch.setattr(download, "_ATTEMPTS", 2)
+    monkeypatch.setattr(download, "_RETRY", RetryPolicy(attempts=2, first_pause_seconds=0))
     web.files["/f"] = b"b" * 2 * MIB
     assert set(download.fetch(f"{web.url}/f", None).read_bytes()) == {ord("b")}
 
@@ -100,7 +101,7 @@ def test_a_whole_shard_of_an_unfinished_model_is_checked_again(web, fresh_home, 
 
 def test_an_error_page_is_not_kept(smoke, web, content):
     web.files["/m.gguf"] = b"<html>Please log in</html>"
-    assert "HTML page" in smoke(url=f"{web.url}/m.gguf").exits(6).error
+    assert smoke(url=f"{web.url}/m.gguf").exits(6).error_id == "model-is-html"
     web.files["/m.gguf"] = content
     smoke(url=f"{web.url}/m.gguf").exits(0)
     assert "404" in smoke(url=f"{web.url}/other.gguf").exits(6).error
@@ -128,7 +129,7 @@ def test_a_gguf_from_the_hub(recipe, web, content, tmp_path):
 
 def test_a_file_is_hashed_once_and_again_when_it_changes(tmp_path, monkeypatch):
     reads, afresh, path = [], store.sha256_afresh, tmp_path / "large"
-    monkeypatch.setattr(store, "sha256_afresh", lambda path: reads.append(path) or afresh(path))
+    monkeypatch.setattr(store, "compute_sha256", lambda path: reads.append(path) or afresh(path))
     monkeypatch.setattr(store, "_SETTLED_NS", 10**7)
     for text in ("one", "two"):
         path.write_text(text)

@@ -19,7 +19,7 @@ def refused(cli, recipe, fresh_home):
     def call(**model):
         answer = cli("verify", recipe(models={"m": model}, profiles={"p": {"target": "m"}})).exits(6)
         assert not (fresh_home / "workspaces").exists()
-        return answer.error
+        return f"[{answer.error_id}] {answer.error}"
 
     return call
 
@@ -110,18 +110,18 @@ def test_q2_0_uses_all_four_codes():
 
 @pytest.mark.parametrize("name", ["huge", "dense-q9", "dense+seed=x", "dense+vocab=5", "dense+colour=1"])
 def test_unknown_fixtures(name):
-    with pytest.raises(UsageError, match="no fixture"):
+    with pytest.raises(UsageError, check=lambda error: error.id == "fixture-unknown"):
         fixtures.parse(name)
 
 
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda data: b"", "is empty"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (lambda data: b"<!doctype html>", "HTML page"),
-        (lambda data: data[:1000], "cut off inside its header"),
-        (lambda data: data[:-1], "is cut off"),
+        (lambda data: b"", "[model-empty]"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "[model-is-lfs-pointer]"),
+        (lambda data: b"<!doctype html>", "[model-is-html]"),
+        (lambda data: data[:1000], "[model-header-truncated]"),
+        (lambda data: data[:-1], "[model-truncated]"),
         (lambda data: data[:8] + b"\xff" * 8 + data[16:], "past the limit"),
     ],
 )
@@ -131,7 +131,7 @@ def test_files_that_are_no_model(refused, tmp_path, damage, words):
 
 
 def test_a_wrong_checksum(refused):
-    assert "wrong sha256" in refused(fixture="draft", sha256="0" * 64)
+    assert "[model-checksum-mismatch]" in refused(fixture="draft", sha256="0" * 64)
 
 
 def test_shards(refused, tmp_path):
@@ -145,6 +145,6 @@ def test_shards(refused, tmp_path):
     first, second = sorted(tmp_path.glob("*.gguf"))
     assert [tensor.name for tensor in header.read(first).tensors] == ["a", "b"]
     (tmp_path / "joined.gguf").write_bytes(first.read_bytes() + second.read_bytes())
-    assert "joined end to end" in refused(path="joined.gguf")
+    assert "[shards-concatenated]" in refused(path="joined.gguf")
     second.unlink()
     assert "Shard 2 of 2 is missing" in refused(path=first)

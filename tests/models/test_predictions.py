@@ -237,11 +237,11 @@ def test_adapters_and_projectors(tree):
 def test_shards_that_do_not_belong_together(tmp_path):
     first = model().split(20).write(tmp_path / "m.gguf")
     second = tmp_path / "m-00002-of-00002.gguf"
-    with pytest.raises(SmokeError, match="not the first"):
+    with pytest.raises(SmokeError, check=lambda error: error.id == "shard-not-first"):
         header.read(second)
     model().split(25).write(tmp_path / "other.gguf")
     (tmp_path / "other-00002-of-00002.gguf").rename(second)
-    with pytest.raises(SmokeError, match="each of its tensors once"):
+    with pytest.raises(SmokeError, check=lambda error: error.id == "shards-mixed"):
         header.read(first)
     second.write_bytes(first.read_bytes())
     with pytest.raises(SmokeError, match="is not shard 2"):

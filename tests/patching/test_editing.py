@@ -70,13 +70,13 @@ def test_reordering_and_dropping(cli, checkout, home):
 
 def test_no_work_is_ever_lost(cli, checkout):
     (checkout.path / "file").write_text("work in progress")
-    assert "uncommitted changes" in cli("patch", "save").exits(2).error
+    assert cli("patch", "save").exits(2).error_id == "checkout-has-uncommitted-changes"
     cli("patch", "rebase", "--onto", "main").exits(2)
     cli("patch", "edit").exits(0)
     assert (checkout.path / "file").read_text() == "work in progress"
     head = checkout.commit({})
     Path("patches/0003-by-hand.patch").write_text(diff("other", None, "x\n"))
-    assert "saving would undo that" in cli("patch", "save").exits(2).error
+    assert cli("patch", "save").exits(2).error_id == "patches-changed-since-checkout"
     cli("patch", "edit").exits(0)
     assert checkout.git("rev-parse", "HEAD").strip() == head
 
@@ -149,7 +149,7 @@ def test_importing_a_patch_that_needs_fuzz(cli, repo):
         diff("file", theirs, theirs.replace("line 15\n", "fifteen\n").replace("line 36\n", ""))
     )
     before = files()
-    assert "fits nowhere" in cli("patch", "import", "theirs.diff", "--fuzz", "0").exits(4).error
+    assert cli("patch", "import", "theirs.diff", "--fuzz", "0").exits(4).error_id == "hunk-fits-nowhere"
     assert files() == before
     answer = cli("patch", "import", "recipe.yaml", "theirs.diff").exits(0)
     assert [(hunk["stated_line"], hunk["line"], hunk["fuzz"]) for hunk in answer["hunks"]] == [
@@ -159,7 +159,7 @@ def test_importing_a_patch_that_needs_fuzz(cli, repo):
     assert "hunk 1 landed at line 15, written for 19, fuzz 1" in answer.said
     repo.commit({"file": changed(l5="five", l15="fifteen", l30="thirty").replace("line 36\n", "")})
     assert cli("patch", "check")["tree"] == repo.tree()
-    assert "already in" in cli("patch", "import", answer["path"]).exits(4).error
+    assert cli("patch", "import", answer["path"]).exits(4).error_id == "patch-already-applied"
 
 
 @pytest.mark.parametrize(

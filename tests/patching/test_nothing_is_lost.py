@@ -174,9 +174,10 @@ def test_a_file_edited_after_a_kill_is_not_undone(cli, fresh_home, tmp_path, mon
     one, two = tmp_path / "one", tmp_path / "two"
     one.write_text("old")
     with monkeypatch.context() as stopped:
-        stopped.setattr(journal, "_undo", lambda: None)
-        with pytest.raises(Exception, match="Can't write"):
+        stopped.setattr(journal, "_undo_unfinished_write", lambda: None)
+        with pytest.raises(Exception, match="not a folder") as caught:
             journal.write({one: b"new", two: b"new", one / "not a folder": b""})
+    assert caught.value.id == "recipe-file-not-writable"
     one.write_text("mine")
     journal.recover()
     assert (one.read_text(), two.exists()) == ("mine", False)

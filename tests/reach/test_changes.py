@@ -46,7 +46,7 @@ def project(repo, series, tmp_path):
 @pytest.fixture
 def cuda(monkeypatch):
     """Two arches whose instructions differ in form. The tree needs only nvcc, not cuBLAS."""
-    monkeypatch.setattr(toolkit.Toolkit, "missing", lambda kit: [])
+    monkeypatch.setattr(toolkit.Toolkit, "missing_files", lambda kit: [])
     named, others = toolkit.installed()
     if not any(120 in kit.sms for kit in named + others):
         pytest.skip("no nvcc for arch 120 is installed")
@@ -228,7 +228,7 @@ def test_changes_are_found_once_and_with_no_side_build(series, project, monkeypa
     assert (parts.files, parts.switches) == (("kernels.cu", "model.cpp"), {"HOST", "DEVICE"})
     assert parts.shared_host_code and not list(candidate.built.folder.glob("reach/*/bin"))
     monkeypatch.setattr(
-        "buildtool.changes.survey.Survey.findings", lambda survey: pytest.fail("surveyed again")
+        "buildtool.changes.build_diff.BuildDiff.find_unit_changes", lambda survey: pytest.fail("surveyed again")
     )
     assert changes.plan(made, pair).changes[0].places
 
@@ -238,7 +238,7 @@ def test_a_new_line_that_moves_an_assertion_is_found_without_compiling(series, p
     made = project()
     pair = BuildPair(resolve.resolve(made), resolve.resolve(made.build(made.arches[0], 0)), "unpatched")
     with monkeypatch.context() as patched:
-        patched.setattr("buildtool.changes.units.Compiler.compile", lambda *_: pytest.fail("it compiled"))
+        patched.setattr("buildtool.changes.compile_commands.UnitCompiler.compile", lambda *_: pytest.fail("it compiled"))
         assert changes.find_changes(made, pair).shared_host_code
     assert len(changes.plan(made, pair).changes[0].places) == 1
 

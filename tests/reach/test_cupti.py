@@ -67,13 +67,13 @@ def driver(tmp_path, monkeypatch):
 @pytest.fixture
 def machine(driver, tmp_path, monkeypatch):
     machine = Machine(tmp_path)
-    monkeypatch.setattr(gpu, "cards", lambda: (machine.card,))
-    monkeypatch.setattr(toolkit, "installed", lambda: (machine.toolkits, []))
+    monkeypatch.setattr(gpu, "list_cards", lambda: (machine.card,))
+    monkeypatch.setattr(toolkit, "find_installed_toolkits", lambda: (machine.toolkits, []))
     return machine
 
 
 def test_doctor_gives_the_code_of_a_real_cupti_and_the_cure(cli, recipe, driver, monkeypatch):
-    monkeypatch.setattr(gpu, "cards", lambda: (RTX_3090,))
+    monkeypatch.setattr(gpu, "list_cards", lambda: (RTX_3090,))
     if not list(cupti.candidates()):
         pytest.skip("no installed toolkit has CUPTI")
     (check,) = (check for check in cli("doctor", recipe()).exits(0)["checks"] if check["name"] == "CUPTI")

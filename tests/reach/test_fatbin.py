@@ -68,5 +68,5 @@ def test_device_code_that_cannot_be_read_is_never_passed_over(library, tmp_path,
     start = content.index(CONTAINER_MAGIC) + offset
     content[start : start + len(damage)] = damage
     (tmp_path / "damaged.o").write_bytes(content)
-    with pytest.raises(BuildError, match="Can't read the CUDA kernels"):
+    with pytest.raises(BuildError, check=lambda error: error.id == "cuda-kernels-unreadable"):
         list(fatbin.read_cubins(tmp_path / "damaged.o"))

@@ -81,38 +81,40 @@ def test_shipped_names():
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "error_id", "words"),
     [
         (
             f"{SOURCE}build:\n  cuda_grahps: on",
-            "r.yaml:3: unknown key 'build.cuda_grahps'. Did you mean 'cuda_graphs'?",
+            "unknown-key", "r.yaml:3: unknown key 'build.cuda_grahps'. Did you mean 'cuda_graphs'?",
         ),
-        ("sorce: {branch: main}", "Did you mean 'source'?"),
-        (f"{SOURCE}profiles: {{p: {{target: m, expect: {{loder: {{}}}}}}}}", "Did you mean 'loader'?"),
-        ("source: {branch: x, mirrors: [{pypy: x}]}", "Did you mean 'pypi'?"),
-        (f"{SOURCE}patches: []\npatches: []", "r.yaml:3: 'patches' is given twice (first on line 2)"),
-        ("source:\n\tbranch: main", "r.yaml:2: YAML allows no tab"),
-        ("extends: r.yaml", "cycle: r.yaml -> r.yaml"),
-        ("extends: nothing", "r.yaml:1: No recipe 'nothing'"),
-        (f"schema: 2\n{SOURCE}", "Upgrade buildtool"),
-        ("", "is empty"),
-        ("patches: []", "'source' is required"),
-        ("source: {repo: x}", "commit, tag, branch or pr"),
-        ("source: {tag: a, branch: b}", "can't be combined"),
-        ("source: {branch: --upload-pack=x}", "not a valid git ref name"),
-        ("source: {branch: x, repo: 'ext::sh -c x'}", "not a git URL or a path"),
-        (f"{SOURCE}build: {{arch: 130}}", "looks like a toolkit version"),
-        (f"{SOURCE}profiles: {{p: {{target: m}}}}", "no model is named 'm'"),
-        (f"{SOURCE}profiles: {{p: {{target: m, args: -x 'a}}}}", "Close the quote"),
-        (f"{SOURCE}patches: ['${{NOT_SET}}/a']", "r.yaml:2: ${NOT_SET} is not set"),
-        ("a: &a [*a]", "past a limit"),
-        ("a: " + "[" * 5000, "past a limit"),
+        ("sorce: {branch: main}", "unknown-key", "Did you mean 'source'?"),
+        (f"{SOURCE}profiles: {{p: {{target: m, expect: {{loder: {{}}}}}}}}", "unknown-key", "Did you mean 'loader'?"),
+        ("source: {branch: x, mirrors: [{pypy: x}]}", "unknown-key", "Did you mean 'pypi'?"),
+        (f"{SOURCE}patches: []\npatches: []", "yaml-duplicate-key", "r.yaml:3: 'patches' is given twice (first on line 2)"),
+        ("source:\n\tbranch: main", "yaml-tab", "r.yaml:2: "),
+        ("extends: r.yaml", "extends-cycle", "r.yaml -> r.yaml"),
+        ("extends: nothing", "recipe-not-found", "r.yaml:1: No recipe 'nothing'"),
+        (f"schema: 2\n{SOURCE}", "unsupported-recipe-schema", "r.yaml:1: "),
+        ("", "yaml-empty", "r.yaml"),
+        ("patches: []", "missing-key", "'source'"),
+        ("source: {repo: x}", "invalid-value", "commit, tag, branch or pr"),
+        ("source: {tag: a, branch: b}", "invalid-value", "can't be combined"),
+        ("source: {branch: --upload-pack=x}", "invalid-value", "not a valid git ref name"),
+        ("source: {branch: x, repo: 'ext::sh -c x'}", "invalid-value", "not a git URL or a path"),
+        (f"{SOURCE}build: {{arch: 130}}", "invalid-value", "looks like a toolkit version"),
+        (f"{SOURCE}profiles: {{p: {{target: m}}}}", "profile-model-not-defined", "'m'"),
+        (f"{SOURCE}profiles: {{p: {{target: m, args: -x 'a}}}}", "unclosed-quote-in-args", "r.yaml:2: "),
+        (f"{SOURCE}patches: ['${{NOT_SET}}/a']", "variable-not-set", "r.yaml:2: ${NOT_SET}"),
+        ("a: &a [*a]", "yaml-too-large", "r.yaml"),
+        ("a: " + "[" * 5000, "yaml-too-large", "r.yaml"),
     ],
     ids=lambda value: value[:30],
 )
-def test_mistakes_are_placed_and_explained(cli, text, words):
+def test_mistakes_are_placed_and_explained(cli, text, error_id, words):
     Path("r.yaml").write_text(text)
-    assert words in cli("plan", "r.yaml").exits(2).error
+    refusal = cli("plan", "r.yaml").exits(2)
+    assert refusal.error_id == error_id
+    assert words in refusal.error
 
 
 def test_the_json_schema_takes_what_the_loader_does_and_is_up_to_date(cli):

@@ -45,25 +45,27 @@ def test_what_only_looks_like_a_comment_or_a_continuation():
 
 
 def test_a_comment_among_lines_that_yaml_joins_is_refused():
-    with pytest.raises(UsageError, match=r"r\.yaml:6: .* swallow") as refusal:
+    with pytest.raises(UsageError, match=r"r\.yaml:6: ") as refusal:
         loaded("    args: >-\n      -c 9 # small\n      -fa on\n")
+    assert refusal.value.id == "comment-in-folded-args"
     assert "args: |" in refusal.value.hint
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "error_id", "words"),
     [
-        (read("--jinja=true"), "Write --jinja alone."),
-        (read("--warmup=0"), "or --no-warmup"),
-        (read("-c 9 --api-key"), "--api-key has no value"),
-        (read("--api-key one two"), "takes one value"),
-        (read(LLAMA_ARG_SPEC_DRAFT_MODEL="d.gguf"), "LLAMA_ARG_SPEC_DRAFT_MODEL"),
-        (read("--model=m.gguf"), "name a model"),
+        (read("--jinja=true"), "switch-with-value", "Write --jinja alone."),
+        (read("--warmup=0"), "switch-with-value", "--no-warmup"),
+        (read("-c 9 --api-key"), "flag-without-value", "--api-key"),
+        (read("--api-key one two"), "secret-flag-with-several-values", "--api-key"),
+        (read(LLAMA_ARG_SPEC_DRAFT_MODEL="d.gguf"), "model-in-server-flags", "LLAMA_ARG_SPEC_DRAFT_MODEL"),
+        (read("--model=m.gguf"), "model-in-server-flags", "--model"),
     ],
 )
-def test_what_no_server_reads_as_meant(flags, words):
+def test_what_no_server_reads_as_meant(flags, error_id, words):
     with pytest.raises(UsageError) as refusal:
         flags.check()
+    assert refusal.value.id == error_id
     assert words in f"{refusal.value.message} {refusal.value.hint}"
 
 

@@ -24,7 +24,7 @@ def unverified(cli, recipe, copy_models, monkeypatch, tmp_path):
 
     def publish(*, bare=False, **keys):
         with monkeypatch.context() as elsewhere:
-            elsewhere.setattr("buildtool.targets.resolve.obstacle", lambda built: SmokeError("Not run.", ""))
+            elsewhere.setattr("buildtool.targets.resolve.why_cannot_run", lambda built: SmokeError("Not run.", ""))
             assert "--allow-unverified" in cli("publish", recipe(**keys)).exits(9).error
             answer = cli("publish", recipe(**keys), "--allow-unverified").exits(0)
         assert answer["verdict"] == "unverified"
@@ -45,7 +45,7 @@ def test_evidence_is_attached_later(cli, unverified, patches, tmp_path):
     artifact = unverified(bare=True, verify={"variants": [{"A": "1"}]})
     assert (record(artifact)["verified"], record(artifact)["evidence"]) == (False, [])
     assert "verdict is: unverified" in cli("install", artifact["path"]).exits(0).said
-    assert "is unverified" in cli("publish", "--from", "artifacts", "--to", "next").exits(9).error
+    assert cli("publish", "--from", "artifacts", "--to", "next").exits(9).error_id == "republish-unverified"
     assert cli("smoke", artifact["path"]).exits(0)["passed"]
     answer = cli("verify", artifact["path"], "--attach").exits(0)
     assert (answer["verdict"], len(answer["results"])) == ("identical", 4)
@@ -65,7 +65,7 @@ def test_a_difference_is_attached_and_no_later_pass_hides_it(cli, unverified, pa
     cli("verify", artifact["path"], "--attach", "--variant", "SWITCH=1").exits(7)
     cli("verify", artifact["path"], "--attach", "--profile", "fixture-draft").exits(7)
     assert (record(artifact)["verified"], record(artifact)["verdict"]) == (False, "differs")
-    assert "failed its verification" in cli("install", artifact["path"]).exits(9).error
+    assert cli("install", artifact["path"]).exits(9).error_id == "install-failed-build"
     cli("publish", "--from", artifact["path"], "--to", "next", "--allow-unverified").exits(9)
 
 
@@ -84,7 +84,7 @@ def test_only_the_recipes_own_terms_verify_a_build(cli, unverified, patches):
     artifact = unverified(models={"m": {"fixture": "dense"}}, profiles=profiles)
     words = ("verify", artifact["path"], "--attach")
     assert (
-        "only the reference that was published" in cli(*words, "--reference", artifact["path"]).exits(2).error
+        cli(*words, "--reference", artifact["path"]).exits(2).error_id == "attach-other-reference"
     )
     assert "requires bitwise" in cli(*words, "--require", "tokens").exits(2).error
     cli(*words, "--target", "fixture:dense").exits(0)
@@ -92,7 +92,7 @@ def test_only_the_recipes_own_terms_verify_a_build(cli, unverified, patches):
     assert (record(artifact)["verdict"], len(record(artifact)["evidence"])) == ("unverified", 2)
     cli(*words).exits(7)
     Path(artifact["manifest"]).unlink()
-    assert "listed, but missing" in cli("install", "artifacts").exits(9).error
+    assert cli("install", "artifacts").exits(9).error_id == "release-manifest-missing"
 
 
 def test_a_build_is_not_its_own_evidence(cli, recipe, unverified, patches):
@@ -100,8 +100,8 @@ def test_a_build_is_not_its_own_evidence(cli, recipe, unverified, patches):
     patches.after_each_row("bit", FLIP)
     artifact = unverified(verify={"reference": {"binary": binary}})
     words = ("verify", artifact["path"], "--attach")
-    assert "compared with itself" in cli(*words, "--reference", artifact["path"]).exits(9).error
-    assert "needs --reference" in cli(*words).exits(2).error
+    assert cli(*words, "--reference", artifact["path"]).exits(9).error_id == "attach-compared-with-itself"
+    assert cli(*words).exits(2).error_id == "binary-needs-reference"
     assert record(artifact)["verdict"] == "unverified"
 
 

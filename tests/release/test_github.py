@@ -3,14 +3,13 @@ import re
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import requests
 from github import TOKEN, GitHub
 from support import CHECKOUT
 
-from buildtool.release.places import github_api
+from buildtool.net import retrying
 
 PLACE = "github:o/r@v1"
 UPLOAD = r"POST /uploads.*tar\.gz"
@@ -20,7 +19,7 @@ UPLOAD = r"POST /uploads.*tar\.gz"
 def hub(monkeypatch):
     with GitHub() as server:
         server.waits = []
-        monkeypatch.setattr(github_api, "time", SimpleNamespace(time=time.time, sleep=server.waits.append))
+        monkeypatch.setattr(retrying, "sleep", server.waits.append)
         monkeypatch.setenv("GITHUB_API_URL", server.url)
         monkeypatch.setenv("GITHUB_TOKEN", TOKEN)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -52,7 +51,7 @@ def test_other_bytes_are_never_replaced(cli, published, hub):
     published(PLACE)
     next(asset for asset in hub.assets.values() if asset["name"].endswith(".tar.gz"))["content"] = b"other"
     before = hub.content()
-    assert "other bytes" in cli("publish", "demo.yaml", "--to", PLACE).exits(9).error
+    assert cli("publish", "demo.yaml", "--to", PLACE).exits(9).error_id == "published-with-other-bytes"
     assert hub.content() == before
 
 
@@ -83,7 +82,7 @@ def test_the_primary_rate_limit_is_waited_for_unless_that_is_long(cli, published
     published(PLACE)
     assert 200 < hub.waits[0] <= 300
     hub.faults.append(limited(3000))
-    assert "rate limit" in cli("install", PLACE).exits(9).error
+    assert cli("install", PLACE).exits(9).error_id == "github-rate-limit"
 
 
 def test_a_run_that_stops_while_it_replaces_the_index_loses_nothing(cli, published, hub):
@@ -107,7 +106,7 @@ def test_access_is_checked_before_anything_is_built(cli, recipe, hub, monkeypatc
     assert "hunter2" not in answer.said
     assert "Smoke" not in answer.said
     monkeypatch.delenv("GITHUB_TOKEN")
-    assert "needs a token" in cli("publish", recipe(), "--to", PLACE).exits(9).error
+    assert cli("publish", recipe(), "--to", PLACE).exits(9).error_id == "github-token-missing"
 
 
 @pytest.mark.publishes_afresh

@@ -102,9 +102,9 @@ def test_install_reads_it_back(cli, published, repository, registry, tmp_path, m
     ):
         answer = cli("install", given).exits(0)
         assert (answer["current"], answer["verdict"]) == (expected["name"], "identical")
-    assert "has no nothing" in cli("install", f"{repository}:nothing").exits(9).error
-    assert "not a build" in cli("install", f"{repository}:index.json").exits(9).error
-    assert "No build is listed" in cli("install", f"{repository}/empty").exits(9).error
+    assert "has no tag or digest nothing" in cli("install", f"{repository}:nothing").exits(9).error
+    assert cli("install", f"{repository}:index.json").exits(9).error_id == "registry-reference-not-a-build"
+    assert cli("install", f"{repository}/empty").exits(9).error_id == "index-empty"
 
     monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "elsewhere"))
     blob = registry.blob(one["sha256"])
@@ -140,7 +140,7 @@ def test_a_base_for_several_machines(cli, local, repository, registry, base):
         requests.put(url, json=index, headers={"Content-Type": index["mediaType"]}).raise_for_status()
         return carry(cli, repository, "--base-image", f"{registry.host}/base:{len(architectures)}")
 
-    assert "has no image for linux/" in publish_on("s390x").exits(9).error
+    assert "is not available for linux/" in publish_on("s390x").exits(9).error
     (artifact,) = publish_on("s390x", inspect(base)["Architecture"]).exits(0)["artifacts"]
     assert inspect(artifact["image"])["Layers"][:-1] == inspect(base)["Layers"]
 
@@ -178,7 +178,7 @@ def test_what_is_refused_before_a_build(cli, recipe, repository, registry, fresh
     assert "the repository alone" in refusal(2, f"{repository}:latest")
     assert "lower case" in refusal(2, f"oci://{registry.host}/Llama")
     assert "hunter2" not in refusal(2, f"oci://me:hunter2@{registry.host}/llama")
-    assert "is for images" in refusal(2, "site", "--base-image", f"{registry.host}/base")
+    assert "applies only when publishing to a container registry" in refusal(2, "site", "--base-image", f"{registry.host}/base")
     assert not list(fresh_home.glob("builds/*"))
 
 
@@ -191,7 +191,7 @@ def test_a_run_that_is_cut_off_at_any_tag_is_finished_by_the_next(cli, local, re
         return real(method, url, **given)
 
     real, written, cut = network.request, [], 0
-    monkeypatch.setattr(network, "request", request)
+    monkeypatch.setattr(network, "send_request", request)
     whole = carry(cli, repository).exits(0)["artifacts"][0]["image"].partition("@")[2]
     count, expected = len(written), sorted(tags(repository))
     assert count > 5
@@ -233,8 +233,8 @@ def test_a_password_from_each_place_that_docker_keeps_one(cli, local, repository
         publish(auths=wrong, credsStore="absent", credHelpers={host: "test"}).exits(0)
         assert "docker-credential-absent can't be run" in publish(credsStore="absent").exits(9).error
         helper.write_text("#!/bin/sh\necho credentials not found in native keychain; exit 1\n")
-        assert "without a login" in publish(credsStore="test").exits(9).error
-        assert "not as Docker writes it" in publish(auths={host: {"auth": "hunter2"}}).exits(9).error
+        assert publish(credsStore="test").exits(9).error_id == "registry-login-missing"
+        assert publish(auths={host: {"auth": "hunter2"}}).exits(9).error_id == "docker-config-invalid"
 
 
 def test_a_registry_that_takes_tokens(cli, local, repository, tmp_path, monkeypatch):

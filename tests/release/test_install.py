@@ -41,7 +41,7 @@ def test_install_and_roll_back_with_the_state_gone(cli, published, fresh_home, c
     copy_models(fresh_home)
     one, two, three = (published("out", title) for title in ("one", "two", "three"))
     shutil.rmtree(fresh_home)
-    assert "Nothing is installed" in cli("rollback", "--prefix", "opt").exits(9).error
+    assert cli("rollback", "--prefix", "opt").exits(9).error_id == "nothing-installed"
     for artifact in (one, two, two, three):
         cli("install", artifact["path"], "--prefix", "opt").exits(0)
         assert current() == artifact["name"]
@@ -50,10 +50,10 @@ def test_install_and_roll_back_with_the_state_gone(cli, published, fresh_home, c
         assert (
             cli("rollback", "--prefix", "moved").exits(0)["current"] == current("moved") == artifact["name"]
         )
-    assert "No version came before" in cli("rollback", "--prefix", "moved").exits(9).error
+    assert cli("rollback", "--prefix", "moved").exits(9).error_id == "no-previous-version"
     cli("rollback", "--prefix", "moved", "--to", three["name"]).exits(0)
     (tmp_path / "moved/versions" / one["name"] / "llama-server").write_text("rot")
-    assert "damaged" in cli("rollback", "--prefix", "moved").exits(9).error
+    assert cli("rollback", "--prefix", "moved").exits(9).error_id == "unpacked-build-damaged"
     assert current("moved") == three["name"]
     cli("install", one["path"], "--prefix", "moved").exits(0)
     assert current("moved") == one["name"]
@@ -75,7 +75,7 @@ def test_rollback_retraces_a_version_that_was_installed_twice(cli, published, tm
 def test_a_prefix_with_other_things_in_it(cli, published, tmp_path):
     (tmp_path / "opt/project/.buildtool-home").mkdir(parents=True)
     (tmp_path / "opt/current").symlink_to("project")
-    assert "not a link of ours" in cli("install", published()["path"], "--prefix", "opt").exits(9).error
+    assert cli("install", published()["path"], "--prefix", "opt").exits(9).error_id == "prefix-link-foreign"
     assert (tmp_path / "opt/current/.buildtool-home").is_dir()
 
 
@@ -89,9 +89,9 @@ def test_from_a_folder_and_from_a_web_server(cli, published):
         assert cli("install", f"{url}/index.html").exits(0)["current"] == new["name"]
         answer = cli("install", f"{url}/{Path(old['path']).name}", "--sha256", old["sha256"].upper()).exits(0)
         assert (answer["current"], answer["verdict"]) == (old["name"], "identical")
-        assert "No build is listed" in cli("install", f"{url}/nothing/").exits(9).error
+        assert cli("install", f"{url}/nothing/").exits(9).error_id == "index-empty"
         assert "404" in cli("install", f"{url}/nothing.tar.gz").exits(9).error
-    assert "lists no build" in cli("install", "out", "--name", "other").exits(9).error
+    assert cli("install", "out", "--name", "other").exits(9).error_id == "build-not-in-index"
 
 
 def test_from_a_host_that_declares_archives_as_gzip(cli, published, web):
@@ -168,8 +168,8 @@ def test_an_archive_that_was_packed_again_with_other_content(cli, published, tmp
         (edited("manifest.json", b'"recipe": "demo"', b'"recipe": "dome"'), "doesn't match its name"),
         (edited("manifest.json", b'"format": 1', b'"format": 2'), "Upgrade buildtool"),
         (added("top/libggml-extra.so"), "doesn't list libggml-extra.so"),
-        (added("top/../../escaped"), "no place for"),
-        (added("top/out", link=str(tmp_path)), "no place for"),
+        (added("top/../../escaped"), "is not allowed in it"),
+        (added("top/out", link=str(tmp_path)), "is not allowed in it"),
     ):
         assert said in cli("install", repack(source, change), "--prefix", "opt").exits(9).error
     monkeypatch.setattr(archive, "MAX_BYTES", 1000)
@@ -195,7 +195,7 @@ def test_a_kill_at_any_step_leaves_the_old_version_working(cli, published, tmp_p
 
 def test_a_processor_without_the_instructions_is_refused(cli, published, monkeypatch):
     artifact = published(build={"cpu": "native"})
-    monkeypatch.setattr(requirements, "_features", list)
+    monkeypatch.setattr(requirements, "_read_cpu_features", list)
     assert "this processor lacks" in cli("install", artifact["path"]).exits(9).error
     cli("install", artifact["path"], "--force").exits(0)
 
@@ -215,6 +215,6 @@ def test_a_processor_without_the_instructions_is_refused(cli, published, monkeyp
 )
 def test_what_a_machine_must_have(published, monkeypatch, changes, card, said):
     requires = json.loads(Path(published()["manifest"]).read_text())["requires"] | {"cuda": "13.0.88"}
-    monkeypatch.setattr(gpu, "cards", lambda: (card,) if card else ())
+    monkeypatch.setattr(gpu, "list_cards", lambda: (card,) if card else ())
     reasons = requirements.unmet(Requires(**requires | changes))
     assert [said in reason for reason in reasons] == [True] * bool(said)

@@ -63,7 +63,7 @@ def test_a_rerun_is_safe_and_other_bytes_are_never_replaced(cli, recipe, patches
     assert "stored outcomes" in again.said
     archive = Path(first["artifacts"][0]["path"])
     archive.write_bytes(b"other")
-    assert "other bytes" in cli("publish", recipe(), "--to", "out").exits(9).error
+    assert cli("publish", recipe(), "--to", "out").exits(9).error_id == "published-with-other-bytes"
     assert archive.read_bytes() == b"other"
 
 
@@ -119,7 +119,7 @@ def test_native_code_is_named_as_such(published):
 def test_a_build_that_works_only_in_the_store_is_refused(cli, recipe, patches, tmp_path):
     code = 'if (!strstr(argv[0], "/builds/"))\nreturn 1;'
     patches.insert("rooted", "server/main.c", "/* before loading */", code)
-    assert "once it is unpacked elsewhere" in cli("publish", recipe()).exits(9).error
+    assert cli("publish", recipe()).exits(9).error_id == "archive-not-relocatable"
     assert not (tmp_path / "artifacts").exists()
 
 
@@ -130,7 +130,7 @@ def test_files_that_are_not_ours_are_left_alone(cli, published, tmp_path):
     published("site")
     assert (tmp_path / "site/index.html").read_text() == "mine"
     (tmp_path / "site/index.json").write_text("[1]")
-    assert "not one that buildtool wrote" in cli("publish", "demo.yaml", "--to", "site").exits(9).error
+    assert cli("publish", "demo.yaml", "--to", "site").exits(9).error_id == "release-document-foreign"
     assert (tmp_path / "site/index.json").read_text() == "[1]"
 
 

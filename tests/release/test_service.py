@@ -45,12 +45,12 @@ def test_an_installed_profile_is_not_served_without_its_key(cli, published, monk
     serve = ("serve", "--prefix", "opt", "--print", "--profile")
     assert "--api-key, --log-file, --port" in cli(*serve, "flags").exits(2).error
     assert "--api-key-file, --port" in cli(*serve, "variables").exits(2).error
-    assert "had an API key" in cli("deploy", "--prefix", "opt", "--env", "LLAMA_API_KEY=").exits(2).error
+    assert cli("deploy", "--prefix", "opt", "--env", "LLAMA_API_KEY=").exits(2).error_id == "api-key-not-published"
     assert (
         "left --log-file, --port out"
         in cli("deploy", "--prefix", "opt", "--", "--api-key", "k").exits(0).said
     )
-    assert "keys is none" in cli(*serve, "variables", "--", "--api-key-file", "keys").exits(6).error
+    assert "keys is not a file" in cli(*serve, "variables", "--", "--api-key-file", "keys").exits(6).error
     monkeypatch.setenv("LLAMA_API_KEY", "new")
     whole = cli(*serve, "variables", "--port", 9002, "--host", "0.0.0.0").exits(0)
     assert (whole["url"], whole["verdict"]) == ("http://0.0.0.0:9002", "identical")

@@ -56,7 +56,7 @@ def test_a_difference_follows_the_bytes_into_archives_and_installs(cli, recipe, 
     assert "verdict" not in cli("install", archive, "--prefix", "opt").exits(0).said
     cli("verify", recipe(), "--variant", "ON=1", "--no-blame").exits(7)
 
-    assert "failed its verification" in cli("install", archive, "--prefix", "other").exits(9).error
+    assert cli("install", archive, "--prefix", "other").exits(9).error_id == "install-failed-build"
     cli("publish", "--from", archive, "--to", "next", "--allow-unverified").exits(9)
     cli("install", published("elsewhere")["path"], "--prefix", "opt").exits(0)
     for words in (
@@ -121,7 +121,7 @@ def test_a_race_stays_until_its_own_case_passes(cli, recipe, fault, words):
     assert "disagree with itself" in cli("publish", recipe()).exits(9).error
     assert "race" in cli("verify", recipe(), "--no-blame").exits(7).error  # it is run again
     switch.unlink()
-    assert "an earlier check" in cli("verify", recipe(), "--profile", "fixture").exits(7).error
+    assert cli("verify", recipe(), "--profile", "fixture").exits(7).error_id == "build-known-to-differ"
     cli("publish", recipe()).exits(9)
     cli("verify", recipe()).exits(0)
     cli("publish", recipe()).exits(0)
@@ -152,7 +152,7 @@ def test_a_stored_verdict_is_not_taken_after_any_change(cli, recipe, patches, mo
     cli("publish", recipe(**keys)).exits(0)
     assert "stored outcomes" in cli("publish", recipe(**keys)).exits(0).said
     if change == "code":  # which holds the prompts
-        monkeypatch.setattr("buildtool.verify.code_version.of_comparing", lambda: "another")
+        monkeypatch.setattr("buildtool.verify.storage.code_version.comparing_code_digest", lambda: "another")
     elif change == "cores":
         monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(1000)))
     elif change == "libraries":

@@ -125,7 +125,7 @@ def test_a_run_that_is_stopped_or_killed_in_a_trial(site, start):
         command = [*BUILDTOOL, "update", site.place, "--prefix", "opt"]
         with process.spawn(command, output=subprocess.DEVNULL) as child:
             wait_for(site.hanging.exists)
-            assert "Another update" in site.update().exits(9).error
+            assert site.update().exits(9).error_id == "update-already-running"
             getattr(child, how)()
             child.wait()
 
@@ -159,7 +159,7 @@ def test_only_a_verified_build_of_the_same_recipe_is_taken(site, start):
     assert answer["status"] == "current"
     assert "its verdict is unverified" in answer.said
     index.write_text(index.read_text().replace('"verified": false', '"verified": true'))
-    assert "is not verified" in site.update().exits(9).error
+    assert site.update().exits(9).error_id == "install-unverified"
     assert site.serves(site.first)
     assert show(SERVICE, "MainPID") == pid
 
@@ -172,7 +172,7 @@ def test_what_a_person_did_is_respected(site, start):
     assert "no usable other.service" in site.update("--service", "other").exits(9).error
     systemctl("start", SERVICE)
     site.cli("install", site.place, "--name", site.first, "--prefix", "apart").exits(0)
-    assert "runs no build of" in site.cli("update", site.place, "--prefix", "apart").exits(9).error
+    assert site.cli("update", site.place, "--prefix", "apart").exits(9).error_id == "service-runs-other-build"
     assert site.update().exits(0)["current"] == second
     site.cli("rollback", "--prefix", "opt").exits(0)
     assert site.update().exits(0)["reason"] == "it was rolled back by hand"
@@ -230,7 +230,7 @@ def test_a_cuda_build_that_generates_on_the_cpu_is_rolled_back(site, start, monk
     start()
     site.publish("two")
     newer = updates.newer
-    monkeypatch.setattr(updates, "newer", as_cuda)
+    monkeypatch.setattr(updates, "find_newer_build", as_cuda)
     assert site.update().exits(9)["reason"] == "its server generated without the GPU"
     assert site.serves(site.first)
 
@@ -289,6 +289,6 @@ def test_a_timer_that_could_not_work_is_refused(cli, site):
     assert "needs --update-from" in refusal("--schedule", "daily")
     assert "--kind systemd" in refusal(*timer, "--kind", "docker")
     assert "over TCP" in refusal(*timer, "--host", "a.sock")
-    assert "is one build" in refusal("--update-from", f"{site.place}/{site.first}.tar.gz")
+    assert "names a single build" in refusal("--update-from", f"{site.place}/{site.first}.tar.gz")
     assert "line break" in refusal("--update-from", "a\nb")
     assert not Path("other").exists()

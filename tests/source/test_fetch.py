@@ -84,7 +84,7 @@ def test_a_changed_patch_is_drift_and_its_line_ends_are_not(cli, pin, tmp_path):
 def test_a_damaged_or_newer_lock(cli, pin, tmp_path):
     path = pin(branch="main")
     (tmp_path / "r.lock").write_text("lock: 2\n")
-    assert "Upgrade buildtool" in cli("plan", path).exits(2).error
+    assert cli("plan", path).exits(2).error_id == "unsupported-format"
     (tmp_path / "r.lock").write_text("lock: 1\n")
     assert "damaged" in cli("plan", path).exits(2).error
     cli("lock", path, "--update").exits(0)

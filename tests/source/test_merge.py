@@ -171,7 +171,7 @@ def test_a_source_without_history_cant_be_merged(cli, repo, tmp_path):
     path = write_recipe(
         tmp_path / "r.yaml", source={"repo": "shallow", "branch": "main", "merge": [{"pr": 1}]}
     )
-    assert "history" in cli("patch", "check", path).exits(3).error
+    assert cli("patch", "check", path).exits(3).error_id == "git-history-unavailable"
 
 
 class TestArchive:

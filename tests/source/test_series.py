@@ -171,7 +171,7 @@ def test_a_moved_patch_beside_its_likeness_is_not_guessed_at(check, repo):
     body, synced = "a\nb\nc\nd\ne\nf\n", "a\nb\nc\nsync\nd\ne\nf\n"
     adding = diff("r.txt", f"one\n{synced}two\n{body}end\n", f"one\n{synced}two\n{synced}end\n")
     moved = repo.commit({"r.txt": "pad\n" * 9 + f"one\n{synced}two\n{body}end\n"})
-    assert "for certain" in check(adding, commit=moved).exits(4).error
+    assert check(adding, commit=moved).exits(4).error_id == "patch-ambiguous"
     deleting = diff("r.txt", f"one\n{body}two\n{synced}end\n", f"one\n{body}two\n{body}end\n")
     changed = repo.commit({"r.txt": f"one\n{body}two\n{synced.replace('sync', 'sync(x)')}end\n"})
     check(deleting, commit=changed).exits(4)

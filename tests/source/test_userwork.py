@@ -106,10 +106,10 @@ def test_the_base_is_the_pin_or_upstream_and_never_a_branch_of_the_users(repo):
     repo.git("checkout", "-q", "-b", "topic")
     repo.commit({"src/a.c": "mine too"})
     unknown = "1" * 40
-    with pytest.raises(UsageError, match="which commits"):
+    with pytest.raises(UsageError, check=lambda error: error.id == "checkout-base-unknown"):
         read(repo, pins=[unknown]).require_known_base()
     add_remote(repo, "origin", "https://github.com/me/llama.cpp", pushed)
-    with pytest.raises(UsageError, match="which commits"):
+    with pytest.raises(UsageError, check=lambda error: error.id == "checkout-base-unknown"):
         read(repo).require_known_base()
     assert read(repo, pins=[unknown, repo.first]).series.base.commit == repo.first
 

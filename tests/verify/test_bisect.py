@@ -54,4 +54,4 @@ def test_a_change_hidden_among_commits_that_dont_build(bisect):
 
 
 def test_a_bad_commit_that_is_good(bisect):
-    assert "not known to be bad" in bisect(["idle"])[0].exits(8).error
+    assert bisect(["idle"])[0].exits(8).error_id == "bisect-end-not-bad"

@@ -72,7 +72,7 @@ def test_wide_rows_take_little_disk_and_a_late_difference_is_still_explained(cli
             yield folder
             sizes.append(sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()))
 
-    monkeypatch.setattr(store, "scratch", contextmanager(measured))
+    monkeypatch.setattr(store, "scratch_folder", contextmanager(measured))
     answer = cli("verify", one(248320, "-ub 128"), "--quick", "--require", "near-tie", "--no-blame").exits(0)
     (result,) = answer["results"]
     assert result["class"] == "near-tie flip"

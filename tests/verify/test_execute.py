@@ -127,7 +127,10 @@ def test_the_verdict_is_said_before_the_culprit_is_looked_for(cli, recipe, patch
 
 def test_only_an_edit_to_code_that_decides_results_drops_what_is_stored(tmp_path):
     package = shutil.copytree(Path(buildtool.__file__).parent, tmp_path / "buildtool")
-    show = "from buildtool.verify import code_version as v; print(v.of_recording(), v.of_comparing())"
+    show = (
+        "from buildtool.verify.storage import code_version as v; "
+        "print(v.recording_code_digest(), v.comparing_code_digest())"
+    )
 
     def versions_after_editing(name):
         with (package / name).open("a") as file:
@@ -135,10 +138,10 @@ def test_only_an_edit_to_code_that_decides_results_drops_what_is_stored(tmp_path
         return subprocess.check_output([sys.executable, "-c", show], cwd=tmp_path, text=True).split()
 
     first = versions_after_editing("cli/verify.py")
-    assert versions_after_editing("verify/report.py") == first
+    assert versions_after_editing("verify/reporting/verify_report.py") == first
     recording, comparing = versions_after_editing("verify/compare.py")
     assert (recording == first[0], comparing == first[1]) == (True, False)
-    assert versions_after_editing("verify/workload.py")[0] != first[0]
+    assert versions_after_editing("verify/cases/basic_requests.py")[0] != first[0]
 
 
 def test_jobs_run_side_by_side_as_far_as_their_shares_allow():

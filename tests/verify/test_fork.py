@@ -97,7 +97,7 @@ def test_binaries_are_asked_where_there_is_no_source(cli, recipe, patches, tmp_p
     patches.after_each_row("last", f"if (column == 3) {FLIP}")
     faulty = copied(cli, recipe(), tmp_path / "faulty")
     monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "elsewhere"))
-    monkeypatch.setattr("buildtool.server.layout._known", {})
+    monkeypatch.setattr("buildtool.server.layout._layouts_by_fingerprint", {})
     models = ("--target", "fixture:draft", "--draft", "fixture:draft")
     against = ("--reference", reference, "--quick", "--no-blame", *models)
     assert cli("verify", "--binary", harmless, *against).exits(0)["verdict"] == "identical"

@@ -224,7 +224,8 @@ def test_a_copy_that_would_load_the_references_libraries(cli, recipe, patches, t
     words = ("verify", "--binary", candidate, "--reference", reference, "--target", "fixture:dense")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(reference.parent))
     cli(*words).exits(7)
-    assert "not its own" in cli(*words, "--env", f"LD_LIBRARY_PATH={reference.parent}").exits(6).error
+    answer = cli(*words, "--env", f"LD_LIBRARY_PATH={reference.parent}").exits(6)
+    assert answer.error_id == "foreign-libraries-loaded"
 
 
 def test_a_wrapper_script_is_seen_through(cli, recipe, tmp_path):

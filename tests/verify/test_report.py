@@ -26,7 +26,7 @@ def test_the_report_marks_the_lines_that_did_not_run(cli, recipe, patches, tmp_p
 
 def test_a_failure_is_reported_too(cli, recipe, patches):
     name = patches.after_each_row("fault", "((uint32_t *)row)[1] ^= 1;")
-    assert "No format" in cli("verify", recipe(), "--save", "r.pdf").exits(2).error
+    assert cli("verify", recipe(), "--save", "r.pdf").exits(2).error_id == "unknown-report-format"
     cli("verify", recipe(), "--profile", "fixture", "--save", "r.md").exits(7)
     assert "**differs: " in Path("r.md").read_text()
     assert f"The culprit is {name}" in Path("r.md").read_text()

@@ -126,7 +126,7 @@ def test_depth_is_as_asked_for_and_the_context_allows(cli, served, patches):
     deepest = cases(cli("verify", served(), "--depth", "5000").exits(0))["depth"]
     assert (deepest["depth"], deepest["reason"]) == (
         2024,
-        "depth 2,024 of 5,000, since the context holds 2,048",
+        "depth 2,024 of 5,000 tokens, since the context holds 2,048",
     )
 
 
@@ -139,12 +139,12 @@ def test_a_fault_that_only_the_users_prompt_shows(cli, served, patches, tmp_path
     assert "prompt 1: mine.txt" in cli("publish", path).exits(9).error
 
 
-@pytest.mark.parametrize(("content", "words"), [(None, "Can't read"), (" \n", "is empty")])
-def test_a_bad_prompt_is_refused_before_the_build(cli, served, tmp_path, content, words):
+@pytest.mark.parametrize(("content", "error_id"), [(None, "prompt-unreadable"), (" \n", "prompt-empty")])
+def test_a_bad_prompt_is_refused_before_the_build(cli, served, tmp_path, content, error_id):
     if content:
         (tmp_path / "mine.txt").write_text(content)
     answer = cli("verify", served(), "--prompt", "mine.txt").exits(2)
-    assert words in answer.error
+    assert answer.error_id == error_id
     assert "Smoke" not in answer.said
 
 
@@ -211,7 +211,7 @@ def test_a_race_at_depth_is_not_cleared_by_a_run_that_stops_short(cli, served, p
     racing.touch()
     assert cli("verify", path, "--no-blame").exits(7)["results"][0]["steady"] is False
     racing.unlink()
-    assert "an earlier check" in cli("verify", path, "--depth", 600).exits(7).error
+    assert cli("verify", path, "--depth", 600).exits(7).error_id == "build-known-to-differ"
     cli("publish", path).exits(9)
     cli("verify", path).exits(0)
     cli("publish", path).exits(0)
@@ -259,7 +259,7 @@ def test_attach_takes_no_lighter_workload_than_the_recipes(cli, served, patches,
     attach = ("verify", artifact["path"], "--attach", "--reference", reference)
     for lighter in ((), ("--quick",), ("--depth", "800")):
         own = ("--prompt", "mine.txt") if lighter else ()
-        assert "lighter" in cli(*attach, *lighter, *own).exits(2).error
+        assert cli(*attach, *lighter, *own).exits(2).error_id == "attach-fewer-scenarios"
     deeper = cli(*attach, "--prompt", "mine.txt", "--depth", "1000").exits(0)
     assert deeper["attached"]
     assert [case["depth"] for case in deeper["cases"] if case["name"] == "depth"] == [1000, 900]

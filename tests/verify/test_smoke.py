@@ -103,8 +103,8 @@ def test_a_tensor_count_mismatch_names_the_unclaimed(cli, recipe, patches, draft
 
 def test_a_binary_that_is_none(cli, tmp_path):
     words = ("smoke", "--target", "fixture:dense", "--binary")
-    assert "not an executable" in cli(*words, tmp_path / "missing").exits(6).error
-    assert "not a llama-server" in cli(*words, "/bin/true").exits(6).error
+    assert cli(*words, tmp_path / "missing").exits(6).error_id == "server-not-executable"
+    assert cli(*words, "/bin/true").exits(6).error_id == "not-a-llama-server"
 
 
 class TestCudaChecks:
@@ -112,7 +112,7 @@ class TestCudaChecks:
 
     @pytest.fixture
     def check(self, cli, recipe, patches, tmp_path, monkeypatch):
-        monkeypatch.setattr(gpu, "cards", lambda: (gpu.Card("Card", 86, "580", 13),))
+        monkeypatch.setattr(gpu, "list_cards", lambda: (gpu.Card("Card", 86, "580", 13),))
         runtime = tmp_path / "runtime.so"
         (tmp_path / "runtime.c").write_text(
             "int cudaGraphLaunch() { return 0; } int cudaStreamEndCapture() { return 0; }"
@@ -135,13 +135,13 @@ class TestCudaChecks:
 
     def test_offloaded_layers_are_no_proof(self, check):
         assert (
-            "No GPU used"
-            in check("offloaded 7/7 layers to GPU\n CUDA_Host model buffer size = 9.0 MiB", 3).reason
+            "no-gpu-used"
+            == check("offloaded 7/7 layers to GPU\n CUDA_Host model buffer size = 9.0 MiB", 3).error_id
         )
 
     def test_graphs_are_due_by_the_tree_and_the_cards_in_use(self, check, monkeypatch):
         cards = tuple(gpu.Card(name, sm, "580", 13) for name, sm in (("P40", 61), ("T4", 75), ("A10", 86)))
-        monkeypatch.setattr(gpu, "cards", lambda: cards)
+        monkeypatch.setattr(gpu, "list_cards", lambda: cards)
 
         def status(name, graphs_from):
             said = (
@@ -156,6 +156,6 @@ class TestCudaChecks:
         buffer = "load_tensors:   CUDA0 model buffer size =  12.50 MiB"
         result = check(buffer, 3)
         assert (result.gpu_model_mib, result.graph_replays) == (12.5, 4)
-        assert "No CUDA graph was replayed" in check(buffer, 1).reason
+        assert check(buffer, 1).error_id == "no-cuda-graph-replayed"
         assert check(buffer, 1, graphs=False).graph_replays == 0
         assert check(buffer, 1, GGML_CUDA_DISABLE_GRAPHS="0").graph_replays == 0

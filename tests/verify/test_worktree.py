@@ -106,9 +106,9 @@ def test_pushed_commits_of_a_fork_are_not_taken_for_upstreams(cli, clone, recipe
 
 
 def test_mistakes(cli, clone, tmp_path):
-    assert "not in a git checkout" in cli("build", "--worktree", tmp_path / "none").exits(2).error
+    assert cli("build", "--worktree", tmp_path / "none").exits(2).error_id == "not-a-git-checkout"
     assert "no commit 'nope'" in cli("build", "--worktree", clone.path, "--base", "nope").exits(2).error
-    assert "needs --worktree" in cli("build", "--base", "main").exits(2).error
+    assert cli("build", "--base", "main").exits(2).error_id == "base-needs-worktree"
     assert "--worktree" in cli("publish", "--worktree", clone.path).exits(2).error
 
 

@@ -1,1 +1,0 @@
-"""Turning values into text for people: phrases, templates and HTML pages."""
