@@ -11,8 +11,6 @@ from interface import tour
 from interface.releases import RELEASES, lost_values
 from support import CHECKOUT, MINI, Repo, free_port, run
 
-from buildtool import store
-
 # The only difference that 51f2d25 recorded was a race, so its fault depends on the process.
 FAULTS = {
     "51f2d25": 'if (getenv("SWITCH")) row[best + 1] += getpid() % 1000 * 1e-5f;',
@@ -59,8 +57,7 @@ def test_a_state_folder_a_lock_a_site_and_a_prefix(cli, run_release, fresh_home,
     check_that_the_difference_stands(cli, bad)
     check_the_site(cli, good, artifact)
     cli("gc", "--max-size", 0).exits(0)
-    state = store.home()
-    left = {path.relative_to(state).parts[0] for path in state.rglob("*") if path.is_file()}
+    left = {path.relative_to(fresh_home).parts[0] for path in fresh_home.rglob("*") if path.is_file()}
     assert left <= {"git", "evidence", "memo", "seals", "locks", "tap", "backups"}
 
     served = cli("serve", "--prefix", "opt", "--print").exits(0)
