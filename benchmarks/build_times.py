@@ -23,10 +23,11 @@ from pathlib import Path
 from typing import Any
 
 import buildtool
-from buildtool import process, store
-from buildtool.builder import cmake, compilers, ninja, options
+from buildtool.builder import cmake, cmake_options, compilers, ninja
 from buildtool.changes import cubins
-from buildtool.recipe import load
+from buildtool.recipe import loading
+from buildtool.state import store
+from buildtool.system import process
 from buildtool.targets.project import Project
 
 Figures = dict[str, Any]
@@ -57,8 +58,8 @@ class Bench:
         self.args, self.work = args, Path(args.work).resolve()
         self.work.mkdir(parents=True, exist_ok=True)
         self.results: dict[str, Figures] = store.read_json(self.work / "results.json") or {}
-        self.project = Project(load.load(args.recipe), arch=(args.arch,), kernels="all")
-        self.job = self.project.job(self.project.series.prefix(0), self.project.arches[0])
+        self.project = Project(loading.load_recipe(args.recipe), arch=(args.arch,), kernels="all")
+        self.job = self.project.make_job(self.project.series.first_patches(0), self.project.arches[0])
 
     def row(self, name: str, *, again: bool = False) -> Figures:
         if again or name not in self.results:
@@ -103,7 +104,11 @@ class Bench:
 
     def plain_ninja(self) -> float:
         return timed(
-            cmake.programs()[1], "-C", self.work / "plain/build", f"-j{self.args.jobs}", *self.job.programs
+            cmake.find_cmake_and_ninja()[1],
+            "-C",
+            self.work / "plain/build",
+            f"-j{self.args.jobs}",
+            *self.job.programs,
         )
 
     @contextmanager
@@ -123,7 +128,7 @@ class Bench:
 
 def timed(*command: str | Path) -> float:
     start = time.monotonic()
-    result = process.capture(command, env=compilers.environment(), timeout=86400)
+    result = process.run_captured(command, env=compilers.build_environment(), timeout=86400)
     if not result.ok:
         sys.exit(result.output)
     return time.monotonic() - start
@@ -139,13 +144,14 @@ def plain(bench: Bench) -> Figures:
     shutil.rmtree(root, ignore_errors=True)
     root.mkdir()
     bench.project.git.check_out(bench.job.tree, root / "src", root / "index")
-    values = options.for_machine(bench.job.options, bench.job.toolchain, str(root))
+    values = cmake_options.with_machine_paths(bench.job.options, bench.job.toolchain, str(root))
     definitions = [
-        f"-D{k}={v}" for k, v in (values | {"CMAKE_MAKE_PROGRAM": str(cmake.programs()[1])}).items()
+        f"-D{k}={v}"
+        for k, v in (values | {"CMAKE_MAKE_PROGRAM": str(cmake.find_cmake_and_ninja()[1])}).items()
     ]
     before = children_cpu_seconds()
     configuring = timed(
-        cmake.programs()[0], "-S", root / "src", "-B", root / "build", "-G", "Ninja", *definitions
+        cmake.find_cmake_and_ninja()[0], "-S", root / "src", "-B", root / "build", "-G", "Ninja", *definitions
     )
     seconds = configuring + bench.plain_ninja()
     return {"seconds": seconds, "cpu_seconds": children_cpu_seconds() - before}
@@ -171,9 +177,9 @@ def same_kernels(bench: Bench) -> Figures:
         "models", "build", bench.recipe([]), "--arch", bench.args.arch, "--kernels", "models"
     )
     folders = bench.work / "plain/build/bin", Path(ran["answer"]["builds"][0]["bin_dir"])
-    with store.scratch("cubins") as work:
+    with store.scratch_folder("cubins") as work:
         whole, cut = (
-            cubins.read(cubins.extract(folder.glob("libggml*.so"), work / str(number)))
+            cubins.read_kernels(cubins.extract_cubins(folder.glob("libggml*.so"), work / str(number)))
             for number, folder in enumerate(folders)
         )
     others = [
@@ -189,7 +195,7 @@ def edit(bench: Bench) -> Figures:
     bench.row("plain")
     bench.row("all")
     name, patch = bench.args.edit, bench.work / "edit.patch"
-    before = bench.project.git.read(bench.job.tree, [name])[name].decode()
+    before = bench.project.git.read_files(bench.job.tree, [name])[name].decode()
     ours, theirs = [], []
     for _ in range(REPEATS + 1):
         after = (
@@ -284,7 +290,7 @@ def main() -> None:
     parser.add_argument("--recipe", default=str(Path(__file__).with_suffix(".yaml")))
     parser.add_argument("--arch", default="90")
     parser.add_argument("--second-arch", default="86")
-    parser.add_argument("--jobs", type=int, default=ninja.default_jobs())
+    parser.add_argument("--jobs", type=int, default=ninja.default_job_count())
     parser.add_argument("--engine", default="auto", choices=["auto", "ccache", "sccache", "none"])
     parser.add_argument("--edit", default="src/llama-graph.cpp", help="the file of the row 'edit'")
     args = parser.parse_args()
@@ -297,7 +303,7 @@ def main() -> None:
     for name in args.rows or ROWS:
         bench.row(name, again=True)
     print(
-        f"{compilers.cpu_description()['name']}, {args.jobs} jobs, arch {args.arch}, "
+        f"{compilers.describe_cpu()['name']}, {args.jobs} jobs, arch {args.arch}, "
         f"{vars(bench.job.toolchain.versions())}\n"
     )
     print("| case | measured |\n| --- | --- |")

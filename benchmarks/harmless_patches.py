@@ -11,7 +11,7 @@ from pathlib import Path
 
 from planted_faults import Fault, verify
 
-from buildtool.recipe import load
+from buildtool.recipe import loading
 from buildtool.targets.project import Project
 
 # What each patch does, its file, the text that it replaces, and the new text, in which {} is the old.
@@ -37,12 +37,12 @@ def main() -> None:
     parser.add_argument("--arch", default="cpu")
     args = parser.parse_args()
 
-    project = Project(load.load("upstream"))
+    project = Project(loading.load_recipe("upstream"))
     counts: Counter[str] = Counter()
     for number in range(1, args.rounds + 1):
         for name in args.patch or PATCHES:
             path, old, new = PATCHES[name]
-            text = project.git.read(project.series.tree, [path])[path]
+            text = project.git.read_files(project.series.tree, [path])[path]
             start = text.index(old.encode())
             line = text.count(b"\n", 0, start) + 1
             change = Fault(

@@ -29,9 +29,9 @@ from typing import Any
 import pynvml
 import yaml
 
-from buildtool.models import fixtures, header, types
+from buildtool.models import fixtures, ggml_types, gguf_header
 from buildtool.server import launch
-from buildtool.server.client import Client
+from buildtool.server.client import ServerClient
 
 RECIPE = Path(__file__).with_suffix(".yaml")
 DEPTHS = {
@@ -123,7 +123,7 @@ class ServerStart:
 class Conversations:
     """Seeded requests for each of a server's streams. One request holds them all, so their batches repeat exactly."""
 
-    def __init__(self, client: Client, streams: int, seed: str) -> None:
+    def __init__(self, client: ServerClient, streams: int, seed: str) -> None:
         self._client = client
         self._random = random.Random(seed)
         self._histories: list[list[int]] = [[] for _ in range(streams)]
@@ -245,7 +245,7 @@ def start_server(
 
     with (
         vram_readings() as readings,
-        launch.serve(arm.server, flags, env, None, folder / "server.log", TIMEOUT_SECONDS) as server,
+        launch.start_server(arm.server, flags, env, None, folder / "server.log", TIMEOUT_SECONDS) as server,
     ):
         warm_up = Conversations(server.client, profile.streams, "warm-up")  # loads the kernels
         warm_up.prefill(600)
@@ -266,17 +266,19 @@ def start_server(
 
 def step_bytes(profile: Profile, depth: int) -> float:
     """The least that a step moves through VRAM: the weights that it uses, the KV caches and the states."""
-    target = header.read(profile.target)
+    target = gguf_header.read_header(profile.target)
     width = profile.streams * (1 + int(profile.value_of("--spec-draft-n-max", "0")))
     cells = profile.streams * depth
     total = _weight_bytes(target, width) + cells * _cell_bytes(target, profile.value_of("-ctk", "f16"))
     recurrent_layers = sum(tensor.name.endswith(".ssm_a") for tensor in target.tensors)
-    state_bytes = 4 * target.get("ssm.inner_size") * target.get("ssm.state_size")
+    state_bytes = (
+        4 * target.architecture_value("ssm.inner_size") * target.architecture_value("ssm.state_size")
+    )
     total += (
         recurrent_layers * state_bytes * (profile.streams + width)
     )  # read once, and saved after each token
     if profile.draft:
-        draft = header.read(profile.draft)
+        draft = gguf_header.read_header(profile.draft)
         output = next(tensor for tensor in target.tensors if tensor.name == "output.weight")
         total += (
             _weight_bytes(draft, width)
@@ -286,31 +288,38 @@ def step_bytes(profile: Profile, depth: int) -> float:
     return float(total)
 
 
-def _tensor_bytes(tensor: header.Tensor) -> float:
-    kind = types.BY_ID[tensor.type_id]
+def _tensor_bytes(tensor: gguf_header.GgufTensor) -> float:
+    kind = ggml_types.BY_ID[tensor.type_id]
     return math.prod(tensor.shape) / kind.block * kind.size
 
 
-def _tensors_in_use(model: header.Header) -> list[header.Tensor]:
+def _tensors_in_use(model: gguf_header.GgufHeader) -> list[gguf_header.GgufTensor]:
     """Without the tables that are only looked up in, and the MTP block."""
     unused = ["token_embd", "selector_predecessor", "selector_successor"]
-    if model.number("nextn_predict_layers"):
-        unused.append(f"blk.{model.get('block_count') - 1}.")
+    if model.architecture_number("nextn_predict_layers"):
+        unused.append(f"blk.{model.architecture_value('block_count') - 1}.")
     return [tensor for tensor in model.tensors if not tensor.name.startswith(tuple(unused))]
 
 
-def _weight_bytes(model: header.Header, width: int) -> float:
+def _weight_bytes(model: gguf_header.GgufHeader, width: int) -> float:
     total = 0.0
     for tensor in _tensors_in_use(model):
         share = 1.0
         if "_exps." in tensor.name:  # the experts that `width` tokens choose, if they choose at random
-            share = 1 - (1 - model.get("expert_used_count") / model.get("expert_count")) ** width
+            share = (
+                1
+                - (
+                    1
+                    - model.architecture_value("expert_used_count") / model.architecture_value("expert_count")
+                )
+                ** width
+            )
         total += share * _tensor_bytes(tensor)
     return total
 
 
-def _cell_bytes(model: header.Header, cache_type: str) -> float:
-    kind = types.BY_NAME[cache_type.upper()]
+def _cell_bytes(model: gguf_header.GgufHeader, cache_type: str) -> float:
+    kind = ggml_types.BY_NAME[cache_type.upper()]
     projections = ("attn_k.weight", "attn_v.weight")
     values = sum(tensor.shape[1] for tensor in _tensors_in_use(model) if tensor.name.endswith(projections))
     return values / kind.block * kind.size
@@ -387,7 +396,7 @@ def load_profile(name: str, recipe_path: Path, *, with_draft: bool) -> Profile:
     keys = recipe["profiles"][name]
 
     def model(role: str) -> Path:
-        return fixtures.obtain(fixtures.parse(recipe["models"][keys[role]]["fixture"]))
+        return fixtures.obtain_fixture(fixtures.parse_fixture(recipe["models"][keys[role]]["fixture"]))
 
     flags = shlex.split(keys["args"])
     if with_draft:

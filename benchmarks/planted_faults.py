@@ -24,9 +24,9 @@ import served_lines
 from tree_sitter import Node
 
 from buildtool.changes import syntax
-from buildtool.recipe import load
+from buildtool.recipe import loading
 from buildtool.targets.project import Project
-from buildtool.verify.summary import Summary
+from buildtool.verify.reporting.summary import VerifySummary
 
 AREAS = {
     "src": "src/",
@@ -110,7 +110,7 @@ def ending(answer: dict[str, object], code: int) -> Ending:
         return {5: Ending.NO_BUILD, 6: Ending.CRASHES, 7: Ending.DIFFERS}[code]
     if code not in (0, 8):
         sys.exit(f"verify failed: {answer['error']}")
-    reach = Summary.model_validate(answer).reach
+    reach = VerifySummary.model_validate(answer).reach
     if code == 8:
         return Ending.NOT_REACHED if reach and not reach[0].any_ran else Ending.INCONCLUSIVE
     return Ending.SURVIVES if reach[0].changes_code else Ending.SAME_CODE
@@ -158,10 +158,12 @@ def main() -> None:
     if any((area == "cuda") == (args.arch == "cpu") for area in areas):
         parser.error("the area cuda needs a card's --arch, and the others need --arch cpu")
 
-    project = Project(load.load("upstream"), arch=(args.arch,), kernels="models")
-    compiled = project.build(project.arches[0]).inputs() & set(project.git.files(project.series.tree))
+    project = Project(loading.load_recipe("upstream"), arch=(args.arch,), kernels="models")
+    compiled = project.build(project.arches[0]).read_tree_inputs() & set(
+        project.git.list_files(project.series.tree)
+    )
     code = sorted(path for path in compiled if path.endswith((".c", ".cpp", ".cu", ".cuh")))
-    sources = project.git.read(project.series.tree, code)
+    sources = project.git.read_files(project.series.tree, code)
     queues = {area: drawn(area, sources, args) for area in areas}
     turns = [queues[areas[number % len(areas)]] for number in range(args.faults)]
     with ThreadPoolExecutor(args.jobs) as pool:

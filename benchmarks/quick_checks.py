@@ -13,7 +13,7 @@ from pathlib import Path
 from build_times import run_buildtool
 
 from buildtool.models import fixtures
-from buildtool.recipe import load
+from buildtool.recipe import loading
 from buildtool.targets.project import Project
 
 
@@ -21,10 +21,13 @@ def series(project: Project, length: int, folder: Path) -> float:
     """Each patch adds a line to one of 25 real source files. The line is new, so nothing is remembered."""
     tree = project.series.tree
     names = [
-        name for name in project.git.files(tree) if name.startswith("src/llama-") and name.endswith(".cpp")
+        name
+        for name in project.git.list_files(tree)
+        if name.startswith("src/llama-") and name.endswith(".cpp")
     ][:25]
     files = {
-        name: data.decode().splitlines(keepends=True) for name, data in project.git.read(tree, names).items()
+        name: data.decode().splitlines(keepends=True)
+        for name, data in project.git.read_files(tree, names).items()
     }
     (folder / "patches").mkdir(parents=True)
     for number in range(length):
@@ -38,14 +41,14 @@ def series(project: Project, length: int, folder: Path) -> float:
 
 
 def main() -> None:
-    project = Project(load.load("upstream"))
+    project = Project(loading.load_recipe("upstream"))
     print("| case | measured |\n| --- | --- |")
     with tempfile.TemporaryDirectory() as work:
         for length in (50, 100, 200, 400):
             print(
                 f"| patch check, {length} patches | {series(project, length, Path(work, str(length))):.1f} s |"
             )
-    model = str(fixtures.obtain(fixtures.parse("draft-q2_0+vocab=248320")))
+    model = str(fixtures.obtain_fixture(fixtures.parse_fixture("draft-q2_0+vocab=248320")))
     for case, words in (
         ("inspect", []),
         ("inspect --draft --against", ["--draft", model, "--against", "upstream"]),

@@ -17,19 +17,19 @@ import sys
 import time
 from pathlib import Path
 
-from buildtool import text
-from buildtool.bench import arms, progress, prompts
+from buildtool.bench import bench_prompts, run_store, sweep_parsing
 from buildtool.bench.arms import Arm
-from buildtool.bench.report import Settings
-from buildtool.bench.tuning import space
-from buildtool.bench.tuning.budget import Budget
-from buildtool.bench.tuning.report import Report
-from buildtool.bench.tuning.space import Point
-from buildtool.bench.tuning.trials import Goal, Trials
-from buildtool.models import files
-from buildtool.server.profile import Profile
+from buildtool.bench.bench_report import BenchSettings
+from buildtool.bench.tuning import search_space
+from buildtool.bench.tuning.budget import TuningBudget
+from buildtool.bench.tuning.search_space import SearchPoint
+from buildtool.bench.tuning.trials import TrialRunner, TuningGoal
+from buildtool.bench.tuning.tuning_report import TuningReport
+from buildtool.formats import byte_sizes
+from buildtool.models import model_store
+from buildtool.server.profile import ServerProfile
 from buildtool.targets import resolve
-from buildtool.workflows.bench import with_models
+from buildtool.targets.sweep_models import obtain_sweep_models
 
 # An untrained draft is never right, so --spec-synth-len accepts three tokens a step on average.
 FLAGS = (
@@ -41,10 +41,10 @@ TOKENS = 96
 RIVALS, ROUNDS = 2, 3
 
 
-def fewest_layers(origin: Arm, trials: Trials, limit: float) -> int:
+def fewest_layers(origin: Arm, trials: TrialRunner, limit: float) -> int:
     """Return the layers of experts that must leave the card: what it takes whole, over the estimate for a layer."""
-    one = origin.profile.with_flags(origin.profile.flags.adding(["--n-cpu-moe", "1"]))
-    whole, less = trials.first(origin), trials.estimate(Arm("", origin.target, one))
+    one = origin.profile.with_flags(origin.profile.flags.with_added(["--n-cpu-moe", "1"]))
+    whole, less = trials.try_arm(origin), trials.estimate_vram_mib(Arm("", origin.target, one))
     if not (whole.vram_mib and whole.estimate_mib and less):
         print("The server gives no estimate of VRAM, so the grid starts with no offload.")
         return 0
@@ -53,19 +53,20 @@ def fewest_layers(origin: Arm, trials: Trials, limit: float) -> int:
     return int((whole.vram_mib - limit) // (whole.estimate_mib - less)) + 1
 
 
-def run_grid(origin: Arm, sweeps: list[str], trials: Trials) -> None:
-    axes = [with_models(arms.parse_axis(each), None) for each in sweeps]
-    grid = space.of(origin, axes, {}, trials.goal.depth)
+def run_grid(origin: Arm, sweeps: list[str], trials: TrialRunner) -> None:
+    axes = [obtain_sweep_models(sweep_parsing.parse_axis(each), None) for each in sweeps]
+    grid = search_space.make_search_space(origin, axes, {}, trials.goal.depth)
     # The most offload and the largest micro-batch come first, so that slow points are given up early.
     ranges = (reversed(range(len(each.choices))) for each in (grid.offload, *grid.others))
     for offload, *others in itertools.product(*ranges):
-        trial = trials.first(grid.at(Point(offload, tuple(others))))
+        trial = trials.try_arm(grid.arm_at(SearchPoint(offload, tuple(others))))
         print(trial.name, trial.status, trial.score, trial.vram_mib, flush=True)
 
 
-def median_scores(finalists: list[Arm], trials: Trials) -> list[float]:
+def median_scores(finalists: list[Arm], trials: TrialRunner) -> list[float]:
     rounds = [
-        [trials.again(arm, number).score or math.inf for arm in finalists] for number in range(1, ROUNDS + 1)
+        [trials.repeat_trial(arm, number).score or math.inf for arm in finalists]
+        for number in range(1, ROUNDS + 1)
     ]
     return [statistics.median(scores) for scores in zip(*rounds, strict=True)]
 
@@ -80,19 +81,24 @@ def main() -> None:
     parser.add_argument("--draft", default="fixture:35b_a3b_dflash2")
     parser.add_argument("flags", nargs="*", help="more of llama-server's, after --")
     given, start = parser.parse_args(), time.monotonic()
-    limit, target = text.parse_size(given.vram) / 2**20, resolve.resolve(given.binary)
-    profile = Profile(
-        "grid", files.named(given.target), files.named(given.draft), (*FLAGS.split(), *given.flags)
+    limit, target = byte_sizes.parse_size(given.vram) / 2**20, resolve.resolve(given.binary)
+    profile = ServerProfile(
+        "grid",
+        model_store.obtain_named_model(given.target),
+        model_store.obtain_named_model(given.draft),
+        (*FLAGS.split(), *given.flags),
     )
-    (prompt,) = prompts.choose(["realistic"])
-    settings = Settings(
+    (prompt,) = bench_prompts.load_prompts(["realistic"])
+    settings = BenchSettings(
         prompts=(prompt.name,), rounds=1, tokens=TOKENS, prompt_tokens=None, streams=1, temperature=0, chat=True,
         timeout=300,
     )  # fmt: skip
     given.work.mkdir(parents=True, exist_ok=True)
-    goal, stored = Goal(settings, prompt, given.depth, limit), progress.Progress(given.work)
-    fewest = fewest_layers(Arm("whole", target, profile), Trials(goal, stored, Budget.of(10**6)), limit)
-    profile = profile.with_flags(profile.flags.adding(["--n-cpu-moe", str(fewest + 2)]))
+    goal, stored = TuningGoal(settings, prompt, given.depth, limit), run_store.SavedRuns(given.work)
+    fewest = fewest_layers(
+        Arm("whole", target, profile), TrialRunner(goal, stored, TuningBudget.starting_now(10**6)), limit
+    )
+    profile = profile.with_flags(profile.flags.with_added(["--n-cpu-moe", str(fewest + 2)]))
     offloads = ",".join(str(fewest + more) for more in OFFLOADS)
     sweeps = [f"n-cpu-moe={offloads}", "ub=512,1024,2048", "spec-draft-n-max=3,7", f"draft={given.draft}"]
 
@@ -100,14 +106,16 @@ def main() -> None:
     words += ["--depth", given.depth, "--tokens", TOKENS, "--rounds", 1, "--fresh", "--json"]
     words += [f"--sweep={each}" for each in sweeps]
     command = [sys.executable, "-m", "buildtool", "tune", *map(str, words), "--", *profile.args]
-    tuned = Report.model_validate_json(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    tuned = TuningReport.model_validate_json(
+        subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    )
     assert tuned.best
 
-    trials = Trials(goal, stored, Budget.of(10**6))
+    trials = TrialRunner(goal, stored, TuningBudget.starting_now(10**6))
     run_grid(Arm("the profile", target, profile), sweeps, trials)
     grid = list(trials.done.values())
     arm, winner = next(each for each in grid if sorted(each[1].args) == sorted(tuned.best.args))
-    rivals = [other for other, _ in trials.ranked() if other != arm][:RIVALS]
+    rivals = [other for other, _ in trials.fastest_first() if other != arm][:RIVALS]
     scores = median_scores([arm, *rivals], trials)
     checks = {
         "within 3% of the best": scores[0] < math.inf and scores[0] <= 1.03 * min(scores),

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from build_times import run_buildtool
 
-from buildtool import store
-from buildtool.recipe import load
+from buildtool.recipe import loading
+from buildtool.state import store
 from buildtool.targets.project import Project
 
 _FILE = "ggml/src/ggml-cpu/arch/x86/quants.c"
@@ -30,7 +30,7 @@ def whole_plan(arch: str) -> str:
     options = ["--arch", arch, "--kernels", "models"]
     for words in (["build", "fastfork"], ["plan", "fastfork"]):
         run_buildtool([*words, *options], {})
-    project = Project(load.load("fastfork"), arch=(arch,), kernels="models")
+    project = Project(loading.load_recipe("fastfork"), arch=(arch,), kernels="models")
     project.build(project.arches[0], 0)
     for stored_run in store.home().glob("references/*.json"):
         stored_run.unlink()
@@ -41,7 +41,7 @@ def whole_plan(arch: str) -> str:
 
 def edit_to_verdict(work: Path) -> str:
     """Return the seconds from saving a faulty line to the word `differs`, and how many of them the build took."""
-    project = Project(load.load("upstream"))
+    project = Project(loading.load_recipe("upstream"))
     commit = project.base.commit
     checkout = work / "llama.cpp"
     shutil.rmtree(checkout, ignore_errors=True)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
-Advance = Callable[[int, int], None]
+ProgressCallback = Callable[[int, int], None]
 """Updates a step's progress bar. It takes the number of completed units, and the total."""
 
 
-class Listener:
+class ProgressListener:
     """Receives progress reports. This base class ignores them, and subclasses show them."""
 
     def note(self, message: str) -> None:
@@ -17,16 +17,16 @@ class Listener:
     def warn(self, message: str) -> None:
         """Receive a warning."""
 
-    def step(self, title: str) -> AbstractContextManager[Advance]:
+    def step(self, title: str) -> AbstractContextManager[ProgressCallback]:
         """Return a context that lasts as long as a step, and yields the function that reports its progress."""
         return nullcontext(lambda completed, total: None)
 
 
-_listener: ContextVar[Listener] = ContextVar("listener", default=Listener())  # noqa: B039 (stateless)
+_listener: ContextVar[ProgressListener] = ContextVar("listener", default=ProgressListener())  # noqa: B039 (stateless)
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def reporting_to(listener: ProgressListener) -> Iterator[None]:
     """Send the reports of this thread to `listener` for the block."""
     token = _listener.set(listener)
     try:
@@ -35,7 +35,7 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-class SideBySide(Listener):
+class WorkerThreadListener(ProgressListener):
     """Forwards a worker thread's reports to the listener of the thread that created this object.
 
     A step becomes a note, since only one progress bar can be shown at a time.
@@ -50,7 +50,7 @@ class SideBySide(Listener):
     def warn(self, message: str) -> None:
         self._listener.warn(message)
 
-    def step(self, title: str) -> AbstractContextManager[Advance]:
+    def step(self, title: str) -> AbstractContextManager[ProgressCallback]:
         self._listener.note(title)
         return super().step(title)
 
@@ -65,6 +65,6 @@ def warn(message: str) -> None:
     _listener.get().warn(message)
 
 
-def step(title: str) -> AbstractContextManager[Advance]:
+def step(title: str) -> AbstractContextManager[ProgressCallback]:
     """Return a context that shows a step as running, and yields the function that reports its progress."""
     return _listener.get().step(title)

@@ -7,23 +7,23 @@ import hashlib
 import subprocess
 import sys
 
-from buildtool import store
-from buildtool.recipe import editions, load, paths
+from buildtool.recipe import editions, loading, recipe_paths
 from buildtool.recipe.editions import Edition
+from buildtool.state import store
 from buildtool.targets.project import Project
 
 
 def describe_current_edition() -> Edition:
-    recipe_files = sorted((paths.SHIPPED / "recipes").glob("*.yaml"))
-    set_folders = sorted(path for path in paths.shipped_sets().iterdir() if path.is_dir())
+    recipe_files = sorted((recipe_paths.SHIPPED / "recipes").glob("*.yaml"))
+    set_folders = sorted(path for path in recipe_paths.shipped_sets_folder().iterdir() if path.is_dir())
     return Edition(
-        recipes={path.stem: load.read_shipped_recipe(path) for path in recipe_files},
+        recipes={path.stem: loading.read_shipped_recipe(path) for path in recipe_files},
         sets={folder.name: editions.hash_current_set(folder.name) for folder in set_folders},
     )
 
 
 def run_git(*arguments: str) -> bytes:
-    return subprocess.run(["git", *arguments], cwd=paths.SHIPPED, capture_output=True).stdout
+    return subprocess.run(["git", *arguments], cwd=recipe_paths.SHIPPED, capture_output=True).stdout
 
 
 def read_from_history(path: str, sha256: str) -> bytes:
@@ -52,27 +52,27 @@ def keep_superseded_patches() -> None:
                     destination.write_bytes(content)
                     available[sha256] = destination
                 needed.add(available[sha256])
-    for path in editions.folder().glob("superseded/*.patch"):
+    for path in editions.editions_folder().glob("superseded/*.patch"):
         if path not in needed:
             path.unlink()
 
 
 def record_edition() -> int:
     """Record what is on disk unless the newest edition has it, and return that edition's number."""
-    editions.folder().mkdir(exist_ok=True)
+    editions.editions_folder().mkdir(exist_ok=True)
     keep_superseded_patches()
     recorded = editions.read_editions()
     number = max(recorded, default=0)
     current = describe_current_edition()
     if recorded.get(number) != current:
         number += 1
-        (editions.folder() / f"{number}.json").write_text(current.model_dump_json(indent=2) + "\n")
+        (editions.editions_folder() / f"{number}.json").write_text(current.model_dump_json(indent=2) + "\n")
     return number
 
 
 def update_shipped_locks() -> None:
-    for lock_file in sorted((paths.SHIPPED / "recipes").glob("*.lock")):
-        Project(load.load(lock_file.with_suffix(".yaml"))).write_lock(update=True)
+    for lock_file in sorted((recipe_paths.SHIPPED / "recipes").glob("*.lock")):
+        Project(loading.load_recipe(lock_file.with_suffix(".yaml"))).write_lock(update=True)
 
 
 if __name__ == "__main__":
@@ -80,5 +80,5 @@ if __name__ == "__main__":
         edition_number = record_edition()
         update_shipped_locks()
     finally:
-        store.release()
+        store.end_command()
     print(f"The newest edition is {edition_number}. Commit editions/ and recipes/ with your change.")

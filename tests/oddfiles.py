@@ -10,13 +10,15 @@ import numpy as np
 from buildtool.models.fixtures import Fixture, shapes, writer
 from buildtool.models.fixtures.vocabulary import add_sentence_pieces
 
-_DENSE = shapes.Shape("qwen3", 3, vocab=400, heads=2, kv_heads=1, head=64, hidden=128, feed_forward=128)
+_DENSE = shapes.FixtureShape(
+    "qwen3", 3, vocab=400, heads=2, kv_heads=1, head=64, hidden=128, feed_forward=128
+)
 SHAPES = {
     "dense": _DENSE,
     "llama": replace(_DENSE, architecture="llama"),
-    "hybrid": replace(_DENSE, architecture="qwen35", layers=2, hybrid=shapes.Hybrid(2, 1, 1)),
-    "dflash": replace(_DENSE, architecture="dflash", layers=1, dflash=shapes.DFlash((1, 2))),
-    "dflash2": replace(_DENSE, architecture="dflash", layers=1, dflash=shapes.DFlash((1, 2), 8, 64, 8)),
+    "hybrid": replace(_DENSE, architecture="qwen35", layers=2, hybrid=shapes.HybridShape(2, 1, 1)),
+    "dflash": replace(_DENSE, architecture="dflash", layers=1, dflash=shapes.DFlashShape((1, 2))),
+    "dflash2": replace(_DENSE, architecture="dflash", layers=1, dflash=shapes.DFlashShape((1, 2), 8, 64, 8)),
 }
 
 
@@ -112,11 +114,11 @@ class File:
 def model(kind="dense", **dimensions):
     shape = replace(SHAPES[kind], **dimensions)
     described = gguf.GGUFWriter(None, shape.architecture)
-    writer.describe(described, Fixture("dense", "F32"), shape)
+    writer.add_metadata(described, Fixture("dense", "F32"), shape)
     add_sentence_pieces(described, shape.vocab)
     tensors = {
-        weight.name: writer.values_of(weight, np.random.default_rng(zlib.crc32(weight.name.encode())))
-        for weight in shapes.weights(shape, shape.vocab)
+        weight.name: writer.draw_values(weight, np.random.default_rng(zlib.crc32(weight.name.encode())))
+        for weight in shapes.list_tensors(shape, shape.vocab)
     }
     return File({key: held.value for key, held in described.kv_data[0].items()}, tensors)
 

@@ -19,8 +19,8 @@ import pytest
 import tiers
 import yaml
 
-from buildtool import process
 from buildtool.cli import main
+from buildtool.system import process
 
 MINI = Path(__file__).parent / "mini"
 CHECKOUT = Path(__file__).parent.parent

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from support import MINI, Repo, Series, write_recipe
 
-from buildtool import seals, store
 from buildtool.cli import main
+from buildtool.state import integrity, store
 
 
 def emptied(path):
@@ -218,16 +218,16 @@ def test_a_merge_on_a_store_that_has_lost_its_bearings(cli, fresh_home, tmp_path
 
 
 def test_a_seal_goes_by_content(fresh_home):
-    with store.scratch("entry") as work:
+    with store.scratch_folder("entry") as work:
         (work / "made").mkdir()
         (work / "made/file").write_text("whole")
-        seals.move_in(work / "made", entry := fresh_home / "things/one")
+        integrity.move_into_store(work / "made", entry := fresh_home / "things/one")
     os.utime(entry / "file", (0, 0))
     (entry / "later").touch()
-    assert seals.is_intact(entry)
+    assert integrity.is_intact(entry)
     (entry / "file").write_text("wh0le")
-    assert seals.is_damaged(entry)
-    store.release()
+    assert integrity.is_damaged(entry)
+    store.end_command()
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o444, 0o755])

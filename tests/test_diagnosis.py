@@ -1,9 +1,9 @@
 import pytest
 
-from buildtool import diagnosis
+from buildtool.system import diagnosis
 
 
-@pytest.mark.parametrize("known", diagnosis.table(), ids=lambda known: known.id)
+@pytest.mark.parametrize("known", diagnosis.load_known_errors(), ids=lambda known: known.id)
 def test_each_entry_is_reached_by_its_example(known):
     found = diagnosis.diagnose(f"some output\n{known.example}\nmore output\n")
     assert found.id == known.id

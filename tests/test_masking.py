@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import MINI, Repo
 
-from buildtool import vault
+from buildtool.privacy import vault
 
 SECRET = "hunter2-9f3a"
 
@@ -38,7 +38,7 @@ def test_a_report_masks_the_diff(cli, recipe, patches):
     ],
 )
 def test_the_forms_that_a_secret_takes(path, lines):
-    from buildtool.masking import mask_diff
+    from buildtool.privacy.masking import mask_diff
 
     diff = "@@ -0,0 +1 @@\n" + "".join(f"+{line}\n" for line in lines.split("\n"))
     masked = mask_diff(path, diff)
@@ -47,7 +47,7 @@ def test_the_forms_that_a_secret_takes(path, lines):
 
 
 def test_code_about_tokens_and_keys_stays_as_it_is():
-    from buildtool.masking import mask_diff
+    from buildtool.privacy.masking import mask_diff
 
     diff = """\
 +    const llama_token token = batch.token[i];  // see src/a/b.cpp
@@ -60,9 +60,9 @@ def test_code_about_tokens_and_keys_stays_as_it_is():
 
 
 def test_a_short_secret_is_hidden_after_its_name():
-    vault.seal("qzx")
+    vault.mask("qzx")
     assert (
-        vault.without_echoes("has MY_KEY=qzx; api key: 'qzx'; qzx.gguf")
+        vault.hide_echoed_secrets("has MY_KEY=qzx; api key: 'qzx'; qzx.gguf")
         == "has MY_KEY=***; api key: '***'; qzx.gguf"
     )
 

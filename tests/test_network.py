@@ -13,10 +13,10 @@ import pytest
 import truststore
 from support import BUILDTOOL, Web, free_port, program, run
 
-from buildtool import download, network
 from buildtool.errors import PublishError
-from buildtool.release.places import github_api
-from buildtool.release.places import web as web_place
+from buildtool.net import download, http_client
+from buildtool.release.destinations import github_api
+from buildtool.release.destinations import web as web_place
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def plain_machine(fresh_home, monkeypatch):
     for name in list(os.environ):
         if name.upper().endswith(("_PROXY", "_CA_BUNDLE")) or name.startswith("SSL_CERT_"):
             monkeypatch.delenv(name)
-    monkeypatch.setattr(network, "_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr(http_client, "_BACKOFF_SECONDS", 0)
 
 
 @pytest.fixture
@@ -74,10 +74,10 @@ def from_the_hub(recipe, tmp_path, endpoint):
 
 
 def test_a_busy_server_is_asked_again_when_it_says(web, monkeypatch, clock):
-    monkeypatch.setattr(network, "_MAX_RETRY_AFTER_SECONDS", 1)
+    monkeypatch.setattr(http_client, "_MAX_RETRY_AFTER_SECONDS", 1)
     web.files, web.busy = {"/f": b"content"}, [(503, None), (429, "86400"), (502, None)]
     began = time.monotonic()
-    assert download.fetch(f"{web.url}/f", None).read_bytes() == b"content"
+    assert download.fetch_file(f"{web.url}/f", None).read_bytes() == b"content"
     assert time.monotonic() - began >= 1
 
 
@@ -85,19 +85,19 @@ def test_a_busy_server_is_asked_again_when_it_says(web, monkeypatch, clock):
 def test_a_server_that_stays_busy_is_named(web, status):
     web.busy = [(status, None)] * 12
     with pytest.raises(download.DownloadError, match=f"the server answered {status}"):
-        download.fetch(f"{web.url}/f", None)
+        download.fetch_file(f"{web.url}/f", None)
     with pytest.raises(PublishError, match=f"the server answered {status}"):
-        web_place.Web(web.url).read("f")
+        web_place.WebSource(web.url).read("f")
 
 
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
 def test_a_private_authority(private, tmp_path, monkeypatch, variable):
     with pytest.raises(download.DownloadError, match=r"certificate was refused: self.signed.*SSL_CERT_FILE"):
-        download.fetch(f"{private.url}/f", None)
+        download.fetch_file(f"{private.url}/f", None)
     monkeypatch.setenv(variable, str(tmp_path / "ca.pem"))
-    assert download.fetch(f"{private.url}/f", None).read_bytes() == b"content"
-    assert web_place.Web(private.url).read("f") == b"content"
-    assert github_api.Api().once("GET", f"{private.url}/f").content == b"content"
+    assert download.fetch_file(f"{private.url}/f", None).read_bytes() == b"content"
+    assert web_place.WebSource(private.url).read("f") == b"content"
+    assert github_api.GitHubApi().request_once("GET", f"{private.url}/f").content == b"content"
 
 
 def test_a_bundle_that_is_not_there(cli, recipe, private, monkeypatch):
@@ -109,7 +109,7 @@ def test_a_bundle_that_is_not_there(cli, recipe, private, monkeypatch):
 
 def test_a_socks_proxy(web, socks, recipe, tmp_path):
     web.files = {"/f": b"content", "/me/model/resolve/main/m.gguf": b"<html>"}
-    assert download.fetch("http://models.invalid/f", None).read_bytes() == b"content"
+    assert download.fetch_file("http://models.invalid/f", None).read_bytes() == b"content"
     assert "is an HTML page" in from_the_hub(recipe, tmp_path, "http://hub.invalid").stderr
     assert set(socks) == {"models.invalid", "hub.invalid"}
 
@@ -125,5 +125,5 @@ def test_a_socks_proxy(web, socks, recipe, tmp_path):
 def test_a_proxy_that_fails_is_named_without_its_password(web, monkeypatch, scheme, words):
     monkeypatch.setenv("all_proxy", f"{scheme}://me:hunter2@127.0.0.1:{free_port()}")
     with pytest.raises(download.DownloadError, match=words) as failure:
-        download.fetch(f"{web.url}/f?token=hunter2", None)
+        download.fetch_file(f"{web.url}/f?token=hunter2", None)
     assert "hunter2" not in str(failure.value)

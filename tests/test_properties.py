@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 from support import CHECKOUT, Repo, diff
 
 from buildtool.errors import BuildtoolError
-from buildtool.models import header
-from buildtool.models.files import ModelFile
-from buildtool.recipe import load
+from buildtool.models import gguf_header
+from buildtool.models.model_store import ModelFile
+from buildtool.recipe import loading
 from buildtool.recipe.schema import Pin
-from buildtool.server import needs
-from buildtool.server.profile import Profile
+from buildtool.server import kernel_needs
+from buildtool.server.profile import ServerProfile
 from buildtool.source import diff as reader
 from buildtool.source import diff_paths, fetch, series
 from buildtool.source.gitstore import GitStore
-from buildtool.source.merge import Base
+from buildtool.source.merge import SourceBase
 from buildtool.source.patches import Patch
-from buildtool.verify import preflight
+from buildtool.verify.plan import preflight
 
 
 def seeded(examples):
@@ -86,10 +86,10 @@ def gguf(metadata):
 def test_the_gguf_reader(data):
     Path("m.gguf").write_bytes(data)
     with suppress(BuildtoolError):
-        model = ModelFile(header.read(Path("m.gguf")), "m.gguf")
-        setup = Profile("p", model, model, ("--spec-draft-n-max", "4"))
-        assert needs.of(setup).attention
-        assert all(found.message for found in preflight.findings(setup, None))
+        model = ModelFile(gguf_header.read_header(Path("m.gguf")), "m.gguf")
+        setup = ServerProfile("p", model, model, ("--spec-draft-n-max", "4"))
+        assert kernel_needs.find_needed_kernels(setup).attention
+        assert all(found.message for found in preflight.inspect_profile(setup, None))
 
 
 LINES = "".join(f"line {n}\n" for n in range(20))
@@ -119,7 +119,7 @@ PIECES = [
 @given(damaged(PATCH, PIECES))
 def test_the_patch_reader(data):
     with suppress(reader.DiffError):
-        diffs = reader.parse(data)
+        diffs = reader.parse_diffs(data)
         paths = diff_paths.locate_in_tree(diffs, {"f", "g"})
         assert not any(
             ".." in path.split("/") or path.startswith("/") for pair in paths for path in pair if path
@@ -130,17 +130,17 @@ def test_the_patch_reader(data):
 @pytest.fixture
 def base(tmp_path):
     repo = Repo(tmp_path / "repo")
-    commit = fetch.resolve(
+    commit = fetch.fetch_pin(
         GitStore(), Pin(repo=str(repo.path), commit=repo.commit({"f": LINES, "g": "g\n"})), None
     )
-    return Base(commit, commit)
+    return SourceBase(commit, commit)
 
 
 @seeded(120)
 @given(damaged(PATCH, PIECES))
 def test_applying_a_damaged_patch(base, data):
     with suppress(BuildtoolError):
-        applied = series.apply(GitStore(), base, [Patch(Path("p.patch"), data)])
+        applied = series.apply_series(GitStore(), base, [Patch(Path("p.patch"), data)])
         assert (applied.tree == applied.base_tree) == (applied.steps[0].status == "already-upstream")
 
 
@@ -199,5 +199,5 @@ def planted(place, value):
 def test_the_recipe_loader(data):
     Path("r.yaml").write_bytes(data)
     with suppress(BuildtoolError):
-        recipe = load.load("r.yaml").recipe
+        recipe = loading.load_recipe("r.yaml").recipe
         assert all(profile.target in recipe.models for profile in recipe.profiles.values())

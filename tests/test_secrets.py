@@ -8,7 +8,7 @@ from pathlib import Path
 from github import TOKEN, GitHub
 from support import free_port, sha256, write_recipe
 
-from buildtool import text
+from buildtool.privacy import redaction
 
 PLACES = """
     key-flag key-variable key-file key-shell key-command-line hf-flag hf-variable hf-shell connect-code mcp
@@ -133,6 +133,6 @@ def test_no_secret_is_shown_or_stored(
 
 def test_credentials_in_any_form_of_url():
     for login in ("pw", ":pw", "me:pw", "me:p@w", "me:p/w#"):
-        assert text.redact(f"see redis://{login}@host:1/0") == "see redis://***@host:1/0"
+        assert redaction.redact(f"see redis://{login}@host:1/0") == "see redis://***@host:1/0"
     for plain in ("http://host:80/a@b", "http://[::1]:80/a@b", "https://host/@me?author=x"):
-        assert text.redact(plain) == plain
+        assert redaction.redact(plain) == plain

@@ -3,13 +3,13 @@ from pathlib import Path
 import pytest
 from support import CHECKOUT, diff
 
-from buildtool import text
 from buildtool.errors import UsageError
-from buildtool.recipe import yamlfile
+from buildtool.formats import text_encoding
+from buildtool.recipe import yaml_reader
 from buildtool.source import diff as reader
 from buildtool.source import proofs
 from buildtool.source.patches import Patch
-from buildtool.verify import prompts
+from buildtool.verify.cases import user_prompts
 
 SAMPLES = [
     "one\ntwo",
@@ -33,23 +33,23 @@ PATCH = diff("file", "old\n", "é\n")
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_text_as_editors_save_it(encoding, ending):
     for sample in SAMPLES:
-        assert text.decode(sample.replace("\n", ending).encode(encoding), "file") == sample
+        assert text_encoding.decode_text(sample.replace("\n", ending).encode(encoding), "file") == sample
 
 
 @pytest.mark.parametrize("sample", ["", "é", "你好", "Я", "~{ab~}", "+AGE-"])
 def test_the_shortest_utf_8_is_not_taken_for_anything_else(sample):
-    assert text.decode(sample.encode(), "file") == sample
+    assert text_encoding.decode_text(sample.encode(), "file") == sample
 
 
 def test_a_prompt_in_utf_32():
     Path("prompt.txt").write_text("Привет, 世界\n", "utf-32")
-    assert prompts.read(Path("prompt.txt")) == "Привет, 世界"
+    assert user_prompts.read_prompt(Path("prompt.txt")) == "Привет, 世界"
 
 
 @pytest.mark.parametrize(("word", "encoding"), CODE_PAGES)
 def test_a_prompt_or_a_value_in_a_code_page_is_refused_by_name(word, encoding):
     Path("file").write_text(f"models:\n  m: {{path: {word}.gguf}}\n", encoding)
-    for read in (prompts.read, yamlfile.read):
+    for read in (user_prompts.read_prompt, yaml_reader.read_document):
         with pytest.raises(UsageError, match=r"file is not UTF-8.*line 2"):
             read(Path("file"))
 
@@ -57,12 +57,12 @@ def test_a_prompt_or_a_value_in_a_code_page_is_refused_by_name(word, encoding):
 @pytest.mark.parametrize(("word", "encoding"), CODE_PAGES)
 def test_a_recipes_comments_may_be_in_any_code_page(word, encoding):
     Path("file").write_text(f"# {word}\r\nextends: upstream  # {word}\r\n", encoding)
-    assert yamlfile.read(Path("file")).data == {"extends": "upstream"}
+    assert yaml_reader.read_document(Path("file")).data == {"extends": "upstream"}
 
 
 def test_a_patch_to_a_file_in_a_code_page_keeps_its_proof():
     content = "Subject: Fix\n\nProof-Log: größe\n---\n".encode() + PATCH.encode("latin-1")
-    (proof,) = proofs.of_patches([Patch(Path("a.patch"), content)])
+    (proof,) = proofs.read_patch_proofs([Patch(Path("a.patch"), content)])
     assert proof.log == "größe"
 
 
@@ -71,10 +71,10 @@ def test_a_patch_to_a_file_in_a_code_page_keeps_its_proof():
 )
 def test_the_bytes_of_a_patch_are_never_guessed_at(line):
     patch = PATCH.encode().replace("é".encode(), line)
-    assert reader.normalize(patch) == reader.normalize(b"\xef\xbb\xbf" + patch) == patch
+    assert reader.normalize_patch(patch) == reader.normalize_patch(b"\xef\xbb\xbf" + patch) == patch
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
 def test_a_patch_in_utf_16_keeps_the_line_ends_of_the_file_that_it_changes(encoding):
     patch = PATCH.replace("é\n", "é\r\n")
-    assert reader.normalize(patch.encode(encoding)) == patch.encode()
+    assert reader.normalize_patch(patch.encode(encoding)) == patch.encode()

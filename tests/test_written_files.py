@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import BUILDTOOL
 
-from buildtool import pages
+from buildtool.formats import report_pages
 
 
 def backed_up(home):
@@ -29,10 +29,10 @@ def test_init_that_runs_out_of_room_leaves_no_file_and_can_run_again(cli, room):
 def test_a_report_backs_up_any_file_but_its_own_last_version(fresh_home):
     report = Path("notes.md")
     report.write_text("my notes")
-    pages.write(report, "first report")
-    pages.write(report, "second report")
+    report_pages.write_report(report, "first report")
+    report_pages.write_report(report, "second report")
     report.write_text("second report, with my remarks")
-    pages.write(report, "third report")
+    report_pages.write_report(report, "third report")
     assert backed_up(fresh_home) == ["my notes", "second report, with my remarks"]
     assert report.read_text() == "third report"
 
@@ -45,5 +45,5 @@ def test_a_lock_backs_up_another_programs_file_of_its_name(cli, recipe, fresh_ho
 
 def test_a_report_is_written_through_a_link():
     Path("latest.md").symlink_to("real.md")
-    pages.write(Path("latest.md"), "report")
+    report_pages.write_report(Path("latest.md"), "report")
     assert (Path("latest.md").is_symlink(), Path("real.md").read_text()) == (True, "report")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support import program, run
 
-from buildtool import process
+from buildtool.system import process
 
 SERVICE, JOB, TIMER = "llama-server.service", "llama-server-update.service", "llama-server-update.timer"
 

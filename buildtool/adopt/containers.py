@@ -12,7 +12,7 @@ _PORT_MAPPING = re.compile(
 )
 
 
-def as_seen_from_outside(engine_words: Sequence[str], settings: ServerFlags) -> ServerFlags:
+def translate_to_host(engine_words: Sequence[str], settings: ServerFlags) -> ServerFlags:
     """Return a container's settings for a server that runs on the machine itself.
 
     `engine_words` are the words before the image. Inside a container, --host 0.0.0.0 opens the server
@@ -21,9 +21,9 @@ def as_seen_from_outside(engine_words: Sequence[str], settings: ServerFlags) -> 
     for variable in _option_values(engine_words, "-e", "--env"):
         name, has_value, value = variable.partition("=")
         if has_value:
-            settings = settings.adding(env={name: value})
+            settings = settings.with_added(env={name: value})
         elif name not in settings.env:
-            settings = settings.adding(env={name: f"${{{name}}}"})
+            settings = settings.with_added(env={name: f"${{{name}}}"})
     if "host" in _option_values(engine_words, "--network", "--net"):
         return settings
     published = _find_port_mapping(engine_words, settings.value("--port"))
@@ -32,7 +32,7 @@ def as_seen_from_outside(engine_words: Sequence[str], settings: ServerFlags) -> 
     address_args = ["--port", published["port"]] if published["port"] else []
     if settings.value("--host") not in (None, "127.0.0.1", "localhost"):
         address_args += ["--host", (published["host"] or "0.0.0.0").strip("[]")]
-    return settings.overridden_by(ServerFlags.read(address_args))
+    return settings.overridden_by(ServerFlags.parse(address_args))
 
 
 def _find_port_mapping(engine_words: Sequence[str], inner_port: str | None) -> re.Match[str] | None:

@@ -6,16 +6,11 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, product
 
 from buildtool.bench import sweep_parsing, sweep_settings
-from buildtool.bench.report import Pair, PairKind
-from buildtool.bench.sweep_parsing import MODELS as MODELS  # MOVED
-from buildtool.bench.sweep_parsing import Axis as Axis  # MOVED
-from buildtool.bench.sweep_parsing import Sweep as Sweep  # MOVED
-from buildtool.bench.sweep_parsing import parse_axis as parse_axis  # MOVED
-from buildtool.bench.sweep_settings import sets as sets  # MOVED
+from buildtool.bench.bench_report import ArmPair, PairKind
 from buildtool.errors import UsageError
 from buildtool.server import launch
-from buildtool.server.profile import Profile
-from buildtool.server.target import Target
+from buildtool.server.profile import ServerProfile
+from buildtool.server.server_build import ServerBuild
 
 MAX_POINTS = 200
 
@@ -25,17 +20,17 @@ class Arm:
     """A server to measure: a build under a profile, with the name that labels its results."""
 
     name: str
-    target: Target
-    profile: Profile
+    target: ServerBuild
+    profile: ServerProfile
     broken: str | None = None  # why it can't even be started
 
 
 @dataclass
-class Plan:
+class BenchPlan:
     """The arms of one arch and profile, and the pairs of them that are compared."""
 
     arms: list[Arm] = field(default_factory=list)
-    pairs: list[Pair] = field(default_factory=list)
+    pairs: list[ArmPair] = field(default_factory=list)
 
     def add_arm(self, arm: Arm) -> str:
         """Add an arm under a unique name, and return that name.
@@ -58,18 +53,18 @@ class Plan:
         """Have two arms compared, unless they are the same arm or are compared already."""
         is_paired = any(pair.arm == arm and pair.against == against for pair in self.pairs)
         if arm != against and not is_paired:
-            self.pairs.append(Pair(arm=arm, against=against, kind=kind))
+            self.pairs.append(ArmPair(arm=arm, against=against, kind=kind))
 
 
-def plan(
-    target: Target,
-    reference: Target | None,
-    profile: Profile,
-    axes: Sequence[sweep_parsing.Axis],
+def plan_arms(
+    target: ServerBuild,
+    reference: ServerBuild | None,
+    profile: ServerProfile,
+    axes: Sequence[sweep_parsing.SweepAxis],
     variants: Sequence[Mapping[str, str]],
     *,
     no_draft: bool,
-) -> Plan:
+) -> BenchPlan:
     """Return the arms and pairs for the candidate build `target` and its variants, at every point of the sweeps.
 
     Each point also gets its controls: the reference build if there is one, and with `no_draft` the candidate
@@ -82,10 +77,10 @@ def plan(
             "Split the run.",
             id="sweep-too-large",
         )
-    binary_flags = launch.known_flags(target.binary)
+    binary_flags = launch.read_known_flags(target.binary)
     sweep_settings.refuse_overruled_settings(list(chain(*axes)), variants, binary_flags)
 
-    bench_plan = Plan()
+    bench_plan = BenchPlan()
     for point_on_each_axis in product(*map(sweep_parsing.list_points, axes)):
         point = list(chain(*point_on_each_axis))
         swept_profile, why_broken = sweep_settings.apply_values(profile, point, binary_flags)
@@ -120,8 +115,8 @@ def _name_variant(point_label: str, env: Mapping[str, str]) -> str:
 
 
 def _make_no_draft_arm(
-    candidate: Target,
-    profile: Profile,
+    candidate: ServerBuild,
+    profile: ServerProfile,
     point: Sequence[sweep_parsing.SweepValue],
     binary_flags: sweep_settings.BinaryFlags,
 ) -> Arm:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from buildtool.bench import tables
-from buildtool.bench.report import ALL_PROMPTS, FRESH, Comparison, Group, Row, Spread
+from buildtool.bench.bench_report import ALL_PROMPTS, FRESH, ArmComparison, BenchGroup, BenchRow, Spread
 
 _MAX_AXIS_STEPS = 5
 
@@ -53,7 +53,7 @@ class LineChart:
     series: dict[str, list[tuple[float, ChartMark]]]  # by arm, each mark with its position along x
 
 
-def rates(group: Group, axis_title: str) -> list[BarChart]:
+def rates(group: BenchGroup, axis_title: str) -> list[BarChart]:
     """Return a chart of the arms' generation speeds for each prompt, state and depth."""
     bars_by_caption: dict[str, dict[str, Spread]] = {}
     for row in group.rows:
@@ -62,7 +62,7 @@ def rates(group: Group, axis_title: str) -> list[BarChart]:
     return _make_bar_charts(group, axis_title, bars_by_caption)
 
 
-def prefill(group: Group) -> list[BarChart]:
+def prefill(group: BenchGroup) -> list[BarChart]:
     """Return a chart of the arms' fresh prefill speeds for each prompt and depth."""
     bars_by_caption: dict[str, dict[str, Spread]] = {}
     for row in group.rows:
@@ -72,7 +72,7 @@ def prefill(group: Group) -> list[BarChart]:
     return _make_bar_charts(group, "prefill tokens a second", bars_by_caption)
 
 
-def ranking(group: Group) -> list[BarChart]:
+def ranking(group: BenchGroup) -> list[BarChart]:
     """Return a chart of a sweep's arms for each depth, with the fastest arm first."""
     bars_by_caption: dict[str, dict[str, Spread]] = {}
     for rank in group.ranking:
@@ -85,7 +85,7 @@ def ranking(group: Group) -> list[BarChart]:
     return _make_bar_charts(group, "tokens a second", bars_by_caption)
 
 
-def depths(group: Group) -> list[LineChart]:
+def depths(group: BenchGroup) -> list[LineChart]:
     """Return the charts of fresh speed by depth: of decode for each prompt, and of prefill for the first prompt."""
     prompts = list(dict.fromkeys(row.prompt for row in group.rows))
     charts = [_make_depth_chart(group, "decode", prompt, lambda row: row.decode_tps) for prompt in prompts]
@@ -93,7 +93,7 @@ def depths(group: Group) -> list[LineChart]:
     return [chart for chart in charts if chart]
 
 
-def widths(group: Group) -> LineChart:
+def widths(group: BenchGroup) -> LineChart:
     """Return the chart of the arms' speeds by batch width."""
     series: dict[str, dict[int, Spread]] = {}
     for result in group.widths:
@@ -102,7 +102,7 @@ def widths(group: Group) -> LineChart:
     return _make_line_chart(caption, "tokens in a batch", "tokens a second", series)
 
 
-def changes(group: Group) -> BarChart:
+def changes(group: BenchGroup) -> BarChart:
     """Return the chart of the interval of each comparison over all prompts. Its axis has 0% in the middle."""
     comparisons = [comparison for comparison in group.comparisons if comparison.prompt == ALL_PROMPTS]
     if not comparisons:
@@ -129,7 +129,7 @@ def changes(group: Group) -> BarChart:
     return BarChart("", ChartAxis("change in tokens a second", ticks), marks)
 
 
-def _low_middle_high(comparison: Comparison) -> tuple[float, float, float]:
+def _low_middle_high(comparison: ArmComparison) -> tuple[float, float, float]:
     """Return a change between the ends of its interval. Without an interval, all three are the change."""
     return comparison.low or comparison.delta, comparison.delta, comparison.high or comparison.delta
 
@@ -148,11 +148,11 @@ def _make_axis(title: str, highest: float) -> tuple[ChartAxis, float]:
 
 def _make_mark(label: str, spread: Spread, axis_end: float, style: str = "") -> ChartMark:
     positions = [round(100 * value / axis_end, 2) for value in (spread.min, spread.median, spread.max)]
-    return ChartMark(label, tables.number(spread.median), style, *positions)
+    return ChartMark(label, tables.format_number(spread.median), style, *positions)
 
 
 def _make_bar_charts(
-    group: Group, axis_title: str, bars_by_caption: Mapping[str, Mapping[str, Spread]]
+    group: BenchGroup, axis_title: str, bars_by_caption: Mapping[str, Mapping[str, Spread]]
 ) -> list[BarChart]:
     """Return a chart for each caption, with a bar for each arm, all on one scale."""
     if not bars_by_caption:
@@ -170,7 +170,7 @@ def _make_bar_charts(
 
 
 def _make_depth_chart(
-    group: Group, phase: str, prompt: str, get_speed: Callable[[Row], Spread | None]
+    group: BenchGroup, phase: str, prompt: str, get_speed: Callable[[BenchRow], Spread | None]
 ) -> LineChart | None:
     """Return the chart of one prompt's fresh speed by depth, or None if no row has that speed."""
     series: dict[str, dict[int, Spread]] = {}

@@ -59,7 +59,7 @@ _CHOICES = {symbol: choices.split("|") for symbol, choices in _GRAMMAR.items()}
 _SYMBOL = re.compile(r"<([a-z]+)>|<(\d+)-(\d+)>")
 
 
-def passages(seed: int) -> Iterator[str]:
+def generate_passages(seed: int) -> Iterator[str]:
     """Yield passages without end: about half are prose, and the rest functions and records."""
     rng = random.Random(seed)
 

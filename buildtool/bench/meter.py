@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from buildtool import gpu
+from buildtool.system import gpu
 
 _SAMPLING_SECONDS = 0.05
 _IN_USE_MIB = 64  # a card whose VRAM grows by less than this is not used by the server
@@ -31,7 +31,7 @@ class _CardReading:
 
 
 @dataclass(frozen=True)
-class Usage:
+class ServerGpuUsage:
     """What a server took of its cards. The fields are named as in a `BenchSample`."""
 
     peak_vram_mib: float | None
@@ -66,7 +66,7 @@ def _read_milliwatts(card: Any) -> Any:
     return _query_nvml(pynvml.nvmlDeviceGetPowerUsage, card)
 
 
-class Meter:
+class GpuMeter:
     """The readings of every card. The first is taken before the server starts, and serves as the baseline."""
 
     def __init__(self, cards: list[Any]) -> None:
@@ -88,7 +88,7 @@ class Meter:
                 break
             time.sleep(_SAMPLING_SECONDS)
         if self._cards:
-            for card in gpu.usage():
+            for card in gpu.read_memory_per_card():
                 if card.holders:
                     warnings.append(f"{card.name} was also used by {', '.join(card.holders)}.")
         return warnings
@@ -103,7 +103,7 @@ class Meter:
         """Whether any card reports how much of its VRAM is in use."""
         return any(readings[0].used_mib is not None for readings in self._readings_by_card)
 
-    def between(self, start: float, end: float) -> Usage:
+    def usage_between(self, start: float, end: float) -> ServerGpuUsage:
         """Return the server's peak VRAM so far, and the mean power and clock of its cards between two moments.
 
         The moments are those of `time.perf_counter`. If no reading lies between them, the newest stands in.
@@ -124,7 +124,7 @@ class Meter:
             if watts := [reading.watts for reading in in_period if reading.watts]:
                 watts_by_card.append(statistics.fmean(watts))
             clocks += [reading.clock_mhz for reading in in_period if reading.clock_mhz]
-        return Usage(
+        return ServerGpuUsage(
             peak_vram_mib=sum(growth_by_card) or None,
             power_w=sum(watts_by_card) or None,
             sm_clock_mhz=statistics.fmean(clocks) if clocks else None,
@@ -132,20 +132,20 @@ class Meter:
 
     def peak_vram_mib(self) -> float | None:
         """Return the most VRAM that the server has taken so far, or None if it uses no card."""
-        return self.between(0, 0).peak_vram_mib
+        return self.usage_between(0, 0).peak_vram_mib
 
 
 @contextmanager
-def metering(*, cuda: bool) -> Iterator[Meter]:
+def watch_gpus(*, cuda: bool) -> Iterator[GpuMeter]:
     """Yield a meter that a thread keeps adding readings to. Without CUDA or a card, it reports nothing."""
-    if not cuda or not gpu.cards():
-        yield Meter([])
+    if not cuda or not gpu.list_cards():
+        yield GpuMeter([])
         return
     pynvml.nvmlInit()
     try:
         card_count = pynvml.nvmlDeviceGetCount()
         handles = [_query_nvml(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(card_count)]
-        gpu_meter = Meter([handle for handle in handles if handle is not None])
+        gpu_meter = GpuMeter([handle for handle in handles if handle is not None])
         stop = threading.Event()
 
         def read_until_stopped() -> None:
@@ -163,7 +163,7 @@ def metering(*, cuda: bool) -> Iterator[Meter]:
         pynvml.nvmlShutdown()
 
 
-class OtherLoad:
+class OtherCpuLoad:
     """A count of the CPU time that programs other than buildtool and the server use, from its creation on."""
 
     def __init__(self, server_pid: int) -> None:

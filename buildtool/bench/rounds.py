@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from buildtool import events
 from buildtool.bench import runner
-from buildtool.bench.arms import Arm, Plan
-from buildtool.bench.progress import Progress
-from buildtool.bench.prompts import Prompt
-from buildtool.bench.report import Settings
+from buildtool.bench.arms import Arm, BenchPlan
+from buildtool.bench.bench_prompts import BenchPrompt
+from buildtool.bench.bench_report import BenchSettings
+from buildtool.bench.run_store import SavedRuns
 from buildtool.bench.runner import BenchRun, BenchRunOutcome
 
-Outcomes = dict[str, list[BenchRunOutcome]]
+OutcomesByArm = dict[str, list[BenchRunOutcome]]
 """The outcomes of each arm's runs, by the arm's name."""
 
 
@@ -27,20 +27,20 @@ class _ScheduledRun:
         """The key under which the run's outcome is saved."""
         return self.plan_index, self.run.arm.name, self.run.round, self.run.depths, self.run.widths
 
-    def outcomes_of_arm(self, outcomes: Sequence[Outcomes]) -> list[BenchRunOutcome]:
+    def outcomes_of_arm(self, outcomes: Sequence[OutcomesByArm]) -> list[BenchRunOutcome]:
         """Return the list that collects the outcomes of this run's arm."""
         return outcomes[self.plan_index][self.run.arm.name]
 
 
-def measure(
-    plans: Sequence[Plan], prompts: Sequence[Prompt], settings: Settings, saved_runs: Progress
-) -> list[Outcomes]:
+def run_rounds(
+    plans: Sequence[BenchPlan], prompts: Sequence[BenchPrompt], settings: BenchSettings, saved_runs: SavedRuns
+) -> list[OutcomesByArm]:
     """Run every round of the plans, and return each plan's outcomes. Saved runs are not repeated.
 
     An arm that fails, or a depth that it misses, is not tried again.
     """
     schedule: list[_ScheduledRun] = []
-    outcomes: list[Outcomes] = []
+    outcomes: list[OutcomesByArm] = []
     for plan_index, plan in enumerate(plans):
         schedule += [_ScheduledRun(plan_index, run) for run in _interleaved_runs(plan, settings)]
         outcomes.append({arm.name: [] for arm in plan.arms})
@@ -65,7 +65,9 @@ def measure(
             advance(run_count, run_count + len(waiting))
             scheduled = waiting.pop(0)
             arm_outcomes = scheduled.outcomes_of_arm(outcomes)
-            outcome = runner.perform(_without_missed_depths(scheduled.run, arm_outcomes), prompts, settings)
+            outcome = runner.perform_run(
+                _without_missed_depths(scheduled.run, arm_outcomes), prompts, settings
+            )
             saved_runs.write(scheduled.key, outcome)
             arm_outcomes.append(outcome)
             run_count += 1
@@ -73,7 +75,7 @@ def measure(
     return outcomes
 
 
-def _interleaved_runs(plan: Plan, settings: Settings) -> Iterator[BenchRun]:
+def _interleaved_runs(plan: BenchPlan, settings: BenchSettings) -> Iterator[BenchRun]:
     """Yield a plan's runs in order. Each round starts one arm further on, so that drift favours no arm."""
     no_draft_arms = {pair.against for pair in plan.pairs if pair.kind == "no-draft"}
     for round_index in range(settings.rounds):
@@ -101,7 +103,7 @@ def _without_missed_depths(run: BenchRun, arm_outcomes: Sequence[BenchRunOutcome
 
 
 def _runs_still_needed(
-    schedule: Sequence[_ScheduledRun], outcomes: Sequence[Outcomes]
+    schedule: Sequence[_ScheduledRun], outcomes: Sequence[OutcomesByArm]
 ) -> Iterator[_ScheduledRun]:
     """Yield the runs whose arm has neither failed nor missed all of the run's depths."""
     for scheduled in schedule:

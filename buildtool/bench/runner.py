@@ -4,23 +4,24 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from buildtool import store, text
-from buildtool.bench import meter, session, sweep_settings
+from buildtool.bench import meter, sweep_settings, timed_server
 from buildtool.bench.arms import Arm
-from buildtool.bench.depth import Context, FillTimes
-from buildtool.bench.prompts import WARM_UP, Prompt
-from buildtool.bench.report import STATES, Missed, Sample, Settings, WidthSample
-from buildtool.bench.session import ServerTimings, StreamPrompts, TimedReply, TimedServer
-from buildtool.document import Document
+from buildtool.bench.bench_prompts import WARM_UP_PROMPT, BenchPrompt
+from buildtool.bench.bench_report import STATES, BenchSample, BenchSettings, MissedDepth, WidthSample
+from buildtool.bench.context_depth import DepthPromptMaker, FillTimes
+from buildtool.bench.timed_server import ServerTimings, StreamPrompts, TimedReply, TimedServer
 from buildtool.errors import SmokeError
+from buildtool.formats.document import Document
+from buildtool.privacy import redaction
 from buildtool.server import flags, launch
-from buildtool.verify import workload
+from buildtool.state import store
+from buildtool.verify.cases import basic_requests
 
 _EXACT_METRICS_LIMIT = 10**6  # /metrics prints six digits, so a larger counter is rounded
 _BATCHES_PER_WIDTH = 9
 _WARM_UP_BATCHES = 3  # the first batches of a new shape build and capture its graph
 # For a checkpoint, the server splits the last tokens off a batch.
-_WHOLE_BATCHES = (flags.Override("checkpoints", ("--ctx-checkpoints",), ("--ctx-checkpoints", "0")),)
+_WHOLE_BATCHES = (flags.FlagOverride("checkpoints", ("--ctx-checkpoints",), ("--ctx-checkpoints", "0")),)
 
 
 class ArmFailure(Document):
@@ -34,15 +35,15 @@ class ArmFailure(Document):
     def from_error(cls, error: SmokeError) -> "ArmFailure":
         """Return an error's message, hint and log, with no secret in them."""
         log = str(error.log) if error.log else None
-        return cls(reason=text.redact(error.message), hint=text.redact(error.hint), log=log)
+        return cls(reason=redaction.redact(error.message), hint=redaction.redact(error.hint), log=log)
 
 
 class BenchRunOutcome(Document):
     """What one run measured, and what went wrong in it."""
 
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[BenchSample, ...] = ()
     widths: tuple[WidthSample, ...] = ()
-    missed: tuple[Missed, ...] = ()
+    missed: tuple[MissedDepth, ...] = ()
     warnings: tuple[str, ...] = ()
     failure: ArmFailure | None = None  # of the arm as a whole
 
@@ -57,28 +58,30 @@ class BenchRun:
     widths: tuple[int, ...] = ()
 
 
-def perform(run: BenchRun, prompts: Sequence[Prompt], settings: Settings) -> BenchRunOutcome:
+def perform_run(run: BenchRun, prompts: Sequence[BenchPrompt], settings: BenchSettings) -> BenchRunOutcome:
     """Start the arm's server, measure it, and stop it. A failure of the server is part of the outcome."""
     if run.widths:
         return _time_batch_widths(run, settings)
     return _time_prompts(run, prompts, settings)
 
 
-def _time_prompts(run: BenchRun, prompts: Sequence[Prompt], settings: Settings) -> BenchRunOutcome:
+def _time_prompts(run: BenchRun, prompts: Sequence[BenchPrompt], settings: BenchSettings) -> BenchRunOutcome:
     """Take a run's samples. A server that fails after it has loaded loses only the depths that were left."""
     name = run.arm.name
-    samples: list[Sample] = []
-    missed: list[Missed] = []
+    samples: list[BenchSample] = []
+    missed: list[MissedDepth] = []
     warnings = []
     has_loaded = False
     try:
-        with session.start(run.arm, settings, store.new_log(f"bench-{run.arm.profile.name}")) as server:
+        with timed_server.start(
+            run.arm, settings, store.create_log(f"bench-{run.arm.profile.name}")
+        ) as server:
             has_loaded = True
             if server.slot_count < settings.streams:
                 warnings.append(
                     f"{name} has slots for {server.slot_count} of {settings.streams} streams, so some wait."
                 )
-            other_load = meter.OtherLoad(server.pid)
+            other_load = meter.OtherCpuLoad(server.pid)
             if run.depths:
                 missed = _find_depths_beyond_context(server, run)
                 # The depths are in rising order, so those that are too deep come last.
@@ -99,12 +102,12 @@ def _time_prompts(run: BenchRun, prompts: Sequence[Prompt], settings: Settings) 
         settled_depths = {sample.depth for sample in samples} | {miss.depth for miss in missed}
         for depth in run.depths:
             if depth not in settled_depths:
-                missed.append(Missed(arm=name, depth=depth, reason=failure.reason))
+                missed.append(MissedDepth(arm=name, depth=depth, reason=failure.reason))
     warnings += _warn_of_doubtful_samples(run.arm, samples, settings)
     return BenchRunOutcome(samples=tuple(samples), missed=tuple(missed), warnings=tuple(warnings))
 
 
-def _find_depths_beyond_context(server: TimedServer, run: BenchRun) -> list[Missed]:
+def _find_depths_beyond_context(server: TimedServer, run: BenchRun) -> list[MissedDepth]:
     """Return the run's depths that leave a slot no room for the tokens to generate."""
     context_size = server.client.context_size()
     new_tokens = server.settings.tokens
@@ -112,12 +115,12 @@ def _find_depths_beyond_context(server: TimedServer, run: BenchRun) -> list[Miss
         f"A slot's context of {context_size:,} tokens can't hold that depth and {new_tokens:,} more tokens."
     )
     too_deep = [depth for depth in run.depths if depth + new_tokens > context_size]
-    return [Missed(arm=run.arm.name, depth=depth, reason=reason) for depth in too_deep]
+    return [MissedDepth(arm=run.arm.name, depth=depth, reason=reason) for depth in too_deep]
 
 
 def _sample_depths(
-    server: TimedServer, run: BenchRun, depths: Sequence[int], prompts: Sequence[Prompt]
-) -> Iterator[list[Sample]]:
+    server: TimedServer, run: BenchRun, depths: Sequence[int], prompts: Sequence[BenchPrompt]
+) -> Iterator[list[BenchSample]]:
     """Yield the samples of each depth.
 
     The prefix that a depth's prompts share is computed once, on top of the previous depth's prefix. It is sent
@@ -125,7 +128,9 @@ def _sample_depths(
     """
     settings = server.settings
     fill_times = FillTimes()
-    prompt_makers = [Context(server.client, seed, chat=settings.chat) for seed in range(settings.streams)]
+    prompt_makers = [
+        DepthPromptMaker(server.client, seed, chat=settings.chat) for seed in range(settings.streams)
+    ]
     for depth in depths:
         stream_prompts_by_name = {}
         for prompt in prompts:
@@ -164,8 +169,8 @@ def _fill_context(server: TimedServer, prefixes: StreamPrompts, earlier_times: F
     if len(replies) == 1 and timings.prompt_per_second:
         seconds = timings.prompt_n / timings.prompt_per_second
     else:
-        seconds = session.wall_seconds(replies)
-    return earlier_times.extended(_mean_cached_tokens(replies), len(prefixes[0]), seconds)
+        seconds = timed_server.wall_seconds(replies)
+    return earlier_times.with_request(_mean_cached_tokens(replies), len(prefixes[0]), seconds)
 
 
 def _mean_cached_tokens(replies: Sequence[TimedReply]) -> int:
@@ -178,19 +183,19 @@ def _sample_fresh_and_warm(
     prompt_name: str,
     stream_prompts: StreamPrompts,
     prefix_times: FillTimes | None,
-) -> list[Sample]:
+) -> list[BenchSample]:
     """Send a prompt twice, and return both samples. With `prefix_times`, its prefix is cached already."""
     samples = []
     for state in STATES:
         if not prefix_times:
             server.evict_from_cache(stream_prompts)
-        metrics_before = server.client.metrics()
+        metrics_before = server.client.read_metrics()
         replies = server.send(
             stream_prompts, new_tokens=server.settings.tokens, seed=run.round, reuse_cache=bool(prefix_times)
         )
         metrics_growth = {
             counter: value - metrics_before.get(counter, 0)
-            for counter, value in server.client.metrics().items()
+            for counter, value in server.client.read_metrics().items()
             if value < _EXACT_METRICS_LIMIT
         }
         sample = _make_sample(run, prompt_name, state, replies, metrics_growth, server.gpu_meter)
@@ -206,8 +211,8 @@ def _make_sample(
     state: str,
     replies: Sequence[TimedReply],
     metrics_growth: dict[str, float],
-    gpu_meter: meter.Meter,
-) -> Sample:
+    gpu_meter: meter.GpuMeter,
+) -> BenchSample:
     """Return the figures of concurrent requests, during which the counters of /metrics grew by `metrics_growth`."""
     start = min(reply.sent_at for reply in replies)
     end = max(reply.ended_at for reply in replies)
@@ -227,7 +232,7 @@ def _make_sample(
     if not decode_tps:
         decode_seconds = end - min(reply.first_token_at for reply in replies)
         decode_tps = (generated - len(replies)) / decode_seconds if decode_seconds else None
-    return Sample(
+    return BenchSample(
         arm=run.arm.name,
         round=run.round,
         prompt=prompt_name,
@@ -247,9 +252,9 @@ def _make_sample(
         last_prefill_tps=None,
         acceptance=accepted / drafted if drafted else None,
         mean_accepted_length=1 + accepted / draft_steps if draft_steps else None,
-        output_hash=store.digest([(reply.tokens, reply.text) for reply in replies])[:16],
+        output_hash=store.digest_json([(reply.tokens, reply.text) for reply in replies])[:16],
         metrics_agree=_do_metrics_agree(totals_by_counter, metrics_growth),
-        **asdict(gpu_meter.between(start, end)),
+        **asdict(gpu_meter.usage_between(start, end)),
     )
 
 
@@ -261,9 +266,11 @@ def _do_metrics_agree(totals_by_counter: dict[str, int], metrics_growth: dict[st
     return all(abs(metrics_growth[counter] - totals_by_counter[counter]) < 0.5 for counter in comparable)
 
 
-def _add_fill_time(sample: Sample, replies: Sequence[TimedReply], prefix_times: FillTimes) -> Sample:
+def _add_fill_time(
+    sample: BenchSample, replies: Sequence[TimedReply], prefix_times: FillTimes
+) -> BenchSample:
     """Count in the time that the cached tokens took, so that the figures are those of the whole prompt."""
-    fill_seconds = prefix_times.until(_mean_cached_tokens(replies))
+    fill_seconds = prefix_times.seconds_until(_mean_cached_tokens(replies))
     return sample.replace(
         seconds=sample.seconds + fill_seconds,
         end_to_end_tps=sample.tokens / (sample.seconds + fill_seconds),
@@ -273,7 +280,7 @@ def _add_fill_time(sample: Sample, replies: Sequence[TimedReply], prefix_times: 
     )
 
 
-def _warn_of_doubtful_samples(arm: Arm, samples: Sequence[Sample], settings: Settings) -> list[str]:
+def _warn_of_doubtful_samples(arm: Arm, samples: Sequence[BenchSample], settings: BenchSettings) -> list[str]:
     """Return a warning for each sign that the samples don't measure what was asked for."""
     doubts = []
     if any(sample.metrics_agree is False for sample in samples):
@@ -289,13 +296,13 @@ def _warn_of_doubtful_samples(arm: Arm, samples: Sequence[Sample], settings: Set
     return [f"{arm.name}: {doubt}." for doubt in doubts]
 
 
-def _time_batch_widths(run: BenchRun, settings: Settings) -> BenchRunOutcome:
+def _time_batch_widths(run: BenchRun, settings: BenchSettings) -> BenchRunOutcome:
     """Time the target model alone on batches of each width, in an empty context."""
     name = run.arm.name
-    binary_flags = launch.known_flags(run.arm.target.binary)
+    binary_flags = launch.read_known_flags(run.arm.target.binary)
     profile = sweep_settings.without_draft(run.arm.profile, binary_flags)
-    profile = profile.with_flags(flags.overridden(profile.flags, _WHOLE_BATCHES, binary_flags))
-    micro_batch = workload.micro_batch(profile.flags)
+    profile = profile.with_flags(flags.apply_overrides(profile.flags, _WHOLE_BATCHES, binary_flags))
+    micro_batch = basic_requests.micro_batch_size(profile.flags)
     possible_widths = []
     warnings = []
     for width in run.widths:
@@ -306,20 +313,20 @@ def _time_batch_widths(run: BenchRun, settings: Settings) -> BenchRunOutcome:
 
     samples = []
     try:
-        log = store.new_log(f"bench-{profile.name}")
-        with session.start(replace(run.arm, profile=profile), settings, log) as server:
-            prompt_maker = Context(server.client, 0, chat=False)
+        log = store.create_log(f"bench-{profile.name}")
+        with timed_server.start(replace(run.arm, profile=profile), settings, log) as server:
+            prompt_maker = DepthPromptMaker(server.client, 0, chat=False)
             for width in possible_widths:
                 if rate := _measure_batch_rate(server, prompt_maker, width):
                     samples.append(WidthSample(arm=name, round=run.round, width=width, tps=rate))
     except SmokeError as error:
-        warnings.append(f"{name}: its batch widths were not all timed: {text.redact(error.message)}")
+        warnings.append(f"{name}: its batch widths were not all timed: {redaction.redact(error.message)}")
     return BenchRunOutcome(widths=tuple(samples), warnings=tuple(warnings))
 
 
-def _measure_batch_rate(server: TimedServer, prompt_maker: Context, width: int) -> float:
+def _measure_batch_rate(server: TimedServer, prompt_maker: DepthPromptMaker, width: int) -> float:
     """Return the median tokens a second in batches of one width, or 0 if the server reports no rate."""
-    tokens = prompt_maker.make_prompt(WARM_UP, width + _BATCHES_PER_WIDTH + 1, 0)
+    tokens = prompt_maker.make_prompt(WARM_UP_PROMPT, width + _BATCHES_PER_WIDTH + 1, 0)
     rates = []
     for offset in range(_BATCHES_PER_WIDTH):
         # Each batch has other tokens, and so other experts.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from buildtool.bench.report import Gate, Group
+from buildtool.bench.bench_report import BenchGroup, SpeedGate
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class _GateFinding:
     reason: str | None = None
 
 
-def gate(groups: Sequence[Group], limit: float) -> Gate:
+def judge_slowdown(groups: Sequence[BenchGroup], limit: float) -> SpeedGate:
     """Return whether the candidate is within `limit` of the reference's speed on every prompt.
 
     The worst finding decides, and the first of that kind gives the reason.
@@ -28,11 +28,11 @@ def gate(groups: Sequence[Group], limit: float) -> Gate:
     for status in ("failed", "undecided", "held"):
         for finding in findings:
             if finding.status == status:
-                return Gate(max_slowdown=limit, status=finding.status, reason=finding.reason)
-    return Gate(max_slowdown=limit, status="not applied", reason="no reference was measured")
+                return SpeedGate(max_slowdown=limit, status=finding.status, reason=finding.reason)
+    return SpeedGate(max_slowdown=limit, status="not applied", reason="no reference was measured")
 
 
-def _judge_failed_arms(group: Group) -> Iterator[_GateFinding]:
+def _judge_failed_arms(group: BenchGroup) -> Iterator[_GateFinding]:
     """Yield `undecided` for a reference that did not run, or else `failed` for a candidate that did not."""
     failed_arms = {arm.name for arm in group.failed_arms}
     for pair in group.pairs:
@@ -44,7 +44,7 @@ def _judge_failed_arms(group: Group) -> Iterator[_GateFinding]:
             yield _GateFinding("failed", f"{pair.arm} did not run on profile {group.profile}")
 
 
-def _judge_missed_depths(group: Group) -> Iterator[_GateFinding]:
+def _judge_missed_depths(group: BenchGroup) -> Iterator[_GateFinding]:
     """Yield `undecided` for a depth that a reference missed, and `failed` for one that only the candidate missed."""
     failed_arms = {arm.name for arm in group.failed_arms}
     reference_pairs = [pair for pair in group.pairs if pair.kind == "reference"]
@@ -58,7 +58,7 @@ def _judge_missed_depths(group: Group) -> Iterator[_GateFinding]:
                 yield _GateFinding("failed", reason)
 
 
-def _judge_comparisons(group: Group, limit: float) -> Iterator[_GateFinding]:
+def _judge_comparisons(group: BenchGroup, limit: float) -> Iterator[_GateFinding]:
     """Yield a finding for each comparison with the reference.
 
     It fails if it is surely slower and beyond the limit, and holds if its whole interval is within the limit.

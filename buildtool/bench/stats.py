@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from buildtool.bench.report import Change, Spread
+from buildtool.bench.bench_report import PairedChange, Spread
 
 MIN_ROUNDS = 3
 # Student's t at 97.5%, for 2 to 10 degrees of freedom.
@@ -18,7 +18,7 @@ def _student_t(degrees_of_freedom: int) -> float:
     return 1.96 + 2.372 / degrees_of_freedom + 3.1 / degrees_of_freedom**2
 
 
-def spread(values: Sequence[float | None]) -> Spread | None:
+def median_and_range(values: Sequence[float | None]) -> Spread | None:
     """Return the median and the range of the values that were measured, or None if none was."""
     measured = [value for value in values if value is not None]
     if not measured:
@@ -26,14 +26,14 @@ def spread(values: Sequence[float | None]) -> Spread | None:
     return Spread(median=statistics.median(measured), min=min(measured), max=max(measured))
 
 
-def paired(ratios: Sequence[float]) -> Change:
+def paired_change(ratios: Sequence[float]) -> PairedChange:
     """Return the change in speed between two arms, given the ratio of their speeds in each round.
 
     The verdict is `faster` or `slower` only if the 95% interval excludes zero.
     """
     rounds = len(ratios)
     log_ratios = [math.log(ratio) for ratio in ratios]
-    change = Change(
+    change = PairedChange(
         delta=statistics.median(ratios) - 1, low=None, high=None, rounds=rounds, verdict="not separated"
     )
     if rounds < MIN_ROUNDS:

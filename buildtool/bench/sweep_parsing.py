@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from buildtool import events
 from buildtool.errors import SmokeError, UsageError
-from buildtool.models.files import ModelFile
+from buildtool.models.model_store import ModelFile
 from buildtool.recipe import serveroptions
-from buildtool.recipe.serveroptions import Option
+from buildtool.recipe.serveroptions import ServerOption
 
-MODELS = ("target", "draft")  # the names that sweep over model files
+MODEL_SWEEP_NAMES = ("target", "draft")  # the names that sweep over model files
 _PATTERN_OPTIONS = ("--override-tensor", "--spec-draft-override-tensor")
 # A single value of these options may itself be a list.
 _LIST_OPTIONS = (
@@ -36,13 +36,13 @@ class Sweep:
     models: Mapping[str, ModelFile | SmokeError] = field(default_factory=dict)
 
 
-Axis = tuple[Sweep, ...]
+SweepAxis = tuple[Sweep, ...]
 """Sweeps that have equally many values, and that change together."""
 SweepValue = tuple[Sweep, str]
 """A sweep with one of its values."""
 
 
-def parse_axis(argument: str) -> Axis:
+def parse_axis(argument: str) -> SweepAxis:
     """Read sweeps that change together: A=1,2 & B=3,4, or A+B=1,2 for the same values.
 
     A combination of values that is given twice is kept once.
@@ -65,7 +65,7 @@ def parse_axis(argument: str) -> Axis:
     return tuple(axis)
 
 
-def list_points(axis: Axis) -> list[list[SweepValue]]:
+def list_points(axis: SweepAxis) -> list[list[SweepValue]]:
     """Return, for each point along an axis, the value that each of its sweeps has there."""
     points = []
     for index in range(len(axis[0].values)):
@@ -73,9 +73,9 @@ def list_points(axis: Axis) -> list[list[SweepValue]]:
     return points
 
 
-def possible_options(name: str) -> list[Option]:
+def possible_options(name: str) -> list[ServerOption]:
     """Return the server options that a sweep's name may stand for. This needs no binary to ask."""
-    return [serveroptions.find(spelling) for spelling in (name, f"--{name}", f"-{name}")]
+    return [serveroptions.find_option(spelling) for spelling in (name, f"--{name}", f"-{name}")]
 
 
 def _split_assignments(argument: str) -> list[str]:

@@ -5,32 +5,32 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from buildtool import text
 from buildtool.bench import sweep_parsing
-from buildtool.bench.sweep_parsing import MODELS, Sweep, SweepValue
+from buildtool.bench.sweep_parsing import MODEL_SWEEP_NAMES, Sweep, SweepValue
 from buildtool.errors import SmokeError, UsageError
-from buildtool.models import fit
-from buildtool.models.files import ModelFile
+from buildtool.models import draft_compatibility
+from buildtool.models.model_store import ModelFile
+from buildtool.privacy import redaction
 from buildtool.recipe import serveroptions
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.recipe.serveroptions import Kind
+from buildtool.recipe.serveroptions import OptionKind
 from buildtool.server import flags
-from buildtool.server.profile import Profile
+from buildtool.server.profile import ServerProfile
 
 # Every arm's server gets these, whatever its profile says.
-BENCH_OVERRIDES = (*flags.ACCESS, flags.Override("metrics", ("--metrics",), ("--metrics",)))
+BENCH_OVERRIDES = (*flags.ACCESS_OVERRIDES, flags.FlagOverride("metrics", ("--metrics",), ("--metrics",)))
 _DRAFTING_OPTION = re.compile(
     r"--spec-|--draft|-mtp$|--multi-token-prediction$|.*-draft$|LLAMA_ARG_(SPEC|DRAFT)_|LLAMA_ARG_.*_DRAFT$"
 )
 _SWITCH_VALUES = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
-BinaryFlags = Mapping[str, flags.Flag]
+BinaryFlags = Mapping[str, flags.KnownFlag]
 """The flags that a binary lists in its --help, by each of their names."""
 
 
 def apply_values(
-    profile: Profile, point: Sequence[SweepValue], binary_flags: BinaryFlags
-) -> tuple[Profile, str | None]:
+    profile: ServerProfile, point: Sequence[SweepValue], binary_flags: BinaryFlags
+) -> tuple[ServerProfile, str | None]:
     """Return the profile with these values set, and the reason if a model among them can't be obtained."""
     why_broken = None
     for sweep, value in sorted(point, key=_order_of_applying):
@@ -49,17 +49,19 @@ def describe_point(point: Sequence[SweepValue]) -> str:
 
 def describe_setting(name: str, value: str) -> str:
     """Return NAME=VALUE with no secret and no folder in it, since reports are passed around."""
-    is_secret_option = any(option.kind == Kind.SECRET for option in sweep_parsing.possible_options(name))
-    if is_secret_option or text.is_secret(name.replace("-", "_")):
+    is_secret_option = any(
+        option.kind == OptionKind.SECRET for option in sweep_parsing.possible_options(name)
+    )
+    if is_secret_option or redaction.is_secret_name(name.replace("-", "_")):
         public_value = "***"
     else:
-        public_value = text.public(value)
+        public_value = redaction.make_publishable(value)
     return f"{name.lstrip('-')}={public_value}"
 
 
-def sets(sweep: Sweep, flag: str, binary_flags: BinaryFlags) -> bool:
+def sets_option(sweep: Sweep, flag: str, binary_flags: BinaryFlags) -> bool:
     """Return whether a sweep changes the option of this flag, under any of the option's names."""
-    return sweep.name not in MODELS and flag in _all_spellings(sweep.name, binary_flags)
+    return sweep.name not in MODEL_SWEEP_NAMES and flag in _all_spellings(sweep.name, binary_flags)
 
 
 def is_drafting_option(name: str, binary_flags: BinaryFlags) -> bool:
@@ -78,7 +80,9 @@ def refuse_overruled_settings(
 
     for sweep in sweeps:
         # Older trees have a flag --draft, which a sweep over draft models does not set.
-        spellings = {sweep.name} if sweep.name in MODELS else _all_spellings(sweep.name, binary_flags)
+        spellings = (
+            {sweep.name} if sweep.name in MODEL_SWEEP_NAMES else _all_spellings(sweep.name, binary_flags)
+        )
         for spelling in spellings:
             if spelling in setters_by_spelling:
                 raise UsageError(
@@ -98,7 +102,7 @@ def refuse_overruled_settings(
                 )
 
 
-def without_draft(profile: Profile, binary_flags: BinaryFlags) -> Profile:
+def without_draft(profile: ServerProfile, binary_flags: BinaryFlags) -> ServerProfile:
     """Return the profile without its draft model, and without any flag or variable for speculation."""
     drafting_options = [
         setting.name for setting in profile.flags.settings if is_drafting_option(setting.name, binary_flags)
@@ -106,12 +110,14 @@ def without_draft(profile: Profile, binary_flags: BinaryFlags) -> Profile:
     return replace(profile, draft=None).with_flags(profile.flags.without(*drafting_options))
 
 
-def with_variables(profile: Profile, env: Mapping[str, str], binary_flags: BinaryFlags) -> Profile:
+def with_variables(
+    profile: ServerProfile, env: Mapping[str, str], binary_flags: BinaryFlags
+) -> ServerProfile:
     """Return the profile with these variables, and without the flags that would overrule them."""
     overruling: list[str] = []
     for variable in env:
         overruling += _all_spellings(variable, binary_flags)
-    return profile.with_flags(profile.flags.without(*overruling).adding(env=env))
+    return profile.with_flags(profile.flags.without(*overruling).with_added(env=env))
 
 
 def _order_of_applying(sweep_value: SweepValue) -> int:
@@ -122,7 +128,9 @@ def _order_of_applying(sweep_value: SweepValue) -> int:
     return 2 if value == "none" else 0
 
 
-def _apply_value(profile: Profile, sweep: Sweep, value: str, binary_flags: BinaryFlags) -> Profile:
+def _apply_value(
+    profile: ServerProfile, sweep: Sweep, value: str, binary_flags: BinaryFlags
+) -> ServerProfile:
     model = sweep.models.get(value)
     if isinstance(model, ModelFile):
         if sweep.name == "target":
@@ -133,25 +141,29 @@ def _apply_value(profile: Profile, sweep: Sweep, value: str, binary_flags: Binar
             return _with_draft(profile, None, binary_flags)
         return without_draft(profile, binary_flags)
     if _is_variable(sweep.name):
-        env = ServerFlags.read(env={sweep.name: value}).anchored(Path.cwd()).env
+        env = ServerFlags.parse(env={sweep.name: value}).with_absolute_paths(Path.cwd()).env
         return with_variables(profile, env, binary_flags)
     return _with_flag(profile, sweep.name, value, binary_flags)
 
 
-def _with_draft(profile: Profile, draft: ModelFile | None, binary_flags: BinaryFlags) -> Profile:
+def _with_draft(profile: ServerProfile, draft: ModelFile | None, binary_flags: BinaryFlags) -> ServerProfile:
     """Return the profile with this draft and its --spec-type. None stands for the target's own MTP head."""
-    spec_type = fit.usual_kind(draft.header) if draft else "draft-mtp"
-    old_spec_types = profile.flags.speculation
-    is_like_old_draft = draft and profile.draft and fit.usual_kind(profile.draft.header) == spec_type
+    spec_type = draft_compatibility.usual_spec_type(draft.header) if draft else "draft-mtp"
+    old_spec_types = profile.flags.speculation_types
+    is_like_old_draft = (
+        draft and profile.draft and draft_compatibility.usual_spec_type(profile.draft.header) == spec_type
+    )
     profile = replace(profile, draft=draft)
     if is_like_old_draft or spec_type in old_spec_types or "--spec-type" not in binary_flags:
         return profile
     draftless_types = [old_type for old_type in old_spec_types if not old_type.startswith("draft-")]
     spec_types = ",".join([spec_type, *draftless_types])
-    return profile.with_flags(profile.flags.without("--spec-type").adding(["--spec-type", spec_types]))
+    return profile.with_flags(profile.flags.without("--spec-type").with_added(["--spec-type", spec_types]))
 
 
-def _with_flag(profile: Profile, sweep_name: str, value: str, binary_flags: BinaryFlags) -> Profile:
+def _with_flag(
+    profile: ServerProfile, sweep_name: str, value: str, binary_flags: BinaryFlags
+) -> ServerProfile:
     """Return the profile with the flag that a sweep names set to one value, in place of the profile's own."""
     flag_name = _find_flag_name(sweep_name, binary_flags)
     if flag_name is None:
@@ -162,11 +174,13 @@ def _with_flag(profile: Profile, sweep_name: str, value: str, binary_flags: Bina
         )
     flag = binary_flags[flag_name]
     words = [flag_name, value] if flag.takes_value else _spell_switch(flag, flag_name, value)
-    args = ServerFlags.read(words).anchored(Path.cwd()).args
-    return profile.with_flags(profile.flags.without(*_all_spellings(flag_name, binary_flags)).adding(args))
+    args = ServerFlags.parse(words).with_absolute_paths(Path.cwd()).args
+    return profile.with_flags(
+        profile.flags.without(*_all_spellings(flag_name, binary_flags)).with_added(args)
+    )
 
 
-def _spell_switch(flag: flags.Flag, flag_name: str, value: str) -> list[str]:
+def _spell_switch(flag: flags.KnownFlag, flag_name: str, value: str) -> list[str]:
     """Return the words that turn a flag without a value on or off. Off is its opposite, if it has one."""
     if value.lower() not in _SWITCH_VALUES:
         raise UsageError(
@@ -203,5 +217,5 @@ def _all_spellings(name: str, binary_flags: BinaryFlags) -> set[str]:
             spellings_in_help |= {*flag.names, flag.variable or name}
     spellings: set[str] = set()
     for spelling in spellings_in_help:
-        spellings.update(serveroptions.find(spelling).names)
+        spellings.update(serveroptions.find_option(spelling).names)
     return spellings

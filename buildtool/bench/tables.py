@@ -6,30 +6,48 @@ The template bench.html.j2 calls this module's public functions by their names.
 import shlex
 from collections.abc import Iterable
 
-from buildtool.bench.report import FRESH, ArmResult, Change, Comparison, Group, Machine, Report, Row, Spread
-from buildtool.pages import Table
+from buildtool.bench.bench_report import (
+    FRESH,
+    ArmComparison,
+    ArmResult,
+    BenchGroup,
+    BenchMachine,
+    BenchReport,
+    BenchRow,
+    PairedChange,
+    Spread,
+)
+from buildtool.formats.report_pages import TextTable
 
-LABELS = ("depth", "width", "place", "prompt", "state", "arm", "against")  # the headings that name a row
+LABEL_HEADINGS = (
+    "depth",
+    "width",
+    "place",
+    "prompt",
+    "state",
+    "arm",
+    "against",
+)  # the headings that name a row
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
     """Format a figure, with one decimal if it is below 100."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
 def _format_median(spread: Spread | None) -> str:
-    return number(spread.median) if spread else ""
+    return format_number(spread.median) if spread else ""
 
 
 def _format_count(value: int | None) -> str:
     return "" if value is None else f"{value:,}"
 
 
-def _format_interval(speed_change: Change) -> str:
+def _format_interval(speed_change: PairedChange) -> str:
     return "" if speed_change.low is None else f"{speed_change.low:+.1%} to {speed_change.high:+.1%}"
 
 
-def change(speed_change: Change | None) -> str:
+def format_change(speed_change: PairedChange | None) -> str:
     """Format a paired change with its interval and its verdict, as in `+2.0% (+1.0% to +3.0%), faster`."""
     if speed_change is None:
         return ""
@@ -38,18 +56,18 @@ def change(speed_change: Change | None) -> str:
     return f"{speed_change.delta:+.1%}, {speed_change.verdict}"
 
 
-def figures(group: Group, streams: int) -> Table:
+def figures(group: BenchGroup, streams: int) -> TextTable:
     """Return the table of all medians over the rounds. An arm that failed has a row that says so."""
     rate_heading = "engine tok/s" if streams == 1 else "total tok/s"
 
-    def cells(row: Row) -> dict[str, str]:
+    def cells(row: BenchRow) -> dict[str, str]:
         return {
             "depth": _format_count(row.depth),
             "prompt": row.prompt,
             "state": row.state,
             "arm": row.arm,
             rate_heading: _format_median(row.rate),
-            "min-max": f"{number(row.rate.min)}-{number(row.rate.max)}",
+            "min-max": f"{format_number(row.rate.min)}-{format_number(row.rate.max)}",
             "end-to-end tok/s": _format_median(row.end_to_end_tps) if streams == 1 else "",
             "decode tok/s": _format_median(row.decode_tps) if streams > 1 else "",
             "first token ms": _format_median(row.ttft_ms),
@@ -57,17 +75,17 @@ def figures(group: Group, streams: int) -> Table:
             "last stretch tok/s": _format_median(row.last_prefill_tps),
             "accepted": f"{row.accepted.median:.0f}/{row.drafted.median:.0f}" if row.acceptance else "",
             "mean length": f"{row.mean_accepted_length.median:.2f}" if row.mean_accepted_length else "",
-            "VRAM MiB": number(row.peak_vram_mib.max) if row.peak_vram_mib else "",
+            "VRAM MiB": format_number(row.peak_vram_mib.max) if row.peak_vram_mib else "",
             "W": _format_median(row.power_w),
             "output": "varies" if len(row.output_hashes) > 1 else row.output_hashes[0][:8],
         }
 
     measured_rows = [cells(row) for row in group.rows]
     failed_rows = [{"arm": arm.name, rate_heading: "failed"} for arm in group.failed_arms]
-    return Table.of(measured_rows + failed_rows)
+    return TextTable.from_rows(measured_rows + failed_rows)
 
 
-def comparisons(group: Group) -> Table:
+def comparisons(group: BenchGroup) -> TextTable:
     """Return the table of paired changes, with a row for each pair of arms, prompt, state and depth."""
     rows = [
         {
@@ -83,10 +101,10 @@ def comparisons(group: Group) -> Table:
         }
         for comparison in group.comparisons
     ]
-    return Table.of(rows)
+    return TextTable.from_rows(rows)
 
 
-def depths(group: Group) -> Table:
+def depths(group: BenchGroup) -> TextTable:
     """Return the table of each arm's fresh speed at each depth, with its change in the main comparison."""
     rows = []
     for row in sorted(group.rows, key=lambda row: row.depth or 0):
@@ -102,14 +120,14 @@ def depths(group: Group) -> Table:
                 "decode tok/s": _format_median(row.decode_tps or row.rate),
                 "prefill tok/s": _format_median(row.prefill_tps),
                 "against": comparison.against if comparison else "",
-                change_heading: change(comparison),
-                "prefill": change(comparison.prefill) if comparison else "",
+                change_heading: format_change(comparison),
+                "prefill": format_change(comparison.prefill) if comparison else "",
             }
         )
-    return Table.of(rows)
+    return TextTable.from_rows(rows)
 
 
-def _main_comparison(group: Group, row: Row) -> Comparison | None:
+def _main_comparison(group: BenchGroup, row: BenchRow) -> ArmComparison | None:
     """Return a row's comparison with the reference, or else the first comparison that it has."""
     labels = (row.arm, row.prompt, row.state, row.depth)
     matching = [
@@ -120,7 +138,7 @@ def _main_comparison(group: Group, row: Row) -> Comparison | None:
     return min(matching, key=lambda comparison: comparison.kind != "reference", default=None)
 
 
-def widths(group: Group) -> Table:
+def widths(group: BenchGroup) -> TextTable:
     """Return the table of each arm's speed at each batch width."""
     rows = [
         {
@@ -129,29 +147,29 @@ def widths(group: Group) -> Table:
             "tok/s": _format_median(result.tps),
             "ms a batch": f"{1000 * result.width / result.tps.median:.2f}",
             "compared with": result.against or "",
-            "paired change": change(result.change),
+            "paired change": format_change(result.change),
         }
         for result in group.widths
     ]
-    return Table.of(rows)
+    return TextTable.from_rows(rows)
 
 
-def ranking(group: Group) -> Table:
+def ranking(group: BenchGroup) -> TextTable:
     """Return the table of a sweep's arms, fastest first at each depth."""
     rows = [
         {
             "depth": _format_count(rank.depth),
             "place": str(rank.place),
             "arm": rank.arm,
-            "fresh tok/s": number(rank.rate),
-            "against the first": change(rank.behind),
+            "fresh tok/s": format_number(rank.rate),
+            "against the first": format_change(rank.behind),
         }
         for rank in group.ranking
     ]
-    return Table.of(rows)
+    return TextTable.from_rows(rows)
 
 
-def facts(report: Report) -> list[tuple[str, str]]:
+def facts(report: BenchReport) -> list[tuple[str, str]]:
     """Return what was measured, and on what machine, as a name and a value for each fact that is known."""
     candidates = [group.arms[0] for group in report.groups]
     references: list[ArmResult] = []
@@ -188,17 +206,17 @@ def command(arm: ArmResult) -> str:
     return " ".join([*variables, shlex.join(["llama-server", "-m", arm.target, *draft, *arm.args])])
 
 
-def _describe_hardware(machine: Machine) -> str:
-    cards = [card.with_driver for card in machine.cards]
+def _describe_hardware(machine: BenchMachine) -> str:
+    cards = [card.name_with_driver for card in machine.cards]
     return f"{', '.join([*cards, machine.cpu])}, {machine.cores} cores"
 
 
-def title(group: Group) -> str:
+def title(group: BenchGroup) -> str:
     """Return the heading of a group's results, which names its profile and its arch."""
     return f"Profile {group.profile}" + (f", arch {group.arch}" if group.arch else "")
 
 
-def method(report: Report) -> str:
+def method(report: BenchReport) -> str:
     """Return the paragraph that says on what hardware, and with what requests, the figures were measured."""
     settings = report.settings
     streams = f" in each of {settings.streams} streams" if settings.streams > 1 else ""
@@ -215,7 +233,7 @@ def method(report: Report) -> str:
     )
 
 
-def remarks(group: Group) -> list[str]:
+def remarks(group: BenchGroup) -> list[str]:
     """Return a line for each arm that failed, for each depth that another arm missed, and for each warning."""
     failures = {arm.name: f"{arm.name} failed: {arm.reason}" for arm in group.failed_arms}
     misses = [
@@ -227,7 +245,7 @@ def remarks(group: Group) -> list[str]:
     return [*failures.values(), *misses, *warnings]
 
 
-def conclusions(report: Report) -> list[str]:
+def conclusions(report: BenchReport) -> list[str]:
     """Return a line with the verdict on parity, and another for the limit on slowdown if there is one."""
     lines = ["Parity was not checked."]
     if parity := report.parity:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 
 from buildtool.errors import SourceError
-from buildtool.source.absent import AbsentFiles
+from buildtool.source.absent_content import AbsentFiles
 from buildtool.source.gitstore import GitStore
 
 # These commands only handle text, so a path among their arguments is not looked at.
@@ -67,7 +67,7 @@ def _refuse_if_absent(absent: AbsentFiles, paths: Iterable[str]) -> None:
         for absent_path in absent_paths:
             if path == absent_path or path.startswith(f"{absent_path}/"):
                 raise SourceError(
-                    f"The build uses {absent.describe(absent_path)}, whose content is not fetched.",
+                    f"The build uses {absent.describe_path(absent_path)}, whose content is not fetched.",
                     "Set source.archive to a tarball that includes it. In a checkout for --worktree, run "
                     "`git submodule update --init --recursive` or `git lfs fetch --all`.",
                     id="build-uses-absent-file",

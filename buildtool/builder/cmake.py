@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from buildtool import diagnosis, events, process, store
-from buildtool.builder import inputs
-from buildtool.builder.options import Options, is_true
+from buildtool import events
+from buildtool.builder import build_inputs
+from buildtool.builder.cmake_options import CMakeOptions, is_true
 from buildtool.errors import BuildError
+from buildtool.state import store
+from buildtool.system import diagnosis, process
 
 _FILE_API = ".cmake/api/v1"
 _LINKED_TYPES = ("EXECUTABLE", "SHARED_LIBRARY", "MODULE_LIBRARY")
@@ -22,7 +24,7 @@ _QUERIES = ("codemodel-v2", "cache-v2", "cmakeFiles-v1")
 _BOOLEAN_VALUES = ("ON", "OFF", "TRUE", "FALSE", "YES", "NO", "1", "0")
 
 
-def programs() -> tuple[Path, Path]:
+def find_cmake_and_ninja() -> tuple[Path, Path]:
     """Return the paths of CMake and Ninja. They come from wheels, so the system needs neither."""
     import cmake
     import ninja
@@ -105,17 +107,17 @@ def configure(
     for query in _QUERIES:
         (query_folder / query).touch()
 
-    cmake_path, ninja_path = programs()
+    cmake_path, ninja_path = find_cmake_and_ninja()
     all_values = {**values, "CMAKE_MAKE_PROGRAM": ninja_path}
     definitions = [f"-D{name}={value}" for name, value in all_values.items()]
     result = process.run_logged(
         [cmake_path, "-S", source, "-B", build, "-G", "Ninja", *flags, *definitions], log, env=env
     )
     # On a full disk CMake can report success although its files are cut short.
-    store.raise_if_full()
+    store.raise_if_disk_full()
     if not result.ok:
         hint = "Check the recipe's build.cmake options and any patch to a CMake file."
-        raise diagnosis.build_failure("CMake could not configure", result.output, hint, log)
+        raise diagnosis.make_build_error("CMake could not configure", result.output, hint, log)
     return result.output
 
 
@@ -153,7 +155,7 @@ def read_configuration(build: Path) -> CMakeConfiguration:
         cache={entry["name"]: entry["value"] for entry in cache["entries"]},
         targets=targets,
         inputs=frozenset(tree_inputs),
-        outside_hashes=inputs.hash_paths(outside_inputs),
+        outside_hashes=build_inputs.hash_paths(outside_inputs),
     )
 
 
@@ -176,7 +178,7 @@ def _read_target(reply: Any, names_by_id: Mapping[str, str]) -> CMakeTarget:
 
 
 def check_options_were_read(
-    options: Options, configured: CMakeConfiguration, output: str, source: Path, log: Path
+    options: CMakeOptions, configured: CMakeConfiguration, output: str, source: Path, log: Path
 ) -> None:
     """Raise `BuildError` for an option of the recipe that the tree doesn't have.
 
@@ -211,7 +213,7 @@ def _is_named_in_cmake_files(name: str, configured: CMakeConfiguration, source: 
 
 
 def check_configuration(
-    options: Options, configured: CMakeConfiguration, targets: Sequence[str], log: Path
+    options: CMakeOptions, configured: CMakeConfiguration, targets: Sequence[str], log: Path
 ) -> None:
     """Raise `BuildError` unless CMake configured the programs, options and compile flags that were asked for."""
     _check_programs_exist(configured, targets, log)
@@ -250,7 +252,7 @@ def _check_programs_exist(configured: CMakeConfiguration, names: Iterable[str], 
         )
 
 
-def _check_cache_values(options: Options, configured: CMakeConfiguration, log: Path) -> None:
+def _check_cache_values(options: CMakeOptions, configured: CMakeConfiguration, log: Path) -> None:
     """Raise `BuildError` if the tree has forced an option to another value. Flags may be added to."""
     for name, requested in options.values.items():
         actual = configured.cache.get(name, requested)
@@ -262,7 +264,7 @@ def _check_cache_values(options: Options, configured: CMakeConfiguration, log: P
             raise _misconfigured(f"{name} is {actual}, not {requested}", log, id="cmake-option-overridden")
 
 
-def _check_cuda_commands(options: Options, cuda_commands: list[str], log: Path) -> None:
+def _check_cuda_commands(options: CMakeOptions, cuda_commands: list[str], log: Path) -> None:
     """Raise `BuildError` unless the nvcc commands have the requested arches and setting of CUDA graphs."""
     architectures = options.values["CMAKE_CUDA_ARCHITECTURES"]
     requested_sms = set(re.findall(r"\d+", architectures))

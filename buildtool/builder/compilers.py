@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import diagnosis, events, process, seals, store
+from buildtool import events
 from buildtool.errors import BuildError
+from buildtool.state import integrity, store
+from buildtool.system import diagnosis, process
 
 # A build sees no other variable of the shell, so no flag reaches a compiler without being in the build's key.
 _KEPT_VARIABLES = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH")
@@ -40,10 +42,10 @@ class HostCompilers:
     @property
     def identity(self) -> str:
         """Return a digest of both compilers and the C++ standard library."""
-        return store.digest([self.c.identity, self.cxx.identity, self.libraries.get("stdc++")])
+        return store.digest_json([self.c.identity, self.cxx.identity, self.libraries.get("stdc++")])
 
 
-def environment() -> dict[str, str]:
+def build_environment() -> dict[str, str]:
     """Return the environment variables that build tools are run with."""
     env = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     return env | {"LC_ALL": "C"}
@@ -56,32 +58,32 @@ def warn_of_ignored_flags() -> None:
         events.warn(f"Ignoring {', '.join(ignored)} from the shell; put flags in the recipe's build.cmake.")
 
 
-def c_compiler(suffix: str = "") -> HostCompiler:
+def find_c_compiler(suffix: str = "") -> HostCompiler:
     """Return the C compiler. A `suffix` such as "-13" chooses a version of gcc."""
     return _identify(_find_compiler("CC", (f"gcc{suffix}", "cc", "clang")), "c")
 
 
-def shared_library(source: Path, version: str, what: str, more_flags: Sequence[str] = ()) -> Path:
+def compile_preload_library(source: Path, version: str, what: str, more_flags: Sequence[str] = ()) -> Path:
     """Compile one of buildtool's own C files into a library to load into a server, and return its path.
 
     The library is compiled once for each `version` and compiler. `what` names it in an error message.
     """
-    compiler = c_compiler()
-    name = f"{source.stem}-{store.digest([version, compiler.identity])[:16]}.so"
-    path = store.folder("tap") / name
-    if seals.is_intact(path):
+    compiler = find_c_compiler()
+    name = f"{source.stem}-{store.digest_json([version, compiler.identity])[:16]}.so"
+    path = store.make_folder("tap") / name
+    if integrity.is_intact(path):
         return path
-    with store.scratch("library") as scratch:
+    with store.scratch_folder("library") as scratch:
         flags = ["-O2", "-shared", "-fPIC", "-pthread", *more_flags]
-        command: process.Command = [compiler.path, *flags, source, "-o", scratch / name, "-ldl"]
-        result = process.capture(command, env=environment())
+        command: process.CommandLine = [compiler.path, *flags, source, "-o", scratch / name, "-ldl"]
+        result = process.run_captured(command, env=build_environment())
         if not result.ok:
             raise BuildError(
                 f"Can't compile {what}: {diagnosis.diagnose(result.output).cause}",
                 "Check that the C compiler and the C library's headers are installed.",
                 id="preload-library-does-not-compile",
             )
-        seals.move_in(scratch / name, path)
+        integrity.move_into_store(scratch / name, path)
     return path
 
 
@@ -99,7 +101,7 @@ def find_gcc_suffixes() -> list[str]:
     return [f"-{version}" for version in sorted(versions, reverse=True)]
 
 
-def find(suffix: str = "") -> HostCompilers:
+def find_host_compilers(suffix: str = "") -> HostCompilers:
     """Return the C and C++ compilers. A `suffix` such as "-13" chooses a version of gcc."""
     cxx = _identify(_find_compiler("CXX", (f"g++{suffix}", "c++", "clang++")), "c++")
     search_dirs = _query_compiler(cxx.path, "-print-search-dirs")
@@ -109,9 +111,9 @@ def find(suffix: str = "") -> HostCompilers:
         for folder in library_folders:
             library = f"{folder}/lib{name}.so"
             if os.path.isfile(library):
-                library_hashes[name] = store.sha256(Path(library))
+                library_hashes[name] = store.cached_sha256(Path(library))
                 break
-    return HostCompilers(c_compiler(suffix), cxx, library_hashes)
+    return HostCompilers(find_c_compiler(suffix), cxx, library_hashes)
 
 
 def _find_compiler(variable: str, default_names: tuple[str, ...]) -> Path:
@@ -142,14 +144,14 @@ def _find_compiler(variable: str, default_names: tuple[str, ...]) -> Path:
 
 def _query_compiler(compiler: Path, *flags: str) -> str:
     """Return what a compiler prints for these flags. Within one command of buildtool it is asked only once."""
-    question = (compiler, store.Stamp.of(compiler), flags, tuple(environment().items()))
-    if question not in store.answers_of_this_command:
-        store.answers_of_this_command[question] = _run_compiler(compiler, flags)
-    return store.answers_of_this_command[question]
+    question = (compiler, store.FileStamp.from_path(compiler), flags, tuple(build_environment().items()))
+    if question not in store.program_outputs_of_command:
+        store.program_outputs_of_command[question] = _run_compiler(compiler, flags)
+    return store.program_outputs_of_command[question]
 
 
 def _run_compiler(compiler: Path, flags: Sequence[str]) -> str:
-    result = process.capture([compiler, *flags], env=environment())
+    result = process.run_captured([compiler, *flags], env=build_environment())
     if not result.ok:
         raise BuildError(
             f"The compiler {compiler} doesn't run: {result.output.strip()[:300]}",
@@ -171,16 +173,16 @@ def _identify(path: Path, language: str) -> HostCompiler:
             program_names.append(line.split()[0].strip('"'))
     program_names.append(_query_compiler(path, "-print-prog-name=ld"))
     programs = [shutil.which(name) for name in program_names]
-    hashes = [store.sha256(Path(program)) for program in (path, *programs) if program]
+    hashes = [store.cached_sha256(Path(program)) for program in (path, *programs) if program]
 
     options_and_target = re.findall(r"^(?:COLLECT_GCC_OPTIONS=|Target: ).*", dry_run, re.MULTILINE)
     version_line = re.search(r"^.*\bversion \d.*", dry_run, re.MULTILINE)
     version = version_line[0].strip() if version_line else path.name
-    identity = store.digest([hashes, options_and_target, version, platform.libc_ver()])
+    identity = store.digest_json([hashes, options_and_target, version, platform.libc_ver()])
     return HostCompiler(path, version, identity)
 
 
-def cpu_description() -> dict[str, str]:
+def describe_cpu() -> dict[str, str]:
     """Return the processor's name and features, on which native code and the choice of CPU kernels depend."""
     first_processor = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     fields = {}

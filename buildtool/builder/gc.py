@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import ownership, store
+from buildtool.state import ownership, store
 
 _BLOCK_BYTES = 512  # the unit of `st_blocks`
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoreEntry:
     """A file or folder of the store that is kept or removed as a whole."""
 
     path: Path
@@ -29,29 +29,29 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Collection:
+class GcResult:
     """What a garbage collection removed, and what it had to leave."""
 
     before: int  # the size of the store, in bytes
-    removed: list[Entry]
-    in_use: list[Entry]
+    removed: list[StoreEntry]
+    in_use: list[StoreEntry]
 
     @property
-    def after(self) -> int:
+    def size_after(self) -> int:
         """Return the size of the store after the collection, in bytes."""
         return self.before - sum(entry.size for entry in self.removed)
 
 
-def collect(budget: int, *, dry_run: bool) -> Collection:
+def collect_garbage(budget: int, *, dry_run: bool) -> GcResult:
     """Remove what killed runs left, then the oldest entries until the store takes at most `budget` bytes."""
     home = store.home()
-    removed: list[Entry] = []
-    in_use: list[Entry] = []
-    with store.lock("gc", "gc"):
+    removed: list[StoreEntry] = []
+    in_use: list[StoreEntry] = []
+    with store.named_lock("gc", "gc"):
         busy_paths = _find_paths_used_by_processes(home)
         abandoned = [_measure(path) for path in _folders_of_other_runs()]
-        removable = [_measure(path) for path in ownership.removable_entries()]
-        lasting = [_measure(path) for path in ownership.lasting_entries()]
+        removable = [_measure(path) for path in ownership.list_removable_entries()]
+        lasting = [_measure(path) for path in ownership.list_lasting_entries()]
         size_before = sum(entry.size for entry in (*abandoned, *removable, *lasting))
         size = size_before
         # Toolkits come last, once it is known which builds stay and link to them.
@@ -68,11 +68,11 @@ def collect(budget: int, *, dry_run: bool) -> Collection:
                 size -= entry.size
             else:
                 in_use.append(entry)
-    return Collection(size_before, removed, in_use)
+    return GcResult(size_before, removed, in_use)
 
 
 def _folders_of_other_runs() -> set[Path]:
-    return set(ownership.run_folders()) - {store.own_folder()}
+    return set(ownership.list_run_folders()) - {store.command_folder()}
 
 
 def _find_paths_used_by_builds(home: Path, removed_builds: set[Path]) -> set[Path]:
@@ -89,7 +89,7 @@ def _remove_unless_held(path: Path, dry_run: bool) -> bool:
         if is_free and not dry_run:
             path.unlink(missing_ok=True)
         return is_free
-    with store.scratch("gc") as trash, store.unused(path) as is_free:
+    with store.scratch_folder("gc") as trash, store.try_lock_unused(path) as is_free:
         if is_free and not dry_run:
             # A rename is atomic, so no entry is left half-deleted.
             with suppress(FileNotFoundError):
@@ -108,14 +108,14 @@ def _stat_recursively(path: Path) -> Iterator[os.stat_result]:
                 yield os.lstat(os.path.join(folder, name))
 
 
-def _measure(path: Path) -> Entry:
+def _measure(path: Path) -> StoreEntry:
     """Return the entry at a path, with its size on the disk and the newest modification time in it."""
     size = 0
     last_use = 0.0
     for status in _stat_recursively(path):
         size += status.st_blocks * _BLOCK_BYTES
         last_use = max(last_use, status.st_mtime)
-    return Entry(path, size, last_use)
+    return StoreEntry(path, size, last_use)
 
 
 def _find_paths_used_by_processes(home: Path) -> set[Path]:

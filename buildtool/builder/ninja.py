@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from buildtool import diagnosis, events, process, store
+from buildtool import events
 from buildtool.builder import cmake
 from buildtool.errors import BuildError
+from buildtool.state import store
+from buildtool.system import diagnosis, process
 
 MEMORY_PER_JOB = 3 * 2**29  # 1.5 GiB, which is about what the largest CUDA files take to compile
-_GROUPS = Path("/sys/fs/cgroup")
-_OWN_GROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS_FILE = Path("/proc/self/cgroup")
 _DEFAULT_CPU_PERIOD_MICROSECONDS = 100_000
 
 
@@ -24,19 +26,19 @@ def _read_cgroup_limits(*names: str) -> Iterator[list[int]]:
     A file that says "max" or -1 sets no limit, and is skipped.
     """
     with suppress(OSError):
-        for line in _OWN_GROUPS.read_text().splitlines():
+        for line in _OWN_CGROUPS_FILE.read_text().splitlines():
             group = Path(line.split(":", 2)[-1].lstrip("/"))
             for folder, name in itertools.product((group, *group.parents), names):
                 # Version 1 of cgroups has a tree for each controller.
                 controller, _, file_name = name.rpartition("/")
                 with suppress(OSError, ValueError):
-                    words = (_GROUPS / controller / folder / file_name).read_text().split()
+                    words = (_CGROUP_ROOT / controller / folder / file_name).read_text().split()
                     numbers = [int(word) for word in words]
                     if numbers and numbers[0] > 0:
                         yield numbers
 
 
-def usable_memory() -> int:
+def usable_memory_bytes() -> int:
     """Return how many bytes of memory are available, within the limits of this process's control groups."""
     import psutil
 
@@ -44,14 +46,14 @@ def usable_memory() -> int:
     return min([psutil.virtual_memory().available, *limits])
 
 
-def default_jobs() -> int:
+def default_job_count() -> int:
     """Return how many compiles to run at once: one for each usable core, as far as memory allows."""
     core_quotas = []
     for numbers in _read_cgroup_limits("cpu.max", "cpu/cpu.cfs_quota_us"):
         period = numbers[1] if len(numbers) > 1 else _DEFAULT_CPU_PERIOD_MICROSECONDS
         core_quotas.append(math.ceil(numbers[0] / period))
     cores = len(os.sched_getaffinity(0))
-    jobs_that_fit_memory = usable_memory() // MEMORY_PER_JOB
+    jobs_that_fit_memory = usable_memory_bytes() // MEMORY_PER_JOB
     return max(1, min(cores, jobs_that_fit_memory, *core_quotas))
 
 
@@ -65,28 +67,28 @@ def compile_targets(
             if status := re.match(r"\[(\d+)/(\d+)\] ", line):
                 advance(int(status[1]), int(status[2]))
 
-        command: process.Command = [_ninja_path(), "-C", build, *targets]
+        command: process.CommandLine = [_ninja_path(), "-C", build, *targets]
         while True:
             result = process.run_logged([*command, f"-j{jobs}"], log, env=env, on_line=show_progress)
             if result.ok:
                 return
-            store.raise_if_full()
+            store.raise_if_disk_full()
             failure = diagnosis.diagnose(result.output)
             if failure.id != "compiler-killed" or jobs == 1:
                 hint = "Fix the patch, or pin another commit. What has compiled is kept for the next run."
-                raise diagnosis.build_failure("The build failed", result.output, hint, log)
+                raise diagnosis.make_build_error("The build failed", result.output, hint, log)
             jobs //= 2
             events.warn(f"Going on with --jobs {jobs}: {failure.cause}.")
 
 
 def _ninja_path() -> Path:
-    _, ninja_path = cmake.programs()
+    _, ninja_path = cmake.find_cmake_and_ninja()
     return ninja_path
 
 
-def tool(build: Path, *args: str) -> str:
+def run_tool(build: Path, *args: str) -> str:
     """Run `ninja -t` with these arguments in a build folder, and return what it prints."""
-    result = process.capture([_ninja_path(), "-C", build, "-t", *args], timeout=600)
+    result = process.run_captured([_ninja_path(), "-C", build, "-t", *args], timeout=600)
     if not result.ok:
         raise BuildError(
             f"ninja -t {args[0]} failed: {result.output.strip()}",
@@ -96,10 +98,10 @@ def tool(build: Path, *args: str) -> str:
     return result.output
 
 
-def headers(build: Path) -> dict[str, list[str]]:
+def read_object_dependencies(build: Path) -> dict[str, list[str]]:
     """Return each object file, with every file that its last compile read."""
     dependencies = {}
-    for block in tool(build, "deps").split("\n\n"):
+    for block in run_tool(build, "deps").split("\n\n"):
         heading, _, indented_names = block.strip("\n").partition("\n")
         if ": #deps" in heading:
             object_file = heading.partition(": #deps")[0]
@@ -107,23 +109,23 @@ def headers(build: Path) -> dict[str, list[str]]:
     return dependencies
 
 
-def needed(build: Path, targets: Iterable[str]) -> set[str]:
+def list_target_inputs(build: Path, targets: Iterable[str]) -> set[str]:
     """Return the sources, object files and libraries that the targets need, as Ninja names them."""
-    return {line.strip("'") for line in tool(build, "inputs", *targets).splitlines()}
+    return {line.strip("'") for line in run_tool(build, "inputs", *targets).splitlines()}
 
 
 def list_outputs(build: Path) -> set[str]:
     """Return every file that a rule makes."""
-    return {line.rpartition(": ")[0] for line in tool(build, "targets", "all").splitlines()}
+    return {line.rpartition(": ")[0] for line in run_tool(build, "targets", "all").splitlines()}
 
 
 def list_sources(build: Path) -> list[str]:
     """Return the files that rules name and no rule makes. Headers are not among them."""
-    return tool(build, "targets", "rule").splitlines()
+    return run_tool(build, "targets", "rule").splitlines()
 
 
 def find_outputs_made_from(build: Path, source_names: Sequence[str]) -> set[str]:
     """Return the outputs of the rules that name these sources."""
     if not source_names:
         return set()
-    return set(re.findall(r"^    (.+)", tool(build, "query", *source_names), re.MULTILINE))
+    return set(re.findall(r"^    (.+)", run_tool(build, "query", *source_names), re.MULTILINE))

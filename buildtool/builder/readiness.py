@@ -5,19 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from buildtool import events, gpu, store, text
+from buildtool import events
 from buildtool.builder import ninja
-from buildtool.builder.cuda import driver_runs_toolkit, oldest_driver
+from buildtool.builder.cuda_compatibility import can_driver_run_toolkit, oldest_driver
 from buildtool.builder.toolkit import Toolkit
 from buildtool.errors import MachineError
+from buildtool.formats import byte_sizes
+from buildtool.state import store
+from buildtool.system import gpu
 
-_LEAST_DISK = 2**26  # in bytes; with less free space than this, no build is started
+_MIN_FREE_DISK_BYTES = 2**26  # in bytes; with less free space than this, no build is started
 _CPU_BUILD_BYTES = 2**30
 _CUDA_BUILD_BYTES = 3 * 2**30
 
 
 @dataclass(frozen=True)
-class Check:
+class MachineCheck:
     """The result of checking one thing on this machine."""
 
     name: str
@@ -26,46 +29,48 @@ class Check:
     fix: str | None = None
 
 
-def check_memory_and_disk(*, cuda: bool) -> Iterator[Check]:
+def check_memory_and_disk(*, cuda: bool) -> Iterator[MachineCheck]:
     """Yield a check of the available memory, and a check of the free disk space for a CPU or CUDA build."""
     yield _check_memory()
     yield _check_disk(_CUDA_BUILD_BYTES if cuda else _CPU_BUILD_BYTES)
 
 
-def _check_memory() -> Check:
-    memory_bytes = ninja.usable_memory()
-    size = text.show_size(memory_bytes)
+def _check_memory() -> MachineCheck:
+    memory_bytes = ninja.usable_memory_bytes()
+    size = byte_sizes.format_size(memory_bytes)
     if memory_bytes < ninja.MEMORY_PER_JOB:
-        return Check("memory", "warning", f"only {size} is available", "Close programs, or add swap.")
-    jobs = ninja.default_jobs()
-    return Check("memory", "ok", f"{size} available, enough for {jobs} compile jobs on these cores")
+        return MachineCheck("memory", "warning", f"only {size} is available", "Close programs, or add swap.")
+    jobs = ninja.default_job_count()
+    return MachineCheck("memory", "ok", f"{size} available, enough for {jobs} compile jobs on these cores")
 
 
-def _check_disk(build_bytes: int) -> Check:
-    free_bytes = shutil.disk_usage(store.folder()).free
-    detail = f"{text.show_size(free_bytes)} free in {store.home()}"
+def _check_disk(build_bytes: int) -> MachineCheck:
+    free_bytes = shutil.disk_usage(store.make_folder()).free
+    detail = f"{byte_sizes.format_size(free_bytes)} free in {store.home()}"
     if free_bytes >= build_bytes:
-        return Check("disk", "ok", detail)
-    return Check(
+        return MachineCheck("disk", "ok", detail)
+    return MachineCheck(
         "disk",
-        "warning" if free_bytes >= _LEAST_DISK else "error",
+        "warning" if free_bytes >= _MIN_FREE_DISK_BYTES else "error",
         f"the disk is nearly full, with {detail}",
-        f"A build may take {text.show_size(build_bytes)}: run `buildtool gc`, or move BUILDTOOL_HOME.",
+        f"A build may take {byte_sizes.format_size(build_bytes)}: run `buildtool gc`, or move BUILDTOOL_HOME.",
     )
 
 
-def check_toolkit(kit: Toolkit) -> Iterator[Check]:
+def check_toolkit(kit: Toolkit) -> Iterator[MachineCheck]:
     """Yield a warning if the toolkit is known to miscompile, and another if the driver can't run its builds."""
     if kit.release[:2] == (13, 2):
         detail = "CUDA 13.2 is reported to miscompile IQ3_S and related types, in the reference build too"
-        yield Check("toolkit", "warning", detail, "Set build.cuda_toolkit to 13.0 if you use IQ quants.")
-    for card in gpu.cards():
-        if not driver_runs_toolkit(card, kit.release):
+        yield MachineCheck(
+            "toolkit", "warning", detail, "Set build.cuda_toolkit to 13.0 if you use IQ quants."
+        )
+    for card in gpu.list_cards():
+        if not can_driver_run_toolkit(card, kit.release):
             yield _describe_old_driver(card, kit)
             break
 
 
-def _describe_old_driver(card: gpu.Card, kit: Toolkit) -> Check:
+def _describe_old_driver(card: gpu.Card, kit: Toolkit) -> MachineCheck:
     """Return the warning for a card whose driver can't run what the toolkit builds."""
     detail = f"driver {card.driver} can't run what CUDA {kit.version} builds"
     needed_driver = oldest_driver(kit.release[0], compressed=True) or "a newer one"
@@ -75,7 +80,7 @@ def _describe_old_driver(card: gpu.Card, kit: Toolkit) -> Check:
         detail += " by default"
     else:
         workaround = f"build.cuda_toolkit to {card.cuda}"
-    return Check("driver", "warning", detail, f"Update it to {needed_driver}, or set {workaround}.")
+    return MachineCheck("driver", "warning", detail, f"Update it to {needed_driver}, or set {workaround}.")
 
 
 def check_before_compiling(kit: Toolkit | None) -> None:

@@ -5,12 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import diagnosis, events, gpu, process, store
-from buildtool.builder import compilers, cuda, managed, toolkit
+from buildtool import events
+from buildtool.builder import compilers, cuda_compatibility, managed_tools, toolkit
 from buildtool.builder.compilers import HostCompilers
 from buildtool.builder.toolkit import Toolkit
 from buildtool.errors import BuildError
-from buildtool.recipe.arch import Arch
+from buildtool.recipe.cuda_arch import Arch
+from buildtool.state import store
+from buildtool.system import diagnosis, gpu, process
 
 # The oldest CUDA version that compiles for each of the newer arches.
 _FIRST_TOOLKIT = {89: "11.8", 90: "11.8", 100: "12.8", 101: "12.8", 120: "12.8", 103: "12.9", 121: "12.9"}
@@ -20,7 +22,7 @@ _TRIAL_SOURCE = "#include <cmath>\n#include <string_view>\nstd::string_view tria
 
 
 @dataclass(frozen=True)
-class Versions:
+class ToolchainVersions:
     """The versions of a build's C compiler, C++ compiler and CUDA toolkit."""
 
     cc: str
@@ -35,12 +37,14 @@ class Toolchain:
     host: HostCompilers
     cuda: Toolkit | None
 
-    def versions(self) -> Versions:
+    def versions(self) -> ToolchainVersions:
         """Return the versions of the compilers and the toolkit."""
-        return Versions(self.host.c.version, self.host.cxx.version, self.cuda.version if self.cuda else None)
+        return ToolchainVersions(
+            self.host.c.version, self.host.cxx.version, self.cuda.version if self.cuda else None
+        )
 
 
-def prepare(arch: Arch, wanted: str | None) -> Toolchain:
+def prepare_toolchain(arch: Arch, wanted: str | None) -> Toolchain:
     """Return the toolchain for an arch, after installing a managed toolkit if that is the best choice.
 
     `wanted` is the recipe's build.cuda_toolkit.
@@ -48,7 +52,7 @@ def prepare(arch: Arch, wanted: str | None) -> Toolchain:
     if not arch.sms:
         return Toolchain(choose_host_compilers(None), None)
     choice = choose_toolkit(arch, wanted)
-    kit = managed.install(choice) if isinstance(choice, str) else choice
+    kit = managed_tools.install_toolkit(choice) if isinstance(choice, str) else choice
     reason = _why_cannot_compile(kit, arch)
     if reason:
         raise _no_toolkit_error(arch, wanted, [f"managed CUDA {kit.version} {reason}"])
@@ -58,12 +62,12 @@ def prepare(arch: Arch, wanted: str | None) -> Toolchain:
 
 def choose_host_compilers(kit: Toolkit | None) -> HostCompilers:
     """Return the default compilers if they work with the toolkit, or else the newest installed gcc that does."""
-    default = compilers.find()
+    default = compilers.find_host_compilers()
     try:
         check_compiler_works(default, kit)
     except BuildError:
         for suffix in compilers.find_gcc_suffixes():
-            host = compilers.find(suffix)
+            host = compilers.find_host_compilers(suffix)
             with suppress(BuildError):
                 check_compiler_works(host, kit)
                 events.note(f"Using {host.cxx.path}, since a trial compile fails with {default.cxx.path}.")
@@ -86,7 +90,7 @@ def check_compiler_works(host: HostCompilers, kit: Toolkit | None) -> None:
     if error_output:
         tools = f"CUDA {kit.version} with {host.cxx.path}" if kit else host.cxx.path
         hint = "Install a working g++ for C++17."
-        raise diagnosis.failure(
+        raise diagnosis.make_command_error(
             BuildError, f"A trial compile by {tools} failed", error_output, hint, id="trial-compile-failed"
         )
 
@@ -105,10 +109,13 @@ def run_trial_compile(
         source_name = "trial.cpp"
         compiler = [str(host.cxx.path)]
     flags = ["-std=c++17", "-MD", "-MF", "trial.d", "-c", source_name, "-o", "trial.o"]
-    with store.scratch("trial") as scratch:
+    with store.scratch_folder("trial") as scratch:
         (scratch / source_name).write_text(_TRIAL_SOURCE)
-        result = process.capture(
-            [*launcher, *compiler, *flags], env={**compilers.environment(), **env}, cwd=scratch, timeout=600
+        result = process.run_captured(
+            [*launcher, *compiler, *flags],
+            env={**compilers.build_environment(), **env},
+            cwd=scratch,
+            timeout=600,
         )
         # A compiler cache may report success and lose the object file.
         if result.ok and (not launcher or (scratch / "trial.o").exists()):
@@ -126,10 +133,10 @@ def choose_toolkit(arch: Arch, wanted: str | None) -> Toolkit | str:
     other_toolkits: list[Toolkit] = []
     wanted_version = None
     if wanted != "managed":
-        named_toolkits, other_toolkits = toolkit.installed()
+        named_toolkits, other_toolkits = toolkit.find_installed_toolkits()
         wanted_version = wanted
     wants_minor_version = "." in (wanted_version or "")
-    card = next((card for card in gpu.cards() if arch.runs_on(card.sm)), None)
+    card = next((card for card in gpu.list_cards() if arch.runs_on(card.sm)), None)
 
     rejections = []
     too_new_for_driver = []
@@ -138,14 +145,19 @@ def choose_toolkit(arch: Arch, wanted: str | None) -> Toolkit | str:
         if wanted_version and not f"{kit.version}.".startswith(f"{wanted_version}."):
             reason = f"is not the {wanted_version} that was asked for"
         is_users_choice = kit in named_toolkits or wants_minor_version
-        if not reason and not is_users_choice and card and not cuda.driver_runs_toolkit(card, kit.release):
+        if (
+            not reason
+            and not is_users_choice
+            and card
+            and not cuda_compatibility.can_driver_run_toolkit(card, kit.release)
+        ):
             reason = f"is too new for driver {card.driver}"
             too_new_for_driver.append(kit)
         if not reason:
             return kit
         rejections.append(f"CUDA {kit.version} in {kit.root} {reason}")
 
-    managed_version = managed.choose_version(wanted_version, arch.sms, card)
+    managed_version = managed_tools.choose_version(wanted_version, arch.sms, card)
     if managed_version is not None and _is_too_old_for(managed_version, arch):
         managed_version = None
     if too_new_for_driver and (managed_version is None or wanted_version == "13"):
@@ -154,7 +166,7 @@ def choose_toolkit(arch: Arch, wanted: str | None) -> Toolkit | str:
     if managed_version is None:
         raise _no_toolkit_error(arch, wanted_version, rejections, card)
 
-    managed_toolkit = managed.existing(managed_version)
+    managed_toolkit = managed_tools.find_managed_toolkit(managed_version)
     if managed_toolkit:
         return managed_toolkit
     for rejection in rejections:
@@ -173,7 +185,7 @@ def _version_numbers(version: str) -> list[int]:
 
 def _why_cannot_compile(kit: Toolkit, arch: Arch) -> str | None:
     """Return why a toolkit can't build llama.cpp for an arch, to follow the toolkit's name, or None if it can."""
-    missing_files = kit.missing()
+    missing_files = kit.missing_files()
     if missing_files:
         return f"lacks {', '.join(missing_files)}"
     unsupported = [str(sm) for sm in arch.sms if sm not in kit.sms]
@@ -197,7 +209,7 @@ def _no_toolkit_error(
     if any(name.endswith("f") for name in arch.suffixed):
         hints.append("A family of arches needs CUDA 12.9 or newer.")
     for sm in arch.sms:
-        if sm < managed.OLDEST_SM_OF_WHEELS:
+        if sm < managed_tools.OLDEST_SM_OF_WHEELS:
             hints.append(f"Arch {sm} needs CUDA 12.9 or older.")
         elif sm in _FIRST_TOOLKIT:
             hints.append(f"Arch {sm} needs CUDA {_FIRST_TOOLKIT[sm]} or newer.")

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import process, store
 from buildtool.builder import compilers
+from buildtool.state import store
+from buildtool.system import process
 
 RUNTIME_LIBRARIES = ("cudart", "cublas", "cublasLt")
 _REQUIRED_HEADERS = ("cuda_runtime.h", "cublas_v2.h", "nvml.h")
@@ -41,14 +42,14 @@ class Toolkit:
         """Return the version as numbers, such as (13, 0, 88)."""
         return tuple(int(part) for part in self.version.split("."))
 
-    def library(self, name: str) -> Path | None:
+    def find_library(self, name: str) -> Path | None:
         """Return the path of the toolkit's library with this file name, or None if it has none."""
         folders = ["lib64", "lib"]
         folders += [f"{folder}/lib" for folder in _platform_folders()]
         folders.append(f"lib/{platform.machine()}-linux-gnu")
         return self._first_existing(f"{folder}/{name}" for folder in folders)
 
-    def header(self, name: str) -> Path | None:
+    def find_header(self, name: str) -> Path | None:
         """Return the path of the toolkit's header with this file name, or None if it has none."""
         return self._first_existing(f"{folder}/include/{name}" for folder in (".", *_platform_folders()))
 
@@ -58,20 +59,22 @@ class Toolkit:
                 return self.root / relative_path
         return None
 
-    def missing(self) -> list[str]:
+    def missing_files(self) -> list[str]:
         """Return the names of the files that a build of llama.cpp needs and this toolkit lacks."""
-        missing_names = [f"lib{name}.so" for name in RUNTIME_LIBRARIES if not self.library(f"lib{name}.so")]
-        missing_names += [name for name in _REQUIRED_HEADERS if not self.header(name)]
-        if not (self.library("stubs/libcuda.so") or self.library("libcuda.so")):
+        missing_names = [
+            f"lib{name}.so" for name in RUNTIME_LIBRARIES if not self.find_library(f"lib{name}.so")
+        ]
+        missing_names += [name for name in _REQUIRED_HEADERS if not self.find_header(name)]
+        if not (self.find_library("stubs/libcuda.so") or self.find_library("libcuda.so")):
             missing_names.append("libcuda.so")
         return missing_names
 
-    def runtime(self) -> dict[str, Path]:
+    def runtime_libraries(self) -> dict[str, Path]:
         """Return the toolkit's libraries that a build loads, by the names under which the build asks for them."""
         libraries = {}
         for name in RUNTIME_LIBRARIES:
             soname = f"lib{name}.so.{self.release[0]}"
-            path = self.library(soname)
+            path = self.find_library(soname)
             if path:
                 libraries[soname] = path
         return libraries
@@ -79,22 +82,22 @@ class Toolkit:
     def identity(self) -> str:
         """Return a digest of the toolkit's version, compilers and main headers."""
         tools = [self.nvcc, self.root / "bin/ptxas", self.root / "nvvm/bin/cicc"]
-        files = [*tools, self.header("cuda_runtime_api.h"), self.header("cublas_api.h")]
-        hashes = [store.sha256(path) for path in files if path and path.is_file()]
-        return store.digest([self.version, hashes])
+        files = [*tools, self.find_header("cuda_runtime_api.h"), self.find_header("cublas_api.h")]
+        hashes = [store.cached_sha256(path) for path in files if path and path.is_file()]
+        return store.digest_json([self.version, hashes])
 
 
 def inspect_nvcc(nvcc: Path, *, managed: bool = False) -> Toolkit | None:
     """Return the toolkit of an nvcc, which may be a wrapper script. Return None if it gives no version."""
-    env = compilers.environment()
+    env = compilers.build_environment()
     real_nvcc = _find_real_nvcc(nvcc, env)
 
-    memo_key = ("nvcc", store.sha256(real_nvcc))
+    memo_key = ("nvcc", store.cached_sha256(real_nvcc))
     outputs = store.read_memo(*memo_key)
     was_remembered = bool(outputs)
     if not was_remembered:
         flags = ("--version", "--list-gpu-code")
-        outputs = [process.capture([real_nvcc, flag], env=env).output for flag in flags]
+        outputs = [process.run_captured([real_nvcc, flag], env=env).output for flag in flags]
     version = re.search(r"\bV(\d+\.\d+\.\d+)", outputs[0])
     if not version:
         return None
@@ -115,14 +118,14 @@ def _find_real_nvcc(nvcc: Path, env: dict[str, str]) -> Path:
     resolved = nvcc.resolve()
     if resolved.with_name("nvcc.profile").exists():
         return resolved
-    dry_run = process.capture([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], env=env).output
+    dry_run = process.run_captured([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], env=env).output
     bin_folder = re.search(r"^#\$ _HERE_=(.+)", dry_run, re.MULTILINE)
     if bin_folder:
         return (Path(bin_folder[1]) / "nvcc").resolve()
     return resolved
 
 
-def installed() -> tuple[list[Toolkit], list[Toolkit]]:
+def find_installed_toolkits() -> tuple[list[Toolkit], list[Toolkit]]:
     """Return two lists of the toolkits on this machine.
 
     The first has those that environment variables name. The second has those on PATH or in the usual

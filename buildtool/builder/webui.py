@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import diagnosis, events, process, seals, store
-from buildtool.builder import compilers, managed
+from buildtool import events
+from buildtool.builder import compilers, managed_tools
 from buildtool.errors import BuildError
 from buildtool.source.gitstore import GitStore
+from buildtool.state import integrity, store
+from buildtool.system import diagnosis, process
 
 _FORMAT = 1
 _LOCK_FILE = "package-lock.json"
@@ -27,7 +29,7 @@ _NO_PAGE_HINT = "Remove build.web_ui. The server's --path can serve a page that 
 
 
 @dataclass(frozen=True)
-class Page:
+class ChatPage:
     """Everything that decides the content of a chat page."""
 
     app: str  # the folder with the page's lock file
@@ -38,7 +40,7 @@ class Page:
     @property
     def key(self) -> str:
         """Return the digest under which the built page is stored."""
-        return store.digest([_FORMAT, self.app, self.folder, self.sources, self.number])[:24]
+        return store.digest_json([_FORMAT, self.app, self.folder, self.sources, self.number])[:24]
 
 
 def has_prebuilt_page(files: Iterable[str]) -> bool:
@@ -46,7 +48,7 @@ def has_prebuilt_page(files: Iterable[str]) -> bool:
     return any(path.endswith(_PREBUILT_PAGES) for path in files)
 
 
-def find(git: GitStore, tree: str, number: int) -> Page | None:
+def find_chat_page(git: GitStore, tree: str, number: int) -> ChatPage | None:
     """Return the page that a tree can build, or None if the tree already holds a finished page."""
     location = git.read_memo("page", _FORMAT, tree)
     if location is None:
@@ -55,12 +57,12 @@ def find(git: GitStore, tree: str, number: int) -> Page | None:
     if not location:
         return None
     app, folder, sources = location
-    return Page(app, folder, sources, number)
+    return ChatPage(app, folder, sources, number)
 
 
 def _locate_sources(git: GitStore, tree: str) -> list[str]:
     """Return the `app`, `folder` and `sources` of a tree's page, or an empty list if the page is prebuilt."""
-    files = set(git.files(tree))
+    files = set(git.list_files(tree))
     if has_prebuilt_page(files):
         return []
     folders_with_lock = [posixpath.dirname(path) for path in files if path.endswith(f"/{_LOCK_FILE}")]
@@ -82,23 +84,23 @@ def _locate_sources(git: GitStore, tree: str) -> list[str]:
         if not parent or any(path.startswith(f"{parent}/") for path in code_files):
             break
         folder = parent
-    return [app, folder, git.text("rev-parse", f"{tree}:{folder}")]
+    return [app, folder, git.run_for_text("rev-parse", f"{tree}:{folder}")]
 
 
-def add_page_to_tree(git: GitStore, tree: str, page: Page) -> str:
+def add_page_to_tree(git: GitStore, tree: str, page: ChatPage) -> str:
     """Return the tree with the page's files added. They are built if the store lacks them."""
     contents = {}
     for name, path in _get_built_files(git, page).items():
         contents[f"{page.app}/{_OUTPUT_FOLDER}/{name}"] = path.read_bytes()
-    return git.edited(tree, contents)
+    return git.edit_tree(tree, contents)
 
 
-def list_page_inputs(git: GitStore, page: Page) -> set[str]:
+def list_page_inputs(git: GitStore, page: ChatPage) -> set[str]:
     """Return the files of the tree that the page is built from."""
-    return {f"{page.folder}/{path}" for path in git.files(page.sources)}
+    return {f"{page.folder}/{path}" for path in git.list_files(page.sources)}
 
 
-def check_page_is_embedded(git: GitStore, page: Page, artifacts: Iterable[Path]) -> None:
+def check_page_is_embedded(git: GitStore, page: ChatPage, artifacts: Iterable[Path]) -> None:
     """Raise `BuildError` unless a program or library of the build names the page's files.
 
     A tree whose CMake doesn't find the page builds without it, and doesn't fail.
@@ -112,32 +114,32 @@ def check_page_is_embedded(git: GitStore, page: Page, artifacts: Iterable[Path])
         )
 
 
-def _get_built_files(git: GitStore, page: Page) -> dict[str, Path]:
+def _get_built_files(git: GitStore, page: ChatPage) -> dict[str, Path]:
     """Return the stored files of the page by their relative names, after building the page if necessary."""
-    entry = store.hold(store.home() / "pages" / page.key)
-    with store.lock(f"page-{page.key}", "the chat page"):
-        if not seals.is_intact(entry):
-            with store.scratch("page") as scratch:
-                seals.move_in(_build_page(git, page, scratch), entry)
+    entry = store.mark_in_use(store.home() / "pages" / page.key)
+    with store.named_lock(f"page-{page.key}", "the chat page"):
+        if not integrity.is_intact(entry):
+            with store.scratch_folder("page") as scratch:
+                integrity.move_into_store(_build_page(git, page, scratch), entry)
     # `gc` takes the folder's modification time as the time of its last use.
     os.utime(entry)
     return {str(path.relative_to(entry)): path for path in sorted(entry.rglob("*")) if path.is_file()}
 
 
-def _build_page(git: GitStore, page: Page, scratch: Path) -> Path:
+def _build_page(git: GitStore, page: ChatPage, scratch: Path) -> Path:
     """Build the page from nothing but the sources in its key, and return the folder of its files."""
     source_folder = scratch / "tree" / page.folder
     source_folder.mkdir(parents=True)
     git.check_out(page.sources, source_folder, scratch / "index")
     app_folder = scratch / "tree" / page.app
     output_folder = app_folder / _OUTPUT_FOLDER
-    log = store.new_log("page")
+    log = store.create_log("page")
     shutil.rmtree(output_folder, ignore_errors=True)
 
     with events.step("Install the chat page's locked packages"):
         search_path = _install_packages(app_folder, log)
     with events.step("Build the chat page"):
-        env = compilers.environment() | {
+        env = compilers.build_environment() | {
             "PATH": search_path,
             "LLAMA_UI_OUT_DIR": str(output_folder),
             "LLAMA_BUILD_NUMBER": str(page.number),
@@ -147,7 +149,7 @@ def _build_page(git: GitStore, page: Page, scratch: Path) -> Path:
 
     hint = f"Fix the patch or the pinned commit that changed {page.folder}, or remove build.web_ui."
     if not result.ok:
-        raise diagnosis.failure(
+        raise diagnosis.make_command_error(
             BuildError, "The chat page did not build", result.output, hint, log, id="web-ui-build-failed"
         )
     if not (output_folder / "index.html").is_file():
@@ -165,7 +167,7 @@ def _install_packages(app_folder: Path, log: Path) -> str:
     search_path = os.pathsep.join(os.get_exec_path())
     result = _run_npm_ci(app_folder, search_path, log)
     if _needs_other_node(result):
-        node_folder = managed.install_conda_package(_NODE_PACKAGE)
+        node_folder = managed_tools.install_conda_package(_NODE_PACKAGE)
         if node_folder:
             search_path = f"{node_folder}{os.pathsep}{search_path}"
             result = _run_npm_ci(app_folder, search_path, log)
@@ -189,16 +191,16 @@ def _install_packages(app_folder: Path, log: Path) -> str:
     return search_path
 
 
-def _run_npm_ci(app_folder: Path, search_path: str, log: Path) -> process.Result:
+def _run_npm_ci(app_folder: Path, search_path: str, log: Path) -> process.ProcessResult:
     """Run `npm ci` with this PATH. A missing npm gives the same failure as an unsuitable Node.js."""
     if not shutil.which("npm", path=search_path):
-        return process.Result(127, _WRONG_NODE)
-    env = compilers.environment()
+        return process.ProcessResult(127, _WRONG_NODE)
+    env = compilers.build_environment()
     env |= {name: value for name, value in os.environ.items() if _NPM_VARIABLE.fullmatch(name)}
     env["PATH"] = search_path
     command = ["npm", "ci", "--engine-strict", "--include=dev", "--no-audit", "--no-fund"]
     return process.run_logged(command, log, env=env, cwd=app_folder)
 
 
-def _needs_other_node(result: process.Result) -> bool:
+def _needs_other_node(result: process.ProcessResult) -> bool:
     return not result.ok and _WRONG_NODE in result.output

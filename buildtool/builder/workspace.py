@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from buildtool import events, seals, store
-from buildtool.builder import absent_reads, cmake, inputs, ninja
+from buildtool import events
+from buildtool.builder import absent_reads, build_inputs, cmake, ninja
 from buildtool.builder.cmake import CMakeConfiguration
-from buildtool.builder.options import Options
+from buildtool.builder.cmake_options import CMakeOptions
 from buildtool.errors import BuildError, DamagedStoreError
-from buildtool.source.absent import AbsentFiles, find_absent
+from buildtool.source.absent_content import AbsentFiles, find_absent_files
 from buildtool.source.gitstore import GitStore
+from buildtool.state import integrity, store
 
 # Ninja deals with an edit to a file of these types. Any other file could have been read while configuring.
 _CODE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl")
@@ -31,8 +32,8 @@ class Workspace:
     """The folders in which builds with the same options take turns. Hold its lock while using it."""
 
     def __init__(self, name: str) -> None:
-        store.hold(store.home() / "workspaces" / name)
-        self.root = store.folder("workspaces", name)
+        store.mark_in_use(store.home() / "workspaces" / name)
+        self.root = store.make_folder("workspaces", name)
         self.source = self.root / "src"
         self.build = self.root / "build"
         self._state_file = self.root / "state.json"
@@ -43,19 +44,19 @@ class Workspace:
 
         Ninja can't be left to repair it, since Ninja would take a truncated output as up to date.
         """
-        if any(self.root.iterdir()) and seals.is_damaged(self.root):
-            with store.scratch("workspace") as trash:
+        if any(self.root.iterdir()) and integrity.is_damaged(self.root):
+            with store.scratch_folder("workspace") as trash:
                 self.root.rename(trash / "damaged")
             self.root.mkdir()
         # The source folder is left out, since git checks its files.
-        with seals.changing(self.root, but=[self.source.name]):
+        with integrity.updating_checksums(self.root, but=[self.source.name]):
             yield
 
     def switch_to_tree(
         self,
         git: GitStore,
         tree: str,
-        options: Options,
+        options: CMakeOptions,
         definitions: Mapping[str, str],
         env: Mapping[str, str],
         log: Path,
@@ -64,7 +65,7 @@ class Workspace:
 
         CMake is not run again if only code has changed since the last time.
         """
-        self.write_launcher("link", inputs.LINKER_LAUNCHER)
+        self.write_launcher("link", build_inputs.LINKER_LAUNCHER)
         all_definitions = {}
         for tool, kind in _LAUNCHER_KINDS.items():
             all_definitions[f"CMAKE_{tool}_LAUNCHER"] = str(self._launcher_path(kind))
@@ -74,15 +75,15 @@ class Workspace:
 
         def setup_digest(configured: CMakeConfiguration) -> str:
             """Return a digest of everything outside the tree that the configuration depends on."""
-            program_paths = [str(path) for path in cmake.programs()]
-            return store.digest([all_definitions, program_paths, configured.outside_hashes])
+            program_paths = [str(path) for path in cmake.find_cmake_and_ninja()]
+            return store.digest_json([all_definitions, program_paths, configured.outside_hashes])
 
         state = store.read_json(self._state_file) or {}
         changes = self._check_out(git, state.get("tree"), tree)
         configured = None if changes is None else self._find_reusable_configuration(changes)
         if configured is None or setup_digest(configured) != state.get("setup"):
             with events.step("Configure"):
-                output = self._configure(find_absent(git, tree), all_definitions, env, log)
+                output = self._configure(find_absent_files(git, tree), all_definitions, env, log)
                 configured = cmake.read_configuration(self.build)
                 cmake.check_options_were_read(options, configured, output, self.source, log)
         store.write_json(self._state_file, {"tree": tree, "setup": setup_digest(configured)})
@@ -94,7 +95,7 @@ class Workspace:
         """Configure, and return what CMake printed. Raise `SourceError` if CMake looked for an absent file."""
         if not absent.paths:
             return cmake.configure(self.source, self.build, definitions, env, log)
-        with store.scratch("trace") as scratch:
+        with store.scratch_folder("trace") as scratch:
             trace = scratch / "trace"
             flags = absent_reads.trace_options(trace)
             try:
@@ -112,7 +113,7 @@ class Workspace:
         The kind is "host", "cuda" or "link".
         """
         path = self._launcher_path(kind)
-        with store.replacing(path) as partial:
+        with store.atomic_write(path) as partial:
             partial.write_text(f"#!/bin/sh\n{lines}")
         path.chmod(0o755)
         return path
@@ -130,11 +131,11 @@ class Workspace:
         the differences are not known.
         """
         changes = None
-        added_files = git.files(tree)
+        added_files = git.list_files(tree)
         if previous_tree:
             # The git store may have lost the previous tree.
             with suppress(DamagedStoreError):
-                changes = git.changes(previous_tree, tree)
+                changes = git.changed_paths(previous_tree, tree)
                 added_files = [path for path, status in changes.items() if status == "A"]
         # Without its "setup", the state makes the next run configure again if this run is stopped.
         store.write_json(self._state_file, {"tree": previous_tree} if previous_tree else {})
@@ -168,7 +169,7 @@ class Workspace:
     def _delete_objects_that_read(self, paths: list[str]) -> None:
         """Delete each object file that read a file with the same name as one of these, in any folder."""
         names = set(map(os.path.basename, paths))
-        for object_file, dependencies in ninja.headers(self.build).items():
+        for object_file, dependencies in ninja.read_object_dependencies(self.build).items():
             if not names.isdisjoint(map(os.path.basename, dependencies)):
                 (self.build / object_file).unlink(missing_ok=True)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from buildtool.changes import uncompiled
 from buildtool.changes.architectures import MODELS_FOLDER, ArchitectureIndex
-from buildtool.changes.change_set import ChangeSet, Kernel, Site
+from buildtool.changes.change_set import ChangedToken, ChangeSet, Kernel
 from buildtool.changes.dispatch import BackEnd, Dispatch
 from buildtool.changes.enumerations import GgmlEnumerations, ggml_type_name
 from buildtool.changes.references import SourceIndex
@@ -81,9 +81,11 @@ class _BackEndChanges(NamedTuple):
     operator_code: list[OperatorCode]  # each changed function and kernel with each of its operators
 
 
-def find_affected(git: GitStore, tree: str, inputs: Collection[str], change_set: ChangeSet) -> AffectedParts:
+def find_affected_parts(
+    git: GitStore, tree: str, inputs: Collection[str], change_set: ChangeSet
+) -> AffectedParts:
     """Return what uses the code that a series changes, given the patched tree and the files that its build read."""
-    sites: set[Site] = set()
+    sites: set[ChangedToken] = set()
     kernels: list[Kernel] = []
     for patch in change_set.patches:
         sites |= patch.sites
@@ -92,12 +94,12 @@ def find_affected(git: GitStore, tree: str, inputs: Collection[str], change_set:
         path for path in inputs if path.startswith(("ggml/", "src/")) and uncompiled.is_source_file(path)
     }
     paths.update(site.file for site in sites)
-    existing_paths = paths.intersection(git.files(tree))
-    return affected_by(git.read(tree, sorted(existing_paths)), sites, kernels)
+    existing_paths = paths.intersection(git.list_files(tree))
+    return find_parts_affected_by(git.read_files(tree, sorted(existing_paths)), sites, kernels)
 
 
-def affected_by(
-    files: Mapping[str, bytes], sites: Collection[Site], kernels: Collection[Kernel]
+def find_parts_affected_by(
+    files: Mapping[str, bytes], sites: Collection[ChangedToken], kernels: Collection[Kernel]
 ) -> AffectedParts:
     """Return what uses these changed host lines and kernels, given the source files of the build."""
     host_sites = [site for site in sites if site.probes or not site.device]
@@ -122,7 +124,10 @@ def affected_by(
 
 
 def _find_back_end_changes(
-    files: Mapping[str, bytes], prefixes: tuple[str, ...], sites: Iterable[Site], kernels: Collection[Kernel]
+    files: Mapping[str, bytes],
+    prefixes: tuple[str, ...],
+    sites: Iterable[ChangedToken],
+    kernels: Collection[Kernel],
 ) -> _BackEndChanges:
     """Return what leads to the changes in the back end whose paths start with one of `prefixes`."""
     source = SourceIndex({path: text for path, text in files.items() if path.startswith(prefixes)})
@@ -182,7 +187,7 @@ def _types_with_own_changes(changes: _BackEndChanges) -> list[str]:
     return sorted(all_types.intersection(fixtures.QUANTS))
 
 
-def _find_architectures(files: Mapping[str, bytes], sites: Iterable[Site]) -> tuple[str, ...]:
+def _find_architectures(files: Mapping[str, bytes], sites: Iterable[ChangedToken]) -> tuple[str, ...]:
     """Return the model architectures that the changed lines of libllama belong to."""
     source = SourceIndex({path: text for path, text in files.items() if path.startswith("src/")})
     changed_lines = {(site.file, site.line) for site in sites if site.file in source}
@@ -203,7 +208,7 @@ def _is_shared_host_code(path: str) -> bool:
 
 
 def _names_near_changes(
-    files: Mapping[str, bytes], sites: Iterable[Site], kernels: Iterable[Kernel]
+    files: Mapping[str, bytes], sites: Iterable[ChangedToken], kernels: Iterable[Kernel]
 ) -> Iterator[str]:
     """Yield the names of the changed files, functions and kernels, and then the names on the changed lines."""
     for kernel in kernels:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from buildtool.changes import syntax, syntax_diff
-from buildtool.changes.change_set import Site
+from buildtool.changes.change_set import ChangedToken
 from buildtool.changes.preprocessed import PreprocessedUnit
 from buildtool.changes.site_finder import SiteFinder
 from buildtool.changes.syntax_diff import Position, SyntaxDifference
@@ -27,7 +27,7 @@ class UnitVersion:
 
 def sites_by_patch(
     git: GitStore, versions: Sequence[UnitVersion], final_tree: str, final_text: PreprocessedUnit
-) -> dict[int, set[Site]]:
+) -> dict[int, set[ChangedToken]]:
     """Return, for each patch, the sites of the final text that it made and that no later patch replaced."""
     # Each version is compared with the final text. After the last patch, nothing is left to differ.
     differences_by_version = [
@@ -36,7 +36,7 @@ def sites_by_patch(
     differences_by_version.append({})
     differences_of_series = differences_by_version[0]
     finder = SiteFinder(final_text.files)
-    sites: dict[int, set[Site]] = defaultdict(set)
+    sites: dict[int, set[ChangedToken]] = defaultdict(set)
     for index, version in enumerate(versions):
         differences_after_patch = differences_by_version[index + 1]
         for key, difference in differences_by_version[index].items():
@@ -63,10 +63,10 @@ def is_change_unexplained(before: PreprocessedUnit | None, after: PreprocessedUn
 
 def old_line_numbers(git: GitStore, file: str, old_tree: str, new_tree: str) -> dict[int, int]:
     """Return the old number of each line of a file that is the same in both trees, by its new number."""
-    if not git.files(old_tree, file):
+    if not git.list_files(old_tree, file):
         return {}
-    old_lines = git.read(old_tree, [file])[file].split(b"\n")
-    new_lines = git.read(new_tree, [file])[file].split(b"\n")
+    old_lines = git.read_files(old_tree, [file])[file].split(b"\n")
+    new_lines = git.read_files(new_tree, [file])[file].split(b"\n")
     if old_lines == new_lines:
         return {number: number for number in range(1, len(new_lines) + 1)}
     old_numbers = {}
@@ -91,7 +91,7 @@ def _differences_to_final(
     """Return how the final text differs from an earlier version, by file and by position in the final text."""
     old_files: Mapping[str, bytes] = version.text.files if version.text else {}
     has_new_files = bool(final_text.files.keys() - old_files.keys())
-    edited_files = git.changes(version.tree, final_tree) if has_new_files else {}
+    edited_files = git.changed_paths(version.tree, final_tree) if has_new_files else {}
     differences_by_position: dict[tuple[str, Position], SyntaxDifference] = {}
     for file, text in final_text.files.items():
         if file in old_files:

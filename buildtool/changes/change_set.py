@@ -11,7 +11,7 @@ from enum import StrEnum
 from pathlib import Path
 
 
-class Need(StrEnum):
+class CounterRequirement(StrEnum):
     """What must be true of a line's coverage counters."""
 
     LINE = "line"  # some of the line ran
@@ -20,7 +20,7 @@ class Need(StrEnum):
 
 
 @dataclass(frozen=True)
-class Probe:
+class LineProbe:
     """A line whose counters can show that a change ran.
 
     If `line` is None or has no counter, the lines of the statement stand in. Lines are numbered as in the
@@ -30,38 +30,38 @@ class Probe:
     file: str
     line: int | None
     statement: tuple[int, int]  # its first and last line
-    need: Need
+    need: CounterRequirement
 
 
 @dataclass(frozen=True)
-class Site:
+class ChangedToken:
     """A changed token, or the point of a deletion. It ran if any of its probes did."""
 
     file: str
     line: int
     function: str | None = None
-    probes: frozenset[Probe] = frozenset()
+    probes: frozenset[LineProbe] = frozenset()
     required: bool = False  # whether it counts as changed code even if no probe has a counter
     device: bool = False  # whether device code holds it or uses it
 
 
 @dataclass(frozen=True)
-class Witness:
+class CoverageCondition:
     """A condition on the coverage counters: all these lines of the compiled tree meet `need`."""
 
     file: str
     lines: tuple[int, ...]
-    need: Need
+    need: CounterRequirement
 
 
 @dataclass(frozen=True)
-class Place:
+class ChangedLine:
     """A changed piece of a line of host code. It ran if any condition in `witnesses` holds, and may have none."""
 
     file: str
     line: int  # in the patched tree
     function: str | None  # None for a constant, a table or a type
-    witnesses: frozenset[Witness] = frozenset()
+    witnesses: frozenset[CoverageCondition] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class UnitChange:
     """What one patch changes in one unit. Its sites have the line numbers of the patched tree."""
 
     output: str  # the unit's object file, relative to the build folder
-    sites: frozenset[Site] = frozenset()
+    sites: frozenset[ChangedToken] = frozenset()
     kernels: tuple[Kernel, ...] = ()
     # The object has its old size and a use of __LINE__ has moved, so its instructions may be the old ones.
     may_have_only_moved: bool = False
@@ -102,9 +102,9 @@ class PatchChanges:
     uncompiled: tuple[str, ...] = ()  # the changed source files that the build did not read
 
     @property
-    def sites(self) -> set[Site]:
+    def sites(self) -> set[ChangedToken]:
         """The changed tokens of all units."""
-        sites: set[Site] = set()
+        sites: set[ChangedToken] = set()
         for unit in self.units:
             sites |= unit.sites
         return sites
@@ -127,14 +127,14 @@ class ChangeSet:
 
 
 @dataclass(frozen=True)
-class Change:
+class PatchCoveragePlan:
     """One patch's changes, with the counters that can show them running.
 
     A patch with no place and no kernel leaves the machine code alone.
     """
 
     patch: str
-    places: tuple[Place, ...] = ()
+    places: tuple[ChangedLine, ...] = ()
     kernels: tuple[Kernel, ...] = ()
     unknown: str | None = None  # why its host lines can't be listed or counted
     uncompiled: tuple[str, ...] = ()  # the source files with changes that this build did not compile
@@ -144,12 +144,12 @@ class Change:
 class CoveragePlan:
     """The changes of every patch of a series, and the programs with which their coverage is measured."""
 
-    changes: tuple[Change, ...] = ()
+    changes: tuple[PatchCoveragePlan, ...] = ()
     side_build: Path | None = None  # the folder of the instrumented programs, if any place has a witness
     gcov: Path | None = None
     sms: tuple[int, ...] = ()  # the arches that the build has code for
 
-    def unchanged_on(self, cards: Collection[int]) -> frozenset[str]:
+    def kernels_unchanged_on(self, cards: Collection[int]) -> frozenset[str]:
         """Return the symbols of the changed kernels for which a card of one of these arches runs the old code.
 
         A launch of such a kernel shows nothing about the change.
@@ -167,19 +167,19 @@ class CoveragePlan:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Coverage:
     """What some runs covered of a coverage plan: the conditions that held, and the kernels that were launched."""
 
-    witnesses: frozenset[Witness] = frozenset()
+    witnesses: frozenset[CoverageCondition] = frozenset()
     kernels: frozenset[str] = frozenset()  # by symbol
 
-    def __add__(self, other: "Trace") -> "Trace":
-        return Trace(self.witnesses | other.witnesses, self.kernels | other.kernels)
+    def __add__(self, other: "Coverage") -> "Coverage":
+        return Coverage(self.witnesses | other.witnesses, self.kernels | other.kernels)
 
-    def ran(self, place: Place) -> bool:
+    def has_run(self, place: ChangedLine) -> bool:
         """Return whether the runs are known to have executed a changed line."""
         return not self.witnesses.isdisjoint(place.witnesses)
 
-    def can_grow(self, change: Change) -> bool:
+    def can_cover_more_of(self, change: PatchCoveragePlan) -> bool:
         """Return whether another run of the side build could cover more of a patch's changes."""
-        return any(place.witnesses and not self.ran(place) for place in change.places)
+        return any(place.witnesses and not self.has_run(place) for place in change.places)

@@ -11,17 +11,17 @@ from pathlib import Path
 import numpy as np
 from elftools.elf.elffile import ELFFile
 
-from buildtool import process, store
 from buildtool.changes import fatbin
 from buildtool.changes.change_set import Kernel
 from buildtool.changes.kernel_code import KernelCode, read_kernel_code
-from buildtool.changes.kernel_code import plain_symbol as plain_symbol  # MOVED
+from buildtool.state import store
+from buildtool.system import process
 
 CodeBySymbol = dict[str, list[KernelCode]]
 """Each kernel's code for every arch, and from every unit, by the kernel's symbol."""
 
 
-def extract(binaries: Iterable[Path], folder: Path) -> dict[str, Path]:
+def extract_cubins(binaries: Iterable[Path], folder: Path) -> dict[str, Path]:
     """Unpack the cubins of these files into `folder`, and return their paths by their hashes."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = {}
@@ -33,19 +33,19 @@ def extract(binaries: Iterable[Path], folder: Path) -> dict[str, Path]:
     return paths
 
 
-def arch_of(cubin: Path) -> int:
+def arch_of_cubin(cubin: Path) -> int:
     """Return the arch of a file that `extract_cubins` wrote, such as 86."""
     return int(re.findall(r"sm_(\d+)", cubin.name)[-1])
 
 
-def read(cubins: Mapping[str, Path], *, unless_in: Collection[str] = ()) -> CodeBySymbol:
+def read_kernels(cubins: Mapping[str, Path], *, unless_in: Collection[str] = ()) -> CodeBySymbol:
     """Return the kernels of the cubins, except those of any cubin whose hash is in `unless_in`."""
     kernels: CodeBySymbol = defaultdict(list)
     for sha256, path in cubins.items():
         if sha256 in unless_in:
             continue
         with path.open("rb") as file:
-            for symbol, code in read_kernel_code(ELFFile(file), arch_of(path)).items():
+            for symbol, code in read_kernel_code(ELFFile(file), arch_of_cubin(path)).items():
                 kernels[symbol].append(code)
     return dict(kernels)
 
@@ -72,7 +72,7 @@ def changed_symbols(
     return symbols
 
 
-def changed_by_arch(
+def changed_symbols_by_arch(
     old: CodeBySymbol, new: CodeBySymbol, moved: Collection[tuple[int, int]] = ()
 ) -> dict[int, set[str]]:
     """Return the symbols whose code is new, for each arch that `new` has. `moved` is as for `changed_symbols`."""
@@ -91,7 +91,9 @@ def _only_for_arch(kernels: CodeBySymbol, sm: int) -> CodeBySymbol:
     return kernels_for_arch
 
 
-def with_arches(kernels: Iterable[Kernel], by_arch: Mapping[int, Collection[str]]) -> tuple[Kernel, ...]:
+def with_changed_arches(
+    kernels: Iterable[Kernel], by_arch: Mapping[int, Collection[str]]
+) -> tuple[Kernel, ...]:
     """Return the kernels, each with the arches for which `by_arch` lists its symbol as changed."""
     completed = []
     for kernel in kernels:
@@ -104,9 +106,9 @@ def _instances_with_more_arguments(removed: Collection[str], added: Collection[s
     """Return, for each removed instance of a template, the added instances that have its arguments and then more."""
     if not (removed and added):
         return {}
-    added_kernels = named(added)
+    added_kernels = demangle_kernels(added)
     successors_by_symbol = {}
-    for old_kernel in named(removed):
+    for old_kernel in demangle_kernels(removed):
         if old_kernel.name.endswith(">"):
             prefix = f"{old_kernel.name.removesuffix('>')}, "
             successors = [kernel.symbol for kernel in added_kernels if kernel.name.startswith(prefix)]
@@ -114,14 +116,14 @@ def _instances_with_more_arguments(removed: Collection[str], added: Collection[s
     return successors_by_symbol
 
 
-def named(symbols: Iterable[str]) -> list[Kernel]:
+def demangle_kernels(symbols: Iterable[str]) -> list[Kernel]:
     """Return a kernel for each symbol, with the readable name that binutils' c++filt gives, if that is installed."""
     sorted_symbols = sorted(symbols)
     names = sorted_symbols
     if sorted_symbols and shutil.which("c++filt"):
-        with store.scratch("symbols") as scratch:
+        with store.scratch_folder("symbols") as scratch:
             (scratch / "symbols").write_text("\n".join(sorted_symbols))
-            result = process.capture(["c++filt", "--no-params", "@symbols"], cwd=scratch)
+            result = process.run_captured(["c++filt", "--no-params", "@symbols"], cwd=scratch)
         if result.ok:
             names = result.output.splitlines()
     return [Kernel(symbol, name, None) for symbol, name in zip(sorted_symbols, names, strict=True)]

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from itertools import chain, pairwise
 
 from buildtool.changes import attribution, preprocessed
-from buildtool.changes.change_set import Need, Probe, Site
+from buildtool.changes.change_set import ChangedToken, CounterRequirement, LineProbe
+from buildtool.changes.compile_commands import CompileUnit
 from buildtool.changes.preprocessed import PreprocessedUnit
 from buildtool.changes.stages import SeriesStages, UnitFinding
-from buildtool.changes.units import Unit
 
 _ALL_LINES = (1, 10**9)
 
 
 def find_host_changes(
-    stages: SeriesStages, unit: Unit, texts: list[PreprocessedUnit | None]
+    stages: SeriesStages, unit: CompileUnit, texts: list[PreprocessedUnit | None]
 ) -> list[UnitFinding]:
     """Return a finding for each patch that changes a unit's host code.
 
@@ -49,7 +49,7 @@ def find_host_changes(
 
     for patch, (before, after) in zip(stages.patches_touching(unit), pairwise(texts), strict=True):
         if not sites_by_patch[patch] and attribution.is_change_unexplained(before, after):
-            sites_by_patch[patch].add(Site(unit.source, 1))
+            sites_by_patch[patch].add(ChangedToken(unit.source, 1))
     for patch in stages.configuring_patches:
         sites_by_patch[patch] |= _sites_of_configuration(
             unit, old_unit, has_probes=_has_probes(sites_by_patch)
@@ -61,17 +61,19 @@ def find_host_changes(
     ]
 
 
-def _has_probes(sites_by_patch: Mapping[int, set[Site]]) -> bool:
+def _has_probes(sites_by_patch: Mapping[int, set[ChangedToken]]) -> bool:
     return any(site.probes for site in chain.from_iterable(sites_by_patch.values()))
 
 
-def _sites_of_configuration(unit: Unit, old_unit: Unit | None, *, has_probes: bool) -> set[Site]:
+def _sites_of_configuration(
+    unit: CompileUnit, old_unit: CompileUnit | None, *, has_probes: bool
+) -> set[ChangedToken]:
     """Return the sites that stand for what a change to the build's configuration did to a whole unit.
 
     `has_probes` says whether a changed statement of the unit has been found already.
     """
-    any_line = Probe(unit.source, None, _ALL_LINES, Need.LINE)
-    covered_by_any_line = Site(unit.source, 1, probes=frozenset([any_line]))
+    any_line = LineProbe(unit.source, None, _ALL_LINES, CounterRequirement.LINE)
+    covered_by_any_line = ChangedToken(unit.source, 1, probes=frozenset([any_line]))
     if old_unit is None:
         # With no statement of its own changed, the unit was only added to the list of files to compile.
         return set() if has_probes else {covered_by_any_line}
@@ -79,5 +81,5 @@ def _sites_of_configuration(unit: Unit, old_unit: Unit | None, *, has_probes: bo
     if old_unit.options != unit.options:
         sites.add(covered_by_any_line)
     if old_unit.generated != unit.generated:
-        sites.add(Site(unit.source, 1))
+        sites.add(ChangedToken(unit.source, 1))
     return sites

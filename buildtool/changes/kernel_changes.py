@@ -5,25 +5,25 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import combinations, pairwise
 
-from buildtool import store
 from buildtool.changes import cubins, preprocessed
 from buildtool.changes.change_set import Kernel
+from buildtool.changes.compile_commands import CompileUnit
 from buildtool.changes.cubins import CodeBySymbol
 from buildtool.changes.preprocessed import PreprocessedUnit
 from buildtool.changes.stages import SeriesStages, UnitFinding
-from buildtool.changes.units import Unit
+from buildtool.state import store
 
 # For each arch, this has the unit's text before each patch that touches it, and then its final text.
 _TextsByArch = Sequence[Sequence[PreprocessedUnit | None]]
 
 
 def find_kernel_changes(
-    stages: SeriesStages, unit: Unit, old_code: CodeBySymbol, old_cubin_hashes: Collection[str]
+    stages: SeriesStages, unit: CompileUnit, old_code: CodeBySymbol, old_cubin_hashes: Collection[str]
 ) -> list[UnitFinding]:
     """Return a finding for each patch that changes kernels of a unit, given the unpatched build's kernels."""
-    with store.scratch("cubins") as folder:
-        new_cubins = cubins.extract([stages.workspace.build / unit.output], folder)
-        new_code = cubins.read(new_cubins, unless_in=old_cubin_hashes)
+    with store.scratch_folder("cubins") as folder:
+        new_cubins = cubins.extract_cubins([stages.workspace.build / unit.output], folder)
+        new_code = cubins.read_kernels(new_cubins, unless_in=old_cubin_hashes)
     if not cubins.changed_symbols(old_code, new_code):
         return []
 
@@ -46,17 +46,19 @@ def find_kernel_changes(
         unclaimed_symbols = symbols.difference(*symbols_by_patch.values())
         symbols_by_patch[suspects[-1]] |= unclaimed_symbols
 
-    symbols_by_arch = cubins.changed_by_arch(old_code, new_code, moved_lines)
+    symbols_by_arch = cubins.changed_symbols_by_arch(old_code, new_code, moved_lines)
     final_text = texts_by_arch[0][-1]
     assert final_text is not None
     findings = []
     for patch, patch_symbols in symbols_by_patch.items():
         kernels = [
             replace(kernel, file=_defining_file(kernel, unit, final_text))
-            for kernel in cubins.named(patch_symbols)
+            for kernel in cubins.demangle_kernels(patch_symbols)
         ]
         if kernels:
-            findings.append(UnitFinding(patch, unit, kernels=cubins.with_arches(kernels, symbols_by_arch)))
+            findings.append(
+                UnitFinding(patch, unit, kernels=cubins.with_changed_arches(kernels, symbols_by_arch))
+            )
     return findings
 
 
@@ -71,7 +73,7 @@ def _moved_line_numbers(texts_by_arch: _TextsByArch) -> set[tuple[int, int]]:
 
 
 def _patches_that_may_change_kernels(
-    stages: SeriesStages, unit: Unit, texts_by_arch: _TextsByArch, *, has_new_symbols: bool
+    stages: SeriesStages, unit: CompileUnit, texts_by_arch: _TextsByArch, *, has_new_symbols: bool
 ) -> list[int]:
     """Return, in order, the patches that may be the cause of a unit's changed kernels."""
     patches = set()
@@ -87,7 +89,7 @@ def _patches_that_may_change_kernels(
     return sorted(patches)
 
 
-def _defining_file(kernel: Kernel, unit: Unit, text: PreprocessedUnit) -> str:
+def _defining_file(kernel: Kernel, unit: CompileUnit, text: PreprocessedUnit) -> str:
     """Return the file that defines a kernel, or else the unit's own. It is the same for all instances of a template."""
     qualified_name = kernel.name.partition("<")[0]
     name = qualified_name.rpartition(":")[2].encode()

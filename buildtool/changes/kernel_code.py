@@ -44,7 +44,7 @@ class KernelCode:
     can_print: bool  # if so, it may hold line numbers
 
 
-def plain_symbol(symbol: str) -> str:
+def portable_symbol(symbol: str) -> str:
     """Return a mangled symbol without the parts that depend on where it was compiled."""
     match = _PATH_DEPENDENT_NAME.search(symbol)
     if not match:
@@ -56,7 +56,7 @@ def plain_symbol(symbol: str) -> str:
     name_length = next(length for length in possible_lengths if name_start + length <= len(symbol))
     before = symbol[: name_start - len(str(name_length))]
     after = symbol[name_start + name_length :]
-    return f"{before}4anon{plain_symbol(after)}"
+    return f"{before}4anon{portable_symbol(after)}"
 
 
 class _CubinSections:
@@ -107,7 +107,7 @@ class _CubinSections:
         symbol = self.symbols[symbol_index]
         section_index = symbol["st_shndx"]
         if not isinstance(section_index, int) or self._sections[section_index]["sh_type"] == "SHT_NOBITS":
-            return plain_symbol(symbol.name).encode()
+            return portable_symbol(symbol.name).encode()
         start = symbol["st_value"]
         return bytes(self._sections[section_index].data()[start : start + symbol["st_size"]])
 
@@ -137,7 +137,7 @@ def read_kernel_code(elf: ELFFile, sm: int) -> dict[str, KernelCode]:
             b"".join(hashlib.sha256(part).digest() for part in data_used)
         ).hexdigest()
         can_print = any(name in data_used for name in _PRINTING_FUNCTIONS)
-        kernels[plain_symbol(symbol.name)] = KernelCode(sm, instructions, data_digest, can_print)
+        kernels[portable_symbol(symbol.name)] = KernelCode(sm, instructions, data_digest, can_print)
     return kernels
 
 

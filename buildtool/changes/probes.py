@@ -6,12 +6,12 @@ from dataclasses import replace
 from tree_sitter import Node
 
 from buildtool.changes import statements
-from buildtool.changes.change_set import Need, Probe
+from buildtool.changes.change_set import CounterRequirement, LineProbe
 from buildtool.changes.statements import CONTROL_STATEMENTS, FUNCTIONS, ONLY_STRUCTURE
 from buildtool.changes.syntax import contains, enclosing, first_line_of
 
 
-def probe_for_node(file: str, node: Node) -> Probe:
+def probe_for_node(file: str, node: Node) -> LineProbe:
     """Return the probe that shows that a node ran."""
     holder = statements.holder_of(node)
     head = statements.head_of(holder) or [holder]
@@ -19,23 +19,27 @@ def probe_for_node(file: str, node: Node) -> Probe:
     statement_lines = (first_line_of(head[0]), last_line)
     if not statements.can_line_run_without(node, holder):
         # The whole statement is probed, since the node's own line may count only an exception's cleanup.
-        need = Need.BLOCKS if statements.shares_line_with_later_code(holder, last_line) else Need.LINE
-        return Probe(file, None, statement_lines, need)
+        need = (
+            CounterRequirement.BLOCKS
+            if statements.shares_line_with_later_code(holder, last_line)
+            else CounterRequirement.LINE
+        )
+        return LineProbe(file, None, statement_lines, need)
     conditional = enclosing(node, "conditional_expression")
     if conditional is not None and contains(holder, conditional):
         # gcc may count an arm of `?:` on any line of the statement.
-        return Probe(file, None, statement_lines, Need.BLOCKS)
-    return Probe(file, first_line_of(node), statement_lines, Need.BLOCKS)
+        return LineProbe(file, None, statement_lines, CounterRequirement.BLOCKS)
+    return LineProbe(file, first_line_of(node), statement_lines, CounterRequirement.BLOCKS)
 
 
-def probe_for_both_ways(file: str, node: Node) -> Probe:
+def probe_for_both_ways(file: str, node: Node) -> LineProbe:
     """Return the probe that shows that the condition of the statement around a node went every way."""
-    return replace(probe_for_node(file, node), need=Need.BRANCHES)
+    return replace(probe_for_node(file, node), need=CounterRequirement.BRANCHES)
 
 
-def probes_for_start_of(file: str, nodes: Iterable[Node]) -> list[Probe]:
+def probes_for_start_of(file: str, nodes: Iterable[Node]) -> list[LineProbe]:
     """Return probes for the first statements among these nodes, which run only if the point before them is passed."""
-    probes: list[Probe] = []
+    probes: list[LineProbe] = []
     for node in filter(statements.is_statement, nodes):
         # A jump can reach a label without passing the point.
         if node.type in ("case_statement", "labeled_statement"):
@@ -50,7 +54,7 @@ def probes_for_start_of(file: str, nodes: Iterable[Node]) -> list[Probe]:
     return probes
 
 
-def probes_for_end_of(file: str, block: Node, nodes: Iterable[Node]) -> list[Probe]:
+def probes_for_end_of(file: str, block: Node, nodes: Iterable[Node]) -> list[LineProbe]:
     """Return probes that show that the point after these nodes, which end a block, was reached."""
     block_statements = list(filter(statements.is_statement, nodes))
     if block_statements and block_statements[-1].type != "case_statement":

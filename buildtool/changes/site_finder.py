@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tree_sitter import Node
 
 from buildtool.changes import declarations, statements
-from buildtool.changes.change_set import Need, Probe, Site
+from buildtool.changes.change_set import ChangedToken, CounterRequirement, LineProbe
 from buildtool.changes.probes import (
     probe_for_both_ways,
     probe_for_node,
@@ -22,7 +22,7 @@ from buildtool.changes.syntax_diff import Deletion, SyntaxDifference
 class _DeclarationUses:
     """The probes of the statements that use a declaration, and whether any use is in device code."""
 
-    probes: frozenset[Probe] = frozenset()
+    probes: frozenset[LineProbe] = frozenset()
     is_on_device: bool = False
 
 
@@ -33,7 +33,7 @@ class SiteFinder:
         self._files = files
         self._uses_by_declaration: dict[tuple[str, Node], _DeclarationUses] = {}
 
-    def site_of(self, file: str, difference: SyntaxDifference) -> Site | None:
+    def site_of(self, file: str, difference: SyntaxDifference) -> ChangedToken | None:
         """Return where a difference lies and what shows that it ran, or None for a brace or an `else`."""
         node = difference.node
         if isinstance(difference, Deletion):
@@ -50,7 +50,7 @@ class SiteFinder:
             return replace(site, required=False)
         return site
 
-    def _site_of_token(self, file: str, node: Node) -> Site:
+    def _site_of_token(self, file: str, node: Node) -> ChangedToken:
         """Return the site of a token. A token of a constant or a type has the probes of the code that uses it."""
         holder = statements.holder_of(node)
         function = enclosing(node, *FUNCTIONS)
@@ -74,7 +74,7 @@ class SiteFinder:
 
         is_on_device = declarations.is_device_code(node) or uses.is_on_device
         is_required = holder.type == "ERROR" or (is_declaration and function is None)
-        return Site(
+        return ChangedToken(
             file,
             first_line_of(node),
             declarations.enclosing_function_name(node),
@@ -83,16 +83,16 @@ class SiteFinder:
             device=is_on_device,
         )
 
-    def _site_of_point(self, file: str, parent: Node, index: int) -> Site:
+    def _site_of_point(self, file: str, parent: Node, index: int) -> ChangedToken:
         """Return the site of the point before the child of `parent` at `index`, as for a deletion."""
         children = parent.children
         if not children:
-            return Site(file, 1)
+            return ChangedToken(file, 1)
         neighbour = children[min(index, len(children) - 1)]
         line = first_line_of(neighbour)
         if parent.type in SCOPES:
-            return Site(file, line)
-        site = Site(
+            return ChangedToken(file, line)
+        site = ChangedToken(
             file,
             line,
             declarations.enclosing_function_name(parent),
@@ -124,7 +124,7 @@ class SiteFinder:
         if key not in self._uses_by_declaration:
             # This empty answer ends the recursion for declarations that name each other.
             self._uses_by_declaration[key] = _DeclarationUses()
-            probes: set[Probe] = set()
+            probes: set[LineProbe] = set()
             is_on_device = False
             for name in declarations.names_declared_by(declaration):
                 for using_file, use in declarations.find_uses(self._files, file, declaration, name):
@@ -135,7 +135,7 @@ class SiteFinder:
         return self._uses_by_declaration[key]
 
 
-def _probes_of_statement(file: str, node: Node, holder: Node) -> list[Probe]:
+def _probes_of_statement(file: str, node: Node, holder: Node) -> list[LineProbe]:
     """Return the probes for a token of host code whose `holder` declares no variable, constant or type."""
     if holder.type == "case_statement":
         probes = probes_for_start_of(file, holder.children)
@@ -145,9 +145,11 @@ def _probes_of_statement(file: str, node: Node, holder: Node) -> list[Probe]:
     if holder.type == "ERROR":
         # Nothing is known of code that could not be parsed, so all of its line must run.
         line = first_line_of(node)
-        return [Probe(file, line, (line, line), Need.BLOCKS)]
+        return [LineProbe(file, line, (line, line), CounterRequirement.BLOCKS)]
     if holder.type in (*DECLARATIONS, "translation_unit"):
         return []
     probe = probe_for_node(file, node)
-    is_failing_half_of_assertion = probe.need is Need.BLOCKS and statements.ends_in_abort(holder)
+    is_failing_half_of_assertion = probe.need is CounterRequirement.BLOCKS and statements.ends_in_abort(
+        holder
+    )
     return [] if is_failing_half_of_assertion else [probe]

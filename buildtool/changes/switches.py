@@ -11,16 +11,16 @@ from buildtool.source.gitstore import GitStore
 
 def find_switches(git: GitStore, old_tree: str, new_tree: str) -> frozenset[str]:
     """Return the variables that the changed lines between two trees read by `getenv("NAME")`, compiled or not."""
-    changes = git.changes(old_tree, new_tree)
+    changes = git.changed_paths(old_tree, new_tree)
     paths = [path for path, status in changes.items() if status != "D" and uncompiled.is_source_file(path)]
     switches: set[str] = set()
-    for path, text in git.read(new_tree, paths).items():
+    for path, text in git.read_files(new_tree, paths).items():
         if b"getenv" in text:
-            switches |= read_on_lines(text, attribution.added_lines(git, path, old_tree, new_tree))
+            switches |= switches_read_on_lines(text, attribution.added_lines(git, path, old_tree, new_tree))
     return frozenset(switches)
 
 
-def read_on_lines(text: bytes, lines: Collection[int]) -> set[str]:
+def switches_read_on_lines(text: bytes, lines: Collection[int]) -> set[str]:
     """Return the variables that a source file reads by a `getenv` call on one of these lines."""
     names = set()
     for name, call_lines in _find_getenv_calls(conditionals.parse_source(text), first_line=1):

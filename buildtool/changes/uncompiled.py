@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import PurePath
 
-from buildtool.builder.builder import Job
-from buildtool.builder.products import Built
+from buildtool.builder.build_store import StoredBuild
+from buildtool.builder.builder import BuildJob
 from buildtool.changes import attribution, conditionals
-from buildtool.changes.survey import Survey
+from buildtool.changes.build_diff import BuildDiff
 from buildtool.source.gitstore import GitStore
-from buildtool.source.series import Step
+from buildtool.source.series import AppliedPatch
 
 _C_FAMILY_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc", ".inl", ".m", ".mm", ".s")
 _GPU_SUFFIXES = (".cu", ".cuh", ".hip", ".metal", ".cl", ".comp", ".glsl", ".wgsl")
@@ -35,7 +35,9 @@ def is_source_file(path: str) -> bool:
     return PurePath(path).suffix.lower() in (*_C_FAMILY_SUFFIXES, *_GPU_SUFFIXES)
 
 
-def patches_without_effect(steps: Sequence[Step], built: Built, unpatched: Built | None) -> tuple[str, ...]:
+def patches_without_effect(
+    steps: Sequence[AppliedPatch], built: StoredBuild, unpatched: StoredBuild | None
+) -> tuple[str, ...]:
     """Return the names of the patches that touch no file that a build read.
 
     If the build has the same bytes as the unpatched build, that is all of them. This needs no compiler, so
@@ -43,9 +45,9 @@ def patches_without_effect(steps: Sequence[Step], built: Built, unpatched: Built
     """
     if unpatched and unpatched.files == built.files:
         return tuple(step.name for step in steps)
-    inputs = built.inputs()
+    inputs = built.read_tree_inputs()
     if unpatched:
-        inputs = inputs | unpatched.inputs()
+        inputs = inputs | unpatched.read_tree_inputs()
     names = []
     for step in steps:
         # Only the unpatched build can show that a deleted file was never read.
@@ -61,25 +63,27 @@ def find_unread_files(git: GitStore, old_tree: str, new_tree: str, inputs: Colle
     A file is not listed if it was deleted, or if only its comments and layout changed.
     """
     unread = []
-    for path, status in git.changes(old_tree, new_tree).items():
+    for path, status in git.changed_paths(old_tree, new_tree).items():
         if status == "D" or path in inputs or not is_source_file(path):
             continue
-        old_text = b"" if status == "A" else git.read(old_tree, [path])[path]
-        new_text = git.read(new_tree, [path])[path]
+        old_text = b"" if status == "A" else git.read_files(old_tree, [path])[path]
+        new_text = git.read_files(new_tree, [path])[path]
         if conditionals.without_comments(old_text).split() != conditionals.without_comments(new_text).split():
             unread.append(path)
     return unread
 
 
-def changed_branches(git: GitStore, inputs: Collection[str], stages: Sequence[Job]) -> list[ChangedBranch]:
+def find_changed_branches(
+    git: GitStore, inputs: Collection[str], stages: Sequence[BuildJob]
+) -> list[ChangedBranch]:
     """Return the innermost `#if` branch around each line of code that a patch has left in a file of the build."""
     compiled_tree = stages[-1].compiled_tree
-    compiled_files = set(git.files(compiled_tree)).intersection(inputs)
+    compiled_files = set(git.list_files(compiled_tree)).intersection(inputs)
     branches: set[ChangedBranch] = set()
     for patch, (before, after) in enumerate(pairwise(stages)):
-        changed_paths = git.changes(before.tree, after.tree)
+        changed_paths = git.changed_paths(before.tree, after.tree)
         paths = [path for path in changed_paths if path in compiled_files and is_source_file(path)]
-        for path, text in git.read(compiled_tree, paths).items():
+        for path, text in git.read_files(compiled_tree, paths).items():
             branch_rows = []
             for block in conditionals.find_conditionals(text):
                 branch_rows += block.branches
@@ -100,7 +104,7 @@ def changed_branches(git: GitStore, inputs: Collection[str], stages: Sequence[Jo
     return sorted(branches, key=lambda branch: (branch.file, branch.row, branch.patch))
 
 
-def left_out(build_diff: Survey, branches: Sequence[ChangedBranch]) -> list[ChangedBranch]:
+def find_uncompiled_branches(build_diff: BuildDiff, branches: Sequence[ChangedBranch]) -> list[ChangedBranch]:
     """Return the branches that the preprocessor leaves out of every unit of the build, for every arch.
 
     A copy of the tree gets a mark at the start of each branch, and its units are preprocessed until all are seen.
@@ -119,7 +123,7 @@ def left_out(build_diff: Survey, branches: Sequence[ChangedBranch]) -> list[Chan
     return unseen
 
 
-def _files_with_marks(build_diff: Survey, branches: Sequence[ChangedBranch]) -> dict[str, bytes]:
+def _files_with_marks(build_diff: BuildDiff, branches: Sequence[ChangedBranch]) -> dict[str, bytes]:
     """Return the text of each file that has one of these branches, with a mark at the start of each branch."""
     marked_files = {}
     for file in {branch.file for branch in branches}:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from buildtool import pages
-from buildtool.bench import arms, depth, formats, prompts, tables
-from buildtool.bench.report import Report, Settings
+from buildtool.bench import bench_prompts, context_depth, report_files, sweep_parsing, tables
+from buildtool.bench.bench_report import BenchReport, BenchSettings
 from buildtool.cli import options, run_options
 from buildtool.cli.output import Output
 from buildtool.cli.run_options import CheckOptions, ScenarioOptions
+from buildtool.formats import report_pages
 from buildtool.targets.verify_request import VerifyRequest
 from buildtool.workflows.bench import Experiment, bench
 from buildtool.workflows.steps.report_content import diff_with_coverage
@@ -106,14 +106,14 @@ def command(
     An archive can stand in place of RECIPE. llama-server's own flags follow `--`.
     """
     for path in save:
-        pages.check(path, formats.SUFFIXES)
-    sweeps = [arms.parse_axis(sweep_text) for sweep_text in sweep]
-    chosen_prompts = prompts.choose(load_options.prompt)
-    depths = () if load_options.depth is None else depth.parse(load_options.depth)
-    wants_default_widths = not sweeps and any(map(formats.is_for_people, save))
+        report_pages.check_report_path(path, report_files.SUFFIXES)
+    sweeps = [sweep_parsing.parse_axis(sweep_text) for sweep_text in sweep]
+    chosen_prompts = bench_prompts.load_prompts(load_options.prompt)
+    depths = () if load_options.depth is None else context_depth.parse_token_counts(load_options.depth)
+    wants_default_widths = not sweeps and any(map(report_files.is_for_people, save))
     widths = _parse_widths(load_options.widths, _REPORT_WIDTHS if wants_default_widths else ())
     request = ScenarioOptions(quick).apply_to(check_options.to_request(output, reference, variants))
-    settings = Settings(
+    settings = BenchSettings(
         prompts=tuple(prompt.name for prompt in chosen_prompts),
         rounds=load_options.rounds or request.recipe.bench.rounds,
         tokens=load_options.tokens or request.recipe.bench.tokens,
@@ -141,10 +141,10 @@ def _parse_widths(widths_text: str | None, default: tuple[int, ...]) -> tuple[in
         return default
     if widths_text == "none":
         return ()
-    return depth.parse(widths_text, "--widths")
+    return context_depth.parse_token_counts(widths_text, "--widths")
 
 
-def _print_report(output: Output, report: Report) -> None:
+def _print_report(output: Output, report: BenchReport) -> None:
     for group in report.groups:
         output.say(tables.title(group), bold=True)
         group_tables = (
@@ -155,8 +155,8 @@ def _print_report(output: Output, report: Report) -> None:
         )
         for table in group_tables:
             if table.rows:
-                key_count = sum(heading in tables.LABELS for heading in table.headings)
-                output.table(table.headings, table.rows, keys=key_count)
+                key_count = sum(heading in tables.LABEL_HEADINGS for heading in table.headings)
+                output.print_table(table.headings, table.rows, keys=key_count)
                 output.say()
         for remark in tables.remarks(group):
             output.say(remark, fg="yellow")
@@ -165,10 +165,10 @@ def _print_report(output: Output, report: Report) -> None:
 
 
 def _save_report(
-    output: Output, request: VerifyRequest, report: Report, report_paths: tuple[Path, ...]
+    output: Output, request: VerifyRequest, report: BenchReport, report_paths: tuple[Path, ...]
 ) -> None:
     """Write the report to each path, in the format that its suffix names."""
     file_diffs = diff_with_coverage(request, report.parity) if report.parity else ()
     for path in report_paths:
-        formats.save(report, path, file_diffs)
+        report_files.save_report(report, path, file_diffs)
         output.say(f"Wrote {path}")

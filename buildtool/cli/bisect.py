@@ -2,7 +2,7 @@
 
 import click
 
-from buildtool.bench import depth, stats
+from buildtool.bench import context_depth, stats
 from buildtool.cli import options
 from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
@@ -59,7 +59,7 @@ def command(
         raise OptionsError("Give --slower or --load-only, not both.", id="slower-with-load-only")
     if not slower and (rounds or tokens or depth_text):
         raise OptionsError("--rounds, --tokens and --depth need --slower.", id="speed-option-needs-slower")
-    depths = () if depth_text is None else depth.parse(depth_text)
+    depths = () if depth_text is None else context_depth.parse_token_counts(depth_text)
     if len(depths) > 1:
         raise OptionsError("--depth takes one depth here.", id="several-depths")
     project = build_options.to_project()

@@ -4,7 +4,7 @@ from functools import partial
 
 import click
 
-from buildtool.builder.products import Built
+from buildtool.builder.build_store import StoredBuild
 from buildtool.cli import options
 from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
@@ -36,10 +36,10 @@ def command(output: Output, build_options: BuildOptions, smoke: bool, timeout: f
             output.say(f"The smoke test was not run. {result.reason}")
     json_result["smoke"] = [result.to_json() for result in smoke_results]
     failures = [result for result in smoke_results if result.status == "failed"]
-    output.finish(json_result, failures[0].error() if failures else None)
+    output.finish(json_result, failures[0].as_error() if failures else None)
 
 
-def _print_builds(output: Output, builds: list[Built]) -> None:
+def _print_builds(output: Output, builds: list[StoredBuild]) -> None:
     for built in builds:
         state = "up to date" if built.cached else "built"
         output.say(f"{built.arch}: {state} in {built.bin_dir}")

@@ -3,16 +3,10 @@
 from collections.abc import Sequence
 
 from buildtool.cli.output import Output
-from buildtool.verify.explain import words
-from buildtool.verify.results import (
-    BASIC,
-    CaseOutcome,
-    CaseResult,
-    RowDifference,
-    SmokeResult,
-)
-from buildtool.verify.scenarios import DEPTH
-from buildtool.verify.summary import Summary
+from buildtool.verify.cases.scenarios import DEPTH
+from buildtool.verify.explain import wording
+from buildtool.verify.reporting.summary import VerifySummary
+from buildtool.verify.result_types import BASIC, CaseOutcome, CaseResult, RowDifference, SmokeResult
 
 _VERDICT_COLOURS = {"identical": "green", "differs": "red"}
 _MAX_VARIABLES_IN_TABLE = 3
@@ -23,7 +17,7 @@ _EQUALITY_WORDS = {True: "equal", False: "differ", None: None}
 def print_smoke_results(output: Output, smoke_results: Sequence[SmokeResult]) -> None:
     """Print a table of smoke tests, and the reason of each failure but the first, which is the command's error."""
     headings = ("arch", "profile", "smoke", "tokens", "drafts accepted", "on GPU", "graph replays")
-    output.table(headings, map(_smoke_row, smoke_results))
+    output.print_table(headings, map(_smoke_row, smoke_results))
     failures = [result for result in smoke_results if result.status == "failed"]
     for result in failures[1:]:
         output.say(f"{result.profile}: {result.reason}")
@@ -36,7 +30,7 @@ def _smoke_row(result: SmokeResult) -> list[object]:
     return [result.arch, result.profile, status, result.tokens, drafts, on_gpu, result.graph_replays]
 
 
-def print_verification(output: Output, summary: Summary) -> None:
+def print_verification(output: Output, summary: VerifySummary) -> None:
     """Print the smoke tests, the comparisons, any difference, the coverage of each patch, and the verdict."""
     print_smoke_results(output, summary.smoke)
     if not summary.results:
@@ -46,7 +40,7 @@ def print_verification(output: Output, summary: Summary) -> None:
 
     output.say()
     headings = ("arch", "profile", "variant", "rows", "differing", "tokens", "drafts", "text", "verdict")
-    output.table(headings, map(_comparison_row, summary.results))
+    output.print_table(headings, map(_comparison_row, summary.results))
     output.say()
     _print_scenarios(output, summary.cases)
     output.say(f"Overridden in the basic case: {', '.join(summary.overridden)}.")
@@ -132,7 +126,7 @@ def _describe_scenarios(cases: Sequence[CaseOutcome]) -> list[str]:
     return lines
 
 
-def _print_patch_effects(output: Output, summary: Summary) -> None:
+def _print_patch_effects(output: Output, summary: VerifySummary) -> None:
     """Print the patches that don't change a build, and whether each patch's declared proof was seen."""
     for arch, patch_names in summary.no_effect.items():
         if patch_names:
@@ -142,7 +136,7 @@ def _print_patch_effects(output: Output, summary: Summary) -> None:
         output.say(f"Code of {proof.name} on {proof.arch}: {status}.")
 
 
-def _print_coverage(output: Output, summary: Summary) -> None:
+def _print_coverage(output: Output, summary: VerifySummary) -> None:
     """Print how much of each patch's code ran, and the first few lines and kernels that did not."""
     for reach in summary.reach:
         has_no_effect = reach.patch in summary.no_effect.get(str(reach.arch), ())
@@ -160,7 +154,7 @@ def _print_coverage(output: Output, summary: Summary) -> None:
             output.say(f"  and {len(missed_code) - _MAX_MISSED_PER_PATCH:,} more, which --json lists")
 
 
-def _print_verdict(output: Output, summary: Summary) -> None:
+def _print_verdict(output: Output, summary: VerifySummary) -> None:
     """Print the culprit, the differences of earlier checks unless this check has its own, and the last line."""
     if summary.culprit:
         output.say(f"Culprit: {summary.culprit}")
@@ -185,7 +179,7 @@ def _print_difference(output: Output, result: CaseResult) -> None:
         output.say(
             f"  {flip.request}: output token {flip.step} is {flip.tokens[1]}, not {flip.tokens[0]}{tie}"
         )
-    for heading, details in words.of(result):
+    for heading, details in wording.describe_explanations(result):
         output.say(f"  {heading}")
         for detail in details:
             output.say(f"    {detail}")

@@ -26,7 +26,7 @@ def command(output: Output, a: str, b: str) -> None:
 def _print_differences(output: Output, comparison: BuildComparison) -> None:
     if comparison.changes:
         rows = [[fact.section, fact.name, fact.a, fact.b] for fact in comparison.changes]
-        output.table(("", "what differs", "A", "B"), rows)
+        output.print_table(("", "what differs", "A", "B"), rows)
     if comparison.files:
         file_names = ", ".join(comparison.files[:_MAX_FILES_SHOWN])
         if len(comparison.files) > _MAX_FILES_SHOWN:
@@ -41,7 +41,7 @@ def _print_differences(output: Output, comparison: BuildComparison) -> None:
 def _print_speeds(output: Output, comparison: BuildComparison) -> None:
     if comparison.speeds:
         headings = ("profile", "prompt", "depth", "A tok/s", "B tok/s", "decode", "prefill")
-        output.table(headings, map(_speed_row, comparison.speeds))
+        output.print_table(headings, map(_speed_row, comparison.speeds))
         output.say(
             "These are medians of separate runs. `bench --reference` can tell small changes from noise."
         )

@@ -10,15 +10,15 @@ from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
 from buildtool.cli.run_options import ServiceOptions
 from buildtool.cli.usage_errors import OptionsError
-from buildtool.release import deployment
-from buildtool.release.prefix import Prefix
-from buildtool.release.timer import DEFAULT_SCHEDULE, Timer
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.services import deployment_spec, deployment_templates
+from buildtool.release.services.update_timer import DEFAULT_SCHEDULE, UpdateTimer
 from buildtool.workflows.deploy import DeployOptions, deploy
 
 _EXISTING_FOLDER = click.Path(path_type=Path, exists=True, file_okay=False)
 _with_unit_options = options.group_options(
     "unit",
-    deployment.Unit,
+    deployment_spec.ServiceNames,
     click.option(
         "--name",
         default="llama-server",
@@ -40,7 +40,11 @@ _with_unit_options = options.group_options(
 @options.recipe_argument
 @options.prefix_option
 @click.option(
-    "--kind", "kinds", multiple=True, type=click.Choice(list(deployment.KINDS)), help="[default: all of them]"
+    "--kind",
+    "kinds",
+    multiple=True,
+    type=click.Choice(list(deployment_templates.TEMPLATES_BY_KIND)),
+    help="[default: all of them]",
 )
 @click.option(
     "--out",
@@ -69,7 +73,7 @@ def command(
     prefix: Path | None,
     kinds: tuple[str, ...],
     out: Path,
-    unit: deployment.Unit,
+    unit: deployment_spec.ServiceNames,
     service_options: ServiceOptions,
     update_from: str | None,
     schedule: str | None,
@@ -81,7 +85,7 @@ def command(
     Flags after `--` replace the same options in the profile. `--kind llama-swap` takes every profile, unless
     one is named.
     """
-    install_prefix = Prefix.at(prefix)
+    install_prefix = InstallPrefix.from_option(prefix)
     install_prefix.require_current()
     if schedule and not update_from:
         raise OptionsError("--schedule needs --update-from.", id="schedule-needs-update-from")
@@ -90,7 +94,7 @@ def command(
         out_dir=out,
         unit=unit,
         address=service_options.address,
-        update_timer=Timer.of(update_from, install_prefix, schedule) if update_from else None,
+        update_timer=UpdateTimer.from_options(update_from, install_prefix, schedule) if update_from else None,
         templates_dir=templates,
         force=force,
     )

@@ -90,10 +90,10 @@ def _print_upstream_changes(output: Output, report: FollowReport) -> None:
         bits = _BITS_WORDS[change.bits]
         if change.reason:
             bits += f" ({change.reason})"
-        decode = tables.change(change.decode) or None
-        prefill = tables.change(change.prefill) or None
+        decode = tables.format_change(change.decode) or None
+        prefill = tables.format_change(change.prefill) or None
         rows.append([change.arch, change.profile, bits, decode, prefill])
-    output.table(("arch", "profile", "bits", "decode", "prefill"), rows)
+    output.print_table(("arch", "profile", "bits", "decode", "prefill"), rows)
 
 
 def _describe_conclusion(report: FollowReport) -> str:

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from buildtool import text
 from buildtool.cli.output import Output
-from buildtool.models.findings import Finding
+from buildtool.formats import byte_sizes
+from buildtool.models.findings import ModelFinding
 from buildtool.workflows.inspect import inspect_model
 
 _LEVELS_BY_HEADING = {"Certain:": ("ok", "warning", "error"), "Only a load can tell:": ("unknown",)}
@@ -41,13 +41,13 @@ def command(output: Output, gguf: str, draft: str | None, against: str | None) -
 def _print_description(output: Output, description: dict[str, Any]) -> None:
     output.say(description["path"], bold=True)
     type_counts = ", ".join(f"{count} {type_name}" for type_name, count in description["types"].items())
-    readable = description | {"types": type_counts, "bytes": text.show_size(description["bytes"])}
+    readable = description | {"types": type_counts, "bytes": byte_sizes.format_size(description["bytes"])}
     for key, value in readable.items():
         if key != "path" and value is not None:
             output.say(f"  {key.replace('_', ' '):<15}{value}")
 
 
-def _print_findings(output: Output, model_findings: list[Finding]) -> None:
+def _print_findings(output: Output, model_findings: list[ModelFinding]) -> None:
     for heading, levels in _LEVELS_BY_HEADING.items():
         lines = [f"  {finding.message}" for finding in model_findings if finding.level in levels]
         if lines:

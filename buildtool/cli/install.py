@@ -8,7 +8,7 @@ import click
 from buildtool.cli import options
 from buildtool.cli.output import Output
 from buildtool.cli.usage_errors import OptionsError
-from buildtool.release.prefix import Prefix
+from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.workflows.install import install
 
 
@@ -44,11 +44,11 @@ def command(
         sha256 = sha256.strip().lower()
         if not re.fullmatch(r"[0-9a-f]{64}", sha256):
             raise OptionsError("--sha256 takes 64 hex digits.", id="sha256-malformed")
-    install_prefix = Prefix.at(prefix)
+    install_prefix = InstallPrefix.from_option(prefix)
 
     verdict = install(
         artifact, install_prefix, name=name, sha256=sha256, force=force, system_runtime=system_runtime
     )
 
-    output.say(f"Installed {install_prefix.current} ({verdict}) as {install_prefix.link}")
+    output.say(f"Installed {install_prefix.current} ({verdict}) as {install_prefix.current_link}")
     output.finish(install_prefix.summary() | {"verdict": verdict.status, "reached": verdict.reached})

@@ -13,7 +13,7 @@ def command(output: Output) -> None:
     builds = list_builds()
     if builds:
         headings = ("build", "recipe", "commit", "patches", "arch", "date", "verdict", "last speed")
-        output.table(headings, map(_build_row, builds))
+        output.print_table(headings, map(_build_row, builds))
     else:
         output.say("No build is stored. `buildtool build` makes one.")
     output.finish({"builds": [build.to_json() for build in builds]})

@@ -12,11 +12,12 @@ from typing import NoReturn
 
 import click
 
-from buildtool import __version__, events, store
+from buildtool import __version__, events
 from buildtool.cli.output import Output
 from buildtool.cli.usage_errors import OptionsError
 from buildtool.errors import BuildError, BuildtoolError, DamagedStoreError, UsageError
-from buildtool.text import redact
+from buildtool.privacy.redaction import redact
+from buildtool.state import store
 
 # Each is a module of this package with a click command called `command`. `--help` lists them in this order.
 _COMMAND_NAMES = (
@@ -107,7 +108,7 @@ def run(argv: Sequence[str]) -> int:
     own_words, server_flags = _split_off_server_flags(list(argv))
     output = Output(as_json="--json" in own_words, server_flags=tuple(server_flags))
     try:
-        with events.listening(output):
+        with events.reporting_to(output):
             arguments = [word for word in own_words if word not in ("--json", "--debug")]
             return _invoke_with_repair(arguments, output)
     except (Exception, _StoppedBySignal) as error:
@@ -117,7 +118,7 @@ def run(argv: Sequence[str]) -> int:
         output.print_failure(failure)
         return failure.exit_code
     finally:
-        store.release()
+        store.end_command()
 
 
 def _split_off_server_flags(words: list[str]) -> tuple[list[str], list[str]]:
@@ -141,7 +142,7 @@ def _invoke_with_repair(arguments: list[str], output: Output) -> int:
         from buildtool.source import repair
 
         events.note(f"{error.message} The command starts again once it is repaired.")
-        repair.repair()
+        repair.repair_git_store()
         return invoke()
 
 

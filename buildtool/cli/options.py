@@ -11,7 +11,6 @@ import click
 from buildtool.cli.usage_errors import OptionsError
 from buildtool.targets import project_loading
 from buildtool.targets.project import Project
-from buildtool.targets.project_loading import open_project as open_project  # MOVED
 
 CommandFunction = Callable[..., None]
 CommandDecorator = Callable[[CommandFunction], CommandFunction]

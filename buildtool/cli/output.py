@@ -13,8 +13,8 @@ from typing import Any
 import click
 
 from buildtool.errors import BuildtoolError
-from buildtool.events import Advance, Listener
-from buildtool.text import redact, redact_all
+from buildtool.events import ProgressCallback, ProgressListener
+from buildtool.privacy.redaction import redact, redact_json
 
 # In a log, only a step that takes this long gets a line when it ends.
 _LONG_STEP_SECONDS = 10
@@ -24,7 +24,7 @@ _COLUMN_GAP = 2
 _WIDTH_WITHOUT_TERMINAL = 400
 
 
-class Output(Listener):
+class Output(ProgressListener):
     """Prints the notes, the progress and the result of one command."""
 
     def __init__(self, *, as_json: bool, server_flags: tuple[str, ...] = ()) -> None:
@@ -50,7 +50,7 @@ class Output(Listener):
         click.echo(redact(message), file=sys.stderr)
 
     @contextmanager
-    def step(self, title: str) -> Iterator[Advance]:
+    def step(self, title: str) -> Iterator[ProgressCallback]:
         """Show the progress of a step while the block runs, and yield the function that reports that progress."""
         start_time = time.monotonic()
         display = self._progress_bar(title) if sys.stderr.isatty() else self._progress_lines(title)
@@ -61,7 +61,7 @@ class Output(Listener):
             self._print_to_stderr(f"{title}: done in {seconds:.1f} s")
 
     @contextmanager
-    def _progress_bar(self, title: str) -> Iterator[Advance]:
+    def _progress_bar(self, title: str) -> Iterator[ProgressCallback]:
         """Show progress on a terminal, as a bar that disappears when the step ends."""
         from rich import console, progress
 
@@ -79,7 +79,7 @@ class Output(Listener):
             yield lambda done, total: bar.update(task, completed=done, total=total)
 
     @contextmanager
-    def _progress_lines(self, title: str) -> Iterator[Advance]:
+    def _progress_lines(self, title: str) -> Iterator[ProgressCallback]:
         """Show progress in a log or a pipe, as a line when the step starts and a line every half minute."""
         self._print_to_stderr(title)
         start_time = time.monotonic()
@@ -101,7 +101,9 @@ class Output(Listener):
             line = click.style(line, **style)
         click.echo(line, err=self.as_json)
 
-    def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]], *, keys: int = 0) -> None:
+    def print_table(
+        self, headings: Sequence[str], rows: Iterable[Sequence[object]], *, keys: int = 0
+    ) -> None:
         """Print a table for people. A cell that is None is shown as a dash.
 
         `keys` is the number of leading columns that identify a row. If there are any, a table that is too wide
@@ -136,7 +138,7 @@ class Output(Listener):
             error.data = error.data | json_result
             raise error
         if self.as_json:
-            click.echo(json.dumps(redact_all(json_result), indent=2))
+            click.echo(json.dumps(redact_json(json_result), indent=2))
 
     def print_failure(self, error: BuildtoolError) -> None:
         """Print an error's message, hint and log, and then the JSON object if --json is set."""

@@ -8,7 +8,7 @@ import click
 from buildtool.cli import options
 from buildtool.cli.output import Output
 from buildtool.cli.usage_errors import OptionsError
-from buildtool.patching.saving import Saved
+from buildtool.patching.saving import SavedSeries
 from buildtool.source.series import SeriesError
 from buildtool.workflows.patch import (
     abort_rebase,
@@ -43,7 +43,7 @@ def check_command(output: Output, recipe: str | None, locked: bool) -> None:
         raise
     _print_statuses(output, applied.statuses())
     output.say(f"tree {applied.tree}")
-    output.finish(applied.summary())
+    output.finish(applied.as_json())
 
 
 @command.command("edit")
@@ -124,7 +124,7 @@ def _print_statuses(output: Output, statuses: list[tuple[str, str]]) -> None:
         output.say(f"{status:<18}{name}")
 
 
-def _finish_with_saved_series(output: Output, saved: Saved) -> None:
+def _finish_with_saved_series(output: Output, saved: SavedSeries) -> None:
     for patch in saved.patches:
         output.say(f"{patch.status:<11}{patch.name}")
     output.say(f"tree {saved.tree} on commit {saved.commit}")

@@ -92,7 +92,7 @@ def _print_cases(output: Output, verification: PlannedVerification) -> None:
         for case in batch[0].cases:
             rows.append([case.id, case.profile, case.name, f"{case.size:,} {case.unit}", repeats, case.why])
     output.say()
-    output.table(("id", "profile", "case", "size", "variants", "why"), rows)
+    output.print_table(("id", "profile", "case", "size", "variants", "why"), rows)
 
     kind = "quick" if verify_plan.quick else "full"
     minutes = max(1, round(verification.estimated_seconds / 60))

@@ -11,8 +11,8 @@ from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
 from buildtool.cli.run_options import ScenarioOptions
 from buildtool.cli.usage_errors import OptionsError
-from buildtool.release import places
-from buildtool.release.oci.base import DEFAULT
+from buildtool.release import destinations
+from buildtool.release.oci.base_images import DEFAULT_BASE_IMAGE
 from buildtool.targets.verify_request import VerifyRequest
 from buildtool.verify import judge
 from buildtool.workflows.publish import publish
@@ -31,7 +31,7 @@ from buildtool.workflows.publish_from import republish
 @click.option(
     "--base-image",
     metavar="IMAGE",
-    help=f"What images start from.  [default: the repository's pin, else {DEFAULT}]",
+    help=f"What images start from.  [default: the repository's pin, else {DEFAULT_BASE_IMAGE}]",
 )
 @click.option(
     "--from",
@@ -56,7 +56,7 @@ def command(
     timeout: float,
 ) -> None:
     """Build, smoke-test and verify, then publish an archive with its manifest."""
-    destination = places.destination(to, base_image)
+    destination = destinations.open_destination(to, base_image)
     destination.require_writable()
 
     if copy_from:
@@ -76,7 +76,7 @@ def command(
         output.say(f"Published {artifact.path} ({artifact.verdict}; {artifact.reached})")
         if artifact.image:
             output.say(f"Its image is {artifact.image}")
-    verdict = judge.worst(artifact.verdict for artifact in artifacts)
+    verdict = judge.worst_status(artifact.verdict for artifact in artifacts)
     output.finish({"artifacts": [asdict(artifact) for artifact in artifacts], "verdict": verdict})
 
 

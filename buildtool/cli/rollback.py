@@ -6,7 +6,7 @@ import click
 
 from buildtool.cli import options
 from buildtool.cli.output import Output
-from buildtool.release.prefix import Prefix
+from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.workflows.rollback import roll_back
 
 
@@ -18,7 +18,7 @@ from buildtool.workflows.rollback import roll_back
 @click.pass_obj
 def command(output: Output, prefix: Path | None, to: str | None) -> None:
     """Go back to the version that was installed before the current one."""
-    install_prefix = Prefix.at(prefix)
+    install_prefix = InstallPrefix.from_option(prefix)
     verdict = roll_back(install_prefix, to)
-    output.say(f"{install_prefix.link} is now {install_prefix.current}. Restart what runs from it.")
+    output.say(f"{install_prefix.current_link} is now {install_prefix.current}. Restart what runs from it.")
     output.finish(install_prefix.summary() | {"verdict": verdict.status, "reached": verdict.reached})

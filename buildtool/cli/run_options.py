@@ -16,14 +16,14 @@ from buildtool.cli import options
 from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
 from buildtool.cli.usage_errors import OptionsError
-from buildtool.models import files
-from buildtool.recipe import paths
+from buildtool.models import model_store
+from buildtool.recipe import recipe_paths
 from buildtool.recipe.schema import ReachRule, Verify
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.release import published
-from buildtool.release.published import Unpacked
-from buildtool.server.profile import Profile
-from buildtool.server.service import Address
+from buildtool.release.publishing import build_locations
+from buildtool.release.publishing.fetching import UnpackedArchive
+from buildtool.server.profile import ServerProfile
+from buildtool.server.service import ServiceAddress
 from buildtool.targets import resolve
 from buildtool.targets.project import Project
 from buildtool.targets.resolve import BuildOrigin
@@ -45,7 +45,7 @@ def _parse_assignments(
             raise click.BadParameter(f"'{name}' is not NAME=VALUE")
         assignments = re.split(_BETWEEN_ASSIGNMENTS, value) if option.name == "variants" else [value]
         env = dict(assignment.split("=", 1) for assignment in assignments)
-        environments.append(ServerFlags.read(env=env).anchored(Path.cwd()).env)
+        environments.append(ServerFlags.parse(env=env).with_absolute_paths(Path.cwd()).env)
     return environments
 
 
@@ -53,7 +53,7 @@ def read_archive_as_binary(
     build_options: BuildOptions, binary: str | None
 ) -> tuple[BuildOptions, str | None]:
     """Return the build options and --binary. An archive that stands in place of RECIPE becomes --binary."""
-    if binary is None and build_options.recipe and published.is_archive(build_options.recipe):
+    if binary is None and build_options.recipe and build_locations.is_published_build(build_options.recipe):
         return replace(build_options, recipe=None), build_options.recipe
     return build_options, binary
 
@@ -71,18 +71,18 @@ class ModelOptions:
         env: dict[str, str] = {}
         for assignment in self.env:
             env |= assignment
-        server_flags = ServerFlags.read(output.server_flags, env).anchored(Path.cwd())
-        server_flags.check()
+        server_flags = ServerFlags.parse(output.server_flags, env).with_absolute_paths(Path.cwd())
+        server_flags.validate()
         return server_flags
 
-    def to_profile(self, output: Output) -> Profile | None:
+    def to_profile(self, output: Output) -> ServerProfile | None:
         """Return the profile that the command line describes, or None if it leaves that to the recipe."""
         if not self.target:
             if self.draft:
                 raise OptionsError("--draft needs --target.", id="draft-needs-target")
             return None
-        draft = files.named(self.draft) if self.draft else None
-        profile = Profile("command-line", files.named(self.target), draft)
+        draft = model_store.obtain_named_model(self.draft) if self.draft else None
+        profile = ServerProfile("command-line", model_store.obtain_named_model(self.target), draft)
         return profile.overridden_by(self.to_server_flags(output))
 
 
@@ -105,13 +105,15 @@ class CheckOptions:
             build_options.refuse_with("--binary")
         command_line_profile = self.model_options.to_profile(output)
 
-        origin: Project | Unpacked | Path
+        origin: Project | UnpackedArchive | Path
         project: Project | None
         if binary is None:
             project = build_options.to_project()
             origin = project
         else:
-            if not (command_line_profile or build_options.recipe or published.is_archive(binary)):
+            if not (
+                command_line_profile or build_options.recipe or build_locations.is_published_build(binary)
+            ):
                 raise OptionsError(
                     "--binary needs --target, or a RECIPE for its profiles.", id="binary-needs-profile"
                 )
@@ -176,13 +178,13 @@ class ScenarioOptions:
 class ServiceOptions:
     """The options with which `serve` and `deploy` choose a profile and an address."""
 
-    address: Address
+    address: ServiceAddress
     model_options: ModelOptions
     profile_name: str | None
 
     def to_profiles(
         self, output: Output, build_options: BuildOptions, origin: BuildOrigin, *, with_others: bool = False
-    ) -> list[Profile]:
+    ) -> list[ServerProfile]:
         """Return the profile to serve: the command line's, or a recipe's, or one published with the build.
 
         If `with_others` is set and no profile is named, all the other profiles follow it.
@@ -194,7 +196,7 @@ class ServiceOptions:
         project = None
         if isinstance(origin, Project):
             project = origin
-        elif build_options.recipe or Path(paths.LOCAL_RECIPE).is_file():
+        elif build_options.recipe or Path(recipe_paths.LOCAL_RECIPE).is_file():
             project = build_options.to_project()
         served_profiles = prepare_served_profiles(origin, project, self.profile_name, with_others=with_others)
         if not served_profiles:
@@ -259,7 +261,7 @@ _with_model_options = options.group_options(
 )
 _with_address_options = options.group_options(
     "address",
-    Address,
+    ServiceAddress,
     click.option("--host", help="[default: the profile's, else 127.0.0.1]"),
     click.option("--port", type=click.IntRange(1, 65535), help="[default: the profile's, else 8080]"),
     click.option(

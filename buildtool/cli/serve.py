@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from buildtool import text
 from buildtool.cli import options, run_options
 from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
 from buildtool.cli.run_options import ServiceOptions
 from buildtool.cli.usage_errors import OptionsError
-from buildtool.release import published
-from buildtool.release.prefix import Prefix
+from buildtool.privacy import redaction
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.publishing import build_locations
 from buildtool.targets import resolve
 from buildtool.targets.resolve import BuildOrigin
 from buildtool.workflows.serve import serve
@@ -37,7 +37,7 @@ def command(
 ) -> None:
     """Run a profile until it is stopped. Flags after `--` replace the same options in the profile."""
     build_options, binary = run_options.read_archive_as_binary(build_options, binary)
-    if binary and only_print and published.is_archive(binary):
+    if binary and only_print and build_locations.is_published_build(binary):
         raise OptionsError(
             "An archive is unpacked only while it runs: install it, and give --prefix.",
             id="print-with-archive",
@@ -47,7 +47,7 @@ def command(
 
     definition, verdict = serve(origin, profile, service_options.address, _print_log_line, dry_run=only_print)
 
-    env = text.redact_all(definition.env)
+    env = redaction.redact_json(definition.env)
     if only_print:
         assignments = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
         output.say(" ".join([*assignments, shlex.join(definition.command)]))
@@ -68,7 +68,7 @@ def _choose_origin(build_options: BuildOptions, prefix: Path | None, binary: str
         raise OptionsError("Give --prefix or --binary, not both.", id="prefix-with-binary")
     if prefix:
         build_options.refuse_with("--prefix")
-        return Prefix.at(prefix)
+        return InstallPrefix.from_option(prefix)
     if binary:
         build_options.refuse_with("--binary")
         return resolve.open_binary_or_archive(binary)
@@ -76,4 +76,4 @@ def _choose_origin(build_options: BuildOptions, prefix: Path | None, binary: str
 
 
 def _print_log_line(line: str) -> None:
-    click.echo(text.redact(line), err=True)
+    click.echo(redaction.redact(line), err=True)

@@ -21,7 +21,7 @@ def command(output: Output, check_options: CheckOptions) -> None:
 
     print_smoke_results(output, smoke_results)
     # A failure says more than a build that was not run, so it comes first.
-    errors = [result.error() for result in smoke_results if result.status == "failed"]
-    errors += [result.error() for result in smoke_results if result.status == "not-run"]
+    errors = [result.as_error() for result in smoke_results if result.status == "failed"]
+    errors += [result.as_error() for result in smoke_results if result.status == "not-run"]
     json_result = {"passed": not errors, "results": [result.to_json() for result in smoke_results]}
     output.finish(json_result, errors[0] if errors else None)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import click
 
-from buildtool import text
-from buildtool.bench import arms, depth, prompts, tables
-from buildtool.bench.report import Settings
-from buildtool.bench.tuning.report import Report, Trial
+from buildtool.bench import bench_prompts, context_depth, sweep_parsing, tables
+from buildtool.bench.bench_report import BenchSettings
+from buildtool.bench.tuning.tuning_report import TuningReport, TuningTrial
 from buildtool.cli import options, run_options
 from buildtool.cli.output import Output
 from buildtool.cli.run_options import CheckOptions
+from buildtool.formats import byte_sizes
 from buildtool.workflows.tune import TuneOptions, tune
 
 
@@ -89,14 +89,14 @@ def command(
 
     It searches offload, micro-batch, draft and draft length. llama-server's own flags follow `--`.
     """
-    sweeps = [arms.parse_axis(sweep_text) for sweep_text in sweep]
-    (prompt,) = prompts.choose([load_options.prompt])
+    sweeps = [sweep_parsing.parse_axis(sweep_text) for sweep_text in sweep]
+    (prompt,) = bench_prompts.load_prompts([load_options.prompt])
     vram_limit_mib = None if load_options.vram is None else _parse_mib(load_options.vram)
-    depths = () if load_options.depth is None else depth.parse(load_options.depth)
+    depths = () if load_options.depth is None else context_depth.parse_token_counts(load_options.depth)
     if len(depths) > 1:
         raise click.BadParameter("it takes one depth", param_hint="--depth")
     request = check_options.to_request(output)
-    settings = Settings(
+    settings = BenchSettings(
         prompts=(prompt.name,),
         rounds=rounds,
         tokens=load_options.tokens or request.recipe.bench.tokens,
@@ -128,7 +128,7 @@ def command(
 def _parse_mib(size: str) -> float:
     """Return the value of --vram in MiB."""
     try:
-        mib = text.parse_size(size) / 2**20
+        mib = byte_sizes.parse_size(size) / 2**20
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--vram") from error
     if mib < 1:
@@ -136,9 +136,9 @@ def _parse_mib(size: str) -> float:
     return mib
 
 
-def _print_report(output: Output, report: Report) -> None:
+def _print_report(output: Output, report: TuningReport) -> None:
     headings = ["settings", "status", "request s", "first token s", "VRAM MiB", "estimate MiB"]
-    output.table(headings, map(_trial_row, report.trials), keys=1)
+    output.print_table(headings, map(_trial_row, report.trials), keys=1)
     output.say()
     for trial in report.trials:
         if trial.status == "failed":
@@ -151,7 +151,7 @@ def _print_report(output: Output, report: Report) -> None:
     if confirmation:
         output.say(
             f"{confirmation.trial} against {confirmation.against}, {confirmation.change.rounds} paired rounds: "
-            f"{tables.change(confirmation.change)}."
+            f"{tables.format_change(confirmation.change)}."
         )
     if not report.finished:
         output.say("The budget ran out first. Run the command again to carry on.", fg="yellow")
@@ -164,7 +164,7 @@ def _print_report(output: Output, report: Report) -> None:
         output.say(shlex.join([*model_args, *best.args]))
 
 
-def _trial_row(trial: Trial) -> list[str | None]:
+def _trial_row(trial: TuningTrial) -> list[str | None]:
     return [
         trial.name,
         trial.status,

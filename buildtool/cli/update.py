@@ -6,15 +6,15 @@ import click
 
 from buildtool.cli import options
 from buildtool.cli.output import Output
-from buildtool.release import deployment
-from buildtool.release.prefix import Prefix
-from buildtool.release.systemd import SystemdService
-from buildtool.release.timer import PLACE_VARIABLE
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.services import deployment_spec
+from buildtool.release.services.systemd import SystemdService
+from buildtool.release.services.update_timer import UPDATE_FROM_VARIABLE
 from buildtool.workflows.update import update
 
 
 @click.command("update")
-@click.argument("place", envvar=PLACE_VARIABLE)
+@click.argument("place", envvar=UPDATE_FROM_VARIABLE)
 @options.prefix_option
 @click.option(
     "--service",
@@ -42,8 +42,8 @@ def command(
     `deploy --update-from PLACE` writes a timer that runs this.
     """
     service_name = service_name.removesuffix(".service")
-    deployment.require_plain("service", service_name)
-    install_prefix = Prefix.at(prefix)
+    deployment_spec.require_plain_name("service", service_name)
+    install_prefix = InstallPrefix.from_option(prefix)
     service = SystemdService(service_name, system)
 
     outcome, error = update(place, install_prefix, service, timeout, retry=retry)

@@ -5,13 +5,13 @@ from typing import get_args
 
 import click
 
-from buildtool import pages
 from buildtool.cli import options, run_options
 from buildtool.cli.check_printing import print_verification
 from buildtool.cli.output import Output
 from buildtool.cli.run_options import CheckOptions, ScenarioOptions
+from buildtool.formats import report_pages
 from buildtool.recipe.schema import Requirement
-from buildtool.verify import report
+from buildtool.verify.reporting import verify_report
 from buildtool.workflows.steps.report_content import make_verify_report
 from buildtool.workflows.steps.verification import Verification
 from buildtool.workflows.verify import verify
@@ -50,7 +50,7 @@ def command(
     An archive can stand in place of RECIPE. Flags after `--` replace the same options in each profile.
     """
     for path in save:
-        pages.check(path, report.WRITERS)
+        report_pages.check_report_path(path, verify_report.RENDERERS_BY_SUFFIX)
     request = scenario_options.apply_to(check_options.to_request(output, reference, variants))
     if require:
         request = request.with_verify_settings(require=require)
@@ -58,7 +58,7 @@ def command(
     def print_and_save(verification: Verification) -> None:
         print_verification(output, verification.summarize())
         for path in save:
-            report.save(make_verify_report(request, verification), path)
+            verify_report.save_verify_report(make_verify_report(request, verification), path)
             output.say(f"Wrote {path}")
 
     if not attach:

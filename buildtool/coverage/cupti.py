@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from buildtool import diagnosis, events, gpu, pypi, seals, store
-from buildtool.builder import managed, toolkit
+from buildtool import events
+from buildtool.builder import managed_tools, toolkit
 from buildtool.errors import MachineError
+from buildtool.net import pypi
+from buildtool.state import integrity, store
+from buildtool.system import diagnosis, gpu
 
 _TOOLKIT_FOLDERS = ("lib64", "lib", "extras/CUPTI/lib64", "targets/*/lib", "lib/*-linux-gnu")
 _USUAL_WHEELS = {11: "nvidia-cuda-cupti-cu11", 12: "nvidia-cuda-cupti-cu12", 13: "nvidia-cuda-cupti==13.0.*"}
@@ -39,20 +42,20 @@ def hint_for_error(code: int | None) -> str:
     return _HINTS_BY_CODE.get(code or 0, _USUAL_HINT)
 
 
-def candidates() -> Iterator[Path]:
+def find_candidates() -> Iterator[Path]:
     """Yield the libraries that are worth trying, best first. A wheel is installed only once its turn comes.
 
     Raises `MachineError` if a wheel can't be installed.
     """
-    cards = gpu.cards()
+    cards = gpu.list_cards()
     yield from _installed_libraries(cards)
-    for version, requirement in wheel_requirements(cards, gpu.cuda_release()).items():
+    for version, requirement in wheel_requirements(cards, gpu.driver_cuda_version()).items():
         yield _obtain_wheel_library(version, requirement)
 
 
 def _installed_libraries(cards: Sequence[gpu.Card]) -> Iterator[Path]:
     """Yield the CUPTI of each toolkit that knows every card and that the driver runs."""
-    named_toolkits, other_toolkits = toolkit.installed()
+    named_toolkits, other_toolkits = toolkit.find_installed_toolkits()
     toolkits_by_root = {kit.root: kit for kit in named_toolkits + other_toolkits}
     for kit in sorted(toolkits_by_root.values(), key=lambda kit: kit.release[0], reverse=True):
         if all(card.sm in kit.sms and card.cuda >= kit.release[0] for card in cards):
@@ -69,7 +72,7 @@ def wheel_requirements(cards: Sequence[gpu.Card], driver_release: tuple[int, ...
     the cards that came after the usual one.
     """
     major = min((card.cuda for card in cards), default=max(_USUAL_WHEELS))
-    if any(card.sm < managed.OLDEST_SM_OF_WHEELS for card in cards):
+    if any(card.sm < managed_tools.OLDEST_SM_OF_WHEELS for card in cards):
         # CUDA 13 dropped these cards.
         major = min(major, 12)
     major = min(major, max(_USUAL_WHEELS))
@@ -84,18 +87,18 @@ def wheel_requirements(cards: Sequence[gpu.Card], driver_release: tuple[int, ...
 
 def _obtain_wheel_library(version: str, requirement: str) -> Path:
     """Return the library of a CUPTI wheel, which is installed into the state folder if it is not there."""
-    folder = store.hold(store.home() / "toolkits" / f"cupti-{version}")
-    with store.lock("cupti", "CUPTI"):
-        if not seals.is_there(folder):
+    folder = store.mark_in_use(store.home() / "toolkits" / f"cupti-{version}")
+    with store.named_lock("cupti", "CUPTI"):
+        if not integrity.is_present(folder):
             _install_wheel(requirement, folder)
     return min(folder.glob("nvidia/*/lib/libcupti.so.*"))
 
 
 def _install_wheel(requirement: str, folder: Path) -> None:
-    log = store.new_log("cupti")
-    with store.scratch("cupti") as scratch, events.step("Set up CUPTI from NVIDIA's wheel"):
+    log = store.create_log("cupti")
+    with store.scratch_folder("cupti") as scratch, events.step("Set up CUPTI from NVIDIA's wheel"):
         flags = ["--only-binary", ":all:", "--no-compile", "--no-deps", "--progress-bar", "off"]
-        result = pypi.pip(["install", *flags, "--target", scratch / "wheel", requirement], log)
+        result = pypi.run_pip(["install", *flags, "--target", scratch / "wheel", requirement], log)
         if not result.ok:
             cause = diagnosis.diagnose(result.output).cause
             raise MachineError(
@@ -104,4 +107,4 @@ def _install_wheel(requirement: str, folder: Path) -> None:
                 id="cupti-install-failed",
                 log=log,
             )
-        seals.move_in(scratch / "wheel", folder)
+        integrity.move_into_store(scratch / "wheel", folder)

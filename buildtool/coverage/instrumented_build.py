@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from buildtool import events, process, seals, store
+from buildtool import events
 from buildtool.builder import compilers
-from buildtool.builder.products import Built
-from buildtool.changes import units
-from buildtool.changes.units import CompileFailure, Compiler, Link, Unit
+from buildtool.builder.build_store import StoredBuild
+from buildtool.changes import compile_commands
+from buildtool.changes.compile_commands import CompileFailure, CompileUnit, LinkCommand, UnitCompiler
+from buildtool.state import integrity, store
+from buildtool.system import process
 
 _SIGTERM_HANDLER_SOURCE = Path(__file__).with_name("stop.c")
 # gcov derives most counts by subtraction, so an update lost between threads could make a dead line look run.
@@ -23,11 +25,11 @@ _HOT_SOURCE = re.compile(r"ggml-cpu/|ggml-quants")  # these are too slow to run 
 _DEFAULT_COUNTS_FOLDER = "/dev/null"  # so that a run that nobody watches leaves no counters behind
 
 
-def build(
-    compiler: Compiler,
-    built: Built,
-    changed_units: Collection[Unit],
-    links: Iterable[Link],
+def build_with_counters(
+    compiler: UnitCompiler,
+    built: StoredBuild,
+    changed_units: Collection[CompileUnit],
+    links: Iterable[LinkCommand],
     folder: Path,
     jobs: int,
 ) -> None:
@@ -48,7 +50,7 @@ def build(
 
     bin_dir = folder / "bin"
     bin_dir.mkdir()
-    with store.scratch("link") as link_folder:
+    with store.scratch_folder("link") as link_folder:
         _mirror_link_inputs(compiler.workspace.build, objects_by_output, link_folder)
         _compile_sigterm_handler(link_folder / "stop.o")
         for linked in _relink(compiler, objects_by_output.keys(), links, link_folder):
@@ -56,24 +58,28 @@ def build(
     _add_unchanged_files(built, bin_dir)
 
 
-def _compile_with_counters(compiler: Compiler, built: Built, unit: Unit, folder: Path) -> Path:
+def _compile_with_counters(
+    compiler: UnitCompiler, built: StoredBuild, unit: CompileUnit, folder: Path
+) -> Path:
     """Return a unit's object file with counters. It is compiled unless another side build has the same object."""
-    flags = units.host_flags(unit, *_COUNTER_FLAGS, f"-fprofile-dir={_DEFAULT_COUNTS_FOLDER}", "-fno-lto")
+    flags = compile_commands.host_flags(
+        unit, *_COUNTER_FLAGS, f"-fprofile-dir={_DEFAULT_COUNTS_FOLDER}", "-fno-lto"
+    )
     if _HOT_SOURCE.search(unit.source):
-        flags += units.host_flags(unit, *_KEEP_LINES_FLAGS)
+        flags += compile_commands.host_flags(unit, *_KEEP_LINES_FLAGS)
     else:
         unoptimized_command = tuple(word for word in unit.command if not re.fullmatch(r"-O\w*", word))
         unit = replace(unit, command=unoptimized_command)
 
     workspace = compiler.workspace
-    source_hashes = [store.sha256(workspace.source / file) for file in sorted(unit.reads)]
+    source_hashes = [store.cached_sha256(workspace.source / file) for file in sorted(unit.reads)]
     inputs = [workspace.root.name, built.record.outside, unit.command, flags, unit.generated, source_hashes]
-    object_file = folder / f"{store.digest(inputs)[:24]}.o"
+    object_file = folder / f"{store.digest_json(inputs)[:24]}.o"
     for earlier_object in store.home().glob(f"builds/*/reach/*/units/{object_file.name}"):
         build_folder = earlier_object.parents[3]
         side_build_folder = earlier_object.parents[1]
-        store.hold(build_folder)
-        if seals.is_intact(side_build_folder):
+        store.mark_in_use(build_folder)
+        if integrity.is_intact(side_build_folder):
             for suffix in (".o", ".gcno"):
                 os.link(earlier_object.with_suffix(suffix), object_file.with_suffix(suffix))
             return object_file
@@ -91,16 +97,16 @@ def _mirror_link_inputs(build_folder: Path, replacements: Mapping[str, Path], li
 
 def _compile_sigterm_handler(object_file: Path) -> None:
     """Compile the handler that has a program write its counters when it is stopped."""
-    c_compiler = compilers.c_compiler().path
-    command: process.Command = [c_compiler, "-fPIC", "-c", _SIGTERM_HANDLER_SOURCE, "-o", object_file]
-    result = process.capture(command, env=compilers.environment())
+    c_compiler = compilers.find_c_compiler().path
+    command: process.CommandLine = [c_compiler, "-fPIC", "-c", _SIGTERM_HANDLER_SOURCE, "-o", object_file]
+    result = process.run_captured(command, env=compilers.build_environment())
     if not result.ok:
-        store.raise_if_full()
+        store.raise_if_disk_full()
         raise CompileFailure(result.output)
 
 
 def _relink(
-    compiler: Compiler, replaced_objects: Iterable[str], links: Iterable[Link], link_folder: Path
+    compiler: UnitCompiler, replaced_objects: Iterable[str], links: Iterable[LinkCommand], link_folder: Path
 ) -> list[Path]:
     """Link again whatever holds a replaced object, and return the new programs and shared libraries."""
     replaced_inputs = set(replaced_objects)
@@ -119,7 +125,7 @@ def _relink(
     return linked
 
 
-def _add_unchanged_files(built: Built, bin_dir: Path) -> None:
+def _add_unchanged_files(built: StoredBuild, bin_dir: Path) -> None:
     """Complete `bin_dir` with the build's programs and libraries that were not linked again."""
     for original in built.bin_dir.iterdir():
         destination = bin_dir / original.name

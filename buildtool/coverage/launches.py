@@ -5,12 +5,14 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from buildtool import events, gpu, process, store
+from buildtool import events
 from buildtool.builder import compilers
-from buildtool.builder.readiness import Check
-from buildtool.changes import cubins
+from buildtool.builder.readiness import MachineCheck
+from buildtool.changes import kernel_code
 from buildtool.coverage import cupti
 from buildtool.errors import BuildError, MachineError
+from buildtool.state import store
+from buildtool.system import gpu, process
 
 _TRACER_SOURCE = Path(__file__).with_name("launches.c")
 # The driver loads the tracer when it is initialized. This makes no context, so it takes no VRAM.
@@ -18,7 +20,7 @@ _TRIAL_PROGRAM = "import ctypes; print('cuInit returned', ctypes.CDLL('libcuda.s
 _TRIAL_SECONDS = 120
 
 
-def environment(listing: Path) -> dict[str, str]:
+def tracer_environment(listing: Path) -> dict[str, str]:
     """Return the variables with which a program lists its kernels in the file `listing`.
 
     If CUPTI doesn't start, it warns and returns no variables.
@@ -30,7 +32,7 @@ def environment(listing: Path) -> dict[str, str]:
         return {}
 
 
-def read(listing: Path) -> frozenset[str]:
+def read_launched_kernels(listing: Path) -> frozenset[str]:
     """Return the symbols of the launched kernels. If the tracer did not run, it warns and returns none."""
     if failure := _read_reported_failure(listing):
         events.warn(f"{failure.message} {failure.hint}")
@@ -38,7 +40,7 @@ def read(listing: Path) -> frozenset[str]:
     if not listing.exists():
         events.warn("A program ran without the kernel tracer, so none of its kernels counts as run.")
         return frozenset()
-    return frozenset(map(cubins.plain_symbol, listing.read_text().split()))
+    return frozenset(map(kernel_code.portable_symbol, listing.read_text().split()))
 
 
 def require_cupti() -> Path:
@@ -48,7 +50,7 @@ def require_cupti() -> Path:
     """
     failures = []
     try:
-        for library in cupti.candidates():
+        for library in cupti.find_candidates():
             failure = _trial_failure(library)
             if failure is None:
                 return library
@@ -58,22 +60,24 @@ def require_cupti() -> Path:
     raise failures[0]
 
 
-def doctor_checks() -> list[Check]:
+def doctor_checks() -> list[MachineCheck]:
     """Return `doctor`'s check of CUPTI, if there is a card.
 
     A failure is only a warning, since building and serving need no CUPTI.
     """
-    if not gpu.cards():
+    if not gpu.list_cards():
         return []
     try:
-        return [Check("CUPTI", "ok", f"{require_cupti()} starts")]
+        return [MachineCheck("CUPTI", "ok", f"{require_cupti()} starts")]
     except (BuildError, MachineError) as error:
-        return [Check("CUPTI", "warning", error.message, error.hint)]
+        return [MachineCheck("CUPTI", "warning", error.message, error.hint)]
 
 
 def _tracer_variables(library: Path, listing: Path) -> dict[str, str]:
     """Compile the tracer if that is needed, and return the variables that have the driver load it."""
-    tracer = compilers.shared_library(_TRACER_SOURCE, store.sha256(_TRACER_SOURCE), "the kernel tracer")
+    tracer = compilers.compile_preload_library(
+        _TRACER_SOURCE, store.cached_sha256(_TRACER_SOURCE), "the kernel tracer"
+    )
     return {
         "CUDA_INJECTION64_PATH": str(tracer),
         "BUILDTOOL_CUPTI": str(library),
@@ -89,9 +93,9 @@ def _failure_file(listing: Path) -> Path:
 @cache
 def _trial_failure(library: Path) -> MachineError | None:
     """Have the driver start the tracer with this CUPTI, as in a server. Return the error, or None if it works."""
-    with store.scratch("cupti") as scratch:
+    with store.scratch_folder("cupti") as scratch:
         listing = scratch / "kernels"
-        result = process.capture(
+        result = process.run_captured(
             [sys.executable, "-I", "-c", _TRIAL_PROGRAM],
             env=os.environ | _tracer_variables(library, listing),
             timeout=_TRIAL_SECONDS,

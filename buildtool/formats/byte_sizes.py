@@ -14,7 +14,7 @@ def parse_size(size: object) -> int:
     return int(float(match["number"]) * _UNIT_BYTES[match["unit"] or ""])
 
 
-def show_size(size: int) -> str:
+def format_size(size: int) -> str:
     """Return a number of bytes in MiB or GiB, such as `1.5 GiB`."""
     if size >= 2**30:
         return f"{size / 2**30:.1f} GiB"

@@ -5,7 +5,7 @@ import json
 from buildtool.errors import NotTextError
 
 
-def to_utf8(data: bytes, name: object) -> bytes:
+def convert_to_utf8(data: bytes, name: object) -> bytes:
     """Return a text file's content in UTF-8, with no byte-order mark and its line ends as they are.
 
     The file must be UTF-8, UTF-16 or UTF-32, and `name` says in the error which file is not. A code page such as
@@ -23,11 +23,11 @@ def to_utf8(data: bytes, name: object) -> bytes:
         ) from None
 
 
-def decode(data: bytes, name: object) -> str:
+def decode_text(data: bytes, name: object) -> str:
     """Return a text file's content with LF line ends. See `convert_to_utf8` for the encodings that are accepted."""
-    return with_lf(to_utf8(data, name).decode())
+    return normalize_line_ends(convert_to_utf8(data, name).decode())
 
 
-def with_lf(content: str) -> str:
+def normalize_line_ends(content: str) -> str:
     """Return text with each CRLF or CR replaced by LF."""
     return content.replace("\r\n", "\n").replace("\r", "\n")

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import diagnosis, events, process, seals, store
+from buildtool import events
 from buildtool.errors import SmokeError
 from buildtool.models import hub
 from buildtool.recipe.schema import Model
 from buildtool.source.gitstore import GitStore
+from buildtool.state import integrity, store
+from buildtool.system import diagnosis, process
 
 _SCRIPT = "convert_hf_to_gguf.py"
 _SCRIPT_QUANTS = ("f32", "f16", "bf16", "q8_0")  # any other quant takes llama-quantize
@@ -19,7 +21,7 @@ _SCRIPT_PACKAGES = ("torch", "transformers", "sentencepiece")
 
 
 @dataclass(frozen=True)
-class Tools:
+class ConversionTools:
     """The llama.cpp tree whose conversion script and quantizer are used."""
 
     git: GitStore
@@ -32,22 +34,22 @@ def quant_of(model: Model) -> str:
     return (model.quant or "q8_0").lower()
 
 
-def converted_path(repo: str, revision: str | None, quant: str, tools: Tools) -> Path:
+def converted_path(repo: str, revision: str | None, quant: str, tools: ConversionTools) -> Path:
     """Return the path at which the converted file is kept, whether or not it is there yet."""
     # Only the tools' own files count, so that an edit to a patch converts nothing again.
     tool_paths = [_SCRIPT, "conversion", "gguf-py"]
     if quant not in _SCRIPT_QUANTS:
         tool_paths += ["src/llama-quant.cpp", "ggml/src/ggml-quants.c"]
-    tool_listing = tools.git.text("ls-tree", tools.tree, "--", *tool_paths)
-    entry = store.digest([repo, revision, quant, tool_listing])[:24]
-    return store.hold(store.home() / "converted" / entry) / f"{_model_name(repo)}-{quant}.gguf"
+    tool_listing = tools.git.run_for_text("ls-tree", tools.tree, "--", *tool_paths)
+    entry = store.digest_json([repo, revision, quant, tool_listing])[:24]
+    return store.mark_in_use(store.home() / "converted" / entry) / f"{_model_name(repo)}-{quant}.gguf"
 
 
-def obtain_converted(repo: str, revision: str | None, quant: str, tools: Tools) -> Path:
+def obtain_converted(repo: str, revision: str | None, quant: str, tools: ConversionTools) -> Path:
     """Return the GGUF file of a repository. It is downloaded and converted unless an earlier run has done so."""
     path = converted_path(repo, revision, quant, tools)
-    with store.lock(f"convert-{path.parent.name}", f"the conversion of {repo}"):
-        if not seals.is_there(path):
+    with store.named_lock(f"convert-{path.parent.name}", f"the conversion of {repo}"):
+        if not integrity.is_present(path):
             _require_script_packages(repo)
             weights_folder = hub.download_for_conversion(repo, revision)
             _convert(weights_folder, repo, quant, tools, path)
@@ -70,28 +72,28 @@ def _require_script_packages(repo: str) -> None:
         )
 
 
-def _convert(weights_folder: Path, repo: str, quant: str, tools: Tools, destination: Path) -> None:
+def _convert(weights_folder: Path, repo: str, quant: str, tools: ConversionTools, destination: Path) -> None:
     """Run the tree's script, and then llama-quantize if the script can't write the quant itself."""
-    log = store.new_log("convert")
+    log = store.create_log("convert")
 
     def run_step(title: str, *command: str | Path) -> None:
         with events.step(title):
             result = process.run_logged(command, log, env=os.environ | {"HF_HUB_OFFLINE": "1"}, cwd=scratch)
         if not result.ok:
             hint = "Check that the pinned tree supports this model and this quant."
-            raise diagnosis.failure(
+            raise diagnosis.make_command_error(
                 SmokeError, f"Can't convert {repo}", result.output, hint, log, id="conversion-failed"
             )
 
-    with store.scratch("convert") as scratch:
+    with store.scratch_folder("convert") as scratch:
         tools.git.check_out(tools.tree, scratch / "tree", scratch / "index")
         script_quant = quant if quant in _SCRIPT_QUANTS else "bf16"
         converted = scratch / "converted.gguf"
         flags = ("--outtype", script_quant, "--model-name", _model_name(repo), "--outfile", converted)
         run_step(f"Convert {repo}", sys.executable, scratch / "tree" / _SCRIPT, weights_folder, *flags)
         if script_quant == quant:
-            seals.move_in(converted, destination)
+            integrity.move_into_store(converted, destination)
         else:
             quantized = scratch / "quantized.gguf"
             run_step(f"Quantize it to {quant}", tools.build_quantizer(), converted, quantized, quant.upper())
-            seals.move_in(quantized, destination)
+            integrity.move_into_store(quantized, destination)

@@ -7,7 +7,7 @@ from buildtool.errors import SmokeError
 
 
 @dataclass(frozen=True)
-class Finding:
+class ModelFinding:
     """A prediction of what llama-server will make of a model.
 
     The levels `ok` and `error` are certain. A `warning` is certain but harmless, and `unknown` marks what only

@@ -5,21 +5,24 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from buildtool import network, store
 from buildtool.errors import SmokeError
-from buildtool.models import header
+from buildtool.models import gguf_header
+from buildtool.net import http_client
+from buildtool.state import store
 
 # Conversion needs only these. They hold no code and no pickle.
 _CONVERSION_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
-def gguf_file(repo: str, name: str, revision: str | None) -> Path:
+def download_gguf(repo: str, name: str, revision: str | None) -> Path:
     """Download a GGUF file of a repository with all its shards, and return the path of the first shard."""
 
     def download() -> Path:
         from huggingface_hub import hf_hub_download
 
-        shards = [Path(hf_hub_download(repo, shard, revision=revision)) for shard in header.shard_names(name)]
+        shards = [
+            Path(hf_hub_download(repo, shard, revision=revision)) for shard in gguf_header.shard_names(name)
+        ]
         _require_intact(shards)
         return shards[0]
 
@@ -60,7 +63,7 @@ def _download_once(name: str, revision: str | None, download: Callable[[], Path]
     """Call `download` unless an earlier run has, so that a branch can't move between a check and its use."""
     if earlier_path := find_downloaded(name, revision):
         return earlier_path
-    network.trust_system()
+    http_client.trust_system_certificates()
     try:
         path = download()
     except SmokeError:
@@ -68,7 +71,7 @@ def _download_once(name: str, revision: str | None, download: Callable[[], Path]
     except Exception as error:
         # huggingface_hub raises its own errors, and those of whichever HTTP library it uses.
         raise SmokeError(
-            f"Can't get {name} from Hugging Face: {type(error).__name__}: {network.cause(error)}",
+            f"Can't get {name} from Hugging Face: {type(error).__name__}: {http_client.describe_root_cause(error)}",
             "Check the name, the revision and your network. A gated model needs HF_TOKEN.",
             id="hub-download-failed",
         ) from error
@@ -84,7 +87,7 @@ def _require_intact(paths: Iterable[Path]) -> None:
     """
     for path in paths:
         blob_name = path.readlink().name if path.is_symlink() else ""
-        if re.fullmatch(r"[0-9a-f]{64}", blob_name) and store.sha256(path.resolve()) != blob_name:
+        if re.fullmatch(r"[0-9a-f]{64}", blob_name) and store.cached_sha256(path.resolve()) != blob_name:
             raise SmokeError(
                 f"{path.resolve()} has the wrong sha256: the download is damaged.",
                 "Delete it and run again.",

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from buildtool.models.findings import Finding
-from buildtool.models.header import Header
+from buildtool.models.findings import ModelFinding
+from buildtool.models.gguf_header import GgufHeader
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ VOCABULARY = GgufRole("vocabulary", "a vocabulary without weights", "Convert the
 OTHER = GgufRole("other", "no language model", "Name a model that was converted for llama.cpp.")
 
 
-def of(file: Header) -> GgufRole:
+def find_role(file: GgufHeader) -> GgufRole:
     """Return what a GGUF file is for, by its metadata and its tensors."""
     has_vocabulary = any(key.startswith("tokenizer.ggml.") for key in file.metadata)
-    has_layers = file.get("block_count") is not None
+    has_layers = file.architecture_value("block_count") is not None
     # The loader never reads general.type, which a merged model may have kept from its adapter.
     declared_type = file.metadata.get("general.type")
     if file.architecture == "clip":
@@ -50,46 +50,49 @@ def of(file: Header) -> GgufRole:
     return DRAFT if file.draft_kind else MODEL
 
 
-def as_target(file: Header) -> list[Finding]:
+def check_as_target(file: GgufHeader) -> list[ModelFinding]:
     """Return an error unless the file can be served by itself."""
-    if of(file) == DRAFT:
+    if find_role(file) == DRAFT:
         message = f"{file.path.name} is a draft ({file.draft_kind}), not a target."
         hint = "Give it as the draft, beside the model that it was made for."
-        return [Finding("error", message, hint, id="draft-given-as-target")]
+        return [ModelFinding("error", message, hint, id="draft-given-as-target")]
     return check_as_model(file)
 
 
-def check_as_model(file: Header) -> list[Finding]:
+def check_as_model(file: GgufHeader) -> list[ModelFinding]:
     """Return an error unless the file is a target or a draft."""
-    role = of(file)
+    role = find_role(file)
     if role in (MODEL, DRAFT):
         return []
     message = f"{file.path.name} is {role.description}: llama-server can't generate with it."
-    return [Finding("error", message, role.hint, id="not-a-language-model")]
+    return [ModelFinding("error", message, role.hint, id="not-a-language-model")]
 
 
-def as_adapter(file: Header, target: Header) -> list[Finding]:
+def check_as_adapter(file: GgufHeader, target: GgufHeader) -> list[ModelFinding]:
     """Return an error unless --lora can apply the file to this target."""
     name = file.path.name
     hint = f"Give --lora an adapter that was converted for {target.path.name}."
     if file.metadata.get("general.type") != "adapter":
         return [
-            Finding(
-                "error", f"{name} is {of(file).description}, not a LoRA adapter.", hint, id="not-an-adapter"
+            ModelFinding(
+                "error",
+                f"{name} is {find_role(file).description}, not a LoRA adapter.",
+                hint,
+                id="not-an-adapter",
             )
         ]
     if file.architecture != target.architecture:
         message = (
             f"The adapter {name} is for '{file.architecture}', and the target is '{target.architecture}'."
         )
-        return [Finding("error", message, hint, id="adapter-architecture-differs")]
+        return [ModelFinding("error", message, hint, id="adapter-architecture-differs")]
     return []
 
 
-def as_projector(file: Header) -> list[Finding]:
+def check_as_projector(file: GgufHeader) -> list[ModelFinding]:
     """Return an error unless --mmproj can find a projector in the file, which may hold a model too."""
-    if of(file) == PROJECTOR or any(key.startswith("clip.") for key in file.metadata):
+    if find_role(file) == PROJECTOR or any(key.startswith("clip.") for key in file.metadata):
         return []
-    message = f"{file.path.name} is {of(file).description}, not a multimodal projector."
+    message = f"{file.path.name} is {find_role(file).description}, not a multimodal projector."
     hint = "Give --mmproj the mmproj file that was published with the model."
-    return [Finding("error", message, hint, id="not-a-projector")]
+    return [ModelFinding("error", message, hint, id="not-a-projector")]

@@ -13,14 +13,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from buildtool import backups, events, store
+from buildtool import events
 from buildtool.errors import UsageError
-from buildtool.source import isolated, mail
+from buildtool.source import git_runner, mail
 from buildtool.source.gitstore import GitStore
-from buildtool.source.merge import Base
+from buildtool.source.merge import SourceBase
 from buildtool.source.patches import Patch
 from buildtool.source.series import Series
 from buildtool.source.worktree import Worktree
+from buildtool.state import backups, store
 from buildtool.state.versioned import read_versioned_json
 
 BRANCH = "series"
@@ -45,7 +46,7 @@ class ConflictResolution(BaseModel, frozen=True):
 class Rebase(BaseModel, frozen=True):
     """A move of the series to a new base, which is under way or about to begin."""
 
-    base: Base  # the new base
+    base: SourceBase  # the new base
     pin: dict[str, str | None]  # the keys to set in the recipe's `source`; None removes a key
     resolution: ConflictResolution | None = None
 
@@ -67,7 +68,7 @@ def names_and_hashes(patches: Sequence[Patch]) -> tuple[tuple[str, str], ...]:
     return tuple((patch.name, patch.sha256) for patch in patches)
 
 
-class Checkout:
+class SeriesCheckout:
     """The folder in which the user edits a series. It need not exist yet."""
 
     def __init__(self, folder: Path) -> None:
@@ -81,9 +82,9 @@ class Checkout:
         """Return whether the folder holds a checkout that buildtool made."""
         return self.state_file.exists()
 
-    def open_repo(self) -> isolated.Repo:
+    def open_repo(self) -> git_runner.IsolatedRepo:
         """Return the checkout as a GitPython repository, to be used in a `with` block."""
-        return isolated.Repo(self.folder)
+        return git_runner.IsolatedRepo(self.folder)
 
     @property
     def state(self) -> CheckoutState:
@@ -123,7 +124,7 @@ class Checkout:
                 "Name another folder with --dir.",
                 id="checkout-folder-in-use",
             )
-        partial = Checkout(self._partial_folder)
+        partial = SeriesCheckout(self._partial_folder)
         try:
             Worktree.create(partial.folder)
             base = series.base.head
@@ -138,9 +139,9 @@ class Checkout:
         """Make a commit for each patch, and check out the last."""
         head = series.base.head
         for step, patch in zip(series.steps, patches, strict=True):
-            description = mail.read(git, patch)
+            description = mail.describe_patch(git, patch)
             description = replace(description, message=f"{description.message}\n\nPatch-File: {patch.name}")
-            head = mail.commit(git, step.tree, head, description)
+            head = mail.make_described_commit(git, step.tree, head, description)
         with self.running_job("fetch"):
             self.git.copy_from(git, head, depth=len(patches) + 1)
         self._keep_unsaved_commits()
@@ -155,13 +156,13 @@ class Checkout:
 
     def uncommitted_files(self, *flags: str) -> list[str]:
         """Return the changed and the untracked files, as `git status` lists them with `flags`."""
-        lines = self.git.names("status", "--porcelain", "-z", "--no-renames", *flags)
+        lines = self.git.run_for_fields("status", "--porcelain", "-z", "--no-renames", *flags)
         # Each line has two letters and a space before the path.
         return [line[3:] for line in lines]
 
     def is_at_saved_commit(self) -> bool:
         """Return whether HEAD is the last commit of the saved series, and git is not in a rebase."""
-        return not self.is_rebasing() and self.git.commit_of("HEAD") == self.state.head
+        return not self.is_rebasing() and self.git.resolve_commit("HEAD") == self.state.head
 
     def is_saved(self) -> bool:
         """Return whether the checkout holds exactly the saved series, with no rebase under way."""
@@ -218,7 +219,7 @@ class Checkout:
 
     def files_in_the_way_of(self, commit: str) -> list[Path]:
         """Return the untracked and ignored files that checking out `commit` would overwrite."""
-        not_in_index = self.git.names(
+        not_in_index = self.git.run_for_fields(
             "diff-index", "--cached", "-z", "--name-only", "--diff-filter=D", commit
         )
         blocking_paths: set[Path] = set()
@@ -243,7 +244,7 @@ class Checkout:
     def _keep_unsaved_commits(self) -> None:
         """Put on a new branch those of the user's commits that checking out the saved series would lose."""
         for ref in ("HEAD", f"refs/heads/{BRANCH}"):
-            tip = self.git.commit_of(ref)
+            tip = self.git.resolve_commit(ref)
             if not tip:
                 continue
             safe_commits = self._users_commits(self.state.head, f"--exclude={BRANCH}", "--branches")
@@ -253,11 +254,11 @@ class Checkout:
     def _users_commits(self, *revisions: str) -> set[str]:
         """Return the commits that `git log` lists for `revisions`, without buildtool's own and the bases."""
         commits = set()
-        for line in self.git.text("log", "--format=%H %ce", *revisions, "--").splitlines():
+        for line in self.git.run_for_text("log", "--format=%H %ce", *revisions, "--").splitlines():
             commit, _, committer_email = line.partition(" ")
-            if committer_email != isolated.EMAIL:
+            if committer_email != git_runner.COMMITTER_EMAIL:
                 commits.add(commit)
-        return commits - self.git.shallow()
+        return commits - self.git.shallow_commits()
 
     def _describe_other_work(self) -> list[str]:
         """Return the words for each thing that the checkout holds besides the saved series."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from buildtool.patching.export import Exported
-from buildtool.recipe import paths
-from buildtool.recipe.load import RecipeFile
+from buildtool.patching.export import ExportedPatch
+from buildtool.recipe import recipe_paths
+from buildtool.recipe.loading import RecipeFile
 from buildtool.source import mail, patches
 
 
@@ -20,7 +20,7 @@ class PatchesEntry:
     is_folder: bool
     is_shared: bool = False  # whether it is shipped or serves another recipe, and so must not be changed
     old_files: list[Path] = field(default_factory=list)  # the files that it gives now
-    new_patches: list[Exported] = field(default_factory=list)  # the patches that it is to give
+    new_patches: list[ExportedPatch] = field(default_factory=list)  # the patches that it is to give
     new_files: list[Path] = field(default_factory=list)  # the file for each of `new_patches`
 
     @property
@@ -32,11 +32,11 @@ class PatchesEntry:
 def read_patches_entry(file: RecipeFile, path: Path, used_by_others: set[Path]) -> PatchesEntry:
     """Return an entry of a recipe's `patches` as it is now. `used_by_others` has the paths of other recipes."""
     folder = path if path.is_dir() else path.parent
-    is_in_shipped_set = bool(paths.shipped_name(folder))
-    is_restored = file.unrestored(path) != path
-    is_shipped = is_restored or (is_in_shipped_set and not paths.is_shipped_recipe(file.path))
+    is_in_shipped_set = bool(recipe_paths.shipped_name(folder))
+    is_restored = file.entry_as_listed(path) != path
+    is_shipped = is_restored or (is_in_shipped_set and not recipe_paths.is_shipped_recipe(file.path))
     is_inherited = path in file.extended_patches or folder in file.extended_patches
-    old_files = patches.files_of(path)
+    old_files = patches.files_of_entry(path)
     real_paths = (own_path.resolve() for own_path in (path, *old_files))
     # The shipped recipes are changed together, by the developers of buildtool.
     is_used_by_another = not used_by_others.isdisjoint(real_paths) and not is_in_shipped_set
@@ -45,7 +45,10 @@ def read_patches_entry(file: RecipeFile, path: Path, used_by_others: set[Path]) 
 
 
 def arrange_series(
-    file: RecipeFile, series: Sequence[Exported], old_entries: list[PatchesEntry], used_by_others: set[Path]
+    file: RecipeFile,
+    series: Sequence[ExportedPatch],
+    old_entries: list[PatchesEntry],
+    used_by_others: set[Path],
 ) -> list[PatchesEntry]:
     """Return the entries that give `series`, in order, with their new patches and files filled in.
 
@@ -58,7 +61,7 @@ def arrange_series(
     return new_entries
 
 
-def _stays_whole(entry: PatchesEntry, series: Sequence[Exported]) -> bool:
+def _stays_whole(entry: PatchesEntry, series: Sequence[ExportedPatch]) -> bool:
     """Return whether a shared entry's patches are all in the series, unchanged and in a row."""
     if not entry.old_files:
         return True
@@ -73,7 +76,10 @@ def _stays_whole(entry: PatchesEntry, series: Sequence[Exported]) -> bool:
 
 
 def _distribute_patches(
-    file: RecipeFile, series: Sequence[Exported], old_entries: list[PatchesEntry], used_by_others: set[Path]
+    file: RecipeFile,
+    series: Sequence[ExportedPatch],
+    old_entries: list[PatchesEntry],
+    used_by_others: set[Path],
 ) -> list[PatchesEntry]:
     """Give each patch to an entry, and return the entries that got a patch, in their new order.
 
@@ -130,7 +136,7 @@ def _insert_empty_folders(old_entries: list[PatchesEntry], new_entries: list[Pat
 
 def _entry_for_homeless_patch(
     file: RecipeFile,
-    patch: Exported,
+    patch: ExportedPatch,
     entries_so_far: list[PatchesEntry],
     candidates: list[PatchesEntry],
     used_by_others: set[Path],
@@ -178,12 +184,12 @@ class _FileNamer:
         self._taken_names = {path.name for path in folder.glob("*")}
         self._highest_number = max(map(_leading_number, self._taken_names), default=0)
 
-    def take_name(self, patch: Exported, previous_name: str) -> str:
+    def take_name(self, patch: ExportedPatch, previous_name: str) -> str:
         """Return the patch's old name if it is free and sorts after `previous_name`, or else a newly numbered name."""
         if patch.origin and patch.origin.name not in self._taken_names and patch.origin.name > previous_name:
             name = patch.origin.name
         else:
-            name = mail.file_name(self._highest_number + 1, patch.subject)
+            name = mail.patch_file_name(self._highest_number + 1, patch.subject)
         self._taken_names.add(name)
         self._highest_number = max(self._highest_number, _leading_number(name))
         return name

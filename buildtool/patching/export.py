@@ -8,15 +8,15 @@ from pathlib import Path
 from git import Commit
 
 from buildtool.errors import PatchError, UsageError
-from buildtool.patching.checkout import PATCH_FILE_TRAILER, Checkout
+from buildtool.patching.checkout import PATCH_FILE_TRAILER, SeriesCheckout
 from buildtool.source import diff, mail, series
 from buildtool.source.gitstore import GitStore
-from buildtool.source.merge import Base
+from buildtool.source.merge import SourceBase
 from buildtool.source.patches import Patch
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportedPatch:
     """One patch of the series that is to be saved."""
 
     content: bytes
@@ -31,7 +31,7 @@ class _PatchIdentity:
     """What a commit and its patch file are recognised by."""
 
     file_name: str | None  # a commit that was made in the checkout has none
-    description: mail.Description
+    description: mail.PatchDescription
     content: bytes
 
 
@@ -44,18 +44,22 @@ _MATCHING_KEYS: tuple[Callable[[_PatchIdentity], Hashable], ...] = (
 )
 
 
-def export_commits(git: GitStore, checkout: Checkout, base: str, patches: Sequence[Patch]) -> list[Exported]:
+def export_commits(
+    git: GitStore, checkout: SeriesCheckout, base: str, patches: Sequence[Patch]
+) -> list[ExportedPatch]:
     """Return the checkout's commits after `base` as patches.
 
     A commit that its file among `patches` still describes keeps the file's bytes. Any other commit is left out
     if it changes nothing.
     """
-    git.remote("fetch", "--quiet", "--no-tags", "--", str(checkout.git.path), "HEAD")
+    git.run_with_remote("fetch", "--quiet", "--no-tags", "--", str(checkout.git.path), "HEAD")
     with checkout.open_repo() as repo:
         commits = _commits_after(base, repo.head.commit, checkout)
         commit_identities = [_identify_commit(git, commit) for commit in commits]
         parents_and_trees = [(commit.parents[0].hexsha, commit.tree.hexsha) for commit in commits]
-    file_identities = [_PatchIdentity(patch.name, mail.read(git, patch), patch.content) for patch in patches]
+    file_identities = [
+        _PatchIdentity(patch.name, mail.describe_patch(git, patch), patch.content) for patch in patches
+    ]
     file_positions = _match_commits_to_files(commit_identities, file_identities)
 
     exported = []
@@ -74,20 +78,20 @@ def export_commits(git: GitStore, checkout: Checkout, base: str, patches: Sequen
                 is_unchanged = _gives_tree(git, patch, parent, tree)
             if is_unchanged:
                 exported.append(
-                    Exported(patch.content, origin, changed=False, subject=subject, strip=patch.strip)
+                    ExportedPatch(patch.content, origin, changed=False, subject=subject, strip=patch.strip)
                 )
                 continue
         if tree != git.tree_of(parent):
-            exported.append(Exported(commit_identity.content, origin, changed=True, subject=subject))
+            exported.append(ExportedPatch(commit_identity.content, origin, changed=True, subject=subject))
     return exported
 
 
-def _commits_after(base: str, head: Commit, checkout: Checkout) -> list[Commit]:
+def _commits_after(base: str, head: Commit, checkout: SeriesCheckout) -> list[Commit]:
     """Return the commits after `base`, oldest first.
 
     This follows parents. Git's ranges go by date, and the series' commits are dated before their base.
     """
-    cut_off_commits = checkout.git.shallow()
+    cut_off_commits = checkout.git.shallow_commits()
     commits = []
     commit = head
     while commit.hexsha != base:
@@ -104,11 +108,11 @@ def _commits_after(base: str, head: Commit, checkout: Checkout) -> list[Commit]:
 
 def _identify_commit(git: GitStore, commit: Commit) -> _PatchIdentity:
     """Write a commit as a patch, and take the name of its file out of its message."""
-    description = mail.of_commit(commit)
+    description = mail.describe_commit(commit)
     trailer = PATCH_FILE_TRAILER.search(description.message)
     file_name = trailer[1] if trailer else None
     description = replace(description, message=PATCH_FILE_TRAILER.sub("", description.message).strip())
-    content = mail.write(git, commit.tree.hexsha, commit.parents[0].hexsha, description)
+    content = mail.format_patch(git, commit.tree.hexsha, commit.parents[0].hexsha, description)
     return _PatchIdentity(file_name, description, content)
 
 
@@ -135,7 +139,7 @@ def _match_commits_to_files(
 def _changes_without_context(content: bytes) -> Hashable:
     """Return a patch's file names and changed lines, which stay the same when its context moves."""
     try:
-        file_diffs = diff.parse(content)
+        file_diffs = diff.parse_diffs(content)
     except diff.DiffError:
         return None
     file_names = []
@@ -147,7 +151,7 @@ def _changes_without_context(content: bytes) -> Hashable:
     return tuple(file_names), tuple(changed_lines)
 
 
-def _do_descriptions_agree(file: mail.Description, commit: mail.Description) -> bool:
+def _do_descriptions_agree(file: mail.PatchDescription, commit: mail.PatchDescription) -> bool:
     """Return whether the message and, if the file names one, the author are the same. Dates may differ."""
     stated_keys = [key for key in ("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL") if key in file.author]
     has_same_author = all(file.author[key] == commit.author[key] for key in stated_keys)
@@ -157,6 +161,6 @@ def _do_descriptions_agree(file: mail.Description, commit: mail.Description) -> 
 def _gives_tree(git: GitStore, patch: Patch, parent: str, tree: str) -> bool:
     """Return whether a patch applies to the commit `parent`, and gives `tree`."""
     try:
-        return series.apply(git, Base(parent, parent), [patch]).tree == tree
+        return series.apply_series(git, SourceBase(parent, parent), [patch]).tree == tree
     except PatchError:
         return False

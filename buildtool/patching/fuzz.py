@@ -38,8 +38,8 @@ def apply_with_fuzz(git: GitStore, tree: str, patch: Patch, max_fuzz: int) -> tu
     Return the new tree and where each hunk landed. A hunk that fits nowhere raises `PatchError`.
     """
     try:
-        diffs = diff.parse(patch.content)
-        path_pairs = diff_paths.locate_in_tree(diffs, set(git.files(tree)), patch.strip)
+        diffs = diff.parse_diffs(patch.content)
+        path_pairs = diff_paths.locate_in_tree(diffs, set(git.list_files(tree)), patch.strip)
     except diff.DiffError as error:
         raise PatchError(
             f"{patch.name} is not a valid patch: {error}.",
@@ -47,7 +47,7 @@ def apply_with_fuzz(git: GitStore, tree: str, patch: Patch, max_fuzz: int) -> tu
             id="patch-malformed",
         ) from error
     placements = []
-    with git.index_of(tree) as index:
+    with git.temporary_index(tree) as index:
         for file_diff, file_paths in zip(diffs, path_pairs, strict=True):
             path = str(file_paths.new or file_paths.old)
             for number, (part, part_paths) in enumerate(_split_by_hunk(file_diff, file_paths), 1):
@@ -59,7 +59,7 @@ def apply_with_fuzz(git: GitStore, tree: str, patch: Patch, max_fuzz: int) -> tu
                         id="hunk-fits-nowhere",
                     )
                 tree_before = tree
-                tree = git.text("write-tree", index=index)
+                tree = git.run_for_text("write-tree", index=index)
                 if part.hunks:
                     placements.append(
                         _find_placement(git, tree_before, tree, path, number, part.hunks[0], leniency)
@@ -121,7 +121,7 @@ def _find_placement(
     """Return where a hunk landed, by comparing the trees before and after it was applied."""
     actual_diff, _ = git.run("--literal-pathspecs", "diff", tree_before, tree_after, "--", path)
     actual_hunks = []
-    for file_diff in diff.parse(actual_diff):
+    for file_diff in diff.parse_diffs(actual_diff):
         actual_hunks += file_diff.hunks
     landed_hunk = actual_hunks[0] if actual_hunks else hunk
     return HunkPlacement(

@@ -16,15 +16,15 @@ from buildtool import events
 from buildtool.errors import UsageError
 from buildtool.patching import sharing
 from buildtool.patching.entries import PatchesEntry, arrange_series, read_patches_entry
-from buildtool.patching.export import Exported
-from buildtool.recipe import paths, yamlfile
-from buildtool.recipe.load import RecipeFile
+from buildtool.patching.export import ExportedPatch
+from buildtool.recipe import recipe_paths, yaml_reader
+from buildtool.recipe.loading import RecipeFile
 from buildtool.source import patches
 from buildtool.source.patches import Patch
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PatchOutcome:
     """What saving a series does to one patch file."""
 
     name: str
@@ -36,12 +36,12 @@ class LayoutPlan:
     """The changes to the user's files after which a recipe gives a new series."""
 
     patches: list[Patch]  # the new series
-    outcomes: list[Outcome]
+    outcomes: list[PatchOutcome]
     files: dict[Path, bytes | None]  # the content to write; None deletes the file
     entries: list[str] | None  # the recipe's new `patches`, or None if it stays as it is
 
 
-def plan(file: RecipeFile, series: Sequence[Exported], *, moves_pin: bool = False) -> LayoutPlan:
+def plan_layout(file: RecipeFile, series: Sequence[ExportedPatch], *, moves_pin: bool = False) -> LayoutPlan:
     """Return the changes after which the recipe gives `series`. Nothing is written.
 
     With `moves_pin` the series is for another commit, so it must not reach a recipe that keeps its own pin.
@@ -62,7 +62,7 @@ def plan(file: RecipeFile, series: Sequence[Exported], *, moves_pin: bool = Fals
     _warn_of_copied_folders(file, old_entries, new_entry_paths)
     written_entries = None
     if new_entry_paths != [entry.path for entry in old_entries]:
-        written_entries = [_spell_entry(file.unrestored(path), file.path) for path in new_entry_paths]
+        written_entries = [_spell_entry(file.entry_as_listed(path), file.path) for path in new_entry_paths]
 
     new_patches = []
     for entry in new_entries:
@@ -86,24 +86,24 @@ def _warn_of_copied_folders(
     for entry in old_entries:
         if entry.is_shared and entry.is_folder and entry.path not in new_entry_paths:
             events.warn(
-                f"{file.unrestored(entry.path)} serves other recipes too, so it stays as it is. {file.name} now has "
+                f"{file.entry_as_listed(entry.path)} serves other recipes too, so it stays as it is. {file.name} now has "
                 "its own copy of those patches, and no longer names that folder."
             )
 
 
 def _list_outcomes(
-    old_entries: list[PatchesEntry], series: Sequence[Exported], new_patches: list[Patch]
-) -> list[Outcome]:
+    old_entries: list[PatchesEntry], series: Sequence[ExportedPatch], new_patches: list[Patch]
+) -> list[PatchOutcome]:
     """Return the outcome of each patch of the new series, and then of each patch that was dropped."""
     outcomes = []
     for exported, new_patch in zip(series, new_patches, strict=True):
         if exported.origin is None:
-            outcomes.append(Outcome(new_patch.name, "added"))
+            outcomes.append(PatchOutcome(new_patch.name, "added"))
         else:
-            outcomes.append(Outcome(new_patch.name, "changed" if exported.changed else "unchanged"))
+            outcomes.append(PatchOutcome(new_patch.name, "changed" if exported.changed else "unchanged"))
     origins = {exported.origin for exported in series}
     for entry in old_entries:
-        outcomes += [Outcome(path.name, "dropped") for path in entry.old_files if path not in origins]
+        outcomes += [PatchOutcome(path.name, "dropped") for path in entry.old_files if path not in origins]
     return outcomes
 
 
@@ -131,13 +131,13 @@ def _files_to_write(
 
 def _new_series_file(entry: PatchesEntry, files: dict[Path, bytes | None]) -> bytes | None:
     """Return the new content of a folder's `series` file, or None if it needs no change. Comments in it stay."""
-    old_lines = patches.series_lines(entry.path)
+    old_lines = patches.read_series_lines(entry.path)
     if old_lines is None and _is_name_order_enough(entry, files):
         return None
 
     old_line_by_file = {}
     for line in old_lines or ():
-        file_name, _ = patches.series_entry(line)
+        file_name, _ = patches.parse_series_line(line)
         old_line_by_file[entry.path / file_name] = line
     patch_lines: deque[str] = deque()
     for path, patch in zip(entry.new_files, entry.new_patches, strict=True):
@@ -146,7 +146,7 @@ def _new_series_file(entry: PatchesEntry, files: dict[Path, bytes | None]) -> by
     # Comments and blank lines keep their places, and the patches fill the other lines in their new order.
     new_lines = []
     for line in old_lines or ():
-        file_name, _ = patches.series_entry(line)
+        file_name, _ = patches.parse_series_line(line)
         if not file_name:
             new_lines.append(line)
         elif patch_lines:
@@ -163,12 +163,12 @@ def _is_name_order_enough(entry: PatchesEntry, files: dict[Path, bytes | None]) 
         return False
     deleted_files = {path for path, content in files.items() if content is None}
     remaining_files = {*entry.path.glob("*"), *entry.new_files} - deleted_files
-    return entry.new_files == sorted(filter(patches.is_patch, remaining_files))
+    return entry.new_files == sorted(filter(patches.has_patch_name, remaining_files))
 
 
 def _with_strip_option(line: str, strip: int | None) -> str:
     """Return a line of a `series` file with the -pN that its patch needs now."""
-    _, stated_strip = patches.series_entry(line)
+    _, stated_strip = patches.parse_series_line(line)
     if stated_strip is None and strip is not None:
         return f"{line} -p{strip}"
     if stated_strip not in (strip, 1):
@@ -179,12 +179,12 @@ def _with_strip_option(line: str, strip: int | None) -> str:
 def _spell_entry(path: Path, recipe_path: Path) -> str:
     """Return the text by which a recipe is to name an entry: the text that it has now, or else the plainest."""
     recipe_folder = recipe_path.parent
-    written_patches = yamlfile.read(recipe_path).data.get("patches") or []
+    written_patches = yaml_reader.read_document(recipe_path).data.get("patches") or []
     spellings = list(written_patches) if isinstance(written_patches, list) else [written_patches]
-    shipped_name = paths.shipped_name(path)
+    shipped_name = recipe_paths.shipped_name(path)
     if (
         shipped_name
-        and not recipe_folder.is_relative_to(paths.SHIPPED)
+        and not recipe_folder.is_relative_to(recipe_paths.SHIPPED)
         and not (recipe_folder / shipped_name).exists()
     ):
         return shipped_name
@@ -192,7 +192,12 @@ def _spell_entry(path: Path, recipe_path: Path) -> str:
     spellings += [relative_path, f"./{relative_path}"]
     for spelling in spellings:
         with suppress(UsageError):
-            if paths.find_patches(paths.expand(spelling, str(recipe_path)), recipe_folder) == path.resolve():
+            if (
+                recipe_paths.find_patches(
+                    recipe_paths.expand_variables(spelling, str(recipe_path)), recipe_folder
+                )
+                == path.resolve()
+            ):
                 return str(spelling)
     raise UsageError(
         f"The path {path} can't be written into {recipe_path}. Nothing was written.",

@@ -7,27 +7,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from buildtool import events, store
+from buildtool import events
 from buildtool.patching import export, layout, rebasing, saving
-from buildtool.patching.checkout import Checkout, Rebase
-from buildtool.patching.export import Exported
-from buildtool.recipe import paths, rewrite, yamlfile
-from buildtool.recipe.load import RecipeFile
-from buildtool.recipe.schema import SELECTORS, Pin, Source
+from buildtool.patching.checkout import Rebase, SeriesCheckout
+from buildtool.patching.export import ExportedPatch
+from buildtool.recipe import recipe_paths, rewriting, yaml_reader
+from buildtool.recipe.loading import RecipeFile
+from buildtool.recipe.schema import PIN_SELECTORS, Pin, Source
 from buildtool.source import pinning, series
 from buildtool.source.gitstore import GitStore
-from buildtool.source.merge import Base
+from buildtool.source.merge import SourceBase
 from buildtool.source.patches import Patch
 from buildtool.source.series import Series
+from buildtool.state import store
 
 
 @dataclass(frozen=True)
-class Move:
+class RecipeMove:
     """A recipe on a new base with its patches rebased, none of which is in the user's files yet."""
 
     trial: RecipeFile  # the moved recipe, with an entry of `patches` for each patch; it lasts for the command
-    base: Base
-    patches: tuple[Exported, ...]
+    base: SourceBase
+    patches: tuple[ExportedPatch, ...]
 
 
 class _MergeEntry(NamedTuple):
@@ -37,24 +38,27 @@ class _MergeEntry(NamedTuple):
     written: dict[str, str]
 
 
-def move(
+def move_recipe(
     git: GitStore, file: RecipeFile, old_series: Series, patches: Sequence[Patch], source: Source
-) -> Move:
+) -> RecipeMove:
     """Make the merges of `source`, which names all its commits, and rebase the recipe's patches on them.
 
     Raises `MergeError` or `PatchError` if a merge or a patch conflicts.
     """
-    folder = Path(tempfile.mkdtemp(prefix="move-", dir=store.own_folder()))
+    folder = Path(tempfile.mkdtemp(prefix="move-", dir=store.command_folder()))
     trial = RecipeFile(folder / f"{file.name}.yaml", file.recipe.model_copy(update={"source": source}))
-    base = pinning.resolve(git, trial, None)
+    base = pinning.resolve_base(git, trial, None)
     if patches and base.head != old_series.base.head:
         # The rebase's own steps and notes are about a temporary checkout, so nobody hears of them.
-        with events.step(f"Move the series onto {base.commit[:9]}"), events.listening(events.Listener()):
+        with (
+            events.step(f"Move the series onto {base.commit[:9]}"),
+            events.reporting_to(events.ProgressListener()),
+        ):
             moved_patches = _rebase_patches(git, old_series, patches, base)
     else:
-        moved_patches = [Exported(patch.content, patch.path, strip=patch.strip) for patch in patches]
+        moved_patches = [ExportedPatch(patch.content, patch.path, strip=patch.strip) for patch in patches]
     entries = [_write_as_entry(patch, folder / str(number)) for number, patch in enumerate(moved_patches)]
-    return Move(with_patches(trial, entries), base, tuple(moved_patches))
+    return RecipeMove(with_patches(trial, entries), base, tuple(moved_patches))
 
 
 def with_patches(file: RecipeFile, entries: Sequence[Path]) -> RecipeFile:
@@ -63,21 +67,21 @@ def with_patches(file: RecipeFile, entries: Sequence[Path]) -> RecipeFile:
 
 
 def _rebase_patches(
-    git: GitStore, old_series: Series, patches: Sequence[Patch], base: Base
-) -> list[Exported]:
+    git: GitStore, old_series: Series, patches: Sequence[Patch], base: SourceBase
+) -> list[ExportedPatch]:
     """Rebase the patches onto `base` in a temporary checkout, and return them as they are afterwards."""
-    with store.scratch("rebase") as scratch:
-        checkout = Checkout(scratch / "series")
+    with store.scratch_folder("rebase") as scratch:
+        checkout = SeriesCheckout(scratch / "series")
         checkout.prepare(git, old_series, patches, temporary=True)
-        rebasing.begin(git, checkout, Rebase(base=base, pin={}))
-        rebasing.advance(checkout)
+        rebasing.begin_rebase(git, checkout, Rebase(base=base, pin={}))
+        rebasing.advance_rebase(checkout)
         moved_patches = export.export_commits(git, checkout, base.head, patches)
         as_files = [Patch(Path(str(patch.origin)), patch.content, patch.strip) for patch in moved_patches]
-        saving.require_same_tree(git, checkout, series.apply(git, base, as_files).tree)
+        saving.require_same_tree(git, checkout, series.apply_series(git, base, as_files).tree)
         return moved_patches
 
 
-def _write_as_entry(patch: Exported, folder: Path) -> Path:
+def _write_as_entry(patch: ExportedPatch, folder: Path) -> Path:
     """Write a patch under its own name into a new folder, and return its entry of `patches`."""
     assert patch.origin, "a rebase adds no patch"
     folder.mkdir()
@@ -89,7 +93,7 @@ def _write_as_entry(patch: Exported, folder: Path) -> Path:
     return folder
 
 
-def changed_files(git: GitStore, file: RecipeFile, recipe_move: Move) -> dict[Path, bytes | None]:
+def files_for_move(git: GitStore, file: RecipeFile, recipe_move: RecipeMove) -> dict[Path, bytes | None]:
     """Return the patch files, the recipe and the lock as they must be for the user's recipe to make this move.
 
     A commit goes into the recipe if the recipe named a commit there before, and otherwise into the lock.
@@ -97,7 +101,7 @@ def changed_files(git: GitStore, file: RecipeFile, recipe_move: Move) -> dict[Pa
     source, recipe_keys = _source_to_write(file, recipe_move.trial.recipe.source)
     moved_file = replace(file, recipe=file.recipe.model_copy(update={"source": source}))
     must_lock = not all(pin.commit for pin in (source, *source.merge))
-    plan = layout.plan(file, recipe_move.patches, moves_pin=True)
+    plan = layout.plan_layout(file, recipe_move.patches, moves_pin=True)
     return saving.files_for_recipe_keys(
         git, moved_file, plan, recipe_move.base, recipe_keys, must_lock=must_lock
     )
@@ -107,15 +111,15 @@ def require_rewritable(file: RecipeFile, new_source: Source) -> None:
     """Refuse, before anything is built, a recipe into which this source could not be written."""
     _, recipe_keys = _source_to_write(file, new_source)
     if recipe_keys:
-        rewrite.changed(file.path, recipe_keys)
+        rewriting.rewrite_keys(file.path, recipe_keys)
 
 
-def _source_to_write(file: RecipeFile, new_source: Source) -> tuple[Source, dict[str, rewrite.Value]]:
+def _source_to_write(file: RecipeFile, new_source: Source) -> tuple[Source, dict[str, rewriting.NewValue]]:
     """Return the source as the moved recipe will load it, and the recipe's keys to set for that."""
     old_source = file.recipe.source
-    selectors = {name: getattr(new_source, name) for name in SELECTORS}
+    selectors = {name: getattr(new_source, name) for name in PIN_SELECTORS}
     selectors["commit"] = _commit_to_write(old_source, new_source)
-    recipe_keys: dict[str, rewrite.Value] = {}
+    recipe_keys: dict[str, rewriting.NewValue] = {}
     if any(getattr(old_source, name) != value for name, value in selectors.items()):
         for name, value in selectors.items():
             recipe_keys[f"source.{name}"] = str(value) if value else value
@@ -173,7 +177,7 @@ def _written_merges(file: RecipeFile) -> list[dict[str, str]]:
     if not file.recipe.source.merge:
         return []
     for path in (file.path, *file.extended):
-        written_source = yamlfile.read(path).data.get("source") or {}
+        written_source = yaml_reader.read_document(path).data.get("source") or {}
         entries = written_source.get("merge")
         if entries:
             return [_with_repo_relative_to(file.path.parent, entry, path.parent) for entry in entries]
@@ -183,6 +187,6 @@ def _written_merges(file: RecipeFile) -> list[dict[str, str]]:
 def _with_repo_relative_to(new_folder: Path, entry: dict[str, str], old_folder: Path) -> dict[str, str]:
     """Return a merge that was written in `old_folder`, with any relative `repo` starting at `new_folder`."""
     repo = entry.get("repo")
-    if new_folder == old_folder or not repo or paths.is_url(repo) or repo.startswith(("/", "~", "${")):
+    if new_folder == old_folder or not repo or recipe_paths.is_url(repo) or repo.startswith(("/", "~", "${")):
         return entry
     return entry | {"repo": os.path.relpath(old_folder / repo, new_folder)}

@@ -3,15 +3,16 @@
 from contextlib import suppress
 from pathlib import Path
 
-from buildtool import backups, events
+from buildtool import events
 from buildtool.errors import PatchError, UsageError
 from buildtool.patching import saving
-from buildtool.patching.checkout import PATCH_FILE_TRAILER, Checkout, ConflictResolution, Rebase
-from buildtool.recipe import lock
-from buildtool.recipe.load import RecipeFile
-from buildtool.recipe.schema import SELECTORS
+from buildtool.patching.checkout import PATCH_FILE_TRAILER, ConflictResolution, Rebase, SeriesCheckout
+from buildtool.recipe import lockfile
+from buildtool.recipe.loading import RecipeFile
+from buildtool.recipe.schema import PIN_SELECTORS
 from buildtool.source import fetch, mail, pinning
 from buildtool.source.gitstore import GitFailure, GitStore
+from buildtool.state import backups
 
 _MOST_CHARACTERS_FROM_GIT = 300
 
@@ -30,26 +31,26 @@ class RebaseConflictError(PatchError):
         self.patch_name = patch_name
 
 
-def resolve(git: GitStore, file: RecipeFile, onto: str) -> Rebase:
+def resolve_rebase(git: GitStore, file: RecipeFile, onto: str) -> Rebase:
     """Return the rebase onto a name from the command line, with the recipe's merges on top as they are locked."""
-    new_pin = fetch.pin_named(git, file.recipe.source.repo, onto)
-    pin_keys: dict[str, str | None] = dict.fromkeys(SELECTORS)
-    pin_keys |= {key: str(value) for key, value in new_pin if key in SELECTORS and value}
+    new_pin = fetch.pin_for_name(git, file.recipe.source.repo, onto)
+    pin_keys: dict[str, str | None] = dict.fromkeys(PIN_SELECTORS)
+    pin_keys |= {key: str(value) for key, value in new_pin if key in PIN_SELECTORS and value}
     if file.recipe.source.archive:
         pin_keys |= {"archive": None, "sha256": None, "subdir": None}
-    saved_lock = lock.read(file)
+    saved_lock = lockfile.read_lock(file)
     if saved_lock:
         # The merges stay locked. The source must not, so its entry is made to match no pin.
         unlocked_source = saved_lock.source.model_copy(update={"asked": {}})
         saved_lock = saved_lock.model_copy(update={"source": unlocked_source})
-    base = pinning.resolve(git, saving.with_pin_keys(file, pin_keys), saved_lock, fresh=True)
+    base = pinning.resolve_base(git, saving.with_pin_keys(file, pin_keys), saved_lock, fresh=True)
     if new_pin.commit:
         # The recipe gets the full hash.
         pin_keys["commit"] = base.commit
     return Rebase(base=base, pin=pin_keys)
 
 
-def forget_unstarted(checkout: Checkout) -> None:
+def forget_unstarted_rebase(checkout: SeriesCheckout) -> None:
     """Forget a rebase of which nothing is left, since it was killed or was aborted with git."""
     if not checkout.exists():
         return
@@ -58,7 +59,7 @@ def forget_unstarted(checkout: Checkout) -> None:
         checkout.update_state(rebase=None)
 
 
-def was_interrupted(checkout: Checkout, rebase: Rebase) -> bool:
+def was_interrupted(checkout: SeriesCheckout, rebase: Rebase) -> bool:
     """Return whether this same rebase was begun, and waits for no conflict to be resolved."""
     if not checkout.exists() or checkout.is_rebasing():
         return False
@@ -66,7 +67,7 @@ def was_interrupted(checkout: Checkout, rebase: Rebase) -> bool:
     return recorded is not None and recorded.base == rebase.base and recorded.pin == rebase.pin
 
 
-def begin(git: GitStore, checkout: Checkout, rebase: Rebase) -> None:
+def begin_rebase(git: GitStore, checkout: SeriesCheckout, rebase: Rebase) -> None:
     """Bring the new base into the checkout, and record the rebase for `advance_rebase`."""
     if not checkout.is_saved():
         raise UsageError(
@@ -79,7 +80,7 @@ def begin(git: GitStore, checkout: Checkout, rebase: Rebase) -> None:
     checkout.update_state(rebase=rebase)
 
 
-def _require_rebase(checkout: Checkout) -> Rebase:
+def _require_rebase(checkout: SeriesCheckout) -> Rebase:
     """Return the rebase that is under way in a checkout, or raise `UsageError` if there is none."""
     rebase = checkout.state.rebase if checkout.exists() else None
     if rebase is None:
@@ -91,7 +92,7 @@ def _require_rebase(checkout: Checkout) -> Rebase:
     return rebase
 
 
-def advance(checkout: Checkout) -> Rebase:
+def advance_rebase(checkout: SeriesCheckout) -> Rebase:
     """Take the recorded rebase from wherever it stands to its end, and return it.
 
     A conflict raises `RebaseConflictError`.
@@ -106,7 +107,7 @@ def advance(checkout: Checkout) -> Rebase:
     return rebase
 
 
-def _start_git_rebase(checkout: Checkout, rebase: Rebase) -> None:
+def _start_git_rebase(checkout: SeriesCheckout, rebase: Rebase) -> None:
     """Rebase the saved series, or only its commits after the last conflict that the user resolved."""
     if rebase.resolution:
         new_base = rebase.resolution.resolved
@@ -120,22 +121,22 @@ def _start_git_rebase(checkout: Checkout, rebase: Rebase) -> None:
     _run_git_rebase(checkout, "--merge", "--empty=drop", "--no-keep-empty", "--onto", new_base, old_base)
 
 
-def _record_resolution(checkout: Checkout, rebase: Rebase) -> None:
+def _record_resolution(checkout: SeriesCheckout, rebase: Rebase) -> None:
     """Record the user's resolution of the current conflict, if it is complete, so that a kill can't lose it."""
-    original = checkout.git.commit_of("REBASE_HEAD")
-    if not original or checkout.git.conflicts():
+    original = checkout.git.resolve_commit("REBASE_HEAD")
+    if not original or checkout.git.conflicting_files():
         return
-    tree = checkout.git.text("write-tree")
+    tree = checkout.git.run_for_text("write-tree")
     with checkout.open_repo() as repo:
         resolved = repo.head.commit.hexsha
         if tree != repo.head.commit.tree.hexsha:
-            description = mail.of_commit(repo.commit(original))
-            resolved = mail.commit(checkout.git, tree, resolved, description)
+            description = mail.describe_commit(repo.commit(original))
+            resolved = mail.make_described_commit(checkout.git, tree, resolved, description)
     resolution = ConflictResolution(original=original, resolved=resolved)
     checkout.update_state(rebase=rebase.model_copy(update={"resolution": resolution}))
 
 
-def _run_git_rebase(checkout: Checkout, *args: str) -> None:
+def _run_git_rebase(checkout: SeriesCheckout, *args: str) -> None:
     """Run `git rebase`, and raise `RebaseConflictError` if it stops."""
     failure = None
     # The error is raised after the block. Inside it, a conflict would pass for a run that was killed.
@@ -148,15 +149,15 @@ def _run_git_rebase(checkout: Checkout, *args: str) -> None:
         raise _conflict_error(checkout, failure) from failure
 
 
-def _conflict_error(checkout: Checkout, failure: GitFailure) -> RebaseConflictError:
+def _conflict_error(checkout: SeriesCheckout, failure: GitFailure) -> RebaseConflictError:
     """Return the error for a rebase that stopped, with the patch and the files that conflict."""
     patch_name = None
-    stopped_at = checkout.git.commit_of("REBASE_HEAD")
+    stopped_at = checkout.git.resolve_commit("REBASE_HEAD")
     if stopped_at:
         with checkout.open_repo() as repo:
-            trailer = PATCH_FILE_TRAILER.search(mail.of_commit(repo.commit(stopped_at)).message)
+            trailer = PATCH_FILE_TRAILER.search(mail.describe_commit(repo.commit(stopped_at)).message)
         patch_name = trailer[1] if trailer else None
-    conflicts = checkout.git.conflicts()
+    conflicts = checkout.git.conflicting_files()
     if conflicts:
         problem = f"conflicts in {', '.join(conflicts)}"
     else:
@@ -164,7 +165,7 @@ def _conflict_error(checkout: Checkout, failure: GitFailure) -> RebaseConflictEr
     return RebaseConflictError(problem, folder=checkout.folder, patch_name=patch_name, conflicts=conflicts)
 
 
-def abort(checkout: Checkout) -> None:
+def abort_rebase(checkout: SeriesCheckout) -> None:
     """Go back to the saved series. Resolved conflicts stay on a branch, and other edits where they are."""
     rebase = _require_rebase(checkout)
     if rebase.resolution:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from buildtool.errors import PatchError, UsageError
 from buildtool.patching import export, layout
-from buildtool.patching.checkout import Checkout, CheckoutState, names_and_hashes
-from buildtool.patching.layout import LayoutPlan, Outcome
-from buildtool.recipe import journal, lock, paths, rewrite
-from buildtool.recipe.load import RecipeFile
+from buildtool.patching.checkout import CheckoutState, SeriesCheckout, names_and_hashes
+from buildtool.patching.layout import LayoutPlan, PatchOutcome
+from buildtool.recipe import journal, lockfile, recipe_paths, rewriting
+from buildtool.recipe.loading import RecipeFile
 from buildtool.recipe.schema import Source
 from buildtool.source import pinning, series
 from buildtool.source.gitstore import GitStore
-from buildtool.source.merge import Base
+from buildtool.source.merge import SourceBase
 from buildtool.source.patches import Patch
 
 PinKeys = Mapping[str, str | None]  # the keys to set in a recipe's `source`; None removes a key
@@ -22,17 +22,22 @@ _MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedSeries:
     """A series that was saved: its pinned commit, the tree that it gives, and what became of each patch."""
 
     commit: str
     tree: str
-    patches: list[Outcome]
+    patches: list[PatchOutcome]
 
 
-def save(
-    git: GitStore, file: RecipeFile, patches: Sequence[Patch], checkout: Checkout, base: Base, pin: PinKeys
-) -> Saved:
+def save_series(
+    git: GitStore,
+    file: RecipeFile,
+    patches: Sequence[Patch],
+    checkout: SeriesCheckout,
+    base: SourceBase,
+    pin: PinKeys,
+) -> SavedSeries:
     """Write the checkout's commits after `base` in place of `patches`, and mark the checkout as saved.
 
     After a rebase, `pin` has the keys of the new pin, which are written too. Otherwise it is empty.
@@ -40,9 +45,9 @@ def save(
     is_rebased = bool(pin)
     _require_savable(checkout, patches, base, is_rebased=is_rebased)
     exported = export.export_commits(git, checkout, base.head, patches)
-    plan = layout.plan(file, exported, moves_pin=is_rebased)
-    head = checkout.git.text("rev-parse", "HEAD")
-    tree = series.apply(git, base, plan.patches).tree
+    plan = layout.plan_layout(file, exported, moves_pin=is_rebased)
+    head = checkout.git.run_for_text("rev-parse", "HEAD")
+    tree = series.apply_series(git, base, plan.patches).tree
     require_same_tree(git, checkout, tree)
     files = files_for_pin(git, file, plan, base, pin)
     saved_state = CheckoutState(
@@ -52,15 +57,15 @@ def save(
         checkout.tag_base(base.head)
     if files:
         # The state is written with the files, so that either all of them change or none does.
-        journal.write(files | {checkout.state_file: saved_state.model_dump_json().encode()})
+        journal.write_files(files | {checkout.state_file: saved_state.model_dump_json().encode()})
     else:
         checkout.update_state(**dict(saved_state))
-    return Saved(base.commit, tree, plan.outcomes)
+    return SavedSeries(base.commit, tree, plan.outcomes)
 
 
-def require_same_tree(git: GitStore, checkout: Checkout, tree: str) -> None:
+def require_same_tree(git: GitStore, checkout: SeriesCheckout, tree: str) -> None:
     """Raise `PatchError` unless `tree`, which the exported patch files give, is the tree of the checkout's HEAD."""
-    if tree != git.tree_of(checkout.git.text("rev-parse", "HEAD")):
+    if tree != git.tree_of(checkout.git.run_for_text("rev-parse", "HEAD")):
         raise PatchError(
             f"As patch files, the commits in {checkout.folder} give another tree. Nothing was written.",
             "Look for a commit message that quotes a whole patch, and indent or remove the quote.",
@@ -68,7 +73,9 @@ def require_same_tree(git: GitStore, checkout: Checkout, tree: str) -> None:
         )
 
 
-def _require_savable(checkout: Checkout, patches: Sequence[Patch], base: Base, *, is_rebased: bool) -> None:
+def _require_savable(
+    checkout: SeriesCheckout, patches: Sequence[Patch], base: SourceBase, *, is_rebased: bool
+) -> None:
     """Refuse a checkout that is unfinished, or was made from other files than the recipe has now."""
     if checkout.state.rebase and not is_rebased:
         raise UsageError(
@@ -111,10 +118,10 @@ def with_pin_keys(file: RecipeFile, pin: PinKeys) -> RecipeFile:
 
 
 def files_for_pin(
-    git: GitStore, file: RecipeFile, plan: LayoutPlan, base: Base, pin: PinKeys
+    git: GitStore, file: RecipeFile, plan: LayoutPlan, base: SourceBase, pin: PinKeys
 ) -> dict[Path, bytes | None]:
     """Return the files to write for a plan and a new pin, which may be empty. The recipe and lock are among them."""
-    recipe_keys: dict[str, rewrite.Value] = {f"source.{key}": value for key, value in pin.items()}
+    recipe_keys: dict[str, rewriting.NewValue] = {f"source.{key}": value for key, value in pin.items()}
     # A branch, a tag or a pull request can move, so only a lock can hold the commit that was rebased onto.
     must_lock = bool(pin) and not pin["commit"]
     return files_for_recipe_keys(git, with_pin_keys(file, pin), plan, base, recipe_keys, must_lock=must_lock)
@@ -124,8 +131,8 @@ def files_for_recipe_keys(
     git: GitStore,
     new_file: RecipeFile,
     plan: LayoutPlan,
-    base: Base,
-    recipe_keys: Mapping[str, rewrite.Value],
+    base: SourceBase,
+    recipe_keys: Mapping[str, rewriting.NewValue],
     *,
     must_lock: bool,
 ) -> dict[Path, bytes | None]:
@@ -137,19 +144,19 @@ def files_for_recipe_keys(
     if plan.entries is not None:
         recipe_keys = {**recipe_keys, "patches": plan.entries}
     if recipe_keys:
-        files[new_file.path] = rewrite.changed(new_file.path, recipe_keys)
+        files[new_file.path] = rewriting.rewrite_keys(new_file.path, recipe_keys)
     if files:
-        require_own(new_file)
-    old_lock = lock.read(new_file)
-    new_lock = pinning.as_lock(git, new_file, base, plan.patches)
+        require_own_recipe(new_file)
+    old_lock = lockfile.read_lock(new_file)
+    new_lock = pinning.make_lock(git, new_file, base, plan.patches)
     if new_lock != old_lock and (old_lock or must_lock):
-        files[lock.path_of(new_file)] = lock.render(new_lock)
+        files[lockfile.lock_path_of(new_file)] = lockfile.render_lock(new_lock)
     return files
 
 
-def require_own(file: RecipeFile) -> None:
+def require_own_recipe(file: RecipeFile) -> None:
     """Raise `UsageError` if a recipe was installed with buildtool, and so must not be changed."""
-    if paths.is_installed(file.path):
+    if recipe_paths.is_inside_package(file.path):
         raise UsageError(
             f"{file.name} is part of buildtool's installation.",
             "Edit a recipe of your own that extends it.",

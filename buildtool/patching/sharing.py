@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from buildtool import store
 from buildtool.errors import UsageError
-from buildtool.recipe import paths, yamlfile
-from buildtool.recipe.load import RecipeFile
-from buildtool.recipe.schema import SELECTORS
+from buildtool.recipe import recipe_paths, yaml_reader
+from buildtool.recipe.loading import RecipeFile
+from buildtool.recipe.schema import PIN_SELECTORS
 from buildtool.source import patches
+from buildtool.state import store
 
 _SEARCH_DEPTH = 3
 _SEARCH_DEPTH_BESIDE_PROJECT = 2
@@ -33,7 +33,7 @@ class OtherRecipe:
     inherits_patches: bool  # whether it takes its `patches` from the recipe that is being changed
 
 
-def remember(file: RecipeFile, patch_files: Sequence[Path]) -> None:
+def remember_recipe(file: RecipeFile, patch_files: Sequence[Path]) -> None:
     """Record that a recipe uses these patches, so that it is found wherever it lies."""
     # A recipe that is only being tried has no file.
     if not file.path.is_file():
@@ -41,7 +41,7 @@ def remember(file: RecipeFile, patch_files: Sequence[Path]) -> None:
     for folder in _user_folders_of([*file.recipe.patches, *patch_files]):
         if str(file.path) in _remembered_recipes(folder):
             continue
-        with store.lock("recipes", "the list of recipes"):
+        with store.named_lock("recipes", "the list of recipes"):
             existing_recipes = [path for path in _remembered_recipes(folder) if os.path.isfile(path)]
             store.write_memo([*existing_recipes, str(file.path)], "recipes", str(folder))
 
@@ -58,7 +58,7 @@ def find_other_recipes(file: RecipeFile) -> list[OtherRecipe]:
     """
     patch_paths = list(file.recipe.patches)
     for entry in file.recipe.patches:
-        patch_paths += patches.files_of(entry)
+        patch_paths += patches.files_of_entry(entry)
     patch_folders = _user_folders_of(patch_paths)
     candidates: set[Path] = set()
     for folder in patch_folders:
@@ -74,7 +74,9 @@ def _user_folders_of(patch_paths: Sequence[Path]) -> set[Path]:
     folders = {path if path.is_dir() else path.parent for path in real_paths}
     temporary = store.home() / "tmp"
     return {
-        folder for folder in folders if not (paths.shipped_name(folder) or folder.is_relative_to(temporary))
+        folder
+        for folder in folders
+        if not (recipe_paths.shipped_name(folder) or folder.is_relative_to(temporary))
     }
 
 
@@ -110,7 +112,7 @@ def _mentions_any(path: Path, *words: str) -> bool:
     """Return whether a file holds any of these words. Most YAML files are no recipes, and parsing is slow."""
     try:
         with path.open("rb") as file:
-            content = file.read(yamlfile.MAX_BYTES)
+            content = file.read(yaml_reader.MAX_BYTES)
     except OSError:
         return False
     # UTF-16 has zero bytes between its letters.
@@ -142,24 +144,28 @@ def _paths_used_by(written_patches: object, recipe_path: Path) -> frozenset[Path
         if not isinstance(name, str):
             continue
         with suppress(UsageError, OSError):
-            entry = paths.find_patches(paths.expand(name, str(recipe_path)), recipe_path.parent)
+            entry = recipe_paths.find_patches(
+                recipe_paths.expand_variables(name, str(recipe_path)), recipe_path.parent
+            )
             used_paths.add(entry)
-            used_paths.update(patch.resolve() for patch in patches.files_of(entry))
+            used_paths.update(patch.resolve() for patch in patches.files_of_entry(entry))
     return frozenset(used_paths)
 
 
 def _extends_chain(path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield a recipe's path and keys, then those of the recipe that it extends, as far as they can be read."""
     with suppress(UsageError):
-        for _ in range(yamlfile.MAX_DEPTH):
-            keys = yamlfile.read(path).data
+        for _ in range(yaml_reader.MAX_DEPTH):
+            keys = yaml_reader.read_document(path).data
             yield path, keys
             extended_name = keys.get("extends")
             if not isinstance(extended_name, str):
                 return
-            path = paths.find_recipe(paths.expand(extended_name, str(path)), path.parent)
+            path = recipe_paths.find_recipe(
+                recipe_paths.expand_variables(extended_name, str(path)), path.parent
+            )
 
 
 def _has_pin(keys: dict[str, Any]) -> bool:
     source = keys.get("source")
-    return isinstance(source, dict) and any(source.get(name) for name in (*SELECTORS, "archive"))
+    return isinstance(source, dict) and any(source.get(name) for name in (*PIN_SELECTORS, "archive"))

@@ -11,21 +11,21 @@ from typing import Any
 from pydantic import ValidationError
 
 from buildtool.errors import UsageError
-from buildtool.recipe import paths
-from buildtool.recipe.schema import Section
+from buildtool.recipe import recipe_paths
+from buildtool.recipe.schema import RecipeSection
 
 PatchHashes = dict[str, str]  # each file's name and sha256, in the order in which they are applied
 _REINSTALL_HINT = "Install buildtool again, or restore the folder with git."
 
 
-class ShippedRecipe(Section):
+class ShippedRecipe(RecipeSection):
     """The keys of a shipped recipe that decide its tree, including those that it inherits."""
 
     source: dict[str, Any]
     patches: tuple[str, ...]  # each is SET or SET/FILE
 
 
-class Edition(Section):
+class Edition(RecipeSection):
     """The shipped recipes and patch sets at one time, by their names."""
 
     recipes: dict[str, ShippedRecipe]
@@ -40,15 +40,15 @@ class Edition(Section):
         return {file_name: hashes[file_name]} if file_name in hashes else None
 
 
-def folder() -> Path:
+def editions_folder() -> Path:
     """Return the folder that holds the editions and the superseded patches."""
-    return paths.SHIPPED / "editions"
+    return recipe_paths.SHIPPED / "editions"
 
 
 def read_editions() -> dict[int, Edition]:
     """Return the editions by their numbers, newest first."""
     editions = {}
-    for path in folder().glob("[0-9]*.json"):
+    for path in editions_folder().glob("[0-9]*.json"):
         try:
             editions[int(path.stem)] = Edition.model_validate_json(path.read_bytes())
         except (ValidationError, ValueError) as error:
@@ -63,7 +63,7 @@ def was_ever_shipped(shipped_name: str) -> bool:
 
 def hash_current_set(set_name: str) -> PatchHashes:
     """Return the patches that a shipped set has on disk now. A set that is gone has none."""
-    files = sorted((paths.shipped_sets() / set_name).glob("[!.]*"))
+    files = sorted((recipe_paths.shipped_sets_folder() / set_name).glob("[!.]*"))
     return {
         path.name: hashlib.sha256(path.read_bytes()).hexdigest()
         for path in files
@@ -73,12 +73,12 @@ def hash_current_set(set_name: str) -> PatchHashes:
 
 def superseded_patch_path(sha256: str) -> Path:
     """Return where a patch is kept once no shipped set has it any longer."""
-    return folder() / "superseded" / f"{sha256}.patch"
+    return editions_folder() / "superseded" / f"{sha256}.patch"
 
 
 def index_patches() -> dict[str, Path]:
     """Return the file of every patch that is shipped, current or superseded, by its sha256."""
-    files = [*folder().glob("superseded/*.patch"), *paths.shipped_sets().glob("*/*")]
+    files = [*editions_folder().glob("superseded/*.patch"), *recipe_paths.shipped_sets_folder().glob("*/*")]
     return {hashlib.sha256(path.read_bytes()).hexdigest(): path for path in files if path.is_file()}
 
 
@@ -89,7 +89,7 @@ def restore_set(hashes: PatchHashes, destination: Path) -> None:
     for name, sha256 in hashes.items():
         if sha256 not in files:
             raise UsageError(
-                f"{folder()} lacks the version of {name} that the lock holds.",
+                f"{editions_folder()} lacks the version of {name} that the lock holds.",
                 _REINSTALL_HINT,
                 id="edition-patch-missing",
             )

@@ -8,22 +8,22 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from buildtool import events, ownership, seals, store
-from buildtool.backups import back_up
+from buildtool import events
 from buildtool.errors import UsageError
-from buildtool.state import versioned
+from buildtool.state import integrity, ownership, store, versioned
+from buildtool.state.backups import back_up
 
 JOURNAL_VERSION = 1
 _JOURNAL_START = f'{{\n  "format": {JOURNAL_VERSION},\n  "changes": ['.encode()
 
 
-def write(files: Mapping[Path, bytes | None]) -> None:
+def write_files(files: Mapping[Path, bytes | None]) -> None:
     """Give each file its new content, or for None delete it.
 
     A journal lists the changes until the last is made. If a change fails, all are undone at once. If
     the process is killed, they are undone by the next run that loads a recipe.
     """
-    with store.lock("journal", "a recipe's files"):
+    with store.named_lock("journal", "a recipe's files"):
         _undo_unfinished_write()
         backups = {path: str(copy) for path, copy in back_up(files).items()}
         # For each file, the journal has its path, its backup and the hash of its new content.
@@ -37,10 +37,10 @@ def write(files: Mapping[Path, bytes | None]) -> None:
             _undo_unfinished_write()
 
 
-def recover() -> None:
+def recover_unfinished_write() -> None:
     """Undo a `write_files` that was killed, or wait for one that is running."""
     if _journal_path().exists():
-        with store.lock("journal", "a recipe's files"):
+        with store.named_lock("journal", "a recipe's files"):
             _undo_unfinished_write()
 
 
@@ -60,7 +60,7 @@ def _undo_unfinished_write() -> None:
     elif _journal_path().exists():
         events.warn(
             "A change to a recipe's files did not finish, and its journal is damaged. "
-            f"The files as they were are in the newest folder of {store.folder('backups')}."
+            f"The files as they were are in the newest folder of {store.make_folder('backups')}."
         )
     _journal_path().unlink(missing_ok=True)
 
@@ -69,10 +69,10 @@ def _restore(path: Path, backup: str | None) -> None:
     """Put a file's backup in its place. A file without a backup was new, and is deleted."""
     if backup is None:
         path.unlink(missing_ok=True)
-    elif not Path(backup).is_file() or seals.is_damaged(Path(backup)):
+    elif not Path(backup).is_file() or integrity.is_damaged(Path(backup)):
         events.warn(f"{path} keeps its new content, since its backup is lost.")
     elif path.parent.is_dir():
-        with store.replacing(path) as partial:
+        with store.atomic_write(path) as partial:
             shutil.copy(backup, partial)
 
 
@@ -83,7 +83,7 @@ def _write_or_delete(path: Path, content: bytes | None) -> None:
             path.unlink()
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        with store.replacing(path) as partial, partial.open("wb") as file:
+        with store.atomic_write(path) as partial, partial.open("wb") as file:
             file.write(content)
             file.flush()
             # Without this, a power cut could leave an empty file in place of the old one.
@@ -99,7 +99,7 @@ def _write_or_delete(path: Path, content: bytes | None) -> None:
 
 
 def _journal_path() -> Path:
-    return ownership.place("journal.json", _is_buildtool_journal)
+    return ownership.choose_entry_path("journal.json", _is_buildtool_journal)
 
 
 def _is_buildtool_journal(path: Path) -> bool:

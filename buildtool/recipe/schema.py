@@ -18,13 +18,13 @@ from pydantic import (
     model_validator,
 )
 
-from buildtool.recipe import arch as arches
-from buildtool.recipe import words
+from buildtool.privacy.redaction import redact
+from buildtool.recipe import args_splitting
+from buildtool.recipe import cuda_arch as arches
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.text import redact
 
 SCHEMA_VERSION = 1
-SELECTORS = ("commit", "tag", "branch", "pr")
+PIN_SELECTORS = ("commit", "tag", "branch", "pr")
 
 
 def _must_match(pattern: str, what: str) -> AfterValidator:
@@ -57,7 +57,7 @@ def _normalize_subdir(value: str) -> str:
     return folder
 
 
-PYPI = "pypi:"  # begins an archive that is a Python source distribution
+PYPI_PREFIX = "pypi:"  # begins an archive that is a Python source distribution
 _PYPI_RELEASE = r"\w[\w.-]*==[\w.]+"
 
 Lowered = BeforeValidator(_lower_case)
@@ -71,13 +71,13 @@ Variable = Annotated[str, _must_match(r"[A-Za-z_]\w*", "a variable's name")]
 Environment = dict[Variable, str]
 
 
-class Section(BaseModel):
+class RecipeSection(BaseModel):
     """The base class of the parts of a recipe. They are frozen, and refuse unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
-class Mirror(Section):
+class Mirror(RecipeSection):
     """Another git remote, or a Python source distribution that carries the git objects."""
 
     repo: Remote | None = None
@@ -96,7 +96,7 @@ class Mirror(Section):
         return self
 
 
-class Pin(Section):
+class Pin(RecipeSection):
     """A commit of a repository."""
 
     repo: Remote = "https://github.com/ggml-org/llama.cpp"
@@ -107,7 +107,7 @@ class Pin(Section):
 
     @model_validator(mode="after")
     def _check_one_selector(self) -> Self:
-        selectors = [name for name in SELECTORS if getattr(self, name)]
+        selectors = [name for name in PIN_SELECTORS if getattr(self, name)]
         if not selectors and not getattr(self, "archive", None):
             raise ValueError("say what to build with commit, tag, branch or pr")
         if len(set(selectors) - {"commit"}) > 1:
@@ -145,8 +145,8 @@ class Source(Pin):
         if bool(self.archive) != bool(self.sha256):
             raise ValueError("archive and sha256 go together")
         archive = self.archive or ""
-        if archive.startswith(PYPI) and not re.fullmatch(PYPI + _PYPI_RELEASE, archive):
-            raise ValueError(f"'{self.archive}' is not of the form {PYPI}NAME==VERSION")
+        if archive.startswith(PYPI_PREFIX) and not re.fullmatch(PYPI_PREFIX + _PYPI_RELEASE, archive):
+            raise ValueError(f"'{self.archive}' is not of the form {PYPI_PREFIX}NAME==VERSION")
         if self.subdir and not self.archive:
             raise ValueError("subdir names a folder of an archive, so it goes with archive")
         if self.archive and (self.commit or self.ref or self.merge):
@@ -162,7 +162,7 @@ class Source(Pin):
         ]
 
 
-class Build(Section):
+class Build(RecipeSection):
     """How the source is configured and compiled."""
 
     arch: Annotated[tuple[str, ...], Listed] = ()
@@ -177,12 +177,12 @@ class Build(Section):
     @field_validator("arch")
     @classmethod
     def _check_arches(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
-        for entry in arches.split(entries):
-            arches.parse(entry)
+        for entry in arches.split_entries(entries):
+            arches.parse_arch(entry)
         return entries
 
 
-class Model(Section):
+class Model(RecipeSection):
     """A model, given by a path, a URL, a Hugging Face repository or the name of a generated fixture."""
 
     path: Path | None = None
@@ -207,14 +207,14 @@ class Model(Section):
         return self
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         """Where the model comes from, without credentials."""
         if self.path or self.url:
             return redact(str(self.path or self.url))
         return redact(f"hf:{self.hf}" if self.hf else f"fixture:{self.fixture}")
 
 
-class Expect(Section):
+class Expect(RecipeSection):
     """What a smoke test must show, apart from generating tokens."""
 
     loader: dict[str, str] = {}
@@ -225,12 +225,12 @@ class Expect(Section):
 KeyChecker = Literal["server", "llama-swap"]  # which program checks API keys in a llama-swap deployment
 
 
-class Profile(Section):
+class Profile(RecipeSection):
     """One way to start llama-server: its models, its flags and its environment variables."""
 
     target: str
     draft: str | None = None
-    args: Annotated[tuple[str, ...], BeforeValidator(words.split)] = ()
+    args: Annotated[tuple[str, ...], BeforeValidator(args_splitting.split_args)] = ()
     env: Environment = {}
     expect: Expect = Field(default_factory=Expect)
     keys_checked_by: Annotated[KeyChecker, Lowered] = "server"
@@ -238,10 +238,10 @@ class Profile(Section):
     @property
     def flags(self) -> ServerFlags:
         """The profile's `args` and `env` as the server reads them."""
-        return ServerFlags.read(self.args, self.env)
+        return ServerFlags.parse(self.args, self.env)
 
 
-class Reference(Section):
+class Reference(RecipeSection):
     """What a build is compared with. With neither key, that is the recipe's source without its patches."""
 
     recipe: Path | None = None
@@ -263,7 +263,7 @@ class Reference(Section):
         return self
 
 
-class Variant(Section):
+class Variant(RecipeSection):
     """Environment variables under which the checks run again.
 
     Write just the variables, or `env` and the `log` line that shows their effect.
@@ -297,7 +297,7 @@ def _parse_thousands(value: Any) -> Any:
 ReachRule = Literal["any", "functions", "lines"]  # from the weakest to the strictest
 
 
-class Verify(Section):
+class Verify(RecipeSection):
     """What `verify` compares a build with, and how strictly."""
 
     reference: Reference = Field(default_factory=Reference)
@@ -326,7 +326,7 @@ def _parse_percentage(value: Any) -> Any:
     return value
 
 
-class Bench(Section):
+class Bench(RecipeSection):
     """How long `bench` measures, and how much of a slowdown it accepts."""
 
     rounds: Annotated[int, Field(ge=1, le=1000)] = 5
@@ -334,7 +334,7 @@ class Bench(Section):
     max_slowdown: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_parse_percentage)] | None = None
 
 
-class Recipe(Section):
+class Recipe(RecipeSection):
     """What to build, and how to check and run it."""
 
     version: int = Field(SCHEMA_VERSION, alias="schema")

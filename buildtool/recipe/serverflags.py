@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from buildtool import text, vault
 from buildtool.errors import UsageError
-from buildtool.recipe import paths, serveroptions
-from buildtool.recipe.serveroptions import Kind, Option
+from buildtool.privacy import redaction, vault
+from buildtool.recipe import recipe_paths, serveroptions
+from buildtool.recipe.serveroptions import OptionKind, ServerOption
 
 _FLAG = re.compile(r"--?[a-zA-Z]")
 _MODEL_FLAGS = (
@@ -30,7 +30,7 @@ _SECRET_FLAG = re.compile(r".*-(token|secret|password|passphrase|credentials?|ke
 
 
 @dataclass(frozen=True)
-class Setting:
+class ServerSetting:
     """One flag with its values, one variable, or a stray word."""
 
     name: str  # as it was written
@@ -38,9 +38,9 @@ class Setting:
     is_variable: bool = False
 
     @property
-    def option(self) -> Option:
+    def option(self) -> ServerOption:
         """The option of llama-server that this sets."""
-        return serveroptions.find(self.name)
+        return serveroptions.find_option(self.name)
 
     @property
     def is_stray(self) -> bool:
@@ -50,10 +50,10 @@ class Setting:
     @property
     def is_secret(self) -> bool:
         """Whether its whole value is a secret. For an unknown option, this is guessed from the name."""
-        if self.option.kind != Kind.UNKNOWN:
-            return self.option.kind == Kind.SECRET
+        if self.option.kind != OptionKind.UNKNOWN:
+            return self.option.kind == OptionKind.SECRET
         if self.is_variable:
-            return text.is_secret(self.name)
+            return redaction.is_secret_name(self.name)
         return bool(_SECRET_FLAG.fullmatch(self.option.name))
 
     def with_values(self, change: Callable[[str], str]) -> Self:
@@ -66,21 +66,21 @@ class NamedPath:
     """A path that a flag or a variable names."""
 
     path: Path
-    option: Option
+    option: ServerOption
 
     @property
     def is_written(self) -> bool:
         """Whether the server writes to this path."""
-        return self.option.kind in (Kind.WRITTEN_FILE, Kind.WRITTEN_FOLDER, Kind.HOSTS)
+        return self.option.kind in (OptionKind.WRITTEN_FILE, OptionKind.WRITTEN_FOLDER, OptionKind.HOSTS)
 
     @property
     def is_folder(self) -> bool:
         """Whether the option takes a folder."""
-        return self.option.kind in (Kind.FOLDER, Kind.WRITTEN_FOLDER)
+        return self.option.kind in (OptionKind.FOLDER, OptionKind.WRITTEN_FOLDER)
 
 
 @dataclass(frozen=True)
-class Listener:
+class ListenAddress:
     """The hosts, the port and the path prefix at which a server listens."""
 
     host: str  # as --host takes it: addresses and sockets, with commas between
@@ -91,7 +91,7 @@ class Listener:
     @property
     def hosts(self) -> list[str]:
         """Each address or socket that the server listens on."""
-        return [field.strip() for field in fields(self.host) if field.strip()]
+        return [field.strip() for field in split_csv(self.host) if field.strip()]
 
     @property
     def is_local(self) -> bool:
@@ -124,12 +124,12 @@ class ServerFlags:
     A method takes any name of an option, and answers for all its flags and its variable.
     """
 
-    settings: tuple[Setting, ...] = ()
+    settings: tuple[ServerSetting, ...] = ()
 
     @classmethod
-    def read(cls, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Self:
+    def parse(cls, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Self:
         """Return the settings that these arguments and variables make, with their secrets masked."""
-        variables = [Setting(name, (value,), is_variable=True) for name, value in (env or {}).items()]
+        variables = [ServerSetting(name, (value,), is_variable=True) for name, value in (env or {}).items()]
         settings = (*variables, *_group_into_flags(args))
         return cls(tuple(map(_mask_secrets, settings)))
 
@@ -147,14 +147,14 @@ class ServerFlags:
         """The environment variables."""
         return {setting.name: setting.values[0] for setting in self.settings if setting.is_variable}
 
-    def of(self, *names: str) -> list[Setting]:
+    def settings_of(self, *names: str) -> list[ServerSetting]:
         """Return the settings of the options with these names."""
-        options = {serveroptions.find(name) for name in names}
+        options = {serveroptions.find_option(name) for name in names}
         return [setting for setting in self.settings if setting.option in options]
 
     def values(self, name: str) -> list[str]:
         """Return every value given to an option. Use this for an option whose values the server adds up."""
-        return [value for setting in self.of(name) for value in setting.values]
+        return [value for setting in self.settings_of(name) for value in setting.values]
 
     def value(self, name: str) -> str | None:
         """Return the value that takes effect: the last flag's, or else the variable's."""
@@ -168,12 +168,12 @@ class ServerFlags:
 
     def without(self, *names: str) -> Self:
         """Return the settings without those of the options with these names."""
-        unwanted = self.of(*names)
+        unwanted = self.settings_of(*names)
         return replace(self, settings=tuple(setting for setting in self.settings if setting not in unwanted))
 
-    def adding(self, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Self:
+    def with_added(self, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Self:
         """Return the settings with more arguments at their end, and with more variables."""
-        return self.read((*self.args, *args), {**self.env, **(env or {})})
+        return self.parse((*self.args, *args), {**self.env, **(env or {})})
 
     def overridden_by(self, other: "ServerFlags") -> Self:
         """Return the settings with those of `other` added, each replacing every setting of the same option.
@@ -182,14 +182,14 @@ class ServerFlags:
         would add up, such as --spec-type.
         """
         replaced = (setting.name for setting in other.settings)
-        return self.without(*replaced).adding(other.args, other.env)
+        return self.without(*replaced).with_added(other.args, other.env)
 
-    def under(self, variant: Mapping[str, str]) -> Self:
+    def with_variant(self, variant: Mapping[str, str]) -> Self:
         """Return the settings with a variant's variables, and without the flags that would overrule them."""
-        return self.without(*variant).adding(env=variant)
+        return self.without(*variant).with_added(env=variant)
 
     @property
-    def speculation(self) -> tuple[str, ...]:
+    def speculation_types(self) -> tuple[str, ...]:
         """The kinds of speculative decoding that are on."""
         kinds: list[str] = []
         # The values of --spec-type add up, and `none` cancels only the list that it is in.
@@ -197,21 +197,21 @@ class ServerFlags:
             listed_kinds = value.split(",")
             if "none" not in listed_kinds:
                 kinds += (kind for kind in listed_kinds if kind)
-        if self.of("--spec-default"):
+        if self.settings_of("--spec-default"):
             kinds.append("ngram-mod")
         # This is how a fork spells it.
-        if self.of("-mtp", "--multi-token-prediction"):
+        if self.settings_of("-mtp", "--multi-token-prediction"):
             kinds.append("draft-mtp")
         return tuple(dict.fromkeys(kinds))
 
-    def listener(self) -> Listener:
+    def listen_address(self) -> ListenAddress:
         """Return where the server listens. Raises `UsageError` if the host or the port is not valid."""
         host = self.value("--host") or "127.0.0.1"
         port = self.value("--port") or "8080"
         if not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 2**16:
             raise UsageError(f"'{port}' is not a port.", "Give a number from 1 to 65535.", id="invalid-port")
         has_tls = bool(self.value("--ssl-key-file") and self.value("--ssl-cert-file"))
-        address = Listener(host, int(port), self.value("--api-prefix") or "", has_tls)
+        address = ListenAddress(host, int(port), self.value("--api-prefix") or "", has_tls)
         if not address.hosts:
             raise UsageError(
                 f"'{host}' is not a host.", "Give an address, such as 127.0.0.1.", id="invalid-host"
@@ -219,20 +219,20 @@ class ServerFlags:
         return address
 
     @property
-    def paths(self) -> list[NamedPath]:
+    def named_paths(self) -> list[NamedPath]:
         """The paths that the settings name."""
         named_paths = []
         for setting in self.settings:
             named_paths += [NamedPath(path, setting.option) for path in _find_paths(setting)]
         return list(dict.fromkeys(named_paths))
 
-    def anchored(self, base: Path) -> Self:
+    def with_absolute_paths(self, base: Path) -> Self:
         """Return the settings with their paths made absolute from `base`, since servers run in other folders."""
         return replace(self, settings=tuple(_make_paths_absolute(setting, base) for setting in self.settings))
 
-    def check(self) -> None:
+    def validate(self) -> None:
         """Raise `UsageError` for a setting that no server would read as it was meant."""
-        if model_settings := self.of(*_MODEL_FLAGS):
+        if model_settings := self.settings_of(*_MODEL_FLAGS):
             raise UsageError(
                 f"The server's flags name a model with {model_settings[0].name}.",
                 "Name models as the profile's target and draft, or with --target and --draft.",
@@ -244,11 +244,11 @@ class ServerFlags:
 
 def is_for_serving_only(name: str) -> bool:
     """Return whether a flag or variable sets a secret that no check uses, so that a recipe loads without it."""
-    option = serveroptions.find(name.partition("=")[0])
+    option = serveroptions.find_option(name.partition("=")[0])
     return option.name in ("--api-key", "--hf-token", "--connect-code")
 
 
-def _group_into_flags(args: Sequence[str]) -> Iterator[Setting]:
+def _group_into_flags(args: Sequence[str]) -> Iterator[ServerSetting]:
     """Group words into flags with their values. The server takes no --flag=value, so that is split in two."""
     remaining = deque(args)
 
@@ -258,24 +258,24 @@ def _group_into_flags(args: Sequence[str]) -> Iterator[Setting]:
     while remaining:
         word = remaining.popleft()
         flag, has_value, value = word.partition("=")
-        kind = serveroptions.find(flag).kind
-        if not _FLAG.match(word) or kind == Kind.SWITCH:
-            yield Setting(word)
+        kind = serveroptions.find_option(flag).kind
+        if not _FLAG.match(word) or kind == OptionKind.SWITCH:
+            yield ServerSetting(word)
         elif has_value:
-            yield Setting(flag, (value,))
-        elif kind == Kind.UNKNOWN:
+            yield ServerSetting(flag, (value,))
+        elif kind == OptionKind.UNKNOWN:
             values = []
             while is_value_next():
                 values.append(remaining.popleft())
-            yield Setting(word, tuple(values))
-        elif not remaining or (kind == Kind.VALUE and not is_value_next()):
+            yield ServerSetting(word, tuple(values))
+        elif not remaining or (kind == OptionKind.VALUE and not is_value_next()):
             # Older trees take -fa without a value.
-            yield Setting(word)
+            yield ServerSetting(word)
         else:
-            yield Setting(word, (remaining.popleft(),))
+            yield ServerSetting(word, (remaining.popleft(),))
 
 
-def _check_setting(setting: Setting, previous: Setting | None) -> None:
+def _check_setting(setting: ServerSetting, previous: ServerSetting | None) -> None:
     """Raise `UsageError` if a setting has too many values or too few."""
     flag, has_value, value = setting.name.partition("=")
     if has_value and not setting.is_stray:
@@ -286,7 +286,11 @@ def _check_setting(setting: Setting, previous: Setting | None) -> None:
             "Quote it, or join several with commas.",
             id="secret-flag-with-several-values",
         )
-    if not setting.values and setting.option.kind not in (Kind.VALUE, Kind.SWITCH, Kind.UNKNOWN):
+    if not setting.values and setting.option.kind not in (
+        OptionKind.VALUE,
+        OptionKind.SWITCH,
+        OptionKind.UNKNOWN,
+    ):
         raise UsageError(
             f"{setting.name} has no value.", "Give it one, or remove it.", id="flag-without-value"
         )
@@ -297,15 +301,15 @@ def _hint_for_switch(flag: str, value: str) -> str:
     if value.lower() in _TRUE_VALUES:
         return f"Write {flag} alone."
     is_negation = "-no-" in flag
-    for name in serveroptions.find(flag).names:
+    for name in serveroptions.find_option(flag).names:
         if name.startswith("--") and ("-no-" in name) != is_negation:
             return f"Write {flag} alone, or {name}."
     return f"Write {flag} alone, or leave it out."
 
 
-def _mask_secrets(setting: Setting) -> Setting:
+def _mask_secrets(setting: ServerSetting) -> ServerSetting:
     """Return a setting with its whole value masked if that is a secret, or else any credentials inside it."""
-    return setting.with_values(vault.seal if setting.is_secret else text.seal_embedded)
+    return setting.with_values(vault.mask if setting.is_secret else redaction.mask_embedded_credentials)
 
 
 @dataclass(frozen=True)
@@ -316,22 +320,22 @@ class _ValueItem:
     rest: str = ""  # what follows the path, such as the scale of a LoRA adapter
 
 
-def _split_value(kind: Kind, value: str) -> list[_ValueItem]:
+def _split_value(kind: OptionKind, value: str) -> list[_ValueItem]:
     """Return the items of an option's value. An option that can't name a path has none."""
-    if kind in (Kind.FILE, Kind.FOLDER, Kind.WRITTEN_FILE, Kind.WRITTEN_FOLDER):
+    if kind in (OptionKind.FILE, OptionKind.FOLDER, OptionKind.WRITTEN_FILE, OptionKind.WRITTEN_FOLDER):
         return [_ValueItem(value)]
-    if kind == Kind.FILES:
-        return [_ValueItem(field) for field in fields(value)]
-    if kind == Kind.SCALED_FILES:
-        parts = (field.partition(":") for field in fields(value))
+    if kind == OptionKind.FILES:
+        return [_ValueItem(field) for field in split_csv(value)]
+    if kind == OptionKind.SCALED_FILES:
+        parts = (field.partition(":") for field in split_csv(value))
         return [_ValueItem(path, colon + scale) for path, colon, scale in parts]
-    if kind == Kind.HOSTS:
-        hosts = (field.strip() for field in fields(value))
+    if kind == OptionKind.HOSTS:
+        hosts = (field.strip() for field in split_csv(value))
         return [_ValueItem(host) if host.endswith(".sock") else _ValueItem("", host) for host in hosts]
     return []
 
 
-def fields(value: str) -> list[str]:
+def split_csv(value: str) -> list[str]:
     """Return the items of a list, which the server reads as a line of CSV."""
     return [field for row in csv.reader(value.splitlines()) for field in row]
 
@@ -342,18 +346,18 @@ def _join_as_csv(items: Iterable[str]) -> str:
     return line.getvalue()
 
 
-def _find_paths(setting: Setting) -> list[Path]:
+def _find_paths(setting: ServerSetting) -> list[Path]:
     """Return the paths that a setting names. For an unknown option, those are the files that exist."""
     kind = setting.option.kind
-    if kind == Kind.UNKNOWN:
-        return paths.named_files(setting.values)
+    if kind == OptionKind.UNKNOWN:
+        return recipe_paths.find_named_files(setting.values)
     named_paths = []
     for value in setting.values:
         named_paths += [Path(item.path) for item in _split_value(kind, value) if item.path]
     return named_paths
 
 
-def _make_paths_absolute(setting: Setting, base: Path) -> Setting:
+def _make_paths_absolute(setting: ServerSetting, base: Path) -> ServerSetting:
     """Return a setting with each path in its values made absolute from `base`."""
     kind = setting.option.kind
 
@@ -365,7 +369,7 @@ def _make_paths_absolute(setting: Setting, base: Path) -> Setting:
         for item in items:
             path = str(base / os.path.expanduser(item.path)) if item.path else ""
             resolved_items.append(path + item.rest)
-        is_list = kind in (Kind.FILES, Kind.SCALED_FILES, Kind.HOSTS)
+        is_list = kind in (OptionKind.FILES, OptionKind.SCALED_FILES, OptionKind.HOSTS)
         return _join_as_csv(resolved_items) if is_list else resolved_items[0]
 
     def resolve_if_path(part: re.Match[str]) -> str:
@@ -376,6 +380,6 @@ def _make_paths_absolute(setting: Setting, base: Path) -> Setting:
         is_file = not setting.is_variable and re.search(r"[./]", word) and os.path.isfile(base / word)
         return str(base / word) if is_explicit or is_file else word
 
-    if kind == Kind.UNKNOWN:
-        return setting.with_values(lambda value: re.sub(paths.VALUE_PART, resolve_if_path, value))
+    if kind == OptionKind.UNKNOWN:
+        return setting.with_values(lambda value: re.sub(recipe_paths.VALUE_PART, resolve_if_path, value))
     return setting.with_values(resolve_value)

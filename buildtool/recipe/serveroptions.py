@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 
-class Kind(StrEnum):
+class OptionKind(StrEnum):
     """What an option takes. serveroptions.toml describes each."""
 
     SECRET = "secret"
@@ -25,11 +25,11 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Option:
+class ServerOption:
     """An option of llama-server, which several flags and a variable may set."""
 
     names: tuple[str, ...]  # its flags and variables, with their negations
-    kind: Kind
+    kind: OptionKind
 
     @property
     def name(self) -> str:
@@ -43,20 +43,20 @@ class Option:
 
 
 @cache
-def table() -> dict[str, Option]:
+def load_options() -> dict[str, ServerOption]:
     """Return the default pin's options, by each of their names."""
     entries_by_kind = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
     options = {}
     for kind, entries in entries_by_kind.items():
         for entry in entries:
-            option = Option(tuple(entry.split()), Kind(kind))
+            option = ServerOption(tuple(entry.split()), OptionKind(kind))
             for name in option.names:
                 options[name] = option
     return options
 
 
-def find(name: str) -> Option:
+def find_option(name: str) -> ServerOption:
     """Return the option that a flag or a variable sets. The server reads --a_b as --a-b."""
     if name.startswith("--"):
         name = name.replace("_", "-")
-    return table().get(name) or Option((name,), Kind.UNKNOWN)
+    return load_options().get(name) or ServerOption((name,), OptionKind.UNKNOWN)

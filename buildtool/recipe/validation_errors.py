@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from buildtool.errors import UsageError
 from buildtool.recipe.schema import Recipe
-from buildtool.recipe.yamlfile import Document, KeyPath
+from buildtool.recipe.yaml_reader import KeyPath, YamlDocument
 
 DOCS_HINT = "docs/recipes.md describes every key."
 
@@ -21,16 +21,18 @@ _REASON_BY_ERROR_TYPE = {
 }
 
 
-def locate_key(documents: list[Document], keys: KeyPath) -> str:
+def locate_key(documents: list[YamlDocument], keys: KeyPath) -> str:
     """Return FILE:LINE of a key in the first document that has it, or else of the nearest key above it."""
     for length in range(len(keys), 0, -1):
         for document in documents:
             if keys[:length] in document.lines:
-                return document.where(keys)
+                return document.location_of(keys)
     return str(documents[0].path)
 
 
-def explain(error: ValidationError, documents: list[Document], root: type[BaseModel]) -> UsageError:
+def explain_validation_error(
+    error: ValidationError, documents: list[YamlDocument], root: type[BaseModel]
+) -> UsageError:
     """Return the error to show when the merged `documents` are not a valid `root`. It names one problem."""
     # A misspelt key also leaves the right one missing, so it goes first.
     problem = min(error.errors(), key=lambda entry: entry["type"] != "extra_forbidden")

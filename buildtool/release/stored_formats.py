@@ -18,9 +18,9 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from buildtool import text
-from buildtool.document import Document, Json
 from buildtool.errors import NotTextError, PublishError
+from buildtool.formats import text_encoding
+from buildtool.formats.document import Document, Json
 from buildtool.source.proofs import Proof
 from buildtool.state import versioned
 
@@ -43,7 +43,7 @@ def parse_document(content: bytes, what: str, model: type[_Model], expected_form
     Raises `PublishError` if the document is damaged, comes from another program, or has another format.
     """
     try:
-        json_text = text.decode(content, what)
+        json_text = text_encoding.decode_text(content, what)
         document = json.loads(json_text)
     except NotTextError as error:
         raise PublishError(error.message, _REFETCH_HINT, id="release-document-not-text") from error

@@ -7,22 +7,22 @@ from functools import partial
 from typing import TypeVar
 
 from buildtool import events
-from buildtool.document import Document
 from buildtool.errors import BuildError, InconclusiveError, PatchError, SmokeError
+from buildtool.formats.document import Document
 from buildtool.search.slowdown import SlowdownMeasurement
-from buildtool.server.target import Target
-from buildtool.source import bisection
-from buildtool.source.bisection import Mark
+from buildtool.server.server_build import ServerBuild
+from buildtool.source import git_bisect
+from buildtool.source.git_bisect import BisectMark
 from buildtool.source.gitstore import GitStore
 from buildtool.source.merge import MergeError
 
 # A commit that fails with one of these is skipped, as with `git bisect skip`.
 UNTESTABLE_ERRORS = (BuildError, MergeError, PatchError, SmokeError)
 
-BuildCommit = Callable[[str], Target]
+BuildCommit = Callable[[str], ServerBuild]
 """Returns the build of a commit, which it compiles if need be."""
 
-MarkBuild = Callable[[Target], tuple[Mark, str]]
+MarkBuild = Callable[[ServerBuild], tuple[BisectMark, str]]
 """Returns whether a build is good, bad or to be skipped, and the reason."""
 
 _FailureT = TypeVar("_FailureT")
@@ -33,7 +33,7 @@ class MarkedCommit:
     """A commit that was tested, with its mark and the reason for that mark."""
 
     commit: str
-    mark: Mark
+    mark: BisectMark
     reason: str
 
 
@@ -73,11 +73,11 @@ def find_first_bad_commit(
     """Bisect between a good and a bad commit. Raises `InconclusiveError` if skipped commits hide the answer."""
     marked_commits = {bad_end.commit: bad_end}
 
-    def mark_and_remember(commit: str) -> Mark:
+    def mark_and_remember(commit: str) -> BisectMark:
         marked_commits[commit] = mark_commit(build_commit, mark_build, commit)
         return marked_commits[commit].mark
 
-    candidates = bisection.first_bad(git, good_commit, bad_end.commit, mark_and_remember)
+    candidates = git_bisect.find_first_bad_commit(git, good_commit, bad_end.commit, mark_and_remember)
     result = BisectResult(first_bad=None, candidates=tuple(candidates), tested=tuple(marked_commits.values()))
     if len(candidates) > 1:
         short_hashes = ", ".join(commit[:9] for commit in candidates)
@@ -88,7 +88,7 @@ def find_first_bad_commit(
             data=result.to_json(),
         )
     (first_bad,) = candidates
-    subject = git.text("log", "-1", "--format=%s", first_bad)
+    subject = git.run_for_text("log", "-1", "--format=%s", first_bad)
     return result.replace(first_bad=first_bad, subject=subject, reason=marked_commits[first_bad].reason)
 
 

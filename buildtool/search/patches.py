@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from buildtool import events
-from buildtool.builder.products import Built
+from buildtool.builder.build_store import StoredBuild
 from buildtool.errors import BuildError, SmokeError
 from buildtool.recipe.schema import Requirement
 from buildtool.targets import resolve
 from buildtool.targets.project import Project
 from buildtool.verify import judge
-from buildtool.verify.classify import classify
+from buildtool.verify.cases.request_session import never_stop
 from buildtool.verify.execute import Execution
 from buildtool.verify.plan.verify_plan import CaseGroup
-from buildtool.verify.runners import choose
-from buildtool.verify.session import carry_on
+from buildtool.verify.runners import choose_runner
+from buildtool.verify.search.classify import classify_outcome
 
 
 def blame_first_difference(project: Project, execution: Execution, require: Requirement) -> None:
@@ -29,7 +29,7 @@ def blame_first_difference(project: Project, execution: Execution, require: Requ
     for requirement in (require, "bitwise"):
         for group in execution.plan.groups:
             outcome = execution.outcome_of(group)
-            if not (outcome.result and judge.breaks(outcome.result, requirement)):
+            if not (outcome.result and judge.breaks_requirement(outcome.result, requirement)):
                 continue
             if group.id not in execution.reused:
                 culprit = _find_culprit_of_group(project, execution, group, requirement)
@@ -42,18 +42,18 @@ def _find_culprit_of_group(
 ) -> str | None:
     """Repeat a group of cases on prefixes of the series, and return the patch that makes it break `requirement`."""
     # The deadline of the verification doesn't apply to the search.
-    setup = replace(execution.setup, checkpoint=carry_on)
+    setup = replace(execution.setup, checkpoint=never_stop)
     pair = setup.pair
     assert pair.candidate.built
     # The unpatched build can't differ from itself, unless a variant makes it.
     is_base_known_good = pair.kind == "unpatched" and not group.variant
-    with choose.runner_to_repeat(setup, group, execution.outcome_of(group)) as runner:
+    with choose_runner.open_runner_to_repeat(setup, group, execution.outcome_of(group)) as runner:
 
-        def is_bad(prefix_build: Built) -> bool:
+        def is_bad(prefix_build: StoredBuild) -> bool:
             outcome = runner.compare(resolve.resolve(prefix_build), group)
             if outcome.smoke and outcome.has_crashed:
-                raise outcome.smoke.error()
-            mark, _ = classify(outcome, requirement)
+                raise outcome.smoke.as_error()
+            mark, _ = classify_outcome(outcome, requirement)
             return mark == "bad"
 
         return _find_end_of_shortest_bad_prefix(
@@ -63,8 +63,8 @@ def _find_culprit_of_group(
 
 def _find_end_of_shortest_bad_prefix(
     project: Project,
-    whole_build: Built,
-    is_bad: Callable[[Built], bool],
+    whole_build: StoredBuild,
+    is_bad: Callable[[StoredBuild], bool],
     fix_count: int,
     *,
     is_base_known_good: bool,

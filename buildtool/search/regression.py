@@ -8,7 +8,7 @@ from buildtool.targets import planning
 from buildtool.targets.build_fixes import build_base
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest
-from buildtool.verify.regressions import first_regression
+from buildtool.verify.search.regressions import find_first_regression
 
 
 def find_base_regression(
@@ -22,11 +22,11 @@ def find_base_regression(
     for arch in new_project.arches:
         try:
             new_base = build_base(new_project, arch)
-            if new_base.obstacle:
+            if new_base.why_cannot_run:
                 continue
             plan = planning.plan_between_commits(request, new_base)
             build_old_base = partial(build_base, old_project, arch)
-            regression = first_regression(plan, build_old_base, new_base, request.timeout)
+            regression = find_first_regression(plan, build_old_base, new_base, request.timeout)
         except BuildError as error:
             events.warn(f"The old and the new base can't be compared on {arch}. {error.message}")
             continue

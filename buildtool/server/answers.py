@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pydantic import JsonValue
 
-Values = dict[str, str]
+AnswerValues = dict[str, str]
 """Each value as JSON, by its place in the answer, such as `.choices[0].finish_reason`."""
 
 _MASK = "(any)"
@@ -19,7 +19,7 @@ _UNSTABLE_PLACE = re.compile(
 _ID_PLACE = re.compile(r"[._]id$")
 
 
-def values(status: int, content_type: str, body: str) -> Values:
+def flatten_answer(status: int, content_type: str, body: str) -> AnswerValues:
     """Return the table of values of an answer that is JSON, a stream of events, or metrics."""
     content: JsonValue
     if "event-stream" in content_type:
@@ -32,7 +32,7 @@ def values(status: int, content_type: str, body: str) -> Values:
     return {"status": str(status), "content type": content_type, **dict(_flatten("", content))}
 
 
-def first_difference(reference: Values, candidate: Values) -> str | None:
+def find_first_difference(reference: AnswerValues, candidate: AnswerValues) -> str | None:
     """Return the first place at which the candidate lacks the reference's value, or None.
 
     The candidate may have more keys than the reference.

@@ -6,10 +6,10 @@ Keys are returned sealed, which means as placeholders that are safe to print.
 import os
 from pathlib import Path
 
-from buildtool import vault
-from buildtool.recipe.serverflags import ServerFlags, fields
+from buildtool.privacy import vault
+from buildtool.recipe.serverflags import ServerFlags, split_csv
 
-VARIABLE = "LLAMA_API_KEY"
+API_KEY_VARIABLE = "LLAMA_API_KEY"
 _MAX_KEY_FILE_BYTES = 2**20
 
 
@@ -17,7 +17,7 @@ def inline_keys(flags: ServerFlags) -> list[str]:
     """Return the sealed keys of --api-key and of its variable."""
     keys = []
     for value in flags.values("--api-key"):
-        keys += [vault.seal(key) for key in fields(vault.reveal(value)) if key]
+        keys += [vault.mask(key) for key in split_csv(vault.unmask(value)) if key]
     return list(dict.fromkeys(keys))
 
 
@@ -41,7 +41,7 @@ def read_key_file(path: Path) -> list[str] | None:
             lines = os.fsdecode(file.read(_MAX_KEY_FILE_BYTES)).split("\n")
     except OSError:
         return None
-    return [vault.seal(line) for line in lines if _is_usable_key(line)]
+    return [vault.mask(line) for line in lines if _is_usable_key(line)]
 
 
 def _is_usable_key(line: str) -> bool:

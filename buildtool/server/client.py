@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from buildtool.document import Json
+from buildtool.formats.document import Json
 from buildtool.server import answers
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class ServerRefusal(ServerFailure):
 
 
 @dataclass(frozen=True)
-class Call:
+class ApiCall:
     """An HTTP request just as a client of the API would send it. It is a GET if it has no body."""
 
     path: str
@@ -36,7 +36,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     """A request for the server to generate tokens."""
 
     name: str
@@ -48,11 +48,11 @@ class Request:
     seed: int = 1234
     grammar: str | None = None
     beside: tuple[tuple[int, ...], ...] = ()  # more prompts, which start in the same batch on other slots
-    call: Call | None = None  # sent in place of all the above; the reply to it has only an `answer`
+    call: ApiCall | None = None  # sent in place of all the above; the reply to it has only an `answer`
 
 
 @dataclass(frozen=True)
-class Reply:
+class GenerationReply:
     """What the server generated for one prompt."""
 
     prompt_tokens: int
@@ -63,14 +63,14 @@ class Reply:
     cached: int = 0  # tokens of the prompt that were not computed again
     slot: int = 0
     unlisted: int = 0  # tokens that were generated after those in `tokens`; some servers list none
-    answer: answers.Values = field(default_factory=dict)  # the answer to a request that has a `call`
+    answer: answers.AnswerValues = field(default_factory=dict)  # the answer to a request that has a `call`
 
     @property
     def generated(self) -> int:
         """Return how many tokens were generated."""
         return len(self.tokens) + self.unlisted
 
-    def has_tokens_of(self, other: "Reply") -> bool:
+    def has_same_tokens_as(self, other: "GenerationReply") -> bool:
         """Return whether both replies are equally long, and have the same tokens as far as both list them."""
         if self.generated != other.generated:
             return False
@@ -79,7 +79,7 @@ class Reply:
         )
 
 
-class Client:
+class ServerClient:
     """Sends requests to a llama-server on loopback. A request that fails raises `ServerFailure`."""
 
     def __init__(self, port: int, key: str, timeout: float) -> None:
@@ -94,7 +94,7 @@ class Client:
 
     @contextmanager
     def _open(
-        self, call: Call, timeout: float | None = None, *, may_refuse: bool = False
+        self, call: ApiCall, timeout: float | None = None, *, may_refuse: bool = False
     ) -> Iterator["requests.Response"]:
         """Send a request, and yield the response before its body is read.
 
@@ -121,12 +121,12 @@ class Client:
 
     def call(self, path: str, body: Json | None = None, timeout: float | None = None) -> Any:
         """Send a request, which is a POST if it has a body, and return the JSON of the answer."""
-        with self._open(Call(path, body), timeout) as response:
+        with self._open(ApiCall(path, body), timeout) as response:
             return response.json()
 
     def stream(self, path: str, body: Json) -> Iterator[Json]:
         """Send a streaming request, and yield each event as soon as it arrives."""
-        with self._open(Call(path, body | {"stream": True})) as response:
+        with self._open(ApiCall(path, body | {"stream": True})) as response:
             for line in response.iter_lines(chunk_size=None):
                 kind, _, data = line.partition(b": ")
                 event = json.loads(data.decode(errors="replace")) if data.startswith(b"{") else {}
@@ -135,16 +135,16 @@ class Client:
                 if kind == b"data" and event:
                     yield event
 
-    def metrics(self) -> dict[str, float]:
+    def read_metrics(self) -> dict[str, float]:
         """Return the counters of /metrics. There are none if the server doesn't have that endpoint."""
         try:
-            with self._open(Call("/metrics")) as response:
+            with self._open(ApiCall("/metrics")) as response:
                 counters = re.findall(r"^llamacpp:(\w+) ([\d.e+]+)$", response.text, re.MULTILINE)
         except ServerFailure:
             return {}
         return {name: float(value) for name, value in counters}
 
-    def ready(self) -> bool:
+    def is_ready(self) -> bool:
         """Return whether the server has loaded its model and answers /health."""
         try:
             self.call("/health", timeout=2)
@@ -163,7 +163,7 @@ class Client:
         """Return the context size of a slot, in tokens."""
         return int(self.call("/props")["default_generation_settings"]["n_ctx"])
 
-    def slots(self) -> int:
+    def slot_count(self) -> int:
         """Return how many slots the server has."""
         return int(self.call("/props").get("total_slots", 1))
 
@@ -175,15 +175,15 @@ class Client:
         """Return the text of these tokens."""
         return str(self.call("/detokenize", {"tokens": list(tokens)})["content"])
 
-    def as_chat(self, text: str) -> str:
+    def apply_chat_template(self, text: str) -> str:
         """Return the prompt that the model's chat template makes of a user's message."""
         return str(self.call("/apply-template", {"messages": [{"role": "user", "content": text}]})["prompt"])
 
-    def generate(self, request: Request) -> Reply:
+    def generate(self, request: GenerationRequest) -> GenerationReply:
         """Return the reply to a request with one prompt."""
         return self.generate_all(request)[0]
 
-    def generate_all(self, request: Request) -> list[Reply]:
+    def generate_all(self, request: GenerationRequest) -> list[GenerationReply]:
         """Return a reply for each prompt of a request, in their order."""
         if request.call:
             return [self._send_raw(request.call)]
@@ -205,16 +205,16 @@ class Client:
         completions.sort(key=lambda completion: completion.get("index", 0))
         return [_parse_reply(completion) for completion in completions]
 
-    def _send_raw(self, call: Call) -> Reply:
+    def _send_raw(self, call: ApiCall) -> GenerationReply:
         """Send an HTTP request as it is, and return a reply that holds only the answer, even if that is an error."""
         with self._open(call, may_refuse=True) as response:
             content_type = response.headers.get("Content-Type", "")
             body = response.content.decode(errors="replace")
-        answer = answers.values(response.status_code, content_type, body)
-        return Reply(prompt_tokens=0, tokens=(), text="", drafted=0, accepted=0, answer=answer)
+        answer = answers.flatten_answer(response.status_code, content_type, body)
+        return GenerationReply(prompt_tokens=0, tokens=(), text="", drafted=0, accepted=0, answer=answer)
 
 
-def _generation_settings(request: Request) -> Json:
+def _generation_settings(request: GenerationRequest) -> Json:
     """Return the body of a request without its prompt. What the request leaves to the server is not in it."""
     settings = {
         "n_predict": request.tokens,
@@ -245,12 +245,12 @@ def as_completion(answer: Json) -> Json:
     }
 
 
-def _parse_reply(completion: Json) -> Reply:
+def _parse_reply(completion: Json) -> GenerationReply:
     """Return the reply in an answer of /completion."""
     timings = completion.get("timings", {})
     prompt_tokens = completion.get("tokens_evaluated", 0)
     computed_tokens = timings.get("prompt_n", prompt_tokens)
-    return Reply(
+    return GenerationReply(
         prompt_tokens=prompt_tokens,
         tokens=tuple(completion.get("tokens", ())),
         text=completion.get("content", ""),

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import store
+from buildtool.state import store
 
 _KEPT_VARIABLE = re.compile(
     r"PATH|HOME|TMPDIR|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|CUDA_MPS_\w+|NVIDIA_\w+"
@@ -14,12 +14,12 @@ _LLAMA_LIBRARY = re.compile(r"lib(llama|ggml|mtmd)[^/]*\.so")
 _CUDA_LIBRARY = re.compile(r"lib(cudart|cublas|cublasLt)\.so")
 
 
-def ignored() -> list[str]:
+def list_ignored_variables() -> list[str]:
     """Return the variables of the shell that would have changed what a server does, and are not passed on."""
     return sorted(name for name in os.environ if re.match(r"(LLAMA|GGML)_|LD_PRELOAD$", name))
 
 
-def clean(binary: Path, empty_folder: Path) -> dict[str, str]:
+def clean_environment(binary: Path, empty_folder: Path) -> dict[str, str]:
     """Return the environment for a server. Of the shell's variables it has little more than the way to the GPU.
 
     `empty_folder` takes the place of the user's configuration and of llama.cpp's cache.
@@ -67,7 +67,7 @@ def _own_library_folders(program: Path) -> tuple[Path, ...]:
     return (folder, *prefix_folders)
 
 
-def own_libraries(program: Path) -> set[Path]:
+def find_own_libraries(program: Path) -> set[Path]:
     """Return the real paths of the llama.cpp libraries in the folders where the program's libraries belong."""
     libraries = set()
     for folder in _own_library_folders(program):
@@ -78,7 +78,7 @@ def own_libraries(program: Path) -> set[Path]:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedLibraries:
     """The program and the libraries that a running server has mapped."""
 
     files: dict[str, str]  # the sha256 of the program and of its llama.cpp libraries, by name
@@ -86,12 +86,12 @@ class Loaded:
     foreign: tuple[Path, ...]  # the llama.cpp libraries that came from outside the program's own folders
 
     @property
-    def all(self) -> dict[str, str]:
+    def all_hashes(self) -> dict[str, str]:
         """Return the sha256 of the program and of its llama.cpp and CUDA libraries, by name."""
         return self.files | self.cuda
 
 
-def loaded(pid: int) -> Loaded:
+def read_loaded_libraries(pid: int) -> LoadedLibraries:
     """Return what a running server has loaded. If `pid` is a wrapper script, the server is its descendant."""
     import psutil
 
@@ -106,9 +106,9 @@ def loaded(pid: int) -> Loaded:
     mapped_files = sorted(_read_mapped_files(server.pid))
     llama_libraries = [path for path in mapped_files if _LLAMA_LIBRARY.match(path.name)]
     cuda_libraries = [path for path in mapped_files if _CUDA_LIBRARY.match(path.name)]
-    return Loaded(
-        files={path.name: store.sha256(path) for path in (program, *llama_libraries)},
-        cuda={path.name: store.sha256(path) for path in cuda_libraries},
+    return LoadedLibraries(
+        files={path.name: store.cached_sha256(path) for path in (program, *llama_libraries)},
+        cuda={path.name: store.cached_sha256(path) for path in cuda_libraries},
         foreign=_find_foreign_libraries(program, llama_libraries),
     )
 
@@ -121,7 +121,7 @@ def _read_mapped_files(pid: int) -> set[Path]:
 def _find_foreign_libraries(program: Path, libraries: list[Path]) -> tuple[Path, ...]:
     """Return the libraries that don't belong to the program."""
     own_folders = _own_library_folders(program)
-    own_files = own_libraries(program)
+    own_files = find_own_libraries(program)
     foreign_libraries = []
     for library in libraries:
         # A program that is installed in a prefix also owns the subfolders of the prefix's lib folder.

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from buildtool.recipe.serverflags import ServerFlags, Setting
+from buildtool.recipe.serverflags import ServerFlags, ServerSetting
 
 
 @dataclass(frozen=True)
-class Override:
+class FlagOverride:
     """A change that buildtool makes to a profile's settings before it starts a server."""
 
     what: str  # its name in messages
@@ -16,35 +16,35 @@ class Override:
     add: tuple[str, ...] = ()  # a flag and its value to put in, if the binary knows the flag
 
 
-KEYS = ("--api-key", "--api-key-file")
-TLS = ("--ssl-key-file", "--ssl-cert-file")
+API_KEY_OPTIONS = ("--api-key", "--api-key-file")
+TLS_OPTIONS = ("--ssl-key-file", "--ssl-cert-file")
 # buildtool must be able to reach the server.
-ACCESS = (
-    Override("address", ("--host", "--port", "--api-prefix", *TLS)),
-    Override("keys", (*KEYS, "--hf-token")),
-    Override("outside connections", ("--connect", "--connect-code")),
+ACCESS_OVERRIDES = (
+    FlagOverride("address", ("--host", "--port", "--api-prefix", *TLS_OPTIONS)),
+    FlagOverride("keys", (*API_KEY_OPTIONS, "--hf-token")),
+    FlagOverride("outside connections", ("--connect", "--connect-code")),
 )
 # A check must also be able to read the server's log.
-PLUMBING = (
-    *ACCESS,
-    Override(
+ACCESS_AND_LOGGING_OVERRIDES = (
+    *ACCESS_OVERRIDES,
+    FlagOverride(
         "logging",
         ("--verbose", "--verbosity", "--log-file", "--log-colors", "--log-disable", "--log-jsonl"),
         ("--verbose",),
     ),
 )
 # Fitting depends on the memory that happens to be free, so even a scenario can't leave it on.
-DEPLOYED = (Override("memory fitting", ("--fit",), ("--fit", "off")),)
-HOST_SAMPLING = Override(
+SCENARIO_OVERRIDES = (FlagOverride("memory fitting", ("--fit",), ("--fit", "off")),)
+HOST_SAMPLING = FlagOverride(
     "backend sampling",
     ("--backend-sampling", "--spec-draft-backend-sampling"),
     ("--no-spec-draft-backend-sampling",),
 )
 # Each of these makes the bits depend on something other than the binary, or hides the logits.
-PARITY = (
-    Override("slots", ("--parallel",), ("--parallel", "1")),
-    Override("prompt cache", ("--cache-ram", "--cache-reuse", "--cache-prompt"), ("--cache-ram", "0")),
-    *DEPLOYED,
+PARITY_OVERRIDES = (
+    FlagOverride("slots", ("--parallel",), ("--parallel", "1")),
+    FlagOverride("prompt cache", ("--cache-ram", "--cache-reuse", "--cache-prompt"), ("--cache-ram", "0")),
+    *SCENARIO_OVERRIDES,
     HOST_SAMPLING,
 )
 
@@ -60,7 +60,7 @@ _OLDER_SPELLINGS: dict[tuple[str, ...], tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Flag:
+class KnownFlag:
     """A flag that a binary's `--help` lists."""
 
     names: tuple[str, ...]  # with its negations, if it has any
@@ -68,20 +68,22 @@ class Flag:
     variable: str | None = None  # the environment variable that stands for it
 
 
-def overridden(
-    settings: ServerFlags, overrides: Sequence[Override], known_flags: Mapping[str, Flag] | None = None
+def apply_overrides(
+    settings: ServerFlags,
+    overrides: Sequence[FlagOverride],
+    known_flags: Mapping[str, KnownFlag] | None = None,
 ) -> ServerFlags:
     """Return the settings with these overrides applied. A flag is added only if it is among `known_flags`."""
     removed_options: list[str] = []
     added_words: list[str] = []
     for override in overrides:
         removed_options += override.remove
-        if known_flags and takes(override.add, known_flags):
+        if known_flags and accepts_flag(override.add, known_flags):
             added_words += override.add
-    return settings.without(*removed_options).adding(added_words)
+    return settings.without(*removed_options).with_added(added_words)
 
 
-def takes(words: tuple[str, ...], known_flags: Mapping[str, Flag]) -> bool:
+def accepts_flag(words: tuple[str, ...], known_flags: Mapping[str, KnownFlag]) -> bool:
     """Return whether a binary knows the flag in `words`, and takes a value for it if `words` has a value.
 
     The form matters: where --fit is a bare switch, `--fit off` would turn it on.
@@ -91,7 +93,7 @@ def takes(words: tuple[str, ...], known_flags: Mapping[str, Flag]) -> bool:
     return len(words) == 1 or known_flags[words[0]].takes_value
 
 
-def spelled(settings: ServerFlags, known_flags: Mapping[str, Flag]) -> ServerFlags:
+def respell_for_binary(settings: ServerFlags, known_flags: Mapping[str, KnownFlag]) -> ServerFlags:
     """Return the settings with the flags for drafting in their older spelling, if a binary knows only that."""
     if "--spec-draft-n-max" in known_flags or "--draft-max" not in known_flags:
         return settings
@@ -99,10 +101,10 @@ def spelled(settings: ServerFlags, known_flags: Mapping[str, Flag]) -> ServerFla
     for setting in settings.settings:
         if not setting.is_variable:
             args += _in_older_spelling(setting, known_flags)
-    return ServerFlags.read(args, settings.env)
+    return ServerFlags.parse(args, settings.env)
 
 
-def _in_older_spelling(setting: Setting, known_flags: Mapping[str, Flag]) -> tuple[str, ...]:
+def _in_older_spelling(setting: ServerSetting, known_flags: Mapping[str, KnownFlag]) -> tuple[str, ...]:
     """Return the words of a setting in its older spelling, or unchanged if the binary knows no such spelling."""
     words = (setting.name, *setting.values)
     for newer, older in _OLDER_SPELLINGS.items():
@@ -112,12 +114,12 @@ def _in_older_spelling(setting: Setting, known_flags: Mapping[str, Flag]) -> tup
     return words
 
 
-def ignores_variable(flag: str, known_flags: Mapping[str, Flag]) -> bool:
+def ignores_variable(flag: str, known_flags: Mapping[str, KnownFlag]) -> bool:
     """Return whether a binary lists a flag, but no environment variable that stands for the flag."""
     return flag in known_flags and known_flags[flag].variable is None
 
 
-def known(help_text: str) -> dict[str, Flag]:
+def parse_help(help_text: str) -> dict[str, KnownFlag]:
     """Return the flags that `--help` lists, by each of their names. Those listed as removed are left out."""
     flags_by_name = {}
     # Some trees indent their flags, and all indent a description's later lines further.
@@ -128,7 +130,7 @@ def known(help_text: str) -> dict[str, Flag]:
             continue
         names = tuple(re.findall(r"--?[\w.-]+", first_line[1]))
         variable = re.search(r"\(env: (\w+)\)", entry)
-        flag = Flag(names, takes_value=bool(first_line[2]), variable=variable[1] if variable else None)
+        flag = KnownFlag(names, takes_value=bool(first_line[2]), variable=variable[1] if variable else None)
         for name in names:
             flags_by_name[name] = flag
     return flags_by_name

@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from buildtool import diagnosis, process, store, vault
 from buildtool.errors import SmokeError
+from buildtool.privacy import vault
+from buildtool.privacy.redaction import redact
 from buildtool.server import environment, flags, tap
-from buildtool.server.client import Client, ServerFailure, ServerTimeout
-from buildtool.server.tap import Capture
-from buildtool.text import redact
+from buildtool.server.client import ServerClient, ServerFailure, ServerTimeout
+from buildtool.server.tap import TapCapture
+from buildtool.state import store
+from buildtool.system import diagnosis, process
 
 _IDLE_TIMEOUT_SECONDS = 5
 # A server must be seen asleep this often in a row, since one thread can wake another during a poll.
@@ -25,13 +27,13 @@ _IDLE_POLLS = 3
 
 
 @dataclass(frozen=True)
-class Server:
+class RunningServer:
     """A running llama-server that is ready for requests."""
 
-    client: Client
+    client: ServerClient
     pid: int
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         """Wait until the server has finished its work after an answer, which is when all its threads sleep."""
         import psutil
 
@@ -61,7 +63,7 @@ def _is_asleep(pid: int) -> bool:
 
 
 @cache
-def known_flags(binary: Path) -> Mapping[str, flags.Flag]:
+def read_known_flags(binary: Path) -> Mapping[str, flags.KnownFlag]:
     """Return the flags that a binary's `--help` lists. Raise `SmokeError` unless it is a llama-server that starts."""
     if not (os.path.isfile(binary) and os.access(binary, os.X_OK)):
         raise SmokeError(
@@ -69,10 +71,10 @@ def known_flags(binary: Path) -> Mapping[str, flags.Flag]:
             "Give the path of a llama-server.",
             id="server-not-executable",
         )
-    with store.scratch("help") as empty_folder:
-        env = environment.clean(binary, empty_folder)
-        result = process.capture([binary, "--help"], env=env, cwd=empty_folder)
-    listed_flags = flags.known(result.output)
+    with store.scratch_folder("help") as empty_folder:
+        env = environment.clean_environment(binary, empty_folder)
+        result = process.run_captured([binary, "--help"], env=env, cwd=empty_folder)
+    listed_flags = flags.parse_help(result.output)
     # Some trees print their help and then exit as if it were an error.
     has_started = result.ok or (result.code == 1 and "--port" in listed_flags)
     if not has_started:
@@ -92,23 +94,23 @@ def known_flags(binary: Path) -> Mapping[str, flags.Flag]:
     return listed_flags
 
 
-def flags_if_it_starts(binary: Path) -> Mapping[str, flags.Flag]:
+def read_flags_if_it_starts(binary: Path) -> Mapping[str, flags.KnownFlag]:
     """Return the flags that a binary lists, or none if it doesn't start here, as with a build for a container."""
     try:
-        return known_flags(binary)
+        return read_known_flags(binary)
     except SmokeError:
         return {}
 
 
 @contextmanager
-def serve(
+def start_server(
     binary: Path,
     args: Sequence[str],
     env: Mapping[str, str],
-    capture: Capture | None,
+    capture: TapCapture | None,
     log: Path,
     timeout: float,
-) -> Iterator[Server]:
+) -> Iterator[RunningServer]:
     """Start a server, yield it once it is ready, and stop it when the block ends.
 
     With a `capture`, the logits tap is preloaded. `timeout` is the limit in seconds for loading and for each
@@ -117,13 +119,17 @@ def serve(
     """
     port = _find_free_port()
     command = [str(binary), *args, "--host", "127.0.0.1", "--port", str(port)]
-    listed_flags = known_flags(binary)
+    listed_flags = read_known_flags(binary)
     # The key shuts out other users, and tells this server from any other on the port.
     api_key = secrets.token_hex(16)
-    with store.scratch("server") as scratch, log.open("ab", buffering=0) as output, ExitStack() as stack:
+    with (
+        store.scratch_folder("server") as scratch,
+        log.open("ab", buffering=0) as output,
+        ExitStack() as stack,
+    ):
         empty_folder = scratch / "empty"
         empty_folder.mkdir()
-        server_env = environment.clean(binary, empty_folder) | vault.reveal_all(env)
+        server_env = environment.clean_environment(binary, empty_folder) | vault.unmask_env(env)
         server_env["LLAMA_API_KEY"] = api_key
         if flags.ignores_variable("--api-key", listed_flags) and "--api-key-file" in listed_flags:
             key_file = scratch / "key"
@@ -133,17 +139,17 @@ def serve(
             server_env |= _prepare_tap(capture, scratch, env.get("LD_PRELOAD", ""))
 
         output.write(f"$ {redact(shlex.join(command))}\n".encode(errors="replace"))
-        if any(vault.is_sealed(value) for value in (*args, *env.values())):
+        if any(vault.is_masked(value) for value in (*args, *env.values())):
             stack.callback(_hide_secrets_in_log, log)
-        command = [vault.reveal(word) for word in command]
+        command = [vault.unmask(word) for word in command]
         child = stack.enter_context(process.spawn(command, output=output, env=server_env, cwd=empty_folder))
-        client = Client(port, api_key, timeout)
+        client = ServerClient(port, api_key, timeout)
         try:
             _wait_until_ready(client, child, timeout)
             if capture:
                 # The tap starts to record once the file exists.
                 capture.path.touch()
-            yield Server(client, child.pid)
+            yield RunningServer(client, child.pid)
         except ServerFailure as failure:
             # If the process ends within a second, the failure also says how it ended.
             with suppress(subprocess.TimeoutExpired):
@@ -159,10 +165,10 @@ def _find_free_port() -> int:
     return port
 
 
-def _prepare_tap(capture: Capture, scratch: Path, other_preloads: str) -> dict[str, str]:
+def _prepare_tap(capture: TapCapture, scratch: Path, other_preloads: str) -> dict[str, str]:
     """Return the variables that preload the tap into a server that runs in a subfolder of `scratch`."""
     # LD_PRELOAD can't hold a path with a space or a colon, and the state folder's path may have either.
-    (scratch / "tap.so").symlink_to(tap.library(capture.layout))
+    (scratch / "tap.so").symlink_to(tap.compile_tap(capture.layout))
     preloads = f"../tap.so {other_preloads}".strip()
     if capture.beside:
         (scratch / "beside.so").symlink_to(capture.beside)
@@ -170,10 +176,10 @@ def _prepare_tap(capture: Capture, scratch: Path, other_preloads: str) -> dict[s
     return {"LD_PRELOAD": preloads} | capture.prepare()
 
 
-def _wait_until_ready(client: Client, child: subprocess.Popen[bytes], timeout: float) -> None:
+def _wait_until_ready(client: ServerClient, child: subprocess.Popen[bytes], timeout: float) -> None:
     """Wait until the server answers. Raise `ServerFailure` if it ends first, or takes too long."""
     deadline = time.monotonic() + timeout
-    while not client.ready():
+    while not client.is_ready():
         if child.poll() is not None:
             raise ServerFailure("did not load")
         if time.monotonic() > deadline:
@@ -184,4 +190,4 @@ def _wait_until_ready(client: Client, child: subprocess.Popen[bytes], timeout: f
 def _hide_secrets_in_log(log: Path) -> None:
     """Rewrite a server's log without the secrets that the server has repeated in it."""
     text = os.fsdecode(log.read_bytes())
-    log.write_bytes(os.fsencode(vault.without_echoes(text)))
+    log.write_bytes(os.fsencode(vault.hide_echoed_secrets(text)))

@@ -10,12 +10,13 @@ from collections import defaultdict
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from buildtool import process, store
-from buildtool.builder import compilers, products
-from buildtool.builder.products import Built
+from buildtool.builder import build_store, compilers
+from buildtool.builder.build_store import StoredBuild
 from buildtool.server import environment
-from buildtool.server.target import Target
+from buildtool.server.server_build import ServerBuild
 from buildtool.source.gitstore import GitStore
+from buildtool.state import store
+from buildtool.system import process
 
 # The tap passes this many bytes of a batch on, so it need not know the struct's true size.
 _MAX_BATCH_BYTES = 256
@@ -42,7 +43,7 @@ int main(void) {{
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """The offsets of the fields of a `llama_batch`, in bytes."""
 
     n_tokens: int
@@ -60,7 +61,7 @@ class Layout:
         flags += [f"-DBATCH_{field.upper()}={offset}" for field, offset in vars(self).items()]
         return flags
 
-    def agrees_with(self, declared: "Layout") -> bool:
+    def agrees_with(self, declared: "BatchLayout") -> bool:
         """Return whether this measured layout fits the layout that the headers declare."""
         return (
             self.n_tokens == declared.n_tokens
@@ -72,49 +73,55 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Reading:
+class DetectedBatchLayout:
     """The layout with which the tap can read a server's batches, or the reason that it can't."""
 
-    layout: Layout | None  # None if the tap must leave llama_decode alone
+    layout: BatchLayout | None  # None if the tap must leave llama_decode alone
     obstacle: str | None = None  # why the tap would then miss rows
 
 
-_known: dict[str, Reading] = {}  # by the server's fingerprint
+_layouts_by_fingerprint: dict[str, DetectedBatchLayout] = {}  # by the server's fingerprint
 
 
-def of(server: Target) -> Reading:
+def detect_batch_layout(server: ServerBuild) -> DetectedBatchLayout:
     """Return the layout of a server's batches, from its library and from its build's headers if they are stored.
 
     If both give a layout, the two must agree. The result is remembered for the rest of the command.
     """
-    if server.fingerprint not in _known:
-        _known[server.fingerprint] = _detect(server)
-    return _known[server.fingerprint]
+    if server.fingerprint not in _layouts_by_fingerprint:
+        _layouts_by_fingerprint[server.fingerprint] = _detect(server)
+    return _layouts_by_fingerprint[server.fingerprint]
 
 
-def _detect(server: Target) -> Reading:
+def _detect(server: ServerBuild) -> DetectedBatchLayout:
     library, probe_results = _probe_library(server.binary)
     built = server.built
     if built is None:
         built = _find_build_with_library(library)
     llama_headers = _read_llama_headers(built) if built else {}
     if _has_unusual_decode_signature(llama_headers):
-        return Reading(None, "no logits can be read, since its llama_decode takes other arguments")
+        return DetectedBatchLayout(
+            None, "no logits can be read, since its llama_decode takes other arguments"
+        )
 
     measured = _measured_layout(probe_results)
     declared = _declared_layout(built, llama_headers) if built else None
     if measured and declared and not measured.agrees_with(declared):
-        return Reading(None, "no logits can be read, since llama.h and libllama disagree on llama_batch")
+        return DetectedBatchLayout(
+            None, "no logits can be read, since llama.h and libllama disagree on llama_batch"
+        )
     if declared:
-        return Reading(declared)
+        return DetectedBatchLayout(declared)
     if measured:
-        return Reading(measured)
+        return DetectedBatchLayout(measured)
     if "opaque" in probe_results:
         # The library has no llama_decode. Its batches are opaque, and the tap needs no layout for them.
-        return Reading(None)
+        return DetectedBatchLayout(None)
     if not probe_results:
-        return Reading(None, "no rows of logits can be captured, as with a statically linked libllama")
-    return Reading(
+        return DetectedBatchLayout(
+            None, "no rows of logits can be captured, as with a statically linked libllama"
+        )
+    return DetectedBatchLayout(
         None, "no logits can be read, since neither llama.h nor libllama shows llama_batch's layout"
     )
 
@@ -122,13 +129,13 @@ def _detect(server: Target) -> Reading:
 def _probe_library(binary: Path) -> tuple[Path | None, dict[str, list[int]]]:
     """Return the libllama that a server loads, and the offsets at which batch.c found each kind of field."""
     flags = [f"-DTOKENS={_PROBE_TOKENS}", "-fno-builtin"]
-    version = store.digest([store.sha256(_SOURCE), flags])
-    with store.scratch("batch") as scratch:
-        probe = compilers.shared_library(_SOURCE, version, "the probe of batches", flags)
+    version = store.digest_json([store.cached_sha256(_SOURCE), flags])
+    with store.scratch_folder("batch") as scratch:
+        probe = compilers.compile_preload_library(_SOURCE, version, "the probe of batches", flags)
         # LD_PRELOAD can't hold a path with a space or a colon, so it gets a relative link.
         (scratch / "batch.so").symlink_to(probe)
-        env = environment.clean(binary, scratch) | {"LD_PRELOAD": "./batch.so"}
-        result = process.capture([binary, "--help"], env=env, cwd=scratch)
+        env = environment.clean_environment(binary, scratch) | {"LD_PRELOAD": "./batch.so"}
+        result = process.run_captured([binary, "--help"], env=env, cwd=scratch)
     offsets_by_kind = defaultdict(list)
     for kind, offset in re.findall(r"(?m)^batch (\w+) (\d+)$", result.output):
         offsets_by_kind[kind].append(int(offset))
@@ -137,7 +144,7 @@ def _probe_library(binary: Path) -> tuple[Path | None, dict[str, list[int]]]:
     return library, dict(offsets_by_kind)
 
 
-def _measured_layout(probe_results: dict[str, list[int]]) -> Layout | None:
+def _measured_layout(probe_results: dict[str, list[int]]) -> BatchLayout | None:
     """Return the layout that batch.c found, or None unless exactly one field has each role.
 
     An array is recognised by the size of its items.
@@ -154,27 +161,29 @@ def _measured_layout(probe_results: dict[str, list[int]]) -> Layout | None:
     if batch_bytes > _MAX_BATCH_BYTES or len(int32_arrays) != 3 or token not in int32_arrays:
         return None
     pos, pos_or = (offset for offset in int32_arrays if offset != token)
-    return Layout(n_tokens, token, seq_id, logits, pos, pos_or)
+    return BatchLayout(n_tokens, token, seq_id, logits, pos, pos_or)
 
 
-def _find_build_with_library(library: Path | None) -> Built | None:
+def _find_build_with_library(library: Path | None) -> StoredBuild | None:
     """Return a stored build that has a library with the same content, or None if there is none."""
     if library is None or not library.is_file():
         return None
-    library_hash = store.sha256(library)
-    for built in products.stored():
+    library_hash = store.cached_sha256(library)
+    for built in build_store.list_builds():
         if library_hash in built.files.values():
             return built
     return None
 
 
-def _read_llama_headers(built: Built) -> dict[str, bytes]:
+def _read_llama_headers(built: StoredBuild) -> dict[str, bytes]:
     """Return the content of each llama.h that a build read, by path. There are none if its tree is not stored."""
     git = GitStore()
     tree = built.record.tree
-    if not git.has(tree):
+    if not git.has_object(tree):
         return {}
-    return git.read(tree, [path for path in built.inputs() if posixpath.basename(path) == "llama.h"])
+    return git.read_files(
+        tree, [path for path in built.read_tree_inputs() if posixpath.basename(path) == "llama.h"]
+    )
 
 
 def _has_unusual_decode_signature(llama_headers: dict[str, bytes]) -> bool:
@@ -186,21 +195,23 @@ def _has_unusual_decode_signature(llama_headers: dict[str, bytes]) -> bool:
     return False
 
 
-def _declared_layout(built: Built, llama_headers: dict[str, bytes]) -> Layout | None:
+def _declared_layout(built: StoredBuild, llama_headers: dict[str, bytes]) -> BatchLayout | None:
     """Return the layout in a build's headers, or None if they name other fields or leave the fields to a macro."""
     if not llama_headers or any(_CONDITIONAL_FIELDS.search(header) for header in llama_headers.values()):
         return None
     memo_key = ("llama_batch", _PRINT_OFFSETS, built.key)
     remembered_offsets = store.read_memo(*memo_key)
     if remembered_offsets:
-        return Layout(*remembered_offsets)
+        return BatchLayout(*remembered_offsets)
 
-    api_headers = [path for path in built.inputs() if _API_HEADER.fullmatch(posixpath.basename(path))]
+    api_headers = [
+        path for path in built.read_tree_inputs() if _API_HEADER.fullmatch(posixpath.basename(path))
+    ]
     api_folders = sorted({posixpath.dirname(path) for path in api_headers})
     include_flags = [f"-Itree/{folder}" for folder in api_folders]
     outputs = set()
-    with store.scratch("headers") as scratch:
-        GitStore().check_out_files(built.record.tree, built.inputs(), scratch / "tree")
+    with store.scratch_folder("headers") as scratch:
+        GitStore().check_out_files(built.record.tree, built.read_tree_inputs(), scratch / "tree")
         (scratch / "offsets.c").write_text(_PRINT_OFFSETS)
         for path in llama_headers:
             outputs.add(_print_offsets(scratch, [f"-Itree/{posixpath.dirname(path)}", *include_flags]))
@@ -212,16 +223,16 @@ def _declared_layout(built: Built, llama_headers: dict[str, bytes]) -> Layout | 
         return None
 
     n_tokens, token, pos, seq_id, logits = map(int, output.split())
-    layout = Layout(n_tokens, token, seq_id, logits, pos, pos)
+    layout = BatchLayout(n_tokens, token, seq_id, logits, pos, pos)
     store.write_memo(astuple(layout), *memo_key)
     return layout
 
 
 def _print_offsets(folder: Path, include_flags: list[str]) -> str | None:
     """Compile and run the folder's offsets.c, and return what it prints. Return None if either step fails."""
-    compiler = compilers.c_compiler().path
-    command: process.Command = [compiler, "-w", *include_flags, "offsets.c", "-o", "offsets"]
-    if not process.capture(command, env=compilers.environment(), cwd=folder).ok:
+    compiler = compilers.find_c_compiler().path
+    command: process.CommandLine = [compiler, "-w", *include_flags, "offsets.c", "-o", "offsets"]
+    if not process.run_captured(command, env=compilers.build_environment(), cwd=folder).ok:
         return None
-    result = process.capture([folder / "offsets"], env=compilers.environment())
+    result = process.run_captured([folder / "offsets"], env=compilers.build_environment())
     return result.output if result.ok else None

@@ -9,23 +9,23 @@ from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 from pathlib import Path
 
-from buildtool import store
 from buildtool.builder import compilers
 from buildtool.server import tap
-from buildtool.server.tap import Capture, Role
-from buildtool.server.target import Target
+from buildtool.server.server_build import ServerBuild
+from buildtool.server.tap import ModelRole, TapCapture
 from buildtool.source.gitstore import GitStore
+from buildtool.state import store
 
 _SOURCE = Path(__file__).with_name("observer.c")
 _HEADERS = "ggml/include"
 _FIELDS_OF_A_SOURCE = 5
 
 
-class Unobservable(Exception):
+class ObserverUnavailable(Exception):
     """A server's graphs can't be observed. The text says why."""
 
 
-class Level(IntEnum):
+class ObservationLevel(IntEnum):
     """How many of a graph's nodes the observer reads the results of."""
 
     LASTING = 0  # the graph's writes to caches, and its outputs
@@ -33,7 +33,7 @@ class Level(IntEnum):
     EVERY = 2
 
 
-class Part(StrEnum):
+class NodeRole(StrEnum):
     """The role of a tensor in its graph."""
 
     INPUT = "input"  # filled by the host, or copied from another device
@@ -43,7 +43,7 @@ class Part(StrEnum):
     OUTPUT = "output"
 
 
-class Storage(StrEnum):
+class TensorStorage(StrEnum):
     """Where the bytes of a tensor are kept."""
 
     GRAPH = "graph"  # only while its graph runs
@@ -52,11 +52,11 @@ class Storage(StrEnum):
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceTensor:
     """A tensor that a node reads. A view of a weight or a cache has that tensor's name, and its own shape."""
 
     address: str
-    storage: Storage
+    storage: TensorStorage
     name: str
     type: str
     shape: tuple[int, ...]
@@ -64,14 +64,14 @@ class Source:
     @property
     def is_transient(self) -> bool:
         """Return whether the tensor exists only while its graph runs."""
-        return self.storage is Storage.GRAPH
+        return self.storage is TensorStorage.GRAPH
 
 
 @dataclass(frozen=True)
-class Node:
+class GraphNode:
     """A tensor of a graph, with the operation that computed it."""
 
-    part: Part
+    part: NodeRole
     address: str  # tells the node from the others of its graph
     name: str
     operator: str
@@ -79,46 +79,50 @@ class Node:
     buffer: str
     shape: tuple[int, ...]
     digest: str | None  # of the node's result; None if that was not read
-    sources: tuple[Source, ...] = ()
+    sources: tuple[SourceTensor, ...] = ()
 
 
 @dataclass(frozen=True)
-class Graph:
+class ObservedGraph:
     """The graph of one micro-batch of a decode call."""
 
     call: int
-    role: Role
+    role: ModelRole
     offset: int  # the size of the capture when the graph began
-    nodes: list[Node]
+    nodes: list[GraphNode]
 
 
-def library(server: Target) -> Path:
+def compile_observer(server: ServerBuild) -> Path:
     """Return the compiled observer for a server, or raise `ObserverUnavailable`.
 
     The observer reads ggml's structures, so it needs the headers of the server's own tree.
     """
     if not (server.built and server.tree):
-        raise Unobservable(f"{server.binary} was not built here, so its ggml's headers are unknown")
+        raise ObserverUnavailable(f"{server.binary} was not built here, so its ggml's headers are unknown")
     git = GitStore()
-    headers = git.files(server.tree, _HEADERS)
+    headers = git.list_files(server.tree, _HEADERS)
     if f"{_HEADERS}/ggml-backend.h" not in headers:
-        raise Unobservable(f"the tree has no {_HEADERS}/ggml-backend.h")
-    with store.scratch("headers") as scratch:
+        raise ObserverUnavailable(f"the tree has no {_HEADERS}/ggml-backend.h")
+    with store.scratch_folder("headers") as scratch:
         git.check_out_files(server.tree, headers, scratch / "tree")
-        version = store.digest([store.sha256(_SOURCE), git.text("ls-tree", server.tree, _HEADERS)])
+        version = store.digest_json(
+            [store.cached_sha256(_SOURCE), git.run_for_text("ls-tree", server.tree, _HEADERS)]
+        )
         flags = [f"-I{scratch / 'tree' / _HEADERS}", "-Werror=implicit-function-declaration"]
         if git.grep(server.tree, "GGML_TENSOR_FLAG_COMPUTE", _HEADERS):
             flags.append("-DHAS_COMPUTE_FLAG")
-        return compilers.shared_library(_SOURCE, version, "the observer of graphs", flags)
+        return compilers.compile_preload_library(_SOURCE, version, "the observer of graphs", flags)
 
 
-def observing(path: Path, observer: Path, graph: int = -1, level: Level = Level.LASTING) -> Capture:
+def make_observing_capture(
+    path: Path, observer: Path, graph: int = -1, level: ObservationLevel = ObservationLevel.LASTING
+) -> TapCapture:
     """Return a capture that also records graphs.
 
     By default it records every graph. Given the number of a `graph`, it records the graphs up to that graph,
     which is read at `level`.
     """
-    capture = Capture(path, beside=observer, kept_bytes=0)
+    capture = TapCapture(path, beside=observer, kept_bytes=0)
     settings = {
         "BUILDTOOL_OBSERVE": str(_nodes_file(capture)),
         "BUILDTOOL_OBSERVE_GRAPH": str(graph),
@@ -127,10 +131,10 @@ def observing(path: Path, observer: Path, graph: int = -1, level: Level = Level.
     return replace(capture, settings=settings)
 
 
-def graphs(capture: Capture) -> Iterator[Graph]:
+def read_graphs(capture: TapCapture) -> Iterator[ObservedGraph]:
     """Yield the graphs of a run, one at a time."""
     if not _nodes_file(capture).exists():
-        raise Unobservable("the server computed no graph through a shared libggml")
+        raise ObserverUnavailable("the server computed no graph through a shared libggml")
     graph = None
     with _nodes_file(capture).open(errors="replace") as lines:
         for line in lines:
@@ -139,29 +143,29 @@ def graphs(capture: Capture) -> Iterator[Graph]:
                 if graph:
                     yield graph
                 call, context, offset = map(int, fields)
-                graph = Graph(call, tap.role_of_context(context), offset, [])
+                graph = ObservedGraph(call, tap.role_of_context(context), offset, [])
             elif graph:
-                graph.nodes.append(_parse_node(Part(kind), fields))
+                graph.nodes.append(_parse_node(NodeRole(kind), fields))
     if graph:
         yield graph
 
 
-def _nodes_file(capture: Capture) -> Path:
+def _nodes_file(capture: TapCapture) -> Path:
     return capture.path.with_suffix(".nodes")
 
 
-def _parse_node(part: Part, fields: list[str]) -> Node:
+def _parse_node(part: NodeRole, fields: list[str]) -> GraphNode:
     address, name, operator, type_name, buffer, shape, digest, *source_fields = fields
     sources = []
     for start in range(0, len(source_fields), _FIELDS_OF_A_SOURCE):
         sources.append(_parse_source(*source_fields[start : start + _FIELDS_OF_A_SOURCE]))
-    return Node(
+    return GraphNode(
         part, address, name, operator, type_name, buffer, _parse_shape(shape), digest or None, tuple(sources)
     )
 
 
-def _parse_source(address: str, storage: str, name: str, type_name: str, shape: str) -> Source:
-    return Source(address, Storage(storage), name, type_name, _parse_shape(shape))
+def _parse_source(address: str, storage: str, name: str, type_name: str, shape: str) -> SourceTensor:
+    return SourceTensor(address, TensorStorage(storage), name, type_name, _parse_shape(shape))
 
 
 def _parse_shape(field: str) -> tuple[int, ...]:

@@ -6,14 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from buildtool.models.files import ModelFile
+from buildtool.models.model_store import ModelFile
 from buildtool.recipe.schema import Expect, KeyChecker
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.server.flags import PLUMBING, overridden
+from buildtool.server.flags import ACCESS_AND_LOGGING_OVERRIDES, apply_overrides
 
 
 @dataclass(frozen=True)
-class Profile:
+class ServerProfile:
     """A profile from a recipe or from the command line, whose models are on disk."""
 
     name: str
@@ -27,12 +27,12 @@ class Profile:
     keys_checked_by: KeyChecker = "server"
 
     def __post_init__(self) -> None:
-        self.flags.check()
+        self.flags.validate()
 
     @cached_property
     def flags(self) -> ServerFlags:
         """Return the settings in `args` and `env`."""
-        return ServerFlags.read(self.args, self.env)
+        return ServerFlags.parse(self.args, self.env)
 
     def with_flags(self, flags: ServerFlags) -> Self:
         """Return the profile with these settings in place of all its own."""
@@ -45,7 +45,7 @@ class Profile:
     @property
     def checked_flags(self) -> ServerFlags:
         """Return the settings that a check keeps, which are all but those for access and logging."""
-        return overridden(self.flags, PLUMBING)
+        return apply_overrides(self.flags, ACCESS_AND_LOGGING_OVERRIDES)
 
     @property
     def models(self) -> list[ModelFile]:
@@ -55,13 +55,13 @@ class Profile:
     @property
     def other_files(self) -> list[Path]:
         """Return the adapters, templates and other files that the server reads in a check."""
-        read_paths = [setting.path for setting in self.checked_flags.paths if not setting.is_written]
+        read_paths = [setting.path for setting in self.checked_flags.named_paths if not setting.is_written]
         return [path for path in dict.fromkeys(read_paths) if os.path.isfile(path)]
 
     @property
     def speculation(self) -> str:
         """Return the kinds of speculation that the flags turn on, with commas between them, or an empty string."""
-        return ",".join(self.flags.speculation)
+        return ",".join(self.flags.speculation_types)
 
     @property
     def must_draft(self) -> bool:

@@ -9,23 +9,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from buildtool import events, process, store, vault
+from buildtool import events
 from buildtool.errors import UsageError
+from buildtool.privacy import vault
 from buildtool.recipe.schema import KeyChecker
-from buildtool.recipe.serverflags import Listener, ServerFlags, is_for_serving_only
-from buildtool.recipe.serveroptions import Kind
+from buildtool.recipe.serverflags import ListenAddress, ServerFlags, is_for_serving_only
+from buildtool.recipe.serveroptions import OptionKind
 from buildtool.server import apikeys, environment, flags, launch
-from buildtool.server.profile import Profile
+from buildtool.server.profile import ServerProfile
+from buildtool.state import store
+from buildtool.system import process
 
 _KEY_HINT = (
-    f"Give a key with `-- --api-key-file FILE` or `--env {apikeys.VARIABLE}=KEY`; `serve` also takes "
-    f"{apikeys.VARIABLE} from the shell. To serve with no key, pass --no-key."
+    f"Give a key with `-- --api-key-file FILE` or `--env {apikeys.API_KEY_VARIABLE}=KEY`; `serve` also takes "
+    f"{apikeys.API_KEY_VARIABLE} from the shell. To serve with no key, pass --no-key."
 )
 _KEPT_OUTPUT_LINES = 5000
 
 
 @dataclass(frozen=True)
-class Address:
+class ServiceAddress:
     """Where a service listens, in place of what its profile says, and the names of its model in the API."""
 
     host: str | None
@@ -41,7 +44,7 @@ class Address:
         for flag, value in values.items():
             if value:
                 words += [flag, str(value)]
-        return ServerFlags.read(words).anchored(Path.cwd())
+        return ServerFlags.parse(words).with_absolute_paths(Path.cwd())
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,9 @@ class Service:
     keys_checked_by: KeyChecker = "server"
 
     @property
-    def listener(self) -> Listener:
+    def listener(self) -> ListenAddress:
         """Return the host and the port at which the server listens."""
-        return self.flags.listener()
+        return self.flags.listen_address()
 
     @property
     def args(self) -> tuple[str, ...]:
@@ -74,12 +77,12 @@ class Service:
 
     def behind_proxy(self) -> Self:
         """Return the service for a proxy on this machine, which expects plain HTTP and the usual paths."""
-        return replace(self, flags=self.flags.without("--api-prefix", *flags.TLS))
+        return replace(self, flags=self.flags.without("--api-prefix", *flags.TLS_OPTIONS))
 
     @property
     def keys_in_flags(self) -> list[str]:
         """Return the sealed API keys on the command line, where they are if the server reads no key variable."""
-        return apikeys.inline_keys(ServerFlags.read(self.args))
+        return apikeys.inline_keys(ServerFlags.parse(self.args))
 
     def with_key_file(self, path: Path) -> tuple[Self, str]:
         """Return the service with its keys in a file in place of the flags, which `ps` shows to every user.
@@ -88,25 +91,25 @@ class Service:
         """
         if not self.keys_in_flags:
             return self, ""
-        keys = [vault.reveal(key) for key in self.keys_in_flags]
+        keys = [vault.unmask(key) for key in self.keys_in_flags]
         if any(key.startswith("#") for key in keys):
             raise UsageError(
                 "This server gets its API keys in a file, where a key that starts with # would be a comment.",
                 "Choose another key.",
                 id="api-key-starts-with-hash",
             )
-        settings = self.flags.without("--api-key").adding(["--api-key-file", str(path)])
+        settings = self.flags.without("--api-key").with_added(["--api-key-file", str(path)])
         return replace(self, flags=settings), "".join(f"{key}\n" for key in keys)
 
 
-def define(binary: Path, profile: Profile, address: Address) -> Service:
+def define_service(binary: Path, profile: ServerProfile, address: ServiceAddress) -> Service:
     """Return the service that runs a profile with this binary. It listens on loopback by default.
 
     Raise `UsageError` for a server that would be more open than the user asked for.
     """
     _require_secret_variables(profile)
-    known_flags = launch.flags_if_it_starts(binary)
-    settings = flags.spelled(profile.flags, known_flags)
+    known_flags = launch.read_flags_if_it_starts(binary)
+    settings = flags.respell_for_binary(profile.flags, known_flags)
     settings = _move_secrets_to_variables(settings)
     settings = settings.overridden_by(address.flags)
     # A binary that doesn't start here can't say whether it reads the key's variable, and some forks don't.
@@ -115,11 +118,11 @@ def define(binary: Path, profile: Profile, address: Address) -> Service:
     if not address.no_key:
         _require_api_key(profile, settings)
     _check_unpublished_options(profile, settings)
-    with_models = ServerFlags.read(profile.model_args()).adding(settings.args, settings.env)
+    with_models = ServerFlags.parse(profile.model_args()).with_added(settings.args, settings.env)
     return Service(binary, with_models, profile.keys_checked_by)
 
 
-def _require_secret_variables(profile: Profile) -> None:
+def _require_secret_variables(profile: ServerProfile) -> None:
     """Raise `UsageError` if a setting that only a service needs refers to a ${VARIABLE} that is not set.
 
     Loading a recipe leaves such a variable unexpanded, since builds and checks can do without it.
@@ -127,7 +130,7 @@ def _require_secret_variables(profile: Profile) -> None:
     for setting in profile.flags.settings:
         if not is_for_serving_only(setting.name):
             continue
-        for name in re.findall(r"\$\{(\w+)\}", vault.reveal(" ".join(setting.values))):
+        for name in re.findall(r"\$\{(\w+)\}", vault.unmask(" ".join(setting.values))):
             if name not in os.environ:
                 raise UsageError(
                     f"Profile {profile.name} takes {setting.option.name} from ${{{name}}}, which is not set.",
@@ -136,7 +139,7 @@ def _require_secret_variables(profile: Profile) -> None:
                 )
 
 
-def _require_api_key(profile: Profile, settings: ServerFlags) -> None:
+def _require_api_key(profile: ServerProfile, settings: ServerFlags) -> None:
     """Raise `UsageError` for a server with no key that listens beyond loopback, or was published with a key."""
     if apikeys.is_protected(settings):
         return
@@ -145,8 +148,8 @@ def _require_api_key(profile: Profile, settings: ServerFlags) -> None:
         "no byte-order mark and no blanks around a key."
         for path in apikeys.key_files(settings)
     ]
-    listener = settings.listener()
-    if set(profile.left_out) & set(flags.KEYS):
+    listener = settings.listen_address()
+    if set(profile.left_out) & set(flags.API_KEY_OPTIONS):
         problem = (
             f"Profile {profile.name} had an API key, and publishing left out {', '.join(profile.left_out)}."
         )
@@ -160,16 +163,20 @@ def _require_api_key(profile: Profile, settings: ServerFlags) -> None:
         events.warn(problem)
 
 
-def _check_unpublished_options(profile: Profile, settings: ServerFlags) -> None:
+def _check_unpublished_options(profile: ServerProfile, settings: ServerFlags) -> None:
     """Warn of the options that publishing left out of a profile, and that the user has not given again.
 
     Raise `UsageError` if a profile that had TLS would serve plain HTTP beyond loopback.
     """
-    missing = [name for name in profile.left_out if not settings.of(name) and name not in flags.KEYS]
-    if set(missing) & set(flags.TLS) and not settings.listener().is_local:
+    missing = [
+        name
+        for name in profile.left_out
+        if not settings.settings_of(name) and name not in flags.API_KEY_OPTIONS
+    ]
+    if set(missing) & set(flags.TLS_OPTIONS) and not settings.listen_address().is_local:
         raise UsageError(
             f"Profile {profile.name} had TLS, and publishing left out its files, "
-            f"so keys and prompts would reach {settings.listener().host} unencrypted.",
+            f"so keys and prompts would reach {settings.listen_address().host} unencrypted.",
             "Give them with `-- --ssl-key-file FILE --ssl-cert-file FILE`. For plain HTTP, give '' as both files.",
             id="tls-files-not-published",
         )
@@ -183,12 +190,12 @@ def _move_secrets_to_variables(settings: ServerFlags) -> ServerFlags:
     """Return the settings with their secrets in variables, since `ps` shows the flags to every user."""
     options = dict.fromkeys(setting.option for setting in settings.settings)
     for option in options:
-        if option.kind == Kind.SECRET and option.variable:
+        if option.kind == OptionKind.SECRET and option.variable:
             values = [value for value in settings.values(option.name) if value]
             # API keys add up. Of any other secret, the last value counts.
-            if option.variable != apikeys.VARIABLE:
+            if option.variable != apikeys.API_KEY_VARIABLE:
                 values = values[-1:]
-            settings = settings.under({option.variable: ",".join(values)})
+            settings = settings.with_variant({option.variable: ",".join(values)})
     return settings
 
 
@@ -199,32 +206,32 @@ def _move_keys_to_flags(settings: ServerFlags) -> ServerFlags:
         args += ["--api-key", key]
     for path in apikeys.key_files(settings):
         args += ["--api-key-file", str(path)]
-    return settings.without(*flags.KEYS).adding(args)
+    return settings.without(*flags.API_KEY_OPTIONS).with_added(args)
 
 
-def from_shell() -> dict[str, str]:
+def read_shell_api_key() -> dict[str, str]:
     """Return the shell's LLAMA_API_KEY, sealed. It is the only variable that `serve` passes on and checks don't."""
-    key = os.environ.get(apikeys.VARIABLE)
-    return {apikeys.VARIABLE: vault.seal(key)} if key else {}
+    key = os.environ.get(apikeys.API_KEY_VARIABLE)
+    return {apikeys.API_KEY_VARIABLE: vault.mask(key)} if key else {}
 
 
-def run(service: Service, on_line: Callable[[str], None]) -> process.Result:
+def run_in_foreground(service: Service, on_line: Callable[[str], None]) -> process.ProcessResult:
     """Run a service until it ends or buildtool is stopped, and return its exit code and the end of its output.
 
     The server gets the same clean environment as in a check. `on_line` is called with each line that it prints.
     """
     last_lines: deque[str] = deque(maxlen=_KEPT_OUTPUT_LINES)
-    with store.scratch("serve") as empty_folder, store.scratch("keys") as private_folder:
+    with store.scratch_folder("serve") as empty_folder, store.scratch_folder("keys") as private_folder:
         key_file = private_folder / "api-keys"
         service, key_file_text = service.with_key_file(key_file)
         key_file.touch(0o600)
         key_file.write_bytes(os.fsencode(key_file_text))
-        command = [vault.reveal(word) for word in service.command]
-        env = environment.clean(service.binary, empty_folder) | vault.reveal_all(service.env)
+        command = [vault.unmask(word) for word in service.command]
+        env = environment.clean_environment(service.binary, empty_folder) | vault.unmask_env(service.env)
         with process.spawn(command, output=subprocess.PIPE, env=env) as child:
             assert child.stdout is not None
             for raw_line in child.stdout:
-                line = vault.without_echoes(raw_line.decode(errors="replace"))
+                line = vault.hide_echoed_secrets(raw_line.decode(errors="replace"))
                 last_lines.append(line)
                 on_line(line.rstrip("\n"))
-            return process.Result(child.wait(), "".join(last_lines))
+            return process.ProcessResult(child.wait(), "".join(last_lines))

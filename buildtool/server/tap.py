@@ -12,12 +12,12 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from buildtool import store
 from buildtool.builder import compilers
-from buildtool.server.layout import Layout
+from buildtool.server.layout import BatchLayout
+from buildtool.state import store
 
-Role = Literal["target", "draft"]
-Span = tuple[int, int]  # byte offsets into a capture
+ModelRole = Literal["target", "draft"]
+CaptureSpan = tuple[int, int]  # byte offsets into a capture
 
 ANY_SEQUENCE = -1
 
@@ -32,7 +32,7 @@ _KEPT_BYTES = 32 * 2**20  # how much of the floats is kept, from the start of a 
 _SOURCE = Path(__file__).with_name("tap.c")
 
 
-class Kind(IntEnum):
+class TapRecordKind(IntEnum):
     """The kinds of record that the tap writes."""
 
     LOGITS = 1
@@ -44,33 +44,40 @@ class Kind(IntEnum):
     BATCH = 7
 
 
-_ROW_KINDS = {kind.value: kind for kind in (Kind.LOGITS, Kind.UNREADABLE, Kind.SAMPLED, Kind.HEAD)}
+_ROW_KINDS = {
+    kind.value: kind
+    for kind in (TapRecordKind.LOGITS, TapRecordKind.UNREADABLE, TapRecordKind.SAMPLED, TapRecordKind.HEAD)
+}
 
 
-def version() -> str:
+def source_version() -> str:
     """Return a hash of the tap's source, which decides what a capture holds."""
-    return store.digest([store.sha256(path) for path in (_SOURCE, _SOURCE.with_name("blake2b.h"))])
+    return store.digest_json(
+        [store.cached_sha256(path) for path in (_SOURCE, _SOURCE.with_name("blake2b.h"))]
+    )
 
 
-def library(layout: Layout | None) -> Path:
+def compile_tap(layout: BatchLayout | None) -> Path:
     """Return the compiled tap for a server whose batches have this layout.
 
     Without a layout, the tap doesn't intercept llama_decode.
     """
     flags = layout.compiler_flags() if layout else []
-    return compilers.shared_library(_SOURCE, store.digest([version(), flags]), "the logits tap", flags)
+    return compilers.compile_preload_library(
+        _SOURCE, store.digest_json([source_version(), flags]), "the logits tap", flags
+    )
 
 
-def role_of_context(context: int) -> Role:
+def role_of_context(context: int) -> ModelRole:
     """Return whether the llama_context with this number belongs to the target model or to a draft."""
     return "target" if context == _TARGET_CONTEXT else "draft"
 
 
-class Row(NamedTuple):
+class CapturedRow(NamedTuple):
     """One output of a decode call."""
 
-    kind: Kind
-    role: Role
+    kind: TapRecordKind
+    role: ModelRole
     sequence: int  # the server's slot
     position: int  # in the sequence
     token: int  # the input at that position
@@ -86,17 +93,17 @@ class Row(NamedTuple):
     offset: int  # of the row's record in the capture
 
     @property
-    def place(self) -> tuple[int, ...]:
+    def computation(self) -> tuple[int, ...]:
         """Return the fields that must be equal for two rows to come from the same computation."""
         return self.kind, self.position, self.token, self.column, self.columns, self.floats
 
-    def equals(self, other: "Row") -> bool:
+    def equals(self, other: "CapturedRow") -> bool:
         """Return whether both rows come from the same computation, and have the same bits and sampled token."""
-        return (self.place, self.digest, self.chosen) == (other.place, other.digest, other.chosen)
+        return (self.computation, self.digest, self.chosen) == (other.computation, other.digest, other.chosen)
 
 
 @dataclass(frozen=True)
-class Batch:
+class CapturedBatch:
     """The input of one decode call of the target."""
 
     tokens: int
@@ -122,13 +129,13 @@ class _TapRecord(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Capture:
+class TapCapture:
     """The file of records of one run. Captures in one folder share the floats that they keep."""
 
     path: Path
     keep: frozenset[str] = frozenset()  # digests of rows whose floats are wanted, however late they come
     kept_bytes: int = _KEPT_BYTES
-    layout: Layout | None = None  # of the server's batches
+    layout: BatchLayout | None = None  # of the server's batches
     watched: frozenset[str] = (
         frozenset()
     )  # environment variables; the tap notes which of them the server reads
@@ -164,7 +171,7 @@ class Capture:
             **self.settings,
         }
 
-    def force(self, tokens: Iterable[tuple[int, int, int]]) -> None:
+    def force_tokens(self, tokens: Iterable[tuple[int, int, int]]) -> None:
         """Set the tokens that the server samples in the next request, for a `make_forcing_capture`.
 
         Each item has a sequence, a position, and the token that is to follow that position.
@@ -177,7 +184,7 @@ class Capture:
         size = self.path.stat().st_size
         return size - size % _RECORD.size
 
-    def _records(self, span: Span) -> Iterator[tuple[int, _TapRecord]]:
+    def _records(self, span: CaptureSpan) -> Iterator[tuple[int, _TapRecord]]:
         """Return the offset and the content of each record in a span."""
         start, end = span
         with self.path.open("rb") as file:
@@ -186,13 +193,13 @@ class Capture:
         records = map(_TapRecord._make, _RECORD.iter_unpack(content))
         return zip(range(start, end, _RECORD.size), records, strict=True)
 
-    def rows(self, span: Span, role: Role | None = None) -> Iterator[Row]:
+    def read_rows(self, span: CaptureSpan, role: ModelRole | None = None) -> Iterator[CapturedRow]:
         """Yield the rows in a span, of all models or of only the model with this role."""
         for offset, record in self._records(span):
             record_role = role_of_context(record.context)
             if record.kind not in _ROW_KINDS or role not in (None, record_role):
                 continue
-            yield Row(
+            yield CapturedRow(
                 kind=_ROW_KINDS[record.kind],
                 role=record_role,
                 sequence=record.sequence,
@@ -210,25 +217,25 @@ class Capture:
                 offset=offset,
             )
 
-    def batches(self, span: Span) -> list[Batch]:
+    def read_batches(self, span: CaptureSpan) -> list[CapturedBatch]:
         """Return the target model's batches in a span."""
-        records = (record for _, record in self._records(span) if record.kind == Kind.BATCH)
+        records = (record for _, record in self._records(span) if record.kind == TapRecordKind.BATCH)
         # A batch's record keeps its two counts in fields that are named for rows.
-        return [Batch(tokens=record.columns, sequences=record.sequence) for record in records]
+        return [CapturedBatch(tokens=record.columns, sequences=record.sequence) for record in records]
 
-    def floats(self, row: Row) -> bytes | None:
+    def read_floats(self, row: CapturedRow) -> bytes | None:
         """Return a row's floats, if a run in this folder kept them."""
         path = self._floats_folder / row.digest
         if path.exists() and path.stat().st_size == 4 * row.floats:
             return path.read_bytes()
         return None
 
-    def graph_replays(self) -> int:
+    def count_graph_replays(self) -> int:
         """Return how often a CUDA graph was launched, without the launch that follows each graph's capture."""
         kinds = Counter(record.kind for _, record in self._records((0, self.size())))
-        return max(0, kinds[Kind.GRAPH_LAUNCH] - kinds[Kind.GRAPH_CAPTURE])
+        return max(0, kinds[TapRecordKind.GRAPH_LAUNCH] - kinds[TapRecordKind.GRAPH_CAPTURE])
 
 
-def forcing(path: Path) -> Capture:
+def make_forcing_capture(path: Path) -> TapCapture:
     """Return a capture whose server samples the tokens given to `force_tokens`, and keeps only those rows' floats."""
-    return Capture(path, kept_bytes=0, settings={"BUILDTOOL_TAP_FORCE": str(path.with_suffix(".forced"))})
+    return TapCapture(path, kept_bytes=0, settings={"BUILDTOOL_TAP_FORCE": str(path.with_suffix(".forced"))})

@@ -6,8 +6,8 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from buildtool import text
 from buildtool.errors import NotTextError
+from buildtool.formats import text_encoding
 
 _HUNK_HEADER = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _ENCODED_MAIL = re.compile(r"Content-Transfer-Encoding: *(base64|quoted-printable)", re.IGNORECASE)
@@ -61,14 +61,14 @@ class FileDiff:
     binary: list[str] = field(default_factory=list)
 
 
-def normalize(data: bytes) -> bytes:
+def normalize_patch(data: bytes) -> bytes:
     """Undo what saving did to the whole file. A CR in hunks alone belongs to the patched file, and stays."""
     data = data.removeprefix(codecs.BOM_UTF8)
     # A diff that can be read as bytes is never decoded.
     if b"+++ " not in data and b"diff --git " not in data:
         # What is not text is refused later, as a file that holds no diff.
         with suppress(NotTextError):
-            data = text.to_utf8(data, "The patch")
+            data = text_encoding.convert_to_utf8(data, "The patch")
     if b"\n" not in data:
         data = data.replace(b"\r", b"\n")
     # The output of `git diff --color` has escape sequences.
@@ -79,10 +79,10 @@ def normalize(data: bytes) -> bytes:
     return data.removesuffix(b"\n") + b"\n"
 
 
-def parse(data: bytes) -> list[FileDiff]:
+def parse_diffs(data: bytes) -> list[FileDiff]:
     """Return every file's diff, in order. Mail headers, messages and signatures are passed over."""
     # Latin-1 maps bytes to characters one to one, so hunks keep their encoding.
-    lines = normalize(data).decode("latin-1").split("\n")[:-1]
+    lines = normalize_patch(data).decode("latin-1").split("\n")[:-1]
     for line in lines:
         if encoded := _ENCODED_MAIL.match(line):
             raise DiffError(f"a mail is encoded as {encoded[1]}; run git am on it, then git format-patch")

@@ -12,8 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from buildtool import events, ownership, process, store
+from buildtool import events
 from buildtool.errors import DamagedStoreError, SourceError
+from buildtool.state import ownership, store
+from buildtool.system import process
 
 # Variables that say how to reach a remote. Every other GIT_* one could redirect or alter a command.
 _TRANSPORT_VARIABLES = (
@@ -26,7 +28,7 @@ _TRANSPORT_VARIABLES = (
     "GIT_ALLOW_PROTO",
 )
 _SETTINGS = ("core.hooksPath=/dev/null", "gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
-OPTIONS = [word for setting in _SETTINGS for word in ("-c", setting)]
+GIT_OPTIONS = [word for setting in _SETTINGS for word in ("-c", setting)]
 _CONFIG = "[core]\n\trepositoryformatversion = 0\n\tbare = true\n"
 # Files reach a workspace byte for byte, whatever a tree's .gitattributes says.
 _ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding\n"
@@ -55,7 +57,7 @@ class GitFailure(Exception):
 
 def _command_error(messages: str, code: int) -> Exception:
     """Return the error for a failed command. A full disk must not pass for a conflict or a missing commit."""
-    store.raise_if_full()
+    store.raise_if_disk_full()
     if os.strerror(errno.ENOSPC) in messages:
         return OSError(errno.ENOSPC, messages)
     return GitFailure(messages, code)
@@ -63,8 +65,8 @@ def _command_error(messages: str, code: int) -> Exception:
 
 def _damaged_store_error(symptom: str) -> DamagedStoreError:
     """Return the error for a store that git can't read. If the disk is full, that is raised instead."""
-    store.raise_if_full()
-    parts = [str(ownership.git_store() / part) for part in ownership.GIT_PARTS]
+    store.raise_if_disk_full()
+    parts = [str(ownership.git_store_path() / part) for part in ownership.GIT_PARTS]
     return DamagedStoreError(
         f"The git store is damaged ({symptom}).",
         f"Delete it, and what it held is fetched again: rm -rf {shlex.join(parts)}",
@@ -102,7 +104,7 @@ class Git:
         `data` is its standard input, as bytes or as a file. A command that fails raises `GitFailure`.
         """
         # GitPython is slow to import, and a build that is up to date never gets here.
-        from buildtool.source import isolated
+        from buildtool.source import git_runner
 
         env = {"GIT_DIR": str(self.path), **(env or {})}
         if index:
@@ -114,7 +116,7 @@ class Git:
             if isinstance(data, bytes):
                 stdin.write(data)
                 stdin.seek(0)
-            code, output, messages = isolated.Command(work_tree or self.path).execute(
+            code, output, messages = git_runner.IsolatedGitCommand(work_tree or self.path).execute(
                 ["git", *map(str, args)],
                 istream=stdin,
                 env=env,
@@ -148,22 +150,22 @@ class Git:
 
     def _uses_store(self) -> bool:
         """Return whether this repository's objects are those of the git store."""
-        return (self.path / "objects").resolve() == (ownership.git_store() / "objects").resolve()
+        return (self.path / "objects").resolve() == (ownership.git_store_path() / "objects").resolve()
 
-    def text(self, *args: str | Path, data: bytes = b"", index: Path | None = None) -> str:
+    def run_for_text(self, *args: str | Path, data: bytes = b"", index: Path | None = None) -> str:
         """Run a command, and return its output as text with no white space around it."""
         output, _ = self.run(*args, data=data, index=index)
         return os.fsdecode(output).strip()
 
-    def names(self, *args: str) -> list[str]:
+    def run_for_fields(self, *args: str) -> list[str]:
         """Run a command that has -z among `args`, and return the fields of its output."""
         output, _ = self.run(*args)
         return [os.fsdecode(field) for field in output.split(b"\0") if field]
 
-    def remote(self, *args: str, timeout: float = 3600) -> str:
+    def run_with_remote(self, *args: str, timeout: float = 3600) -> str:
         """Run a command that reaches another repository, with the user's credentials, and return its output."""
-        result = process.capture(
-            ["git", f"--git-dir={self.path}", *OPTIONS, *args],
+        result = process.run_captured(
+            ["git", f"--git-dir={self.path}", *GIT_OPTIONS, *args],
             env=remote_environment(),
             cwd=self.path,
             timeout=timeout,
@@ -175,10 +177,10 @@ class Git:
             raise _command_error(result.output.strip(), result.code)
         return result.output
 
-    def commit_of(self, name: str) -> str | None:
+    def resolve_commit(self, name: str) -> str | None:
         """Return the full hash of the commit that a ref or a short hash names, or None if there is none."""
         try:
-            return self.text("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
+            return self.run_for_text("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
         except GitFailure:
             return None
 
@@ -190,7 +192,7 @@ class Git:
             return False
         return True
 
-    def commit(
+    def make_commit(
         self, tree: str, parents: list[str], message: str, author: Mapping[str, str] | None = None
     ) -> str:
         """Make a commit whose hash depends on these arguments alone, and return the hash."""
@@ -198,7 +200,7 @@ class Git:
         output, _ = self.run("commit-tree", *flags, tree, data=os.fsencode(f"{message}\n"), env=author)
         return output.decode().strip()
 
-    def shallow(self) -> set[str]:
+    def shallow_commits(self) -> set[str]:
         """Return the commits whose parents have not been fetched."""
         shallow_file = self.path / "shallow"
         return set(shallow_file.read_text().split()) if shallow_file.exists() else set()
@@ -212,39 +214,39 @@ class GitStore(Git):
             raise SourceError(
                 "git is not installed.", "Install git and put it on PATH.", id="git-not-installed"
             )
-        self.path = ownership.git_store()
+        self.path = ownership.git_store_path()
         if not self.path.is_dir():
-            with store.lock("git", "the git store"), store.scratch("git") as scratch:
+            with store.named_lock("git", "the git store"), store.scratch_folder("git") as scratch:
                 if not self.path.is_dir():
-                    create_bare(scratch / "git")
+                    create_bare_repository(scratch / "git")
                     (scratch / "git").rename(self.path)
         for name, content in _FIXED_FILES.items():
             path = self.path / name
             if not path.is_file() or path.read_bytes() != content.encode():
                 events.note(f"{path} is damaged or missing, so it is written again.")
-                create_bare(self.path)
+                create_bare_repository(self.path)
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def locked_for_writing(self) -> Iterator[None]:
         """Lock the store for a fetch. Any of git's own lock files is then from a killed run, and is removed."""
-        with store.lock("git", "the git store"):
+        with store.named_lock("git", "the git store"):
             for stale_lock in (self.path / "shallow.lock", *self.path.glob("refs/**/*.lock")):
                 stale_lock.unlink(missing_ok=True)
             yield
 
-    def pin(self, commit: str) -> None:
+    def pin_commit(self, commit: str) -> None:
         """Keep a commit for good, once every object of its tree is here."""
         self.run("rev-list", "--objects", "--quiet", f"{commit}^{{tree}}")
         self.run("update-ref", f"refs/pins/{commit}", commit)
 
-    def pinned(self, prefix: str) -> str | None:
+    def find_pinned_commit(self, prefix: str) -> str | None:
         """Return the pinned commit whose hash starts with `prefix`, or None unless there is exactly one."""
         if (self.path / "refs/pins" / prefix).is_file():
             return prefix
-        matches = self.text("for-each-ref", "--format=%(objectname)", f"refs/pins/{prefix}*").split()
+        matches = self.run_for_text("for-each-ref", "--format=%(objectname)", f"refs/pins/{prefix}*").split()
         return matches[0] if len(matches) == 1 else None
 
-    def has(self, name: str) -> bool:
+    def has_object(self, name: str) -> bool:
         """Return whether the store has an object of this name."""
         try:
             self.run("cat-file", "-e", name)
@@ -256,24 +258,24 @@ class GitStore(Git):
         """Return the hash of a commit's tree. The answer is cached, so `commit` must be a hash and no ref."""
         tree: str | None = self.read_memo("tree", commit)
         if tree is None:
-            tree = self.text("rev-parse", f"{commit}^{{tree}}")
+            tree = self.run_for_text("rev-parse", f"{commit}^{{tree}}")
             self.write_memo(tree, "tree", commit)
         return tree
 
     def read_memo(self, *key: object) -> Any:
         """Return a cached result, or None. It may name objects of this store, so it is kept inside it."""
-        return store.read_json(self.path / "memo" / store.digest(key))
+        return store.read_json(self.path / "memo" / store.digest_json(key))
 
     def write_memo(self, value: object, *key: object) -> None:
         """Cache a result, which `read_memo` then returns for the same key."""
         (self.path / "memo").mkdir(exist_ok=True)
-        store.write_json(self.path / "memo" / store.digest(key), value)
+        store.write_json(self.path / "memo" / store.digest_json(key), value)
 
-    def files(self, tree: str, *pathspecs: str) -> list[str]:
+    def list_files(self, tree: str, *pathspecs: str) -> list[str]:
         """Return the paths of a tree's files: all of them, or those at or below any of `pathspecs`."""
-        return self.names("ls-tree", "-r", "-z", "--name-only", tree, "--", *pathspecs)
+        return self.run_for_fields("ls-tree", "-r", "-z", "--name-only", tree, "--", *pathspecs)
 
-    def read(self, tree: str, paths: list[str]) -> dict[str, bytes]:
+    def read_files(self, tree: str, paths: list[str]) -> dict[str, bytes]:
         """Return the content of each of these files of a tree."""
         requests = b"".join(os.fsencode(f"{tree}:{path}\n") for path in paths)
         output, _ = self.run("cat-file", "--batch=%(objectsize)", data=requests)
@@ -282,7 +284,7 @@ class GitStore(Git):
         contents = {}
         for path in paths:
             size_line = answers.readline()
-            if size_line.endswith(b" missing\n") and self.files(tree, path):
+            if size_line.endswith(b" missing\n") and self.list_files(tree, path):
                 raise _damaged_store_error(f"the content of {path} is missing")
             contents[path] = answers.read(int(size_line) + 1)[:-1]
         return contents
@@ -290,7 +292,7 @@ class GitStore(Git):
     def grep(self, tree: str, pattern: str, *folders: str) -> list[tuple[str, str]]:
         """Return the path and text of each line that matches an extended regular expression."""
         try:
-            lines = self.text("grep", "-IzE", "-e", pattern, tree, "--", *folders).split("\n")
+            lines = self.run_for_text("grep", "-IzE", "-e", pattern, tree, "--", *folders).split("\n")
         except GitFailure as failure:
             if failure.code == 1:  # no match
                 return []
@@ -301,9 +303,9 @@ class GitStore(Git):
             matches.append((path, matching_line))
         return matches
 
-    def edited(self, tree: str, edits: Mapping[str, bytes | None]) -> str:
+    def edit_tree(self, tree: str, edits: Mapping[str, bytes | None]) -> str:
         """Return the tree with these files replaced, or for None removed."""
-        with self.index_of(tree) as index:
+        with self.temporary_index(tree) as index:
             # These are lines for `git update-index --index-info`, in which mode 0 removes a path.
             entries = [f"0 {'0' * 40}\t{path}\0" for path, content in edits.items() if content is None]
             staged_files = {}
@@ -311,22 +313,22 @@ class GitStore(Git):
                 if content is not None:
                     staged_files[path] = index.with_name(str(number))
                     staged_files[path].write_bytes(content)
-            blobs = self.text("hash-object", "-w", "--no-filters", *staged_files.values()).split()
+            blobs = self.run_for_text("hash-object", "-w", "--no-filters", *staged_files.values()).split()
             entries += [f"100644 {blob}\t{path}\0" for path, blob in zip(staged_files, blobs, strict=True)]
             self.run("update-index", "-z", "--index-info", data=os.fsencode("".join(entries)), index=index)
-            return self.text("write-tree", index=index)
+            return self.run_for_text("write-tree", index=index)
 
-    def changes(self, old: str, new: str) -> dict[str, str]:
+    def changed_paths(self, old: str, new: str) -> dict[str, str]:
         """Return each path that differs between two trees, with git's letter for how (A, D, M or T)."""
-        fields = self.names("diff-tree", "-r", "-z", "--no-renames", "--name-status", old, new)
+        fields = self.run_for_fields("diff-tree", "-r", "-z", "--no-renames", "--name-status", old, new)
         letters = fields[0::2]
         paths = fields[1::2]
         return dict(zip(paths, letters, strict=True))
 
     @contextmanager
-    def index_of(self, tree: str) -> Iterator[Path]:
+    def temporary_index(self, tree: str) -> Iterator[Path]:
         """Yield a private index that holds `tree`, to edit and write back as another tree."""
-        with store.scratch("index") as scratch:
+        with store.scratch_folder("index") as scratch:
             self.run("read-tree", tree, index=scratch / "index")
             yield scratch / "index"
 
@@ -344,17 +346,17 @@ class GitStore(Git):
 
     def check_out_files(self, tree: str, paths: Iterable[str], folder: Path) -> None:
         """Write into a new folder those of the paths that `tree` has."""
-        present = set(self.files(tree)).intersection(paths)
+        present = set(self.list_files(tree)).intersection(paths)
         folder.mkdir()
-        with self.index_of(tree) as index:
+        with self.temporary_index(tree) as index:
             names = os.fsencode("\0".join(present))
             self.run("checkout-index", "-z", "--stdin", data=names, index=index, work_tree=folder)
 
 
-def create_bare(path: Path) -> None:
+def create_bare_repository(path: Path) -> None:
     """Create an empty repository with no template, hook or inherited setting."""
     for part in ("objects/pack", "refs", "info"):
         (path / part).mkdir(parents=True, exist_ok=True)
     for name, content in _FIXED_FILES.items():
-        with store.replacing(path / name) as partial:
+        with store.atomic_write(path / name) as partial:
             partial.write_text(content)

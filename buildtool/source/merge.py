@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 from buildtool import events
 from buildtool.errors import SourceError
 from buildtool.recipe.schema import Pin
-from buildtool.source import fate, history, worktree
+from buildtool.source import deepen, pr_status, worktree
 from buildtool.source.gitstore import GitFailure, GitStore
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergedPin:
     """An entry of `source.merge`, with the commit that it resolved to and whether that changed anything."""
 
     name: str
@@ -21,12 +21,12 @@ class Merged:
 
 
 @dataclass(frozen=True)
-class Base:
+class SourceBase:
     """A recipe's source before its patches: the pinned commit with the merges on top."""
 
     commit: str  # the pin
     head: str  # the pin with its merges
-    merges: tuple[Merged, ...] = ()
+    merges: tuple[MergedPin, ...] = ()
 
 
 class MergeError(SourceError):
@@ -42,7 +42,7 @@ class _MergeOutcome(NamedTuple):
     remark: str = ""  # for the user, if upstream took the change and altered it
 
 
-def stack(git: GitStore, commit: str, repo: str, pins: Sequence[tuple[Pin, str]]) -> Base:
+def merge_pins(git: GitStore, commit: str, repo: str, pins: Sequence[tuple[Pin, str]]) -> SourceBase:
     """Merge each pin's commit into `commit` in turn. The same commits give the same head on every machine."""
     head = commit
     merges = []
@@ -52,20 +52,20 @@ def stack(git: GitStore, commit: str, repo: str, pins: Sequence[tuple[Pin, str]]
         memo_key = ("merge and remark", head, pr_head, pin.pr)
         outcome = git.read_memo(*memo_key)
         if outcome is None:
-            with git.writing():
-                history.join(git, head, pr_head, repos)
+            with git.locked_for_writing():
+                deepen.fetch_history_between(git, head, pr_head, repos)
                 with events.step(f"Merge {pin.name}"):
                     outcome = _merge_one(git, commit, head, pr_head, pin, repos)
-                git.pin(outcome.head)
+                git.pin_commit(outcome.head)
             git.write_memo(outcome, *memo_key)
         new_head, remark = outcome
         if remark:
             events.warn(f"{pin.name}: {remark}.")
         elif new_head == head:
             events.note(f"{pin.name} is already in the source, so it is not merged again.")
-        merges.append(Merged(pin.name, pr_head, "already-upstream" if new_head == head else "merged"))
+        merges.append(MergedPin(pin.name, pr_head, "already-upstream" if new_head == head else "merged"))
         head = new_head
-    return Base(commit, head, tuple(merges))
+    return SourceBase(commit, head, tuple(merges))
 
 
 def _merge_one(
@@ -73,7 +73,7 @@ def _merge_one(
 ) -> _MergeOutcome:
     """Bring the change of `pr_head` into `base`, which is the pinned commit `upstream` with the earlier merges."""
     try:
-        merge_base = git.text("merge-base", base, pr_head)
+        merge_base = git.run_for_text("merge-base", base, pr_head)
     except GitFailure:
         raise SourceError(
             f"{pin.name} shares no history with {base[:9]}.",
@@ -82,18 +82,18 @@ def _merge_one(
         ) from None
     has_new_commits = merge_base != pr_head
     if has_new_commits:
-        change = fate.outside_history(git, merge_base, base, pr_head, pin.pr)
+        change = pr_status.describe_pr_outside_history(git, merge_base, base, pr_head, pin.pr)
     elif pr_head != upstream and git.is_ancestor(pr_head, upstream):
-        change = fate.inside_history(git, upstream, pr_head, repos)
+        change = pr_status.describe_pr_inside_history(git, upstream, pr_head, repos)
     else:
         # It is the pinned commit itself, or came with an earlier merge.
         return _MergeOutcome(base)
 
     upstream_took_it = f"upstream took it in {change.landed[:9]}" if change.landed else "upstream took it"
-    with worktree.borrowed(git) as repository:
+    with worktree.temporary_worktree(git) as repository:
         result = repository.try_merge(base, change.commit)
         if result.conflicts:
-            if fate.was_reworked(git, repository, change, base):
+            if pr_status.was_reworked(git, repository, change, base):
                 return _MergeOutcome(
                     base, f"{upstream_took_it} and has changed its lines since; those changes stay"
                 )
@@ -107,8 +107,8 @@ def _merge_one(
                 )
         elif not result.changed:
             return _MergeOutcome(base)
-        elif has_new_commits or fate.was_wholly_reverted(git, repository, change, base, pr_head):
-            merge_commit = git.commit(str(result.tree), [base, pr_head], f"Merge {pr_head}")
+        elif has_new_commits or pr_status.was_wholly_reverted(git, repository, change, base, pr_head):
+            merge_commit = git.make_commit(str(result.tree), [base, pr_head], f"Merge {pr_head}")
             if not change.landed:
                 return _MergeOutcome(merge_commit)
             remark = f"{upstream_took_it}, but reverted it or left part out, so it is merged again"

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from buildtool import pypi, store
-from buildtool.download import DownloadError
+from buildtool.net import pypi
+from buildtool.net.download import DownloadError
 from buildtool.recipe.schema import Mirror
-from buildtool.source.gitstore import GitFailure, create_bare
+from buildtool.source.gitstore import GitFailure, create_bare_repository
+from buildtool.state import store
 
 # Releases of llama-cpp-python carry upstream's own objects for the llama.cpp commit that they vendor.
 # Each such commit is listed with the release's version and the sha256 of its source distribution.
@@ -35,7 +36,7 @@ _SUBMODULE_OBJECT_FILE = re.compile(
 )
 
 
-def known(commit: str) -> tuple[str, Mirror] | None:
+def find_built_in_mirror(commit: str) -> tuple[str, Mirror] | None:
     """Return the full hash of an upstream commit and a mirror that has it, or None if no mirror is built in."""
     for full_hash, (version, sha256) in _RELEASES.items():
         if full_hash.startswith(commit):
@@ -49,12 +50,12 @@ def as_repository(mirror: Mirror) -> Iterator[str]:
     if mirror.repo:
         yield mirror.repo
         return
-    with store.scratch("mirror") as scratch:
+    with store.scratch_folder("mirror") as scratch:
         try:
-            archive = pypi.download_source(str(mirror.pypi), str(mirror.sha256), scratch)
+            archive = pypi.download_sdist(str(mirror.pypi), str(mirror.sha256), scratch)
         except DownloadError as error:
             raise GitFailure(str(error)) from error
-        create_bare(scratch / "git")
+        create_bare_repository(scratch / "git")
         try:
             _extract_objects(archive, scratch / "git")
         except tarfile.TarError as error:

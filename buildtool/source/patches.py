@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import events, text
+from buildtool import events
 from buildtool.errors import PatchError, UsageError
-from buildtool.source import diff, strays
+from buildtool.formats import text_encoding
+from buildtool.source import diff, stray_patches
 
 MAX_BYTES = 64 * 2**20
 STRIP_OPTION = re.compile(r"\s+-p ?(\d)\b")
@@ -31,16 +32,16 @@ class Patch:
     @property
     def sha256(self) -> str:
         """The hash of the file in UTF-8 with LF, so that a lock survives a Windows checkout."""
-        return hashlib.sha256(diff.normalize(self.content)).hexdigest()
+        return hashlib.sha256(diff.normalize_patch(self.content)).hexdigest()
 
 
-def read_all(entries: Sequence[Path]) -> tuple[Patch, ...]:
+def read_patches(entries: Sequence[Path]) -> tuple[Patch, ...]:
     """Read the patches that a recipe's `patches` gives. A folder with a patch that this leaves out is refused."""
     patches = tuple(patch for entry in entries for patch in read_entry(entry))
     contents = {patch.path: patch.content for patch in patches}
     for folder in filter(Path.is_dir, entries):
-        lines = series_lines(folder)
-        strays.refuse_strays(folder, lines, contents)
+        lines = read_series_lines(folder)
+        stray_patches.refuse_strays(folder, lines, contents)
         if lines is None and not any(path.is_relative_to(folder) for path in contents):
             events.warn(f"{folder} holds no file that ends in {', '.join(_SUFFIXES)}.")
     return patches
@@ -51,7 +52,7 @@ def read_entry(entry: Path) -> list[Patch]:
     return [Patch(path, _read_patch_file(path), strip) for path, strip in _files_with_strip(entry)]
 
 
-def series_entry(line: str) -> tuple[str, int | None]:
+def parse_series_line(line: str) -> tuple[str, int | None]:
     """Return the file that a line of a `series` file names, which is empty for a comment, and its -pN."""
     line = re.sub(r"(^|\s)#.*", "", line)
     option = STRIP_OPTION.search(line)
@@ -59,22 +60,22 @@ def series_entry(line: str) -> tuple[str, int | None]:
     return STRIP_OPTION.sub("", line).strip(), strip
 
 
-def is_patch(path: Path) -> bool:
+def has_patch_name(path: Path) -> bool:
     """Return whether a file of this name counts as a patch in a folder that has no `series` file."""
     return (
         path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and "cover-letter" not in path.name
     )
 
 
-def series_lines(folder: Path) -> list[str] | None:
+def read_series_lines(folder: Path) -> list[str] | None:
     """Return the lines of a folder's `series` file, or None if it has none."""
     series_file = folder / "series"
     if not series_file.is_file():
         return None
-    return text.decode(series_file.read_bytes(), series_file).splitlines()
+    return text_encoding.decode_text(series_file.read_bytes(), series_file).splitlines()
 
 
-def files_of(entry: Path) -> list[Path]:
+def files_of_entry(entry: Path) -> list[Path]:
     """Return the files of an entry of `patches`. A folder gives those in its `series` file, else all by name."""
     return [path for path, _ in _files_with_strip(entry)]
 
@@ -82,10 +83,10 @@ def files_of(entry: Path) -> list[Path]:
 def _files_with_strip(entry: Path) -> list[tuple[Path, int | None]]:
     if not entry.is_dir():
         return [(entry, None)]
-    lines = series_lines(entry)
+    lines = read_series_lines(entry)
     if lines is None:
-        return [(path, None) for path in sorted(entry.iterdir()) if is_patch(path)]
-    return [(entry / name, strip) for name, strip in map(series_entry, lines) if name]
+        return [(path, None) for path in sorted(entry.iterdir()) if has_patch_name(path)]
+    return [(entry / name, strip) for name, strip in map(parse_series_line, lines) if name]
 
 
 def _read_patch_file(path: Path) -> bytes:

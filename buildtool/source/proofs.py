@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from buildtool import gpu, text
 from buildtool.errors import PatchError
+from buildtool.formats import text_encoding
 from buildtool.recipe.schema import Variant
 from buildtool.source import diff
 from buildtool.source.patches import Patch
+from buildtool.system import gpu
 
 _PROOF_TRAILER = re.compile(r"^Proof-(Log|Backend|Arch|When): *(.*?) *$", re.MULTILINE)
 
@@ -26,30 +27,32 @@ class Proof:
     when: dict[str, str]  # the variables that switch it on
     lowest_sm: int = 0  # older cards keep upstream's code
 
-    def applies(self, env: Mapping[str, str], *, cuda: bool) -> bool:
+    def is_due(self, env: Mapping[str, str], *, cuda: bool) -> bool:
         """Return whether a server with these variables must print the text, on this machine's cards."""
-        if cuda and any(card.sm < self.lowest_sm for card in gpu.cards()):
+        if cuda and any(card.sm < self.lowest_sm for card in gpu.list_cards()):
             return False
         if self.backend == "cuda" and not cuda:
             return False
         return self.when.items() <= env.items()
 
 
-def messages(patches: Sequence[Patch]) -> Iterator[tuple[str, str]]:
+def commit_messages(patches: Sequence[Patch]) -> Iterator[tuple[str, str]]:
     """Yield a name and the text of each mail in the patches. No line of a diff can pass for a trailer."""
     for patch in patches:
         # Hunks have the encoding of the files that they change, which need not be UTF-8.
-        content = text.with_lf(diff.normalize(patch.content).decode(errors="backslashreplace"))
+        content = text_encoding.normalize_line_ends(
+            diff.normalize_patch(patch.content).decode(errors="backslashreplace")
+        )
         preamble, *mails = re.split(r"(?m)^Subject: ", content)
         yield patch.name, preamble + "".join(mails[:1])
         for number, mail in enumerate(mails[1:], 2):
             yield f"{patch.name}, message {number}", mail
 
 
-def of_patches(patches: Sequence[Patch]) -> tuple[Proof, ...]:
+def read_patch_proofs(patches: Sequence[Patch]) -> tuple[Proof, ...]:
     """Return the proofs that the patches' commit messages declare, in trailers such as Proof-Log."""
     proofs = []
-    for name, message in messages(patches):
+    for name, message in commit_messages(patches):
         trailers = dict(_PROOF_TRAILER.findall(message))
         if trailers:
             proofs.append(_parse_proof(name, trailers))
@@ -76,7 +79,7 @@ def _parse_proof(name: str, trailers: dict[str, str]) -> Proof:
     return Proof(name, trailers["Log"], backend, variables, int(lowest_sm))
 
 
-def of_variants(variants: Sequence[Variant]) -> tuple[Proof, ...]:
+def read_variant_proofs(variants: Sequence[Variant]) -> tuple[Proof, ...]:
     """Return a proof for each of a recipe's variants that names a line of the log."""
     return tuple(
         Proof(f"the variant {variant}", variant.log, variant.backend, variant.env)
@@ -85,14 +88,14 @@ def of_variants(variants: Sequence[Variant]) -> tuple[Proof, ...]:
     )
 
 
-def unset_switches(
+def find_untried_switches(
     proofs: Sequence[Proof], tried: Sequence[Mapping[str, str]], *, cuda: bool
 ) -> list[dict[str, str]]:
     """Return the fewest sets of variables that turn on each switch that none of the `tried` sets does."""
     variable_sets: list[dict[str, str]] = []
     for proof in proofs:
-        can_run_here = proof.applies(proof.when, cuda=cuda)
-        if not can_run_here or any(proof.applies(env, cuda=cuda) for env in tried):
+        can_run_here = proof.is_due(proof.when, cuda=cuda)
+        if not can_run_here or any(proof.is_due(env, cuda=cuda) for env in tried):
             continue
         for variables in variable_sets:
             is_compatible = all(variables.get(name, value) == value for name, value in proof.when.items())

@@ -6,16 +6,17 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from buildtool import events, store
+from buildtool import events
 from buildtool.errors import DamagedStoreError
-from buildtool.source import isolated
+from buildtool.source import git_runner
 from buildtool.source.gitstore import GitFailure, GitStore
+from buildtool.state import store
 
 
-def repair() -> None:
+def repair_git_store() -> None:
     """Remove all that is damaged from the git store, and all that may refer to it."""
     git = GitStore()
-    with git.writing(), events.step("Repair the git store"):
+    with git.locked_for_writing(), events.step("Repair the git store"):
         pinned_commits = sorted(path.name for path in git.path.glob("refs/pins/*"))
         # Without its history a commit needs nothing but its own tree.
         _write_shallow_file(git, pinned_commits)
@@ -33,7 +34,7 @@ def repair() -> None:
 
 
 def _write_shallow_file(git: GitStore, commits: list[str]) -> None:
-    with store.replacing(git.path / "shallow") as partial:
+    with store.atomic_write(git.path / "shallow") as partial:
         partial.write_text("".join(f"{commit}\n" for commit in commits))
 
 
@@ -64,9 +65,9 @@ def _pin_again_if_whole(git: GitStore, commit: str) -> bool:
     """
     (git.path / "refs/pins" / commit).unlink()
     with suppress(GitFailure, DamagedStoreError):
-        commit_header = git.text("cat-file", "commit", commit).partition("\n\n")[0]
-        is_our_merge = "\nparent " in commit_header and f"<{isolated.EMAIL}>" in commit_header
+        commit_header = git.run_for_text("cat-file", "commit", commit).partition("\n\n")[0]
+        is_our_merge = "\nparent " in commit_header and f"<{git_runner.COMMITTER_EMAIL}>" in commit_header
         if not is_our_merge:
-            git.pin(commit)
+            git.pin_commit(commit)
             return True
     return False

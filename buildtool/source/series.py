@@ -11,24 +11,24 @@ from typing import Any, Literal
 
 from buildtool import __version__
 from buildtool.errors import PatchError
-from buildtool.source import diff, diff_paths, misfit
+from buildtool.source import conflict_hints, diff, diff_paths
 from buildtool.source.diff_paths import PathPair
 from buildtool.source.gitstore import GitFailure, GitStore
-from buildtool.source.merge import Base
+from buildtool.source.merge import SourceBase
 from buildtool.source.patches import Patch
 
-Status = Literal["applies", "already-upstream", "conflicts", "not-tried"]
+PatchStatus = Literal["applies", "already-upstream", "conflicts", "not-tried"]
 
 _BLOB_HASHES = re.compile(r"index (?P<old>\w+)\.\.(?P<new>\w+)")
 
 
 @dataclass(frozen=True)
-class Step:
+class AppliedPatch:
     """One patch of a series, with the tree that it gives and the files that it changes."""
 
     name: str
     sha256: str
-    status: Status
+    status: PatchStatus
     tree: str  # after this patch
     changes: dict[str, str]  # path: A, D, M or T
 
@@ -37,16 +37,16 @@ class Step:
 class Series:
     """A base with patches applied to it in order."""
 
-    base: Base
+    base: SourceBase
     base_tree: str
-    steps: tuple[Step, ...] = ()
+    steps: tuple[AppliedPatch, ...] = ()
 
     @property
     def tree(self) -> str:
         """The tree after the last patch."""
         return self.steps[-1].tree if self.steps else self.base_tree
 
-    def prefix(self, length: int) -> "Series":
+    def first_patches(self, length: int) -> "Series":
         """Return the series with only its first `length` patches."""
         return Series(self.base, self.base_tree, self.steps[:length])
 
@@ -56,7 +56,7 @@ class Series:
         patches = [(step.name, step.status) for step in self.steps]
         return [*merges, *patches]
 
-    def summary(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         """Return the JSON object that commands print for a series."""
         patches = [{"name": step.name, "status": step.status, "sha256": step.sha256} for step in self.steps]
         merges = [vars(merged) for merged in self.base.merges]
@@ -97,7 +97,7 @@ class SeriesError(PatchError):
         self.patch_name = failed.name
         self._unapplied = [(failed, "conflicts")]
         self._unapplied += [(patch, "not-tried") for patch in not_tried]
-        summary = applied.summary()
+        summary = applied.as_json()
         summary["tree"] = None
         for patch, status in self._unapplied:
             summary["patches"].append({"name": patch.name, "status": status, "sha256": patch.sha256})
@@ -109,7 +109,7 @@ class SeriesError(PatchError):
         return [*self.applied.statuses(), *unapplied]
 
 
-class ConflictError(SeriesError):
+class PatchConflictError(SeriesError):
     """A well-formed patch does not fit the tree."""
 
 
@@ -124,23 +124,23 @@ class _Rejection(Exception):
         self.is_conflict = is_conflict
 
 
-def apply(git: GitStore, base: Base, patches: Sequence[Patch]) -> Series:
+def apply_series(git: GitStore, base: SourceBase, patches: Sequence[Patch]) -> Series:
     """Apply every patch to the base, or raise `SeriesError`. The result of each patch is cached in the store."""
     base_tree = git.tree_of(base.head)
     tree = base_tree
-    steps: list[Step] = []
+    steps: list[AppliedPatch] = []
     with ExitStack() as stack:
         index: _PatchedIndex | None = None
         for patch in patches:
             memo_key = ("applied", __version__, tree, patch.name, patch.sha256, patch.strip)
             if cached_step := git.read_memo(*memo_key):
-                step = Step(**cached_step)
+                step = AppliedPatch(**cached_step)
             else:
                 # A cached step leaves the index behind, and then a new one is made.
                 if index is None or index.tree != tree:
                     stack.close()
-                    index_path = stack.enter_context(git.index_of(tree))
-                    index = _PatchedIndex(index_path, tree, set(git.files(tree)))
+                    index_path = stack.enter_context(git.temporary_index(tree))
+                    index = _PatchedIndex(index_path, tree, set(git.list_files(tree)))
                 try:
                     step = _take_step(git, index, patch)
                 except _Rejection as rejection:
@@ -152,17 +152,17 @@ def apply(git: GitStore, base: Base, patches: Sequence[Patch]) -> Series:
     return Series(base, base_tree, tuple(steps))
 
 
-def _take_step(git: GitStore, index: _PatchedIndex, patch: Patch) -> Step:
+def _take_step(git: GitStore, index: _PatchedIndex, patch: Patch) -> AppliedPatch:
     """Apply a patch to the index, check that the result makes sense, and return the step."""
     status = _apply_to_index(git, index, patch)
     tree_before = index.tree
-    index.tree = git.text("write-tree", index=index.path)
+    index.tree = git.run_for_text("write-tree", index=index.path)
     if status == "applies" and index.tree == tree_before:
         raise _Rejection("changes nothing", "Remove it from the series.", id="patch-changes-nothing")
-    changes = git.changes(tree_before, index.tree)
+    changes = git.changed_paths(tree_before, index.tree)
     if patch.strip is None:
-        is_from_git = b"diff --git " in diff.normalize(patch.content)
-        folder = misfit.stray_folder(changes, index.files, is_from_git=is_from_git)
+        is_from_git = b"diff --git " in diff.normalize_patch(patch.content)
+        folder = conflict_hints.find_stray_folder(changes, index.files, is_from_git=is_from_git)
         if folder:
             raise _Rejection(
                 f"adds files only in a new folder, {folder}/, which may stand for the top of the tree",
@@ -171,7 +171,7 @@ def _take_step(git: GitStore, index: _PatchedIndex, patch: Patch) -> Step:
             )
     index.files.update(changes)
     index.files.difference_update(path for path, letter in changes.items() if letter == "D")
-    return Step(patch.name, patch.sha256, status, index.tree, changes)
+    return AppliedPatch(patch.name, patch.sha256, status, index.tree, changes)
 
 
 def _series_error(rejection: _Rejection, applied: Series, patches: Sequence[Patch]) -> SeriesError:
@@ -180,12 +180,12 @@ def _series_error(rejection: _Rejection, applied: Series, patches: Sequence[Patc
     failed, *later = remaining
     message = f"{failed.name} {rejection.reason}."
     if rejection.is_conflict:
-        hint = misfit.wrong_order(failed, later) or rejection.hint
-        return ConflictError(message, hint, id=rejection.id, applied=applied, remaining=remaining)
+        hint = conflict_hints.wrong_order_hint(failed, later) or rejection.hint
+        return PatchConflictError(message, hint, id=rejection.id, applied=applied, remaining=remaining)
     return SeriesError(message, rejection.hint, id=rejection.id, applied=applied, remaining=remaining)
 
 
-def _apply_to_index(git: GitStore, index: _PatchedIndex, patch: Patch) -> Status:
+def _apply_to_index(git: GitStore, index: _PatchedIndex, patch: Patch) -> PatchStatus:
     """Apply a patch to the index unless its change is there already, and return which it was."""
     diffs, paths = _parse_patch(patch, index.files)
     # A file to delete that is missing along with its folder has more likely moved than been deleted.
@@ -209,12 +209,12 @@ def _apply_to_index(git: GitStore, index: _PatchedIndex, patch: Patch) -> Status
             return "applies"
         refusals.append(forward.git_messages)
 
-    reason = f"doesn't apply: {misfit.describe(refusals[0], diffs, paths)}"
-    if strip := misfit.better_strip(diffs, paths, index.files):
+    reason = f"doesn't apply: {conflict_hints.describe_git_failure(refusals[0], diffs, paths)}"
+    if strip := conflict_hints.find_better_strip(diffs, paths, index.files):
         hint = f"Its paths have more leading folders. Put `{patch.name} -p{strip}` in its folder's `series` file."
         raise _Rejection(reason, hint, id="patch-needs-strip")
     raise _Rejection(
-        "; ".join([reason, *misfit.moves(git, index.tree, index.files, diffs, paths)]),
+        "; ".join([reason, *conflict_hints.describe_moved_code(git, index.tree, index.files, diffs, paths)]),
         "No fuzz is used. Pin the commit that it was written for and run `buildtool patch rebase --onto`, "
         "or take it out of the series and add it with `buildtool patch import`.",
         id="patch-conflict",
@@ -225,7 +225,7 @@ def _apply_to_index(git: GitStore, index: _PatchedIndex, patch: Patch) -> Status
 def _parse_patch(patch: Patch, files: set[str]) -> tuple[list[diff.FileDiff], list[PathPair]]:
     """Return a patch's diffs and their paths in the tree. A patch that no tree could take is rejected."""
     try:
-        diffs = diff.parse(patch.content)
+        diffs = diff.parse_diffs(patch.content)
         paths = diff_paths.locate_in_tree(diffs, files, patch.strip)
     except diff.DiffError as error:
         raise _Rejection(
@@ -280,7 +280,7 @@ def _current_blobs(git: GitStore, index: _PatchedIndex, paths: list[PathPair]) -
     """Return the hash of each file that a patch leaves or deletes, with zeros for one that is missing."""
     names = [str(new or old) for old, new in paths]
     blobs = {}
-    for line in git.names("--literal-pathspecs", "ls-tree", "-z", index.tree, "--", *names):
+    for line in git.run_for_fields("--literal-pathspecs", "ls-tree", "-z", index.tree, "--", *names):
         description, _, name = line.partition("\t")
         _, _, blob = description.split()
         blobs[name] = blob
@@ -317,7 +317,7 @@ def _is_already_upstream(
 
 def _not_a_patch(content: bytes) -> _Rejection:
     """Return the rejection of a file that holds no diff, with a guess at what it is instead."""
-    head = diff.normalize(content)[:4096].strip().lower()
+    head = diff.normalize_patch(content)[:4096].strip().lower()
     if not head:
         return _Rejection(
             "is empty", "Export it again (`git diff` omits staged changes), or remove it.", id="patch-empty"

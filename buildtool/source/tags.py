@@ -3,15 +3,16 @@
 import re
 from pathlib import Path
 
-from buildtool import events, store
+from buildtool import events
 from buildtool.errors import UsageError
 from buildtool.source import fetch
-from buildtool.source.gitstore import Git, GitFailure, GitStore, create_bare
+from buildtool.source.gitstore import Git, GitFailure, GitStore, create_bare_repository
+from buildtool.state import store
 
 _HASH = r"(?<![0-9A-Za-z])g?[0-9a-f]{7,40}(?![0-9A-Za-z])"  # `git describe` puts a g before it
 
 
-def newest_alike(git: GitStore, repo: str, tag: str, commit: str) -> str:
+def newest_similar_tag(git: GitStore, repo: str, tag: str, commit: str) -> str:
     """Return the newest tag that differs from `tag`, which is at `commit`, only in its numbers and hashes.
 
     Numbers order the tags, as in b7000 and b7100. A hash has no order, so tags with one are ordered by ancestry.
@@ -20,7 +21,7 @@ def newest_alike(git: GitStore, repo: str, tag: str, commit: str) -> str:
     tag_pattern = _HASH.join(re.sub("[0-9]+", "[0-9]+", re.escape(part)) for part in parts_between_hashes)
     has_hash = len(parts_between_hashes) > 1
     try:
-        listing = git.remote("ls-remote", "--tags", "--", repo)
+        listing = git.run_with_remote("ls-remote", "--tags", "--", repo)
         # An annotated tag is listed twice. The second line, which ends in ^{}, has its commit.
         matches = re.findall(rf"(?m)^(\w+)\trefs/tags/({tag_pattern})(?:\^\{{\}})?$", listing)
         commits_by_tag = {name: tagged_commit for tagged_commit, name in matches}
@@ -29,11 +30,11 @@ def newest_alike(git: GitStore, repo: str, tag: str, commit: str) -> str:
         if set(commits_by_tag.values()) <= {commit}:
             return tag
         common_start = re.split("[0-9]", parts_between_hashes[0])[0]
-        with store.scratch("tags") as scratch, events.step("Fetch the history of the tags"):
+        with store.scratch_folder("tags") as scratch, events.step("Fetch the history of the tags"):
             history = _TagHistory(scratch / "git", repo, common_start)
             return _newest_by_ancestry(history, commits_by_tag, tag, commit)
     except GitFailure as failure:
-        raise fetch.unreachable(repo, "its tags", failure) from failure
+        raise fetch.unreachable_remote_error(repo, "its tags", failure) from failure
 
 
 class _TagHistory(Git):
@@ -41,19 +42,21 @@ class _TagHistory(Git):
 
     def __init__(self, path: Path, repo: str, common_start: str) -> None:
         self.path = path
-        create_bare(path)
+        create_bare_repository(path)
         remote = ("-c", f"remote.tags.url={repo}", "-c", "remote.tags.promisor=true")
         flags = ("--quiet", "--no-tags", "--update-shallow", "--filter=tree:0")
-        self.remote(*remote, "fetch", *flags, "tags", f"+refs/tags/{common_start}*:refs/tags/{common_start}*")
+        self.run_with_remote(
+            *remote, "fetch", *flags, "tags", f"+refs/tags/{common_start}*:refs/tags/{common_start}*"
+        )
 
     def ancestors(self, commits: set[str]) -> set[str]:
         """Return every commit that comes before any of these."""
         parents = "".join(f"{commit}^@\n" for commit in commits)
-        return set(self.text("rev-list", "--stdin", data=parents.encode()).split())
+        return set(self.run_for_text("rev-list", "--stdin", data=parents.encode()).split())
 
     def commit_time(self, commit: str) -> int:
         """Return a commit's date in seconds since 1970."""
-        return int(self.text("log", "-1", "--format=%ct", commit))
+        return int(self.run_for_text("log", "-1", "--format=%ct", commit))
 
 
 def _newest_by_ancestry(

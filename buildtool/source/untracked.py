@@ -38,7 +38,7 @@ def list_untracked(checkout: Path, tracked: Set[str]) -> list[str]:
     return sorted(path for path in paths if path not in tracked)
 
 
-def read_by_build(checkout: Path, tracked: Set[str], untracked: list[str]) -> set[str]:
+def find_build_inputs(checkout: Path, tracked: Set[str], untracked: list[str]) -> set[str]:
     """Return those of the `untracked` files that the tracked ones lead the build to, directly or not."""
     references = _References(checkout, CMakePaths(cmake_paths.folders_of(tracked)))
     inputs: set[str] = set()

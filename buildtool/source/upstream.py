@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from buildtool import events
 from buildtool.errors import SourceError, UsageError
-from buildtool.recipe.schema import SELECTORS, Pin, Source
-from buildtool.source import fetch, history, merge, tags
+from buildtool.privacy.redaction import redact
+from buildtool.recipe.schema import PIN_SELECTORS, Pin, Source
+from buildtool.source import deepen, fetch, merge, tags
 from buildtool.source.gitstore import GitFailure, GitStore
-from buildtool.source.merge import Base, MergeError
-from buildtool.text import redact
+from buildtool.source.merge import MergeError, SourceBase
 
 AnyPin = TypeVar("AnyPin", bound=Pin)
 
@@ -26,33 +26,33 @@ def require_repo(source: Source) -> None:
         )
 
 
-def exact(source: Source, base: Base) -> Source:
+def with_resolved_commits(source: Source, base: SourceBase) -> Source:
     """Return a recipe's source with the commits that it resolved to."""
     merges = (_with_commit(pin, merged.commit) for pin, merged in zip(source.merge, base.merges, strict=True))
     return source.model_copy(update={"commit": base.commit, "merge": tuple(merges)})
 
 
-def at(source: Source, commit: str) -> Source:
+def source_at_commit(source: Source, commit: str) -> Source:
     """Return the source on another commit. It still names its branch, if it has one."""
     return _with_pin(source, Pin(commit=commit, branch=source.branch))
 
 
-def newest(git: GitStore, source: Source, onto: str | None) -> Source:
+def newest_source(git: GitStore, source: Source, onto: str | None) -> Source:
     """Return the source on `onto` or else on the newest upstream, with its pull requests as they are now."""
     recipe_commit = str(source.commit)
     source = source.model_copy(update={"merge": tuple(_at_newest_commit(git, pin) for pin in source.merges)})
     if source.pr:
         source = _at_newest_commit(git, source)
     if onto:
-        new_pin = fetch.pin_named(git, source.repo, onto)
+        new_pin = fetch.pin_for_name(git, source.repo, onto)
     else:
         new_pin = _newest_pin(git, source)
-    new_commit = fetch.resolve(git, new_pin, None, source.mirrors, fresh=True)
+    new_commit = fetch.fetch_pin(git, new_pin, None, source.mirrors, fresh=True)
 
     # Where the user named nothing to follow, the move must not lose commits that the pin has.
     is_chosen_by_user = bool(onto or source.branch)
     must_check_history = not is_chosen_by_user and new_commit != recipe_commit
-    if must_check_history and has_history(git, source, str(source.commit), new_commit):
+    if must_check_history and try_fetch_history(git, source, str(source.commit), new_commit):
         is_pin_ahead = git.is_ancestor(new_commit, str(source.commit))
         if is_pin_ahead:
             return source
@@ -65,47 +65,47 @@ def newest(git: GitStore, source: Source, onto: str | None) -> Source:
                 id="pin-not-on-upstream",
             )
     if new_pin.ref is None:
-        return at(source, new_commit)
+        return source_at_commit(source, new_commit)
     return _with_pin(source, _with_commit(new_pin, new_commit))
 
 
 def has_landed(git: GitStore, source: Source, pin: Pin) -> bool:
     """Return whether the source's commit, without any other merge, holds what a pin changes."""
     try:
-        base = merge.stack(git, str(source.commit), source.repo, [(pin, str(pin.commit))])
+        base = merge.merge_pins(git, str(source.commit), source.repo, [(pin, str(pin.commit))])
     except MergeError:
         return False
     return base.head == source.commit
 
 
-def repos(source: Source) -> list[str]:
+def list_repos(source: Source) -> list[str]:
     """Return the URL or path of the source's repo, and those of its git mirrors."""
     return [source.repo, *(mirror.repo for mirror in source.mirrors if mirror.repo)]
 
 
-def has_history(git: GitStore, source: Source, first: str, second: str) -> bool:
+def try_fetch_history(git: GitStore, source: Source, first: str, second: str) -> bool:
     """Fetch the history between two commits, and return whether the repo has it."""
     try:
-        with git.writing():
-            history.join(git, first, second, repos(source))
+        with git.locked_for_writing():
+            deepen.fetch_history_between(git, first, second, list_repos(source))
     except SourceError as error:
         events.note(error.message)
         return False
     return True
 
 
-def main_line(git: GitStore, source: Source, old: str, new: str) -> list[str]:
+def main_line_commits(git: GitStore, source: Source, old: str, new: str) -> list[str]:
     """Return the merge base of `old` and `new`, and each first-parent commit after it up to `new`.
 
     The list is empty if the repo lacks that history, or the two commits are unrelated.
     """
-    if not has_history(git, source, old, new):
+    if not try_fetch_history(git, source, old, new):
         return []
     try:
-        start = git.text("merge-base", old, new)
+        start = git.run_for_text("merge-base", old, new)
     except GitFailure:  # they are unrelated
         return []
-    return [start, *git.text("rev-list", "--reverse", "--first-parent", f"{start}..{new}").split()]
+    return [start, *git.run_for_text("rev-list", "--reverse", "--first-parent", f"{start}..{new}").split()]
 
 
 def _with_commit(pin: AnyPin, commit: str) -> AnyPin:
@@ -117,7 +117,7 @@ def _with_pin(source: Source, new_pin: Pin) -> Source:
     merges = source.merge
     if source.pr and source.pr != new_pin.pr:
         merges = (Pin(pr=source.pr, commit=source.commit), *merges)
-    selectors = {name: getattr(new_pin, name) for name in SELECTORS}
+    selectors = {name: getattr(new_pin, name) for name in PIN_SELECTORS}
     return source.model_copy(update=selectors | {"merge": merges})
 
 
@@ -129,7 +129,7 @@ def _at_newest_commit(git: GitStore, pin: AnyPin) -> AnyPin:
     if head is None:
         events.warn(f"{pin.name} is gone from {redact(pin.repo)}, so it stays at {str(pin.commit)[:9]}.")
         return pin
-    return _with_commit(pin, fetch.resolve(git, _with_commit(pin, head), None))
+    return _with_commit(pin, fetch.fetch_pin(git, _with_commit(pin, head), None))
 
 
 def _newest_pin(git: GitStore, source: Source) -> Pin:
@@ -137,7 +137,9 @@ def _newest_pin(git: GitStore, source: Source) -> Pin:
     if source.branch:
         return Pin(repo=source.repo, branch=source.branch)
     if source.tag:
-        return Pin(repo=source.repo, tag=tags.newest_alike(git, source.repo, source.tag, str(source.commit)))
+        return Pin(
+            repo=source.repo, tag=tags.newest_similar_tag(git, source.repo, source.tag, str(source.commit))
+        )
     if head := _look_up_head(git, source.repo, "HEAD"):
         return Pin(repo=source.repo, commit=head)
     raise SourceError(
@@ -150,6 +152,6 @@ def _newest_pin(git: GitStore, source: Source) -> Pin:
 def _look_up_head(git: GitStore, repo: str, ref: str) -> str | None:
     """Return the commit of a remote's ref, or None if it has none. An unreachable remote raises `SourceError`."""
     try:
-        return fetch.remote_head(git, repo, ref)
+        return fetch.look_up_remote_ref(git, repo, ref)
     except GitFailure as failure:
-        raise fetch.unreachable(repo, ref, failure) from failure
+        raise fetch.unreachable_remote_error(repo, ref, failure) from failure

@@ -4,16 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from buildtool import events
-from buildtool.builder.products import Built
+from buildtool.builder.build_store import StoredBuild
 from buildtool.changes.affected import AffectedParts
-from buildtool.models import files
-from buildtool.server import launch, needs
-from buildtool.server.profile import Profile
-from buildtool.server.target import SERVER
+from buildtool.models import model_store
+from buildtool.server import kernel_needs, launch
+from buildtool.server.profile import ServerProfile
+from buildtool.server.server_build import SERVER_PROGRAM
 from buildtool.source.gitstore import GitStore
-from buildtool.verify import hostchecks, treetools
+from buildtool.verify.plan import host_checks
 from buildtool.verify.plan.profile_check import ProfileCheck
-from buildtool.verify.treetools import Unavailable
+from buildtool.verify.runners import tree_programs
+from buildtool.verify.runners.tree_programs import TreeProgramUnavailable
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class AddedChecks:
     """
 
     git: GitStore
-    candidate: Built
-    reference: Built
+    candidate: StoredBuild
+    reference: StoredBuild
     changes: AffectedParts
     own_checks: Sequence[ProfileCheck]
     left_out: list[str] = field(default_factory=list)
@@ -73,11 +74,11 @@ class AddedChecks:
         events.note(f"{description[0].upper()}{description[1:]} is not run, since {reason}.")
         self.left_out.append(description)
 
-    def _basic_check(self, profile: Profile, why: str) -> ProfileCheck:
+    def _basic_check(self, profile: ServerProfile, why: str) -> ProfileCheck:
         """Return a check that runs only the basic case of a profile."""
         first_check = self.own_checks[0]
         settings = first_check.settings.model_copy(update={"prompts": (), "long_prompt": None, "quick": True})
-        return ProfileCheck.of_profile(profile, settings, why, is_added=True, switches=first_check.switches)
+        return ProfileCheck.from_profile(profile, settings, why, is_added=True, switches=first_check.switches)
 
     def _architecture_checks(self) -> Iterator[ProfileCheck]:
         """Yield a check of each changed architecture that the recipe's own profiles lack."""
@@ -90,7 +91,7 @@ class AddedChecks:
                 continue
             try:
                 profiles = self._profiles_of_architecture(architecture)
-            except Unavailable as reason:
+            except TreeProgramUnavailable as reason:
                 self._leave_out(f"a model of {architecture}", reason)
                 continue
             why = f"The series changes the architecture {architecture}."
@@ -98,7 +99,7 @@ class AddedChecks:
                 # An architecture's code is host code, and a build with pruned kernels lacks those that it calls.
                 yield self._basic_check(_on_cpu(profile), why)
 
-    def _profiles_of_architecture(self, architecture: str) -> list[Profile]:
+    def _profiles_of_architecture(self, architecture: str) -> list[ServerProfile]:
         """Return a profile of our fixtures, or else one for each tiny model that the tree's own tool writes."""
         if architecture in _FIXTURES_BY_ARCHITECTURE:
             chosen = _FIXTURES_BY_ARCHITECTURE[architecture]
@@ -107,16 +108,16 @@ class AddedChecks:
                 args += (*_DRAFT_ARGS, "--spec-type", chosen.spec_type)
             target = _obtain_fixture(chosen.target)
             draft = _obtain_fixture(chosen.draft) if chosen.draft else None
-            return [Profile(f"changed-{architecture}", target, draft, args)]
+            return [ServerProfile(f"changed-{architecture}", target, draft, args)]
 
-        model_paths = treetools.tiny_models(self.git, self.reference, architecture)
+        model_paths = tree_programs.obtain_tiny_models(self.git, self.reference, architecture)
         if not model_paths:
-            raise Unavailable("test-llama-archs writes none")
+            raise TreeProgramUnavailable("test-llama-archs writes none")
         profiles = []
         for path in model_paths:
             # Each machine writes these models anew, so they are identified by name, as fixtures are.
-            model = replace(files.named(str(path)), place=f"fixture:{path.stem}")
-            profiles.append(Profile(f"changed-{path.stem}", model, None, _SERVER_ARGS))
+            model = replace(model_store.obtain_named_model(str(path)), place=f"fixture:{path.stem}")
+            profiles.append(ServerProfile(f"changed-{path.stem}", model, None, _SERVER_ARGS))
         return profiles
 
     def _tensor_type_checks(self) -> Iterator[ProfileCheck]:
@@ -126,14 +127,16 @@ class AddedChecks:
             if type_name in covered:
                 continue
             model = _obtain_fixture(f"draft-{type_name}")
-            profile = Profile(f"changed-{type_name.lower()}", model, None, _SERVER_ARGS)
+            profile = ServerProfile(f"changed-{type_name.lower()}", model, None, _SERVER_ARGS)
             why = f"The series changes the kernels of {type_name}."
             if not is_on_gpu:
                 yield self._basic_check(_on_cpu(profile), why)
                 continue
             profile = replace(profile, args=(*_SERVER_ARGS, "-ngl", "99", "-fa", "on"))
             built_kernels = self.candidate.record.kernels
-            if built_kernels and built_kernels.selection.lacks(needs.of(profile)):
+            if built_kernels and built_kernels.selection.describe_missing(
+                kernel_needs.find_needed_kernels(profile)
+            ):
                 self._leave_out(f"a model of {type_name}", "this build leaves out kernels that it would call")
             else:
                 yield self._basic_check(profile, why)
@@ -159,10 +162,12 @@ class AddedChecks:
         settings = first_check.settings.model_copy(
             update={"prompts": (), "long_prompt": None, "tokens": _HOST_CHECK_TOKENS}
         )
-        known_flags = launch.known_flags(self.reference.bin_dir / SERVER)
+        known_flags = launch.read_known_flags(self.reference.bin_dir / SERVER_PROGRAM)
         own_profiles = [check.profile for check in self.own_checks]
-        default_template = hostchecks.chat_template(self.git, self.reference.record.tree, own_profiles)
-        for host_check in hostchecks.CHECKS:
+        default_template = host_checks.choose_chat_template(
+            self.git, self.reference.record.tree, own_profiles
+        )
+        for host_check in host_checks.HOST_CHECKS:
             unknown_flags = [flag for flag in host_check.flags if flag not in known_flags]
             if unknown_flags:
                 events.note(
@@ -174,12 +179,12 @@ class AddedChecks:
             args = tuple(host_check.args.split())
             template = default_template
             if host_check.template:
-                template = hostchecks.template_file(host_check.template.encode())
+                template = host_checks.store_chat_template(host_check.template.encode())
             if template:
                 args += ("--chat-template-file", str(template))
             draft = _obtain_fixture(host_check.draft) if host_check.draft else None
-            profile = Profile(host_check.name, _obtain_fixture(host_check.target), draft, args)
-            yield ProfileCheck.of_profile(
+            profile = ServerProfile(host_check.name, _obtain_fixture(host_check.target), draft, args)
+            yield ProfileCheck.from_profile(
                 _on_cpu(profile),
                 settings,
                 "The series changes host code that every model shares.",
@@ -189,9 +194,9 @@ class AddedChecks:
             )
 
 
-def _obtain_fixture(name: str) -> files.ModelFile:
-    return files.named(f"fixture:{name}")
+def _obtain_fixture(name: str) -> model_store.ModelFile:
+    return model_store.obtain_named_model(f"fixture:{name}")
 
 
-def _on_cpu(profile: Profile) -> Profile:
+def _on_cpu(profile: ServerProfile) -> ServerProfile:
     return replace(profile, args=(*profile.args, "--device", "none"), cpu_only=True)

@@ -6,15 +6,15 @@ was seen to fail without it, and it either holds no code or has a `Build-Fix:` t
 
 import re
 
-from buildtool import store
-from buildtool.builder import products
-from buildtool.builder.products import Built
-from buildtool.diagnosis import BrokenTreeError
+from buildtool.builder import build_store
+from buildtool.builder.build_store import StoredBuild
 from buildtool.errors import BuildError
-from buildtool.recipe.arch import Arch
-from buildtool.server.target import Target
+from buildtool.recipe.cuda_arch import Arch
+from buildtool.server.server_build import ServerBuild
 from buildtool.source import proofs
-from buildtool.source.series import Step
+from buildtool.source.series import AppliedPatch
+from buildtool.state import store
+from buildtool.system.diagnosis import BrokenTreeError
 from buildtool.targets import resolve
 from buildtool.targets.project import Project
 
@@ -58,30 +58,30 @@ def count_fixes_for_base(project: Project, arch: Arch) -> int:
     return 0
 
 
-def build_base(project: Project, arch: Arch) -> Target:
+def build_base(project: Project, arch: Arch) -> ServerBuild:
     """Return the build of a recipe's source with no patch but the build fixes. It is compiled unless stored."""
     fix_count = count_fixes_for_base(project, arch)
     return resolve.resolve(project.build(arch, fix_count))
 
 
-def _holds_no_code(step: Step, built: Built) -> bool:
+def _holds_no_code(step: AppliedPatch, built: StoredBuild) -> bool:
     """Return whether a patch only adds files, none of which CMake or a compiler read."""
     only_adds_files = set(step.changes.values()) <= {"A"}
-    return only_adds_files and built.inputs().isdisjoint(step.changes)
+    return only_adds_files and built.read_tree_inputs().isdisjoint(step.changes)
 
 
-def _is_declared_as_fix(project: Project, step: Step) -> bool:
+def _is_declared_as_fix(project: Project, step: AppliedPatch) -> bool:
     """Return whether every commit message of a patch has the `Build-Fix:` trailer."""
     patch_files = [patch for patch in project.patches if patch.name == step.name.replace("/", "_")]
     if not patch_files:
         return False
-    return all(_BUILD_FIX_TRAILER.search(message) for _, message in proofs.messages(patch_files))
+    return all(_BUILD_FIX_TRAILER.search(message) for _, message in proofs.commit_messages(patch_files))
 
 
 def _prefix_compiles(project: Project, arch: Arch, length: int) -> bool:
     """Return whether the first `length` patches compile. A failure is remembered, and not tried again."""
-    build_key = project.job(project.series.prefix(length), arch).key()
-    if store.read_memo("does not compile", build_key) and not products.find(build_key):
+    build_key = project.make_job(project.series.first_patches(length), arch).key()
+    if store.read_memo("does not compile", build_key) and not build_store.find_build(build_key):
         return False
     try:
         project.build(arch, length)

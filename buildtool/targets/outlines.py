@@ -9,7 +9,7 @@ from buildtool.models import presence
 from buildtool.recipe import schema
 from buildtool.recipe.schema import Model
 from buildtool.server import flags
-from buildtool.server.profile import Profile
+from buildtool.server.profile import ServerProfile
 from buildtool.source import proofs
 from buildtool.targets import planning, profiles
 from buildtool.targets.project import Project
@@ -24,7 +24,7 @@ def outline_checks(project: Project, *, cuda: bool) -> list[ProfileCheck]:
     settings, switches = planning.with_declared_switches(
         project.recipe.verify,
         [profile.env for profile in own_profiles.values()],
-        proofs.of_patches(project.patches),
+        proofs.read_patch_proofs(project.patches),
         cuda=cuda,
     )
     checks = []
@@ -38,8 +38,8 @@ def outline_checks(project: Project, *, cuda: bool) -> list[ProfileCheck]:
     return checks
 
 
-def _prepare_profile(project: Project, name: str) -> Profile:
-    (profile,) = project.profiles([name])
+def _prepare_profile(project: Project, name: str) -> ServerProfile:
+    (profile,) = project.prepare_profiles([name])
     return profile
 
 
@@ -48,13 +48,13 @@ def _outline_profile(
 ) -> ProfileOutline:
     """Describe a profile from its model files if they are all here, and otherwise from the recipe."""
     used_models = [models[model_name] for model_name in (declared.target, declared.draft) if model_name]
-    if not any(presence.work_left(model) for model in used_models):
+    if not any(presence.find_slow_step(model) for model in used_models):
         # A local file may be missing, which `verify` will report.
         with suppress(SmokeError):
-            return ProfileOutline.of_profile(_prepare_profile(project, name))
+            return ProfileOutline.from_profile(_prepare_profile(project, name))
     return ProfileOutline(
         name=name,
-        flags=flags.overridden(declared.flags, flags.PLUMBING),
+        flags=flags.apply_overrides(declared.flags, flags.ACCESS_AND_LOGGING_OVERRIDES),
         has_draft=declared.draft is not None,
-        contents=tuple(model.sha256 or model.place for model in used_models),
+        contents=tuple(model.sha256 or model.location for model in used_models),
     )

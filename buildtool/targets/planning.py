@@ -4,24 +4,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
-from buildtool import gpu
 from buildtool.changes.affected import AffectedParts
 from buildtool.recipe.schema import Variant, Verify
-from buildtool.server.target import Target
+from buildtool.server.server_build import ServerBuild
 from buildtool.source import proofs
 from buildtool.source.proofs import Proof
+from buildtool.system import gpu
 from buildtool.targets import profiles
 from buildtool.targets.added_checks import AddedChecks
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest
-from buildtool.verify import evidence_store, judge, unittests
-from buildtool.verify.evidence_store import Difference
-from buildtool.verify.pair import BuildPair
+from buildtool.verify import judge
 from buildtool.verify.plan import repeats
+from buildtool.verify.plan.build_pair import BuildPair
 from buildtool.verify.plan.make import PlanRequest, make_plan
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.plan.verify_plan import VerifyPlan
-from buildtool.verify.results import PlannedCase
+from buildtool.verify.result_types import PlannedCase
+from buildtool.verify.runners import unit_tests
+from buildtool.verify.storage import evidence_store
+from buildtool.verify.storage.evidence_store import StoredDifference
 
 WHY_OWN_PROFILE = "The recipe serves this profile."
 _WHY_COMMAND_LINE_PROFILE = "The command line names this profile."
@@ -32,7 +34,7 @@ def gather_plan_request(
     request: VerifyRequest,
     pair: BuildPair,
     affected_parts: AffectedParts,
-    to_repeat: Sequence[Difference] = (),
+    to_repeat: Sequence[StoredDifference] = (),
 ) -> PlanRequest:
     """Return all that decides the plan of a pair. This downloads or generates every model that the plan names."""
     plan_request = _plan_request_for_profiles(request, pair.candidate)
@@ -43,7 +45,7 @@ def gather_plan_request(
     return replace(plan_request, checks=[*plan_request.checks, *repeated_checks])
 
 
-def differences_to_repeat(request: VerifyRequest, pair: BuildPair) -> list[Difference]:
+def differences_to_repeat(request: VerifyRequest, pair: BuildPair) -> list[StoredDifference]:
     """Return the known differences that fail the candidate against this reference.
 
     Only a run of the whole recipe repeats their cases, so the list is empty for any other.
@@ -52,13 +54,15 @@ def differences_to_repeat(request: VerifyRequest, pair: BuildPair) -> list[Diffe
         return []
     requirement = request.recipe.verify.require
     to_repeat = []
-    for difference in evidence_store.differences(pair.candidate):
-        if judge.breaks(difference.result, requirement) and difference.counts_beside(pair.reference):
+    for difference in evidence_store.load_differences(pair.candidate):
+        if judge.breaks_requirement(difference.result, requirement) and difference.applies_to_reference(
+            pair.reference
+        ):
             to_repeat.append(difference)
     return to_repeat
 
 
-def plan_between_commits(request: VerifyRequest, build: Target) -> VerifyPlan:
+def plan_between_commits(request: VerifyRequest, build: ServerBuild) -> VerifyPlan:
     """Return the plan on which builds of two commits are compared: the profiles' cases, with no variant."""
     bitwise_request = request.with_verify_settings(variants=(), require="bitwise")
     return make_plan(_plan_request_for_profiles(bitwise_request, replace(build, proofs=())))
@@ -90,12 +94,12 @@ def with_declared_switches(
     tried_envs = [
         profile_env | variant_env for profile_env, variant_env in product(environments, variant_envs)
     ]
-    switches = tuple(proofs.unset_switches(patch_proofs, tried_envs, cuda=cuda))
+    switches = tuple(proofs.find_untried_switches(patch_proofs, tried_envs, cuda=cuda))
     new_variants = [Variant.model_construct(env=env) for env in switches]
     return settings.model_copy(update={"variants": (*settings.variants, *new_variants)}), switches
 
 
-def _plan_request_for_profiles(request: VerifyRequest, candidate: Target) -> PlanRequest:
+def _plan_request_for_profiles(request: VerifyRequest, candidate: ServerBuild) -> PlanRequest:
     """Return the request for the profiles' own cases, which need no source and no knowledge of the changes."""
     checks = _profile_checks(request, request.recipe.verify, candidate)
     if request.published_settings:
@@ -111,21 +115,23 @@ def _plan_request_for_profiles(request: VerifyRequest, candidate: Target) -> Pla
     return PlanRequest(candidate.arch, checks, request.is_whole_recipe, left_out=left_out)
 
 
-def _case_ids(candidate: Target, checks: Sequence[ProfileCheck]) -> set[str]:
+def _case_ids(candidate: ServerBuild, checks: Sequence[ProfileCheck]) -> set[str]:
     plan = make_plan(PlanRequest(candidate.arch, checks, whole_recipe=False))
     return {case.id for case in plan.cases}
 
 
-def _profile_checks(request: VerifyRequest, settings: Verify, candidate: Target) -> list[ProfileCheck]:
+def _profile_checks(request: VerifyRequest, settings: Verify, candidate: ServerBuild) -> list[ProfileCheck]:
     """Return a check of each profile, and of the built-in hybrids if the recipe has only the built-in profiles."""
     own_profiles = request.prepare_profiles()
     environments = [profile.env for profile in own_profiles]
     settings, switches = with_declared_switches(settings, environments, candidate.proofs, cuda=candidate.cuda)
     why = _WHY_COMMAND_LINE_PROFILE if request.command_line_profile else WHY_OWN_PROFILE
-    checks = [ProfileCheck.of_profile(profile, settings, why, switches=switches) for profile in own_profiles]
+    checks = [
+        ProfileCheck.from_profile(profile, settings, why, switches=switches) for profile in own_profiles
+    ]
     if request.is_whole_recipe:
         for hybrid in profiles.prepare_hybrids(request.recipe, cuda=candidate.cuda):
-            check = ProfileCheck.of_profile(
+            check = ProfileCheck.from_profile(
                 hybrid, settings, profiles.WHY_HYBRIDS, is_added=True, switches=switches
             )
             checks.append(check)
@@ -156,18 +162,18 @@ def _with_cases_from_changes(
     return replace(
         plan_request,
         checks=checks,
-        unit_tests=unittests.tests_of_changes(project.git, reference, plan_request.changes.files),
+        unit_tests=unit_tests.find_tests_of_changes(project.git, reference, plan_request.changes.files),
         left_out=[*plan_request.left_out, *added.left_out],
     )
 
 
-def _arches_without_a_card(candidate: Target) -> list[str]:
+def _arches_without_a_card(candidate: ServerBuild) -> list[str]:
     """Return those arches of a build, such as 120 of `86+120`, whose code no card of this machine runs."""
-    if not candidate.cuda or candidate.arch is None or candidate.obstacle:
+    if not candidate.cuda or candidate.arch is None or candidate.why_cannot_run:
         return []
     names_by_sm = {int(name.rstrip("af")): name for name in candidate.arch.split("+")}
     used_sms = set()
-    for card in gpu.cards():
+    for card in gpu.list_cards():
         # A card runs the newest code that is not newer than the card.
         runnable_sms = [sm for sm in names_by_sm if sm <= card.sm]
         used_sms.add(max(runnable_sms, default=0))

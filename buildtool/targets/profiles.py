@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from buildtool import events
 from buildtool.errors import UsageError
-from buildtool.models import files
-from buildtool.models.convert import Tools
+from buildtool.models import model_store
+from buildtool.models.convert import ConversionTools
 from buildtool.recipe import schema
 from buildtool.recipe.schema import Model, Recipe
-from buildtool.server.profile import Profile
+from buildtool.server.profile import ServerProfile
 
 # A small micro-batch lets a short prompt span several.
 _SERVER_ARGS = ("-c", "2048", "-ub", "128", "-fa", "on", "-ngl", "99")
@@ -71,15 +71,15 @@ def declared_hybrids(recipe: Recipe, *, cuda: bool) -> dict[str, schema.Profile]
     }
 
 
-def prepare_hybrids(recipe: Recipe, *, cuda: bool) -> list[Profile]:
+def prepare_hybrids(recipe: Recipe, *, cuda: bool) -> list[ServerProfile]:
     """Return the profiles of `declared_hybrids`, and generate their models."""
     names = list(declared_hybrids(recipe, cuda=cuda))
     return prepare_profiles(recipe, names) if names else []
 
 
 def prepare_profiles(
-    recipe: Recipe, names: Sequence[str], get_tools: Callable[[], Tools] | None = None
-) -> list[Profile]:
+    recipe: Recipe, names: Sequence[str], get_tools: Callable[[], ConversionTools] | None = None
+) -> list[ServerProfile]:
     """Return the named profiles, or all, and download, convert or generate their models.
 
     `get_tools` is called only if a model has to be converted.
@@ -101,10 +101,10 @@ def prepare_profiles(
                 id="profile-not-found",
             )
         declared = available[name]
-        draft = files.obtain(models[declared.draft], get_tools) if declared.draft else None
-        target = files.obtain(models[declared.target], get_tools)
+        draft = model_store.obtain_model(models[declared.draft], get_tools) if declared.draft else None
+        target = model_store.obtain_model(models[declared.target], get_tools)
         prepared.append(
-            Profile(
+            ServerProfile(
                 name,
                 target,
                 draft,

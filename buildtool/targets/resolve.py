@@ -3,68 +3,69 @@
 from dataclasses import replace
 from pathlib import Path
 
-from buildtool.builder import options
-from buildtool.builder.products import Built
+from buildtool.builder import cmake_options
+from buildtool.builder.build_store import StoredBuild
 from buildtool.errors import SmokeError, UsageError
-from buildtool.recipe.arch import Arch
-from buildtool.release import published, requirements
-from buildtool.release.manifest import Manifest
-from buildtool.release.prefix import Prefix
-from buildtool.release.published import Unpacked
-from buildtool.release.record import Record
+from buildtool.recipe.cuda_arch import Arch
+from buildtool.release.archives import machine_requirements
+from buildtool.release.archives.build_manifests import BuildManifest
+from buildtool.release.archives.release_manifests import ReleaseManifest
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.publishing import build_locations, fetching
+from buildtool.release.publishing.fetching import UnpackedArchive
 from buildtool.server import environment
-from buildtool.server.target import SERVER, Target
+from buildtool.server.server_build import SERVER_PROGRAM, ServerBuild
 from buildtool.source import proofs
 from buildtool.targets import archives
 from buildtool.targets.project import Project
 
-BuildOrigin = Project | Built | Unpacked | Prefix | Path
+BuildOrigin = Project | StoredBuild | UnpackedArchive | InstallPrefix | Path
 """A recipe, a stored build, an archive, an install or a bare binary."""
 
 
-def open_binary_or_archive(location: str | Path) -> Unpacked | Path:
+def open_binary_or_archive(location: str | Path) -> UnpackedArchive | Path:
     """Return the binary that a path names, or fetch and unpack the archive that a path or a URL names."""
-    if published.is_archive(location):
-        return archives.unpack_to_run(published.find(str(location)))
+    if build_locations.is_published_build(location):
+        return archives.unpack_to_run(fetching.fetch_build(str(location)))
     return Path(location)
 
 
-def resolve(origin: BuildOrigin, arch: Arch | None = None) -> Target:
+def resolve(origin: BuildOrigin, arch: Arch | None = None) -> ServerBuild:
     """Return the origin's llama-server. A recipe is compiled if need be, for `arch` or else for its only arch."""
     match origin:
         case Project():
             require_server(origin)
             build = resolve(origin.build(arch or require_single_arch(origin)))
             patch_names = tuple(step.name for step in origin.series.steps)
-            return replace(build, patches=patch_names, proofs=proofs.of_patches(origin.patches))
-        case Built():
+            return replace(build, patches=patch_names, proofs=proofs.read_patch_proofs(origin.patches))
+        case StoredBuild():
             return _from_stored_build(origin)
-        case Unpacked():
+        case UnpackedArchive():
             return _from_manifest(origin.folder, origin.manifest)
-        case Prefix():
-            folder = origin.version(origin.require_current()).resolve()
+        case InstallPrefix():
+            folder = origin.version_folder(origin.require_current()).resolve()
             if release_record := published_record(origin):
                 return _from_manifest(folder, release_record)
-            return resolve(folder / SERVER)
+            return resolve(folder / SERVER_PROGRAM)
         case Path():
             binary = origin.resolve()
-            libraries = environment.own_libraries(binary)
+            libraries = environment.find_own_libraries(binary)
             has_cuda = any(path.name.startswith("libggml-cuda.so") for path in libraries)
-            return Target(binary, cuda=has_cuda)
+            return ServerBuild(binary, cuda=has_cuda)
 
 
-def build_candidates(origin: BuildOrigin) -> list[Target]:
+def build_candidates(origin: BuildOrigin) -> list[ServerBuild]:
     """Return a build for each arch of a recipe, compiled if need be, or the one build of any other origin."""
     if isinstance(origin, Project):
         return [resolve(origin, arch) for arch in origin.arches]
     return [resolve(origin)]
 
 
-def published_record(origin: BuildOrigin) -> Record | None:
+def published_record(origin: BuildOrigin) -> ReleaseManifest | None:
     """Return the manifest that was published beside an archive or an install's current version, if any."""
-    if isinstance(origin, Prefix):
-        return origin.record(origin.require_current())
-    return origin.found.record if isinstance(origin, Unpacked) else None
+    if isinstance(origin, InstallPrefix):
+        return origin.read_release_manifest(origin.require_current())
+    return origin.archive.release_manifest if isinstance(origin, UnpackedArchive) else None
 
 
 def require_single_arch(project: Project) -> Arch:
@@ -80,20 +81,22 @@ def require_single_arch(project: Project) -> Arch:
 
 def require_server(project: Project) -> None:
     """Raise `UsageError` if the recipe doesn't build llama-server."""
-    if SERVER not in project.recipe.build.programs:
+    if SERVER_PROGRAM not in project.recipe.build.programs:
         raise UsageError(
-            f"The checks run {SERVER}, which {project.file.name} doesn't build.",
+            f"The checks run {SERVER_PROGRAM}, which {project.file.name} doesn't build.",
             "Add it to build.programs.",
             id="server-not-built",
         )
 
 
-def obstacle(built: Built) -> SmokeError | None:
+def why_cannot_run(built: StoredBuild) -> SmokeError | None:
     """Return the error that says why this machine can't run a build, or None if it can."""
     cuda_version = built.record.toolchain.cuda
     if not cuda_version:
         return None
-    reason = requirements.gpu_obstacle(built.arch, cuda_version, requirements.oldest_driver(built))
+    reason = machine_requirements.why_no_card_can_run(
+        built.arch, cuda_version, machine_requirements.oldest_driver(built)
+    )
     if not reason:
         return None
     return SmokeError(
@@ -103,11 +106,11 @@ def obstacle(built: Built) -> SmokeError | None:
     )
 
 
-def _from_stored_build(built: Built) -> Target:
-    return Target(
-        built.bin_dir / SERVER,
+def _from_stored_build(built: StoredBuild) -> ServerBuild:
+    return ServerBuild(
+        built.bin_dir / SERVER_PROGRAM,
         cuda=bool(built.arch.sms),
-        graphs=options.is_true(built.record.options.get("GGML_CUDA_GRAPHS", "")),
+        graphs=cmake_options.is_true(built.record.options.get("GGML_CUDA_GRAPHS", "")),
         graphs_from=built.record.graphs_from,
         files=built.files,
         arch=str(built.arch),
@@ -116,15 +119,15 @@ def _from_stored_build(built: Built) -> Target:
         tree=built.record.tree,
         web_ui=built.record.web_ui,
         built=built,
-        obstacle=obstacle(built),
+        why_cannot_run=why_cannot_run(built),
     )
 
 
-def _from_manifest(folder: Path, manifest: Manifest) -> Target:
-    return Target(
-        folder / SERVER,
+def _from_manifest(folder: Path, manifest: BuildManifest) -> ServerBuild:
+    return ServerBuild(
+        folder / SERVER_PROGRAM,
         cuda=bool(manifest.requires.sms),
-        graphs=options.is_true(manifest.build.options.get("GGML_CUDA_GRAPHS", "")),
+        graphs=cmake_options.is_true(manifest.build.options.get("GGML_CUDA_GRAPHS", "")),
         graphs_from=manifest.build.graphs_from,
         files=manifest.files,
         arch=manifest.build.arch,

@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from buildtool import events, store
-from buildtool.release.record import Record
-from buildtool.release.terms import Terms
-from buildtool.server.target import Target
+from buildtool import events
+from buildtool.release.archives.published_checks import PublishedChecks
+from buildtool.release.archives.release_manifests import ReleaseManifest
+from buildtool.server.server_build import ServerBuild
+from buildtool.state import store
 from buildtool.targets import profiles, resolve
 from buildtool.targets.project import Project
 from buildtool.targets.resolve import BuildOrigin
-from buildtool.verify import evidence_store, judge
-from buildtool.verify.evidence import Evidence
-from buildtool.verify.judge import Policy, Results, Verdict
+from buildtool.verify import judge
+from buildtool.verify.judge import CheckResults, Verdict, VerdictPolicy
+from buildtool.verify.storage import evidence_store
+from buildtool.verify.storage.evidence import Evidence
 
 
-def stored_verdict(origin: BuildOrigin, release_record: Record | None = None) -> Verdict:
+def stored_verdict(origin: BuildOrigin, release_record: ReleaseManifest | None = None) -> Verdict:
     """Judge a build's known differences together with its published evidence, or else with this machine's.
 
     If `release_record` is given, it is used instead of the one that was published with the build.
@@ -29,7 +31,9 @@ def stored_verdict(origin: BuildOrigin, release_record: Record | None = None) ->
     else:
         results, policy = _results_on_this_machine(origin, build)
     differences = evidence_store.known_differences(build, results.cases, policy.require)
-    results = results + Results(known=tuple(difference.as_known() for difference in differences))
+    results = results + CheckResults(
+        known=tuple(difference.as_known_difference() for difference in differences)
+    )
     return judge.judge(results, policy)
 
 
@@ -45,20 +49,20 @@ def warn_if_unverified(verdict: Verdict) -> None:
         events.note(f"This build is verified only in part: {verdict}.")
 
 
-def _results_on_this_machine(origin: BuildOrigin, build: Target) -> tuple[Results, Policy]:
+def _results_on_this_machine(origin: BuildOrigin, build: ServerBuild) -> tuple[CheckResults, VerdictPolicy]:
     """Return the stored evidence as results, with the rules to judge it by.
 
     Plans that a deadline stopped count only while the finished ones leave a profile unchecked.
     """
-    evidence = _evidence_that_counts(build, evidence_store.finished_evidence(build))
+    evidence = _evidence_that_counts(build, evidence_store.load_finished_evidence(build))
     unchecked_profiles = _unchecked_profiles(origin, evidence)
     if unchecked_profiles or not evidence:
-        evidence += _evidence_that_counts(build, evidence_store.unfinished_evidence(build))
+        evidence += _evidence_that_counts(build, evidence_store.load_unfinished_evidence(build))
     policy = _policy_of_fullest_check(evidence)
     if isinstance(origin, Project):
         settings = origin.recipe.verify
         policy = replace(policy, require=settings.require, reach=settings.reach or policy.reach)
-    return Results.of(evidence, unchecked_profiles), policy
+    return CheckResults.from_evidence(evidence, unchecked_profiles), policy
 
 
 def _unchecked_profiles(origin: BuildOrigin, evidence: Sequence[Evidence]) -> list[str]:
@@ -67,14 +71,16 @@ def _unchecked_profiles(origin: BuildOrigin, evidence: Sequence[Evidence]) -> li
         return []
     recipe = origin.recipe
     quick_settings = recipe.verify.model_copy(update={"quick": True, "prompts": ()})
-    required = Terms.of(profiles.declared_profiles(recipe), profiles.declared_models(recipe), quick_settings)
-    return required.unchecked_profiles([entry.public() for entry in evidence], {})
+    required = PublishedChecks.from_recipe_sections(
+        profiles.declared_profiles(recipe), profiles.declared_models(recipe), quick_settings
+    )
+    return required.unchecked_profiles([entry.to_publishable() for entry in evidence], {})
 
 
-def _policy_of_fullest_check(evidence: Sequence[Evidence]) -> Policy:
+def _policy_of_fullest_check(evidence: Sequence[Evidence]) -> VerdictPolicy:
     """Return the rules of the fullest check, so that a build keeps the verdict which that check gave it."""
     if not evidence:
-        return Policy()
+        return VerdictPolicy()
 
     def fullness(entry: Evidence) -> tuple[bool, int, bool]:
         is_whole_recipe = entry.plan is None or entry.plan.whole_recipe
@@ -82,28 +88,28 @@ def _policy_of_fullest_check(evidence: Sequence[Evidence]) -> Policy:
         return is_whole_recipe, case_count, entry.settings.reach == "any"
 
     settings = max(evidence, key=fullness).settings
-    return Policy(settings.require, settings.reach)
+    return VerdictPolicy(settings.require, settings.reach)
 
 
-def _evidence_that_counts(build: Target, evidence: Sequence[Evidence]) -> list[Evidence]:
+def _evidence_that_counts(build: ServerBuild, evidence: Sequence[Evidence]) -> list[Evidence]:
     """Return the evidence that may count for a build.
 
     If the build is known to differ from its own reference, equalling some other binary counts for nothing.
     """
     differs_from_own_reference = any(
         difference.evidence and difference.evidence.reference.kind != "binary"
-        for difference in evidence_store.differences(build)
+        for difference in evidence_store.load_differences(build)
     )
     if differs_from_own_reference:
         return [entry for entry in evidence if entry.reference.kind != "binary"]
     return list(evidence)
 
 
-def _has_published_files(build: Target, release_record: Record) -> bool:
+def _has_published_files(build: ServerBuild, release_record: ReleaseManifest) -> bool:
     """Return whether every file of a build has its published hash. Warn of the first that hasn't."""
     for name, sha256 in release_record.files.items():
         path = build.binary.with_name(name)
-        if not path.is_file() or store.sha256(path) != sha256:
+        if not path.is_file() or store.cached_sha256(path) != sha256:
             events.warn(f"{path} is not the file that was published, so the evidence doesn't count.")
             return False
     return True

@@ -2,25 +2,25 @@
 
 from dataclasses import replace
 
-from buildtool.bench import arms
-from buildtool.bench.arms import Axis, Sweep
+from buildtool.bench import sweep_parsing
+from buildtool.bench.sweep_parsing import Sweep, SweepAxis
 from buildtool.errors import SmokeError
-from buildtool.models import files
+from buildtool.models import model_store
 from buildtool.targets.project import Project
 
 # Values of a sweep over drafts that name no model, unless the recipe has a model of that name.
 DRAFT_KEYWORDS = frozenset({"none", "mtp"})
 
 
-def with_models(axis: Axis, project: Project | None) -> Axis:
+def obtain_sweep_models(axis: SweepAxis, project: Project | None) -> SweepAxis:
     """Return the sweeps with the file of each model that they name, or the error that says why it can't be had."""
     recipe_models = set(project.models) if project else set()
 
-    def obtain_model(name: str) -> files.ModelFile | SmokeError:
+    def obtain_model(name: str) -> model_store.ModelFile | SmokeError:
         try:
             if project and name in recipe_models:
                 return project.obtain_model(name)
-            return files.named(name)
+            return model_store.obtain_named_model(name)
         except SmokeError as error:
             return error
 
@@ -32,7 +32,7 @@ def with_models(axis: Axis, project: Project | None) -> Axis:
 
 
 def _model_names(sweep: Sweep, recipe_models: set[str]) -> list[str]:
-    if sweep.name not in arms.MODELS:
+    if sweep.name not in sweep_parsing.MODEL_SWEEP_NAMES:
         return []
     keywords = DRAFT_KEYWORDS - recipe_models if sweep.name == "draft" else frozenset()
     return [value for value in sweep.values if value not in keywords]

@@ -9,18 +9,19 @@ from buildtool.changes import uncompiled
 from buildtool.errors import UsageError
 from buildtool.recipe.schema import Recipe, Source, Variant, Verify
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.release.published import Unpacked
+from buildtool.release.publishing.fetching import UnpackedArchive
 from buildtool.server import launch
-from buildtool.server.profile import Profile
-from buildtool.server.target import Target
+from buildtool.server.profile import ServerProfile
+from buildtool.server.server_build import ServerBuild
 from buildtool.targets import archives, profiles, resolve
 from buildtool.targets.build_fixes import count_build_fixes
 from buildtool.targets.project import Project
 from buildtool.targets.resolve import BuildOrigin
-from buildtool.verify import preflight, prompts
-from buildtool.verify.evidence import ReferenceKind
-from buildtool.verify.pair import BuildPair
-from buildtool.verify.results import SmokeResult
+from buildtool.verify.cases import user_prompts
+from buildtool.verify.plan import preflight
+from buildtool.verify.plan.build_pair import BuildPair
+from buildtool.verify.result_types import SmokeResult
+from buildtool.verify.storage.evidence import ReferenceKind
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class VerifyRequest:
     """
 
     # Where the candidate comes from: a recipe, an archive or a bare binary.
-    origin: Project | Unpacked | Path
+    origin: Project | UnpackedArchive | Path
     # The profiles and the settings, with the command line's changes.
     recipe: Recipe
     # The seconds that a server may take to load, and to answer a request.
@@ -47,7 +48,7 @@ class VerifyRequest:
     # The project that `recipe` comes from, if there is one. Its tree converts models.
     project: Project | None = None
     # The profile that --target describes, which replaces the recipe's profiles.
-    command_line_profile: Profile | None = None
+    command_line_profile: ServerProfile | None = None
     # The profiles that --profile names. If it names none, all are run.
     profile_names: Sequence[str] = ()
     # The binary or the archive that --reference names.
@@ -84,8 +85,8 @@ class VerifyRequest:
     @property
     def name(self) -> str:
         """The name of the recipe, the archive or the binary."""
-        if isinstance(self.origin, Unpacked):
-            return self.origin.found.name
+        if isinstance(self.origin, UnpackedArchive):
+            return self.origin.archive.name
         return self.origin.name
 
     @property
@@ -93,16 +94,16 @@ class VerifyRequest:
         """Whether every profile of the recipe is run, with nothing added by the command line."""
         return not (self.command_line_profile or self.profile_names or self.extra_flags.settings)
 
-    def prepare_profiles(self) -> list[Profile]:
+    def prepare_profiles(self) -> list[ServerProfile]:
         """Return the profiles to run. The first call downloads, converts or generates their models."""
         return self._prepared_profiles
 
     @cached_property
-    def _prepared_profiles(self) -> list[Profile]:
+    def _prepared_profiles(self) -> list[ServerProfile]:
         if self.command_line_profile:
             return [self.command_line_profile]
         if self.project:
-            prepared = self.project.profiles(self.profile_names)
+            prepared = self.project.prepare_profiles(self.profile_names)
         else:
             prepared = profiles.prepare_profiles(self.recipe, self.profile_names)
         return [profile.overridden_by(self.extra_flags) for profile in prepared]
@@ -114,19 +115,19 @@ class VerifyRequest:
         """
         # A prompt that can't be read is reported now, and not after a long build.
         for path in self.recipe.verify.prompts:
-            prompts.read(path)
+            user_prompts.read_prompt(path)
         if not isinstance(self.origin, Project):
-            return preflight.failures(self.prepare_profiles(), None)
+            return preflight.find_unusable_profiles(self.prepare_profiles(), None)
         resolve.require_server(self.origin)
         prepared_profiles = self.prepare_profiles()
         patched_source = self.origin.fetch_and_patch()
-        return preflight.failures(prepared_profiles, (self.origin.git, patched_source.tree))
+        return preflight.find_unusable_profiles(prepared_profiles, (self.origin.git, patched_source.tree))
 
     def require_preflight(self) -> None:
         """Do as `fetch_and_preflight`, but raise `SmokeError` for the first profile that is certain not to load."""
         certain_failures = self.fetch_and_preflight()
         if certain_failures:
-            raise certain_failures[0].error()
+            raise certain_failures[0].as_error()
 
     def find_reference(self) -> ChosenReference | None:
         """Return the reference, or None if nothing names one. The first call unpacks one that is an archive."""
@@ -142,7 +143,7 @@ class VerifyRequest:
             if recipe_reference.recipe:
                 return ChosenReference(self.origin.with_other_recipe(recipe_reference.recipe), "recipe")
             return ChosenReference(self.origin, "unpatched")
-        if isinstance(self.origin, Unpacked):
+        if isinstance(self.origin, UnpackedArchive):
             if published_reference := archives.unpack_published_reference(self.origin):
                 return ChosenReference(published_reference, "published")
             if not archives.needs_reference(self.origin):
@@ -163,11 +164,11 @@ class VerifyRequest:
                 self.origin.checkout.require_known_base()
             if isinstance(reference.origin, Path):
                 # Asking a binary for its flags raises if it doesn't start.
-                launch.known_flags(reference.origin.resolve())
+                launch.read_known_flags(reference.origin.resolve())
         return reference
 
 
-def build_pair(request: VerifyRequest, candidate: Target) -> BuildPair:
+def build_pair(request: VerifyRequest, candidate: ServerBuild) -> BuildPair:
     """Return a candidate together with its reference, which is compiled unless it is stored."""
     chosen = request.require_reference()
     built = candidate.built
@@ -193,5 +194,5 @@ def published_recipe(origin: BuildOrigin, *, with_profiles: bool) -> Recipe:
     If it has none, the result has the default settings, and so runs the built-in fixtures.
     """
     if release_record := resolve.published_record(origin):
-        return release_record.settings.recipe(with_profiles=with_profiles)
+        return release_record.settings.to_recipe(with_profiles=with_profiles)
     return Recipe.model_construct(source=Source.model_construct())

@@ -9,24 +9,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from buildtool.server import answers
-from buildtool.server.tap import Kind as RowKind
-from buildtool.server.tap import Row
-from buildtool.verify.results import (
+from buildtool.server.tap import CapturedRow
+from buildtool.server.tap import TapRecordKind as RowKind
+from buildtool.verify.cases.request_session import Exchange, RequestSession
+from buildtool.verify.result_types import (
     AnswerDifference,
     DifferenceKind,
     RowDifference,
     RunComparison,
     TokenDifference,
 )
-from buildtool.verify.rows import find_sampled_row, is_drafted, rows_of_exchange
-from buildtool.verify.run import ServerRun
-from buildtool.verify.session import Exchange, RequestSession
+from buildtool.verify.runners.captured_rows import find_sampled_row, is_drafted, rows_of_exchange
+from buildtool.verify.runners.server_run import ServerRun
 
 # Two logits that are no further apart than this are nearly tied.
 NEAR_TIE = 0.1
 _SHOWN_CHARACTERS_OF_A_VALUE = 80
 
-_RowPair = tuple[Row | None, Row | None]
+_RowPair = tuple[CapturedRow | None, CapturedRow | None]
 """The reference's row and the candidate's row. A side is None if that build has no such row."""
 
 
@@ -68,7 +68,7 @@ def compare_runs(reference: ServerRun, candidate: ServerRun, *, with_rows: bool 
             drafted_equal &= reference_reply.drafted == candidate_reply.drafted
             drafted_equal &= reference_reply.accepted == candidate_reply.accepted
         text_equal &= reference_reply.text == candidate_reply.text
-        if reference_reply.has_tokens_of(candidate_reply):
+        if reference_reply.has_same_tokens_as(candidate_reply):
             spelling_equal &= reference_reply.text == candidate_reply.text
         else:
             flips.append(_describe_flip(pair))
@@ -126,14 +126,14 @@ def floats_to_fetch(reference: ServerRun, candidate: ServerRun) -> tuple[frozens
             continue
         if not reference_row.floats == candidate_row.floats > 0:
             continue
-        if reference.capture.floats(reference_row) is None:
+        if reference.capture.read_floats(reference_row) is None:
             reference_digests.add(reference_row.digest)
-        if candidate.capture.floats(candidate_row) is None:
+        if candidate.capture.read_floats(candidate_row) is None:
             candidate_digests.add(candidate_row.digest)
     return frozenset(reference_digests), frozenset(candidate_digests)
 
 
-def first_differing_row(reference: ServerRun, candidate: ServerRun) -> Row | None:
+def first_differing_row(reference: ServerRun, candidate: ServerRun) -> CapturedRow | None:
     """Return the candidate's earliest row that is not the reference's, or None if it at most lacks rows."""
     differing_rows = []
     for pair in _pair_exchanges(reference, candidate):
@@ -159,11 +159,15 @@ def _pair_rows(pair: _ExchangePair) -> Iterator[_RowPair]:
         candidate_rows = rows_of_exchange(pair.candidate_run.capture, pair.candidate, role)
         for reference_row, candidate_row in itertools.zip_longest(reference_rows, candidate_rows):
             yield reference_row, candidate_row
-            if reference_row is None or candidate_row is None or reference_row.place != candidate_row.place:
+            if (
+                reference_row is None
+                or candidate_row is None
+                or reference_row.computation != candidate_row.computation
+            ):
                 break
 
 
-def _are_equal(reference_row: Row | None, candidate_row: Row | None) -> bool:
+def _are_equal(reference_row: CapturedRow | None, candidate_row: CapturedRow | None) -> bool:
     """Return whether both builds have the row, and computed the same bits for it."""
     if reference_row is None or candidate_row is None:
         return False
@@ -188,7 +192,7 @@ def _tally_rows(pair: _ExchangePair, tally: _RowTally) -> None:
     """Add the rows of one prompt to the tally."""
     for reference_row, candidate_row in _pair_rows(pair):
         is_equal = _are_equal(reference_row, candidate_row)
-        if reference_row and candidate_row and reference_row.place == candidate_row.place:
+        if reference_row and candidate_row and reference_row.computation == candidate_row.computation:
             if not is_equal:
                 tally.differing += 1
             if reference_row.floats > 0:
@@ -224,7 +228,7 @@ def _rows_that_explain(reference: ServerRun, candidate: ServerRun) -> Iterator[_
             if unequal_rows:
                 explained_names.add(request_name)
                 yield unequal_rows
-        if not pair.reference.reply.has_tokens_of(pair.candidate.reply):
+        if not pair.reference.reply.has_same_tokens_as(pair.candidate.reply):
             step, _ = _first_unequal_tokens(pair)
             yield _sampled_rows(pair, step)
 
@@ -244,7 +248,7 @@ def _first_answer_difference(reference: ServerRun, candidate: ServerRun) -> Answ
             continue
         reference_answer = pair.reference.reply.answer
         candidate_answer = pair.candidate.reply.answer
-        place = answers.first_difference(reference_answer, candidate_answer)
+        place = answers.find_first_difference(reference_answer, candidate_answer)
         if place is None:
             continue
         reference_value = reference_answer[place][:_SHOWN_CHARACTERS_OF_A_VALUE]
@@ -254,9 +258,9 @@ def _first_answer_difference(reference: ServerRun, candidate: ServerRun) -> Answ
     return None
 
 
-def _read_floats(run: ServerRun, row: Row) -> NDArray[np.float32] | None:
+def _read_floats(run: ServerRun, row: CapturedRow) -> NDArray[np.float32] | None:
     """Return the values of a row, or None if the capture did not keep them."""
-    content = run.capture.floats(row)
+    content = run.capture.read_floats(row)
     if content is None:
         return None
     return np.frombuffer(content, np.float32)
@@ -280,7 +284,7 @@ def _largest_error(reference: NDArray[np.float32], candidate: NDArray[np.float32
 
 
 def _describe_row_difference(
-    pair: _ExchangePair, reference_row: Row | None, candidate_row: Row | None
+    pair: _ExchangePair, reference_row: CapturedRow | None, candidate_row: CapturedRow | None
 ) -> RowDifference:
     """Return where two unequal rows are and, as far as it is known, by how much they differ."""
     row = reference_row or candidate_row
@@ -296,7 +300,11 @@ def _describe_row_difference(
         columns=row.columns,
         input_tokens=(reference_token, candidate_token),
     )
-    if reference_row is None or candidate_row is None or reference_row.place != candidate_row.place:
+    if (
+        reference_row is None
+        or candidate_row is None
+        or reference_row.computation != candidate_row.computation
+    ):
         return difference
 
     # The values that a head outputs belong to no token.

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from buildtool import events
-from buildtool.verify.outcome_store import OutcomeStore
+from buildtool.verify.cases.request_session import WorkStopped
 from buildtool.verify.plan.verify_plan import CaseGroup, GroupBatch, VerifyPlan
-from buildtool.verify.runners.choose import open_runner
+from buildtool.verify.runners.choose_runner import open_runner
 from buildtool.verify.runners.protocol import AFTER_FAILURE, GroupOutcome, Runner, RunSetup
-from buildtool.verify.runners.server import outcome_of_crash
-from buildtool.verify.session import Stopped
-from buildtool.verify.side_by_side import Job, run_jobs, share_of_machine
-from buildtool.verify.smoke import smoke
+from buildtool.verify.runners.server_steps import outcome_of_crash
+from buildtool.verify.runners.side_by_side import ParallelJob, run_jobs, share_of_machine
+from buildtool.verify.runners.smoke_test import run_smoke_test
+from buildtool.verify.storage.outcome_store import OutcomeStore
 
 _AFTER_DEADLINE = "the deadline had passed"
 
@@ -30,7 +30,7 @@ class Deadline:
     def check(self) -> None:
         """Raise `WorkStopped` if the deadline has passed."""
         if self._end is not None and time.monotonic() >= self._end:
-            raise Stopped
+            raise WorkStopped
 
 
 @dataclass
@@ -89,7 +89,7 @@ def execute(plan: VerifyPlan, setup: RunSetup, outcome_store: OutcomeStore | Non
 
     def checkpoint() -> None:
         if cancel.is_set():
-            raise Stopped
+            raise WorkStopped
         setup.checkpoint()
 
     cancellable_setup = replace(setup, checkpoint=checkpoint)
@@ -124,12 +124,12 @@ def _take_stored_outcomes(execution: Execution, outcome_store: OutcomeStore) -> 
 
 def _make_jobs(
     execution: Execution, setup: RunSetup, batches: Iterable[GroupBatch]
-) -> list[Job[tuple[CaseGroup, GroupOutcome]]]:
+) -> list[ParallelJob[tuple[CaseGroup, GroupOutcome]]]:
     """Return a job for each batch. The job yields the batch's groups with their outcomes."""
     jobs = []
     for batch in batches:
         share = share_of_machine(batch[0], has_cuda=setup.pair.candidate.cuda)
-        jobs.append(Job(share, partial(_run_batch, execution, setup, batch)))
+        jobs.append(ParallelJob(share, partial(_run_batch, execution, setup, batch)))
     return jobs
 
 
@@ -155,7 +155,7 @@ def _run_batch(
                 if outcome is None:
                     try:
                         outcome = _run_group(setup, runner, group)
-                    except Stopped:
+                    except WorkStopped:
                         return
                 yield group, outcome
             if not outcome.passes(group.check.settings.require):
@@ -191,9 +191,9 @@ def _run_group(setup: RunSetup, runner: Runner, group: CaseGroup) -> GroupOutcom
     if not needs_smoke_test:
         return runner.compare(candidate, group)
 
-    smoke_result = smoke(candidate, group.check.profile, setup.timeout, check_logits=False)
+    smoke_result = run_smoke_test(candidate, group.check.profile, setup.timeout, check_logits=False)
     if smoke_result.status != "passed":
-        return outcome_of_crash(candidate, group, smoke_result.error())
+        return outcome_of_crash(candidate, group, smoke_result.as_error())
     outcome = runner.compare(candidate, group)
     if outcome.has_crashed:
         return outcome

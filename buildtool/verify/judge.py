@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Self, get_args
 
-from buildtool.coverage import report
-from buildtool.coverage.report import Reach
+from buildtool.coverage import coverage_report
+from buildtool.coverage.coverage_report import PatchCoverage
 from buildtool.errors import BuildtoolError
 from buildtool.recipe.schema import ReachRule, Requirement
-from buildtool.verify.evidence import Evidence
 from buildtool.verify.reporting import verdict_errors
-from buildtool.verify.results import CaseResult, DifferenceKind, PlanSummary, SmokeResult
-from buildtool.verify.scope import CheckedScope, measure_scope
-from buildtool.verify.upgrade import plans_of_format_1
+from buildtool.verify.reporting.scope import CheckedScope, measure_scope
+from buildtool.verify.result_types import CaseResult, DifferenceKind, PlanSummary, SmokeResult
+from buildtool.verify.storage.evidence import Evidence
+from buildtool.verify.storage.evidence_upgrade import plans_of_format_1
 
 # The statuses are in order from the best to the worst.
-Status = Literal["identical", "skipped", "unverified", "inconclusive", "differs"]
+VerdictStatus = Literal["identical", "skipped", "unverified", "inconclusive", "differs"]
 
 _ALLOWED_DIFFERENCES: dict[Requirement, tuple[DifferenceKind, ...]] = {
     "bitwise": (),
@@ -37,7 +37,7 @@ class KnownDifference:
 
 
 @dataclass(frozen=True)
-class Results:
+class CheckResults:
     """This holds everything that a verdict is made from. Two of them can be added with `+`."""
 
     smoke: tuple[SmokeResult, ...] = ()
@@ -45,7 +45,7 @@ class Results:
     # The profiles that the recipe has and that no evidence covers.
     unchecked: tuple[str, ...] = ()
     # How much of each patch ran in each profile, or None if that was not measured.
-    reach: tuple[Reach, ...] | None = None
+    reach: tuple[PatchCoverage, ...] | None = None
     # The patches that the reference has too, since the tree needs them to compile.
     fixes: tuple[str, ...] = ()
     # Every case of each plan must be completed, or be seen not to apply.
@@ -55,7 +55,7 @@ class Results:
     known: tuple[KnownDifference, ...] = ()
 
     @classmethod
-    def of(cls, evidence: Sequence[Evidence], unchecked: Sequence[str] = ()) -> Self:
+    def from_evidence(cls, evidence: Sequence[Evidence], unchecked: Sequence[str] = ()) -> Self:
         """Return the results that some evidence holds, with the names of the profiles that it doesn't cover."""
         case_results: list[CaseResult] = []
         fixes: list[str] = []
@@ -114,14 +114,14 @@ class Results:
 
 
 @dataclass(frozen=True)
-class Policy:
+class VerdictPolicy:
     """A policy says how alike the outputs must be, and how much of each patch must have run."""
 
     require: Requirement = "bitwise"
     reach: ReachRule = "any"
 
 
-class Cause(Enum):
+class VerdictCause(Enum):
     """These are the reasons why results don't pass."""
 
     SMOKE_FAILED = auto()
@@ -141,17 +141,17 @@ class Cause(Enum):
 class Verdict:
     """A verdict says whether a build is verified, why not, and how much was checked."""
 
-    status: Status
-    cause: Cause | None = None
+    status: VerdictStatus
+    cause: VerdictCause | None = None
     # The error puts the cause in words, and has its exit code.
     error: BuildtoolError | None = None
     # How much of each patch ran on each arch, over all profiles.
-    reach: tuple[Reach, ...] | None = None
+    reach: tuple[PatchCoverage, ...] | None = None
     # The verdict says nothing about these patches, since the reference has them too.
     fixes: tuple[str, ...] = ()
     scope: CheckedScope = field(default_factory=CheckedScope)
     # The status of each profile, by its name.
-    profiles: dict[str, Status] = field(default_factory=dict)
+    profiles: dict[str, VerdictStatus] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self.status}; {self.reached}"
@@ -162,7 +162,7 @@ class Verdict:
 
         This text is shown wherever the status is.
         """
-        clauses = [report.describe(self.reach)]
+        clauses = [coverage_report.describe_coverage(self.reach)]
         if self.fixes:
             fixes = ", ".join(self.fixes)
             clauses.append(f"needed to compile, so in the reference too and not compared: {fixes}")
@@ -177,7 +177,7 @@ class Verdict:
     @property
     def failed(self) -> bool:
         """Return whether a check ran and did not pass. A build that is merely unchecked has not failed."""
-        return self.cause not in (None, Cause.NOT_RUN, Cause.UNCHECKED)
+        return self.cause not in (None, VerdictCause.NOT_RUN, VerdictCause.UNCHECKED)
 
 
 @dataclass(frozen=True)
@@ -192,15 +192,15 @@ class ProofResult:
 class _Objection(NamedTuple):
     """An objection is one reason why results don't pass."""
 
-    cause: Cause
+    cause: VerdictCause
     error: BuildtoolError
 
 
-def judge(results: Results, policy: Policy) -> Verdict:
+def judge(results: CheckResults, policy: VerdictPolicy) -> Verdict:
     """Return the verdict on all the results. Their order decides only which of several equal failures is named."""
     status, objection = _decide(results, policy)
 
-    profile_statuses: dict[str, Status] = {}
+    profile_statuses: dict[str, VerdictStatus] = {}
     for name in _profile_names(results):
         profile_statuses[name], _ = _decide(results.only_profile(name), policy)
 
@@ -212,7 +212,7 @@ def judge(results: Results, policy: Policy) -> Verdict:
         status=status,
         cause=objection.cause if objection else None,
         error=objection.error if objection else None,
-        reach=None if results.reach is None else report.merge(results.reach),
+        reach=None if results.reach is None else coverage_report.merge_coverage(results.reach),
         fixes=tuple(dict.fromkeys(results.fixes)),
         scope=measure_scope(results.plans, results.completed, arches_not_run),
         profiles=profile_statuses,
@@ -228,12 +228,12 @@ def accepts_result(result: CaseResult, require: Requirement) -> bool:
     return result.is_equal
 
 
-def breaks(result: CaseResult, require: Requirement) -> bool:
+def breaks_requirement(result: CaseResult, require: Requirement) -> bool:
     """Return whether a result differs in a way that the requirement doesn't allow."""
     return result.verdict == "differs" and not accepts_result(result, require)
 
 
-def reaches(reach: Reach, rule: ReachRule) -> bool:
+def meets_reach_rule(reach: PatchCoverage, rule: ReachRule) -> bool:
     """Return whether enough of a patch ran. Each rule asks for everything that the weaker rules ask for."""
     # A CPU build can't run all of a patch that is meant for CUDA.
     if reach.needs_cuda:
@@ -248,9 +248,9 @@ def reaches(reach: Reach, rule: ReachRule) -> bool:
     return reach.any_ran and not reach.in_missed_functions
 
 
-def worst(statuses: Iterable[Status]) -> Status:
+def worst_status(statuses: Iterable[VerdictStatus]) -> VerdictStatus:
     """Return the worst of some statuses, or `unverified` if there are none."""
-    return max(statuses, key=get_args(Status).index, default="unverified")
+    return max(statuses, key=get_args(VerdictStatus).index, default="unverified")
 
 
 def summarize_proofs(results: Sequence[CaseResult]) -> tuple[ProofResult, ...]:
@@ -274,7 +274,7 @@ def summarize_proofs(results: Sequence[CaseResult]) -> tuple[ProofResult, ...]:
     return tuple(proof_results)
 
 
-def _profile_names(results: Results) -> list[str]:
+def _profile_names(results: CheckResults) -> list[str]:
     """Return the name of each profile that was run, is known to differ or is unchecked."""
     names = [smoke.profile for smoke in results.smoke if smoke.profile]
     names += [difference.result.profile for difference in results.known]
@@ -282,47 +282,47 @@ def _profile_names(results: Results) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _decide(results: Results, policy: Policy) -> tuple[Status, _Objection | None]:
+def _decide(results: CheckResults, policy: VerdictPolicy) -> tuple[VerdictStatus, _Objection | None]:
     """Return the status, and the gravest reason not to pass if there is any."""
-    statuses: list[Status] = [result.verdict for result in results.cases]
+    statuses: list[VerdictStatus] = [result.verdict for result in results.cases]
     statuses += [difference.result.verdict for difference in results.known]
     objection = next(_objections(results, policy), None)
     if objection is not None:
-        statuses.append("unverified" if objection.cause is Cause.UNCHECKED else "inconclusive")
-    return worst(statuses), objection
+        statuses.append("unverified" if objection.cause is VerdictCause.UNCHECKED else "inconclusive")
+    return worst_status(statuses), objection
 
 
-def _objections(results: Results, policy: Policy) -> Iterator[_Objection]:
+def _objections(results: CheckResults, policy: VerdictPolicy) -> Iterator[_Objection]:
     """Yield every reason not to pass, the gravest first."""
     yield from _failures(results, policy.require)
     yield from _gaps(results, policy)
 
 
-def _failures(results: Results, require: Requirement) -> Iterator[_Objection]:
+def _failures(results: CheckResults, require: Requirement) -> Iterator[_Objection]:
     """Yield an objection for each thing that was seen to be wrong with the build, the gravest first."""
     for smoke in results.smoke:
         if smoke.status == "failed":
-            yield _Objection(Cause.SMOKE_FAILED, smoke.error())
+            yield _Objection(VerdictCause.SMOKE_FAILED, smoke.as_error())
 
     for result in results.cases:
-        if breaks(result, require):
-            yield _Objection(Cause.DIFFERS, verdict_errors.difference_error(result))
+        if breaks_requirement(result, require):
+            yield _Objection(VerdictCause.DIFFERS, verdict_errors.difference_error(result))
 
     for difference in results.known:
-        if breaks(difference.result, require):
+        if breaks_requirement(difference.result, require):
             error = verdict_errors.known_difference_error(difference.description, difference.files)
-            yield _Objection(Cause.DIFFERS, error)
+            yield _Objection(VerdictCause.DIFFERS, error)
 
 
-def _gaps(results: Results, policy: Policy) -> Iterator[_Objection]:
+def _gaps(results: CheckResults, policy: VerdictPolicy) -> Iterator[_Objection]:
     """Yield an objection for each thing that the results leave unproven, the gravest first."""
     for smoke in results.smoke:
         if smoke.status == "not-run":
-            yield _Objection(Cause.NOT_RUN, smoke.error())
+            yield _Objection(VerdictCause.NOT_RUN, smoke.as_error())
 
     for result in results.cases:
         if not accepts_result(result, policy.require):
-            yield _Objection(Cause.INCONCLUSIVE, verdict_errors.inconclusive_result_error(result))
+            yield _Objection(VerdictCause.INCONCLUSIVE, verdict_errors.inconclusive_result_error(result))
 
     planned_ids: set[str] = set()
     for plan in results.plans:
@@ -330,23 +330,23 @@ def _gaps(results: Results, policy: Policy) -> Iterator[_Objection]:
     ids_not_run = planned_ids - results.covered
     if ids_not_run:
         error = verdict_errors.unfinished_plan_error(len(ids_not_run), len(planned_ids))
-        yield _Objection(Cause.UNFINISHED, error)
+        yield _Objection(VerdictCause.UNFINISHED, error)
 
     for proof in summarize_proofs(results.cases):
         if proof.status == "missing":
-            yield _Objection(Cause.INCONCLUSIVE, verdict_errors.missing_proof_error(proof.name))
+            yield _Objection(VerdictCause.INCONCLUSIVE, verdict_errors.missing_proof_error(proof.name))
 
     uncompared_profiles = _uncompared_profiles(results)
     if uncompared_profiles or not results.cases:
-        yield _Objection(Cause.UNCHECKED, verdict_errors.not_compared_error(uncompared_profiles))
+        yield _Objection(VerdictCause.UNCHECKED, verdict_errors.not_compared_error(uncompared_profiles))
 
-    for reach in report.merge(results.reach or ()):
-        if not reaches(reach, policy.reach):
+    for reach in coverage_report.merge_coverage(results.reach or ()):
+        if not meets_reach_rule(reach, policy.reach):
             error = verdict_errors.unreached_code_error(reach, policy.reach, results.plans)
-            yield _Objection(Cause.UNREACHED, error)
+            yield _Objection(VerdictCause.UNREACHED, error)
 
 
-def _uncompared_profiles(results: Results) -> list[str]:
+def _uncompared_profiles(results: CheckResults) -> list[str]:
     """Return the names of the profiles that were never run, or that had only a smoke test on some arch."""
     compared = {(result.arch, result.profile) for result in results.cases}
     names = list(results.unchecked)
@@ -356,7 +356,9 @@ def _uncompared_profiles(results: Results) -> list[str]:
     return names
 
 
-def _concatenate_reach(measurements: Iterable[tuple[Reach, ...] | None]) -> tuple[Reach, ...] | None:
+def _concatenate_reach(
+    measurements: Iterable[tuple[PatchCoverage, ...] | None],
+) -> tuple[PatchCoverage, ...] | None:
     """Return the entries of all measurements in one tuple, or None if nothing was measured."""
     measured = [measurement for measurement in measurements if measurement is not None]
     if not measured:

@@ -6,37 +6,39 @@ run again on the side build, which is the candidate compiled with line counters.
 
 from dataclasses import dataclass, field
 
-from buildtool import events, gpu, store
-from buildtool.changes.change_set import Change, CoveragePlan, Trace
+from buildtool import events
+from buildtool.changes.change_set import Coverage, CoveragePlan, PatchCoveragePlan
 from buildtool.coverage import counters
-from buildtool.coverage.report import Reach
+from buildtool.coverage.coverage_report import PatchCoverage
 from buildtool.errors import SmokeError
 from buildtool.recipe.schema import ReachRule
-from buildtool.server.target import Target
+from buildtool.server.server_build import ServerBuild
+from buildtool.state import store
+from buildtool.system import gpu
 from buildtool.verify import judge
+from buildtool.verify.cases.request_session import WorkStopped
 from buildtool.verify.execute import Execution
-from buildtool.verify.outcome_store import OutcomeStore
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.plan.verify_plan import CaseGroup
-from buildtool.verify.runners.choose import runner_to_repeat
-from buildtool.verify.session import Stopped
+from buildtool.verify.runners.choose_runner import open_runner_to_repeat
+from buildtool.verify.storage.outcome_store import OutcomeStore
 
 # This is the priority of the basic case of a recipe's own profile, without a variant.
 _FIRST_PRIORITY = 0
 
 
 @dataclass(frozen=True)
-class Coverage:
+class MeasuredCoverage:
     """This says how much of each patch ran on each profile."""
 
-    reach: dict[ProfileCheck, tuple[Reach, ...]] = field(default_factory=dict)
+    reach: dict[ProfileCheck, tuple[PatchCoverage, ...]] = field(default_factory=dict)
     # Whether the deadline stopped the counting before the reach rule was met.
     was_stopped: bool = False
 
 
 def measure_coverage(
     changes: CoveragePlan, execution: Execution, rule: ReachRule, outcome_store: OutcomeStore
-) -> Coverage:
+) -> MeasuredCoverage:
     """Return how much of the changes an execution that passed has reached.
 
     The lines of one group after another are counted, the cheapest first, until the rule is met. A full plan
@@ -52,13 +54,13 @@ def measure_coverage(
     was_stopped = False
     while uncounted_groups:
         group = uncounted_groups[0]
-        growable_reaches = _reaches_that_can_grow(candidate, changes, sum(traces.values(), Trace()))
-        is_rule_met = all(judge.reaches(reach, rule) for reach in growable_reaches)
+        growable_reaches = _reaches_that_can_grow(candidate, changes, sum(traces.values(), Coverage()))
+        is_rule_met = all(judge.meets_reach_rule(reach, rule) for reach in growable_reaches)
         if is_rule_met and not _is_counted_beyond_rule(execution, group, growable_reaches):
             break
         try:
             traces[group.check] += _count_lines(changes, execution, group, outcome_store)
-        except Stopped:
+        except WorkStopped:
             was_stopped = not is_rule_met
             break
         uncounted_groups.pop(0)
@@ -71,19 +73,19 @@ def measure_coverage(
             _reach_of_change(candidate, change, trace, is_lower_bound=is_lower_bound)
             for change in changes.changes
         )
-    return Coverage(reach_by_check, was_stopped)
+    return MeasuredCoverage(reach_by_check, was_stopped)
 
 
-def _traces_of_kernels(changes: CoveragePlan, execution: Execution) -> dict[ProfileCheck, Trace]:
+def _traces_of_kernels(changes: CoveragePlan, execution: Execution) -> dict[ProfileCheck, Coverage]:
     """Return a trace for each profile, with the CUDA kernels that its compared runs launched.
 
     A kernel is left out if the patches don't change it for this machine's cards.
     """
-    card_sms = [card.sm for card in gpu.cards()] if execution.setup.pair.candidate.cuda else []
-    unchanged_kernels = changes.unchanged_on(card_sms)
-    traces = dict.fromkeys(execution.plan.checks, Trace())
+    card_sms = [card.sm for card in gpu.list_cards()] if execution.setup.pair.candidate.cuda else []
+    unchanged_kernels = changes.kernels_unchanged_on(card_sms)
+    traces = dict.fromkeys(execution.plan.checks, Coverage())
     for group in execution.plan.groups:
-        traces[group.check] += Trace(kernels=execution.outcome_of(group).kernels - unchanged_kernels)
+        traces[group.check] += Coverage(kernels=execution.outcome_of(group).kernels - unchanged_kernels)
     return traces
 
 
@@ -95,13 +97,17 @@ def _counting_priority(group: CaseGroup) -> int:
     return priority + 3 if group.variant else priority
 
 
-def _reaches_that_can_grow(candidate: Target, changes: CoveragePlan, trace: Trace) -> list[Reach]:
+def _reaches_that_can_grow(
+    candidate: ServerBuild, changes: CoveragePlan, trace: Coverage
+) -> list[PatchCoverage]:
     """Return the reach of each patch of which another run of the side build could show more."""
-    growable_changes = [change for change in changes.changes if trace.can_grow(change)]
+    growable_changes = [change for change in changes.changes if trace.can_cover_more_of(change)]
     return [_reach_of_change(candidate, change, trace) for change in growable_changes]
 
 
-def _is_counted_beyond_rule(execution: Execution, group: CaseGroup, growable_reaches: list[Reach]) -> bool:
+def _is_counted_beyond_rule(
+    execution: Execution, group: CaseGroup, growable_reaches: list[PatchCoverage]
+) -> bool:
     """Return whether a group's lines are worth counting although the reach rule is already met."""
     if execution.plan.quick or _counting_priority(group) != _FIRST_PRIORITY:
         return False
@@ -109,20 +115,20 @@ def _is_counted_beyond_rule(execution: Execution, group: CaseGroup, growable_rea
 
 
 def _reach_of_change(
-    candidate: Target, change: Change, trace: Trace, *, is_lower_bound: bool = False
-) -> Reach:
+    candidate: ServerBuild, change: PatchCoveragePlan, trace: Coverage, *, is_lower_bound: bool = False
+) -> PatchCoverage:
     """Return how much of one patch a trace shows. With `is_lower_bound`, some groups were not counted."""
     is_for_cuda = any(proof.name == change.patch and proof.backend == "cuda" for proof in candidate.proofs)
-    reach = Reach.of(candidate.arch, change, trace)
+    reach = PatchCoverage.from_trace(candidate.arch, change, trace)
     return reach.replace(
-        at_least=is_lower_bound and trace.can_grow(change),
+        at_least=is_lower_bound and trace.can_cover_more_of(change),
         needs_cuda=is_for_cuda and not candidate.cuda,
     )
 
 
 def _count_lines(
     changes: CoveragePlan, execution: Execution, group: CaseGroup, outcome_store: OutcomeStore
-) -> Trace:
+) -> Coverage:
     """Return the changed lines that the side build runs for a group. Raises `WorkStopped`.
 
     The trace is empty if the side build's server fails.
@@ -134,19 +140,21 @@ def _count_lines(
 
     execution.setup.checkpoint()
     with (
-        store.scratch("counts") as counts_folder,
+        store.scratch_folder("counts") as counts_folder,
         events.step(f"Count the lines that run on {group.title}"),
-        runner_to_repeat(execution.setup, group, execution.outcome_of(group)) as runner,
+        open_runner_to_repeat(execution.setup, group, execution.outcome_of(group)) as runner,
     ):
         try:
-            runner.replay_on_side_build(changes.side_build, group, counters.environment(counts_folder))
+            runner.replay_on_side_build(
+                changes.side_build, group, counters.counting_environment(counts_folder)
+            )
         except SmokeError as error:
-            store.raise_if_full()
+            store.raise_if_disk_full()
             events.warn(
                 f"The build with line counters failed on {group.title}, so no line counts as run there. "
                 f"{error.message}"
             )
-            return Trace()
-        trace = counters.trace(changes, counts_folder)
+            return Coverage()
+        trace = counters.read_coverage(changes, counts_folder)
     outcome_store.save_trace(group, changes.side_build, trace)
     return trace

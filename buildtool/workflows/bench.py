@@ -10,17 +10,26 @@ from datetime import datetime
 from pathlib import Path
 
 from buildtool import __version__
-from buildtool.bench import arms, history, progress, results, rounds, stats
-from buildtool.bench.arms import Axis, Plan
-from buildtool.bench.prompts import Prompt
-from buildtool.bench.report import RESULTS_VERSION, Group, Machine, Report, Settings
+from buildtool.bench import (
+    aggregate,
+    arms,
+    benchmark_store,
+    rounds,
+    run_store,
+    speed_gate,
+    stats,
+    sweep_settings,
+)
+from buildtool.bench.arms import BenchPlan
+from buildtool.bench.bench_prompts import BenchPrompt
+from buildtool.bench.bench_report import RESULTS_VERSION, BenchGroup, BenchMachine, BenchReport, BenchSettings
+from buildtool.bench.sweep_parsing import SweepAxis
 from buildtool.errors import BuildtoolError, SlowdownError, SmokeError, UsageError
-from buildtool.recipe import paths
-from buildtool.release import published
+from buildtool.recipe import recipe_paths
+from buildtool.release.publishing import build_locations
 from buildtool.server import launch
-from buildtool.server.target import Target
+from buildtool.server.server_build import ServerBuild
 from buildtool.targets import resolve, sweep_models
-from buildtool.targets.sweep_models import with_models as with_models  # MOVED
 from buildtool.targets.verify_request import VerifyRequest, build_pair
 from buildtool.verify.judge import Verdict
 from buildtool.workflows.steps.verification import Verification
@@ -31,43 +40,43 @@ from buildtool.workflows.verify import verify
 class Experiment:
     """What `bench` measures, and how."""
 
-    settings: Settings
-    prompts: Sequence[Prompt]
+    settings: BenchSettings
+    prompts: Sequence[BenchPrompt]
     # The values of --against: reference, no-draft or none. If there are none, those that make sense are chosen.
     controls: Sequence[str]
-    sweeps: Sequence[Axis]
+    sweeps: Sequence[SweepAxis]
     variants: Sequence[Mapping[str, str]]
 
 
 def bench(
     request: VerifyRequest, experiment: Experiment, *, check_parity: bool, fresh: bool = False
-) -> tuple[Report, BuildtoolError | None]:
+) -> tuple[BenchReport, BuildtoolError | None]:
     """Run a benchmark. Return its report, and the failure that sets the exit code.
 
     With `check_parity`, the build is also verified, if it has a reference. Unless `fresh` is set, the rounds of
     an interrupted run are reused.
     """
-    sweeps = [sweep_models.with_models(axis, request.project) for axis in experiment.sweeps]
+    sweeps = [sweep_models.obtain_sweep_models(axis, request.project) for axis in experiment.sweeps]
     experiment = replace(experiment, sweeps=sweeps)
     _refuse_what_must_fail(request, experiment)
     will_verify = check_parity and request.find_reference() is not None
     if will_verify:
         request.require_reference()
 
-    plans: list[Plan] = []
+    plans: list[BenchPlan] = []
     for candidate in _build_runnable_candidates(request):
         plans += _plan_arms(request, candidate, experiment)
 
     settings = experiment.settings
-    with progress.resuming(_run_identity(plans, experiment), fresh=fresh) as finished_rounds:
-        outcomes = rounds.measure(plans, experiment.prompts, settings, finished_rounds)
+    with run_store.open_saved_runs(_run_identity(plans, experiment), fresh=fresh) as finished_rounds:
+        outcomes = rounds.run_rounds(plans, experiment.prompts, settings, finished_rounds)
         groups = [
-            results.summarize(plan, plan_outcomes, settings)
+            aggregate.summarize_group(plan, plan_outcomes, settings)
             for plan, plan_outcomes in zip(plans, outcomes, strict=True)
         ]
         verification = verify(request, find_culprit=False, reuse=True) if will_verify else None
         report = _make_report(request, settings, groups, verification)
-        history.keep(report)
+        benchmark_store.store_report(report)
         finished_rounds.discard()
     return report, _find_failure(report, verification.verdict if verification else None)
 
@@ -94,9 +103,9 @@ def _refuse_what_must_fail(request: VerifyRequest, experiment: Experiment) -> No
 def _require_usable_reference(request: VerifyRequest) -> None:
     """Refuse a reference that is named by a wrong path, or that doesn't start."""
     location = request.reference_name or request.recipe.verify.reference.binary
-    if location is None or paths.is_url(str(location)):
+    if location is None or recipe_paths.is_url(str(location)):
         return
-    is_archive = published.is_archive(location)
+    is_archive = build_locations.is_published_build(location)
     if not (os.path.isfile(location) and (is_archive or os.access(location, os.X_OK))):
         raise UsageError(
             f"The reference {location} is neither an executable file nor an archive.",
@@ -105,19 +114,19 @@ def _require_usable_reference(request: VerifyRequest) -> None:
         )
     if not is_archive:
         # Asking a binary for its flags raises if it doesn't start.
-        launch.known_flags(Path(location).resolve())
+        launch.read_known_flags(Path(location).resolve())
 
 
-def _build_runnable_candidates(request: VerifyRequest) -> list[Target]:
+def _build_runnable_candidates(request: VerifyRequest) -> list[ServerBuild]:
     """Compile the request's builds, and return those that this machine can run. Raise if it can run none."""
     candidates = resolve.build_candidates(request.origin)
-    runnable = [candidate for candidate in candidates if not candidate.obstacle]
-    if not runnable and candidates[0].obstacle:
-        raise candidates[0].obstacle
+    runnable = [candidate for candidate in candidates if not candidate.why_cannot_run]
+    if not runnable and candidates[0].why_cannot_run:
+        raise candidates[0].why_cannot_run
     return runnable
 
 
-def _plan_arms(request: VerifyRequest, candidate: Target, experiment: Experiment) -> list[Plan]:
+def _plan_arms(request: VerifyRequest, candidate: ServerBuild, experiment: Experiment) -> list[BenchPlan]:
     """Return the arms of each profile on one build. This compiles the reference if that is a control."""
     _refuse_overruled_sweep(candidate, experiment)
     controls = _choose_controls(request, experiment)
@@ -129,16 +138,18 @@ def _plan_arms(request: VerifyRequest, candidate: Target, experiment: Experiment
         reference = None
     no_draft = "no-draft" in controls
     return [
-        arms.plan(candidate, reference, profile, experiment.sweeps, experiment.variants, no_draft=no_draft)
+        arms.plan_arms(
+            candidate, reference, profile, experiment.sweeps, experiment.variants, no_draft=no_draft
+        )
         for profile in request.prepare_profiles()
     ]
 
 
-def _refuse_overruled_sweep(candidate: Target, experiment: Experiment) -> None:
+def _refuse_overruled_sweep(candidate: ServerBuild, experiment: Experiment) -> None:
     """Raise `UsageError` if the temperature is both swept and fixed by --temperature."""
-    server_flags = launch.known_flags(candidate.binary)
+    server_flags = launch.read_known_flags(candidate.binary)
     sweeps = [sweep for axis in experiment.sweeps for sweep in axis]
-    is_swept = any(arms.sets(sweep, "--temp", server_flags) for sweep in sweeps)
+    is_swept = any(sweep_settings.sets_option(sweep, "--temp", server_flags) for sweep in sweeps)
     if is_swept and experiment.settings.force_temperature:
         raise UsageError(
             "The sweep would be overruled by --temperature.",
@@ -156,35 +167,38 @@ def _choose_controls(request: VerifyRequest, experiment: Experiment) -> Sequence
     return ["reference", "no-draft"]
 
 
-def _run_identity(plans: Sequence[Plan], experiment: Experiment) -> object:
+def _run_identity(plans: Sequence[BenchPlan], experiment: Experiment) -> object:
     """Return all that must be equal for a run to reuse the rounds of an interrupted run."""
     servers = []
     for plan in plans:
-        servers.append([(arm.name, progress.identity(arm)) for arm in plan.arms])
+        servers.append([(arm.name, run_store.digest_arm(arm)) for arm in plan.arms])
     settings = experiment.settings.replace(timeout=0).to_json()
     return "bench", servers, settings, [astuple(prompt) for prompt in experiment.prompts]
 
 
 def _make_report(
-    request: VerifyRequest, settings: Settings, groups: Sequence[Group], verification: Verification | None
-) -> Report:
+    request: VerifyRequest,
+    settings: BenchSettings,
+    groups: Sequence[BenchGroup],
+    verification: Verification | None,
+) -> BenchReport:
     max_slowdown = request.recipe.bench.max_slowdown
     now = datetime.now().astimezone()
-    return Report(
+    return BenchReport(
         format=RESULTS_VERSION,
         buildtool=__version__,
         title=request.name,
         date=now.date().isoformat(),
         time=now.isoformat(timespec="seconds"),
-        machine=Machine.here(),
+        machine=BenchMachine.of_this_machine(),
         settings=_with_actual_temperature(settings, groups),
-        gate=None if max_slowdown is None else results.gate(groups, max_slowdown),
+        gate=None if max_slowdown is None else speed_gate.judge_slowdown(groups, max_slowdown),
         parity=verification.summarize() if verification else None,
         groups=tuple(groups),
     )
 
 
-def _with_actual_temperature(settings: Settings, groups: Sequence[Group]) -> Settings:
+def _with_actual_temperature(settings: BenchSettings, groups: Sequence[BenchGroup]) -> BenchSettings:
     """Return the settings with the temperature that the arms had, if they all had the same."""
     temperatures = {arm.temperature for group in groups for arm in group.arms}
     if len(temperatures) == 1:
@@ -192,7 +206,7 @@ def _with_actual_temperature(settings: Settings, groups: Sequence[Group]) -> Set
     return settings
 
 
-def _find_failure(report: Report, parity: Verdict | None) -> BuildtoolError | None:
+def _find_failure(report: BenchReport, parity: Verdict | None) -> BuildtoolError | None:
     """Return the error that a benchmark ends with, if any. A faster build that gives other bits has failed."""
     if all(len(group.failed_arms) == len(group.arms) for group in report.groups):
         first_arm = report.groups[0].arms[0]
@@ -208,7 +222,7 @@ def _find_failure(report: Report, parity: Verdict | None) -> BuildtoolError | No
             if missed.depth not in reached_depths:
                 return SmokeError(
                     f"No arm reached a depth of {missed.depth:,} tokens. {missed.reason}",
-                    results.DEPTH_HINT,
+                    aggregate.DEPTH_HINT,
                     id="depth-not-reached",
                 )
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from buildtool import events
-from buildtool.bench import pairing
+from buildtool.bench import paired_speed
 from buildtool.errors import InconclusiveError, PatchError
-from buildtool.recipe.arch import Arch
+from buildtool.recipe.cuda_arch import Arch
 from buildtool.search.commit_checks import BitsCheck, mark_by_loading, require_profiles_load
 from buildtool.search.commits import (
     UNTESTABLE_ERRORS,
@@ -18,11 +18,11 @@ from buildtool.search.commits import (
     mark_commit,
 )
 from buildtool.search.slowdown import SlowdownMeasurement, SpeedCheck, choose_speed_check, is_surely_slower
-from buildtool.server.target import Target
-from buildtool.source import bisection, fetch, upstream
+from buildtool.server.server_build import ServerBuild
+from buildtool.source import fetch, git_bisect, upstream
 from buildtool.targets import planning, resolve
-from buildtool.targets.moved import move
 from buildtool.targets.project import Project
+from buildtool.targets.recipe_moving import move_recipe
 from buildtool.targets.verify_request import VerifyRequest
 
 
@@ -82,7 +82,7 @@ def _bisect_speed(
     build_commit: BuildCommit,
 ) -> BisectResult:
     """Return the first commit that has lost over half of the speed which `bad_commit` has lost."""
-    settings = pairing.settings(project.recipe.bench, request.timeout, question.depths)
+    settings = paired_speed.default_settings(project.recipe.bench, request.timeout, question.depths)
     settings = settings.replace(
         rounds=question.rounds or settings.rounds, tokens=question.tokens or settings.tokens
     )
@@ -95,7 +95,7 @@ def _bisect_speed(
 
     bad_end = MarkedCommit(bad_commit, "bad", speed_check.describe_change(speed_check.total_change))
     result = find_first_bad_commit(project.git, good_commit, bad_end, build_commit, speed_check.mark_build)
-    parent_commit = project.git.text("rev-parse", f"{result.first_bad}^")
+    parent_commit = project.git.run_for_text("rev-parse", f"{result.first_bad}^")
     return _confirm_slowdown(result, speed_check, build_commit, parent_commit)
 
 
@@ -138,26 +138,30 @@ def _fetch_range(project: Project, question: BisectQuestion) -> tuple[str, str]:
         upstream.require_repo(source)
 
     def fetch_commit(ref: str) -> str:
-        return fetch.resolve(git, fetch.pin_named(git, source.repo, ref), None, source.mirrors, fresh=True)
+        return fetch.fetch_pin(
+            git, fetch.pin_for_name(git, source.repo, ref), None, source.mirrors, fresh=True
+        )
 
     good_commit = fetch_commit(question.good_ref) if question.good_ref else project.base.commit
     bad_commit = fetch_commit(question.bad_ref)
     if question.with_patches and source.pr and not question.good_ref:
         # The pin is a pull request, so the range starts where that forked from the main line.
-        main_line = upstream.main_line(git, source, good_commit, bad_commit)
+        main_line = upstream.main_line_commits(git, source, good_commit, bad_commit)
         if main_line:
             good_commit = main_line[0]
-    bisection.prepare(git, good_commit, bad_commit, upstream.repos(source))
+    git_bisect.fetch_bisect_range(git, good_commit, bad_commit, upstream.list_repos(source))
     return good_commit, bad_commit
 
 
-def _build_commit(project: Project, arch: Arch, with_patches: bool, commit: str) -> Target:
+def _build_commit(project: Project, arch: Arch, with_patches: bool, commit: str) -> ServerBuild:
     """Return the build of a commit, either bare or with the recipe's merges and patches moved onto it."""
     if not with_patches:
         return resolve.resolve(project.build_commit(commit, arch))
-    source = upstream.at(upstream.exact(project.recipe.source, project.base), commit)
+    source = upstream.source_at_commit(
+        upstream.with_resolved_commits(project.recipe.source, project.base), commit
+    )
     try:
-        return resolve.resolve(move(project, source).project.build(arch))
+        return resolve.resolve(move_recipe(project, source).project.build(arch))
     except PatchError as error:
         raise PatchError(
             f"On {commit[:9]}, {error.message}",

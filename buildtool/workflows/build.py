@@ -3,17 +3,21 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from buildtool.builder.products import Built
+from buildtool.builder.build_store import StoredBuild
 from buildtool.targets.project import Project
 
 # The modules of the smoke test bring NumPy, which a plain build does without.
 if TYPE_CHECKING:
-    from buildtool.verify.results import SmokeResult
+    from buildtool.verify.result_types import SmokeResult
 
 
 def build(
-    project: Project, show_builds: Callable[[list[Built]], None], *, with_smoke_test: bool, timeout: float
-) -> tuple[list[Built], "tuple[SmokeResult, ...]"]:
+    project: Project,
+    show_builds: Callable[[list[StoredBuild]], None],
+    *,
+    with_smoke_test: bool,
+    timeout: float,
+) -> tuple[list[StoredBuild], "tuple[SmokeResult, ...]"]:
     """Return a build for each arch, compiled unless it is stored, and the results of any smoke tests.
 
     `show_builds` is called before the smoke tests start.
@@ -29,14 +33,14 @@ def _smoke_test_where_runnable(project: Project, timeout: float) -> "tuple[Smoke
     """Do as the `smoke` command, but download no model if this machine can run none of the builds."""
     from buildtool.targets import resolve
     from buildtool.targets.verify_request import VerifyRequest
-    from buildtool.verify.results import SmokeResult
+    from buildtool.verify.result_types import SmokeResult
     from buildtool.workflows.smoke import smoke
 
     candidates = resolve.build_candidates(project)
     not_run = []
     for candidate in candidates:
-        if candidate.obstacle:
-            not_run.append(SmokeResult.of_error(candidate.arch, None, candidate.obstacle))
+        if candidate.why_cannot_run:
+            not_run.append(SmokeResult.from_error(candidate.arch, None, candidate.why_cannot_run))
     if len(not_run) == len(candidates):
         return tuple(not_run)
     return smoke(VerifyRequest.for_project(project, timeout))

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from buildtool.bench import history
-from buildtool.bench.history import Speed
-from buildtool.bench.report import ArmResult, Report
-from buildtool.builder import labels, products
-from buildtool.builder.products import Built
-from buildtool.document import Document
+from buildtool.bench import benchmark_store
+from buildtool.bench.bench_report import ArmResult, BenchReport
+from buildtool.bench.benchmark_store import FreshSpeed
+from buildtool.builder import build_labels, build_store
+from buildtool.builder.build_store import StoredBuild
 from buildtool.errors import UsageError
+from buildtool.formats.document import Document
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.source.gitstore import GitFailure, GitStore
 
@@ -34,8 +34,8 @@ class DifferingFact(Document):
 class ComparedSpeed(Document):
     """The speeds of both sides on the same profile, prompt, depth and number of streams."""
 
-    a: Speed
-    b: Speed
+    a: FreshSpeed
+    b: FreshSpeed
     # Each change is B's speed over A's, less 1.
     decode: float
     prefill: float | None
@@ -57,8 +57,8 @@ class BuildComparison(Document):
 class _ComparedSide:
     """A build with its last benchmark, or a benchmark with its build. Either may lack the other."""
 
-    built: Built | None
-    report: Report | None
+    built: StoredBuild | None
+    report: BenchReport | None
     # For each profile, the first arm of the benchmark that ran the build.
     arms_by_profile: Mapping[str, ArmResult]
 
@@ -71,19 +71,19 @@ class _ComparedSide:
             "machine": self._machine_facts(),
         }
 
-    def gather_speeds(self) -> dict[tuple[str, str, int, int], Speed]:
+    def gather_speeds(self) -> dict[tuple[str, str, int, int], FreshSpeed]:
         """Return the build's speeds by profile, prompt, depth and number of streams."""
         if not self.report:
             return {}
         speeds = {}
-        for speed in history.speeds(self.report):
+        for speed in benchmark_store.list_fresh_speeds(self.report):
             arm = self.arms_by_profile.get(speed.profile)
             if arm is not None and speed.arm == arm.name:
                 speeds[speed.profile, speed.prompt, speed.depth, speed.streams] = speed
         return speeds
 
     def _source_facts(self) -> _Facts | None:
-        label = labels.read(self.built) if self.built else None
+        label = build_labels.read_label(self.built) if self.built else None
         if self.built and label:
             return {"commit": self.built.record.commit} | dict.fromkeys(label.patches, "applied")
         first_arm = next(iter(self.arms_by_profile.values()), None)
@@ -110,7 +110,7 @@ class _ComparedSide:
         for profile_name, arm in self.arms_by_profile.items():
             facts[f"{profile_name}: target"] = arm.target
             facts[f"{profile_name}: draft"] = arm.draft or "none"
-            for setting in ServerFlags.read(arm.args, arm.env).settings:
+            for setting in ServerFlags.parse(arm.args, arm.env).settings:
                 name = f"{profile_name}: {setting.option.name}"
                 # A switch is shown as it is written, since a switch and its opposite are one option.
                 value = " ".join(setting.values) or setting.name
@@ -121,7 +121,7 @@ class _ComparedSide:
         if not self.report:
             return None
         machine = self.report.machine
-        cards = ", ".join(card.with_driver for card in machine.cards)
+        cards = ", ".join(card.name_with_driver for card in machine.cards)
         return {"cpu": machine.cpu, "cores": str(machine.cores), "cards": cards or "none"}
 
 
@@ -158,7 +158,7 @@ def compare(name_a: str, name_b: str) -> BuildComparison:
 
 def _find_side(name: str) -> _ComparedSide:
     """Return the side that a benchmark's id or file, a recipe's name, or the start of a build's key names."""
-    newest_first = sorted(products.stored(), key=lambda built: -built.made)
+    newest_first = sorted(build_store.list_builds(), key=lambda built: -built.stored_time)
     report = _find_report(name)
     if report:
         first_arms = {group.profile: group.arms[0] for group in report.groups}
@@ -167,7 +167,7 @@ def _find_side(name: str) -> _ComparedSide:
         return _ComparedSide(measured_build, report, first_arms)
 
     built = _find_build(name, newest_first)
-    benchmark = history.last(key=built.key)
+    benchmark = benchmark_store.find_last_benchmark(key=built.key)
     if not benchmark:
         return _ComparedSide(built, None, {})
     # Going backwards lets the first arm of a profile overwrite its later arms.
@@ -179,17 +179,17 @@ def _find_side(name: str) -> _ComparedSide:
     return _ComparedSide(built, benchmark.report, arms_by_profile)
 
 
-def _find_report(name: str) -> Report | None:
+def _find_report(name: str) -> BenchReport | None:
     """Return the stored benchmark with this id, or else the result in the file of this name, if either exists."""
-    for benchmark in history.reports():
+    for benchmark in benchmark_store.list_benchmarks():
         if benchmark.id == name:
             return benchmark.report
     if os.path.isfile(name):
-        return history.read(Path(name))
+        return benchmark_store.read_report(Path(name))
     return None
 
 
-def _find_build(name: str, newest_first: list[Built]) -> Built:
+def _find_build(name: str, newest_first: list[StoredBuild]) -> StoredBuild:
     """Return the build whose key starts with `name`, or else the newest whole build of the recipe `name`."""
     if len(name) >= _SHORTEST_KEY_PREFIX:
         matches = [built for built in newest_first if built.key.startswith(name)]
@@ -202,7 +202,7 @@ def _find_build(name: str, newest_first: list[Built]) -> Built:
         if matches:
             return matches[0]
     for built in newest_first:
-        label = labels.read(built)
+        label = build_labels.read_label(built)
         if label and label.is_whole and label.recipe == name:
             return built
     raise UsageError(
@@ -218,15 +218,15 @@ def _find_differing_facts(section: FactSection, facts_a: _Facts, facts_b: _Facts
             yield DifferingFact(section=section, name=name, a=facts_a.get(name), b=facts_b.get(name))
 
 
-def _find_differing_files(built_a: Built | None, built_b: Built | None) -> tuple[str, ...] | None:
+def _find_differing_files(built_a: StoredBuild | None, built_b: StoredBuild | None) -> tuple[str, ...] | None:
     """Return the source files that differ, or None unless both builds and their trees are stored."""
     if built_a and built_b:
         with suppress(GitFailure):
-            return tuple(GitStore().changes(built_a.record.tree, built_b.record.tree))
+            return tuple(GitStore().changed_paths(built_a.record.tree, built_b.record.tree))
     return None
 
 
-def _compare_speeds(speed_a: Speed, speed_b: Speed) -> ComparedSpeed:
+def _compare_speeds(speed_a: FreshSpeed, speed_b: FreshSpeed) -> ComparedSpeed:
     decode_change = speed_b.decode_tps / speed_a.decode_tps - 1
     prefill_change = None
     if speed_a.prefill_tps and speed_b.prefill_tps:

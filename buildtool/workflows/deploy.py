@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from buildtool import events
-from buildtool.release import deployfiles, deployment, install, manifest
-from buildtool.release.deployment import Deployment, Unit
-from buildtool.release.prefix import Prefix
-from buildtool.release.timer import Timer
-from buildtool.server import launch, service, usable
-from buildtool.server.profile import Profile
-from buildtool.server.service import Address
-from buildtool.server.target import SERVER
+from buildtool.release.archives import build_manifests
+from buildtool.release.installing import installer
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.services import deployment_files, deployment_spec, deployment_templates
+from buildtool.release.services.deployment_spec import Deployment, ServiceNames
+from buildtool.release.services.update_timer import UpdateTimer
+from buildtool.server import launch, service, settings_check
+from buildtool.server.profile import ServerProfile
+from buildtool.server.server_build import SERVER_PROGRAM
+from buildtool.server.service import ServiceAddress
 from buildtool.targets import resolve
 from buildtool.verify.judge import Verdict
 from buildtool.workflows.steps.serving_checks import check_before_serving
@@ -25,10 +27,10 @@ class DeployOptions:
     # The kinds of deployment, such as systemd or docker. If this is empty, all are written.
     kinds: Sequence[str]
     out_dir: Path
-    unit: Unit
-    address: Address
+    unit: ServiceNames
+    address: ServiceAddress
     # The timer that runs `update`, if one is wanted.
-    update_timer: Timer | None
+    update_timer: UpdateTimer | None
     # A folder of templates that replace the shipped ones.
     templates_dir: Path | None
     # Whether to replace the files of an earlier deployment that have other content.
@@ -45,7 +47,9 @@ class DeployOutcome:
     verdict: Verdict
 
 
-def deploy(prefix: Prefix, served_profiles: Sequence[Profile], options: DeployOptions) -> DeployOutcome:
+def deploy(
+    prefix: InstallPrefix, served_profiles: Sequence[ServerProfile], options: DeployOptions
+) -> DeployOutcome:
     """Write the files that serve the first of `served_profiles`. llama-swap also gets an entry for each other."""
     main_profile, *other_profiles = served_profiles
     main_deployment, verdict = _describe_deployment(prefix, main_profile, options.address, options.unit)
@@ -57,10 +61,10 @@ def deploy(prefix: Prefix, served_profiles: Sequence[Profile], options: DeployOp
             prefix, profile, address_without_aliases, options.unit
         )
 
-    secret_files = deployment.SecretFiles.in_prefix(prefix, options.unit, options.out_dir)
-    rendered = deployment.render(
+    secret_files = deployment_spec.SecretFiles.in_prefix(prefix, options.unit, options.out_dir)
+    rendered = deployment_templates.render_deployment(
         main_deployment,
-        options.kinds or list(deployment.KINDS),
+        options.kinds or list(deployment_templates.TEMPLATES_BY_KIND),
         options.templates_dir,
         secret_files,
         profiles=deployments,
@@ -68,28 +72,31 @@ def deploy(prefix: Prefix, served_profiles: Sequence[Profile], options: DeployOp
     )
     files_by_path = {options.out_dir / name: file for name, file in rendered.items()}
     secrets_by_path = {
-        path: deployfiles.File(content, holds_secret=True) for path, content in secret_files.contents.items()
+        path: deployment_files.DeploymentFile(content, holds_secret=True)
+        for path, content in secret_files.contents.items()
     }
-    deployfiles.write(files_by_path | secrets_by_path, force=options.force)
+    deployment_files.write_files(files_by_path | secrets_by_path, force=options.force)
     return DeployOutcome(
         list(files_by_path), list(secrets_by_path), main_deployment.service.listener.url, verdict
     )
 
 
 def _describe_deployment(
-    prefix: Prefix, profile: Profile, address: Address, unit: Unit
+    prefix: InstallPrefix, profile: ServerProfile, address: ServiceAddress, unit: ServiceNames
 ) -> tuple[Deployment, Verdict]:
     """Check a profile on the installed build. Return what its files are to say, and the verdict on the build."""
-    build_manifest = manifest.check(prefix.version(prefix.require_current()), str(prefix.link))
+    build_manifest = build_manifests.check_unpacked_build(
+        prefix.version_folder(prefix.require_current()), str(prefix.current_link)
+    )
     verdict = check_before_serving(prefix, resolve.resolve(prefix), profile)
     # These are only warnings here, since a key file may be visible to the service's user alone.
-    for finding in usable.findings(profile.flags):
+    for finding in settings_check.check_settings(profile.flags):
         events.warn(finding.message)
-    server_flags = launch.flags_if_it_starts(prefix.link / SERVER)
+    server_flags = launch.read_flags_if_it_starts(prefix.current_link / SERVER_PROGRAM)
     if build_manifest.requires.cuda and server_flags and "--list-devices" not in server_flags:
         events.warn("This server has no --list-devices, so nothing stops it from starting without its GPU.")
 
-    profile = install.with_lasting_models(profile, prefix)
+    profile = installer.with_models_in_prefix(profile, prefix)
     shards = [shard for model in profile.models for shard in model.header.shards]
-    definition = service.define(prefix.link / SERVER, profile, address)
+    definition = service.define_service(prefix.current_link / SERVER_PROGRAM, profile, address)
     return Deployment(unit, definition, build_manifest, shards, address.aliases), verdict

@@ -7,4 +7,4 @@ from buildtool.models import fixtures
 
 def generate_fixture(name: str) -> Path:
     """Return the path of a test model such as `dense-q2_0`, which is generated unless it is stored."""
-    return fixtures.obtain(fixtures.parse(name))
+    return fixtures.obtain_fixture(fixtures.parse_fixture(name))

@@ -6,24 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from buildtool import events, store
-from buildtool.bench.report import Gate
-from buildtool.document import Document
+from buildtool import events
+from buildtool.bench.bench_report import SpeedGate
 from buildtool.errors import BuildtoolError, DamagedStoreError, UsageError
+from buildtool.formats.document import Document
 from buildtool.patching import moving, saving
-from buildtool.patching.layout import Outcome
-from buildtool.recipe import journal, lock
+from buildtool.patching.layout import PatchOutcome
+from buildtool.recipe import journal, lockfile
 from buildtool.recipe.schema import Source
 from buildtool.source import patches, upstream
-from buildtool.source.series import ConflictError
+from buildtool.source.series import PatchConflictError
+from buildtool.state import store
 from buildtool.targets import resolve
-from buildtool.targets.moved import MovedRecipe
 from buildtool.targets.project import Project
+from buildtool.targets.recipe_moving import MovedRecipe
 from buildtool.targets.verify_request import VerifyRequest
-from buildtool.verify.summary import Summary
+from buildtool.verify.reporting.summary import VerifySummary
+from buildtool.workflows.steps.trial import FailureStatus, RecipeFailure, RecipeTrial, try_recipe
 from buildtool.workflows.steps.trial_blame import find_culprit_patch, find_newest_working_commit
 from buildtool.workflows.steps.upstream_changes import UpstreamChange, compare_bases
-from buildtool.workflows.trial import FailureStatus, RecipeFailure, RecipeTrial, try_recipe
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,11 @@ class FollowReport(Document):
     # The number of commits between the two on the main line, or None if the repository has no history.
     commits: int | None = None
     pulls: tuple[FollowedPull, ...] = ()
-    patches: tuple[Outcome, ...] = ()
+    patches: tuple[PatchOutcome, ...] = ()
     # The pull requests and the patches that upstream has merged.
     dropped: tuple[str, ...] = ()
-    parity: Summary | None = None
-    gate: Gate | None = None
+    parity: VerifySummary | None = None
+    gate: SpeedGate | None = None
     upstream: tuple[UpstreamChange, ...] = ()
     culprit: str | None = None
     last_good: str | None = None
@@ -79,8 +80,8 @@ def follow(
     files_before = _read_user_files(project)
     _refuse_what_must_fail(project, request, options)
 
-    old_source = upstream.exact(project.recipe.source, project.base)
-    new_source = upstream.newest(project.git, old_source, options.onto)
+    old_source = upstream.with_resolved_commits(project.recipe.source, project.base)
+    new_source = upstream.newest_source(project.git, old_source, options.onto)
     report = FollowReport(
         status="current",
         commit=str(new_source.commit),
@@ -96,7 +97,7 @@ def follow(
 
     if options.write:
         moving.require_rewritable(project.file, new_source)
-    main_line = upstream.main_line(project.git, new_source, report.previous, report.commit)
+    main_line = upstream.main_line_commits(project.git, new_source, report.previous, report.commit)
     report = report.replace(commits=len(main_line) - 1 if main_line else None)
 
     recipe_trial = try_recipe(request, project, new_source, find_culprit=options.blame)
@@ -130,7 +131,7 @@ def _refuse_what_must_fail(project: Project, request: VerifyRequest, options: Fo
     upstream.require_repo(project.recipe.source)
     resolve.require_server(project)
     if options.write:
-        saving.require_own(project.file)
+        saving.require_own_recipe(project.file)
     if request.require_reference().kind != "unpatched":
         events.note(
             "The recipe names its own reference, which does not move. A new build must equal that reference."
@@ -141,7 +142,7 @@ def _find_conflict_on_pin(project: Project) -> RecipeFailure | None:
     """Return the conflict of a series that doesn't fit its own pin, as when a branch with no lock has moved."""
     try:
         project.fetch_and_patch()
-    except ConflictError as error:
+    except PatchConflictError as error:
         _warn_if_unlocked(project)
         return RecipeFailure("conflict", error, error.patch_name)
     return None
@@ -184,7 +185,7 @@ def _follow_pulls(project: Project, old_source: Source, new_source: Source) -> I
 
 def _with_trial(report: FollowReport, project: Project, recipe_trial: RecipeTrial) -> FollowReport:
     """Return the report with the results of the trial added."""
-    patch_outcomes: tuple[Outcome, ...] = ()
+    patch_outcomes: tuple[PatchOutcome, ...] = ()
     if recipe_trial.moved_recipe:
         patch_outcomes = tuple(_follow_patches(project, recipe_trial.moved_recipe))
     dropped = [pull.name for pull in report.pulls if pull.status == "merged"]
@@ -197,16 +198,16 @@ def _with_trial(report: FollowReport, project: Project, recipe_trial: RecipeTria
     return report.replace(status="ready")
 
 
-def _follow_patches(project: Project, moved_recipe: MovedRecipe) -> Iterator[Outcome]:
+def _follow_patches(project: Project, moved_recipe: MovedRecipe) -> Iterator[PatchOutcome]:
     """Yield for each patch whether the move dropped it, changed it or left it unchanged."""
     moved_by_path = {patch.origin: patch for patch in moved_recipe.move.patches}
     for patch in project.patches:
         if patch.path not in moved_by_path:
-            yield Outcome(patch.name, "dropped")
+            yield PatchOutcome(patch.name, "dropped")
         elif moved_by_path[patch.path].changed:
-            yield Outcome(patch.name, "changed")
+            yield PatchOutcome(patch.name, "changed")
         else:
-            yield Outcome(patch.name, "unchanged")
+            yield PatchOutcome(patch.name, "unchanged")
 
 
 @contextmanager
@@ -239,7 +240,7 @@ def _with_newest_working_commit(
         cause = f", with the new commits of {updated_pulls}" if updated_pulls else ""
         events.note(f"It fails on {main_line[0][:9]} too{cause}, so no later commit of upstream is to blame.")
         return report
-    subject = project.git.text("log", "-1", "--format=%s", boundary.first_bad)
+    subject = project.git.run_for_text("log", "-1", "--format=%s", boundary.first_bad)
     return report.replace(
         last_good=boundary.last_good, first_bad=boundary.first_bad, first_bad_subject=subject
     )
@@ -248,22 +249,22 @@ def _with_newest_working_commit(
 def _read_user_files(project: Project) -> object:
     """Return the present content of the recipe, its lock and its patches, to be compared with a later reading."""
     recipe_file = project.file
-    recipe_paths = (recipe_file.path, *recipe_file.extended, lock.path_of(recipe_file))
+    recipe_paths = (recipe_file.path, *recipe_file.extended, lockfile.lock_path_of(recipe_file))
     recipe_contents = [path.read_bytes() for path in recipe_paths if path.exists()]
-    return recipe_contents, patches.read_all(recipe_file.recipe.patches)
+    return recipe_contents, patches.read_patches(recipe_file.recipe.patches)
 
 
 def _write_moved_recipe(
     project: Project, moved_recipe: MovedRecipe, files_before: object
 ) -> tuple[Path, ...]:
     """Write the move into the user's files, unless those were edited meanwhile. Return the changed paths."""
-    with store.lock("patches", "a series of patches"):
+    with store.named_lock("patches", "a series of patches"):
         if _read_user_files(project) != files_before:
             raise UsageError(
                 f"{project.name}, its lock or its patches changed while they were tried. Nothing was written.",
                 "Run the command again. It reuses the builds and the verdicts that still apply.",
                 id="recipe-edited-during-follow",
             )
-        new_contents = moving.changed_files(project.git, project.file, moved_recipe.move)
-        journal.write(new_contents)
+        new_contents = moving.files_for_move(project.git, project.file, moved_recipe.move)
+        journal.write_files(new_contents)
     return tuple(new_contents)

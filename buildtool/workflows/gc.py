@@ -3,6 +3,6 @@
 from buildtool.builder import gc
 
 
-def collect_garbage(max_bytes: int, *, dry_run: bool) -> gc.Collection:
+def collect_garbage(max_bytes: int, *, dry_run: bool) -> gc.GcResult:
     """Remove the least recently used entries until the state folder fits `max_bytes`. Return what was removed."""
-    return gc.collect(max_bytes, dry_run=dry_run)
+    return gc.collect_garbage(max_bytes, dry_run=dry_run)

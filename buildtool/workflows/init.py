@@ -10,12 +10,14 @@ from pathlib import Path
 
 import yaml
 
-from buildtool import gpu, store, templating
-from buildtool.adopt.draft import Draft
-from buildtool.adopt.read import read
+from buildtool.adopt.init_input import read_init_input
+from buildtool.adopt.recipe_skeleton import RecipeSkeleton
 from buildtool.errors import UsageError
-from buildtool.recipe import arch as arches
-from buildtool.recipe import jsonschema, load, paths
+from buildtool.formats import templating
+from buildtool.recipe import cuda_arch as arches
+from buildtool.recipe import editor_schema, loading, recipe_paths
+from buildtool.state import store
+from buildtool.system import gpu
 
 WORKFLOW_PATH = ".github/workflows/buildtool.yml"
 _COMMON_ARCHES = ("86", "89", "120")
@@ -45,7 +47,7 @@ def init_project(
     `branch_numbers` are the branches that such a script takes. If the folder has recipes already and nothing is
     adopted, `with_workflow` writes only the workflow.
     """
-    recipe_path = folder / paths.LOCAL_RECIPE
+    recipe_path = folder / recipe_paths.LOCAL_RECIPE
     possible_recipes = (recipe_path, *sorted(folder.glob("recipes/*.yaml")))
     existing_recipes = [path for path in possible_recipes if path.is_file()]
     if with_workflow:
@@ -53,9 +55,9 @@ def init_project(
     if adopt_from or not with_workflow:
         _require_absent(recipe_path)
 
-    skeleton = read(adopt_from, branch_numbers) if adopt_from else Draft()
-    if arch_names or (gpu.cards() and not skeleton.arches):
-        skeleton.arches = [str(arch) for arch in arches.choose(arch_names)]
+    skeleton = read_init_input(adopt_from, branch_numbers) if adopt_from else RecipeSkeleton()
+    if arch_names or (gpu.list_cards() and not skeleton.arches):
+        skeleton.arches = [str(arch) for arch in arches.choose_arches(arch_names)]
 
     is_only_workflow = with_workflow and existing_recipes and not adopt_from
     contents = {} if is_only_workflow else _render_project(folder, skeleton)
@@ -85,17 +87,19 @@ def _require_absent(path: Path) -> None:
         )
 
 
-def _render_project(folder: Path, skeleton: Draft) -> dict[Path, str]:
+def _render_project(folder: Path, skeleton: RecipeSkeleton) -> dict[Path, str]:
     """Return the content of each file of a new project. A skeleton with no source gets the default pin."""
-    default_source = load.load(paths.SHIPPED / "recipes/upstream.yaml").recipe.source
+    default_source = loading.load_recipe(recipe_paths.SHIPPED / "recipes/upstream.yaml").recipe.source
     if not skeleton.source:
         skeleton.source = {"commit": str(default_source.commit)}
     skeleton.source = {"repo": default_source.repo} | skeleton.source
-    recipe_text = templating.render("recipe.yaml", {"draft": skeleton}, filters={"scalar": _as_yaml_scalar})
+    recipe_text = templating.render_template(
+        "recipe.yaml", {"draft": skeleton}, filters={"scalar": _as_yaml_scalar}
+    )
     return {
-        folder / paths.LOCAL_RECIPE: recipe_text,
-        folder / "patches/README.md": templating.render("patches-readme.md", {}),
-        folder / jsonschema.FILE_NAME: json.dumps(jsonschema.generate(), indent=2) + "\n",
+        folder / recipe_paths.LOCAL_RECIPE: recipe_text,
+        folder / "patches/README.md": templating.render_template("patches-readme.md", {}),
+        folder / editor_schema.FILE_NAME: json.dumps(editor_schema.generate_json_schema(), indent=2) + "\n",
         folder / ".gitignore": "/artifacts/\n/*.edit/\n",
         folder / ".gitattributes": "*.patch -text\n",
     }
@@ -111,8 +115,8 @@ def _arches_named_in(yaml_paths: Sequence[Path]) -> list[str]:
     """Return the arches that recipes build for. `native` is left out, since it depends on the machine."""
     entries: list[str] = []
     for path in yaml_paths:
-        entries += load.load(path).recipe.build.arch
-    parsed_arches = [arches.parse(name) for name in arches.split(entries)]
+        entries += loading.load_recipe(path).recipe.build.arch
+    parsed_arches = [arches.parse_arch(name) for name in arches.split_entries(entries)]
     return [str(arch) for arch in parsed_arches if arch]
 
 
@@ -129,13 +133,13 @@ def _render_workflow(folder: Path, existing_recipes: list[Path], arch_names: Seq
         built_recipes = existing_recipes
         followed_recipes = _recipes_to_follow(existing_recipes)
     else:
-        built_recipes = followed_recipes = [folder / paths.LOCAL_RECIPE]
+        built_recipes = followed_recipes = [folder / recipe_paths.LOCAL_RECIPE]
     variables = {
         "recipes": [str(path.relative_to(folder)) for path in built_recipes],
         "followed": [str(path.relative_to(folder)) for path in followed_recipes],
         "arches": list(dict.fromkeys(arch_names)),
     }
-    return templating.render("workflow.yml", variables)
+    return templating.render_template("workflow.yml", variables)
 
 
 def _recipes_to_follow(yaml_paths: list[Path]) -> list[Path]:
@@ -144,7 +148,7 @@ def _recipes_to_follow(yaml_paths: list[Path]) -> list[Path]:
     for path in yaml_paths:
         # A recipe may need a variable that only the CI runner has. It is then followed in any case.
         with suppress(UsageError):
-            recipe_files[path] = load.load(path)
+            recipe_files[path] = loading.load_recipe(path)
     sources_by_path = {recipe_file.path: recipe_file.recipe.source for recipe_file in recipe_files.values()}
 
     followed = list(yaml_paths)
@@ -164,5 +168,5 @@ def _write_all(contents: dict[Path, str]) -> None:
     with ExitStack() as pending_renames:
         for path, content in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            temporary_path = pending_renames.enter_context(store.replacing(path))
+            temporary_path = pending_renames.enter_context(store.atomic_write(path))
             temporary_path.write_text(content, encoding="utf-8")

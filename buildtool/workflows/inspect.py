@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from buildtool.errors import SmokeError
-from buildtool.models import files, fit, roles, support, types
-from buildtool.models.findings import Finding
-from buildtool.models.header import Header
-from buildtool.models.tree import Tree
+from buildtool.models import draft_compatibility, ggml_types, model_store, roles, tree_support
+from buildtool.models.findings import ModelFinding
+from buildtool.models.gguf_header import GgufHeader
+from buildtool.models.model_loading_code import ModelLoadingCode
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class ModelInspection:
 
     # The JSON keys of the model, followed by those of its draft if there is one.
     descriptions: list[dict[str, Any]]
-    findings: list[Finding]
+    findings: list[ModelFinding]
 
     @property
     def error(self) -> SmokeError | None:
@@ -30,49 +30,51 @@ class ModelInspection:
 
 def inspect_model(model_name: str, draft_name: str | None, recipe_name: str | None) -> ModelInspection:
     """Describe a model and its draft, and check that they fit each other and a recipe's patched source."""
-    headers = [files.named(name).header for name in (model_name, draft_name) if name is not None]
+    headers = [
+        model_store.obtain_named_model(name).header for name in (model_name, draft_name) if name is not None
+    ]
     patched_tree = None
     if recipe_name:
         # This import brings all that a build needs, which is slow.
         from buildtool.targets.project_loading import open_project
 
         project = open_project(recipe_name)
-        patched_tree = Tree(project.git, project.fetch_and_patch().tree)
+        patched_tree = ModelLoadingCode(project.git, project.fetch_and_patch().tree)
     findings = _check_models(headers, patched_tree)
     return ModelInspection([_describe_model(header, patched_tree) for header in headers], findings)
 
 
-def _check_models(headers: list[Header], patched_tree: Tree | None) -> list[Finding]:
+def _check_models(headers: list[GgufHeader], patched_tree: ModelLoadingCode | None) -> list[ModelFinding]:
     """Return the findings on a model, or on a target and its draft."""
     model, *drafts = headers
     if drafts:
-        findings = fit.as_made_for(model, drafts[0], patched_tree)
-    elif patched_tree and roles.of(model) != roles.DRAFT:
-        findings = roles.as_target(model)
+        findings = draft_compatibility.check_with_usual_spec_type(model, drafts[0], patched_tree)
+    elif patched_tree and roles.find_role(model) != roles.DRAFT:
+        findings = roles.check_as_target(model)
     else:
         # Nothing says that the model is meant as a target, so being unfit for that is no error.
-        findings = [replace(finding, level="warning") for finding in roles.as_target(model)]
+        findings = [replace(finding, level="warning") for finding in roles.check_as_target(model)]
     for header in headers:
-        findings += support.check(header, patched_tree)
+        findings += tree_support.check_loadable(header, patched_tree)
     return findings
 
 
-def _describe_model(model: Header, patched_tree: Tree | None) -> dict[str, Any]:
+def _describe_model(model: GgufHeader, patched_tree: ModelLoadingCode | None) -> dict[str, Any]:
     """Return a model's part of the JSON result. The terminal shows the same keys."""
 
     def type_name(type_id: int) -> str:
         if patched_tree and type_id in patched_tree.types:
             return patched_tree.types[type_id].name
-        return types.name_of(type_id)
+        return ggml_types.name_of(type_id)
 
     target_layers = None
-    listed_layers = model.get("target_layers")
+    listed_layers = model.architecture_value("target_layers")
     if isinstance(listed_layers, list):
         target_layers = [layer for layer in listed_layers if isinstance(layer, int)]
     type_counts = Counter(type_name(tensor.type_id) for tensor in model.tensors)
     return {
         "path": str(model.path),
-        "role": roles.of(model).name,
+        "role": roles.find_role(model).name,
         "architecture": model.architecture,
         "draft_kind": model.draft_kind,
         "tensors": len(model.tensors),
@@ -80,9 +82,9 @@ def _describe_model(model: Header, patched_tree: Tree | None) -> dict[str, Any]:
         "shards": len(model.shards),
         "bytes": sum(shard.stat().st_size for shard in model.shards),
         "vocabulary": len(model.tokens),
-        "hidden_size": model.number("embedding_length"),
-        "layers": model.number("block_count"),
+        "hidden_size": model.architecture_number("embedding_length"),
+        "layers": model.architecture_number("block_count"),
         "mtp_layers": model.mtp_layers,
-        "block_size": model.number("block_size"),
+        "block_size": model.architecture_number("block_size"),
         "target_layers": target_layers,
     }

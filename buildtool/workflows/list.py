@@ -2,13 +2,13 @@
 
 import time
 
-from buildtool.bench import history
-from buildtool.bench.history import Speed
-from buildtool.builder import labels, products
-from buildtool.builder.products import Built
-from buildtool.document import Document
+from buildtool.bench import benchmark_store
+from buildtool.bench.benchmark_store import FreshSpeed
+from buildtool.builder import build_labels, build_store
+from buildtool.builder.build_store import StoredBuild
+from buildtool.formats.document import Document
 from buildtool.targets.stored_verdicts import stored_verdict
-from buildtool.verify.judge import Status
+from buildtool.verify.judge import VerdictStatus
 
 
 class ListedBuild(Document):
@@ -20,32 +20,32 @@ class ListedBuild(Document):
     patches: tuple[str, ...] | None
     arch: str
     date: str
-    verdict: Status
+    verdict: VerdictStatus
     reached: str
     # The id of the build's last benchmark, and the speeds that it measured.
     bench: str | None
-    speeds: tuple[Speed, ...]
+    speeds: tuple[FreshSpeed, ...]
 
 
 def list_builds() -> list[ListedBuild]:
     """Return the stored builds, newest first."""
-    newest_first = sorted(products.stored(), key=lambda built: -built.made)
+    newest_first = sorted(build_store.list_builds(), key=lambda built: -built.stored_time)
     return [_describe_build(built) for built in newest_first]
 
 
-def _describe_build(built: Built) -> ListedBuild:
-    label = labels.read(built)
+def _describe_build(built: StoredBuild) -> ListedBuild:
+    label = build_labels.read_label(built)
     verdict = stored_verdict(built)
-    benchmark = history.last(key=built.key)
+    benchmark = benchmark_store.find_last_benchmark(key=built.key)
     return ListedBuild(
         key=built.key,
         recipe=label.recipe if label else None,
         commit=built.record.commit,
         patches=label.patches if label else None,
         arch=str(built.arch),
-        date=time.strftime("%Y-%m-%d %H:%M", time.localtime(built.made)),
+        date=time.strftime("%Y-%m-%d %H:%M", time.localtime(built.stored_time)),
         verdict=verdict.status,
         reached=verdict.reached,
         bench=benchmark.id if benchmark else None,
-        speeds=tuple(history.speeds(benchmark.report, key=built.key)) if benchmark else (),
+        speeds=tuple(benchmark_store.list_fresh_speeds(benchmark.report, key=built.key)) if benchmark else (),
     )

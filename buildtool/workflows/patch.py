@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from buildtool import store
 from buildtool.patching import importing, rebasing, saving
-from buildtool.patching.checkout import Checkout
-from buildtool.patching.importing import Imported
-from buildtool.patching.saving import Saved
-from buildtool.source.locked import load_as_locked
+from buildtool.patching.checkout import SeriesCheckout
+from buildtool.patching.importing import ImportedPatch
+from buildtool.patching.saving import SavedSeries
+from buildtool.source.locked_edition import load_as_locked
 from buildtool.source.series import Series
+from buildtool.state import store
 from buildtool.targets.project import Project
 from buildtool.targets.project_loading import open_project
 
@@ -29,35 +29,35 @@ def edit_series(recipe_name: str | None, folder: Path | None) -> Path:
     """Make a git checkout with one commit for each patch, and return its path."""
     with _open_exclusively(recipe_name) as project:
         checkout = _open_checkout(project, folder)
-        rebasing.forget_unstarted(checkout)
+        rebasing.forget_unstarted_rebase(checkout)
         checkout.prepare(project.git, project.series, project.patches, temporary=False)
         return checkout.folder
 
 
-def save_series(recipe_name: str | None, folder: Path | None) -> Saved:
+def save_series(recipe_name: str | None, folder: Path | None) -> SavedSeries:
     """Write the checkout's commits back as patch files, and return what became of each patch."""
     with _open_exclusively(recipe_name) as project:
         checkout = _open_checkout(project, folder)
-        rebasing.forget_unstarted(checkout)
-        return saving.save(project.git, project.file, project.patches, checkout, project.base, {})
+        rebasing.forget_unstarted_rebase(checkout)
+        return saving.save_series(project.git, project.file, project.patches, checkout, project.base, {})
 
 
-def rebase_series(recipe_name: str | None, folder: Path | None, onto: str) -> Saved:
+def rebase_series(recipe_name: str | None, folder: Path | None, onto: str) -> SavedSeries:
     """Move the patches and the pin to `onto`, and return what became of each patch.
 
     On a conflict this raises `RebaseConflictError`, and leaves the checkout for the user to resolve it in.
     """
     with _open_exclusively(recipe_name) as project:
         checkout = _open_checkout(project, folder)
-        rebasing.forget_unstarted(checkout)
-        rebase = rebasing.resolve(project.git, project.file, onto)
+        rebasing.forget_unstarted_rebase(checkout)
+        rebase = rebasing.resolve_rebase(project.git, project.file, onto)
         if not rebasing.was_interrupted(checkout, rebase):
             checkout.prepare(project.git, project.series, project.patches, temporary=True)
-            rebasing.begin(project.git, checkout, rebase)
+            rebasing.begin_rebase(project.git, checkout, rebase)
         return _finish_rebase(project, checkout)
 
 
-def continue_rebase(recipe_name: str | None, folder: Path | None) -> Saved:
+def continue_rebase(recipe_name: str | None, folder: Path | None) -> SavedSeries:
     """Go on with a rebase whose conflict the user has resolved, and return what became of each patch."""
     with _open_exclusively(recipe_name) as project:
         return _finish_rebase(project, _open_checkout(project, folder))
@@ -67,36 +67,38 @@ def abort_rebase(recipe_name: str | None, folder: Path | None) -> None:
     """Give up a stopped rebase. The recipe and its patches stay as they were."""
     with _open_exclusively(recipe_name) as project:
         checkout = _open_checkout(project, folder)
-        rebasing.abort(checkout)
+        rebasing.abort_rebase(checkout)
         checkout.remove_if_temporary()
 
 
-def import_patch(recipe_name: str | None, path: Path, max_fuzz: int) -> Imported:
+def import_patch(recipe_name: str | None, path: Path, max_fuzz: int) -> ImportedPatch:
     """Apply a patch with fuzz, add an exact version of it to the series, and return where its hunks landed."""
     with _open_exclusively(recipe_name) as project:
-        return importing.add(project.git, project.file, project.series, project.patches, path, max_fuzz)
+        return importing.import_patch(
+            project.git, project.file, project.series, project.patches, path, max_fuzz
+        )
 
 
 @contextmanager
 def _open_exclusively(recipe_name: str | None) -> Iterator[Project]:
     """Wait for any other run that changes patches, and yield the project as that run left it."""
     project = open_project(recipe_name)
-    with store.lock("patches", "a series of patches"):
+    with store.named_lock("patches", "a series of patches"):
         yield replace(project, file=load_as_locked(project.file.path))
 
 
-def _open_checkout(project: Project, folder: Path | None) -> Checkout:
+def _open_checkout(project: Project, folder: Path | None) -> SeriesCheckout:
     """Return the checkout, after clearing away what a killed run left in it."""
     if folder is None:
         folder = project.file.path.with_suffix(".edit")
-    checkout = Checkout(folder.absolute())
+    checkout = SeriesCheckout(folder.absolute())
     checkout.recover()
     return checkout
 
 
-def _finish_rebase(project: Project, checkout: Checkout) -> Saved:
+def _finish_rebase(project: Project, checkout: SeriesCheckout) -> SavedSeries:
     """Run a begun rebase to its end, and write the patches and the new pin."""
-    rebase = rebasing.advance(checkout)
-    saved = saving.save(project.git, project.file, project.patches, checkout, rebase.base, rebase.pin)
+    rebase = rebasing.advance_rebase(checkout)
+    saved = saving.save_series(project.git, project.file, project.patches, checkout, rebase.base, rebase.pin)
     checkout.remove_if_temporary()
     return saved

@@ -4,16 +4,16 @@ import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from buildtool.builder import options, products, toolchain
-from buildtool.builder.kernels.cut import Cut
-from buildtool.document import Json
-from buildtool.recipe import lock
-from buildtool.recipe.arch import Arch
+from buildtool.builder import build_store, cmake_options, toolchain
+from buildtool.builder.kernels.kernel_pruning import PrunedTree
+from buildtool.formats.document import Json
+from buildtool.recipe import lockfile
+from buildtool.recipe.cuda_arch import Arch
 from buildtool.recipe.schema import Verify
 from buildtool.server import flags
-from buildtool.server.target import SERVER
+from buildtool.server.server_build import SERVER_PROGRAM
 from buildtool.source.series import Series
-from buildtool.targets import changes, outlines, planning, profiles, resolve
+from buildtool.targets import outlines, planning, profiles, resolve, series_changes
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest, build_pair
 from buildtool.verify.plan.estimate import estimate_seconds
@@ -28,7 +28,7 @@ class PlannedBuild:
     arch: str
     programs: tuple[str, ...]
     options: dict[str, str]
-    kernels: Cut | None
+    kernels: PrunedTree | None
     toolchain: dict[str, str | None]
     # The key is not known until a managed toolkit is set up, and the models that decide the kernels are here.
     key: str | None = None
@@ -88,7 +88,7 @@ class RecipePlan:
         return {
             "recipe": str(self.recipe_path),
             "source": self.pin,
-            **self.series.summary(),
+            **self.series.as_json(),
             "builds": [build.to_json() for build in self.builds],
             "profiles": {name: asdict(profile) for name, profile in self.profiles.items()},
             "verify": self.verify_settings.model_dump(mode="json")
@@ -103,12 +103,12 @@ class RecipePlan:
 
 def plan_recipe(project: Project, request: VerifyRequest) -> RecipePlan:
     """Fetch and patch the source, and return the builds, the profiles and the cases that `verify` would have."""
-    pin = lock.asked(project.file)
+    pin = lockfile.record_pin(project.file)
     patched_source = project.fetch_and_patch()
     builds = [_plan_build(project, arch) for arch in project.arches]
     planned_profiles = _plan_profiles(project)
     verifications = []
-    if SERVER in project.recipe.build.programs:
+    if SERVER_PROGRAM in project.recipe.build.programs:
         for arch, build in zip(project.arches, builds, strict=True):
             verifications.append(_plan_verification(request, project, arch, build))
     return RecipePlan(
@@ -124,7 +124,7 @@ def _plan_build(project: Project, arch: Arch) -> PlannedBuild:
     planned = PlannedBuild(
         arch=str(arch),
         programs=settings.programs,
-        options=options.choose(settings, arch).values,
+        options=cmake_options.choose_options(settings, arch).values,
         kernels=pruning,
         toolchain={},
         awaited_models=awaited_models,
@@ -137,13 +137,13 @@ def _plan_build(project: Project, arch: Arch) -> PlannedBuild:
         if awaited_models:
             return replace(planned, toolchain={"cuda": cuda_toolkit.version})
 
-    job = project.job(project.series, arch)
+    job = project.make_job(project.series, arch)
     key = job.key()
     return replace(
         planned,
         toolchain=asdict(job.toolchain.versions()),
         key=key,
-        cached=bool(products.find(key)),
+        cached=bool(build_store.find_build(key)),
         web_ui=job.page.app if job.page else None,
     )
 
@@ -153,13 +153,13 @@ def _plan_profiles(project: Project) -> dict[str, PlannedProfile]:
     declared_profiles = profiles.declared_profiles(project.recipe)
     models = profiles.declared_models(project.recipe)
     for profile in declared_profiles.values():
-        profile.flags.check()
+        profile.flags.validate()
     planned = {}
     for name, profile in declared_profiles.items():
         planned[name] = PlannedProfile(
-            target=models[profile.target].place,
-            draft=profile.draft and models[profile.draft].place,
-            args=list(flags.overridden(profile.flags, flags.PLUMBING).args),
+            target=models[profile.target].location,
+            draft=profile.draft and models[profile.draft].location,
+            args=list(flags.apply_overrides(profile.flags, flags.ACCESS_AND_LOGGING_OVERRIDES).args),
         )
     return planned
 
@@ -176,7 +176,7 @@ def _plan_verification(
 
     if has_models and has_both_builds:
         pair = build_pair(request, resolve.resolve(project, arch))
-        affected_parts = changes.find_changes(project, pair)
+        affected_parts = series_changes.find_changes(project, pair)
         differences = planning.differences_to_repeat(request, pair)
         plan_request = planning.gather_plan_request(request, pair, affected_parts, differences)
         is_whole = True
@@ -191,5 +191,5 @@ def _plan_verification(
 
 
 def _is_unpatched_build_stored(project: Project, arch: Arch) -> bool:
-    unpatched_job = project.job(project.series.prefix(0), arch)
-    return bool(products.find(unpatched_job.key()))
+    unpatched_job = project.make_job(project.series.first_patches(0), arch)
+    return bool(build_store.find_build(unpatched_job.key()))

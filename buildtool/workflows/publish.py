@@ -3,12 +3,12 @@
 import platform
 from collections.abc import Callable
 
-from buildtool import store
-from buildtool.release import images
-from buildtool.release.catalog import Artifact
-from buildtool.release.places import Destination, Repository
+from buildtool.release.destinations import Destination, OciRepository
+from buildtool.release.publishing import registry_images
+from buildtool.release.publishing.publisher import PublishedArtifact
+from buildtool.state import store
 from buildtool.targets.verify_request import VerifyRequest
-from buildtool.verify.summary import Summary
+from buildtool.verify.reporting.summary import VerifySummary
 from buildtool.workflows.steps.admission import admit_checked_builds
 from buildtool.workflows.steps.packing import pack_release
 from buildtool.workflows.steps.uploading import upload_releases
@@ -18,11 +18,11 @@ from buildtool.workflows.verify import verify
 def publish(
     request: VerifyRequest,
     destination: Destination,
-    show_summary: Callable[[Summary], None],
+    show_summary: Callable[[VerifySummary], None],
     *,
     allow_unverified: bool,
     with_runtime: bool,
-) -> list[Artifact]:
+) -> list[PublishedArtifact]:
     """Publish every build of a recipe and return the artifacts, or publish none if any check fails.
 
     `show_summary` is called as soon as the verification ends. With `allow_unverified`, a build that could not be
@@ -30,9 +30,9 @@ def publish(
     """
     # 1. Check the destination now, since the build may take an hour.
     destination.require_room(["an archive", "its manifest"])
-    if isinstance(destination, Repository):
+    if isinstance(destination, OciRepository):
         # A container image needs a base image, and always holds the CUDA runtime.
-        images.base_for(destination, platform.machine())
+        registry_images.load_repository_base(destination, platform.machine())
         with_runtime = True
 
     # 2. Download the source and the models, compile, and verify. Stored builds and outcomes are reused.
@@ -42,7 +42,7 @@ def publish(
     # 3. Stop unless the verdict allows every build to be published.
     admitted_builds = admit_checked_builds(verification, allow_unverified=allow_unverified)
 
-    with store.scratch("release") as work_dir:
+    with store.scratch_folder("release") as work_dir:
         # 4. Pack each build, and smoke-test the archive. A build that can't run here gets its reference packed.
         releases = []
         for checked in admitted_builds:

@@ -2,9 +2,9 @@
 
 from buildtool.targets import resolve
 from buildtool.targets.verify_request import VerifyRequest
-from buildtool.verify import evidence_store
-from buildtool.verify import smoke as smoke_test
-from buildtool.verify.results import SmokeResult
+from buildtool.verify.result_types import SmokeResult
+from buildtool.verify.runners import smoke_test as smoke_test
+from buildtool.verify.storage import evidence_store
 
 
 def smoke(request: VerifyRequest) -> tuple[SmokeResult, ...]:
@@ -18,13 +18,13 @@ def smoke(request: VerifyRequest) -> tuple[SmokeResult, ...]:
 
     results = []
     for build in resolve.build_candidates(request.origin):
-        if build.obstacle:
-            results.append(SmokeResult.of_error(build.arch, None, build.obstacle))
+        if build.why_cannot_run:
+            results.append(SmokeResult.from_error(build.arch, None, build.why_cannot_run))
             continue
         for profile in request.prepare_profiles():
-            result = smoke_test.smoke(build, profile, request.timeout)
+            result = smoke_test.run_smoke_test(build, profile, request.timeout)
             results.append(result)
             # A build that fails now no longer counts as verified.
             if result.status == "failed":
-                evidence_store.revoke(build)
+                evidence_store.revoke_passes(build)
     return tuple(results)

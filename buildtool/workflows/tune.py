@@ -5,22 +5,24 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import chain, product
 
-from buildtool import events, gpu
-from buildtool.bench import arms, progress
-from buildtool.bench.arms import Arm, Axis
-from buildtool.bench.prompts import Prompt
-from buildtool.bench.report import Settings
-from buildtool.bench.tuning import space, tuner
-from buildtool.bench.tuning.budget import Budget
-from buildtool.bench.tuning.report import Report
-from buildtool.bench.tuning.trials import Goal, Trials
+from buildtool import events
+from buildtool.bench import run_store, sweep_settings
+from buildtool.bench.arms import Arm
+from buildtool.bench.bench_prompts import BenchPrompt
+from buildtool.bench.bench_report import BenchSettings
+from buildtool.bench.sweep_parsing import SweepAxis
+from buildtool.bench.tuning import search_space, tuner
+from buildtool.bench.tuning.budget import TuningBudget
+from buildtool.bench.tuning.trials import TrialRunner, TuningGoal
+from buildtool.bench.tuning.tuning_report import TuningReport
 from buildtool.errors import BuildtoolError, InconclusiveError, SmokeError, UsageError
-from buildtool.models import fit, presence
-from buildtool.models.files import ModelFile
-from buildtool.recipe import newprofile, schema
+from buildtool.models import draft_compatibility, presence
+from buildtool.models.model_store import ModelFile
+from buildtool.recipe import profile_writer, schema
 from buildtool.server import launch
-from buildtool.server.profile import Profile
-from buildtool.server.target import Target
+from buildtool.server.profile import ServerProfile
+from buildtool.server.server_build import ServerBuild
+from buildtool.system import gpu
 from buildtool.targets import profiles, resolve, sweep_models
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest
@@ -33,24 +35,24 @@ _CONTEXT_FLAGS = ("-c", "-np", "--kv-unified", "--kv-unified-per-slot")
 class TuneOptions:
     """The load that the settings must serve, and the limits of the search."""
 
-    settings: Settings
-    prompt: Prompt
+    settings: BenchSettings
+    prompt: BenchPrompt
     # The prompt's length in tokens. The default is most of a stream's context.
     depth: int | None
     vram_limit_mib: float | None
     budget_seconds: float
-    sweeps: Sequence[Axis]
+    sweeps: Sequence[SweepAxis]
 
 
 def tune(
     request: VerifyRequest, options: TuneOptions, *, write: bool, fresh: bool
-) -> tuple[Report, BuildtoolError | None]:
+) -> tuple[TuningReport, BuildtoolError | None]:
     """Search the settings of one profile. Return the report, and the failure that sets the exit code.
 
     With `write`, the best settings are added to the recipe as a new profile. Unless `fresh` is set, the trials
     of an unfinished run are reused.
     """
-    sweeps = [sweep_models.with_models(axis, request.project) for axis in options.sweeps]
+    sweeps = [sweep_models.obtain_sweep_models(axis, request.project) for axis in options.sweeps]
     options = replace(options, sweeps=sweeps)
     request = _with_single_profile(request)
     project = request.project
@@ -59,23 +61,25 @@ def tune(
             raise UsageError(
                 "--write needs a recipe to write to.", "Name a RECIPE.", id="tune-write-needs-recipe"
             )
-        newprofile.require_writable(project.file)
+        profile_writer.require_writable(project.file)
     request.require_preflight()
 
     build = resolve.resolve(request.origin)
-    if build.obstacle:
-        raise build.obstacle
+    if build.why_cannot_run:
+        raise build.why_cannot_run
     _check_vram_limit(build, options.vram_limit_mib)
 
     original_profile = request.prepare_profiles()[0]
     streams = options.settings.streams
-    start_arm = Arm("the profile", build, space.for_streams(original_profile, build, streams))
-    goal = Goal(options.settings, options.prompt, _choose_depth(start_arm, options), options.vram_limit_mib)
+    start_arm = Arm("the profile", build, search_space.adapt_to_streams(original_profile, build, streams))
+    goal = TuningGoal(
+        options.settings, options.prompt, _choose_depth(start_arm, options), options.vram_limit_mib
+    )
     drafts = _find_usable_drafts(project, start_arm.profile)
-    settings_grid = space.of(start_arm, options.sweeps, drafts, goal.depth * streams)
+    settings_grid = search_space.make_search_space(start_arm, options.sweeps, drafts, goal.depth * streams)
 
-    with progress.resuming(_run_identity(start_arm, goal), fresh=fresh) as finished_trials:
-        trial_runner = Trials(goal, finished_trials, Budget.of(options.budget_seconds))
+    with run_store.open_saved_runs(_run_identity(start_arm, goal), fresh=fresh) as finished_trials:
+        trial_runner = TrialRunner(goal, finished_trials, TuningBudget.starting_now(options.budget_seconds))
         report, winner = tuner.tune(settings_grid, trial_runner)
         if write and project and winner and winner.profile != original_profile:
             report = report.replace(written=_add_profile_to_recipe(project, original_profile, winner.profile))
@@ -93,13 +97,13 @@ def _with_single_profile(request: VerifyRequest) -> VerifyRequest:
     return replace(request, profile_names=[profiles.default_profile_name(request.recipe)])
 
 
-def _check_vram_limit(build: Target, limit_mib: float | None) -> None:
+def _check_vram_limit(build: ServerBuild, limit_mib: float | None) -> None:
     """Warn if --vram has no effect on this build, and raise if the use of VRAM can't be measured."""
     if limit_mib is None:
         return
     if not build.cuda:
         events.warn("This build uses no NVIDIA card, so --vram limits nothing.")
-    elif not gpu.usage():
+    elif not gpu.read_memory_per_card():
         raise UsageError(
             "No card reports its memory, so --vram can't be enforced.",
             "See `buildtool doctor`.",
@@ -110,8 +114,8 @@ def _check_vram_limit(build: Target, limit_mib: float | None) -> None:
 def _choose_depth(start_arm: Arm, options: TuneOptions) -> int:
     """Return the prompt's length in tokens: --depth, or else 90% of a stream's context. Raise if it can't fit."""
     generated_tokens = options.settings.tokens
-    server_flags = launch.known_flags(start_arm.target.binary)
-    stream_context = space.room(start_arm.profile, options.settings.streams)
+    server_flags = launch.read_known_flags(start_arm.target.binary)
+    stream_context = search_space.context_per_stream(start_arm.profile, options.settings.streams)
     if options.depth is None and stream_context is None:
         raise UsageError("Nothing says how large the context is.", "Give --depth.", id="tune-context-unknown")
 
@@ -122,7 +126,8 @@ def _choose_depth(start_arm: Arm, options: TuneOptions) -> int:
 
     sweeps = chain.from_iterable(options.sweeps)
     is_context_swept = any(
-        arms.sets(sweep, flag, server_flags) for sweep, flag in product(sweeps, _CONTEXT_FLAGS)
+        sweep_settings.sets_option(sweep, flag, server_flags)
+        for sweep, flag in product(sweeps, _CONTEXT_FLAGS)
     )
     if stream_context and depth + generated_tokens > stream_context and not is_context_swept:
         raise UsageError(
@@ -134,7 +139,7 @@ def _choose_depth(start_arm: Arm, options: TuneOptions) -> int:
     return depth
 
 
-def _find_usable_drafts(project: Project | None, profile: Profile) -> dict[str, ModelFile]:
+def _find_usable_drafts(project: Project | None, profile: ServerProfile) -> dict[str, ModelFile]:
     """Return the recipe's models that are on this machine and fit `profile` as drafts, by name.
 
     A model that the recipe uses only as a target is not tried.
@@ -150,7 +155,7 @@ def _find_usable_drafts(project: Project | None, profile: Profile) -> dict[str, 
     for name, model in project.models.items():
         if name in excluded_names:
             continue
-        if work_left := presence.work_left(model):
+        if work_left := presence.find_slow_step(model):
             events.note(
                 f"{name} has yet to be {work_left}, so only --sweep draft={name} tries it as a draft."
             )
@@ -160,22 +165,22 @@ def _find_usable_drafts(project: Project | None, profile: Profile) -> dict[str, 
         except SmokeError as error:
             events.note(f"{name} is not tried as a draft: {error.message}")
             continue
-        findings = fit.as_made_for(profile.target.header, draft.header, None)
+        findings = draft_compatibility.check_with_usual_spec_type(profile.target.header, draft.header, None)
         if draft != profile.target and all(finding.level != "error" for finding in findings):
             drafts[name] = draft
     return drafts
 
 
-def _run_identity(start_arm: Arm, goal: Goal) -> object:
+def _run_identity(start_arm: Arm, goal: TuningGoal) -> object:
     """Return all that must be equal for a run to reuse the trials of an unfinished run.
 
     Sweeps and rounds are no part of this, so a wider search takes up the trials of a search that was cut short.
     """
     settings = goal.settings.replace(timeout=0, rounds=0).to_json()
-    return "tune", progress.identity(start_arm), settings, astuple(goal.prompt), goal.depth, goal.limit_mib
+    return "tune", run_store.digest_arm(start_arm), settings, astuple(goal.prompt), goal.depth, goal.limit_mib
 
 
-def _add_profile_to_recipe(project: Project, original: Profile, winner: Profile) -> str:
+def _add_profile_to_recipe(project: Project, original: ServerProfile, winner: ServerProfile) -> str:
     """Write the winning settings into the recipe, with any model that it lacks. Return the new profile's name."""
     new_models: dict[str, schema.Model] = {}
     target_name = _name_model(project, winner.target, new_models)
@@ -184,16 +189,16 @@ def _add_profile_to_recipe(project: Project, original: Profile, winner: Profile)
     expect = original.expect if winner.models == original.models else schema.Expect()
     profile = schema.Profile(target=target_name, draft=draft_name, expect=expect)
     profile = profile.model_copy(update={"args": winner.args, "env": winner.env})
-    return newprofile.add(project.file, original.name, profile, new_models)
+    return profile_writer.add_tuned_profile(project.file, original.name, profile, new_models)
 
 
 def _name_model(project: Project, model_file: ModelFile, new_models: dict[str, schema.Model]) -> str:
     """Return a model's name in the recipe. A model that the recipe lacks is added to `new_models`."""
     for name, model in project.recipe.models.items():
-        if model.place != model_file.place:
+        if model.location != model_file.place:
             continue
         # A model from Hugging Face that is not here yet can't be this file, and is not fetched to find that out.
-        if model.hf and presence.work_left(model):
+        if model.hf and presence.find_slow_step(model):
             continue
         if project.obtain_model(name) == model_file:
             return name
@@ -208,7 +213,7 @@ def _name_model(project: Project, model_file: ModelFile, new_models: dict[str, s
     return name
 
 
-def _find_failure(report: Report) -> BuildtoolError | None:
+def _find_failure(report: TuningReport) -> BuildtoolError | None:
     """Return the error that `tune` ends with if no settings served the request."""
     if report.best:
         return None

@@ -3,19 +3,20 @@
 from buildtool import events
 from buildtool.changes.affected import AffectedParts
 from buildtool.search.patches import blame_first_difference
-from buildtool.server.target import Target
-from buildtool.targets import changes, planning, resolve
+from buildtool.server.server_build import ServerBuild
+from buildtool.targets import planning, resolve, series_changes
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest, build_pair
-from buildtool.verify import evidence_store, judge
+from buildtool.verify import judge
 from buildtool.verify.execute import Deadline, Execution, execute
 from buildtool.verify.explain.differences import explain_differences
-from buildtool.verify.judge import Policy, Verdict
-from buildtool.verify.measure_coverage import Coverage, measure_coverage
-from buildtool.verify.outcome_store import OutcomeStore
-from buildtool.verify.pair import BuildPair
+from buildtool.verify.judge import Verdict, VerdictPolicy
+from buildtool.verify.measure_coverage import MeasuredCoverage, measure_coverage
+from buildtool.verify.plan.build_pair import BuildPair
 from buildtool.verify.plan.make import make_plan
 from buildtool.verify.runners.protocol import RunSetup
+from buildtool.verify.storage import evidence_store
+from buildtool.verify.storage.outcome_store import OutcomeStore
 from buildtool.workflows.steps.verification import CheckedBuild, Verification, record_evidence
 
 
@@ -26,7 +27,7 @@ def verify(request: VerifyRequest, *, find_culprit: bool = True, reuse: bool = F
     ended. Without `reuse`, the cases of known differences are repeated, and a difference that is gone is cleared.
     With `find_culprit`, a difference is traced to its patch and its first tensor.
     """
-    policy = Policy(request.recipe.verify.require, request.recipe.verify.reach_rule)
+    policy = VerdictPolicy(request.recipe.verify.require, request.recipe.verify.reach_rule)
 
     # Whatever is certain to fail is found before the long compile.
     request.require_reference()
@@ -38,7 +39,7 @@ def verify(request: VerifyRequest, *, find_culprit: bool = True, reuse: bool = F
 
     checked_builds = []
     for candidate in candidates:
-        if candidate.obstacle:
+        if candidate.why_cannot_run:
             # This machine can't run the build, but differences that were seen earlier still count against it.
             differences = evidence_store.known_differences(candidate, (), policy.require)
             checked = CheckedBuild(candidate, differences=tuple(differences))
@@ -49,15 +50,15 @@ def verify(request: VerifyRequest, *, find_culprit: bool = True, reuse: bool = F
 
 
 def _verify_candidate(
-    request: VerifyRequest, candidate: Target, policy: Policy, *, find_culprit: bool, reuse: bool
+    request: VerifyRequest, candidate: ServerBuild, policy: VerdictPolicy, *, find_culprit: bool, reuse: bool
 ) -> CheckedBuild:
     """Take one build through the seven steps of a verification, and store the evidence."""
     # 1. Build the pair. This compiles or unpacks the reference.
     pair = build_pair(request, candidate)
 
     # 2. Find what the patches change.
-    affected_parts = changes.find_changes(request.origin, pair)
-    changes.require_tracing(request.origin, pair, affected_parts)
+    affected_parts = series_changes.find_changes(request.origin, pair)
+    series_changes.require_tracing(request.origin, pair, affected_parts)
 
     # 3. Make the plan. Gathering its inputs generates the models of the cases that the changes add.
     differences_to_repeat = [] if reuse else planning.differences_to_repeat(request, pair)
@@ -69,9 +70,9 @@ def _verify_candidate(
     execution = execute(plan, _start_run(request, pair), stored_outcomes)
 
     # 5. Measure which of the changed code ran. This compiles a side build with line counters.
-    coverage = Coverage()
+    coverage = MeasuredCoverage()
     if execution.has_passed:
-        coverage_plan = changes.plan(request.origin, pair)
+        coverage_plan = series_changes.plan_coverage(request.origin, pair)
         coverage = measure_coverage(coverage_plan, execution, policy.reach, stored_outcomes)
 
     # 6. Judge the evidence together with the build's known differences.

@@ -4,18 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from buildtool import events, store
+from buildtool import events
 from buildtool.errors import PublishError, UsageError
 from buildtool.recipe.schema import ReachRule, Requirement, Verify
-from buildtool.release import catalog, record
-from buildtool.release.catalog import Artifact, Release
-from buildtool.release.places import Destination
-from buildtool.release.published import Unpacked
-from buildtool.release.record import Record
+from buildtool.release.archives import release_manifests
+from buildtool.release.archives.release_manifests import ReleaseManifest
+from buildtool.release.destinations import Destination
+from buildtool.release.publishing import build_index, publisher
+from buildtool.release.publishing.fetching import UnpackedArchive
+from buildtool.release.publishing.publisher import PreparedRelease, PublishedArtifact
+from buildtool.state import store
 from buildtool.targets import archives
 from buildtool.targets.verify_request import VerifyRequest
-from buildtool.verify import evidence_store, prompts
-from buildtool.verify.evidence import Evidence, Settings
+from buildtool.verify.cases import user_prompts
+from buildtool.verify.storage import evidence_store
+from buildtool.verify.storage.evidence import Evidence, RecordedSettings
 from buildtool.workflows.steps.verification import Verification
 from buildtool.workflows.verify import verify
 
@@ -24,14 +27,14 @@ from buildtool.workflows.verify import verify
 class _WritableArchive:
     """An archive whose published manifest lies in a place that can be written to."""
 
-    unpacked: Unpacked
-    release_record: Record
+    unpacked: UnpackedArchive
+    release_record: ReleaseManifest
     destination: Destination
 
 
 def verify_and_attach(
     request: VerifyRequest, show_verification: Callable[[Verification], None], *, find_culprit: bool
-) -> tuple[Verification, Artifact | None]:
+) -> tuple[Verification, PublishedArtifact | None]:
     """Verify an archive, and publish its manifest again with the new evidence.
 
     `show_verification` is called before anything is written. Return the verification, and the updated artifact
@@ -52,18 +55,20 @@ def _require_writable_archive(request: VerifyRequest) -> _WritableArchive:
     """Return the request's archive, or raise if it names none or its manifest can't be written."""
     origin = request.origin
     if not (
-        isinstance(origin, Unpacked) and origin.found.record and isinstance(origin.found.place, Destination)
+        isinstance(origin, UnpackedArchive)
+        and origin.archive.release_manifest
+        and isinstance(origin.archive.source, Destination)
     ):
         raise UsageError(
             "--attach needs an archive with its published manifest beside it, in a place that can be written to.",
-            f"Put the archive and its {record.SUFFIX} file into one folder.",
+            f"Put the archive and its {release_manifests.SUFFIX} file into one folder.",
             id="attach-needs-archive",
         )
-    origin.found.place.require_writable()
-    return _WritableArchive(origin, origin.found.record, origin.found.place)
+    origin.archive.source.require_writable()
+    return _WritableArchive(origin, origin.archive.release_manifest, origin.archive.source)
 
 
-def _require_published_reference(request: VerifyRequest, release_record: Record) -> None:
+def _require_published_reference(request: VerifyRequest, release_record: ReleaseManifest) -> None:
     """Raise `UsageError` if a reference was published with the archive, and the request uses another."""
     chosen_reference = request.require_reference()
     if release_record.reference and chosen_reference.kind != "published":
@@ -74,7 +79,7 @@ def _require_published_reference(request: VerifyRequest, release_record: Record)
         )
 
 
-def _require_published_strictness(settings: Verify, release_record: Record) -> None:
+def _require_published_strictness(settings: Verify, release_record: ReleaseManifest) -> None:
     """Raise `UsageError` if `settings` would check less than the archive's recipe asks for."""
     published_checks = release_record.settings
 
@@ -87,7 +92,7 @@ def _require_published_strictness(settings: Verify, release_record: Record) -> N
             id="attach-weaker-requirement",
         )
 
-    if not Settings.of(settings).has_scenarios_of(published_checks.verify):
+    if not RecordedSettings.from_recipe_section(settings).has_scenarios_of(published_checks.verify):
         raise UsageError(
             "--attach has to run every scenario that the archive was published with.",
             "Leave out --quick and --depth, and give each of its recipe's prompts with --prompt.",
@@ -104,18 +109,18 @@ def _require_published_strictness(settings: Verify, release_record: Record) -> N
         )
 
 
-def _restore_published_settings(release_record: Record, settings: Verify) -> Verify:
+def _restore_published_settings(release_record: ReleaseManifest, settings: Verify) -> Verify:
     """Return the settings that an archive was published with.
 
     A manifest holds only the digests of its prompts, so their files are found among those of `settings`.
     """
-    paths_by_digest = {store.digest(prompts.read(path)): path for path in settings.prompts}
+    paths_by_digest = {store.digest_json(user_prompts.read_prompt(path)): path for path in settings.prompts}
     prompt_paths = tuple(paths_by_digest[digest] for digest in release_record.settings.verify.prompt_digests)
-    published_settings = release_record.settings.recipe(with_profiles=False).verify
+    published_settings = release_record.settings.to_recipe(with_profiles=False).verify
     return published_settings.model_copy(update={"prompts": prompt_paths, "require": settings.require})
 
 
-def _attach_evidence(writable: _WritableArchive, verification: Verification) -> Artifact | None:
+def _attach_evidence(writable: _WritableArchive, verification: Verification) -> PublishedArtifact | None:
     """Add a pass, and every known difference, to the manifest. Return None if the run showed neither."""
     evidence = verification.evidence
     if archives.needs_reference(writable.unpacked) and any(map(_is_against_itself, evidence)):
@@ -132,7 +137,7 @@ def _attach_evidence(writable: _WritableArchive, verification: Verification) -> 
     if not new_evidence:
         return None
 
-    updated_record = writable.release_record.with_evidence(entry.public() for entry in new_evidence)
+    updated_record = writable.release_record.with_evidence(entry.to_publishable() for entry in new_evidence)
     unchecked_profiles = updated_record.results.unchecked
     if unchecked_profiles:
         events.warn(
@@ -140,8 +145,10 @@ def _attach_evidence(writable: _WritableArchive, verification: Verification) -> 
             "Each counts only with the models and flags that it was published with."
         )
     destination = writable.destination
-    is_in_index = destination.has(catalog.INDEX) and destination.has(writable.release_record.archive.name)
-    return catalog.publish(destination, Release(updated_record, {}), listed=is_in_index)
+    is_in_index = destination.has(build_index.INDEX_NAME) and destination.has(
+        writable.release_record.archive.name
+    )
+    return publisher.publish_release(destination, PreparedRelease(updated_record, {}), listed=is_in_index)
 
 
 def _is_against_itself(entry: Evidence) -> bool:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from buildtool.bench import arms
+from buildtool.bench import sweep_parsing
 from buildtool.errors import UsageError
 
 LOAD = (
@@ -37,12 +37,12 @@ def bench(cli, recipe):
     ],
 )
 def test_a_sweep_is_split_only_between_values(given, values):
-    assert list(arms.parse_axis(given)[0].values) == values
+    assert list(sweep_parsing.parse_axis(given)[0].values) == values
 
 
 def test_a_doubtful_split_is_named(bench):
     with pytest.raises(UsageError, match="split into 2 values, and 'up' is not"):
-        arms.parse_axis("ot=up|down=CPU")
+        sweep_parsing.parse_axis("ot=up|down=CPU")
     assert "split at its commas into 2" in bench("--sweep", "ot=a=CPU,b=CPU").said
 
 

@@ -10,24 +10,24 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from buildtool.bench import meter, prompts, results, stats
-from buildtool.bench.report import ArmResult, Comparison, Group, Pair
+from buildtool.bench import bench_prompts, meter, speed_gate, stats
+from buildtool.bench.bench_report import ArmComparison, ArmPair, ArmResult, BenchGroup
 
 
 def test_the_interval_is_students():
     # The logs are 0.1, 0.2 and 0.3: a mean of 0.2, with a standard error of 0.1 / sqrt(3).
-    found = stats.paired([1.10517, 1.22140, 1.34986])
+    found = stats.paired_change([1.10517, 1.22140, 1.34986])
     assert (found.low, found.high) == pytest.approx((-0.0473, 0.5658), abs=1e-3)
     assert (found.delta, found.verdict) == (pytest.approx(0.2214), "not separated")
-    assert stats.paired([2.0, 2.01]).verdict == "not separated"
-    assert [stats.paired([x, x + 0.01, x - 0.01]).verdict for x in (0.9, 1.1)] == ["slower", "faster"]
+    assert stats.paired_change([2.0, 2.01]).verdict == "not separated"
+    assert [stats.paired_change([x, x + 0.01, x - 0.01]).verdict for x in (0.9, 1.1)] == ["slower", "faster"]
 
 
 @pytest.mark.parametrize("rounds", [3, 5, 12, 40])
 def test_equal_arms_are_separated_one_time_in_twenty(rounds):
     rng = random.Random(rounds)
     verdicts = [
-        stats.paired([rng.lognormvariate(0, 0.1) for _ in range(rounds)]).verdict for _ in range(2000)
+        stats.paired_change([rng.lognormvariate(0, 0.1) for _ in range(rounds)]).verdict for _ in range(2000)
     ]
     assert 0.935 < verdicts.count("not separated") / len(verdicts) < 0.965
 
@@ -43,25 +43,27 @@ def test_equal_arms_are_separated_one_time_in_twenty(rounds):
     ],
 )
 def test_the_limit_on_slowdown(ratios, failed, status):
-    pair = Pair(arm="candidate", against="reference", kind="reference")
-    change = ratios and Comparison(
-        **dict(pair), **dict(stats.paired(ratios)), prompt="x", state="fresh", same_output=True
+    pair = ArmPair(arm="candidate", against="reference", kind="reference")
+    change = ratios and ArmComparison(
+        **dict(pair), **dict(stats.paired_change(ratios)), prompt="x", state="fresh", same_output=True
     )
-    group = Group.model_construct(
+    group = BenchGroup.model_construct(
         profile="p",
         pairs=[pair],
         arms=[ArmResult.model_construct(name=failed, status="failed")] if failed else [],
         comparisons=[change] if ratios else [],
     )
-    assert results.gate([group], 0.03).status == status
-    assert results.gate([group.replace(pairs=[], comparisons=[])], 0.03).status == "not applied"
+    assert speed_gate.judge_slowdown([group], 0.03).status == status
+    assert speed_gate.judge_slowdown([group.replace(pairs=[], comparisons=[])], 0.03).status == "not applied"
 
 
 def test_a_prompt_as_people_save_it(tmp_path):
     forms = (b"one\ntwo", b"\xef\xbb\xbfone\r\ntwo\r\n", "one\r\ntwo\r\n".encode("utf-16"))
     for number, content in enumerate(forms):
         (tmp_path / f"{number}.txt").write_bytes(content)
-    assert [prompt.text for prompt in prompts.choose(["0.txt", "1.txt", "2.txt"])] == ["one\ntwo"] * 3
+    assert [prompt.text for prompt in bench_prompts.load_prompts(["0.txt", "1.txt", "2.txt"])] == [
+        "one\ntwo"
+    ] * 3
 
 
 @pytest.mark.parametrize(
@@ -78,13 +80,13 @@ def test_only_other_work_makes_the_processor_busy(monkeypatch, server, others, b
     monkeypatch.setattr(
         psutil.Process, "cpu_times", lambda self: (server * elapsed * (self.pid == os.getppid()), 0)
     )
-    load = meter.OtherLoad(os.getppid())
+    load = meter.OtherCpuLoad(os.getppid())
     elapsed = 1
     assert load.was_busy() == busy
 
 
 def test_other_work_on_the_processor_is_noticed():
-    load = meter.OtherLoad(os.getpid())
+    load = meter.OtherCpuLoad(os.getpid())
     spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
     try:
         assert any(time.sleep(0.1) or load.was_busy() for _ in range(100))

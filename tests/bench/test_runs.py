@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from support import CHECKOUT
 
-from buildtool.bench import filler, formats, history, runner
-from buildtool.bench.depth import FillTimes
-from buildtool.server.client import Client
+from buildtool.bench import benchmark_store, filler, report_files, runner
+from buildtool.bench.context_depth import FillTimes
+from buildtool.server.client import ServerClient
 
 BRIEF = ("--rounds", 1, "--tokens", 8, "--raw", "--no-verify", "--against", "none")
 
@@ -22,19 +22,21 @@ def bench(cli, recipe):
 @pytest.fixture
 def sent(monkeypatch):
     """The body of each streamed request, with the server's timings for it."""
-    seen, stream = [], Client.stream
+    seen, stream = [], ServerClient.stream
 
     def recording(self, path, body):
         for event in stream(self, path, body):
             seen.append(body | event["timings"])
             yield event
 
-    monkeypatch.setattr(Client, "stream", recording)
+    monkeypatch.setattr(ServerClient, "stream", recording)
     return seen
 
 
 def test_the_filler_is_varied_and_always_the_same():
-    text, again, other = (" ".join(itertools.islice(filler.passages(seed), 1000)) for seed in (0, 0, 1))
+    text, again, other = (
+        " ".join(itertools.islice(filler.generate_passages(seed), 1000)) for seed in (0, 0, 1)
+    )
     assert text == again != other
     words = text.split()
     runs = [tuple(words[n : n + 12]) for n in range(len(words) - 12)]
@@ -43,10 +45,10 @@ def test_the_filler_is_varied_and_always_the_same():
 
 
 def test_fill_times_add_up_from_what_the_server_kept():
-    times = FillTimes().extended(0, 100, 1).extended(100, 300, 4)
-    assert (times.until(200), times.rate, times.last_rate) == (3, 60, 50)
-    assert times.extended(50, 400, 7.5).until(400) == 8
-    assert times.extended(0, 400, 2).rate == 200
+    times = FillTimes().with_request(0, 100, 1).with_request(100, 300, 4)
+    assert (times.seconds_until(200), times.rate, times.last_rate) == (3, 60, 50)
+    assert times.with_request(50, 400, 7.5).seconds_until(400) == 8
+    assert times.with_request(0, 400, 2).rate == 200
 
 
 def test_each_depth_is_exact_and_filled_once(bench, sent):
@@ -67,8 +69,10 @@ def test_a_depth_that_does_not_fit_keeps_the_others(bench):
 
 
 def test_ngram_speculation_gets_a_server_for_each_depth(bench, monkeypatch):
-    runs, perform = [], runner.perform
-    monkeypatch.setattr(runner, "perform_run", lambda run, *rest: runs.append(run.depths) or perform(run, *rest))
+    runs, perform = [], runner.perform_run
+    monkeypatch.setattr(
+        runner, "perform_run", lambda run, *rest: runs.append(run.depths) or perform(run, *rest)
+    )
     bench("--depth", "900,1k", "--sweep", "spec-type=none,ngram-mod").exits(0)
     assert runs == [(900, 1000), (900,), (1000,)]
 
@@ -106,7 +110,7 @@ def test_targets_and_settings_that_change_together_are_ranked(bench):
 
 
 def test_an_interrupted_benchmark_repeats_no_finished_run(bench, monkeypatch):
-    runs, perform = [], runner.perform
+    runs, perform = [], runner.perform_run
 
     def interrupted(run, *rest):
         runs.append((run.round, run.arm.name))
@@ -143,16 +147,22 @@ def test_the_report_and_the_history(cli, recipe, patches, mini):
     assert "\n!abort();" in Path("b.md").read_text()
     assert 'class="missed"' in Path("b.html").read_text()
     assert "depth in tokens" in Path("b.html").read_text()
-    kept = history.last(key=reference["key"])
-    assert kept == history.last(fingerprint=candidate["fingerprint"]) == history.reports()[0]
-    speeds = history.speeds(kept.report, key=reference["key"])
+    kept = benchmark_store.find_last_benchmark(key=reference["key"])
+    assert (
+        kept
+        == benchmark_store.find_last_benchmark(fingerprint=candidate["fingerprint"])
+        == benchmark_store.list_benchmarks()[0]
+    )
+    speeds = benchmark_store.list_fresh_speeds(kept.report, key=reference["key"])
     assert {(each.arm, each.depth) for each in speeds} == {("reference", 900), ("reference", 1500)}
-    assert history.last(key="another") is None
+    assert benchmark_store.find_last_benchmark(key="another") is None
 
 
 def test_a_released_result_is_still_read():
-    report = history.read(CHECKOUT / "tests/interface/released/51f2d25/bench.json")
-    assert {each.depth for each in history.speeds(report)} == {report.groups[0].rows[0].prompt_tokens.median}
+    report = benchmark_store.read_report(CHECKOUT / "tests/interface/released/51f2d25/bench.json")
+    assert {each.depth for each in benchmark_store.list_fresh_speeds(report)} == {
+        report.groups[0].rows[0].prompt_tokens.median
+    }
     for name in ("b.md", "b.html", "b.csv"):
-        formats.save(report, Path(name))
+        report_files.save_report(report, Path(name))
         assert "candidate" in Path(name).read_text()

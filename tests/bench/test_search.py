@@ -7,14 +7,20 @@ from dataclasses import dataclass
 
 import pytest
 
-from buildtool.bench.tuning.report import Trial
-from buildtool.bench.tuning.search import Search, _least
-from buildtool.bench.tuning.space import Dimension, Point
+from buildtool.bench.tuning.search import SettingsSearch, _find_least_true
+from buildtool.bench.tuning.search_space import SearchDimension, SearchPoint
+from buildtool.bench.tuning.tuning_report import TuningTrial
 
 LAYERS, MICRO, LENGTHS = 40, (128, 256, 512, 1024, 2048, 4096), (1, 2, 3, 4, 5, 7, 10, 15)
-OFFLOAD = Dimension([[]] * (LAYERS + 1), is_ordered=True)
-OTHERS = (Dimension([[]] * 6, is_ordered=True), Dimension([[]] * 8, is_ordered=True), Dimension([[]] * 2))
-GRID = [Point(n, tuple(others)) for n, *others in itertools.product(range(41), range(6), range(8), range(2))]
+OFFLOAD = SearchDimension([[]] * (LAYERS + 1), is_ordered=True)
+OTHERS = (
+    SearchDimension([[]] * 6, is_ordered=True),
+    SearchDimension([[]] * 8, is_ordered=True),
+    SearchDimension([[]] * 2),
+)
+GRID = [
+    SearchPoint(n, tuple(others)) for n, *others in itertools.product(range(41), range(6), range(8), range(2))
+]
 
 
 @dataclass
@@ -40,14 +46,14 @@ class Card:
         score = prefill + 512 * step / sum(self.acceptance**n for n in range(length + 1))
         known = {"estimate_mib": self.estimate(point), "vram_mib": vram, "score": None}
         if vram > self.limit and self.is_full:
-            return Trial.model_construct(**known | {"vram_mib": None}, status="out-of-memory")
+            return TuningTrial.model_construct(**known | {"vram_mib": None}, status="out-of-memory")
         if vram > self.limit:
-            return Trial.model_construct(**known, status="over-limit")
+            return TuningTrial.model_construct(**known, status="over-limit")
         score *= 2 if self.limit - vram < self.crowded_mib else 1
-        return Trial.model_construct(**known | {"score": score}, status="measured")
+        return TuningTrial.model_construct(**known | {"score": score}, status="measured")
 
     def search(self, start, *, has_estimate=True):
-        search = Search(
+        search = SettingsSearch(
             OFFLOAD, OTHERS, self.limit, self.estimate if has_estimate else lambda _: None, self.run
         )
         search.climb(start)
@@ -67,7 +73,9 @@ def test_it_comes_near_the_best_of_the_grid(seed):
         acceptance=rng.choice([0, 0.6, 0.85]),
         is_full=seed % 2 == 0,
     )
-    search = card.search(Point(0, (rng.randrange(4), rng.randrange(2, 6), 0)), has_estimate=seed % 3 > 0)
+    search = card.search(
+        SearchPoint(0, (rng.randrange(4), rng.randrange(2, 6), 0)), has_estimate=seed % 3 > 0
+    )
     assert best(search.tried.values()) <= 1.03 * best(map(card.run, GRID))
     assert len(search.tried) <= (50 if seed % 3 else 120)
 
@@ -76,28 +84,30 @@ def test_it_comes_near_the_best_of_the_grid(seed):
 def test_a_small_grid_takes_a_third_of_its_trials(limit):
     """The grid of benchmarks/tune_grid.py."""
     card = Card(limit, depth=4096)
-    fewest = next(n for n in range(LAYERS) if card.estimate(Point(n, (2, 5, 0))) <= limit)
+    fewest = next(n for n in range(LAYERS) if card.estimate(SearchPoint(n, (2, 5, 0))) <= limit)
 
     def whole(point):
-        return Point(
+        return SearchPoint(
             fewest + (0, 1, 2, 3, 5, 8)[point.offload], (2 + point.others[0], (2, 5)[point.others[1]], 0)
         )
 
-    offload, *others = (Dimension([[]] * count, is_ordered=True) for count in (6, 3, 2))
-    search = Search(
+    offload, *others = (SearchDimension([[]] * count, is_ordered=True) for count in (6, 3, 2))
+    search = SettingsSearch(
         offload, others, limit, lambda at: card.estimate(whole(at)), lambda at: card.run(whole(at))
     )
-    search.trial(start := Point(2, (0, 1)))
+    search.trial(start := SearchPoint(2, (0, 1)))
     search.climb(start)
     grid = [
-        card.run(whole(Point(n, rest))) for n in range(6) for rest in itertools.product(range(3), range(2))
+        card.run(whole(SearchPoint(n, rest)))
+        for n in range(6)
+        for rest in itertools.product(range(3), range(2))
     ]
     assert best(search.tried.values()) <= 1.03 * best(grid)
     assert 3 * len(search.tried) <= len(grid)
 
 
 def test_the_estimate_spares_trials_that_could_not_fit():
-    card, start = Card(20000), Point(0, (0, 5, 0))
+    card, start = Card(20000), SearchPoint(0, (0, 5, 0))
     told, blind = card.search(start), card.search(start, has_estimate=False)
     assert len(told.tried) < len(blind.tried) / 2
     assert len([point for point in told.hopeless if card.run(point).lacks_memory]) > 20
@@ -105,13 +115,13 @@ def test_the_estimate_spares_trials_that_could_not_fit():
 
 def test_the_tightest_fit_is_not_taken_for_the_fastest():
     card = Card(20000, crowded_mib=400)
-    assert best(card.search(Point(0, (2, 3, 0))).tried.values()) <= 1.03 * best(map(card.run, GRID))
+    assert best(card.search(SearchPoint(0, (2, 3, 0))).tried.values()) <= 1.03 * best(map(card.run, GRID))
 
 
 def test_a_limit_that_nothing_meets_costs_no_trial():
-    assert not Card(1000).search(Point(0, (2, 3, 0))).tried
+    assert not Card(1000).search(SearchPoint(0, (2, 3, 0))).tried
 
 
 def test_the_least_number_is_found_from_any_guess():
     for answer, guess in itertools.product(range(10), range(9)):
-        assert _least(answer.__le__, guess, 8) == answer
+        assert _find_least_true(answer.__le__, guess, 8) == answer

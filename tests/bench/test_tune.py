@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from buildtool.bench import session
-from buildtool.recipe import load, newprofile
+from buildtool.bench import timed_server
+from buildtool.recipe import loading, profile_writer
 from buildtool.recipe.schema import Model
 
 LOAD = ("--depth", 600, "--tokens", 4, "--raw", "--rounds", 1, "--sweep", "ub=16,32,64,128")
@@ -38,8 +38,8 @@ def path(recipe, patches):
 
 @pytest.fixture
 def starts(monkeypatch):
-    names, start = [], session.start
-    monkeypatch.setattr(session, "start", lambda arm, *rest: names.append(arm.name) or start(arm, *rest))
+    names, start = [], timed_server.start
+    monkeypatch.setattr(timed_server, "start", lambda arm, *rest: names.append(arm.name) or start(arm, *rest))
     return names
 
 
@@ -58,7 +58,7 @@ def test_failures_are_results_and_the_winner_is_confirmed_and_written(cli, path)
         True,
     )
     assert path.read_text().startswith(before)
-    assert list(load.load(path).recipe.profiles[answer["written"]].args) == answer["best"]["args"]
+    assert list(loading.load_recipe(path).recipe.profiles[answer["written"]].args) == answer["best"]["args"]
 
 
 def test_it_stops_at_the_budget_and_carries_on(cli, path, starts):
@@ -106,13 +106,13 @@ def test_a_new_profile_keeps_the_comments_and_the_spellings(profiles, monkeypatc
     args = "--api-key ${KEY} --chat-template-file t.jinja -ub 1"
     path = Path("r.yaml").absolute()
     path.write_text(f"extends: upstream\nmodels: {{m: {{fixture: dense}}}}\n{profiles.replace('ARGS', args)}")
-    file = load.load(path)
+    file = loading.load_recipe(path)
     own = file.recipe.profiles["p"]
     tuned = own.model_copy(
-        update={"draft": "d", "args": own.flags.without("-ub").adding(["-r", "a # b"]).args}
+        update={"draft": "d", "args": own.flags.without("-ub").with_added(["-r", "a # b"]).args}
     )
-    assert newprofile.add(file, "p", tuned, {"d": Model(fixture="draft")}) == "p-tuned"
-    assert load.load(path).recipe.profiles == file.recipe.profiles | {"p-tuned": tuned}
+    assert profile_writer.add_tuned_profile(file, "p", tuned, {"d": Model(fixture="draft")}) == "p-tuned"
+    assert loading.load_recipe(path).recipe.profiles == file.recipe.profiles | {"p-tuned": tuned}
     text = path.read_text()
     assert [text.count(part) for part in ("# one", "# two", "${KEY}", " t.jinja", "s3cret")] == [
         1,
@@ -121,5 +121,5 @@ def test_a_new_profile_keeps_the_comments_and_the_spellings(profiles, monkeypatc
         2,
         0,
     ]
-    assert newprofile.add(file, "p", tuned, {}) == "p-tuned"
-    assert newprofile.add(file, "p", own, {}) == "p-tuned-2"
+    assert profile_writer.add_tuned_profile(file, "p", tuned, {}) == "p-tuned"
+    assert profile_writer.add_tuned_profile(file, "p", own, {}) == "p-tuned-2"

@@ -285,7 +285,7 @@ def move_into_the_future(folder):
     ahead = time.time_ns() + 3600 * 10**9
     for path in folder.rglob("*"):
         os.utime(path, ns=(ahead, ahead))
-    run(cmake.programs()[1], "-C", folder, "-t", "restat")
+    run(cmake.find_cmake_and_ninja()[1], "-C", folder, "-t", "restat")
     deps, at = bytearray((folder / ".ninja_deps").read_bytes()), 16
     while at < len(deps):
         size = int.from_bytes(deps[at : at + 4], "little")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import BUILDTOOL, free_port, run, service
 
-from buildtool import store
+from buildtool.state import store
 
 
 @pytest.fixture
@@ -47,12 +47,14 @@ def test_a_running_server_keeps_its_build(cli, builds):
 
 def test_what_another_run_holds_stays(builds, fresh_home):
     old, new = builds
-    killed = "import os; from buildtool.state import store; print(store.command_folder(), flush=True); os._exit(0)"
+    killed = (
+        "import os; from buildtool.state import store; print(store.command_folder(), flush=True); os._exit(0)"
+    )
     abandoned = Path(run(sys.executable, "-c", killed).strip())
     assert abandoned.is_dir()
-    store.hold(old)
-    log = store.new_log("live")
-    with store.scratch("live") as live:
+    store.mark_in_use(old)
+    log = store.create_log("live")
+    with store.scratch_folder("live") as live:
         subprocess.run([*BUILDTOOL, "gc", "--max-size", "0"], check=True)
         assert [path.exists() for path in (old, live, log, new, abandoned)] == [
             True,
@@ -61,7 +63,7 @@ def test_what_another_run_holds_stays(builds, fresh_home):
             False,
             False,
         ]
-    store.release()
+    store.end_command()
 
 
 def test_a_toolkit_stays_while_a_build_links_to_it(cli, builds, fresh_home):

@@ -6,14 +6,14 @@ import pytest
 from support import Repo, Series, run, write_recipe
 
 from buildtool.builder import toolkit
-from buildtool.builder.kernels import cut, joins
-from buildtool.recipe import load
+from buildtool.builder.kernels import kernel_pruning, unity_build
+from buildtool.recipe import loading
 from buildtool.recipe.schema import Source
 from buildtool.source import fetch
 from buildtool.source.gitstore import GitStore
-from buildtool.targets import changes, resolve
+from buildtool.targets import resolve, series_changes
 from buildtool.targets.project import Project
-from buildtool.verify.pair import BuildPair
+from buildtool.verify.plan.build_pair import BuildPair
 
 CUDA = "ggml/src/ggml-cuda"
 TREE = {
@@ -51,8 +51,10 @@ def series(tmp_path):
 
 @pytest.fixture
 def recipe(series, tmp_path, monkeypatch):
-    monkeypatch.setattr(toolkit.Toolkit, "missing_files", lambda kit: [])  # the tree needs nvcc, and no cuBLAS
-    named, others = toolkit.installed()
+    monkeypatch.setattr(
+        toolkit.Toolkit, "missing_files", lambda kit: []
+    )  # the tree needs nvcc, and no cuBLAS
+    named, others = toolkit.find_installed_toolkits()
     if not any(86 in kit.sms for kit in named + others):
         pytest.skip("no nvcc is installed")
     repo = Repo(tmp_path / "repo")
@@ -63,8 +65,8 @@ def recipe(series, tmp_path, monkeypatch):
 
 def units_of(files, tmp_path):
     repo, git = Repo(tmp_path / "repo"), GitStore()
-    commit = fetch.resolve(git, Source(repo=str(repo.path), commit=repo.commit(TREE | files)), None)
-    return joins.join(git, git.tree_of(commit), apart=(), has_projector=False).units
+    commit = fetch.fetch_pin(git, Source(repo=str(repo.path), commit=repo.commit(TREE | files)), None)
+    return unity_build.make_unity_tree(git, git.tree_of(commit), apart=(), has_projector=False).units
 
 
 @pytest.mark.parametrize(
@@ -84,11 +86,11 @@ def test_files_that_may_have_other_flags_or_targets_stay_apart(listing, tmp_path
 def test_a_change_in_a_joined_file_is_named_by_its_own_file(recipe, series):
     series.replace("host", "common/ngram-mod.cpp", "return two();", "return two() + 5;")
     series.replace("kernel", f"{CUDA}/pad.cu", "5", "7")
-    project = Project(load.load(recipe))
+    project = Project(loading.load_recipe(recipe))
     candidate = resolve.resolve(project)
     assert run(candidate.binary) == "1 7"
     assert candidate.built.record.kernels.units_saved == 2
-    host, kernel = changes.plan(project, BuildPair(candidate, candidate, "unpatched")).changes
+    host, kernel = series_changes.plan_coverage(project, BuildPair(candidate, candidate, "unpatched")).changes
     assert [(place.file, place.line) for place in host.places] == [("common/ngram-mod.cpp", 3)]
     assert [(each.name, each.file) for each in kernel.kernels] == [("pad", f"{CUDA}/pad.cu")]
 
@@ -96,8 +98,8 @@ def test_a_change_in_a_joined_file_is_named_by_its_own_file(recipe, series):
 def test_files_that_clash_are_compiled_apart_and_a_mistake_is_still_an_error(cli, recipe, series):
     name = series.write("mod", "common/ngram-mod.cpp", "int mod() { return 2 }\n")
     assert "ngram-mod.cpp:1" in cli("build", recipe).exits(5).error
-    project = Project(load.load(recipe))
-    assert cut.kept_apart(project.git, project.base.commit) == []
+    project = Project(loading.load_recipe(recipe))
+    assert kernel_pruning.read_unjoinable_files(project.git, project.base.commit) == []
 
     path = series.folder / name
     clash = "static int one() { return 4; } int mod() { return one(); }"

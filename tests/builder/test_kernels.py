@@ -9,18 +9,19 @@ import oddfiles
 import pytest
 from support import Repo, run
 
-from buildtool import diagnosis, store
-from buildtool.builder import builder, options, toolchain
-from buildtool.builder.kernels import cpp, cut, rules
-from buildtool.builder.kernels.selection import ANY, GENERAL, PLAIN, Selection
-from buildtool.models import files, types
-from buildtool.models.header import Tensor
-from buildtool.recipe.arch import Arch
+from buildtool.builder import builder, cmake_options, toolchain
+from buildtool.builder.kernels import cpp_source, kernel_pruning, pruning_rules
+from buildtool.builder.kernels.selection import ANY, GENERAL, PLAIN, KernelSelection
+from buildtool.models import ggml_types, model_store
+from buildtool.models.gguf_header import GgufTensor
+from buildtool.recipe.cuda_arch import Arch
 from buildtool.recipe.schema import Build, Model, Source
-from buildtool.server import needs
-from buildtool.server.profile import Profile
+from buildtool.server import kernel_needs
+from buildtool.server.profile import ServerProfile
 from buildtool.source import fetch
 from buildtool.source.gitstore import GitStore
+from buildtool.state import store
+from buildtool.system import diagnosis
 
 GGML_H = """\
 #include <cstdio>
@@ -119,8 +120,8 @@ static best_fattn_kernel ggml_cuda_get_best_fattn_kernel(int cc) {
 
 
 def setup(target, args="", draft=None, **env):
-    models = [files.obtain(Model(fixture=name)) if name else None for name in (target, draft)]
-    return Profile("p", *models, tuple(args.split()), env)
+    models = [model_store.obtain_model(Model(fixture=name)) if name else None for name in (target, draft)]
+    return ServerProfile("p", *models, tuple(args.split()), env)
 
 
 def tree_with(backend, tmp_path):
@@ -129,7 +130,7 @@ def tree_with(backend, tmp_path):
         {"ggml/include/ggml.h": GGML_H} | {f"ggml/src/ggml-cuda/{k}": v for k, v in backend.items()}
     )
     git = GitStore()
-    return git, git.tree_of(fetch.resolve(git, Source(repo=str(repo.path), commit=commit), None))
+    return git, git.tree_of(fetch.fetch_pin(git, Source(repo=str(repo.path), commit=commit), None))
 
 
 def compile_program(git, made, tmp_path):
@@ -140,9 +141,9 @@ def compile_program(git, made, tmp_path):
 
 def test_what_is_left_out_stops_and_what_is_not_known_stays(tmp_path):
     git, tree = tree_with(BACKEND, tmp_path)
-    made = cut.make(git, tree, Selection(frozenset({12})), (86,))
+    made = kernel_pruning.prune_tree(git, tree, KernelSelection(frozenset({12})), (86,))
     assert (made.left_whole, made.units_saved) == (["mul_mat_vec_q_switch_ncols_dst in mmvq.cu"], 1)
-    assert made.tree != cut.make(git, tree, Selection(frozenset({13})), (86,)).tree
+    assert made.tree != kernel_pruning.prune_tree(git, tree, KernelSelection(frozenset({13})), (86,)).tree
 
     compile_program(git, made, tmp_path)
     assert (run("./program", 12), run("./program", 42)) == ("kernel 12", "kernel 42")
@@ -157,7 +158,9 @@ def test_what_is_left_out_stops_and_what_is_not_known_stays(tmp_path):
 @pytest.mark.parametrize(("graph", "soft_capped"), [(PLAIN, None), (GENERAL, "16 1")])
 def test_only_the_tiles_and_branches_that_an_nvidia_card_takes_are_kept(graph, soft_capped, tmp_path):
     git, tree = tree_with(TILES, tmp_path)
-    compile_program(git, cut.make(git, tree, Selection(graphs=frozenset({graph})), (86,)), tmp_path)
+    compile_program(
+        git, kernel_pruning.prune_tree(git, tree, KernelSelection(graphs=frozenset({graph})), (86,)), tmp_path
+    )
 
     def launched(case):
         ran = subprocess.run(["./program", case], capture_output=True, text=True)
@@ -171,7 +174,7 @@ def test_only_the_tiles_and_branches_that_an_nvidia_card_takes_are_kept(graph, s
 @pytest.mark.parametrize("table", ["CASE(false, WIDE)", "return by_formula(J);"])
 def test_a_table_of_tiles_that_cannot_be_read_keeps_them_all(table):
     def functions(sources):
-        return [rule.function for rule in rules.derive(Selection(), (86,), sources, "")]
+        return [rule.function for rule in pruning_rules.derive_rules(KernelSelection(), (86,), sources, "")]
 
     assert "launch_mul_mat_q" in functions(TILES)
     assert "launch_mul_mat_q" not in functions(TILES | {"mmq-config-next.cuh": table})
@@ -189,24 +192,24 @@ target_include_directories(program PRIVATE ggml/include)
     repo = Repo(tmp_path / "repo")
     commit = repo.commit({"CMakeLists.txt": project, "ggml/include/ggml.h": GGML_H} | backend)
     git = GitStore()
-    tree = git.tree_of(fetch.resolve(git, Source(repo=str(repo.path), commit=commit), None))
-    made = cut.make(git, tree, Selection(frozenset({12})), (86,))
-    job = builder.Job(
+    tree = git.tree_of(fetch.fetch_pin(git, Source(repo=str(repo.path), commit=commit), None))
+    made = kernel_pruning.prune_tree(git, tree, KernelSelection(frozenset({12})), (86,))
+    job = builder.BuildJob(
         tree,
         commit,
         0,
         Arch(),
         ("program",),
-        options.choose(Build(), Arch()),
-        toolchain.prepare(Arch(), None),
+        cmake_options.choose_options(Build(), Arch()),
+        toolchain.prepare_toolchain(Arch(), None),
         made,
     )
     instances = {path for path in backend if "instance" in path}
-    assert instances - set(git.files(made.tree))
+    assert instances - set(git.list_files(made.tree))
     for cached in (False, True):
         built = builder.build(git, job, 1, "Compile")
-        assert (built.cached, instances - built.inputs()) == (cached, set())
-        assert "ggml/src/ggml-cuda/CMakeLists.txt" not in built.inputs()
+        assert (built.cached, instances - built.read_tree_inputs()) == (cached, set())
+        assert "ggml/src/ggml-cuda/CMakeLists.txt" not in built.read_tree_inputs()
 
 
 @pytest.mark.parametrize(
@@ -219,13 +222,14 @@ target_include_directories(program PRIVATE ggml/include)
     ],
 )
 def test_an_unusual_function_is_not_found(text):
-    assert cpp.find(text, "f") is None
+    assert cpp_source.find_function_body(text, "f") is None
 
 
 def attention(ratio, sms, dispatch=DISPATCH, size=128, graphs=()):
-    selection = Selection(attention=frozenset({(size, ratio)}), graphs=frozenset(graphs))
+    selection = KernelSelection(attention=frozenset({(size, ratio)}), graphs=frozenset(graphs))
     return {
-        rule.instances: rule.unwanted for rule in rules.derive(selection, sms, {"fattn.cu": dispatch}, "")
+        rule.instances: rule.unwanted
+        for rule in pruning_rules.derive_rules(selection, sms, {"fattn.cu": dispatch}, "")
     }
 
 
@@ -261,21 +265,29 @@ def test_only_a_build_for_plain_graphs_refuses_another_architecture():
     dense = setup("dense")
     metadata = {key.replace("qwen3", "bert"): value for key, value in dense.target.header.metadata.items()}
     header = dataclasses.replace(dense.target.header, metadata=metadata | {"general.architecture": "bert"})
-    encoder = needs.of(dataclasses.replace(dense, target=dataclasses.replace(dense.target, header=header)))
-    plain = needs.of(dense)
-    assert plain.lacks(encoder) == [
+    encoder = kernel_needs.find_needed_kernels(
+        dataclasses.replace(dense, target=dataclasses.replace(dense.target, header=header))
+    )
+    plain = kernel_needs.find_needed_kernels(dense)
+    assert plain.describe_missing(encoder) == [
         "unquantized experts or other architectures than Qwen3, Qwen3.5 and DFlash"
     ]
-    assert encoder.lacks(plain) == dataclasses.replace(plain, graphs=frozenset()).lacks(encoder) == []
+    assert (
+        encoder.describe_missing(plain)
+        == dataclasses.replace(plain, graphs=frozenset()).describe_missing(encoder)
+        == []
+    )
 
 
 def test_needs_come_from_headers_and_flags():
-    assert needs.of(setup("dense", "-fa on", "draft")).describe() == [
+    assert kernel_needs.find_needed_kernels(setup("dense", "-fa on", "draft")).describe() == [
         *(f"{name} matrices" for name in ("F32", "Q8_0", "Q4_K", "Q6_K")),
         "head size 128 with GQA ratio 4",
         "F16/F16 KV cache",
     ]
-    assert needs.of(setup("moe-q2_0", "-ctk q8_0"), [{"LLAMA_ARG_CACHE_TYPE_V": "q4_0"}]).describe() == [
+    assert kernel_needs.find_needed_kernels(
+        setup("moe-q2_0", "-ctk q8_0"), [{"LLAMA_ARG_CACHE_TYPE_V": "q4_0"}]
+    ).describe() == [
         *(f"{name} matrices" for name in ("F32", "F16", "Q4_0", "Q8_0", "Q2_0")),
         "head size 256 with GQA ratio 8",
         "Q8_0/F16 KV cache",
@@ -285,47 +297,50 @@ def test_needs_come_from_headers_and_flags():
 
 def test_a_vector_that_is_multiplied_keeps_its_kernel():
     model = setup("hybrid_moe", "-fa on")
-    assert "BF16 matrices" not in needs.of(model).describe()
-    gate = Tensor("blk.0.ffn_gate_inp_shexp.weight", (2048,), types.BY_NAME["BF16"].id)
+    assert "BF16 matrices" not in kernel_needs.find_needed_kernels(model).describe()
+    gate = GgufTensor("blk.0.ffn_gate_inp_shexp.weight", (2048,), ggml_types.BY_NAME["BF16"].id)
     header = dataclasses.replace(model.target.header, tensors=(*model.target.header.tensors, gate))
     changed = dataclasses.replace(model, target=dataclasses.replace(model.target, header=header))
-    assert "BF16 matrices" in needs.of(changed).describe()
+    assert "BF16 matrices" in kernel_needs.find_needed_kernels(changed).describe()
 
 
 @pytest.mark.parametrize("name", ["blk.0.ffn_up_exps.weight", "blk.0.ffn_up_exps.weight.lora_a"])
 def test_unquantized_experts_keep_their_kernels(name):
     model = setup("hybrid_moe", "-fa on")
-    experts = Tensor(name, (256, 256, 8), types.BY_NAME["F32"].id)
+    experts = GgufTensor(name, (256, 256, 8), ggml_types.BY_NAME["F32"].id)
     header = dataclasses.replace(model.target.header, tensors=(*model.target.header.tensors, experts))
     changed = dataclasses.replace(model, target=dataclasses.replace(model.target, header=header))
-    assert (needs.of(model).is_plain, needs.of(changed).is_plain) == (True, False)
+    assert (
+        kernel_needs.find_needed_kernels(model).is_plain,
+        kernel_needs.find_needed_kernels(changed).is_plain,
+    ) == (True, False)
 
 
 def test_only_a_state_space_model_keeps_the_scan():
     hybrid = setup("hybrid", "-fa on")
-    assert "ssm layers" not in needs.of(hybrid).describe()
-    skip = Tensor("blk.0.ssm_d", (1, 16), types.BY_NAME["F32"].id)
+    assert "ssm layers" not in kernel_needs.find_needed_kernels(hybrid).describe()
+    skip = GgufTensor("blk.0.ssm_d", (1, 16), ggml_types.BY_NAME["F32"].id)
     header = dataclasses.replace(hybrid.target.header, tensors=(*hybrid.target.header.tensors, skip))
     mamba = dataclasses.replace(hybrid, target=dataclasses.replace(hybrid.target, header=header))
-    assert "ssm layers" in needs.of(mamba).describe()
+    assert "ssm layers" in kernel_needs.find_needed_kernels(mamba).describe()
 
 
 def test_a_projector_keeps_its_kernels_whatever_its_name(tmp_path):
     blob = oddfiles.projector().write(tmp_path / "sha256-0123")
-    assert "media layers" in needs.of(setup("dense", f"--mmproj {blob}")).describe()
+    assert "media layers" in kernel_needs.find_needed_kernels(setup("dense", f"--mmproj {blob}")).describe()
 
 
 def test_a_header_that_says_too_little_keeps_all_attention():
     dense = setup("dense")
     bare = dataclasses.replace(dense.target, header=dataclasses.replace(dense.target.header, metadata={}))
-    assert needs.of(dataclasses.replace(dense, target=bare)).attention == {(ANY, ANY)}
+    assert kernel_needs.find_needed_kernels(dataclasses.replace(dense, target=bare)).attention == {(ANY, ANY)}
 
 
 def test_smoke_refuses_a_model_that_the_build_does_not_cover(cli, recipe, tmp_path):
     folder = Path(
         shutil.copytree(cli("build", recipe())["builds"][0]["bin_dir"], tmp_path / "bin", symlinks=True)
     )
-    store.write_json(folder / "kernels.json", needs.of(setup("dense")).to_json())
+    store.write_json(folder / "kernels.json", kernel_needs.find_needed_kernels(setup("dense")).to_json())
     binary = folder / "llama-server"
     answer = cli("verify", "--binary", binary, "--reference", binary, "--target", "fixture:dense").exits(0)
     assert answer["results"][0]["kernels"] == {"candidate": "models", "reference": "models"}

@@ -8,10 +8,10 @@ import pynvml
 import pytest
 from support import free_port
 
-from buildtool import diagnosis, gpu
 from buildtool.builder import ninja
+from buildtool.system import diagnosis, gpu
 
-EXAMPLES = {known.id: known.example for known in diagnosis.table()}
+EXAMPLES = {known.id: known.example for known in diagnosis.load_known_errors()}
 
 
 @pytest.fixture
@@ -30,9 +30,9 @@ def busy_card(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", lambda *args, answer=answer: answer)
-    gpu.cards.cache_clear()
+    gpu.list_cards.cache_clear()
     yield
-    gpu.cards.cache_clear()
+    gpu.list_cards.cache_clear()
 
 
 def test_doctor_reports_each_part_with_its_fix(cli, busy_card, configure):
@@ -89,7 +89,7 @@ def test_jobs_follow_memory_and_the_control_group(tmp_path, monkeypatch, files, 
     monkeypatch.setattr(ninja, "_OWN_CGROUPS_FILE", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=64 * 2**30))
-    assert ninja.default_jobs() == jobs
+    assert ninja.default_job_count() == jobs
 
 
 @pytest.mark.parametrize(("deaths", "code"), [(1, 0), (9, 5)])

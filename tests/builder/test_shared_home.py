@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from support import run
 
-from buildtool import download, store
-from buildtool.builder import managed
+from buildtool.builder import managed_tools
 from buildtool.errors import MachineError
+from buildtool.net import download
+from buildtool.state import store
 
 USERS_FILES = [
     "tmp/notes.txt",
@@ -79,15 +80,15 @@ def test_a_build_leaves_the_users_files_alone_and_is_collected(cli, shared, reci
 
 def test_a_managed_toolkit_does_not_replace_the_users(shared):
     with pytest.raises(MachineError, check=lambda error: error.id == "toolkit-folder-in-the-way"):
-        managed.install("12.9")
+        managed_tools.install_toolkit("12.9")
     assert lost_files(shared) == []
 
 
 def test_a_toolkit_whose_setup_was_killed_is_cleared(fresh_home):
     folder = fresh_home / "toolkits/cuda-12.9"
-    managed.clear(folder)
+    managed_tools.clear_toolkit_folder(folder)
     (folder / "lib").mkdir(parents=True)
-    managed.clear(folder)
+    managed_tools.clear_toolkit_folder(folder)
     assert not folder.exists()
 
 
@@ -97,8 +98,8 @@ def test_a_state_folder_that_was_moved_is_still_collected(
     cli("build", recipe()).exits(0)
     cli("fixture", "draft-q2_0").exits(0)
     web.files["/file"] = os.urandom(100)
-    download.fetch(f"{web.url}/file", None)
-    store.release()
+    download.fetch_file(f"{web.url}/file", None)
+    store.end_command()
     (fresh_home / "logs/20260101-120000-build-cpu-rxiwitx5.log").touch()  # as 0.1.0 named them
     shutil.rmtree(fresh_home / "seals")  # which the first release did not write
     moved = fresh_home.rename(tmp_path / "moved")

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from buildtool import diagnosis, gpu
-from buildtool.builder import cuda, toolchain, toolkit
+from buildtool.builder import cuda_compatibility, toolchain, toolkit
 from buildtool.errors import BuildError
-from buildtool.recipe.arch import Arch
+from buildtool.recipe.cuda_arch import Arch
+from buildtool.system import diagnosis, gpu
 
 PARTS = (
     *(f"lib64/lib{name}.so" for name in toolkit.RUNTIME_LIBRARIES),
@@ -85,7 +85,7 @@ def test_the_choice_is_said_and_the_miscompiling_release_is_warned_of(cli, recip
 
 
 def test_a_glibc_too_new_for_the_toolkit_shows_before_the_build(cli, recipe, install):
-    line = next(known.example for known in diagnosis.table() if known.id == "glibc-too-new")
+    line = next(known.example for known in diagnosis.load_known_errors() if known.id == "glibc-too-new")
     install("12.8", (86,), then=f"""case "$*" in *trial*) echo '{line}'; exit 1 ;; esac""")
     answer = cli("build", recipe(build={"arch": 86})).exits(5)
     assert "clash with glibc 2.41" in answer.error
@@ -136,7 +136,10 @@ def test_a_toolkit_for_arm_servers(install, monkeypatch):
     ],
 )
 def test_the_oldest_driver_follows_the_compression(major, flags, driver):
-    assert cuda.oldest_driver(major, compressed=cuda.is_compressed([flags])) == driver
+    assert (
+        cuda_compatibility.oldest_driver(major, compressed=cuda_compatibility.is_compressed([flags]))
+        == driver
+    )
 
 
 @pytest.mark.parametrize(("name", "sm"), [("GGML_CUDA_CC_VOLTA", 70), ("CC_AMPERE", 80), ("OTHER", None)])
@@ -144,4 +147,4 @@ def test_the_tree_says_which_cards_use_graphs(tmp_path, name, sm):
     path = tmp_path / "ggml/src/ggml-cuda/ggml-cuda.cu"
     path.parent.mkdir(parents=True)
     path.write_text(f"if (devices[0].cc < {name}) {{\n  log();\n  graph->disable_due_to_gpu_arch = true;\n}}")
-    assert cuda.first_sm_with_graphs(tmp_path) == sm
+    assert cuda_compatibility.first_sm_with_graphs(tmp_path) == sm

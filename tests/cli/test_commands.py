@@ -10,16 +10,16 @@ import psutil
 import pytest
 from support import BUILDTOOL, run
 
-from buildtool import download
 from buildtool.cli.output import Output
-from buildtool.recipe import load
+from buildtool.net import download
+from buildtool.recipe import loading
 
 
 def test_init_writes_a_recipe_that_loads_and_overwrites_nothing(cli, tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/.gitignore").write_text("mine\n")
-    recipe = load.load(cli("init", "project").exits(0)["recipe"]).recipe
-    assert recipe.source == load.load("upstream").recipe.source
+    recipe = loading.load_recipe(cli("init", "project").exits(0)["recipe"]).recipe
+    assert recipe.source == loading.load_recipe("upstream").recipe.source
     assert recipe.patches == (tmp_path / "project/patches",)
     assert (tmp_path / "project/.gitignore").read_text() == "mine\n"
     assert cli("init", "project").exits(2).error_id == "init-file-exists"
@@ -60,7 +60,7 @@ def test_usage_errors_are_json_too(cli, words, said):
 
 
 def test_a_bug_shows_no_traceback_below_debug(cli, monkeypatch):
-    monkeypatch.setattr(load, "load_recipe", lambda name: 1 / 0)
+    monkeypatch.setattr(loading, "load_recipe", lambda name: 1 / 0)
     assert cli("plan").exits(1).error_id == "internal-error"
     assert "Traceback" in cli("plan", "--debug").said
 
@@ -112,7 +112,7 @@ def test_a_narrow_terminal_cuts_nothing_from_a_table(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     figures = [f"{n}23,456-{n}34,567" for n in range(1, 6)]
-    Output(as_json=False).table(["arm", *"abcde"], [["candidate", *figures]], keys=1)
+    Output(as_json=False).print_table(["arm", *"abcde"], [["candidate", *figures]], keys=1)
     drawn = capsys.readouterr().out
     assert all(figure in drawn for figure in figures)
     assert drawn.count("candidate") == 5
@@ -136,11 +136,11 @@ def test_plan_and_doctor_get_no_model_and_say_what_is_missing(cli, recipe, web, 
     assert sorted(detail.partition(":")[0] for detail in warned) == ["big", "far", "hub", "near"]
     assert not web.requests and not (fresh_home / "workspaces").exists()
 
-    fetched = download.fetch(models["far"]["url"], None)
+    fetched = download.fetch_file(models["far"]["url"], None)
     path = recipe(models=models, profiles={"far": {"target": "far"}}, build=build)
     assert cli("plan", path).exits(0)["builds"][0]["awaited_models"] == {}
     os.truncate(fetched, 100)
-    assert download.fetch(models["far"]["url"], None).read_bytes() == web.files["/m.gguf"]
+    assert download.fetch_file(models["far"]["url"], None).read_bytes() == web.files["/m.gguf"]
 
 
 def test_a_folder_with_no_recipe(cli):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from buildtool import vault
 from buildtool.errors import UsageError
-from buildtool.recipe import load
+from buildtool.privacy import vault
+from buildtool.recipe import loading
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 
@@ -26,11 +26,11 @@ def adopt(cli, monkeypatch):
 
 
 def profiles():
-    return load.load("project").recipe.profiles
+    return loading.load_recipe("project").recipe.profiles
 
 
 def keys_of(profile):
-    return ",".join(map(vault.reveal, profile.flags.values("--api-key")))
+    return ",".join(map(vault.unmask, profile.flags.values("--api-key")))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_servers_with_different_keys_keep_them_apart(adopt, monkeypatch):
 )
 def test_a_container_is_as_open_as_its_published_port(adopt, options, address):
     adopt(f"docker run {options} llama.cpp:server -m a.gguf --host 0.0.0.0 --port 8080")
-    listener = profiles()["default"].flags.listener()
+    listener = profiles()["default"].flags.listen_address()
     assert (listener.host, listener.port) == address
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from buildtool.recipe import load
+from buildtool.recipe import loading
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 START = "git checkout b1\nCTX=1\n"
@@ -22,7 +22,7 @@ def init(cli):
 
 
 def written():
-    recipe = load.load("project").recipe
+    recipe = loading.load_recipe("project").recipe
     contexts = [profile.flags.value("-c") for profile in recipe.profiles.values()]
     return recipe.source.tag, [path.name for path in recipe.patches[:-1]], contexts
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from buildtool.adopt.shell import Script
-from buildtool.recipe import load
+from buildtool.adopt.shell_interpreter import ShellScript
+from buildtool.recipe import loading
 from buildtool.recipe.serverflags import ServerFlags
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
@@ -16,7 +16,7 @@ def adopt(cli):
     def run(text, encoding="utf-8"):
         Path("given").write_text(text, encoding)
         answer = cli("init", "project", "--from", "given").exits(0)
-        return load.load(answer["recipe"]).recipe, "\n".join(answer["not_carried"])
+        return loading.load_recipe(answer["recipe"]).recipe, "\n".join(answer["not_carried"])
 
     return run
 
@@ -36,13 +36,13 @@ def test_words_are_those_that_bash_makes(script):
     shown = subprocess.run(
         ["bash", "-c", f"show() {{ printf '%s\\0' \"$@\"; }}\n{script}"], capture_output=True
     )
-    (command,) = (each for each in Script(script).commands() if each.words[0] == "show")
+    (command,) = (each for each in ShellScript(script).list_commands() if each.words[0] == "show")
     assert list(command.words[1:]) == shown.stdout.decode().split("\0")[:-1]
 
 
 @pytest.mark.parametrize("name", ["qwen-3090", "ornith-3090", "ornith-4090", "bonsai-5080"])
 def test_a_deployment_pasted_as_a_script(cli, adopt, mini, name):
-    profile = next(iter(load.load(name).recipe.profiles.values()))
+    profile = next(iter(loading.load_recipe(name).recipe.profiles.values()))
     flags = [shlex.join([each.name, *each.values]) for each in profile.flags.settings]
     lines = [
         "#!/bin/bash",
@@ -113,7 +113,7 @@ models:
   other: {cmd: "vllm serve x"}
 """)
     first = recipe.profiles["qwen-27b"]
-    assert first.flags == ServerFlags.read(
+    assert first.flags == ServerFlags.parse(
         ["-fa", "on", "--alias", "qwen:27b"], {"CUDA_VISIBLE_DEVICES": "0,1"}
     )
     assert recipe.profiles["small"].draft == first.target
@@ -123,7 +123,7 @@ models:
 @pytest.mark.parametrize("end", ["", "/files#diff-1", ".patch"])
 def test_a_pull_request(cli, end):
     answer = cli("init", "--from", f"https://github.com/a/llama.cpp/pull/12{end}").exits(0)
-    source = load.load(answer["recipe"]).recipe.source
+    source = loading.load_recipe(answer["recipe"]).recipe.source
     assert (source.repo, source.pr, source.commit) == ("https://github.com/a/llama.cpp", 12, None)
 
 

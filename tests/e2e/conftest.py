@@ -7,7 +7,7 @@ import platformdirs
 import pytest
 from support import Series, run, write_recipe
 
-from buildtool.recipe import load
+from buildtool.recipe import loading
 
 # llama.cpp's threads spin, so a server with one for each core crawls beside any other work.
 ALONE = ("test_bench", "test_gpu", "test_gpu_faults", "test_ik", "test_main_job", "test_tune")
@@ -34,7 +34,7 @@ def home(tmp_path, monkeypatch):
 def patches(cli, home, tmp_path):
     """A series against the default pin."""
     cli("patch", "check", "upstream").exits(0)
-    commit = load.load("upstream").recipe.source.commit
+    commit = loading.load_recipe("upstream").recipe.source.commit
     return Series(
         tmp_path / "patches", lambda name: run("git", "-C", home / "git", "show", f"{commit}:{name}")
     )

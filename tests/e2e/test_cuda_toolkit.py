@@ -133,7 +133,7 @@ def test_the_kernels_of_cuda_12_0_are_read(cli, recipe, patches, tmp_path, monke
     def build_and_read(name):
         answer = cli("build", recipe(cuda_toolkit="12.0")).exits(0)
         library = Path(answer["builds"][0]["bin_dir"], "libggml-cuda.so")
-        return cubins.read(cubins.extract([library], tmp_path / name))
+        return cubins.read_kernels(cubins.extract_cubins([library], tmp_path / name))
 
     reporters = '#include <cstdio>\n__global__ void report(int x) { printf("%d\\n", x + 1); }\n'
     reporters += '__global__ void complain() { printf("line %d\\n", __LINE__); }'
@@ -143,8 +143,10 @@ def test_the_kernels_of_cuda_12_0_are_read(cli, recipe, patches, tmp_path, monke
     after = build_and_read("after")
     assert len(after) == 3
     # The patch moves `complain` from line 7 to line 8, which is no change.
-    changed = cubins.changed_by_arch(before, after, moved={(7, 8)})
-    assert {sm: [kernel.name for kernel in cubins.named(changed[sm])] for sm in changed} == {86: ["report"]}
+    changed = cubins.changed_symbols_by_arch(before, after, moved={(7, 8)})
+    assert {sm: [kernel.name for kernel in cubins.demangle_kernels(changed[sm])] for sm in changed} == {
+        86: ["report"]
+    }
 
 
 def test_a_host_compiler_that_the_toolkit_rejects(cli, recipe, tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ def scheduler(tmp_path):
         scheduler_auth = {{type = "token", token = "worker"}}
         builder = {{type = "overlay", build_dir = "{tmp_path}/work", bwrap_path = "{program("bwrap")}"}}
     """)
-    dist = sccache.find("sccache-dist")
+    dist = sccache.find_program("sccache-dist")
     with (
         service([dist, "scheduler", "--config", tmp_path / "scheduler.toml"], front, SCCACHE_NO_DAEMON="1"),
         service([dist, "server", "--config", tmp_path / "worker.toml"], back, SCCACHE_NO_DAEMON="1"),

@@ -3,7 +3,7 @@
 import pytest
 from support import Repo
 
-from buildtool.recipe import load
+from buildtool.recipe import loading
 
 SMALL = ("--quick", "--target", "fixture:draft")
 FLAGS = ("-t", "1", "-c", "512", "-b", "64", "-ub", "32")
@@ -23,7 +23,11 @@ if (getenv("FAULT_EARLY") && node->op == GGML_OP_ROPE && !strcmp(node->name, "Kc
 def test_an_uncommitted_fault_is_found_and_its_operator_named(cli, patches, home, tmp_path):
     clone = Repo(tmp_path / "llama.cpp")
     clone.git(
-        "fetch", "-q", "--depth=1", home / "git", f"refs/pins/{load.load('upstream').recipe.source.commit}"
+        "fetch",
+        "-q",
+        "--depth=1",
+        home / "git",
+        f"refs/pins/{loading.load_recipe('upstream').recipe.source.commit}",
     )
     clone.git("reset", "-q", "--hard", "FETCH_HEAD")
     source = clone.path / "ggml/src/ggml-cpu/vec.cpp"

@@ -199,7 +199,9 @@ def test_no_compiler_outlives_a_kill(job, tmp_path, monkeypatch, engine):
 @pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_rerun_carries_on_after_the_disk_fills_at_any_point(cli, job, tmp_path, monkeypatch, stride):
     expected, state, failures = finishes(cli, job), tmp_path / "state", 0
-    monkeypatch.setattr("buildtool.builder.readiness._MIN_FREE_DISK_BYTES", 0)  # which would refuse at the start
+    monkeypatch.setattr(
+        "buildtool.builder.readiness._MIN_FREE_DISK_BYTES", 0
+    )  # which would refuse at the start
     for kib in DISK_SIZES_KIB[commit_number() % stride :: stride]:
         if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={kib}k", "tmpfs", state]).returncode:
             pytest.skip("mounting a small disk needs root")

@@ -10,16 +10,17 @@ import requests
 import yaml
 from support import BUILDTOOL, free_port, program, run, service
 
-from buildtool import process
-from buildtool.models import files
+from buildtool.models import model_store
 from buildtool.recipe import serveroptions
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.recipe.serveroptions import Kind
-from buildtool.release import deployment, health, record
-from buildtool.release.deployment import Deployment, SecretFiles, Unit
+from buildtool.recipe.serveroptions import OptionKind
+from buildtool.release.archives import release_manifests
+from buildtool.release.services import deployment_templates, health
+from buildtool.release.services.deployment_spec import Deployment, SecretFiles, ServiceNames
 from buildtool.server import launch
-from buildtool.server.profile import Profile
-from buildtool.server.service import Address, define
+from buildtool.server.profile import ServerProfile
+from buildtool.server.service import ServiceAddress, define_service
+from buildtool.system import process
 
 SMALL = ("-t", "1", "-c", "1024")
 RELEASED = Path(__file__).parents[1] / "interface/released/51f2d25/manifest.json"
@@ -52,22 +53,22 @@ def get(url, key=None, **more):
 
 
 def test_the_table_of_options_is_the_pins(server):
-    knows = launch.known_flags(server)
-    for option in set(serveroptions.table().values()):
+    knows = launch.read_known_flags(server)
+    for option in set(serveroptions.load_options().values()):
         if option.name == "--rpc":  # listed only by a build with that backend
             continue
         flag = knows[option.name]
         assert set(flag.names) == {name for name in option.names if name.startswith("-")}
-        assert (flag.takes_value, flag.variable) == (option.kind != Kind.SWITCH, option.variable)
+        assert (flag.takes_value, flag.variable) == (option.kind != OptionKind.SWITCH, option.variable)
 
 
 def test_kinds_of_speculation_add_up(server, tmp_path):
     words = [*SMALL, "-v", "--spec-type", "ngram-simple", "--spec-type", "none", "--spec-default"]
-    given = ServerFlags.read(words, {"LLAMA_ARG_SPEC_TYPE": "ngram-map-k"})
-    args = ["-m", str(files.named("fixture:draft").header.path), *given.args]
-    with launch.serve(server, args, given.env, None, tmp_path / "log", 120):
+    given = ServerFlags.parse(words, {"LLAMA_ARG_SPEC_TYPE": "ngram-map-k"})
+    args = ["-m", str(model_store.obtain_named_model("fixture:draft").header.path), *given.args]
+    with launch.start_server(server, args, given.env, None, tmp_path / "log", 120):
         added = re.findall(r"adding speculative implementation '(\S+)'", (tmp_path / "log").read_text())
-    assert set(added) == set(given.speculation) == {"ngram-simple", "ngram-mod", "ngram-map-k"}
+    assert set(added) == set(given.speculation_types) == {"ngram-simple", "ngram-mod", "ngram-map-k"}
 
 
 def test_variables_and_paths_in_smoke_and_serve(cli, server):
@@ -87,14 +88,20 @@ def test_variables_and_paths_in_smoke_and_serve(cli, server):
 
 
 def test_the_entry_for_llama_swap_is_healthy_where_it_says(server):
-    given = ServerFlags.read(SMALL, tls()).anchored(Path.cwd())
-    profile = Profile("p", files.named("fixture:draft")).with_flags(given)
-    defined = define(server, profile, Address(None, None, ()))
-    wanted = Deployment(Unit("llm", None, "x"), defined, record.parse(RELEASED.read_bytes(), "it"), [], [])
+    given = ServerFlags.parse(SMALL, tls()).with_absolute_paths(Path.cwd())
+    profile = ServerProfile("p", model_store.obtain_named_model("fixture:draft")).with_flags(given)
+    defined = define_service(server, profile, ServiceAddress(None, None, ()))
+    wanted = Deployment(
+        ServiceNames("llm", None, "x"),
+        defined,
+        release_manifests.parse_release_manifest(RELEASED.read_bytes(), "it"),
+        [],
+        [],
+    )
     port = free_port()
-    content = deployment.render(wanted, ["llama-swap"], None, SecretFiles(Path("secrets")))[
-        "llama-swap.yaml"
-    ].content
+    content = deployment_templates.render_deployment(
+        wanted, ["llama-swap"], None, SecretFiles(Path("secrets"))
+    )["llama-swap.yaml"].content
     entry = yaml.safe_load(content.replace("${PORT}", str(port)))["models"]["llm"]
     with service(shlex.split(entry["cmd"]), port, **dict(each.split("=", 1) for each in entry["env"])):
         assert get(entry["proxy"] + entry["checkEndpoint"]).status_code == 200
@@ -104,7 +111,9 @@ def test_the_entry_for_llama_swap_is_healthy_where_it_says(server):
 def test_an_update_finds_the_address_and_the_key_in_the_process(cli, server):
     words = [server, "-m", cli("fixture", "draft")["path"], *SMALL, "--port", free_port()]
     with process.spawn(words, output=subprocess.DEVNULL, env=tls()) as child:
-        assert health.check(server.parent, child.pid, 120) == health.Serving(child.pid, wants_gpu=True)
+        assert health.wait_until_healthy(server.parent, child.pid, 120) == health.HealthyServer(
+            child.pid, wants_gpu=True
+        )
 
 
 def test_a_swept_variable_reaches_the_server(cli, server, home):

@@ -3,8 +3,8 @@
 import pytest
 
 from buildtool.changes import affected
-from buildtool.changes.change_set import Kernel, Site
-from buildtool.recipe import load
+from buildtool.changes.change_set import ChangedToken, Kernel
+from buildtool.recipe import loading
 from buildtool.targets.project import Project
 
 PROFILE = {
@@ -61,24 +61,24 @@ def test_harmless_changes_there_pass_as_run(cli, recipe, patches):
 @pytest.fixture
 def sources(recipe):
     """The pinned tree's source files, without the code for other machines."""
-    project = Project(load.load(recipe()))
+    project = Project(loading.load_recipe(recipe()))
     git, tree = project.git, project.series.tree
-    paths = git.files(
+    paths = git.list_files(
         tree, "src", "ggml/include", "ggml/src/ggml-cpu", "ggml/src/ggml-cuda", "ggml/src/ggml.c"
     )
-    return git.read(tree, [path for path in paths if "/arch/" not in path and "/spacemit/" not in path])
+    return git.read_files(tree, [path for path in paths if "/arch/" not in path and "/spacemit/" not in path])
 
 
 def test_what_uses_a_line_or_a_kernel_of_the_real_tree(sources):
     def using(path, text):
         line = sources[path].count(b"\n", 0, sources[path].index(text.encode())) + 1
-        return affected.affected_by(sources, [Site(path, line, required=True)], [])
+        return affected.find_parts_affected_by(sources, [ChangedToken(path, line, required=True)], [])
 
     def operators(file, text):
         return using(f"ggml/src/ggml-cpu/{file}", text).operators.get("CPU", ())
 
     def launching(name):
-        return affected.affected_by(sources, [], [Kernel(name, name)]).operators["CUDA0"]
+        return affected.find_parts_affected_by(sources, [], [Kernel(name, name)]).operators["CUDA0"]
 
     assert operators("ops.cpp", "int sect_dims = sections[0] + sections[1]") == ("ROPE", "ROPE_BACK")
     assert operators("ggml-cpu.c", "size_t decode   = sizeof(float)") == ("FLASH_ATTN_EXT",)

@@ -17,12 +17,12 @@ import psutil
 import pytest
 from support import free_port, write_recipe
 
-from buildtool import gpu
 from buildtool.models import fixtures
-from buildtool.process import spawn
-from buildtool.recipe import load
-from buildtool.release import health
-from buildtool.server.client import Client, Request, ServerFailure
+from buildtool.recipe import loading
+from buildtool.release.services import health
+from buildtool.server.client import GenerationRequest, ServerClient, ServerFailure
+from buildtool.system import gpu
+from buildtool.system.process import spawn
 
 GIVEN = os.environ.get("BUILDTOOL_E2E_GPU", "")
 pytestmark = pytest.mark.skipif(not GIVEN, reason="needs a GPU; set BUILDTOOL_E2E_GPU")
@@ -75,7 +75,9 @@ def test_the_default_recipe_with_a_draft_and_graphs(cli):
 def test_smoke_fails_with_the_gpu_hidden(cli, server, monkeypatch):
     binary = server("fastfork")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert cli("smoke", "fastfork", "--binary", binary, "--profile", "q2_0").exits(6).error_id == "no-gpu-used"
+    assert (
+        cli("smoke", "fastfork", "--binary", binary, "--profile", "q2_0").exits(6).error_id == "no-gpu-used"
+    )
 
 
 def test_a_reordered_sum_in_the_kernel_is_caught(cli, server):
@@ -89,7 +91,7 @@ def test_a_reordered_sum_in_the_kernel_is_caught(cli, server):
 @pytest.mark.parametrize("name", SANITIZED)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
 def test_the_sanitizer_finds_nothing_in_the_kernels(cli, server, tool, name, tmp_path):
-    port, log, recipe = free_port(), tmp_path / "log", load.load("fastfork").recipe
+    port, log, recipe = free_port(), tmp_path / "log", loading.load_recipe("fastfork").recipe
     profile, (kernels, *proofs) = recipe.profiles[name], SANITIZED[name]
     only = [word for part in kernels.split("|") for word in ("--kernel-name", f"kns={part}")]
     if tool == "initcheck":
@@ -105,12 +107,12 @@ def test_the_sanitizer_finds_nothing_in_the_kernels(cli, server, tool, name, tmp
     with log.open("wb") as output:
         child = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
     try:
-        client = Client(port, "", 300)
-        while not client.ready():
+        client = ServerClient(port, "", 300)
+        while not client.is_ready():
             assert child.poll() is None, log.read_text()[-2000:]
             time.sleep(0.2)
-        beside = (tuple(range(400, 420)),) * (client.slots() - 1)
-        replies = client.generate_all(Request("short", tuple(range(300, 330)), 9, beside=beside))
+        beside = (tuple(range(400, 420)),) * (client.slot_count() - 1)
+        replies = client.generate_all(GenerationRequest("short", tuple(range(300, 330)), 9, beside=beside))
         assert {len(reply.tokens) for reply in replies} == {9}
     finally:
         for process in child.children(recursive=True):
@@ -131,7 +133,7 @@ def test_the_sanitizer_finds_nothing_in_the_kernels(cli, server, tool, name, tmp
         assert any("SUMMARY: 0 " in line for line in findings), "\n".join(findings[:40])
 
 
-@pytest.mark.parametrize("profile", load.load(RECIPES["cut"]).recipe.profiles)
+@pytest.mark.parametrize("profile", loading.load_recipe(RECIPES["cut"]).recipe.profiles)
 def test_a_cut_build_is_identical_to_the_whole_one(cli, server, profile):
     arms = ("--binary", server("cut"), "--reference", server("whole"))
     (result,) = cli("verify", RECIPES["cut"], "--quick", *arms, "--profile", profile).exits(0)["results"]
@@ -159,13 +161,13 @@ def test_a_model_outside_the_cut_is_refused(cli, server, tmp_path):
 
 @pytest.mark.parametrize("hidden", [False, True])
 def test_an_update_sees_whether_a_server_is_on_the_gpu(cli, server, hidden):
-    binary, idle = server("fastfork"), gpu.memory()
+    binary, idle = server("fastfork"), gpu.read_total_memory()
     words = [binary, "-m", cli("fixture", "dense")["path"], *FLAGS, "-c", 1024, "--port", free_port()]
     env = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if hidden else {})
     with spawn(words, output=subprocess.DEVNULL, env=env) as child:
-        health.check(binary.parent, child.pid, 300)
+        health.wait_until_healthy(binary.parent, child.pid, 300)
         with pytest.raises(ServerFailure, match="without the GPU") if hidden else nullcontext():
-            health.require_gpu(child.pid, health.Restart(None, idle, idle), gpu.memory())
+            health.require_gpu(child.pid, health.RestartMemory(None, idle, idle), gpu.read_total_memory())
 
 
 @pytest.mark.parametrize("embedding", fixtures.EMBEDDINGS)

@@ -13,13 +13,13 @@ import pytest
 from support import free_port, service
 
 from buildtool.models import fixtures
-from buildtool.server.client import Client
+from buildtool.server.client import ServerClient
 
 PROMPT = [300 + number * number % 1699 for number in range(1500)]
 
 
 def path_of(name):
-    return fixtures.obtain(fixtures.parse(name))
+    return fixtures.obtain_fixture(fixtures.parse_fixture(name))
 
 
 @pytest.fixture
@@ -45,8 +45,8 @@ def serving(server, model, *args):
 
     command = [server, "-m", model, "--port", port, "-c", "2048", "-np", "1", "-fa", "on", "-t", "1", *args]
     with service(command, port):
-        client = Client(port, "", 60)
-        while not client.ready():
+        client = ServerClient(port, "", 60)
+        while not client.is_ready():
             time.sleep(0.05)
         yield complete
 

@@ -6,7 +6,7 @@ import registries
 from support import free_port, service, sha256
 from usermanager import wait_for
 
-from buildtool.server.client import Client, Request
+from buildtool.server.client import GenerationRequest, ServerClient
 
 
 def test_the_server_generates_with_nothing_of_the_host_but_the_model(cli, recipe, repository, tmp_path):
@@ -22,9 +22,9 @@ def test_the_server_generates_with_nothing_of_the_host_but_the_model(cli, recipe
     def tokens(command):
         port = free_port()
         with service([*command, *profile["args"].split(), "--host", "127.0.0.1", "--port", port], port):
-            client = Client(port, "", 60)
-            wait_for(client.ready)
-            return client.generate(Request("served", "Hello", 8)).tokens
+            client = ServerClient(port, "", 60)
+            wait_for(client.is_ready)
+            return client.generate(GenerationRequest("served", "Hello", 8)).tokens
 
     model = cli("fixture", "draft")["path"]
     inside = tokens(container.command("-m", "/model.gguf", model=model))

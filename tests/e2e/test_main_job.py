@@ -11,7 +11,7 @@ import pytest
 from support import CHECKOUT, Repo, free_port, program, run, service, sha256
 
 from buildtool.models import fixtures
-from buildtool.server.client import Client, Request
+from buildtool.server.client import GenerationRequest, ServerClient
 
 CONTEXT = "src/llama-context.cpp"
 # The planted fault goes at the end of a decode, and flips the low bit of one logit of one row.
@@ -76,9 +76,9 @@ def test_the_default_recipe_is_verified_and_published(cli, home, plan):
     command = shlex.split(re.search(r"ExecStart=(.*)", unit)[1])
     # The state folder is hidden from the server behind an empty one.
     with service([program("bwrap"), "--dev-bind", "/", "/", "--tmpfs", home, *command], port):
-        client = Client(port, "", 60)
-        assert any(client.ready() or time.sleep(0.1) for _ in range(600))
-        assert len(client.generate(Request("served", "Hello", 8)).tokens) == 8
+        client = ServerClient(port, "", 60)
+        assert any(client.is_ready() or time.sleep(0.1) for _ in range(600))
+        assert len(client.generate(GenerationRequest("served", "Hello", 8)).tokens) == 8
         assert set(client.call("/v1/models")["data"][0]["aliases"]) == {"one", "two"}
 
 
@@ -261,9 +261,9 @@ def test_a_reference_built_elsewhere(cli):
     model = cli("fixture", "dense").exits(0)["path"]
 
     def probabilities(server):
-        client = Client(port := free_port(), "", 60)
+        client = ServerClient(port := free_port(), "", 60)
         with service([server, "-m", model, "-c", "2048", "--port", str(port)], port):
-            assert any(client.ready() or time.sleep(0.1) for _ in range(600))
+            assert any(client.is_ready() or time.sleep(0.1) for _ in range(600))
             body = {"prompt": "The ferry left", "n_predict": 32, "temperature": 0, "n_probs": 50}
             steps = client.call("/completion", body)["completion_probabilities"]
         return [[top["logprob"] for top in step["top_logprobs"]] for step in steps]

@@ -7,15 +7,15 @@ import oddfiles as odd
 import pytest
 from oddfiles import Raw, model
 
-from buildtool.cli import options
 from buildtool.errors import SmokeError
-from buildtool.models import files
-from buildtool.models.fixtures.shapes import DFlash
-from buildtool.models.tree import Tree
+from buildtool.models import model_store
+from buildtool.models.fixtures.shapes import DFlashShape
+from buildtool.models.model_loading_code import ModelLoadingCode
 from buildtool.server import launch
-from buildtool.server.client import Request, ServerFailure
-from buildtool.server.profile import Profile
-from buildtool.verify import preflight
+from buildtool.server.client import GenerationRequest, ServerFailure
+from buildtool.server.profile import ServerProfile
+from buildtool.targets import project_loading
+from buildtool.verify.plan import preflight
 
 OLD_PIN = "4df29be4f4c3673f428170fda944a5b19f743bb8"
 SIMPLE, MTP, DFLASH, EAGLE3 = (f"--spec-type draft-{kind}" for kind in ("simple", "mtp", "dflash", "eagle3"))
@@ -108,7 +108,14 @@ def working():
 
 
 def failing():
-    others = (odd.projector, odd.adapter, odd.imatrix, odd.control_vector, odd.vocabulary, odd.diffusion)
+    others = (
+        odd.projector,
+        odd.adapter,
+        odd.imatrix,
+        odd.control_vector,
+        odd.vocabulary,
+        odd.diffusion,
+    )
     return {
         **{f"{make.__name__}-as-target": Case(make()) for make in (*others, odd.mtp_head, odd.eagle3)},
         "dflash-as-target": Case(model("dflash")),
@@ -150,7 +157,7 @@ def failing():
         ),
         "mtp-head-of-another-size": pair(odd.mtp_head(hidden=64), model("hybrid"), MTP),
         "mtp-head-as-simple": pair(odd.mtp_head(), model("hybrid")),
-        "dflash-as-eagle3": pair(model("dflash", dflash=DFlash((0, 1, 2))), args=EAGLE3),
+        "dflash-as-eagle3": pair(model("dflash", dflash=DFlashShape((0, 1, 2))), args=EAGLE3),
         "dflash-with-fewer-words": pair(model("dflash"), model(vocab=2000), DFLASH),
         "dflash-of-a-closed-target": pair(model("dflash"), closed(), DFLASH),
         "dflash-after-the-last-layer": Case(
@@ -172,10 +179,10 @@ def server_works(binary, models, args, log):
     words = ["-m", models[0], *(["-md", models[1]] if models[1:] else []), *args]
     small = ["-c", "256", "-t", "1", "-np", "1", "--fit", "off", "--no-warmup", "--spec-draft-p-min", "0"]
     try:
-        with launch.serve(
+        with launch.start_server(
             binary, [*map(str, words), *small], {"GGML_NO_BACKTRACE": "1"}, None, log, 30
         ) as server:
-            reply = server.client.generate(Request("short", "ab ab", 8))
+            reply = server.client.generate(GenerationRequest("short", "ab ab", 8))
     except ServerFailure:
         return False
     return bool(reply.tokens) and (reply.drafted > 0 or not (models[1:] or "--spec-type" in args))
@@ -184,8 +191,10 @@ def server_works(binary, models, args, log):
 def refusal(tree, models, args):
     """The first error of the checks before a build."""
     try:
-        profile = Profile("odd", *(files.named(str(path)) for path in models), args=tuple(args))
-        errors = [found for found in preflight.findings(profile, tree) if found.level == "error"]
+        profile = ServerProfile(
+            "odd", *(model_store.obtain_named_model(str(path)) for path in models), args=tuple(args)
+        )
+        errors = [found for found in preflight.inspect_profile(profile, tree) if found.level == "error"]
     except SmokeError as error:
         return error.message
     return errors[0].message if errors else None
@@ -197,8 +206,8 @@ def refusal(tree, models, args):
 def test_the_checks_agree_with_the_server(cli, recipe, tmp_path, commit):
     path = recipe(source={"commit": commit}) if commit else recipe()
     binary = Path(cli("build", path).exits(0)["builds"][0]["bin_dir"], "llama-server")
-    project = options.open_project(str(path))
-    tree, wrong = Tree(project.git, project.series.tree), []
+    project = project_loading.open_project(str(path))
+    tree, wrong = ModelLoadingCode(project.git, project.series.tree), []
     for works_on_the_pin, cases in ((True, working()), (False, failing())):
         for name, case in cases.items():
             models, args = case.write(tmp_path / name)

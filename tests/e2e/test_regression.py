@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import Repo, write_recipe
 
-from buildtool.recipe import load
+from buildtool.recipe import loading
 
 FILE = "src/llama-batch.cpp"
 PLACE = "    out_ids.clear();\n\n    n_used = 0;"
@@ -16,7 +16,7 @@ ABORT = "    if (!seq_pos[0].empty() && *seq_pos[0].rbegin() >= 1500) abort();\n
 def upstream(cli, home, tmp_path):
     """Returns the pin, and the three commits after it, of which the second aborts."""
     cli("patch", "check", "upstream").exits(0)
-    pin = load.load("upstream").recipe.source.commit
+    pin = loading.load_recipe("upstream").recipe.source.commit
     repo = Repo(tmp_path / "upstream")
     (repo.path / ".git/objects/info/alternates").write_text(f"{home}/git/objects\n")
     (repo.path / ".git/shallow").write_text(f"{pin}\n")

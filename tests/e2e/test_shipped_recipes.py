@@ -5,13 +5,15 @@ from pathlib import Path
 import pytest
 from support import write_recipe
 
-from buildtool.recipe import load, paths
+from buildtool.recipe import loading, recipe_paths
 
 # Flags, each with a value, that a recipe's own source may know and the default pin doesn't.
 EXCEPTIONS = {"ornith-4090": ("-ctr", "-cts")}
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (paths.SHIPPED / "recipes").glob("*.yaml")))
+@pytest.mark.parametrize(
+    "name", sorted(path.stem for path in (recipe_paths.SHIPPED / "recipes").glob("*.yaml"))
+)
 def test_the_real_server_takes_its_flags(cli, name):
     server = Path(cli("build", "upstream", "--arch", "cpu").exits(0)["builds"][0]["bin_dir"], "llama-server")
 
@@ -19,7 +21,7 @@ def test_the_real_server_takes_its_flags(cli, name):
         return subprocess.run([server, *args, "--version"], capture_output=True).returncode == 0
 
     assert accepts([])
-    for profile in load.load(name).recipe.profiles.values():
+    for profile in loading.load_recipe(name).recipe.profiles.values():
         args = list(profile.args)
         for flag in EXCEPTIONS.get(name, ()):
             at = args.index(flag)
@@ -29,7 +31,7 @@ def test_the_real_server_takes_its_flags(cli, name):
 
 
 def test_the_shipped_series_rebases_to_an_older_commit_and_back(cli, tmp_path):
-    shutil.copytree(paths.SHIPPED / "patches/fastfork", tmp_path / "patches")
+    shutil.copytree(recipe_paths.SHIPPED / "patches/fastfork", tmp_path / "patches")
     write_recipe(tmp_path / "recipe.yaml", extends="upstream", patches=["patches"])
     # Upstream rewrote the code around 0002 between these commits; the others need at most a three-way merge.
     (staging,) = tmp_path.glob("patches/0002-*")

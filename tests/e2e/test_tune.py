@@ -6,14 +6,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from buildtool import gpu
 from buildtool.bench import meter
 from buildtool.bench.arms import Arm
 from buildtool.bench.tuning import estimate
-from buildtool.models import files
-from buildtool.recipe import load
+from buildtool.models import model_store
+from buildtool.recipe import loading
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.server.profile import Profile
+from buildtool.server.profile import ServerProfile
+from buildtool.system import gpu
 from buildtool.targets import resolve
 
 RECIPE = """\
@@ -37,14 +37,16 @@ def card(monkeypatch):
 
     def between(self, start, end):
         (server,) = [each for each in psutil.Process().children() if each.name() == "llama-server"]
-        flags = ServerFlags.read(server.cmdline()[1:])
-        return meter.Usage(1000 + int(flags.value("-ub")) - 100 * int(flags.value("-ncmoe") or 0), None, None)
+        flags = ServerFlags.parse(server.cmdline()[1:])
+        return meter.ServerGpuUsage(
+            1000 + int(flags.value("-ub")) - 100 * int(flags.value("-ncmoe") or 0), None, None
+        )
 
     real = resolve.resolve
     monkeypatch.setattr(resolve, "resolve", lambda origin: replace(real(origin), cuda=True))
     monkeypatch.setattr(gpu, "list_cards", lambda: ())
-    monkeypatch.setattr(gpu, "read_memory_per_card", lambda: (gpu.Usage("card", 2000, 2000, ()),))
-    monkeypatch.setattr(meter.Meter, "usage_between", between)
+    monkeypatch.setattr(gpu, "read_memory_per_card", lambda: (gpu.CardMemoryUse("card", 2000, 2000, ()),))
+    monkeypatch.setattr(meter.GpuMeter, "usage_between", between)
 
 
 def test_experts_leave_the_card_until_the_request_fits(cli, binary, card):
@@ -55,13 +57,15 @@ def test_experts_leave_the_card_until_the_request_fits(cli, binary, card):
     served = {each["name"] for each in answer["trials"] if each["status"] in ("measured", "too-slow")}
     assert {"ngl=99 n-cpu-moe=2 ub=128", "ngl=99 n-cpu-moe=3 ub=256"} <= served
     assert not [each for each in answer["trials"] if each["draft"]]
-    assert list(load.load("r.yaml").recipe.profiles["chat-tuned"].args) == answer["best"]["args"]
+    assert list(loading.load_recipe("r.yaml").recipe.profiles["chat-tuned"].args) == answer["best"]["args"]
 
 
 def test_the_trees_estimate_grows_with_the_context(binary):
     def mib(context):
-        profile = Profile("p", files.named("fixture:moe"), args=("-c", context, "--fit", "off"))
-        return estimate.projected(Arm("", resolve.resolve(binary), profile)).mib
+        profile = ServerProfile(
+            "p", model_store.obtain_named_model("fixture:moe"), args=("-c", context, "--fit", "off")
+        )
+        return estimate.estimate_memory(Arm("", resolve.resolve(binary), profile)).mib
 
     assert 0 < mib("512") < mib("16384")
 

@@ -7,7 +7,7 @@ import usermanager
 from support import free_port
 from usermanager import SERVICE, run_job, running, systemctl, wait_for
 
-from buildtool.server.client import Client, Request
+from buildtool.server.client import GenerationRequest, ServerClient
 
 pytestmark = pytest.mark.slow
 
@@ -30,11 +30,11 @@ def test_a_build_that_starts_but_cannot_generate(cli, recipe, patches, tmp_path,
         return artifact["name"]
 
     def tokens():
-        wait_for(client.ready)
-        return client.generate(Request("served", "Hello", 8)).tokens
+        wait_for(client.is_ready)
+        return client.generate(GenerationRequest("served", "Hello", 8)).tokens
 
     old, port = publish(), free_port()
-    client = Client(port, "hunter2", 60)
+    client = ServerClient(port, "hunter2", 60)
     cli("install", "site", "--prefix", "opt").exits(0)
     options = ("--port", port, "--env", "FAULT=1", "--update-from", "site", "--", "--api-key", "hunter2")
     cli("deploy", "--prefix", "opt", "--kind", "systemd", *options).exits(0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from editing import each_kill
 
-from buildtool.workflows import trial
+from buildtool.workflows.steps import trial
 
 ROW, LIBRARY, SERVER = "/* after each row */", "src/llama.c", "server/main.c"
 FLIP = "((uint32_t *)row)[1] ^= "

@@ -8,9 +8,9 @@ from support import Repo, diff
 
 from buildtool.errors import UsageError
 from buildtool.patching import moving
-from buildtool.recipe import journal, load
+from buildtool.recipe import journal, loading
 from buildtool.source import upstream
-from buildtool.targets import moved
+from buildtool.targets import recipe_moving
 from buildtool.targets.project import Project
 
 
@@ -26,11 +26,13 @@ def move(cli):
     """Moves ./recipe.yaml, checks that it then gives the tree that was tried, and returns its text."""
 
     def call(onto=None):
-        project = Project(load.load(None))
-        source = upstream.newest(project.git, upstream.exact(project.recipe.source, project.base), onto)
-        done = moved.move(project, source)
+        project = Project(loading.load_recipe(None))
+        source = upstream.newest_source(
+            project.git, upstream.with_resolved_commits(project.recipe.source, project.base), onto
+        )
+        done = recipe_moving.move_recipe(project, source)
         tree = done.project.series.tree
-        journal.write(moving.changed_files(project.git, project.file, done.move))
+        journal.write_files(moving.files_for_move(project.git, project.file, done.move))
         checked = cli("patch", "check", *["--locked"] * Path("recipe.lock").exists()).exits(0)
         assert (checked["commit"], checked["tree"]) == (source.commit, tree)
         assert cli("follow", *(("--onto", onto) if onto else ())).exits(0)["status"] == "current"

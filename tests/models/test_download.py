@@ -7,18 +7,19 @@ import time
 import pytest
 from support import BUILDTOOL
 
-from buildtool import download, store
 from buildtool.errors import SmokeError
+from buildtool.models import hub, model_store
+from buildtool.net import download
 from buildtool.net.retrying import RetryPolicy
-from buildtool.models import files, hub
 from buildtool.recipe.schema import Model
+from buildtool.state import store
 
 MIB = 2**20
 
 
 @pytest.fixture
 def content(web):
-    data = files.obtain(Model(fixture="draft-q2_0")).header.path.read_bytes()
+    data = model_store.obtain_model(Model(fixture="draft-q2_0")).header.path.read_bytes()
     web.files["/m.gguf"] = web.files["/me/model/resolve/main/m.gguf"] = data
     return data
 
@@ -43,7 +44,7 @@ def test_the_next_run_carries_on_unless_the_file_has_changed(smoke, web, content
     web.cuts = [MIB, 0]
     assert "1,048,576 bytes so far are kept" in smoke(url=f"{web.url}/m.gguf").exits(6).error
     web.files["/m.gguf"] = changed = content.replace(b"buildtool fixture", b"another one of it")
-    assert download.fetch(f"{web.url}/m.gguf", None).read_bytes() == changed
+    assert download.fetch_file(f"{web.url}/m.gguf", None).read_bytes() == changed
     assert web.requests[-1]["Range"] == f"bytes={MIB}-"
 
 
@@ -53,24 +54,26 @@ def test_parts_of_two_versions_are_never_joined(web, monkeypatch, fresh_home, la
     setattr(web, lacks, False)
     web.files["/f"], web.cuts = b"a" * 2 * MIB, [MIB, 0]
     with pytest.raises(download.DownloadError):
-        download.fetch(f"{web.url}/f", None)
+        download.fetch_file(f"{web.url}/f", None)
     monkeypatch.setattr(download, "_RETRY", RetryPolicy(attempts=2, first_pause_seconds=0))
     web.files["/f"] = b"b" * 2 * MIB
-    assert set(download.fetch(f"{web.url}/f", None).read_bytes()) == {ord("b")}
+    assert set(download.fetch_file(f"{web.url}/f", None).read_bytes()) == {ord("b")}
 
 
 def test_a_hash_lets_any_server_resume_and_mends_a_damaged_file(web, fresh_home):
     web.etags, web.files["/f"], web.cuts = False, (data := os.urandom(2 * MIB)), [MIB]
-    path = download.fetch(f"{web.url}/f", sha256 := hashlib.sha256(data).hexdigest())
+    path = download.fetch_file(f"{web.url}/f", sha256 := hashlib.sha256(data).hexdigest())
     assert [request.get("Range") for request in web.requests] == [None, f"bytes={MIB}-"]
     path.write_bytes(b"damaged")
-    assert download.fetch(f"{web.url}/f", sha256).read_bytes() == data
+    assert download.fetch_file(f"{web.url}/f", sha256).read_bytes() == data
 
 
 def test_addresses_that_differ_only_in_a_secret(web, fresh_home):
     web.files = {f"/f?token=hunter{number}": b"%d" % number for number in (2, 3)}
     for _ in range(2):
-        assert {name: download.fetch(web.url + name, None).read_bytes() for name in web.files} == web.files
+        assert {
+            name: download.fetch_file(web.url + name, None).read_bytes() for name in web.files
+        } == web.files
     assert len(web.requests) == 2
     stored = [bytes(path) + path.read_bytes() for path in fresh_home.rglob("*") if path.is_file()]
     assert b"hunter" not in b"".join(stored)
@@ -128,14 +131,18 @@ def test_a_gguf_from_the_hub(recipe, web, content, tmp_path):
 
 
 def test_a_file_is_hashed_once_and_again_when_it_changes(tmp_path, monkeypatch):
-    reads, afresh, path = [], store.sha256_afresh, tmp_path / "large"
+    reads, afresh, path = [], store.compute_sha256, tmp_path / "large"
     monkeypatch.setattr(store, "compute_sha256", lambda path: reads.append(path) or afresh(path))
     monkeypatch.setattr(store, "_SETTLED_NS", 10**7)
     for text in ("one", "two"):
         path.write_text(text)
         os.utime(path, (0, 0))
         time.sleep(0.03)
-        assert store.sha256(path) == store.sha256(path) == hashlib.sha256(text.encode()).hexdigest()
+        assert (
+            store.cached_sha256(path)
+            == store.cached_sha256(path)
+            == hashlib.sha256(text.encode()).hexdigest()
+        )
     assert len(reads) == 2
 
 
@@ -151,9 +158,9 @@ def test_a_hub_blob_that_is_shared_under_its_xet_hash(tmp_path, monkeypatch, fre
     (snapshot / "m.gguf").symlink_to(os.path.relpath(blob, snapshot))
     shared.write_bytes(b"damaged")
     with pytest.raises(SmokeError, match=f"{shared} has the wrong sha256"):
-        hub.gguf_file("me/model", "m.gguf", snapshot.name)
+        hub.download_gguf("me/model", "m.gguf", snapshot.name)
     shared.write_bytes(b"weights")
-    assert hub.gguf_file("me/model", "m.gguf", snapshot.name).read_bytes() == b"weights"
+    assert hub.download_gguf("me/model", "m.gguf", snapshot.name).read_bytes() == b"weights"
 
 
 @pytest.mark.parametrize("has_hash", [True, False])
@@ -170,7 +177,7 @@ def test_a_file_that_is_declared_as_gzip_arrives_as_it_was_published(
     web.declared_gzip.add(name)
     web.cuts = [MIB // 2]
     sha256 = hashlib.sha256(published).hexdigest() if has_hash else None
-    assert download.fetch(web.url + name, sha256).read_bytes() == published
+    assert download.fetch_file(web.url + name, sha256).read_bytes() == published
     assert web.requests[-1]["Range"] == f"bytes={MIB // 2}-"
 
 
@@ -178,4 +185,4 @@ def test_the_limit_holds_for_what_a_download_unzips_to(web, fresh_home):
     web.files["/f"] = gzip.compress(bytes(2 * MIB))
     web.declared_gzip.add("/f")
     with pytest.raises(download.DownloadError, match="larger than the limit"):
-        download.fetch(f"{web.url}/f", None, limit=MIB)
+        download.fetch_file(f"{web.url}/f", None, limit=MIB)

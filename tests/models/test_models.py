@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 
 from buildtool.errors import UsageError
-from buildtool.models import files, fit, fixtures, header, types
-from buildtool.models.fixtures import blocks, shapes, writer
+from buildtool.models import draft_compatibility, fixtures, ggml_types, gguf_header, model_store
+from buildtool.models.fixtures import quant_blocks, shapes, writer
 from buildtool.recipe.schema import Model
 
 
 def fixture(name):
-    return files.obtain(Model(fixture=name)).header
+    return model_store.obtain_model(Model(fixture=name)).header
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_the_header_agrees_with_the_gguf_package():
 def test_type_sizes_agree_with_the_gguf_package():
     for kind, sizes in gguf.GGML_QUANT_SIZES.items():
         if kind.name != "Q8_1":  # never in a file, and the package has its size wrong
-            assert types.BY_ID[kind][1:] == (kind.name, *sizes)
+            assert ggml_types.BY_ID[kind][1:] == (kind.name, *sizes)
 
 
 def test_dflash_drafts():
@@ -60,9 +60,9 @@ def test_dflash_drafts():
     ],
 )
 def test_full_size_fixtures_have_the_real_models_tensors(name, count, gigabytes):
-    parsed = fixtures.parse(name)
-    weights = list(shapes.weights(shapes.SHAPES[parsed.kind], parsed.vocab))
-    kinds = [types.BY_NAME[writer._type_of(weight, parsed)] for weight in weights]
+    parsed = fixtures.parse_fixture(name)
+    weights = list(shapes.list_tensors(shapes.SHAPES[parsed.kind], parsed.vocab))
+    kinds = [ggml_types.BY_NAME[writer.choose_type(weight, parsed)] for weight in weights]
     size = sum(np.prod(w.shape) // kind.block * kind.size for w, kind in zip(weights, kinds, strict=True))
     assert (parsed.vocab, len(weights), round(size / 1e9)) == (248320, count, gigabytes)
     assert "+" not in str(parsed)
@@ -71,9 +71,12 @@ def test_full_size_fixtures_have_the_real_models_tensors(name, count, gigabytes)
 @pytest.mark.parametrize("name", ["hybrid", "hybrid_moe"])
 def test_a_hybrid_has_the_types_of_a_real_file_and_no_tied_logits(name):
     model = fixture(name)
-    assert {types.name_of(t.type_id) for t in model.tensors} == {"F32", "Q4_K", "Q5_K", "Q6_K", "Q8_0"}
+    assert {ggml_types.name_of(t.type_id) for t in model.tensors} == {"F32", "Q4_K", "Q5_K", "Q6_K", "Q8_0"}
     assert (model.get("attention.key_length"), model.get("nextn_predict_layers")) == (256, 1)
-    assert [found.level for found in fit.as_made_for(model, fixture("hybrid_dflash2"), None)] == [
+    assert [
+        found.level
+        for found in draft_compatibility.check_with_usual_spec_type(model, fixture("hybrid_dflash2"), None)
+    ] == [
         "ok",
         "unknown",
     ]
@@ -85,7 +88,7 @@ def test_a_hybrid_has_the_types_of_a_real_file_and_no_tied_logits(name):
 
 def test_a_fixture_depends_on_its_seed_alone(tmp_path):
     for name, seed in (("a", 0), ("b", 1)):
-        writer.write(fixtures.Fixture("draft", "Q2_0", seed=seed), tmp_path / name)
+        writer.write_fixture(fixtures.Fixture("draft", "Q2_0", seed=seed), tmp_path / name)
     stored = fixture("draft-q2_0").path.read_bytes()
     assert stored == (tmp_path / "a").read_bytes()
     assert stored[-4096:] != (tmp_path / "b").read_bytes()[-4096:]
@@ -95,7 +98,7 @@ def test_a_fixture_depends_on_its_seed_alone(tmp_path):
 def test_blocks_decode_to_sane_weights(name):
     rng = np.random.default_rng(0)
     weights = rng.standard_normal((16, 256), dtype=np.float32)
-    data = blocks.encode(weights, name, rng).reshape(16, -1)
+    data = quant_blocks.encode_weights(weights, name, rng).reshape(16, -1)
     decoded = gguf.quants.dequantize(data, gguf.GGMLQuantizationType[name])
     assert 0.2 < decoded.std() < 5
     if name in ("Q4_K", "Q6_K"):
@@ -104,14 +107,16 @@ def test_blocks_decode_to_sane_weights(name):
 
 def test_q2_0_uses_all_four_codes():
     rng = np.random.default_rng(0)
-    data = blocks.encode(rng.standard_normal((16, 256), dtype=np.float32), "Q2_0", rng).reshape(-1, 18)
+    data = quant_blocks.encode_weights(rng.standard_normal((16, 256), dtype=np.float32), "Q2_0", rng).reshape(
+        -1, 18
+    )
     assert set((data[:, 2:] & 3).flat) == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize("name", ["huge", "dense-q9", "dense+seed=x", "dense+vocab=5", "dense+colour=1"])
 def test_unknown_fixtures(name):
     with pytest.raises(UsageError, check=lambda error: error.id == "fixture-unknown"):
-        fixtures.parse(name)
+        fixtures.parse_fixture(name)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +148,7 @@ def test_shards(refused, tmp_path):
     split.write_tensors_to_file()
     split.close()
     first, second = sorted(tmp_path.glob("*.gguf"))
-    assert [tensor.name for tensor in header.read(first).tensors] == ["a", "b"]
+    assert [tensor.name for tensor in gguf_header.read_header(first).tensors] == ["a", "b"]
     (tmp_path / "joined.gguf").write_bytes(first.read_bytes() + second.read_bytes())
     assert "[shards-concatenated]" in refused(path="joined.gguf")
     second.unlink()

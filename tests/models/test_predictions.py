@@ -7,12 +7,12 @@ import pytest
 from oddfiles import Raw, model
 from support import MINI, Repo
 
-from buildtool.cli import options
 from buildtool.errors import SmokeError
-from buildtool.models import files, fit, header, support
-from buildtool.models.tree import Tree, TreeType
-from buildtool.server.profile import Profile
-from buildtool.verify import preflight
+from buildtool.models import draft_compatibility, gguf_header, model_store, tree_support
+from buildtool.models.model_loading_code import ModelLoadingCode, TreeTensorType
+from buildtool.server.profile import ServerProfile
+from buildtool.targets import project_loading
+from buildtool.verify.plan import preflight
 
 NAMES = {name.removesuffix(".weight").replace(".0.", ".%d.") for name in model(layers=1).tensors}
 FORK = {
@@ -67,8 +67,8 @@ def fork(tmp_path_factory):
 
 
 def tree_of(path):
-    project = options.open_project(str(path))
-    return Tree(project.git, project.series.tree)
+    project = project_loading.open_project(str(path))
+    return ModelLoadingCode(project.git, project.series.tree)
 
 
 @pytest.fixture
@@ -82,8 +82,10 @@ def said(findings, level="error"):
 
 def judged(target, draft=None, args="", tree=None):
     given = {"t.gguf": target, "d.gguf": draft}
-    models = (files.named(str(file.write(Path(name)))) for name, file in given.items() if file)
-    return preflight.findings(Profile("p", *models, args=tuple(args.split())), tree)
+    models = (
+        model_store.obtain_named_model(str(file.write(Path(name)))) for name, file in given.items() if file
+    )
+    return preflight.inspect_profile(ServerProfile("p", *models, args=tuple(args.split())), tree)
 
 
 def ours(**dimensions):
@@ -180,15 +182,20 @@ def test_heads_and_kinds(target, draft, kind, words):
 
 def test_a_dspark_draft_fills_its_whole_block():
     file = model("dflash").adding({"markov_w1.weight": (8,)})
-    assert fit.longest_draft(header.read(file.write(Path("d.gguf")))) == 8
-    assert fit.longest_draft(header.read(file.set(arch__sample_from_anchor=False).write(Path("d.gguf")))) == 7
+    assert draft_compatibility.max_draft_length(gguf_header.read_header(file.write(Path("d.gguf")))) == 8
+    assert (
+        draft_compatibility.max_draft_length(
+            gguf_header.read_header(file.set(arch__sample_from_anchor=False).write(Path("d.gguf")))
+        )
+        == 7
+    )
 
 
 def test_a_forks_types_are_read_from_its_source(cli, recipe, fork, tree):
     assert tree.types == {
-        0: TreeType("F32", None, None),
-        42: TreeType("Q2_0", 128, 34),
-        43: TreeType("OURS", None, None),
+        0: TreeTensorType("F32", None, None),
+        42: TreeTensorType("Q2_0", 128, 34),
+        43: TreeTensorType("OURS", None, None),
     }
     file = ours().adding({"blk.0.ffn_up.weight": Raw((128, 128), 43, 32, 9)}).write(Path("m.gguf"))
     path = recipe(source=fork)
@@ -215,7 +222,7 @@ def test_a_forks_types_are_read_from_its_source(cli, recipe, fork, tree):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_a_forks_loader_asks(tree, file, words):
-    errors = said(support.check(header.read(file.write(Path("m.gguf"))), tree))
+    errors = said(tree_support.check_loadable(gguf_header.read_header(file.write(Path("m.gguf"))), tree))
     assert words in errors if words else not errors
 
 
@@ -226,7 +233,11 @@ def test_what_a_forks_speculation_asks(tree):
 
 
 def test_adapters_and_projectors(tree):
-    for name, file in (("a", odd.adapter()), ("b", odd.adapter("llama")), ("p", odd.projector())):
+    for name, file in (
+        ("a", odd.adapter()),
+        ("b", odd.adapter("llama")),
+        ("p", odd.projector()),
+    ):
         file.write(Path(name))
     assert not said(judged(ours(), None, "--lora a --mmproj a --mmproj p", tree))
     assert "b is for 'llama'" in said(judged(ours(), None, "--lora-scaled a:1,b:0.5", tree))
@@ -238,18 +249,18 @@ def test_shards_that_do_not_belong_together(tmp_path):
     first = model().split(20).write(tmp_path / "m.gguf")
     second = tmp_path / "m-00002-of-00002.gguf"
     with pytest.raises(SmokeError, check=lambda error: error.id == "shard-not-first"):
-        header.read(second)
+        gguf_header.read_header(second)
     model().split(25).write(tmp_path / "other.gguf")
     (tmp_path / "other-00002-of-00002.gguf").rename(second)
     with pytest.raises(SmokeError, check=lambda error: error.id == "shards-mixed"):
-        header.read(first)
+        gguf_header.read_header(first)
     second.write_bytes(first.read_bytes())
     with pytest.raises(SmokeError, match="is not shard 2"):
-        header.read(first)
+        gguf_header.read_header(first)
 
 
 def test_a_key_that_an_editor_wrote_twice(tmp_path):
     path = model().set(general__nbme="x").write(tmp_path / "m.gguf")
     path.write_bytes(path.read_bytes().replace(b"general.nbme", b"general.name"))
     with pytest.raises(SmokeError, match=r"the key general\.name 2 times"):
-        header.read(path)
+        gguf_header.read_header(path)

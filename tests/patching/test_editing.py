@@ -4,7 +4,7 @@ import pytest
 from editing import RECIPE, changed, files, statuses
 from support import Repo, diff, write_recipe
 
-from buildtool.recipe import load, rewrite
+from buildtool.recipe import loading, rewriting
 
 
 def test_saving_without_a_change_changes_no_byte(cli, checkout):
@@ -87,7 +87,7 @@ def test_inherited_patches_are_copied_before_they_change(cli, repo, tmp_path):
     checkout.git("commit", "-q", "--amend", "-m", "Reworded\n\nPatch-File: 0002-thirty.patch")
     cli("patch", "save", child).exits(0)
     assert files() == before
-    assert load.load(child).recipe.patches == (tmp_path / "sub/patches",)
+    assert loading.load_recipe(child).recipe.patches == (tmp_path / "sub/patches",)
     assert Path("sub/patches/0001-five.patch").read_bytes() == before["0001-five.patch"]
     assert b"Reworded" in Path("sub/patches/0002-thirty.patch").read_bytes()
 
@@ -137,7 +137,7 @@ def test_a_conflict_can_be_abandoned_or_finished(cli, repo):
     checkout.git("add", "file")
     answer = cli("patch", "rebase", "--continue")
     assert statuses(answer) == {"0001-five.patch": "unchanged", "0002-thirty.patch": "changed"}
-    assert load.load(None).recipe.source.branch == "main"
+    assert loading.load_recipe(None).recipe.source.branch == "main"
     repo.commit({"file": changed(l5="five", l30="both")})
     checked = cli("patch", "check", "--locked").exits(0)
     assert (checked["commit"], checked["tree"]) == (tip, repo.tree())
@@ -174,7 +174,9 @@ def test_importing_a_patch_that_needs_fuzz(cli, repo):
 def test_a_recipe_is_rewritten_in_any_style(text):
     path = Path("r.yaml")
     path.write_bytes(text.encode())
-    path.write_bytes(rewrite.changed(path, {"source.pr": None, "source.tag": "b1", "patches": ["a b: c"]}))
-    recipe = load.load(path).recipe
+    path.write_bytes(
+        rewriting.rewrite_keys(path, {"source.pr": None, "source.tag": "b1", "patches": ["a b: c"]})
+    )
+    recipe = loading.load_recipe(path).recipe
     assert (recipe.source.ref, recipe.patches[0].name) == ("refs/tags/b1", "a b: c")
     assert ("# end" in text) == ("# end" in path.read_text())

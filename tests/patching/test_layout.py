@@ -8,8 +8,8 @@ from editing import changed, files, statuses
 from support import diff, write_recipe
 
 from buildtool.patching import layout
-from buildtool.patching.export import Exported
-from buildtool.recipe import journal, load, rewrite
+from buildtool.patching.export import ExportedPatch
+from buildtool.recipe import journal, loading, rewriting
 from buildtool.source import patches
 
 
@@ -70,20 +70,20 @@ def test_any_change_to_any_layout_gives_the_series_and_keeps_the_folders(seed, t
     write_recipe(Path("parent.yaml"), source={"branch": "main"}, patches=["shared"])
     entries = ["shared", "patches", "listed", "empty", "loose/0000.patch", "loose/0001.patch"]
     entries = rng.sample(entries, rng.randint(0, len(entries)))
-    file = load.load(write_recipe(Path("r.yaml"), extends="parent.yaml", patches=entries))
-    series = [Exported(patch.content, patch.path) for patch in patches.read_all(file.recipe.patches)]
+    file = loading.load_recipe(write_recipe(Path("r.yaml"), extends="parent.yaml", patches=entries))
+    series = [ExportedPatch(patch.content, patch.path) for patch in patches.read_patches(file.recipe.patches)]
     for step in range(rng.randint(1, 4)):
         taken = series.pop(rng.randrange(len(series))) if series and rng.random() < 0.7 else None
-        fresh = Exported(b"new %d" % step, taken and taken.origin, changed=True, subject="New")
+        fresh = ExportedPatch(b"new %d" % step, taken and taken.origin, changed=True, subject="New")
         if chosen := rng.choice([taken, fresh, fresh, None]):
             series.insert(rng.randint(0, len(series)), chosen)
 
-    plan = layout.plan(file, series)
-    journal.write(plan.files)
+    plan = layout.plan_layout(file, series)
+    journal.write_files(plan.files)
     if plan.entries is not None:
-        file.path.write_bytes(rewrite.changed(file.path, {"patches": plan.entries}))
-    now = load.load(file.path).recipe.patches
-    assert list(patches.read_all(now)) == plan.patches
+        file.path.write_bytes(rewriting.rewrite_keys(file.path, {"patches": plan.entries}))
+    now = loading.load_recipe(file.path).recipe.patches
+    assert list(patches.read_patches(now)) == plan.patches
     assert [patch.content for patch in plan.patches] == [patch.content for patch in series]
     assert all(now.count(tmp_path / name) == 1 for name in {"patches", "listed", "empty"} & set(entries))
     assert [path.read_text() for path in sorted(Path("shared").iterdir())] == [

@@ -176,10 +176,10 @@ def test_a_file_edited_after_a_kill_is_not_undone(cli, fresh_home, tmp_path, mon
     with monkeypatch.context() as stopped:
         stopped.setattr(journal, "_undo_unfinished_write", lambda: None)
         with pytest.raises(Exception, match="not a folder") as caught:
-            journal.write({one: b"new", two: b"new", one / "not a folder": b""})
+            journal.write_files({one: b"new", two: b"new", one / "not a folder": b""})
     assert caught.value.id == "recipe-file-not-writable"
     one.write_text("mine")
-    journal.recover()
+    journal.recover_unfinished_write()
     assert (one.read_text(), two.exists()) == ("mine", False)
 
 
@@ -198,7 +198,7 @@ def test_backups_of_one_second_and_one_name(fresh_home, tmp_path, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda pattern: "now-")
     paths = [tmp_path / top / "patches/fix.patch" for top in "ab"]
     for version in range(3):
-        journal.write({path: f"{path}{version}".encode() for path in paths})
+        journal.write_files({path: f"{path}{version}".encode() for path in paths})
     assert sorted(backups(fresh_home)) == [f"{path}{n}".encode() for path in paths for n in range(2)]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from buildtool.changes import affected, switches
 from buildtool.changes.affected import AffectedParts
-from buildtool.changes.change_set import Kernel, Site
+from buildtool.changes.change_set import ChangedToken, Kernel
 
 CPU, CUDA = "ggml/src/ggml-cpu/", "ggml/src/ggml-cuda/"
 MANY = [f"OTHER{number}" for number in range(13)]
@@ -147,7 +147,7 @@ def changing(word, function=None):
     """What is affected by a change to the one line that holds a word."""
     ((path, text),) = [(path, text) for path, text in SOURCES.items() if word in text]
     line = text.count("\n", 0, text.index(word)) + 1
-    return affected.affected_by(FILES, [Site(path, line, function, required=True)], [])
+    return affected.find_parts_affected_by(FILES, [ChangedToken(path, line, function, required=True)], [])
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_the_operators_and_types_of_a_line(word, operators, types):
     ],
 )
 def test_the_operator_and_type_of_a_kernel(name, operator, types):
-    parts = affected.affected_by(FILES, [], [Kernel("symbol", name, CUDA + "cuda.cu")])
+    parts = affected.find_parts_affected_by(FILES, [], [Kernel("symbol", name, CUDA + "cuda.cu")])
     operator_name, _, tensor_type = operator.partition(":")
     assert parts == AffectedParts(
         operators={"CUDA0": (operator,)},
@@ -197,7 +197,7 @@ def test_the_operator_and_type_of_a_kernel(name, operator, types):
 
 def test_a_declaration_that_nothing_uses_names_no_operator():
     line = SOURCES[CPU + "dots.c"].split("two_bits")[0].count("\n") + 1
-    assert affected.affected_by(FILES, [Site(CPU + "dots.c", line)], []).operators == {}
+    assert affected.find_parts_affected_by(FILES, [ChangedToken(CPU + "dots.c", line)], []).operators == {}
 
 
 def test_the_architectures_of_a_line():
@@ -223,4 +223,4 @@ def test_the_switches_that_some_lines_read():
                 "OVER_TWO_LINES");
             getenv(name); my_getenv("WRAPPED"); puts("getenv(\\"QUOTED\\")"); // getenv("COMMENT")
         }"""
-    assert switches.read_on_lines(text, {1, 5, 6}) == {"IN_MACRO", "OVER_TWO_LINES"}
+    assert switches.switches_read_on_lines(text, {1, 5, 6}) == {"IN_MACRO", "OVER_TWO_LINES"}

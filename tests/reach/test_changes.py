@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 from support import Repo, Series, run, write_recipe
 
-from buildtool import store
 from buildtool.builder import toolkit
-from buildtool.changes.change_set import Trace
-from buildtool.coverage import counters, side_build
-from buildtool.coverage.report import Reach
-from buildtool.recipe import load
-from buildtool.targets import changes, resolve
+from buildtool.changes.change_set import Coverage
+from buildtool.coverage import counters, coverage_planning
+from buildtool.coverage.coverage_report import PatchCoverage
+from buildtool.recipe import loading
+from buildtool.state import store
+from buildtool.targets import resolve, series_changes
 from buildtool.targets.project import Project
 from buildtool.verify import judge
-from buildtool.verify.pair import BuildPair
+from buildtool.verify.plan.build_pair import BuildPair
 
 TREE = Path(__file__).parent / "tree"
 HOT = "ggml-cpu/hot.cpp"
@@ -38,7 +38,7 @@ def project(repo, series, tmp_path):
         path = write_recipe(
             tmp_path / "kinds.yaml", source=source, patches=[series.folder], build={"arch": arch}
         )
-        return Project(load.load(path))
+        return Project(loading.load_recipe(path))
 
     return make
 
@@ -47,7 +47,7 @@ def project(repo, series, tmp_path):
 def cuda(monkeypatch):
     """Two arches whose instructions differ in form. The tree needs only nvcc, not cuBLAS."""
     monkeypatch.setattr(toolkit.Toolkit, "missing_files", lambda kit: [])
-    named, others = toolkit.installed()
+    named, others = toolkit.find_installed_toolkits()
     if not any(120 in kit.sms for kit in named + others):
         pytest.skip("no nvcc for arch 120 is installed")
     return "86+120"
@@ -55,21 +55,21 @@ def cuda(monkeypatch):
 
 def plan_of(project):
     candidate = resolve.resolve(project)
-    return changes.plan(project, BuildPair(candidate, candidate, "unpatched"))
+    return series_changes.plan_coverage(project, BuildPair(candidate, candidate, "unpatched"))
 
 
 def reached(project):
     """Each patch's reach after one run of the side build. No kernel is launched."""
-    plan, trace = plan_of(project), Trace()
+    plan, trace = plan_of(project), Coverage()
     if plan.side_build:
-        with store.scratch("counts") as counts:
-            run(plan.side_build / "llama-server", env=counters.environment(counts))
-            trace = counters.trace(plan, counts)
-    return [Reach.of("cpu", change, trace) for change in plan.changes]
+        with store.scratch_folder("counts") as counts:
+            run(plan.side_build / "llama-server", env=counters.counting_environment(counts))
+            trace = counters.read_coverage(plan, counts)
+    return [PatchCoverage.from_trace("cpu", change, trace) for change in plan.changes]
 
 
 def rules_met(reach):
-    return [rule for rule in ("any", "functions", "lines") if judge.reaches(reach, rule)]
+    return [rule for rule in ("any", "functions", "lines") if judge.meets_reach_rule(reach, rule)]
 
 
 def counted(count):
@@ -224,13 +224,14 @@ def test_changes_are_found_once_and_with_no_side_build(series, project, monkeypa
     made = project()
     candidate = resolve.resolve(made)
     pair = BuildPair(candidate, resolve.resolve(made.build(made.arches[0], 0)), "unpatched")
-    parts = changes.find_changes(made, pair)
+    parts = series_changes.find_changes(made, pair)
     assert (parts.files, parts.switches) == (("kernels.cu", "model.cpp"), {"HOST", "DEVICE"})
     assert parts.shared_host_code and not list(candidate.built.folder.glob("reach/*/bin"))
     monkeypatch.setattr(
-        "buildtool.changes.build_diff.BuildDiff.find_unit_changes", lambda survey: pytest.fail("surveyed again")
+        "buildtool.changes.build_diff.BuildDiff.find_unit_changes",
+        lambda survey: pytest.fail("surveyed again"),
     )
-    assert changes.plan(made, pair).changes[0].places
+    assert series_changes.plan_coverage(made, pair).changes[0].places
 
 
 def test_a_new_line_that_moves_an_assertion_is_found_without_compiling(series, project, monkeypatch):
@@ -238,9 +239,11 @@ def test_a_new_line_that_moves_an_assertion_is_found_without_compiling(series, p
     made = project()
     pair = BuildPair(resolve.resolve(made), resolve.resolve(made.build(made.arches[0], 0)), "unpatched")
     with monkeypatch.context() as patched:
-        patched.setattr("buildtool.changes.compile_commands.UnitCompiler.compile", lambda *_: pytest.fail("it compiled"))
-        assert changes.find_changes(made, pair).shared_host_code
-    assert len(changes.plan(made, pair).changes[0].places) == 1
+        patched.setattr(
+            "buildtool.changes.compile_commands.UnitCompiler.compile", lambda *_: pytest.fail("it compiled")
+        )
+        assert series_changes.find_changes(made, pair).shared_host_code
+    assert len(series_changes.plan_coverage(made, pair).changes[0].places) == 1
 
 
 def test_each_rule_asks_for_more(series, project):
@@ -356,16 +359,22 @@ def test_a_kernel_that_changed_for_another_arch_is_not_reached_by_a_launch(serie
     series.replace("newer", "kernels.cu", "N * 0.75f", "N * (__CUDA_ARCH__ >= 1200 ? 0.5f : 0.75f)")
     plan = plan_of(project(cuda))
     (kernel,) = plan.changes[0].kernels
-    assert [kernel.symbol in plan.unchanged_on(cards) for cards in ([86], [89], [120])] == [True, True, False]
+    assert [kernel.symbol in plan.kernels_unchanged_on(cards) for cards in ([86], [89], [120])] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_a_binary_from_elsewhere_gives_its_kernels(series, project, cuda):
     series.replace("table", "kernels.cu", "{3.5f, 4.5f}", "{3.5f, 4.25f, 1}")
     made = project(cuda)
     old, new = (made.build(made.arches[0], prefix).bin_dir for prefix in (0, 1))
-    plan = side_build.for_binaries([*old.iterdir()], [*new.iterdir()])
-    reach = Reach.of(None, plan.changes[0], Trace())
+    plan = coverage_planning.plan_for_binaries([*old.iterdir()], [*new.iterdir()])
+    reach = PatchCoverage.from_trace(None, plan.changes[0], Coverage())
     assert kernels(reach) == ["anon::second<2>"]
     assert "built elsewhere" in reach.unknown
     symbol = plan.changes[0].kernels[0].symbol
-    assert counted(Reach.of(None, plan.changes[0], Trace(kernels=frozenset([symbol]))).kernels) == (1, 1)
+    assert counted(
+        PatchCoverage.from_trace(None, plan.changes[0], Coverage(kernels=frozenset([symbol]))).kernels
+    ) == (1, 1)

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 from support import run
 
-from buildtool import gpu
 from buildtool.builder import toolkit
 from buildtool.changes.affected import AffectedParts
 from buildtool.coverage import cupti, launches
 from buildtool.errors import MachineError
-from buildtool.server.target import Target
-from buildtool.targets import changes
-from buildtool.verify.pair import BuildPair
+from buildtool.server.server_build import ServerBuild
+from buildtool.system import gpu
+from buildtool.targets import series_changes
+from buildtool.verify.plan.build_pair import BuildPair
 
 DRIVER = """
 #include <dlfcn.h>
@@ -74,7 +74,7 @@ def machine(driver, tmp_path, monkeypatch):
 
 def test_doctor_gives_the_code_of_a_real_cupti_and_the_cure(cli, recipe, driver, monkeypatch):
     monkeypatch.setattr(gpu, "list_cards", lambda: (RTX_3090,))
-    if not list(cupti.candidates()):
+    if not list(cupti.find_candidates()):
         pytest.skip("no installed toolkit has CUPTI")
     (check,) = (check for check in cli("doctor", recipe()).exits(0)["checks"] if check["name"] == "CUPTI")
     assert check["status"] == "warning"
@@ -87,7 +87,7 @@ def test_a_cupti_that_is_older_than_the_card_is_passed_over(machine):
     machine.add_toolkit("12.0.76", (86, 90))
     machine.add_toolkit("13.0.88", (86, 90, 120))  # which the driver can't run
     suitable = machine.add_toolkit("12.8.93", (86, 90, 120))
-    assert launches.environment(Path("kernels"))["BUILDTOOL_CUPTI"] == str(suitable)
+    assert launches.tracer_environment(Path("kernels"))["BUILDTOOL_CUPTI"] == str(suitable)
 
 
 def test_the_next_cupti_is_tried_if_one_does_not_start(machine):
@@ -121,12 +121,12 @@ def test_a_damaged_cupti_is_named(machine):
 
 def test_a_failure_in_the_server_alone_is_told_too(machine, driver, tmp_path, monkeypatch):
     machine.add_toolkit("13.0.88", (86,))
-    variables = launches.environment(tmp_path / "kernels")
+    variables = launches.tracer_environment(tmp_path / "kernels")
     variables["BUILDTOOL_CUPTI"] = str(machine.add_toolkit("12.8.93", (86,), subscribe_code=39))
     run(sys.executable, "-c", f"import ctypes; ctypes.CDLL('{driver}').cuInit(0)", env=os.environ | variables)
     warnings = []
     monkeypatch.setattr("buildtool.events.warn", warnings.append)
-    assert launches.read(tmp_path / "kernels") == frozenset()
+    assert launches.read_launched_kernels(tmp_path / "kernels") == frozenset()
     assert "(39)" in warnings[0] and "other profiler" in warnings[0]
 
 
@@ -144,8 +144,8 @@ def test_the_wheels_suit_the_card_and_the_driver(card, driver_release, requireme
 
 def test_only_changed_kernels_need_cupti(machine):
     machine.add_toolkit("13.0.88", (86,), subscribe_code=15)
-    build = Target(Path("llama-server"), cuda=True, built=object())
+    build = ServerBuild(Path("llama-server"), cuda=True, built=object())
     pair = BuildPair(build, build, "unpatched")
-    changes.require_tracing(None, pair, AffectedParts())
+    series_changes.require_tracing(None, pair, AffectedParts())
     with pytest.raises(MachineError, match="\\(15\\)"):
-        changes.require_tracing(None, pair, AffectedParts(changes_kernels=True))
+        series_changes.require_tracing(None, pair, AffectedParts(changes_kernels=True))

@@ -25,7 +25,7 @@ def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fatbin")
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("BUILDTOOL_HOME", str(folder / "home"))
-        named, others = toolkit.installed()
+        named, others = toolkit.find_installed_toolkits()
     nvcc = next((kit.nvcc for kit in named + others if 120 in kit.sms), None)
     if nvcc is None:
         pytest.skip("no nvcc for arch 120 is installed")

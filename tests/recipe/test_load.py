@@ -7,7 +7,7 @@ import yaml
 from support import CHECKOUT
 
 from buildtool.errors import UsageError
-from buildtool.recipe import arch, load, paths
+from buildtool.recipe import cuda_arch, loading, recipe_paths
 
 TYPED = """\
 source:
@@ -31,7 +31,7 @@ SOURCE = "source: {branch: main}\n"
 def read(text, name="r.yaml"):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return load.load(name).recipe
+    return loading.load_recipe(name).recipe
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -76,8 +76,8 @@ def test_extends_merges_maps_replaces_lists_and_keeps_each_files_paths(tmp_path,
 
 def test_shipped_names():
     assert [folder.name for folder in read("extends: fastfork").patches] == ["fastfork", "fastdraft"]
-    assert read(f"{SOURCE}patches: [fastfork]").patches == (paths.SHIPPED / "patches/fastfork",)
-    assert load.load(None).name == "fastfork"
+    assert read(f"{SOURCE}patches: [fastfork]").patches == (recipe_paths.SHIPPED / "patches/fastfork",)
+    assert loading.load_recipe(None).name == "fastfork"
 
 
 @pytest.mark.parametrize(
@@ -85,12 +85,21 @@ def test_shipped_names():
     [
         (
             f"{SOURCE}build:\n  cuda_grahps: on",
-            "unknown-key", "r.yaml:3: unknown key 'build.cuda_grahps'. Did you mean 'cuda_graphs'?",
+            "unknown-key",
+            "r.yaml:3: unknown key 'build.cuda_grahps'. Did you mean 'cuda_graphs'?",
         ),
         ("sorce: {branch: main}", "unknown-key", "Did you mean 'source'?"),
-        (f"{SOURCE}profiles: {{p: {{target: m, expect: {{loder: {{}}}}}}}}", "unknown-key", "Did you mean 'loader'?"),
+        (
+            f"{SOURCE}profiles: {{p: {{target: m, expect: {{loder: {{}}}}}}}}",
+            "unknown-key",
+            "Did you mean 'loader'?",
+        ),
         ("source: {branch: x, mirrors: [{pypy: x}]}", "unknown-key", "Did you mean 'pypi'?"),
-        (f"{SOURCE}patches: []\npatches: []", "yaml-duplicate-key", "r.yaml:3: 'patches' is given twice (first on line 2)"),
+        (
+            f"{SOURCE}patches: []\npatches: []",
+            "yaml-duplicate-key",
+            "r.yaml:3: 'patches' is given twice (first on line 2)",
+        ),
         ("source:\n\tbranch: main", "yaml-tab", "r.yaml:2: "),
         ("extends: r.yaml", "extends-cycle", "r.yaml -> r.yaml"),
         ("extends: nothing", "recipe-not-found", "r.yaml:1: No recipe 'nothing'"),
@@ -122,7 +131,7 @@ def test_the_json_schema_takes_what_the_loader_does_and_is_up_to_date(cli):
     assert schema == json.loads((CHECKOUT / "docs/recipe.schema.json").read_text())
     validator = jsonschema.Draft202012Validator(schema)
     example = (CHECKOUT / "docs/recipes.md").read_text().split("```yaml")[1].split("```")[0]
-    for text in (TYPED, example, *(path.read_text() for path in paths.SHIPPED.glob("recipes/*.yaml"))):
+    for text in (TYPED, example, *(path.read_text() for path in recipe_paths.SHIPPED.glob("recipes/*.yaml"))):
         validator.validate(yaml.safe_load(text))
     for wrong in ({"sorce": {}}, {"build": {"cpu": "fast"}}, {"profiles": {"p": {"targte": "m"}}}):
         assert not validator.is_valid(wrong)
@@ -147,26 +156,32 @@ def test_the_json_schema_takes_what_the_loader_does_and_is_up_to_date(cli):
     ],
 )
 def test_arch_spellings(given, builds):
-    assert " ".join(map(str, arch.choose([given]))) == builds
+    assert " ".join(map(str, cuda_arch.choose_arches([given]))) == builds
 
 
 def test_native_needs_a_gpu(no_gpu):
     with pytest.raises(UsageError, match="needs an NVIDIA GPU"):
-        arch.choose(["native"])
+        cuda_arch.choose_arches(["native"])
 
 
 def test_which_cards_an_arch_runs_on():
-    assert [sm for sm in arch.KNOWN_SMS if arch.Arch((86, 120)).runs_on(sm)] == [86, 87, 88, 89, 120]
+    assert [sm for sm in cuda_arch.KNOWN_SMS if cuda_arch.Arch((86, 120)).runs_on(sm)] == [
+        86,
+        87,
+        88,
+        89,
+        120,
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "cards"), [("100", [100, 101, 103, 107]), ("100a", [100]), ("120f", [120, 121])]
 )
 def test_which_cards_a_suffix_runs_on(name, cards):
-    assert [sm for sm in arch.KNOWN_SMS if arch.parse(name).runs_on(sm)] == cards
+    assert [sm for sm in cuda_arch.KNOWN_SMS if cuda_arch.parse_arch(name).runs_on(sm)] == cards
 
 
 @pytest.mark.parametrize("name", ["86a", "90f", "90+90a"])
 def test_suffixes_that_nvcc_would_refuse(name):
     with pytest.raises(UsageError):
-        arch.choose([name])
+        cuda_arch.choose_arches([name])

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from buildtool.errors import UsageError
-from buildtool.recipe import rewrite
+from buildtool.recipe import rewriting
 
 
 def rewritten(text, values):
     Path("r.yaml").write_text(text)
-    return rewrite.changed(Path("r.yaml"), values).decode()
+    return rewriting.rewrite_keys(Path("r.yaml"), values).decode()
 
 
 @pytest.mark.parametrize(

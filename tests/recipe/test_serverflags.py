@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from buildtool import vault
 from buildtool.errors import UsageError
-from buildtool.recipe import load
+from buildtool.privacy import vault
+from buildtool.recipe import loading
 from buildtool.recipe.serverflags import ServerFlags
 
 HEAD = "source: {branch: main}\nmodels: {m: {fixture: dense}}\nprofiles:\n  p:\n    target: m\n"
@@ -13,11 +13,11 @@ HEAD = "source: {branch: main}\nmodels: {m: {fixture: dense}}\nprofiles:\n  p:\n
 def loaded(lines, name="r.yaml"):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(HEAD + lines)
-    return load.load(name).recipe
+    return loading.load_recipe(name).recipe
 
 
 def read(words="", **env):
-    return ServerFlags.read(words.split(), env)
+    return ServerFlags.parse(words.split(), env)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_comment_among_lines_that_yaml_joins_is_refused():
 )
 def test_what_no_server_reads_as_meant(flags, error_id, words):
     with pytest.raises(UsageError) as refusal:
-        flags.check()
+        flags.validate()
     assert refusal.value.id == error_id
     assert words in f"{refusal.value.message} {refusal.value.hint}"
 
@@ -81,7 +81,7 @@ def test_what_no_server_reads_as_meant(flags, error_id, words):
     ],
 )
 def test_kinds_of_speculation_add_up(flags, kinds):
-    assert " ".join(flags.speculation) == kinds
+    assert " ".join(flags.speculation_types) == kinds
 
 
 def test_a_variable_counts_as_its_flag_and_the_last_flag_wins():
@@ -89,15 +89,15 @@ def test_a_variable_counts_as_its_flag_and_the_last_flag_wins():
     both = read("-ub 1 -c 9 --ubatch_size 2", LLAMA_ARG_UBATCH="8", OTHER="1")
     assert both.value("--ubatch-size") == "2"
     assert (both.without("-ub").args, both.without("-ub").env) == (("-c", "9"), {"OTHER": "1"})
-    assert both.under({"LLAMA_ARG_UBATCH": "4"}).value("-ub") == "4"
+    assert both.with_variant({"LLAMA_ARG_UBATCH": "4"}).value("-ub") == "4"
 
 
 def test_where_a_server_listens():
     tls = read("--ssl-key-file k --port=9", LLAMA_ARG_SSL_CERT_FILE="c", LLAMA_ARG_API_PREFIX="/llm")
-    assert tls.listener().url == "https://127.0.0.1:9/llm"
-    assert read("--host ::1 --ssl-key-file k").listener().url == "http://[::1]:8080"
-    assert read("--host localhost,/run/a.sock").listener().is_local
-    assert not read(LLAMA_ARG_HOST="127.0.0.1, 0.0.0.0").listener().is_local
+    assert tls.listen_address().url == "https://127.0.0.1:9/llm"
+    assert read("--host ::1 --ssl-key-file k").listen_address().url == "http://[::1]:8080"
+    assert read("--host localhost,/run/a.sock").listen_address().is_local
+    assert not read(LLAMA_ARG_HOST="127.0.0.1, 0.0.0.0").listen_address().is_local
 
 
 def test_a_path_is_known_by_its_setting(tmp_path):
@@ -114,8 +114,8 @@ def test_a_path_is_known_by_its_setting(tmp_path):
     )
     flags = recipe.profiles["p"].flags
     named = ("eyes", "kv", "chatml", Path.home() / "l", "m.gguf", "s", "s.sock")
-    assert [each.path for each in flags.paths] == [base / name for name in (*named, "fork.bin")]
-    assert [each.path.name for each in flags.paths if each.is_written] == ["kv", "s.sock"]
+    assert [each.path for each in flags.named_paths] == [base / name for name in (*named, "fork.bin")]
+    assert [each.path.name for each in flags.named_paths if each.is_written] == ["kv", "s.sock"]
     assert flags.value("--lora-scaled") == f'"{base}/s:0.5"'
     assert (*flags.values("--alias"), flags.env["NOTE"]) == ("m.gguf",) * 3
     first, second = recipe.verify.variants
@@ -126,7 +126,7 @@ def test_secrets_are_sealed_and_stay_distinct():
     words = "--api-key -Xyz --hf-token=hf_1 --fork-token abc --mmproj-url http://me:pw@host/p?token=t0 -c 9"
     flags = read(words, MY_PASSWORD="pw", LLAMA_ARG_API_KEY_FILE="keys")
     assert not any(secret in repr(flags) for secret in ("Xyz", "hf_1", "abc", "pw", "t0"))
-    assert vault.reveal(" ".join(flags.args)) == words.replace("token=hf", "token hf")
+    assert vault.unmask(" ".join(flags.args)) == words.replace("token=hf", "token hf")
     assert flags.env["LLAMA_ARG_API_KEY_FILE"] == "keys"
-    assert ServerFlags.read(flags.args, flags.env) == flags
+    assert ServerFlags.parse(flags.args, flags.env) == flags
     assert read(MY_KEY="1") != read(MY_KEY="2")

@@ -13,7 +13,7 @@ import yaml
 from support import Repo, free_port, run
 from usermanager import SERVICE, show, systemctl, wait_for
 
-from buildtool.release import health
+from buildtool.release.services import health
 from buildtool.server.client import ServerFailure
 
 KEY = "hunter2-key"
@@ -154,13 +154,13 @@ def test_systemd_gives_the_server_its_secrets(cli, deploy, tmp_path, monkeypatch
     cli("deploy", "--prefix", prefix, *words, "-ctk", url).exits(0)
     with usermanager.manager(tmp_path / "deploy", monkeypatch):
         systemctl("start", SERVICE)
-        server = wait_for(lambda: health.server_in(prefix, int(show(SERVICE, "MainPID"))), 30)
+        server = wait_for(lambda: health.find_server_process(prefix, int(show(SERVICE, "MainPID"))), 30)
         assert server.environ()["LLAMA_API_KEY"] == secret
         assert url in server.cmdline()
         assert "`f`" not in systemctl("show", SERVICE)
         # The miniature server checks no key, like a build that has stopped reading the variable.
         with pytest.raises(ServerFailure, match="wrong API key"):
-            health.check(prefix, server.pid, 60)
+            health.wait_until_healthy(prefix, server.pid, 60)
 
 
 def test_a_system_unit_writes_its_own_key_file(deploy, tmp_path, monkeypatch):

@@ -9,8 +9,8 @@ import pytest
 from support import run
 
 from buildtool.errors import SmokeError
-from buildtool.release.places import Folder
-from buildtool.release.record import parse
+from buildtool.release.archives.release_manifests import parse_release_manifest
+from buildtool.release.destinations import FolderDestination
 
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 
@@ -24,7 +24,9 @@ def unverified(cli, recipe, copy_models, monkeypatch, tmp_path):
 
     def publish(*, bare=False, **keys):
         with monkeypatch.context() as elsewhere:
-            elsewhere.setattr("buildtool.targets.resolve.why_cannot_run", lambda built: SmokeError("Not run.", ""))
+            elsewhere.setattr(
+                "buildtool.targets.resolve.why_cannot_run", lambda built: SmokeError("Not run.", "")
+            )
             assert "--allow-unverified" in cli("publish", recipe(**keys)).exits(9).error
             answer = cli("publish", recipe(**keys), "--allow-unverified").exits(0)
         assert answer["verdict"] == "unverified"
@@ -83,9 +85,7 @@ def test_only_the_recipes_own_terms_verify_a_build(cli, unverified, patches):
     profiles = {"a": {"target": "m"}, "b": {"target": "m", "env": {"B": "1"}}}
     artifact = unverified(models={"m": {"fixture": "dense"}}, profiles=profiles)
     words = ("verify", artifact["path"], "--attach")
-    assert (
-        cli(*words, "--reference", artifact["path"]).exits(2).error_id == "attach-other-reference"
-    )
+    assert cli(*words, "--reference", artifact["path"]).exits(2).error_id == "attach-other-reference"
     assert "requires bitwise" in cli(*words, "--require", "tokens").exits(2).error
     cli(*words, "--target", "fixture:dense").exits(0)
     assert "of its recipe are: b." in cli(*words, "--profile", "a").exits(0).said
@@ -173,7 +173,7 @@ def test_an_attach_that_is_killed_is_finished_by_the_next(
 ):
     patches.harmless()
     words = ("verify", unverified()["path"], "--attach")
-    put, left = Folder.put, iter(range(writes))
+    put, left = FolderDestination.put, iter(range(writes))
 
     def dying(self, name, file):
         if next(left, None) is None:
@@ -181,7 +181,7 @@ def test_an_attach_that_is_killed_is_finished_by_the_next(
         put(self, name, file)
 
     with monkeypatch.context() as killing, pytest.raises(SystemExit):
-        killing.setattr(Folder, "put", dying)
+        killing.setattr(FolderDestination, "put", dying)
         cli(*words)
     cli("install", "artifacts").exits(0)
     cli(*words).exits(0)
@@ -199,7 +199,7 @@ def test_a_failed_check_is_never_published_as_unverified(cli, recipe, patches):
 def test_a_check_that_did_not_end_is_no_evidence(cli, recipe, patches):
     patches.after_each_row("allowed", "((uint32_t *)row)[1] ^= 1;")
     artifact = cli("publish", recipe(verify={"require": "tokens"})).exits(0)["artifacts"][0]
-    whole = parse(Path(artifact["manifest"]).read_bytes(), "the record")
+    whole = parse_release_manifest(Path(artifact["manifest"]).read_bytes(), "the record")
     first, second = whole.evidence
     halfway = whole.replace(evidence=()).with_evidence([first, second.replace(reach=None)])
     assert (whole.verified, halfway.verified) == (True, False)

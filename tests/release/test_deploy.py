@@ -96,7 +96,10 @@ def test_llama_swap_gets_every_profile(cli, published):
     with service(shlex.split(found["chat"]["cmd"].replace("${PORT}", str(port := free_port()))), port):
         assert requests.get(found["chat"]["proxy"].replace("${PORT}", str(port)) + "/health").ok
     assert list(entries(*swap, "--profile", "chat")) == list(entries()) == ["llama-server"]
-    assert cli("deploy", "--prefix", "opt", *swap, "--alias", "chat").exits(2).error_id == "alias-names-other-profile"
+    assert (
+        cli("deploy", "--prefix", "opt", *swap, "--alias", "chat").exits(2).error_id
+        == "alias-names-other-profile"
+    )
 
 
 def test_the_container(deployed, tmp_path):
@@ -132,7 +135,10 @@ def test_templates_of_ones_own_and_edits_by_hand(cli, installed, tmp_path):
     cli(*words, "--port", "9", "--force").exits(0)
     template.write_text("{{ prot }}")
     assert "'prot' is undefined" in cli(*words, "--force").exits(2).error
-    assert cli(*words, "--", "--x", "a\nExecStartPre=/bin/false").exits(2).error_id == "deploy-value-not-printable"
+    assert (
+        cli(*words, "--", "--x", "a\nExecStartPre=/bin/false").exits(2).error_id
+        == "deploy-value-not-printable"
+    )
     assert written.read_text() == "port: 9\n"
 
 

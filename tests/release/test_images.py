@@ -12,9 +12,9 @@ import requests
 from registries import PASSWORD, USER, Base, Container, basic, inspect, skopeo
 from support import free_port, program, run, service, sha256
 
-from buildtool import network
 from buildtool.errors import UsageError
-from buildtool.release.oci.address import Address
+from buildtool.net import http_client
+from buildtool.release.oci.address import ImageAddress
 
 DIGEST = f"sha256:{'0' * 64}"
 
@@ -178,7 +178,9 @@ def test_what_is_refused_before_a_build(cli, recipe, repository, registry, fresh
     assert "the repository alone" in refusal(2, f"{repository}:latest")
     assert "lower case" in refusal(2, f"oci://{registry.host}/Llama")
     assert "hunter2" not in refusal(2, f"oci://me:hunter2@{registry.host}/llama")
-    assert "applies only when publishing to a container registry" in refusal(2, "site", "--base-image", f"{registry.host}/base")
+    assert "applies only when publishing to a container registry" in refusal(
+        2, "site", "--base-image", f"{registry.host}/base"
+    )
     assert not list(fresh_home.glob("builds/*"))
 
 
@@ -187,11 +189,11 @@ def test_a_run_that_is_cut_off_at_any_tag_is_finished_by_the_next(cli, local, re
         if method == "PUT" and "/manifests/" in url:
             written.append(url)
             if len(written) == cut:
-                raise network.NetworkError("cut off")
+                raise http_client.NetworkError("cut off")
         return real(method, url, **given)
 
-    real, written, cut = network.request, [], 0
-    monkeypatch.setattr(network, "send_request", request)
+    real, written, cut = http_client.send_request, [], 0
+    monkeypatch.setattr(http_client, "send_request", request)
     whole = carry(cli, repository).exits(0)["artifacts"][0]["image"].partition("@")[2]
     count, expected = len(written), sorted(tags(repository))
     assert count > 5
@@ -267,18 +269,18 @@ def test_a_registry_with_tls(cli, local, repository, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ("debian:13-slim", Address("docker.io", "library/debian", "13-slim")),
-        ("nvidia/cuda", Address("docker.io", "nvidia/cuda")),
-        ("oci://index.docker.io/me/a", Address("docker.io", "me/a")),
-        (f"oci://Example.com:5000/a/b.c:T@{DIGEST}", Address("example.com:5000", "a/b.c", "T", DIGEST)),
-        ("oci://[::1]:5000/a/", Address("[::1]:5000", "a")),
+        ("debian:13-slim", ImageAddress("docker.io", "library/debian", "13-slim")),
+        ("nvidia/cuda", ImageAddress("docker.io", "nvidia/cuda")),
+        ("oci://index.docker.io/me/a", ImageAddress("docker.io", "me/a")),
+        (f"oci://Example.com:5000/a/b.c:T@{DIGEST}", ImageAddress("example.com:5000", "a/b.c", "T", DIGEST)),
+        ("oci://[::1]:5000/a/", ImageAddress("[::1]:5000", "a")),
         *((given, None) for given in ("oci://", "oci://me/a", "oci://localhost", "a@sha256:0", "a" * 10**6)),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_reading_a_name(given, expected):
     if expected:
-        assert Address.parse(given) == expected
+        assert ImageAddress.parse(given) == expected
     else:
         with pytest.raises(UsageError):
-            Address.parse(given)
+            ImageAddress.parse(given)

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from support import free_port, run, run_watched, service
 
-from buildtool import gpu
-from buildtool.release import archive, requirements
-from buildtool.release.manifest import Requires
+from buildtool.release.archives import machine_requirements, tarballs
+from buildtool.release.archives.build_manifests import MachineRequirements
+from buildtool.system import gpu
 
 
 def killed_at(step, *words):
@@ -172,7 +172,7 @@ def test_an_archive_that_was_packed_again_with_other_content(cli, published, tmp
         (added("top/out", link=str(tmp_path)), "is not allowed in it"),
     ):
         assert said in cli("install", repack(source, change), "--prefix", "opt").exits(9).error
-    monkeypatch.setattr(archive, "MAX_BYTES", 1000)
+    monkeypatch.setattr(tarballs, "MAX_BYTES", 1000)
     assert "past the limit" in cli("install", source, "--prefix", "opt").exits(9).error
     assert not os.listdir("opt/versions")
     assert not list(tmp_path.rglob("escaped"))
@@ -195,7 +195,7 @@ def test_a_kill_at_any_step_leaves_the_old_version_working(cli, published, tmp_p
 
 def test_a_processor_without_the_instructions_is_refused(cli, published, monkeypatch):
     artifact = published(build={"cpu": "native"})
-    monkeypatch.setattr(requirements, "_read_cpu_features", list)
+    monkeypatch.setattr(machine_requirements, "_read_cpu_features", list)
     assert "this processor lacks" in cli("install", artifact["path"]).exits(9).error
     cli("install", artifact["path"], "--force").exits(0)
 
@@ -216,5 +216,5 @@ def test_a_processor_without_the_instructions_is_refused(cli, published, monkeyp
 def test_what_a_machine_must_have(published, monkeypatch, changes, card, said):
     requires = json.loads(Path(published()["manifest"]).read_text())["requires"] | {"cuda": "13.0.88"}
     monkeypatch.setattr(gpu, "list_cards", lambda: (card,) if card else ())
-    reasons = requirements.unmet(Requires(**requires | changes))
+    reasons = machine_requirements.list_unmet_requirements(MachineRequirements(**requires | changes))
     assert [said in reason for reason in reasons] == [True] * bool(said)

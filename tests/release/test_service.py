@@ -13,20 +13,23 @@ import yaml
 from support import CHECKOUT, program, run
 
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.release import deployment, record
-from buildtool.release.deployment import Deployment, SecretFiles, Unit
+from buildtool.release.archives import release_manifests
+from buildtool.release.services import deployment_templates
+from buildtool.release.services.deployment_spec import Deployment, SecretFiles, ServiceNames
 from buildtool.server.service import Service
-from buildtool.verify import evidence_store
+from buildtool.verify.storage import evidence_store
 
 RELEASED = (CHECKOUT / "tests/interface/released/51f2d25/manifest.json").read_bytes()
 
 
 def rendered(words="", *, binary="/opt/llama-server", cuda=None, **env):
-    manifest = record.parse(RELEASED, "the record")
+    manifest = release_manifests.parse_release_manifest(RELEASED, "the record")
     manifest = manifest.replace(requires=manifest.requires.replace(cuda=cuda))
-    service = Service(Path(binary), ServerFlags.read(words.split(), env).anchored(Path.cwd()))
-    wanted = Deployment(Unit("llm", None, "Ubuntu"), service, manifest, [], [])
-    files = deployment.render(wanted, list(deployment.KINDS), None, SecretFiles(Path("/opt/secrets/llm")))
+    service = Service(Path(binary), ServerFlags.parse(words.split(), env).with_absolute_paths(Path.cwd()))
+    wanted = Deployment(ServiceNames("llm", None, "Ubuntu"), service, manifest, [], [])
+    files = deployment_templates.render_deployment(
+        wanted, list(deployment_templates.TEMPLATES_BY_KIND), None, SecretFiles(Path("/opt/secrets/llm"))
+    )
     return {name: file.content for name, file in files.items()}
 
 
@@ -45,7 +48,10 @@ def test_an_installed_profile_is_not_served_without_its_key(cli, published, monk
     serve = ("serve", "--prefix", "opt", "--print", "--profile")
     assert "--api-key, --log-file, --port" in cli(*serve, "flags").exits(2).error
     assert "--api-key-file, --port" in cli(*serve, "variables").exits(2).error
-    assert cli("deploy", "--prefix", "opt", "--env", "LLAMA_API_KEY=").exits(2).error_id == "api-key-not-published"
+    assert (
+        cli("deploy", "--prefix", "opt", "--env", "LLAMA_API_KEY=").exits(2).error_id
+        == "api-key-not-published"
+    )
     assert (
         "left --log-file, --port out"
         in cli("deploy", "--prefix", "opt", "--", "--api-key", "k").exits(0).said
@@ -71,12 +77,16 @@ def test_what_the_release_recorded_of_variables_for_access_still_counts():
     env = {"LLAMA_ARG_PORT": "9", "LLAMA_API_KEY": "***"}
     for profile in (*old["settings"]["profiles"].values(), *(each["profile"] for each in old["evidence"])):
         profile["env"] = env
-    assert not record.parse(json.dumps(old).encode(), "the record").results.unchecked
+    assert not release_manifests.parse_release_manifest(
+        json.dumps(old).encode(), "the record"
+    ).results.unchecked
 
-    evidence = record.parse(RELEASED, "the record").evidence[0]
+    evidence = release_manifests.parse_release_manifest(RELEASED, "the record").evidence[0]
     then = evidence.profile.replace(env=env | {"MY_TOKEN": "plain"}, files=(("keys", "0" * 64),))
-    now = evidence.profile.replace(env=ServerFlags.read(env={"MY_TOKEN": "plain"}).env)
-    ids = [evidence_store.run_id(each, evidence.settings) for each in (then, now, evidence.profile)]
+    now = evidence.profile.replace(env=ServerFlags.parse(env={"MY_TOKEN": "plain"}).env)
+    ids = [
+        evidence_store.basic_case_digest(each, evidence.settings) for each in (then, now, evidence.profile)
+    ]
     assert ids[0] == ids[1] != ids[2]
 
 

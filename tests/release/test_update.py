@@ -14,11 +14,12 @@ import usermanager
 from support import BUILDTOOL, Series, free_port, program, run
 from usermanager import JOB, SERVICE, TIMER, run_job, running, show, systemctl, wait_for
 
-from buildtool import gpu, process
-from buildtool.release import health, updates
-from buildtool.release.prefix import Prefix
-from buildtool.release.systemd import SystemdService
+from buildtool.release.installing import updates
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.services import health
+from buildtool.release.services.systemd import SystemdService
 from buildtool.server.client import ServerFailure
+from buildtool.system import gpu, process
 
 PLACE = """a b'c"d%h$HOME"""
 # What a verified build does only as it is deployed, with FAULT set.
@@ -193,17 +194,17 @@ def test_old_versions_that_it_installed_are_deleted(site, start, monkeypatch):
 
 
 def test_an_old_version_that_holds_a_file_of_the_users_stays(cli, published):
-    prefix = Prefix.at(Path("opt"))
+    prefix = InstallPrefix.from_option(Path("opt"))
     first, second = (published("out", title) for title in ("one", "two"))
     cli("install", first["path"], "--prefix", "opt").exits(0)
-    updates.begin(prefix, second["name"])
+    updates.begin_trial(prefix, second["name"])
     cli("install", second["path"], "--prefix", "opt").exits(0)
     Path("opt/current/model.gguf").write_text("mine")
     for name in ("a", "b", "c"):
-        prefix.version(name).mkdir()
-        prefix.switch(name, remember=True)
-    updates.prune(prefix)
-    assert (prefix.version(second["name"]) / "model.gguf").read_text() == "mine"
+        prefix.version_folder(name).mkdir()
+        prefix.switch_to(name, remember=True)
+    updates.prune_old_versions(prefix)
+    assert (prefix.version_folder(second["name"]) / "model.gguf").read_text() == "mine"
     assert prefix.files_added_to(second["name"]) == ["model.gguf"]
 
 
@@ -229,7 +230,7 @@ def test_a_cuda_build_that_generates_on_the_cpu_is_rolled_back(site, start, monk
 
     start()
     site.publish("two")
-    newer = updates.newer
+    newer = updates.find_newer_build
     monkeypatch.setattr(updates, "find_newer_build", as_cuda)
     assert site.update().exits(9)["reason"] == "its server generated without the GPU"
     assert site.serves(site.first)
@@ -248,9 +249,9 @@ def test_a_cuda_build_that_generates_on_the_cpu_is_rolled_back(site, start, monk
     ],
 )
 def test_whether_a_server_is_on_the_gpu(before, between, now, failure):
-    restart = health.Restart(1, gpu.Memory(*before), gpu.Memory(*between))
+    restart = health.RestartMemory(1, gpu.TotalGpuMemoryUse(*before), gpu.TotalGpuMemoryUse(*between))
     with pytest.raises(ServerFailure, match=failure) if failure else ExitStack():
-        health.require_gpu(2, restart, gpu.Memory(*now))
+        health.require_gpu(2, restart, gpu.TotalGpuMemoryUse(*now))
 
 
 @pytest.mark.parametrize("words", [(), ("--run-as", "daemon", "--schedule", "Sun 03:00")])

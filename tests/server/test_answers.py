@@ -13,11 +13,11 @@ ANSWER = {
 
 
 def values(answer, status=200):
-    return answers.values(status, "application/json", json.dumps(answer))
+    return answers.flatten_answer(status, "application/json", json.dumps(answer))
 
 
 def difference(**changes):
-    return answers.first_difference(values(ANSWER), values(ANSWER | changes))
+    return answers.find_first_difference(values(ANSWER), values(ANSWER | changes))
 
 
 def test_times_random_ids_and_added_keys_are_no_difference():
@@ -41,24 +41,26 @@ def test_any_other_value_is_named(changes, place):
 def test_a_refusal_may_be_reworded_but_keeps_its_status():
     refusal = values({"error": {"message": "too long", "code": 400}}, 400)
     reworded = {"error": {"message": "too long a prompt", "code": 400}}
-    assert answers.first_difference(refusal, values(reworded, 400)) is None
-    assert answers.first_difference(refusal, values(reworded, 500)) == "status"
+    assert answers.find_first_difference(refusal, values(reworded, 400)) is None
+    assert answers.find_first_difference(refusal, values(reworded, 500)) == "status"
 
 
 def test_a_stream_is_read_event_by_event_without_its_pings():
     def stream(*lines):
-        return answers.values(200, "text/event-stream", "\n\n".join(lines))
+        return answers.flatten_answer(200, "text/event-stream", "\n\n".join(lines))
 
     whole = stream('event: delta\ndata: {"text": "a"}', "data: [DONE]")
     assert stream(":", 'event: delta\ndata: {"text": "a"}', "data: [DONE]") == whole
-    assert answers.first_difference(whole, stream('event: delta\ndata: {"text": "b"}')) == "[1].data.text"
-    assert answers.first_difference(whole, stream('event: delta\ndata: {"text": "a"}')) == "[2].data"
+    assert (
+        answers.find_first_difference(whole, stream('event: delta\ndata: {"text": "b"}')) == "[1].data.text"
+    )
+    assert answers.find_first_difference(whole, stream('event: delta\ndata: {"text": "a"}')) == "[2].data"
 
 
 def test_metrics_are_compared_but_for_their_times():
     def metrics(tokens, seconds):
         text = f"# HELP x\nllamacpp:tokens_total {tokens}\nllamacpp:prompt_seconds_total {seconds}\n"
-        return answers.values(200, "text/plain", text)
+        return answers.flatten_answer(200, "text/plain", text)
 
-    assert answers.first_difference(metrics(5, 0.1), metrics(5, 0.2)) is None
-    assert answers.first_difference(metrics(5, 0.1), metrics(6, 0.1)) == ".llamacpp:tokens_total"
+    assert answers.find_first_difference(metrics(5, 0.1), metrics(5, 0.2)) is None
+    assert answers.find_first_difference(metrics(5, 0.1), metrics(6, 0.1)) == ".llamacpp:tokens_total"

@@ -14,15 +14,17 @@ HELP = """\
 
 
 def test_known_flags_leave_out_removed_ones():
-    known = flags.known(HELP)
+    known = flags.parse_help(HELP)
     assert set(known) == {"-np", "--parallel", "-fit", "--fit", "--warmup", "--no-warmup"}
-    assert known["-np"] == flags.Flag(("-np", "--parallel"), takes_value=True)
-    assert known["--warmup"] == flags.Flag(("--warmup", "--no-warmup"), takes_value=False)
+    assert known["-np"] == flags.KnownFlag(("-np", "--parallel"), takes_value=True)
+    assert known["--warmup"] == flags.KnownFlag(("--warmup", "--no-warmup"), takes_value=False)
 
 
 def test_overrides_keep_every_other_flag():
     args = ["-np", "-1", "-c", "9", "--backend_sampling", "--fit", "-fa", "on", "--cache-ram", "5", "--odd"]
-    result = list(flags.overridden(ServerFlags.read(args), flags.PARITY, flags.known(HELP)).args)
+    result = list(
+        flags.apply_overrides(ServerFlags.parse(args), flags.PARITY_OVERRIDES, flags.parse_help(HELP)).args
+    )
     assert result == ["-c", "9", "-fa", "on", "--odd", "--parallel", "1", "--fit", "off"]
 
 
@@ -36,15 +38,15 @@ OLDER = """\
 
 
 def test_a_fork_gets_its_own_spelling_and_no_value_for_a_switch():
-    knows = flags.known(OLDER)
+    knows = flags.parse_help(OLDER)
     assert "--not-a-flag" not in knows
-    given = ServerFlags.read(["--spec-type", "draft-mtp", "--spec-draft-n-max", "3", "--fit", "-c", "9"])
-    spelled = flags.spelled(flags.overridden(given, flags.PARITY, knows), knows)
+    given = ServerFlags.parse(["--spec-type", "draft-mtp", "--spec-draft-n-max", "3", "--fit", "-c", "9"])
+    spelled = flags.respell_for_binary(flags.apply_overrides(given, flags.PARITY_OVERRIDES, knows), knows)
     assert spelled.args == ("--multi-token-prediction", "--draft-max", "3", "-c", "9")
-    assert spelled.speculation == ("draft-mtp",)
-    assert flags.spelled(given, flags.known(HELP)) == given
+    assert spelled.speculation_types == ("draft-mtp",)
+    assert flags.respell_for_binary(given, flags.parse_help(HELP)) == given
 
 
 def test_a_model_among_the_flags_is_refused():
     with pytest.raises(UsageError, match="-md"):
-        ServerFlags.read(["-md", "draft.gguf"]).check()
+        ServerFlags.parse(["-md", "draft.gguf"]).validate()

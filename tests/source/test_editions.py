@@ -8,9 +8,9 @@ import pytest
 import yaml
 from support import CHECKOUT, Repo, diff, write_recipe
 
-from buildtool.cli import options
-from buildtool.recipe import load, lock, paths
+from buildtool.recipe import loading, lockfile, recipe_paths
 from buildtool.source import patches, pinning
+from buildtool.targets import project_loading
 
 RELEASED_LOCKS = sorted((Path(__file__).parent / "released_locks").glob("*.lock"))
 RUN_EDITION = "Run `./run edition`, and commit what it writes. See docs/development.md."
@@ -25,11 +25,13 @@ def test_what_is_shipped_now_is_the_newest_edition(script):
     recorded = list(script["editions"].read_editions().values())
     assert script["describe_current_edition"]() == recorded[0], RUN_EDITION
     for name, hashes in recorded[0].sets.items():
-        applied = patches.read_all([paths.shipped_sets() / name])
+        applied = patches.read_patches([recipe_paths.shipped_sets_folder() / name])
         assert [(patch.name, patch.sha256) for patch in applied] == list(hashes.items())
-    for path in paths.SHIPPED.glob("recipes/*.lock"):
-        file = load.load(path.with_suffix(".yaml"))
-        pinning.check_drift(file, lock.read(file), patches.read_all(file.recipe.patches), strict=True)
+    for path in recipe_paths.SHIPPED.glob("recipes/*.lock"):
+        file = loading.load_recipe(path.with_suffix(".yaml"))
+        pinning.check_changes_since_lock(
+            file, lockfile.read_lock(file), patches.read_patches(file.recipe.patches), strict=True
+        )
 
 
 def test_every_patch_and_recipe_that_was_ever_shipped_can_still_be_had(script):
@@ -38,7 +40,7 @@ def test_every_patch_and_recipe_that_was_ever_shipped_can_still_be_had(script):
         for hashes in edition.sets.values():
             assert [name for name, sha256 in hashes.items() if sha256 not in obtainable] == [], RUN_EDITION
         assert [
-            name for name in edition.recipes if not (paths.SHIPPED / f"recipes/{name}.yaml").exists()
+            name for name in edition.recipes if not (recipe_paths.SHIPPED / f"recipes/{name}.yaml").exists()
         ] == []
 
 
@@ -50,9 +52,9 @@ def test_a_lock_that_a_release_wrote_gives_its_pin_and_patches(released_lock, ho
     if how == "names the sets":
         keys["patches"] = [shipped_recipe] + ["fastdraft"] * (released_lock.stem == "99c145e-fastfork")
     shutil.copy(released_lock, tmp_path / "mine.lock")
-    project = options.open_project(str(write_recipe(tmp_path / "mine.yaml", **keys)))
+    project = project_loading.open_project(str(write_recipe(tmp_path / "mine.yaml", **keys)))
     locked = yaml.safe_load(released_lock.read_text())
-    assert lock.asked(project.file) == locked["source"]["asked"]
+    assert lockfile.record_pin(project.file) == locked["source"]["asked"]
     assert [{"name": patch.name, "sha256": patch.sha256} for patch in project.patches] == locked["patches"]
 
 
@@ -86,7 +88,7 @@ def default_recipe(*sets):
 @pytest.fixture
 def shipped(tmp_path, monkeypatch, script):
     shipped = Shipped(tmp_path, script)
-    monkeypatch.setattr(paths, "SHIPPED", shipped.clone.path)
+    monkeypatch.setattr(recipe_paths, "SHIPPED", shipped.clone.path)
     shipped.release(
         {
             "recipes/upstream.yaml": shipped.upstream_recipe(shipped.old_pin),

@@ -247,7 +247,7 @@ def test_every_message_of_an_mbox_can_declare_a_proof(repo):
     repo.commit({"one": "Proof-Log: only code\n"}, "One\n\nProof-Log: first\nProof-Backend: cuda")
     repo.commit({"two": "2\n"}, f"Two\n\n{QUOTES[0]}\nProof-Log: second")
     mbox = Patch(Path("x.mbox"), repo.git("format-patch", "--stdout", repo.first).encode())
-    assert [(proof.name, proof.log, proof.backend) for proof in proofs.of_patches([mbox])] == [
+    assert [(proof.name, proof.log, proof.backend) for proof in proofs.read_patch_proofs([mbox])] == [
         ("x.mbox", "first", "cuda"),
         ("x.mbox, message 2", "second", "any"),
     ]

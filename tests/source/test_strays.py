@@ -7,7 +7,7 @@ import pytest
 from support import diff
 
 from buildtool.errors import UsageError
-from buildtool.recipe import load
+from buildtool.recipe import loading
 from buildtool.source import patches
 
 FIRST = diff("a", None, "x\n").encode()
@@ -22,7 +22,7 @@ def applied(tmp_path):
         for name, content in {"a.patch": FIRST, **files}.items():
             (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "set" / name).write_bytes(content)
-        return [patch.name for patch in patches.read_all([tmp_path / "set" / entry for entry in entries])]
+        return [patch.name for patch in patches.read_patches([tmp_path / "set" / entry for entry in entries])]
 
     return read
 
@@ -81,5 +81,5 @@ def test_the_recipe_or_a_series_file_settles_it(applied):
 def test_a_misnamed_recipe_does_not_give_way_to_the_default(tmp_path):
     (tmp_path / "recipe.yml").write_text("extends: upstream\n")
     with pytest.raises(UsageError, match=r"recipe\.yml"):
-        load.load(None)
-    assert load.load("recipe.yml").recipe.patches == ()
+        loading.load_recipe(None)
+    assert loading.load_recipe("recipe.yml").recipe.patches == ()

@@ -6,7 +6,7 @@ import pytest
 from support import Repo, run
 
 from buildtool.errors import UsageError
-from buildtool.source import userwork
+from buildtool.source import user_checkout
 from buildtool.source.gitstore import GitStore
 
 CMAKE_LISTS = """
@@ -32,7 +32,7 @@ def repo(tmp_path):
 
 
 def read(repo, base=None, pins=()):
-    return userwork.read(GitStore(), repo.path, base, pins)
+    return user_checkout.read_user_checkout(GitStore(), repo.path, base, pins)
 
 
 def write(repo, files):
@@ -80,7 +80,7 @@ def test_each_step_has_its_own_version_of_a_submodule(repo):
     write(library, {"sum.c": "third\n", ".env": ""})
     series = read(repo, base).series
     trees = [series.base_tree, *(step.tree for step in series.steps)]
-    versions = [GitStore().read(tree, ["library/sum.c"])["library/sum.c"] for tree in trees]
+    versions = [GitStore().read_files(tree, ["library/sum.c"])["library/sum.c"] for tree in trees]
     assert versions == [b"first\n", b"second\n", b"third\n"]
     assert [step.changes for step in series.steps] == [{"library/sum.c": "M"}] * 2
 
@@ -92,7 +92,10 @@ def test_the_base_has_an_lfs_files_content_and_not_its_pointer(repo):
     stored = f".git/lfs/objects/{sha256[:2]}/{sha256[2:4]}/{sha256}"
     write(repo, dict.fromkeys(["table.inc", stored], "1, 2, 3\n"))
     series = read(repo, "HEAD").series
-    assert (series.steps, GitStore().read(series.tree, ["table.inc"])) == ((), {"table.inc": b"1, 2, 3\n"})
+    assert (series.steps, GitStore().read_files(series.tree, ["table.inc"])) == (
+        (),
+        {"table.inc": b"1, 2, 3\n"},
+    )
 
 
 def add_remote(repo, name, url, commit):

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import pytest
 from support import MINI, run
 
-from buildtool import store
 from buildtool.server import tap
-from buildtool.server.layout import Layout
+from buildtool.server.layout import BatchLayout
+from buildtool.state import store
 
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 RUNS_REFERENCE = "Run the reference"
@@ -45,27 +45,27 @@ def test_the_digest_is_blake2b_of_the_row(tmp_path):
     run("gcc", "-shared", "-fPIC", f"-I{MINI}/src", MINI / "src/llama.c", "-o", tmp_path / "libllama.so")
     run("gcc", f"-I{MINI}/src", "driver.c", tmp_path / "libllama.so", "-o", "driver")
     for size in (5, 31, 32, 33, 64, 248320):  # a block of the hash is 32 floats
-        capture = tap.Capture(tmp_path / "capture")
+        capture = tap.TapCapture(tmp_path / "capture")
         variables = [f"{name}={value}" for name, value in capture.prepare().items()]
         capture.path.touch()
         run(
             "env",
-            f"LD_PRELOAD={tap.library(Layout(0, 8, 40, 48, 24, 24))}",
+            f"LD_PRELOAD={tap.compile_tap(BatchLayout(0, 8, 40, 48, 24, 24))}",
             *variables,
             "./driver",
             str(size),
         )
-        (row,) = capture.rows((0, capture.size()))
+        (row,) = capture.read_rows((0, capture.size()))
         floats = (tmp_path / "row").read_bytes()
         values = struct.unpack(f"{size}f", floats)
         assert row.digest == hashlib.blake2b(floats, digest_size=16).hexdigest()
         assert (row.best, row.margin) == (values.index(max(values)), pytest.approx(0.05, abs=1e-5))
-        assert capture.floats(row) == floats
+        assert capture.read_floats(row) == floats
 
 
 def test_wide_rows_take_little_disk_and_a_late_difference_is_still_explained(cli, one, patches, monkeypatch):
     patches.after_each_row("late", "if (pos == 420) row[best + 1] += 0.06f;")
-    sizes, scratch = [], store.scratch
+    sizes, scratch = [], store.scratch_folder
 
     def measured(name):
         with scratch(name) as folder:

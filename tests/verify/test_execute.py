@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import buildtool
-from buildtool.verify.session import Stopped
-from buildtool.verify.side_by_side import Job, run_jobs
+from buildtool.verify.cases.request_session import WorkStopped
+from buildtool.verify.runners.side_by_side import ParallelJob, run_jobs
 
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 
@@ -40,7 +40,7 @@ def stop_after(monkeypatch):
 
         def check(deadline):
             if deadline._end is not None and next(counter) >= looks:
-                raise Stopped
+                raise WorkStopped
 
         monkeypatch.setattr("buildtool.verify.execute.Deadline.check", check)
 
@@ -154,7 +154,7 @@ def test_jobs_run_side_by_side_as_far_as_their_shares_allow():
     def whole():
         yield "whole"
 
-    jobs = [Job(0.5, half), Job(0.5, half), Job(1, whole)]
+    jobs = [ParallelJob(0.5, half), ParallelJob(0.5, half), ParallelJob(1, whole)]
     assert list(run_jobs(jobs, threading.Event())) == ["half", "half", "whole"]
 
 
@@ -168,5 +168,5 @@ def test_an_error_in_one_job_stops_the_others():
         yield 1 / 0
 
     with pytest.raises(ZeroDivisionError):
-        list(run_jobs([Job(0.5, waiting), Job(0.5, failing)], cancel))
+        list(run_jobs([ParallelJob(0.5, waiting), ParallelJob(0.5, failing)], cancel))
     assert cancel.is_set()

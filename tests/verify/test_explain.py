@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from buildtool.server.observer import Graph, Node, Part, Source, Storage
-from buildtool.verify.explain import dataflow, drift, words
-from buildtool.verify.explain.arms import Unexplained
-from buildtool.verify.results import FirstTensor
+from buildtool.server.observer import GraphNode, NodeRole, ObservedGraph, SourceTensor, TensorStorage
+from buildtool.verify.explain import dataflow, drift, wording
+from buildtool.verify.explain.rerun import UnexplainedDifference
+from buildtool.verify.result_types import FirstTensor
 
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 SWAP = "if (pos % 4 == 0 && !context->is_draft) row[best + 1] += 3;"  # the second token takes the lead
@@ -16,10 +16,10 @@ SWAP = "if (pos % 4 == 0 && !context->is_draft) row[best + 1] += 3;"  # the seco
 
 def source(name):
     if name.endswith(".weight"):
-        return Source(name, Storage.WEIGHT, name, "q2_0", (64, 8, 1, 1))
+        return SourceTensor(name, TensorStorage.WEIGHT, name, "q2_0", (64, 8, 1, 1))
     if ".weight#" in name:  # a copy on another device
-        return Source(name, Storage.GRAPH, name, "q4_K", (256, 8, 4, 1))
-    return Source(name, Storage.GRAPH, name, "f32", (64, 2, 1, 1))
+        return SourceTensor(name, TensorStorage.GRAPH, name, "q4_K", (256, 8, 4, 1))
+    return SourceTensor(name, TensorStorage.GRAPH, name, "f32", (64, 2, 1, 1))
 
 
 def graph(*lines):
@@ -29,13 +29,13 @@ def graph(*lines):
         part, name, operator, digest, *sources = line.split()
         read = tuple(map(source, sources))
         known = None if digest == "-" else digest
-        nodes.append(Node(Part(part), name, name, operator, "f32", "CPU", (8, 2, 1, 1), known, read))
-    return Graph(1, "target", 0, nodes)
+        nodes.append(GraphNode(NodeRole(part), name, name, operator, "f32", "CPU", (8, 2, 1, 1), known, read))
+    return ObservedGraph(1, "target", 0, nodes)
 
 
 def origin(reference, candidate):
-    end = dataflow.first_lasting(reference, candidate, (Part.CACHE, Part.OUTPUT))
-    return dataflow.describe(candidate, dataflow.origin(reference, candidate, end))
+    end = dataflow.first_differing_lasting_node(reference, candidate, (NodeRole.CACHE, NodeRole.OUTPUT))
+    return dataflow.describe_node(candidate, dataflow.find_origin(reference, candidate, end))
 
 
 def test_a_difference_without_effect_is_passed_over():
@@ -73,7 +73,7 @@ def test_the_tensor_comes_with_the_types_and_shapes_of_its_inputs(weight, weight
         "type": "f32",
         "shape": [64, 2],
     }
-    _, details = words._first_tensor(FirstTensor(status="found", request="prose", tensor=tensor))
+    _, details = wording._describe_first_tensor(FirstTensor(status="found", request="prose", tensor=tensor))
     assert details[1:] == [line, "from norm-0: f32 [64 x 2]"]
 
 
@@ -118,7 +118,7 @@ def test_an_input_of_the_graph_has_no_operator():
 
 def test_the_divergence_is_from_the_reference():
     ours, theirs = np.log([0.5, 0.25, 0.25]), np.log([0.1, 0.8, 0.1])
-    found = drift.between([(ours, theirs), (ours, ours + 0.5)], 7)
+    found = drift.compute_drift([(ours, theirs), (ours, ours + 0.5)], 7)
     expected = 0.5 * math.log(5) + 0.25 * math.log(0.25 / 0.8) + 0.25 * math.log(2.5)
     assert (found.max_kl, found.mean_kl) == pytest.approx((expected, expected / 2))
     assert (found.tokens, found.same_top_token, found.max_abs) == (2, 1, pytest.approx(math.log(5)))
@@ -126,14 +126,14 @@ def test_the_divergence_is_from_the_reference():
 
 def test_a_tiny_divergence_survives_rounding():
     step = 2.0**-30
-    found = drift.between([(np.array([0.0, 0.0, -np.inf]), np.array([step, 0.0, -np.inf]))], 1)
+    found = drift.compute_drift([(np.array([0.0, 0.0, -np.inf]), np.array([step, 0.0, -np.inf]))], 1)
     assert found.max_kl == pytest.approx(step**2 / 8, rel=1e-3, abs=0)
 
 
 @pytest.mark.parametrize("logit", [np.nan, np.inf, -np.inf])
 def test_no_figure_is_given_where_none_is_finite(logit):
-    with pytest.raises(Unexplained):
-        drift.between([(np.zeros(2), np.array([0, logit]))], 1)
+    with pytest.raises(UnexplainedDifference):
+        drift.compute_drift([(np.zeros(2), np.array([0, logit]))], 1)
 
 
 def test_both_arms_follow_the_references_tokens(cli, recipe, patches, tmp_path):

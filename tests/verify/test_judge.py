@@ -3,10 +3,17 @@
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from buildtool.changes.change_set import Change, Kernel, Need, Place, Trace, Witness
-from buildtool.coverage.report import Reach
-from buildtool.verify.judge import Cause, Policy, Results, judge
-from buildtool.verify.results import CaseResult, RowDifference, SmokeResult, TokenDifference
+from buildtool.changes.change_set import (
+    ChangedLine,
+    CounterRequirement,
+    Coverage,
+    CoverageCondition,
+    Kernel,
+    PatchCoveragePlan,
+)
+from buildtool.coverage.coverage_report import PatchCoverage
+from buildtool.verify.judge import CheckResults, VerdictCause, VerdictPolicy, judge
+from buildtool.verify.result_types import CaseResult, RowDifference, SmokeResult, TokenDifference
 
 ROW = RowDifference("prose", "target", 0, 0, 1, (1, 1))
 FLIP = TokenDifference("prose", 3, (1, 2), near_tie=True)
@@ -37,7 +44,7 @@ DIFFERENCES = [
 RACES = [{"steady": False}]
 NOTHING_COMPARED = [{"rows_compared": 0}, {"steady": None}, {"verdict": "inconclusive"}]
 
-POLICIES = st.builds(Policy, st.sampled_from(["bitwise", "tokens", "near-tie"]))
+POLICIES = st.builds(VerdictPolicy, st.sampled_from(["bitwise", "tokens", "near-tie"]))
 PLACES = {"arch": st.sampled_from(["cpu", "86"]), "profile": st.sampled_from("ab")}
 SMOKE = st.builds(SmokeResult, **PLACES, status=st.sampled_from(["passed", "passed", "failed", "not-run"]))
 CLEAN_CASES = st.builds(CLEAN.replace, **PLACES, verdict=st.sampled_from(["identical", "skipped"]))
@@ -60,13 +67,13 @@ def seeded(test):
 
 
 def shuffled(cases, random, smoke=()):
-    return Results(tuple(random.sample(smoke, len(smoke))), tuple(random.sample(cases, len(cases))))
+    return CheckResults(tuple(random.sample(smoke, len(smoke))), tuple(random.sample(cases, len(cases))))
 
 
 @seeded
 @given(CASES, CLEAN_CASES, st.sampled_from(DIFFERENCES), st.randoms())
 def test_a_difference_never_passes_as_bitwise(others, case, fault, random):
-    verdict = judge(shuffled([*others, case.replace(passed=True, **fault)], random), Policy("bitwise"))
+    verdict = judge(shuffled([*others, case.replace(passed=True, **fault)], random), VerdictPolicy("bitwise"))
     assert not verdict.passed
     assert verdict.status in ("differs", "inconclusive")
 
@@ -97,7 +104,7 @@ def test_a_difference_is_never_called_identical(others, case, fault, policy, ran
 @seeded
 @given(st.lists(SMOKE, max_size=4), POLICIES)
 def test_nothing_passes_without_a_case(smoke, policy):
-    assert not judge(Results(tuple(smoke)), policy).passed
+    assert not judge(CheckResults(tuple(smoke)), policy).passed
 
 
 @seeded
@@ -111,17 +118,24 @@ def test_the_order_changes_nothing(cases, smoke, policy, random):
 @given(st.lists(CLEAN_CASES, min_size=1, max_size=6), POLICIES)
 def test_clean_cases_pass_unless_a_profile_is_left_out(cases, policy):
     smoke = tuple(SmokeResult(arch=case.arch, profile=case.profile, status="passed") for case in cases)
-    assert judge(Results(smoke, tuple(cases)), policy).passed
+    assert judge(CheckResults(smoke, tuple(cases)), policy).passed
     only_smoked = SmokeResult(arch="cpu", profile="c", status="passed")
-    for results in (Results((*smoke, only_smoked), tuple(cases)), Results(smoke, tuple(cases), ("c",))):
+    for results in (
+        CheckResults((*smoke, only_smoked), tuple(cases)),
+        CheckResults(smoke, tuple(cases), ("c",)),
+    ):
         verdict = judge(results, policy)
-        assert (verdict.status, verdict.cause, verdict.failed) == ("unverified", Cause.UNCHECKED, False)
+        assert (verdict.status, verdict.cause, verdict.failed) == (
+            "unverified",
+            VerdictCause.UNCHECKED,
+            False,
+        )
 
 
 def test_what_each_requirement_allows():
     def passes(kind, require, **more):
         case = CLEAN.replace(verdict="differs", kind=kind, rows_differing=1, **more)
-        return judge(Results(cases=(case,)), Policy(require)).passed
+        return judge(CheckResults(cases=(case,)), VerdictPolicy(require)).passed
 
     kinds = ("logits only", "near-tie flip", "diverged")
     assert [passes(kind, "tokens") for kind in kinds] == [True, False, False]
@@ -130,16 +144,18 @@ def test_what_each_requirement_allows():
 
 
 RULES = ("any", "functions", "lines")
-WITNESSES = [Witness("a.c", (line,), Need.LINE) for line in range(1, 6)]
+WITNESSES = [CoverageCondition("a.c", (line,), CounterRequirement.LINE) for line in range(1, 6)]
 PIECES = st.builds(
-    lambda line, seen: Place("a.c", line, [None, "f", "f", "g"][line - 1], frozenset(seen)),
+    lambda line, seen: ChangedLine("a.c", line, [None, "f", "f", "g"][line - 1], frozenset(seen)),
     st.integers(1, 4),
     st.lists(st.sampled_from(WITNESSES), max_size=2),
 )
 KERNELS = st.lists(st.sampled_from([Kernel("k", "k"), Kernel("l", "l")]), unique=True)
-CHANGES = st.builds(Change, st.just("a.patch"), st.lists(PIECES, max_size=4).map(tuple), KERNELS.map(tuple))
+CHANGES = st.builds(
+    PatchCoveragePlan, st.just("a.patch"), st.lists(PIECES, max_size=4).map(tuple), KERNELS.map(tuple)
+)
 TRACES = st.lists(
-    st.builds(Trace, st.frozensets(st.sampled_from(WITNESSES)), st.frozensets(st.sampled_from("kl"))),
+    st.builds(Coverage, st.frozensets(st.sampled_from(WITNESSES)), st.frozensets(st.sampled_from("kl"))),
     min_size=1,
     max_size=3,
 )
@@ -147,25 +163,25 @@ TRACES = st.lists(
 
 def judged(change, traces, rule):
     """The verdict on clean cases, of which each profile reached one of the traces."""
-    reach = tuple(Reach.of("cpu", change, trace) for trace in traces)
-    return judge(Results(cases=(CLEAN,), reach=reach), Policy(reach=rule))
+    reach = tuple(PatchCoverage.from_trace("cpu", change, trace) for trace in traces)
+    return judge(CheckResults(cases=(CLEAN,), reach=reach), VerdictPolicy(reach=rule))
 
 
 @seeded
 @given(CHANGES, TRACES, st.sampled_from(RULES))
 def test_a_pass_means_that_what_the_rule_asks_for_ran(change, traces, rule):
-    whole, verdict = sum(traces, Trace()), judged(change, traces, rule)
-    ran = [whole.ran(place) for place in change.places]
+    whole, verdict = sum(traces, Coverage()), judged(change, traces, rule)
+    ran = [whole.has_run(place) for place in change.places]
     launched = [kernel.symbol in whole.kernels for kernel in change.kernels]
     if not verdict.passed:
         assert (verdict.status, verdict.cause, verdict.error.exit_code) == (
             "inconclusive",
-            Cause.UNREACHED,
+            VerdictCause.UNREACHED,
             8,
         )
         assert len(traces) > 1 or not all(ran + launched)
         return
-    unfinished = {place.line for place in change.places if not whole.ran(place)}
+    unfinished = {place.line for place in change.places if not whole.has_run(place)}
     assert any(launched) or {place.line for place in change.places} - unfinished or not (ran + launched)
     if rule != "any":
         assert all(launched)
@@ -177,10 +193,12 @@ def test_a_pass_means_that_what_the_rule_asks_for_ran(change, traces, rule):
 
 
 def test_evidence_from_before_reach_was_measured_still_passes_and_says_so():
-    old = Results(cases=(CLEAN,))
-    assert str(judge(old, Policy(reach="lines"))) == "identical; reach was not measured"
-    attached = Reach.of(None, Change("all changes", unknown="it was built elsewhere"), Trace())
-    assert judge(old + Results(cases=(CLEAN,), reach=(attached,)), Policy(reach="lines")).passed
+    old = CheckResults(cases=(CLEAN,))
+    assert str(judge(old, VerdictPolicy(reach="lines"))) == "identical; reach was not measured"
+    attached = PatchCoverage.from_trace(
+        None, PatchCoveragePlan("all changes", unknown="it was built elsewhere"), Coverage()
+    )
+    assert judge(old + CheckResults(cases=(CLEAN,), reach=(attached,)), VerdictPolicy(reach="lines")).passed
 
 
 @seeded

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from buildtool.changes.affected import AffectedParts
 from buildtool.recipe.schema import Verify
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.verify.judge import Cause, Policy, Results, judge
+from buildtool.verify.judge import CheckResults, VerdictCause, VerdictPolicy, judge
 from buildtool.verify.plan.make import PlanRequest, make_plan
 from buildtool.verify.plan.profile_check import ProfileCheck, ProfileOutline
-from buildtool.verify.results import CaseResult
+from buildtool.verify.result_types import CaseResult
 
 EQUAL = CaseResult(
     arch="cpu",
@@ -29,7 +29,7 @@ EQUAL = CaseResult(
 
 
 def check(name="p", args="-c 2048", contents=("model",), types=(), **verify):
-    flags = ServerFlags.read(args.split())
+    flags = ServerFlags.parse(args.split())
     outline = ProfileOutline(name, flags, False, contents, tensor_types=frozenset(types))
     return ProfileCheck(outline, None, Verify.model_validate(verify), "why")
 
@@ -103,7 +103,9 @@ def test_a_build_runs_against_itself_only_in_the_basic_case_and_in_variants():
 def test_the_verdict_names_what_the_plan_leaves_out():
     plan = plan_of(check(args="-c 2048 --mmproj p.gguf --embeddings", depth=600))
     completed = frozenset(case.id for case in plan.cases)
-    verdict = judge(Results(cases=(EQUAL,), plans=(plan.summary(),), completed=completed), Policy())
+    verdict = judge(
+        CheckResults(cases=(EQUAL,), plans=(plan.summary(),), completed=completed), VerdictPolicy()
+    )
     assert verdict.passed
     assert str(verdict).endswith(
         "not checked: images of profile p; embeddings of profile p; depths past 600 tokens"
@@ -135,9 +137,13 @@ def test_no_plan_with_a_case_left_out_is_verified(plan, require, data):
     for start, end in zip([0, *stops], [*stops, len(others)], strict=True):
         not_applicable = set(others[start:end:3])
         completed = frozenset(others[start:end]) - not_applicable
-        runs.append(Results(cases=(EQUAL,), plans=(plan.summary(not_applicable),), completed=completed))
-    results = sum(data.draw(st.permutations(runs)), Results())
+        runs.append(CheckResults(cases=(EQUAL,), plans=(plan.summary(not_applicable),), completed=completed))
+    results = sum(data.draw(st.permutations(runs)), CheckResults())
 
-    verdict = judge(results, Policy(require))
-    assert (verdict.status, verdict.cause, verdict.error.exit_code) == ("inconclusive", Cause.UNFINISHED, 8)
-    assert judge(replace(results, completed=results.completed | {left_out}), Policy(require)).passed
+    verdict = judge(results, VerdictPolicy(require))
+    assert (verdict.status, verdict.cause, verdict.error.exit_code) == (
+        "inconclusive",
+        VerdictCause.UNFINISHED,
+        8,
+    )
+    assert judge(replace(results, completed=results.completed | {left_out}), VerdictPolicy(require)).passed

@@ -5,12 +5,12 @@ import psutil
 import pytest
 from support import run
 
-from buildtool import gpu
-from buildtool.models import files
+from buildtool.models import model_store
 from buildtool.recipe.schema import Model
-from buildtool.server.profile import Profile
-from buildtool.server.target import Target
-from buildtool.verify import smoke
+from buildtool.server.profile import ServerProfile
+from buildtool.server.server_build import ServerBuild
+from buildtool.system import gpu
+from buildtool.verify.runners import smoke_test
 
 MODELS = {"big": {"fixture": "dense"}, "small": {"fixture": "draft"}}
 LOADING, REQUEST = "/* before loading */", "/* before each request */"
@@ -88,7 +88,7 @@ def test_nan_logits_fail(cli, recipe, patches):
 
 @pytest.mark.parametrize(("draft", "blamed"), [("dflash2", True), ("dflash", False)])
 def test_a_tensor_count_mismatch_names_the_unclaimed(cli, recipe, patches, draft, blamed):
-    names = [tensor.name for tensor in files.obtain(Model(fixture=draft)).header.tensors]
+    names = [tensor.name for tensor in model_store.obtain_model(Model(fixture=draft)).header.tensors]
     unclaimed = [name for name in names if "conv" in name or "selector" in name] or names[-2:]
     claimed = [name for name in names if name not in unclaimed]
     lines = [f"create_tensor: loading tensor {name}" for name in claimed]
@@ -122,12 +122,12 @@ class TestCudaChecks:
         calls = 'cudaStreamEndCapture(); for (int n = atoi(getenv("LAUNCHES")); n; n--) cudaGraphLaunch();'
         patches.insert("graphs", "server/main.c", REQUEST, f"{weak} {calls}")
         patches.insert("buffer", "server/main.c", LOADING, 'fprintf(stderr, "%s\\n", getenv("SAY"));')
-        subject = Target(Path(cli("build", recipe())["builds"][0]["bin_dir"], "llama-server"), cuda=True)
+        subject = ServerBuild(Path(cli("build", recipe())["builds"][0]["bin_dir"], "llama-server"), cuda=True)
 
         def call(say, launches, *, graphs=True, graphs_from=None, **env):
             env |= {"SAY": say, "LAUNCHES": str(launches), "LD_PRELOAD": str(runtime)}
-            setup = Profile("gpu", files.obtain(Model(fixture="dense")), env=env)
-            return smoke.smoke(
+            setup = ServerProfile("gpu", model_store.obtain_model(Model(fixture="dense")), env=env)
+            return smoke_test.run_smoke_test(
                 dataclasses.replace(subject, graphs=graphs, graphs_from=graphs_from), setup, 30
             )
 
@@ -135,8 +135,8 @@ class TestCudaChecks:
 
     def test_offloaded_layers_are_no_proof(self, check):
         assert (
-            "no-gpu-used"
-            == check("offloaded 7/7 layers to GPU\n CUDA_Host model buffer size = 9.0 MiB", 3).error_id
+            check("offloaded 7/7 layers to GPU\n CUDA_Host model buffer size = 9.0 MiB", 3).error_id
+            == "no-gpu-used"
         )
 
     def test_graphs_are_due_by_the_tree_and_the_cards_in_use(self, check, monkeypatch):

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Budget:
+class TuningBudget:
     """The moment by which tuning has to end."""
 
     end: float  # on the monotonic clock
 
     @classmethod
-    def of(cls, seconds: float) -> "Budget":
+    def starting_now(cls, seconds: float) -> "TuningBudget":
         """Return a budget that starts now."""
         return cls(time.monotonic() + seconds)
 
-    def left(self) -> float:
+    def seconds_left(self) -> float:
         """Return the seconds that are left, which is 0 once the budget is spent."""
         return max(0.0, self.end - time.monotonic())

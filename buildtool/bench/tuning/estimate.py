@@ -4,11 +4,16 @@ import re
 import time
 from dataclasses import dataclass
 
-from buildtool import process, store, vault
 from buildtool.bench.arms import Arm
+from buildtool.privacy import vault
 from buildtool.server import environment, flags, launch
+from buildtool.state import store
+from buildtool.system import process
 
-_OVERRIDES = (*flags.PLUMBING, flags.Override("memory fitting", ("--fit",), ("--fit", "on")))
+_OVERRIDES = (
+    *flags.ACCESS_AND_LOGGING_OVERRIDES,
+    flags.FlagOverride("memory fitting", ("--fit",), ("--fit", "on")),
+)
 _ESTIMATE_LINE = re.compile(rb"projected to use (\d+) MiB of (device|host) memory")
 # A server that logs either of these will log no estimate any more.
 _LATER_LINE = re.compile(rb"fitting params to free memory took|listening on")
@@ -24,19 +29,19 @@ class MemoryEstimate:
     is_vram: bool  # without a card, the estimate is of the host's memory
 
 
-def projected(arm: Arm) -> MemoryEstimate | None:
+def estimate_memory(arm: Arm) -> MemoryEstimate | None:
     """Start an arm's server, stop it as soon as it logs its estimate, and return that. None if it logs none."""
     binary = arm.target.binary
-    binary_flags = launch.known_flags(binary)
-    if not flags.takes(("--fit", "on"), binary_flags) or arm.broken:
+    binary_flags = launch.read_known_flags(binary)
+    if not flags.accepts_flag(("--fit", "on"), binary_flags) or arm.broken:
         return None
-    server_flags = flags.overridden(arm.profile.flags, _OVERRIDES, binary_flags)
-    with store.scratch("estimate") as scratch, (scratch / "log").open("wb") as output:
+    server_flags = flags.apply_overrides(arm.profile.flags, _OVERRIDES, binary_flags)
+    with store.scratch_folder("estimate") as scratch, (scratch / "log").open("wb") as output:
         empty_folder = scratch / "empty"
         empty_folder.mkdir()
         # Should the server get as far as listening, it does so on a socket file in its own folder.
-        args = [*arm.profile.model_args(), *map(vault.reveal, server_flags.args), "--host", "estimate.sock"]
-        env = environment.clean(binary, empty_folder) | vault.reveal_all(server_flags.env)
+        args = [*arm.profile.model_args(), *map(vault.unmask, server_flags.args), "--host", "estimate.sock"]
+        env = environment.clean_environment(binary, empty_folder) | vault.unmask_env(server_flags.env)
         with process.spawn([binary, *args], output=output, env=env, cwd=empty_folder) as server:
             deadline = time.monotonic() + _TIMEOUT_SECONDS
             while True:

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from buildtool.bench.tuning.report import Trial
-from buildtool.bench.tuning.space import Dimension, Point
+from buildtool.bench.tuning.search_space import SearchDimension, SearchPoint
+from buildtool.bench.tuning.tuning_report import TuningTrial
 
 _CUDA_CONTEXT_MIB = 200  # the least that CUDA itself takes beside the estimate
 _DOUBT_MIB = 100  # the winner is also tried with less offload if that is predicted to miss by no more
@@ -20,25 +20,25 @@ _MIN_GAIN = 0.005  # a point that saves a smaller share of the time is no reason
 
 
 @dataclass
-class Search:
+class SettingsSearch:
     """A hill climb over the points of a search space. A point's score is its seconds, so lower is better."""
 
-    offload: Dimension
-    others: tuple[Dimension, ...]
+    offload: SearchDimension
+    others: tuple[SearchDimension, ...]
     limit_mib: float | None
-    estimate_mib: Callable[[Point], float | None]
-    run_trial: Callable[[Point], Trial]
-    tried: dict[Point, Trial] = field(default_factory=dict)
-    hopeless: set[Point] = field(default_factory=set)  # the points that were predicted not to fit
+    estimate_mib: Callable[[SearchPoint], float | None]
+    run_trial: Callable[[SearchPoint], TuningTrial]
+    tried: dict[SearchPoint, TuningTrial] = field(default_factory=dict)
+    hopeless: set[SearchPoint] = field(default_factory=set)  # the points that were predicted not to fit
     _spare_offload: int = 0  # steps of offload beyond the tightest fit, if those turned out to be faster
 
-    def trial(self, point: Point) -> Trial:
+    def trial(self, point: SearchPoint) -> TuningTrial:
         """Return the trial of a point, and run it if it has not been run."""
         if point not in self.tried:
             self.tried[point] = self.run_trial(point)
         return self.tried[point]
 
-    def climb(self, start: Point) -> Point:
+    def climb(self, start: SearchPoint) -> SearchPoint:
         """Return a point that no change of one setting improves. The first pass looks past one worse value."""
         best = self._fit_offload(start)
         max_misses = 2
@@ -51,15 +51,17 @@ class Search:
                 return best
             max_misses = 1
 
-    def _score(self, point: Point) -> float:
+    def _score(self, point: SearchPoint) -> float:
         """Return a point's seconds, or infinity if it was not tried or did not serve the request."""
         trial = self.tried.get(point)
         return trial.score if trial and trial.score else math.inf
 
-    def _is_better(self, point: Point, rival: Point) -> bool:
+    def _is_better(self, point: SearchPoint, rival: SearchPoint) -> bool:
         return self._score(point) < self._score(rival) * (1 - _MIN_GAIN)
 
-    def _best_along_dimension(self, origin: Point, dimension_index: int, max_misses: int) -> Point:
+    def _best_along_dimension(
+        self, origin: SearchPoint, dimension_index: int, max_misses: int
+    ) -> SearchPoint:
         """Return the best point that differs from `origin` in one setting, and in the offload that it needs.
 
         In an ordered dimension, each direction is given up after `max_misses` values in a row that are no better.
@@ -74,7 +76,7 @@ class Search:
             for choice in direction:
                 others = list(origin.others)
                 others[dimension_index] = choice
-                point = self._fit_offload(Point(best.offload, tuple(others)))
+                point = self._fit_offload(SearchPoint(best.offload, tuple(others)))
                 if self._is_better(point, best):
                     best = point
                     misses = 0
@@ -84,7 +86,7 @@ class Search:
                     break
         return best
 
-    def _best_nearby_offload(self, origin: Point) -> Point:
+    def _best_nearby_offload(self, origin: SearchPoint) -> SearchPoint:
         """Return `origin` with the best offload near its own. A nearly full card can be slower than one with room."""
         if self._score(origin) == math.inf:
             return origin
@@ -101,28 +103,32 @@ class Search:
         self._spare_offload += max(0, best.offload - origin.offload)
         return best
 
-    def _fit_offload(self, near: Point) -> Point:
+    def _fit_offload(self, near: SearchPoint) -> SearchPoint:
         """Return the point with the other settings of `near`, and the least offload at which they fit in VRAM.
 
         A little more offload is tried too, and returned if it is faster, when there are signs that room pays.
         """
         max_offload = len(self.offload.choices) - 1
 
-        def with_offload(offload: int) -> Point:
+        def with_offload(offload: int) -> SearchPoint:
             return replace(near, offload=offload)
 
         guess = near.offload
         if self.limit_mib is not None and self.estimate_mib(near) is not None:
             # A trial that goes over the limit shows by how much, and the next guess is the better for it.
             while True:
-                guess = _least(lambda offload: self._may_fit(with_offload(offload)), guess, max_offload)
+                guess = _find_least_true(
+                    lambda offload: self._may_fit(with_offload(offload)), guess, max_offload
+                )
                 if guess > max_offload or self.trial(with_offload(guess)).status != "over-limit":
                     break
         elif self.trial(near).status == "failed":
             return near
 
         guess = min(guess, max_offload)
-        least_offload = _least(lambda offload: self._fits(with_offload(offload)), guess, max_offload)
+        least_offload = _find_least_true(
+            lambda offload: self._fits(with_offload(offload)), guess, max_offload
+        )
         tightest = with_offload(min(least_offload, max_offload))
 
         spare_offload = self._spare_offload
@@ -134,7 +140,7 @@ class Search:
             return min(tightest, roomy, key=self._score)
         return tightest
 
-    def _may_fit(self, point: Point) -> bool:
+    def _may_fit(self, point: SearchPoint) -> bool:
         """Return whether a point fits in VRAM, by its trial if it has one and else by the prediction."""
         if point in self.tried:
             return not self.tried[point].lacks_memory
@@ -143,11 +149,11 @@ class Search:
             return False
         return True
 
-    def _fits(self, point: Point) -> bool:
+    def _fits(self, point: SearchPoint) -> bool:
         """Return whether a point fits in VRAM. It is tried, unless it is predicted not to fit."""
         return self._may_fit(point) and not self.trial(point).lacks_memory
 
-    def _may_be_paging(self, point: Point) -> bool:
+    def _may_be_paging(self, point: SearchPoint) -> bool:
         """Return whether a point is so slow, with so little VRAM left, that the driver may be paging."""
         trial = self.tried.get(point)
         if not (trial and trial.vram_mib and self.limit_mib):
@@ -155,7 +161,7 @@ class Search:
         is_slow = self._score(point) > _PAGING_SLOWDOWN * min(map(self._score, self.tried))
         return is_slow and self.limit_mib - trial.vram_mib < _CROWDED_MIB
 
-    def _predict_excess_mib(self, point: Point) -> float:
+    def _predict_excess_mib(self, point: SearchPoint) -> float:
         """Return the MiB by which a point is predicted to pass the limit, or 0 if nothing can be predicted."""
         if self.limit_mib is None:
             return 0
@@ -164,7 +170,7 @@ class Search:
             return 0
         return estimate + self._predict_overhead_mib(point) - self.limit_mib
 
-    def _predict_overhead_mib(self, point: Point) -> float:
+    def _predict_overhead_mib(self, point: SearchPoint) -> float:
         """Return the VRAM that a point takes beyond its estimate.
 
         That is the most that was measured with the same settings at any offload, or else the least with any
@@ -189,7 +195,7 @@ class Search:
         return min(of_any_trial, default=_CUDA_CONTEXT_MIB)
 
 
-def _least(holds: Callable[[int], bool], guess: int, last: int) -> int:
+def _find_least_true(holds: Callable[[int], bool], guess: int, last: int) -> int:
     """Return the least number from 0 to `last` from which on `holds` is true, or `last` + 1 if there is none.
 
     It asks at `guess` first, moves away from there in steps that double, and then bisects.

@@ -8,20 +8,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from buildtool import diagnosis, events, store, text
-from buildtool.bench import progress, session
+from buildtool import events
+from buildtool.bench import run_store, timed_server
 from buildtool.bench.arms import Arm
-from buildtool.bench.depth import Context
-from buildtool.bench.progress import Progress
-from buildtool.bench.prompts import Prompt
-from buildtool.bench.report import Settings
-from buildtool.bench.session import RequestsOverdue, StreamPrompts, TimedServer
+from buildtool.bench.bench_prompts import BenchPrompt
+from buildtool.bench.bench_report import BenchSettings
+from buildtool.bench.context_depth import DepthPromptMaker
+from buildtool.bench.run_store import SavedRuns
+from buildtool.bench.timed_server import RequestsOverdue, StreamPrompts, TimedServer
 from buildtool.bench.tuning import estimate
-from buildtool.bench.tuning.budget import Budget
-from buildtool.bench.tuning.report import Candidate, Status, Trial
-from buildtool.document import Document
+from buildtool.bench.tuning.budget import TuningBudget
+from buildtool.bench.tuning.tuning_report import TrialStatus, TuningCandidate, TuningTrial
 from buildtool.errors import SmokeError
+from buildtool.formats.document import Document
+from buildtool.privacy import redaction
 from buildtool.server import flags
+from buildtool.state import store
+from buildtool.system import diagnosis
 
 _TOO_SLOW_FACTOR = 2  # a trial is given up after this many times the best score, plus a second
 _WARM_UP_DEPTH = 256  # enough tokens to page in most of the experts that are on the CPU
@@ -39,11 +42,11 @@ class _SavedEstimate(Document):
 
 
 @dataclass(frozen=True)
-class Goal:
+class TuningGoal:
     """The request that is to be served, and the VRAM that serving it may take."""
 
-    settings: Settings  # for its streams, tokens and timeout, and the rounds that confirm a winner
-    prompt: Prompt
+    settings: BenchSettings  # for its streams, tokens and timeout, and the rounds that confirm a winner
+    prompt: BenchPrompt
     depth: int
     limit_mib: float | None
 
@@ -52,7 +55,7 @@ class Goal:
 class _TrialMeasurement:
     """How serving the request went. The fields are named as in a `TuningTrial`."""
 
-    status: Status
+    status: TrialStatus
     vram_mib: float | None = None
     score: float | None = None
     first_token_s: float | None = None
@@ -63,59 +66,59 @@ class TriedArm(NamedTuple):
     """An arm with the trial that stands for it."""
 
     arm: Arm
-    trial: Trial
+    trial: TuningTrial
 
 
 @dataclass
-class Trials:
+class TrialRunner:
     """The trials of one `tune` command. A method that has to start a server may raise `BudgetSpent`."""
 
-    goal: Goal
-    saved_runs: Progress
-    budget: Budget
+    goal: TuningGoal
+    saved_runs: SavedRuns
+    budget: TuningBudget
     done: dict[str, TriedArm] = field(default_factory=dict)  # by the arm's digest, in the order of trying
     # The budget counts only once this is set, so that every start of the command gets at least one trial further.
     _has_run_trial: bool = False
 
-    def ranked(self) -> list[TriedArm]:
+    def fastest_first(self) -> list[TriedArm]:
         """Return the arms that served the request, with their trials, fastest first."""
         served = [tried for tried in self.done.values() if tried.trial.score]
         return sorted(served, key=lambda tried: tried.trial.score or 0)
 
-    def estimate(self, arm: Arm) -> float | None:
+    def estimate_vram_mib(self, arm: Arm) -> float | None:
         """Return llama.cpp's estimate of the MiB of VRAM that an arm's buffers take, or None if it gives none."""
         if not arm.target.cuda:
             return None
-        key = "estimate", progress.identity(arm)
+        key = "estimate", run_store.digest_arm(arm)
         saved_estimate = self.saved_runs.read(key, _SavedEstimate)
         if saved_estimate is None:
             if self._is_out_of_time():
                 raise BudgetSpent
-            memory = estimate.projected(arm)
+            memory = estimate.estimate_memory(arm)
             saved_estimate = _SavedEstimate(mib=memory.mib if memory and memory.is_vram else None)
             self.saved_runs.write(key, saved_estimate)
         return saved_estimate.mib
 
-    def describe_arm(self, arm: Arm) -> Candidate:
+    def describe_arm(self, arm: Arm) -> TuningCandidate:
         """Return an arm's models, flags and estimated VRAM, as the report lists them."""
         profile = arm.profile
-        server_flags = flags.overridden(profile.flags, flags.ACCESS)
-        return Candidate(
+        server_flags = flags.apply_overrides(profile.flags, flags.ACCESS_OVERRIDES)
+        return TuningCandidate(
             name=arm.name,
             target=profile.target.header.path.name,
             draft=profile.draft.header.path.name if profile.draft else None,
             args=server_flags.args,
             env=server_flags.env,
-            estimate_mib=self.estimate(arm),
+            estimate_mib=self.estimate_vram_mib(arm),
         )
 
-    def first(self, arm: Arm, reserved_seconds: float = 0) -> Trial:
+    def try_arm(self, arm: Arm, reserved_seconds: float = 0) -> TuningTrial:
         """Return an arm's trial. If it has none yet, one is run, provided that `reserved_seconds` would remain."""
-        digest = progress.identity(arm)
+        digest = run_store.digest_arm(arm)
         if digest not in self.done:
             max_seconds = None
             needed_seconds = reserved_seconds
-            best = next((tried.trial for tried in self.ranked()), None)
+            best = next((tried.trial for tried in self.fastest_first()), None)
             if best and best.score:
                 max_seconds = _TOO_SLOW_FACTOR * best.score + 1
                 needed_seconds += best.duration_s
@@ -123,33 +126,33 @@ class Trials:
             self.done[digest] = TriedArm(arm, trial)
         return self.done[digest].trial
 
-    def again(self, arm: Arm, round_number: int) -> Trial:
+    def repeat_trial(self, arm: Arm, round_number: int) -> TuningTrial:
         """Return a further trial of an arm, with other filler text. If it fails, the arm counts as failed."""
         trial = self._load_or_run(arm, round_number, max_seconds=None, needed_seconds=0)
         if trial.score is None:
-            self.done[progress.identity(arm)] = TriedArm(arm, trial)
+            self.done[run_store.digest_arm(arm)] = TriedArm(arm, trial)
         return trial
 
     def _is_out_of_time(self) -> bool:
-        return self._has_run_trial and not self.budget.left()
+        return self._has_run_trial and not self.budget.seconds_left()
 
     def _load_or_run(
         self, arm: Arm, round_number: int, *, max_seconds: float | None, needed_seconds: float
-    ) -> Trial:
+    ) -> TuningTrial:
         """Return the saved trial of a round. If there is none, run it, provided that `needed_seconds` are left."""
-        key = "trial", progress.identity(arm), round_number
-        saved_trial = self.saved_runs.read(key, Trial)
+        key = "trial", run_store.digest_arm(arm), round_number
+        saved_trial = self.saved_runs.read(key, TuningTrial)
         if saved_trial:
             events.note("Carrying on from earlier trials; --fresh starts again.")
             return saved_trial
-        if self._has_run_trial and self.budget.left() <= needed_seconds:
+        if self._has_run_trial and self.budget.seconds_left() <= needed_seconds:
             raise BudgetSpent
 
         candidate = self.describe_arm(arm)
         start = time.monotonic()
-        log = store.new_log(f"tune-{arm.profile.name}")
+        log = store.create_log(f"tune-{arm.profile.name}")
         measurement = self._start_and_measure(arm, round_number, max_seconds, log)
-        trial = Trial(
+        trial = TuningTrial(
             **dict(candidate), **vars(measurement), log=str(log), duration_s=time.monotonic() - start
         )
         self.saved_runs.write(key, trial)
@@ -166,16 +169,16 @@ class Trials:
         """Start an arm's server and serve the request. A failure of the server is part of the result."""
         settings = self.goal.settings
         if self._has_run_trial:
-            settings = settings.replace(timeout=min(settings.timeout, self.budget.left() + 1))
+            settings = settings.replace(timeout=min(settings.timeout, self.budget.seconds_left() + 1))
         try:
-            with session.start(arm, settings, log) as server:
+            with timed_server.start(arm, settings, log) as server:
                 return self._measure(server, round_number, max_seconds)
         except SmokeError as error:
             if self._is_out_of_time():
                 raise BudgetSpent from error
             is_out_of_memory = diagnosis.diagnose(log.read_text(errors="replace")).id == "gpu-memory"
-            status: Status = "out-of-memory" if is_out_of_memory else "failed"
-            return _TrialMeasurement(status, reason=text.redact(error.message))
+            status: TrialStatus = "out-of-memory" if is_out_of_memory else "failed"
+            return _TrialMeasurement(status, reason=redaction.redact(error.message))
 
     def _measure(
         self, server: TimedServer, round_number: int, max_seconds: float | None
@@ -185,7 +188,9 @@ class Trials:
         if reason := self._why_request_cannot_fit(server):
             return _TrialMeasurement("failed", reason=reason)
         if self.goal.depth > 4 * _WARM_UP_DEPTH:
-            filler = Context(server.client, _WARM_UP_SEED, chat=False).make_prompt("", _WARM_UP_DEPTH, 0)
+            filler = DepthPromptMaker(server.client, _WARM_UP_SEED, chat=False).make_prompt(
+                "", _WARM_UP_DEPTH, 0
+            )
             server.send([filler], new_tokens=1, seed=0)
         if over_limit := self._check_vram_limit(server, "once it was loaded"):
             return over_limit
@@ -194,7 +199,7 @@ class Trials:
         server.evict_from_cache(stream_prompts)
         time_limits = [max_seconds] if max_seconds else []
         if self._has_run_trial:
-            time_limits.append(self.budget.left() + 0.01)
+            time_limits.append(self.budget.seconds_left() + 0.01)
         try:
             replies = server.send(
                 stream_prompts,
@@ -221,7 +226,7 @@ class Trials:
         return _TrialMeasurement(
             "measured",
             peak_mib,
-            score=session.wall_seconds(replies),
+            score=timed_server.wall_seconds(replies),
             first_token_s=max(reply.seconds_to_first_token for reply in replies),
         )
 
@@ -239,7 +244,7 @@ class Trials:
         """Return each stream's prompt. Every stream of every round has filler text of its own."""
         settings = self.goal.settings
         seeds = range(round_number * settings.streams, (round_number + 1) * settings.streams)
-        prompt_makers = [Context(server.client, seed, chat=settings.chat) for seed in seeds]
+        prompt_makers = [DepthPromptMaker(server.client, seed, chat=settings.chat) for seed in seeds]
         return [maker.make_prompt(self.goal.prompt.text, self.goal.depth) for maker in prompt_makers]
 
     def _check_vram_limit(self, server: TimedServer, when: str) -> _TrialMeasurement | None:

@@ -2,14 +2,21 @@
 
 from dataclasses import dataclass
 
-from buildtool import events, gpu
-from buildtool.bench import progress, stats
+from buildtool import events
+from buildtool.bench import run_store, stats
 from buildtool.bench.arms import Arm
-from buildtool.bench.report import Machine
-from buildtool.bench.tuning.report import TUNING_VERSION, Candidate, Confirmation, Report, Trial
-from buildtool.bench.tuning.search import Search
-from buildtool.bench.tuning.space import Point, SearchSpace
-from buildtool.bench.tuning.trials import BudgetSpent, Trials, TriedArm
+from buildtool.bench.bench_report import BenchMachine
+from buildtool.bench.tuning.search import SettingsSearch
+from buildtool.bench.tuning.search_space import SearchPoint, SearchSpace
+from buildtool.bench.tuning.trials import BudgetSpent, TrialRunner, TriedArm
+from buildtool.bench.tuning.tuning_report import (
+    TUNING_VERSION,
+    TuningCandidate,
+    TuningConfirmation,
+    TuningReport,
+    TuningTrial,
+)
+from buildtool.system import gpu
 
 
 @dataclass(frozen=True)
@@ -17,51 +24,51 @@ class _TuningWinner:
     """The settings that tuning recommends, if any served the request."""
 
     arm: Arm | None
-    confirmation: Confirmation | None
+    confirmation: TuningConfirmation | None
     is_finished: bool  # False if the budget ran out during the paired rounds
 
 
-def tune(space: SearchSpace, trials: Trials) -> tuple[Report, Arm | None]:
+def tune(space: SearchSpace, trials: TrialRunner) -> tuple[TuningReport, Arm | None]:
     """Search for the fastest settings. Return the report, and the winner if any settings served the request."""
     goal = trials.goal
-    budget_seconds = trials.budget.left()
+    budget_seconds = trials.budget.seconds_left()
 
-    def run_trial(point: Point) -> Trial:
-        arm = space.at(point)
+    def run_trial(point: SearchPoint) -> TuningTrial:
+        arm = space.arm_at(point)
         reserved_seconds = min(_seconds_to_confirm(trials), budget_seconds / 2)
-        trial = trials.first(arm, reserved_seconds)
-        advance(round(budget_seconds - trials.budget.left()), round(budget_seconds))
+        trial = trials.try_arm(arm, reserved_seconds)
+        advance(round(budget_seconds - trials.budget.seconds_left()), round(budget_seconds))
         return trial
 
-    search = Search(
+    search = SettingsSearch(
         offload=space.offload,
         others=space.others,
         limit_mib=_usable_vram_mib(space, trials),
-        estimate_mib=lambda point: trials.estimate(space.at(point)),
+        estimate_mib=lambda point: trials.estimate_vram_mib(space.arm_at(point)),
         run_trial=run_trial,
     )
     is_search_finished = True
     with events.step(f"Tune {space.origin.profile.name} at a depth of {goal.depth:,}") as advance:
         try:
-            trials.first(space.origin)
-            if space.at(space.start).profile == space.origin.profile:
+            trials.try_arm(space.origin)
+            if space.arm_at(space.start).profile == space.origin.profile:
                 # This runs nothing. It shows the search the trial that was just made.
                 search.trial(space.start)
             search.climb(space.start)
         except BudgetSpent:
             is_search_finished = False
         winner = _confirm_winner(trials)
-    report = Report(
+    report = TuningReport(
         format=TUNING_VERSION,
         profile=space.origin.profile.name,
-        machine=Machine.here(),
+        machine=BenchMachine.of_this_machine(),
         vram_limit_mib=goal.limit_mib,
         depth=goal.depth,
         streams=goal.settings.streams,
         tokens=goal.settings.tokens,
         finished=is_search_finished and winner.is_finished,
         points=space.size,
-        best=next((trial for arm, trial in trials.ranked() if arm == winner.arm), None),
+        best=next((trial for arm, trial in trials.fastest_first() if arm == winner.arm), None),
         confirmation=winner.confirmation,
         trials=tuple(tried.trial for tried in trials.done.values()),
         skipped=tuple(_list_skipped(space, search, trials)),
@@ -70,64 +77,66 @@ def tune(space: SearchSpace, trials: Trials) -> tuple[Report, Arm | None]:
     return report, winner.arm
 
 
-def _usable_vram_mib(space: SearchSpace, trials: Trials) -> float | None:
+def _usable_vram_mib(space: SearchSpace, trials: TrialRunner) -> float | None:
     """Return the VRAM that a trial can have: the limit, or what is free if that is less. None means any amount."""
     if not space.origin.target.cuda:
         return None
-    free_mib = sum(card.free_mib for card in gpu.usage())
+    free_mib = sum(card.free_mib for card in gpu.read_memory_per_card())
     limits = [mib for mib in (trials.goal.limit_mib, free_mib) if mib]
     return min(limits, default=None)
 
 
-def _find_baseline(trials: Trials) -> TriedArm | None:
+def _find_baseline(trials: TrialRunner) -> TriedArm | None:
     """Return the profile itself, or if that can't serve the request, the first settings that could."""
     return next((tried for tried in trials.done.values() if tried.trial.score), None)
 
 
-def _seconds_to_confirm(trials: Trials) -> float:
+def _seconds_to_confirm(trials: TrialRunner) -> float:
     """Return how long the paired rounds of the fastest trial so far against the baseline would take."""
     baseline = _find_baseline(trials)
     if baseline is None:
         return 0
-    fastest = trials.ranked()[0]
+    fastest = trials.fastest_first()[0]
     return trials.goal.settings.rounds * (baseline.trial.duration_s + fastest.trial.duration_s)
 
 
-def _confirm_winner(trials: Trials) -> _TuningWinner:
+def _confirm_winner(trials: TrialRunner) -> _TuningWinner:
     """Run the fastest settings against the baseline in paired rounds, and return whichever is faster there.
 
     Settings that fail in a round give way to the next in line.
     """
     while baseline := _find_baseline(trials):
-        fastest = trials.ranked()[0].arm
+        fastest = trials.fastest_first()[0].arm
         if fastest == baseline.arm:
             return _TuningWinner(fastest, confirmation=None, is_finished=True)
         scores, is_finished = _run_paired_rounds(trials, fastest, baseline.arm)
-        working_arms = [tried.arm for tried in trials.ranked()]
+        working_arms = [tried.arm for tried in trials.fastest_first()]
         if fastest not in working_arms or baseline.arm not in working_arms:
             continue
         if not scores:
             return _TuningWinner(fastest, confirmation=None, is_finished=is_finished)
-        change = stats.paired([baseline_seconds / seconds for seconds, baseline_seconds in scores])
-        confirmation = Confirmation(
+        change = stats.paired_change([baseline_seconds / seconds for seconds, baseline_seconds in scores])
+        confirmation = TuningConfirmation(
             trial=fastest.name, against=baseline.arm.name, scores=tuple(scores), change=change
         )
         return _TuningWinner(fastest if change.delta > 0 else baseline.arm, confirmation, is_finished)
     return _TuningWinner(None, confirmation=None, is_finished=True)
 
 
-def _run_paired_rounds(trials: Trials, fastest: Arm, baseline: Arm) -> tuple[list[tuple[float, float]], bool]:
+def _run_paired_rounds(
+    trials: TrialRunner, fastest: Arm, baseline: Arm
+) -> tuple[list[tuple[float, float]], bool]:
     """Return the seconds of both arms in each round until either fails, and whether the budget lasted."""
     scores: list[tuple[float, float]] = []
     try:
         for round_number in range(1, trials.goal.settings.rounds + 1):
             # The arms take turns to go first, so that drift favours neither.
             if round_number % 2:
-                fastest_seconds = trials.again(fastest, round_number).score
-                baseline_seconds = trials.again(baseline, round_number).score
+                fastest_seconds = trials.repeat_trial(fastest, round_number).score
+                baseline_seconds = trials.repeat_trial(baseline, round_number).score
             else:
-                baseline_seconds = trials.again(baseline, round_number).score
-                fastest_seconds = trials.again(fastest, round_number).score
+                baseline_seconds = trials.repeat_trial(baseline, round_number).score
+                fastest_seconds = trials.repeat_trial(fastest, round_number).score
             if not (fastest_seconds and baseline_seconds):
                 break
             scores.append((fastest_seconds, baseline_seconds))
@@ -136,8 +145,8 @@ def _run_paired_rounds(trials: Trials, fastest: Arm, baseline: Arm) -> tuple[lis
     return scores, True
 
 
-def _list_skipped(space: SearchSpace, search: Search, trials: Trials) -> list[Candidate]:
+def _list_skipped(space: SearchSpace, search: SettingsSearch, trials: TrialRunner) -> list[TuningCandidate]:
     """Return the distinct settings that were never tried, because they were predicted not to fit."""
     points = sorted(search.hopeless, key=lambda point: (point.others, point.offload))
-    arms_by_digest = {progress.identity(arm): arm for arm in map(space.at, points)}
+    arms_by_digest = {run_store.digest_arm(arm): arm for arm in map(space.arm_at, points)}
     return [trials.describe_arm(arm) for digest, arm in arms_by_digest.items() if digest not in trials.done]

@@ -7,11 +7,13 @@ change of engine changes no command line and recompiles nothing.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from buildtool import diagnosis, events, store
+from buildtool import events
 from buildtool.builder import toolchain
 from buildtool.builder.cache import ccache, config, sccache
 from buildtool.builder.cache.engine import CacheContext, CacheEngine, CacheStats, CacheUnusable, exec_script
 from buildtool.builder.toolkit import Toolkit
+from buildtool.state import store
+from buildtool.system import diagnosis
 
 
 @contextmanager

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from urllib.parse import urlsplit
 
-from buildtool import ownership, process, store
 from buildtool.builder.cache import engine
 from buildtool.builder.cache.config import CacheSettings
 from buildtool.builder.cache.engine import CacheContext, CacheEngine, CacheStats, CacheUnusable
+from buildtool.state import ownership, store
+from buildtool.system import process
 
 _OLDEST_VERSION = (4, 4)  # the first with remote storage and a statistics log
 _HIT_COUNTERS = {"direct_cache_hit", "preprocessed_cache_hit"}
@@ -23,7 +24,7 @@ def find_ccache() -> str | None:
     program = shutil.which("ccache")
     if not program:
         return None
-    version = re.search(r"(\d+)\.(\d+)", process.capture([program, "--version"]).output)
+    version = re.search(r"(\d+)\.(\d+)", process.run_captured([program, "--version"]).output)
     if version and (int(version[1]), int(version[2])) >= _OLDEST_VERSION:
         return program
     return None
@@ -57,15 +58,15 @@ class Ccache(CacheEngine):
         self._context = context
         self._stats_log = context.workspace.root / "ccache-stats.log"
         self._header_list = context.workspace.root / "namesakes"
-        self.identity = store.sha256(Path(program))
-        folder_name = store.hold(ownership.compiler_cache("ccache")).name
+        self.identity = store.cached_sha256(Path(program))
+        folder_name = store.mark_in_use(ownership.compiler_cache_path("ccache")).name
         self.env: dict[str, str] = {
-            "CCACHE_DIR": str(store.folder(folder_name)),
+            "CCACHE_DIR": str(store.make_folder(folder_name)),
             "CCACHE_CONFIGPATH": "/dev/null",  # the system's configuration could allow sloppy hits
             "CCACHE_MAXSIZE": f"{max(1, settings.size // 2**20)}Mi",
             "CCACHE_BASEDIR": str(store.home()),
             "CCACHE_NOHASHDIR": "1",
-            "CCACHE_TEMPDIR": str(store.folder(folder_name, "tmp")),
+            "CCACHE_TEMPDIR": str(store.make_folder(folder_name, "tmp")),
             "CCACHE_STATSLOG": str(self._stats_log),
         }
         if settings.remote and engine.check_reachable(settings.remote, "the shared cache"):

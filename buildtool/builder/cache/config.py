@@ -8,11 +8,10 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from buildtool import text
 from buildtool.errors import UsageError
-from buildtool.recipe import load as recipes
-from buildtool.recipe import paths, yamlfile
-from buildtool.recipe.schema import Section
+from buildtool.formats import byte_sizes
+from buildtool.recipe import recipe_paths, validation_errors, yaml_reader
+from buildtool.recipe.schema import RecipeSection
 
 CONFIG_VERSION = 1
 
@@ -34,11 +33,11 @@ def _url_validator(*schemes: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-class CacheSettings(Section):
+class CacheSettings(RecipeSection):
     """The `cache` section, which chooses the compiler cache and a shared cache."""
 
     engine: Literal["auto", "ccache", "sccache", "none"] = "auto"
-    size: Annotated[int, BeforeValidator(text.parse_size)] = 5 * 2**30
+    size: Annotated[int, BeforeValidator(byte_sizes.parse_size)] = 5 * 2**30
     remote: Annotated[str, _url_validator("redis", "rediss", "http", "https", "s3")] | None = None
     password: str | None = None  # for Redis or HTTP, with no URL escapes
     endpoint: Annotated[str, _url_validator("http", "https")] | None = None  # of an S3 service other than AWS
@@ -50,7 +49,7 @@ class CacheSettings(Section):
         return self.endpoint if str(self.remote).startswith("s3:") else self.remote
 
 
-class DistributedSettings(Section):
+class DistributedSettings(RecipeSection):
     """The `distributed` section, which names an sccache-dist cluster to compile on."""
 
     scheduler: Annotated[str, _url_validator("http", "https")]
@@ -58,7 +57,7 @@ class DistributedSettings(Section):
     jobs: Annotated[int, Field(gt=0)] | None = None
 
 
-class UserConfig(Section):
+class UserConfig(RecipeSection):
     """The content of the user's config.yaml."""
 
     version: int = Field(CONFIG_VERSION, alias="schema", ge=1, le=CONFIG_VERSION)
@@ -87,22 +86,22 @@ def load_user_config() -> UserConfig:
     path = user_config_path()
     if not path.exists() and not os.environ.get("BUILDTOOL_CONFIG"):
         return UserConfig()
-    document = yamlfile.read(path, may_be_empty=True)
+    document = yaml_reader.read_document(path, may_be_empty=True)
 
-    def expand_variables(value: Any, keys: yamlfile.KeyPath) -> Any:
+    def expand_variables(value: Any, keys: yaml_reader.KeyPath) -> Any:
         """Return the value at `keys` with its variables expanded, and without keys that have no value."""
         if isinstance(value, dict):
             return {
                 key: expand_variables(item, (*keys, key)) for key, item in value.items() if item is not None
             }
         if isinstance(value, str):
-            return paths.expand(value, document.where(keys))
+            return recipe_paths.expand_variables(value, document.location_of(keys))
         return value
 
     try:
         return UserConfig.model_validate(expand_variables(document.data, ()))
     except ValidationError as error:
-        explained = recipes.explain(error, [document], UserConfig)
+        explained = validation_errors.explain_validation_error(error, [document], UserConfig)
         hint = explained.hint.replace("recipes.md", "caching.md")
         # The error is not chained, since pydantic's own text quotes the values, which may be secrets.
         raise UsageError(explained.message, hint, id="invalid-user-config") from None

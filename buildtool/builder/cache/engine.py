@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from buildtool import events, store
+from buildtool import events
 from buildtool.builder.toolchain import Toolchain
 from buildtool.builder.workspace import Workspace
-from buildtool.text import redact
+from buildtool.privacy.redaction import redact
+from buildtool.state import store
 
 _DEFAULT_PORTS = {"redis": 6379, "rediss": 6379, "http": 80, "https": 443}
 
@@ -35,9 +36,9 @@ class CacheContext:
         """
         identity = self.toolchain.host.identity
         if self.implicit_inputs:
-            identity = store.digest([identity, self.implicit_inputs])
+            identity = store.digest_json([identity, self.implicit_inputs])
         if self.toolchain.cuda and kind == "cuda":
-            identity = store.digest([identity, self.toolchain.cuda.identity()])
+            identity = store.digest_json([identity, self.toolchain.cuda.identity()])
         return identity
 
 

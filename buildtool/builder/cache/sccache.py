@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from buildtool import diagnosis, events, ownership, process, store
+from buildtool import events
 from buildtool.builder import compilers
 from buildtool.builder.cache import engine
 from buildtool.builder.cache.config import CacheSettings, DistributedSettings, UserConfig
 from buildtool.builder.cache.engine import CacheContext, CacheEngine, CacheStats, CacheUnusable
+from buildtool.state import ownership, store
+from buildtool.system import diagnosis, process
 
 _START_SECONDS = 60
 # sccache hashes -ffile-prefix-map, which names the workspace, but not the preprocessor's flags.
@@ -30,7 +32,7 @@ done
 _NETWORK_VARIABLE_PREFIXES = ("AWS_", "SSL_CERT_")
 
 
-def find(name: str = "sccache") -> str | None:
+def find_program(name: str = "sccache") -> str | None:
     """Return the path of a program. The folder of its wheel comes first, and need not be on PATH."""
     return shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
 
@@ -42,12 +44,12 @@ def start_sccache(settings: UserConfig, context: CacheContext) -> Iterator["Scca
     A shared cache or a cluster that doesn't work is left out with a warning. `CacheUnusable` is raised if the
     server doesn't start even so.
     """
-    program = find()
+    program = find_program()
     if not program:
         raise CacheUnusable("neither ccache nor sccache is installed")
     for name in ("sccache", "sccache-dist"):
-        store.hold(ownership.compiler_cache(name))
-    with store.scratch("sccache") as scratch, ExitStack() as stack:
+        store.mark_in_use(ownership.compiler_cache_path(name))
+    with store.scratch_folder("sccache") as scratch, ExitStack() as stack:
         cluster = settings.distributed
         if cluster and not engine.check_reachable(cluster.scheduler, "the distributed compilers"):
             cluster = None
@@ -79,12 +81,12 @@ class Sccache(CacheEngine):
         # A name that stands alone before the @ is a password or a token.
         url_secret = url.password or url.username or ""
         self._secrets = [secret for secret in (settings.password, url_secret, unquote(url_secret)) if secret]
-        self.identity = store.sha256(Path(program))
+        self.identity = store.cached_sha256(Path(program))
         self.env: dict[str, str] = {
             "SCCACHE_SERVER_UDS": str(folder / "socket"),
             "SCCACHE_CONF": str(folder / "config.toml"),
             "SCCACHE_CACHED_CONF": str(folder / "cached.toml"),
-            "SCCACHE_DIR": str(store.folder(ownership.compiler_cache("sccache").name)),
+            "SCCACHE_DIR": str(store.make_folder(ownership.compiler_cache_path("sccache").name)),
             "SCCACHE_CACHE_SIZE": str(settings.size),
             "SCCACHE_BASEDIRS": f"{context.workspace.root}:{store.home()}",
             "SCCACHE_DIRECT": "false",  # direct mode would miss a new header that hides an old header
@@ -105,7 +107,7 @@ class Sccache(CacheEngine):
 
     def _try_to_start(self, stack: ExitStack, shared_cache_variables: dict[str, str]) -> str | None:
         """Run the server until `stack` closes, and return None. If it doesn't start, return the reason."""
-        env = compilers.environment() | self.env | shared_cache_variables
+        env = compilers.build_environment() | self.env | shared_cache_variables
         env |= {"SCCACHE_START_SERVER": "1", "SCCACHE_NO_DAEMON": "1", "SCCACHE_IDLE_TIMEOUT": "0"}
         log = self._folder / "server.log"
         with ExitStack() as attempt:
@@ -143,7 +145,9 @@ class Sccache(CacheEngine):
 
     def _query_server(self, *flags: str) -> dict[str, Any]:
         """Run sccache with these flags, and return the JSON object that it prints, or an empty object."""
-        output = process.capture([self._program, *flags], env=compilers.environment() | self.env).output
+        output = process.run_captured(
+            [self._program, *flags], env=compilers.build_environment() | self.env
+        ).output
         try:
             return dict(json.loads(output))
         except ValueError:
@@ -215,7 +219,7 @@ def _storage_settings(remote: str, settings: CacheSettings) -> dict[str, str | N
 
 def _cluster_config(cluster: DistributedSettings) -> str:
     """Return the content of sccache's config.toml for compiling on a cluster."""
-    folder = store.folder(ownership.compiler_cache("sccache-dist").name)
+    folder = store.make_folder(ownership.compiler_cache_path("sccache-dist").name)
     return (
         f"[dist]\nscheduler_url = {json.dumps(cluster.scheduler)}\n"
         f"cache_dir = {json.dumps(str(folder), ensure_ascii=False)}\n"

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from buildtool.errors import SmokeError
-from buildtool.models import types
+from buildtool.models import ggml_types
 from buildtool.state.versioned import read_versioned_json
 
 # The file lies beside the programs of a pruned build, so that it is copied and published with them.
@@ -24,7 +24,7 @@ _GENERAL_DESCRIPTION = "unquantized experts or other architectures than Qwen3, Q
 
 
 @dataclass(frozen=True)
-class Selection:
+class KernelSelection:
     """The kinds of CUDA kernel that some models need, or that a pruned build has."""
 
     types: frozenset[int] = frozenset()  # of the matrices that are multiplied
@@ -39,16 +39,16 @@ class Selection:
         """Return whether every selected model has a plain graph."""
         return self.graphs == {PLAIN}
 
-    def __or__(self, other: "Selection") -> "Selection":
-        return Selection(**{name: value | getattr(other, name) for name, value in vars(self).items()})
+    def __or__(self, other: "KernelSelection") -> "KernelSelection":
+        return KernelSelection(**{name: value | getattr(other, name) for name, value in vars(self).items()})
 
-    def lacks(self, needed: "Selection") -> list[str]:
+    def describe_missing(self, needed: "KernelSelection") -> list[str]:
         """Return a description of each kind of kernel in `needed` that this selection doesn't cover."""
         missing_attention = set()
         for size, ratio in needed.attention:
             if self.attention.isdisjoint({(size, ratio), (size, ANY), (ANY, ANY)}):
                 missing_attention.add((size, ratio))
-        missing = Selection(
+        missing = KernelSelection(
             types=needed.types - self.types,
             attention=frozenset(missing_attention),
             kv=needed.kv - self.kv,
@@ -59,7 +59,7 @@ class Selection:
 
     def describe(self) -> list[str]:
         """Return a description of each kind of kernel in the selection."""
-        descriptions = [f"{types.name_of(type_id)} matrices" for type_id in sorted(self.types)]
+        descriptions = [f"{ggml_types.name_of(type_id)} matrices" for type_id in sorted(self.types)]
         for size, ratio in sorted(self.attention):
             descriptions.append(f"head size {size or 'any'} with GQA ratio {ratio or 'any'}")
         descriptions += [f"{key_type}/{value_type} KV cache" for key_type, value_type in sorted(self.kv)]
@@ -80,7 +80,7 @@ class Selection:
         }
 
 
-def beside(binary: Path) -> Selection | None:
+def read_selection_of(binary: Path) -> KernelSelection | None:
     """Return the selection that a program was built for, or None if the program has every kernel."""
     path = binary.with_name(FILE_NAME)
     if not path.exists():
@@ -88,7 +88,7 @@ def beside(binary: Path) -> Selection | None:
     document = read_versioned_json(path, _FORMAT)
     if document is not None:
         with suppress(ValidationError):
-            return TypeAdapter(Selection).validate_python(document)
+            return TypeAdapter(KernelSelection).validate_python(document)
     raise SmokeError(
         f"{path} is damaged, or from a newer release.",
         "Unpack the build again, or upgrade buildtool.",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from buildtool.errors import UsageError
-from buildtool.text import redact
+from buildtool.privacy.redaction import redact
 
 SCHEME = "oci://"
 DOCKER_HUB = "docker.io"
@@ -25,7 +25,7 @@ _MAX_ADDRESS_LENGTH = 500
 
 
 @dataclass(frozen=True)
-class Address:
+class ImageAddress:
     """The address of a repository in a registry or, with a tag or a digest, of one image in it."""
 
     host: str

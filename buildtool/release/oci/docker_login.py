@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from buildtool import text
-from buildtool.document import Document
 from buildtool.errors import PublishError
+from buildtool.formats import text_encoding
+from buildtool.formats.document import Document
 from buildtool.release.oci.address import DOCKER_HUB
 
 # Docker keeps the login for Docker Hub under this key, and every other login under the registry's host.
@@ -73,7 +73,7 @@ def find_login(host: str) -> RegistryLogin | None:
     if not config_path.is_file():
         return None
     try:
-        config_text = text.decode(config_path.read_bytes(), config_path).strip()
+        config_text = text_encoding.decode_text(config_path.read_bytes(), config_path).strip()
         config = _DockerConfig.model_validate_json(config_text or "{}")
         return _find_in_config(config, host)
     except ValueError:

@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool import events, store
-from buildtool.release import archive, runtime
+from buildtool import events
+from buildtool.release.archives import cuda_runtime, tarballs
+from buildtool.release.archives.release_manifests import ReleaseManifest
 from buildtool.release.oci import layer_files, missing_libraries, spec
-from buildtool.release.oci.base import BaseImage
+from buildtool.release.oci.base_images import BaseImage
 from buildtool.release.oci.layer_files import LayeredFileSystem
 from buildtool.release.oci.spec import ContainerConfig, Descriptor, EncodedManifest, ImageConfig, OciManifest
-from buildtool.release.record import Record
-from buildtool.server.target import SERVER
+from buildtool.server.server_build import SERVER_PROGRAM
+from buildtool.state import store
 
 _FIXED_CREATION_TIME = "1970-01-01T00:00:00Z"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -36,7 +37,7 @@ class AssembledImage:
 
 
 def assemble_image(
-    release_manifest: Record,
+    release_manifest: ReleaseManifest,
     release_files: Mapping[str, Path],
     base_image: BaseImage,
     base_layers: Sequence[Path],
@@ -61,7 +62,7 @@ def assemble_image(
         library_layer = _pack_libraries(libraries, scratch)
         added_layers = {library_layer.name: library_layer, **added_layers}
 
-    top_folders = [f"/{name.removesuffix(archive.SUFFIX)}" for name in reversed(added_layers)]
+    top_folders = [f"/{name.removesuffix(tarballs.SUFFIX)}" for name in reversed(added_layers)]
     container_config = _make_container_config(release_manifest, base_image, top_folders, gpu_guard)
     config_content = spec.encode_document(_make_image_config(base_image, added_layers, container_config))
     config_descriptor = Descriptor.from_content(spec.CONFIG_TYPE, config_content)
@@ -84,17 +85,17 @@ def assemble_image(
 def _unpack_layers(layers: Mapping[str, Path], folder: Path) -> list[Path]:
     """Unpack each archive below `folder`, and return the files and links of their top folders."""
     for name, path in layers.items():
-        archive.unpack(path, folder / name, name)
+        tarballs.unpack(path, folder / name, name)
     return [path for path in sorted(folder.glob("*/*")) if not path.is_dir()]
 
 
-def _choose_gpu_guard(release_manifest: Record, base_files: LayeredFileSystem) -> list[str]:
+def _choose_gpu_guard(release_manifest: ReleaseManifest, base_files: LayeredFileSystem) -> list[str]:
     """Return the words before the entry point that stop a CUDA build with no GPU, if the base can run them."""
     if not release_manifest.requires.cuda:
         return []
     grep_paths = [f"{folder}/grep" for folder in _DEFAULT_PATH.split(":")]
     if base_files.has("/bin/sh") and any(map(base_files.has, grep_paths)):
-        return runtime.GPU_GUARD
+        return cuda_runtime.GPU_GUARD
     events.warn(
         "The base image lacks sh or grep, so nothing stops a container that finds no GPU from using the CPU."
     )
@@ -103,15 +104,15 @@ def _choose_gpu_guard(release_manifest: Record, base_files: LayeredFileSystem) -
 
 def _pack_libraries(libraries: dict[str, Path], folder: Path) -> Path:
     """Pack libraries of this machine as a layer in `folder`, and return its path."""
-    digest = store.digest({name: store.sha256(path) for name, path in libraries.items()})
+    digest = store.digest_json({name: store.cached_sha256(path) for name, path in libraries.items()})
     top_folder = f"libraries-{digest[:8]}"
-    layer = folder / f"{top_folder}{archive.SUFFIX}"
-    archive.pack_files(layer, top_folder, {**libraries, "licenses/NOTICE": _NOTICE}, links={})
+    layer = folder / f"{top_folder}{tarballs.SUFFIX}"
+    tarballs.pack_files(layer, top_folder, {**libraries, "licenses/NOTICE": _NOTICE}, links={})
     return layer
 
 
 def _make_container_config(
-    release_manifest: Record, base_image: BaseImage, top_folders: list[str], gpu_guard: list[str]
+    release_manifest: ReleaseManifest, base_image: BaseImage, top_folders: list[str], gpu_guard: list[str]
 ) -> ContainerConfig:
     """Return the settings that start the server. `top_folders` are those of the added layers, the build's first."""
     build_folder = top_folders[0]
@@ -128,14 +129,14 @@ def _make_container_config(
     env["LLAMA_ARG_HOST"] = "0.0.0.0"
     return ContainerConfig(
         env=tuple(f"{name}={value}" for name, value in env.items()),
-        entrypoint=(*gpu_guard, f"{build_folder}/{SERVER}"),
+        entrypoint=(*gpu_guard, f"{build_folder}/{SERVER_PROGRAM}"),
         user="65534:65534",
         exposed_ports={"8080/tcp": {}},
         labels=_make_labels(release_manifest, base_image),
     )
 
 
-def _make_labels(release_manifest: Record, base_image: BaseImage) -> dict[str, str]:
+def _make_labels(release_manifest: ReleaseManifest, base_image: BaseImage) -> dict[str, str]:
     """Return the image's labels, which depend only on the build and the base image.
 
     They say nothing of the evidence, since evidence can be added later and would change the image's digest.

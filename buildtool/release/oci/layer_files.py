@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool.errors import PublishError
-from buildtool.release.oci.base import OTHER_BASE_HINT, BaseImage
+from buildtool.release.oci.base_images import OTHER_BASE_HINT, BaseImage
 
 # A layer deletes a file of the layers below it with an entry whose name has this prefix.
 _WHITEOUT_PREFIX = ".wh."

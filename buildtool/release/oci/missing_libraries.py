@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool.errors import PublishError
-from buildtool.release import elf, runtime
-from buildtool.release.elf import Linkage
-from buildtool.release.oci.base import BaseImage
+from buildtool.release.archives import cuda_runtime, elf
+from buildtool.release.archives.elf import Linkage
+from buildtool.release.oci.base_images import BaseImage
 from buildtool.release.oci.layer_files import LayeredFileSystem
 
 # The container runtime mounts these libraries from the host, so that they match its kernel module.
@@ -124,7 +124,7 @@ def _find_on_this_machine(name: str, elf_machine: str) -> _HostLibrary | None:
     """Return the library of that name from LD_LIBRARY_PATH or else from the loader's cache, or None."""
     library_path = os.environ.get("LD_LIBRARY_PATH", "")
     candidates = [Path(folder, name) for folder in library_path.split(":") if folder]
-    candidates += runtime.find_in_loader_cache(name)
+    candidates += cuda_runtime.find_in_loader_cache(name)
     for path in candidates:
         if path.name != name or not path.is_file():
             continue

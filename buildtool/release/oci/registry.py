@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin
 
-from buildtool import events, network
-from buildtool.document import Document
+from buildtool import events
 from buildtool.errors import PublishError
-from buildtool.net import retrying
+from buildtool.formats.document import Document
+from buildtool.net import http_client, retrying
 from buildtool.release.oci import docker_login, spec
-from buildtool.release.oci.address import DOCKER_HUB, Address
+from buildtool.release.oci.address import DOCKER_HUB, ImageAddress
 from buildtool.release.oci.docker_login import RegistryLogin
 from buildtool.release.oci.spec import Descriptor, EncodedManifest, OciManifest
 
@@ -45,7 +45,7 @@ class _TagListing(Document):
 class RegistryClient:
     """Reads and writes one repository of a registry, and logs in when the registry asks for that."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: ImageAddress) -> None:
         self.address = address.repository_only
         self._token_actions = "pull"
         self._authorization_headers: dict[str, str] = {}
@@ -56,7 +56,7 @@ class RegistryClient:
         host = "registry-1.docker.io" if self.address.host == DOCKER_HUB else self.address.host
         http_origin = f"http://{host}"
         # A server that expects TLS answers plain HTTP with 400.
-        if network.is_loopback(http_origin) and _send("GET", f"{http_origin}/v2/").status_code != 400:
+        if http_client.is_loopback(http_origin) and _send("GET", f"{http_origin}/v2/").status_code != 400:
             return http_origin
         return f"https://{host}"
 
@@ -240,7 +240,7 @@ class RegistryClient:
         """Return a bearer token from the service that a challenge names. With no login, it is anonymous."""
         login = self._login
         realm = challenge.get("realm", "")
-        is_local = network.is_loopback(realm) and network.is_loopback(self._repository_url)
+        is_local = http_client.is_loopback(realm) and http_client.is_loopback(self._repository_url)
         if not (realm.startswith("https://") or is_local):
             raise PublishError(
                 f"{self.address.host} asks for a login at '{realm}', which has no TLS.",
@@ -298,8 +298,8 @@ class RegistryClient:
 def _send(method: str, url: str, **options: Any) -> "Response":
     """Send a request, and return the response. Raises `RegistryUnavailableError` if none comes."""
     try:
-        return network.request(method, url, timeout=(15, 300), **options)
-    except network.NetworkError as error:
+        return http_client.send_request(method, url, timeout=(15, 300), **options)
+    except http_client.NetworkError as error:
         raise RegistryUnavailableError(
             f"{method} {url.partition('?')[0]} got no answer: {error}.",
             _RERUN_HINT,

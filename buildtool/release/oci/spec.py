@@ -9,10 +9,10 @@ from typing import Annotated, Self, TypeVar
 from pydantic import ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel, to_pascal
 
-from buildtool import store
-from buildtool.document import Document
 from buildtool.errors import PublishError
+from buildtool.formats.document import Document
 from buildtool.release.oci.address import DIGEST_PATTERN
+from buildtool.state import store
 
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 INDEX_TYPE = "application/vnd.oci.image.index.v1+json"
@@ -62,7 +62,7 @@ class Descriptor(_CamelCaseDocument):
     def from_content(cls, media_type: str, content: bytes | Path) -> Self:
         """Hash some bytes or a file, and return their descriptor."""
         if isinstance(content, Path):
-            sha256 = store.sha256_afresh(content)
+            sha256 = store.compute_sha256(content)
             size = content.stat().st_size
         else:
             sha256 = hashlib.sha256(content).hexdigest()

@@ -6,33 +6,34 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from buildtool.errors import UsageError
-from buildtool.release import archive, places
-from buildtool.release.oci.address import SCHEME, Address
-from buildtool.release.places import Folder, Repository, Source
-from buildtool.release.places.oci_repository import TaggedArchive
+from buildtool.privacy.redaction import redact
+from buildtool.release import destinations
+from buildtool.release.archives import tarballs
+from buildtool.release.destinations import FolderDestination, OciRepository, ReleaseSource
+from buildtool.release.destinations.oci_repository import TaggedArchive
+from buildtool.release.oci.address import SCHEME, ImageAddress
 from buildtool.release.publishing import build_index
-from buildtool.text import redact
 
 
 @dataclass(frozen=True)
 class BuildLocation:
     """A source of builds, and the archive in it if the user named a single build."""
 
-    source: Source
+    source: ReleaseSource
     archive_name: str | None = None
     tagged_archive: TaggedArchive | None = None  # set if a registry's tag or digest names the archive
 
 
-def is_archive(location: str | Path) -> bool:
+def is_published_build(location: str | Path) -> bool:
     """Return whether a path or an address names a published build: an archive, or anything in a registry."""
     location_text = str(location)
     if location_text.startswith(SCHEME):
         return True
     without_query = location_text.partition("?")[0]
-    return without_query.endswith(archive.SUFFIX) or location_text.endswith(archive.SUFFIX)
+    return without_query.endswith(tarballs.SUFFIX) or location_text.endswith(tarballs.SUFFIX)
 
 
-def place(location: str) -> Source:
+def open_whole_source(location: str) -> ReleaseSource:
     """Return the source that a location names as a whole. Raises `UsageError` if it names a single build."""
     build_location = parse_location(location)
     if build_location.archive_name:
@@ -53,21 +54,21 @@ def parse_location(location: str) -> BuildLocation:
         return _parse_registry_address(location)
     if location.startswith(("http://", "https://", "file://")):
         return _parse_url(location)
-    if location.startswith("github:") and is_archive(location):
+    if location.startswith("github:") and is_published_build(location):
         release_location, _, archive_name = location.rpartition("/")
-        return BuildLocation(places.open_source(release_location), archive_name)
+        return BuildLocation(destinations.open_source(release_location), archive_name)
     path = Path(os.path.expanduser(location))
-    if os.path.isfile(path) or is_archive(location):
-        folder = Folder(path.absolute().parent)
-        if path.name == build_index.INDEX:
+    if os.path.isfile(path) or is_published_build(location):
+        folder = FolderDestination(path.absolute().parent)
+        if path.name == build_index.INDEX_NAME:
             return BuildLocation(folder)
         return BuildLocation(folder, path.name)
-    return BuildLocation(places.open_source(location))
+    return BuildLocation(destinations.open_source(location))
 
 
 def _parse_registry_address(location: str) -> BuildLocation:
-    address = Address.parse(location)
-    repository = Repository(address)
+    address = ImageAddress.parse(location)
+    repository = OciRepository(address)
     if address.reference is None:
         return BuildLocation(repository)
     tagged_archive = repository.find_archive(address.reference)
@@ -83,8 +84,8 @@ def _parse_url(url: str) -> BuildLocation:
         ) from error
     folder_path, _, file_name = url_parts.path.rpartition("/")
     folder_url = url_parts._replace(path=folder_path).geturl()
-    if file_name.endswith(archive.SUFFIX):
-        return BuildLocation(places.open_source(folder_url), unquote(file_name))
-    if file_name in (build_index.INDEX, build_index.PAGE_NAME):
-        return BuildLocation(places.open_source(folder_url))
-    return BuildLocation(places.open_source(url))
+    if file_name.endswith(tarballs.SUFFIX):
+        return BuildLocation(destinations.open_source(folder_url), unquote(file_name))
+    if file_name in (build_index.INDEX_NAME, build_index.PAGE_NAME):
+        return BuildLocation(destinations.open_source(folder_url))
+    return BuildLocation(destinations.open_source(url))

@@ -4,10 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from buildtool import text
 from buildtool.errors import NotTextError, PublishError
-from buildtool.release import archive, places, record
-from buildtool.release.places import Destination, Source
+from buildtool.formats import text_encoding
+from buildtool.privacy import redaction
+from buildtool.release import destinations
+from buildtool.release.archives import release_manifests, tarballs
+from buildtool.release.destinations import Destination, ReleaseSource
 
 CHECKSUMS_NAME = "SHA256SUMS"
 
@@ -31,7 +33,7 @@ class PublishedChecksums:
     other_lines: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, source: Source) -> Self:
+    def read(cls, source: ReleaseSource) -> Self:
         """Return the checksums that a source publishes. They are empty if it has no SHA256SUMS."""
         hashes = {}
         pending = []
@@ -57,20 +59,24 @@ class PublishedChecksums:
         """Write the checksums to a destination, without those of builds that have been deleted from it."""
         lines = list(self.other_lines)
         for name, sha256 in sorted(self.hashes.items()):
-            is_deleted_build = name.endswith((archive.SUFFIX, record.SUFFIX)) and not destination.has(name)
+            is_deleted_build = name.endswith(
+                (tarballs.SUFFIX, release_manifests.SUFFIX)
+            ) and not destination.has(name)
             if not is_deleted_build:
                 lines.append(f"{sha256}  {name}")
         for sha256, name in self.pending:
             lines.append(f"# pending {sha256} {name}")
-        places.write_text_if_changed(destination, CHECKSUMS_NAME, "".join(f"{line}\n" for line in lines))
+        destinations.write_text_if_changed(
+            destination, CHECKSUMS_NAME, "".join(f"{line}\n" for line in lines)
+        )
 
 
-def _read_text(source: Source) -> str:
+def _read_text(source: ReleaseSource) -> str:
     """Return the text of SHA256SUMS. It is empty if the file is missing, or a crash left it full of zeros."""
     content = source.read(CHECKSUMS_NAME) or b""
     if not content.strip(b"\0"):
         return ""
     try:
-        return text.decode(content, text.redact(source.locate(CHECKSUMS_NAME)))
+        return text_encoding.decode_text(content, redaction.redact(source.locate(CHECKSUMS_NAME)))
     except NotTextError as error:
         raise PublishError(error.message, error.hint, id="checksums-not-text") from error

@@ -7,12 +7,13 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
-from buildtool import store, vault
 from buildtool.errors import UsageError
-from buildtool.release.manifest import Manifest
-from buildtool.release.prefix import Prefix
+from buildtool.privacy import vault
+from buildtool.release.archives.build_manifests import BuildManifest
+from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.server import apikeys
 from buildtool.server.service import Service
+from buildtool.state import store
 
 # This command fails unless one of the files that follow it holds an API key.
 _KEY_FILE_CHECK = [
@@ -24,7 +25,7 @@ _KEY_FILE_CHECK = [
 
 
 @dataclass(frozen=True)
-class Unit:
+class ServiceNames:
     """The names that a service goes by. Each field is a variable of the templates."""
 
     name: str
@@ -34,10 +35,10 @@ class Unit:
     def __post_init__(self) -> None:
         for option, value in (("name", self.name), ("run-as", self.run_as), ("distro", self.distro)):
             if value is not None:
-                require_plain(option, value)
+                require_plain_name(option, value)
 
 
-def require_plain(option: str, value: str) -> None:
+def require_plain_name(option: str, value: str) -> None:
     """Raise `UsageError` unless the value of a command-line option is a name that needs no quoting."""
     if not re.fullmatch(r"\w[\w.-]{0,99}", value, re.ASCII):
         raise UsageError(
@@ -50,7 +51,7 @@ def require_plain(option: str, value: str) -> None:
 def require_printable(words: Iterable[str]) -> None:
     """Raise `UsageError` if a word holds a line break or another character that can't be printed."""
     for word in words:
-        if not vault.reveal(word).isprintable():
+        if not vault.unmask(word).isprintable():
             printable_start = "".join(takewhile(str.isprintable, word))
             raise UsageError(
                 "A path, flag or variable holds a line break or another control character, "
@@ -64,9 +65,9 @@ def require_printable(words: Iterable[str]) -> None:
 class Deployment:
     """One profile of an installed build, as a service."""
 
-    unit: Unit
+    unit: ServiceNames
     service: Service
-    manifest: Manifest  # of the installed build
+    manifest: BuildManifest  # of the installed build
     models: Sequence[Path]  # every shard of every model
     aliases: Sequence[str]
 
@@ -77,7 +78,7 @@ class Deployment:
     def writable_folders(self) -> list[Path]:
         """The folders in which the server writes."""
         folders = []
-        for named_path in self.service.flags.paths:
+        for named_path in self.service.flags.named_paths:
             if not named_path.is_written:
                 continue
             folder = named_path.path if named_path.is_folder else named_path.path.parent
@@ -89,7 +90,9 @@ class Deployment:
     def readonly_paths(self) -> list[Path]:
         """The files and folders that the server only reads."""
         paths = list(self.models)
-        paths += [named_path.path for named_path in self.service.flags.paths if not named_path.is_written]
+        paths += [
+            named_path.path for named_path in self.service.flags.named_paths if not named_path.is_written
+        ]
         return [path for path in dict.fromkeys(paths) if path not in self.writable_folders]
 
     @property
@@ -117,12 +120,12 @@ class SecretFiles:
     contents: dict[Path, str] = field(default_factory=dict)
 
     @classmethod
-    def in_prefix(cls, prefix: Prefix, unit: Unit, out: Path) -> Self:
+    def in_prefix(cls, prefix: InstallPrefix, unit: ServiceNames, out: Path) -> Self:
         """Return an empty collection in the prefix's secrets/, for a deployment into the folder `out`.
 
         Deployments into different folders get different files, so that one can't change another's key.
         """
-        folder_digest = store.digest(str(out.resolve()))
+        folder_digest = store.digest_json(str(out.resolve()))
         return cls(prefix.path / "secrets" / f"{unit.name}-{folder_digest[:8]}")
 
     def path_for(self, suffix: str) -> Path:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from buildtool import events, vault
+from buildtool import events
 from buildtool.errors import UsageError
-from buildtool.recipe.serverflags import Listener
+from buildtool.privacy import vault
+from buildtool.recipe.serverflags import ListenAddress
 from buildtool.release.services.deployment_spec import Deployment, require_printable
 from buildtool.server import apikeys, flags
 
@@ -85,7 +86,7 @@ def make_arguments(main: Deployment, entries: Sequence[LlamaSwapEntry]) -> list[
         if not host.endswith(".sock") and all(host in service.listener.hosts for service in services):
             listen_host = host
             break
-    listener = Listener(listen_host.strip("[]"), main.service.listener.port, "", False)
+    listener = ListenAddress(listen_host.strip("[]"), main.service.listener.port, "", False)
     arguments = ["--listen", listener.url.removeprefix("http://")]
     tls_services = [service for service in services if service.listener.has_tls]
     if tls_services:
@@ -98,7 +99,7 @@ def make_arguments(main: Deployment, entries: Sequence[LlamaSwapEntry]) -> list[
 def put_behind_proxy(deployment: Deployment) -> Deployment:
     """Return a deployment whose server is started by llama-swap, and reached only through it."""
     service = deployment.service
-    if any("${" in vault.reveal(value) for value in (*service.env.values(), *deployment.aliases)):
+    if any("${" in vault.unmask(value) for value in (*service.env.values(), *deployment.aliases)):
         raise UsageError(
             "llama-swap would read the ${ in a variable or an alias as a macro.",
             "Remove it.",
@@ -108,5 +109,5 @@ def put_behind_proxy(deployment: Deployment) -> Deployment:
         events.warn("The llama-swap entry has no --api-prefix: clients see only llama-swap's own paths.")
     if service.keys_checked_by == "llama-swap":
         # llama-swap doesn't pass the client's key on to the server.
-        service = replace(service, flags=service.flags.without(*flags.KEYS))
+        service = replace(service, flags=service.flags.without(*flags.API_KEY_OPTIONS))
     return replace(deployment, service=service.behind_proxy())

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from buildtool import vault
+from buildtool.privacy import vault
 from buildtool.release.services import quoting
 
 
@@ -19,10 +19,10 @@ class UnitSettings:
 
 def separate_secrets(command: Sequence[str], env: Mapping[str, str]) -> UnitSettings:
     """Return a unit's settings with every masked secret of its command and variables in an environment file."""
-    secret_env = {name: value for name, value in env.items() if vault.is_sealed(value)}
+    secret_env = {name: value for name, value in env.items() if vault.is_masked(value)}
     public_env = {name: value for name, value in env.items() if name not in secret_env}
     variable_by_mask = {}
-    masks_in_command = dict.fromkeys(vault.MARK.findall(" ".join(command)))
+    masks_in_command = dict.fromkeys(vault.PLACEHOLDER.findall(" ".join(command)))
     for number, mask in enumerate(masks_in_command, start=1):
         variable = f"SECRET_ARGUMENT_{number}"
         variable_by_mask[mask] = variable
@@ -34,9 +34,9 @@ def separate_secrets(command: Sequence[str], env: Mapping[str, str]) -> UnitSett
     quoted_lines = quoting.format_command_lines(quoting.make_systemd_command(command), "systemd_exec")
     assignments = []
     for name, masked_value in secret_env.items():
-        assignments.append(f"{name}={quoting.quote_environment_file(vault.reveal(masked_value))}\n")
+        assignments.append(f"{name}={quoting.quote_environment_file(vault.unmask(masked_value))}\n")
     return UnitSettings(
-        exec_start=[vault.MARK.sub(refer_to_variable, line) for line in quoted_lines],
+        exec_start=[vault.PLACEHOLDER.sub(refer_to_variable, line) for line in quoted_lines],
         public_env=public_env,
         environment_file="".join(assignments),
     )

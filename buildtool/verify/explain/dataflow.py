@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from buildtool.server.observer import Graph, Node, Part, Source
-from buildtool.verify.results import GraphTensor, Operand
+from buildtool.server.observer import GraphNode, NodeRole, ObservedGraph, SourceTensor
+from buildtool.verify.result_types import GraphTensor, Operand
 
 # The scheduler gives such a name to a tensor that it copied to another device.
 _NAME_OF_A_COPY = re.compile(r"[^#]+#(.*)#\d+")
@@ -13,7 +13,9 @@ _AUTOMATIC_NAME = re.compile(r"(node_\d+|leaf_\d+)?( \(.*)?")
 _LAYER_IN_A_NAME = re.compile(r"(?:-|_l)(\d+)(?: \(|$)")
 
 
-def first_lasting(reference: Graph, candidate: Graph, parts: Collection[Part]) -> Node | None:
+def first_differing_lasting_node(
+    reference: ObservedGraph, candidate: ObservedGraph, parts: Collection[NodeRole]
+) -> GraphNode | None:
     """Return the candidate's first node that the reference has with other bytes, or None if there is none.
 
     The `parts` say which of the nodes that outlast a graph are looked at: cache writes, outputs or both.
@@ -26,15 +28,18 @@ def first_lasting(reference: Graph, candidate: Graph, parts: Collection[Part]) -
     return None
 
 
-def have_same_outputs(reference: Graph, candidate: Graph) -> bool:
+def have_same_outputs(reference: ObservedGraph, candidate: ObservedGraph) -> bool:
     """Return whether two graphs have outputs of the same names, types and shapes, whatever their bytes are."""
-    return _nodes_by_key(reference, [Part.OUTPUT]).keys() == _nodes_by_key(candidate, [Part.OUTPUT]).keys()
+    return (
+        _nodes_by_key(reference, [NodeRole.OUTPUT]).keys()
+        == _nodes_by_key(candidate, [NodeRole.OUTPUT]).keys()
+    )
 
 
-def _nodes_by_key(graph: Graph, parts: Collection[Part]) -> dict[object, Node]:
+def _nodes_by_key(graph: ObservedGraph, parts: Collection[NodeRole]) -> dict[object, GraphNode]:
     """Return the nodes of these parts in their order, by keys that stay the same if a patch rearranges the graph."""
     occurrences: Counter[object] = Counter()
-    nodes_by_key: dict[object, Node] = {}
+    nodes_by_key: dict[object, GraphNode] = {}
     for node in graph.nodes:
         if node.part in parts:
             signature = (node.name, node.type, node.shape)
@@ -43,7 +48,7 @@ def _nodes_by_key(graph: Graph, parts: Collection[Part]) -> dict[object, Node]:
     return nodes_by_key
 
 
-def origin(reference: Graph, candidate: Graph, end: Node) -> Node:
+def find_origin(reference: ObservedGraph, candidate: ObservedGraph, end: GraphNode) -> GraphNode:
     """Return the candidate's earliest node from which `end` is reached through nothing but nodes that differ.
 
     This passes over a node whose difference has no effect, and over a node that a harmless change has added.
@@ -53,21 +58,21 @@ def origin(reference: Graph, candidate: Graph, end: Node) -> Node:
     return next(node for node in differing_nodes if node.digest)
 
 
-def unread_operators_before(graph: Graph, end: Node) -> tuple[str, ...]:
+def unread_operators_before(graph: ObservedGraph, end: GraphNode) -> tuple[str, ...]:
     """Return the operators that lead to a node from the last nodes whose bytes were read."""
     unread_nodes = _upstream_nodes(graph, end, lambda node: node.digest is None)
-    operators = [node.operator for node in unread_nodes if node.part is Part.STEP and node != end]
+    operators = [node.operator for node in unread_nodes if node.part is NodeRole.STEP and node != end]
     return tuple(dict.fromkeys(operators))
 
 
-def describe(graph: Graph, node: Node) -> GraphTensor:
+def describe_node(graph: ObservedGraph, node: GraphNode) -> GraphTensor:
     """Return the description of a node that goes into the results."""
     operands = tuple(_describe_operand(source) for source in node.sources)
     weight_types = [operand.type for operand in operands if operand.kind == "weight"]
     return GraphTensor(
         model=graph.role,
         name=_original_name(node.name),
-        operator=None if node.part is Part.INPUT else node.operator,
+        operator=None if node.part is NodeRole.INPUT else node.operator,
         layer=_find_layer(graph, node),
         shape=_short_shape(node.shape),
         type=node.type,
@@ -79,7 +84,7 @@ def describe(graph: Graph, node: Node) -> GraphTensor:
     )
 
 
-def _describe_operand(source: Source) -> Operand:
+def _describe_operand(source: SourceTensor) -> Operand:
     name = _original_name(source.name)
     # The scheduler copies a weight that is kept on the host, such as an expert's, into the graph's own memory.
     is_copied_weight = name != source.name and name.endswith(".weight")
@@ -94,7 +99,7 @@ def _short_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _addresses_of_equal_nodes(reference: Graph, candidate: Graph) -> set[str]:
+def _addresses_of_equal_nodes(reference: ObservedGraph, candidate: ObservedGraph) -> set[str]:
     """Return the addresses of the candidate's nodes whose bytes the reference has too.
 
     Nodes are matched by their places where the graphs are alike, and otherwise by their bytes alone.
@@ -112,7 +117,9 @@ def _addresses_of_equal_nodes(reference: Graph, candidate: Graph) -> set[str]:
     return addresses
 
 
-def _upstream_nodes(graph: Graph, end: Node, can_pass: Callable[[Node], bool]) -> list[Node]:
+def _upstream_nodes(
+    graph: ObservedGraph, end: GraphNode, can_pass: Callable[[GraphNode], bool]
+) -> list[GraphNode]:
     """Return `end` and the nodes that lead to it through only nodes that `can_pass` allows, in the graph's order."""
     sources_by_address = _link_sources(graph)
     reached_addresses = {end.address}
@@ -126,20 +133,20 @@ def _upstream_nodes(graph: Graph, end: Node, can_pass: Callable[[Node], bool]) -
     return [node for node in graph.nodes if node.address in reached_addresses]
 
 
-def _link_sources(graph: Graph) -> dict[str, list[Node]]:
+def _link_sources(graph: ObservedGraph) -> dict[str, list[GraphNode]]:
     """Return the nodes that each node reads, by the address of the reading node."""
     nodes_by_address = {node.address: node for node in graph.nodes}
-    latest_nodes_by_name: dict[str, Node] = {}
+    latest_nodes_by_name: dict[str, GraphNode] = {}
     sources_by_address = {}
     for node in graph.nodes:
-        source_nodes: list[Node | None] = []
+        source_nodes: list[GraphNode | None] = []
         for source in node.sources:
             if source.address in nodes_by_address:
                 source_nodes.append(nodes_by_address[source.address])
             else:
                 source_nodes.append(latest_nodes_by_name.get(_original_name(source.name)))
         # An input that was copied from another device comes from the node whose name it has.
-        if node.part is Part.INPUT:
+        if node.part is NodeRole.INPUT:
             source_nodes.append(latest_nodes_by_name.get(_original_name(node.name)))
         else:
             latest_nodes_by_name[node.name] = node
@@ -153,17 +160,17 @@ def _original_name(name: str) -> str:
     return copy_match[1] if copy_match else name
 
 
-def _find_layer(graph: Graph, node: Node) -> int | None:
+def _find_layer(graph: ObservedGraph, node: GraphNode) -> int | None:
     """Return the layer that a node belongs to, which llama.cpp puts in the names of nodes, or None."""
     layer_match = _LAYER_IN_A_NAME.search(_original_name(_next_named_node(graph, node).name))
     return int(layer_match[1]) if layer_match else None
 
 
-def _next_named_node(graph: Graph, node: Node) -> Node:
+def _next_named_node(graph: ObservedGraph, node: GraphNode) -> GraphNode:
     """Return the node itself or, if llama.cpp left it unnamed, the next named node, with which it belongs."""
-    if node.part is Part.INPUT or node not in graph.nodes:
+    if node.part is NodeRole.INPUT or node not in graph.nodes:
         return node
     for later_node in graph.nodes[graph.nodes.index(node) :]:
-        if later_node.part is not Part.INPUT and not _AUTOMATIC_NAME.fullmatch(later_node.name):
+        if later_node.part is not NodeRole.INPUT and not _AUTOMATIC_NAME.fullmatch(later_node.name):
             return later_node
     return node

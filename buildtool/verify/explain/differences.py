@@ -8,12 +8,12 @@ from buildtool.changes.affected import AffectedParts
 from buildtool.errors import BuildtoolError
 from buildtool.verify import judge
 from buildtool.verify.execute import Execution
-from buildtool.verify.explain.arms import CaseRerunner
 from buildtool.verify.explain.drift import measure_drift
-from buildtool.verify.explain.tensor import find_first_tensor
+from buildtool.verify.explain.first_tensor import find_first_tensor
+from buildtool.verify.explain.rerun import CaseRerunner
 from buildtool.verify.plan.verify_plan import CaseGroup
-from buildtool.verify.results import CaseResult, FirstTensor
-from buildtool.verify.runners.choose import case_to_repeat
+from buildtool.verify.result_types import CaseResult, FirstTensor
+from buildtool.verify.runners.choose_runner import case_to_repeat
 
 
 def explain_differences(execution: Execution, changes: AffectedParts) -> None:
@@ -39,7 +39,7 @@ def explain_differences(execution: Execution, changes: AffectedParts) -> None:
 def _most_important_group(differing_results: Mapping[CaseGroup, CaseResult]) -> CaseGroup | None:
     """Return the first group that breaks its requirement, or else the first group that differs at all."""
     for group, result in differing_results.items():
-        if judge.breaks(result, group.check.settings.require):
+        if judge.breaks_requirement(result, group.check.settings.require):
             return group
     return next(iter(differing_results), None)
 

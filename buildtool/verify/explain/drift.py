@@ -6,31 +6,33 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from buildtool import store
 from buildtool.server import flags, tap
-from buildtool.verify.explain.arms import CaseRerunner, Unexplained
-from buildtool.verify.results import Drift
-from buildtool.verify.rows import find_sampled_row
-from buildtool.verify.run import ServerRun
-from buildtool.verify.script import Replay
-from buildtool.verify.session import Exchange, RequestSession
+from buildtool.state import store
+from buildtool.verify.cases.record_replay import ReplayWorkload
+from buildtool.verify.cases.request_session import Exchange, RequestSession
+from buildtool.verify.explain.rerun import CaseRerunner, UnexplainedDifference
+from buildtool.verify.result_types import Drift
+from buildtool.verify.runners.captured_rows import find_sampled_row
+from buildtool.verify.runners.server_run import ServerRun
 
 Logits = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class _ForcedReplay(Replay):
+class _ForcedReplay(ReplayWorkload):
     """This workload sends earlier requests again, and makes the server choose the tokens of the earlier replies."""
 
     def play(self, session: RequestSession) -> None:
         """Send the requests in their order. Raises `UnexplainedDifference` if the server chooses other tokens."""
         for earlier_exchanges in self.exchanges_by_request():
-            session.capture.force(_tokens_to_force(earlier_exchanges))
+            session.capture.force_tokens(_tokens_to_force(earlier_exchanges))
             new_exchanges = session.send(earlier_exchanges[0].request)
             for earlier, new in zip(earlier_exchanges, new_exchanges, strict=True):
                 has_same_prompt_length = new.reply.prompt_tokens == earlier.reply.prompt_tokens
                 if not has_same_prompt_length or new.reply.tokens != earlier.reply.tokens:
-                    raise Unexplained(f"a server did not take the tokens of the {new.request.name} request")
+                    raise UnexplainedDifference(
+                        f"a server did not take the tokens of the {new.request.name} request"
+                    )
 
 
 def _tokens_to_force(exchanges: Sequence[Exchange]) -> Iterator[tuple[int, int, int]]:
@@ -54,14 +56,18 @@ def measure_drift(rerunner: CaseRerunner) -> Drift:
         rerunner = replace(rerunner, case=case)
 
     purpose = "on the same forced tokens"
-    with store.scratch("drift") as folder:
-        reference_run = rerunner.rerun("reference", requests, tap.forcing(folder / "reference"), purpose)
-        candidate_run = rerunner.rerun("candidate", requests, tap.forcing(folder / "candidate"), purpose)
+    with store.scratch_folder("drift") as folder:
+        reference_run = rerunner.rerun(
+            "reference", requests, tap.make_forcing_capture(folder / "reference"), purpose
+        )
+        candidate_run = rerunner.rerun(
+            "candidate", requests, tap.make_forcing_capture(folder / "candidate"), purpose
+        )
         row_pairs = zip(_sampled_logits(reference_run), _sampled_logits(candidate_run), strict=True)
-        return between(row_pairs, reference_run.depth)
+        return compute_drift(row_pairs, reference_run.depth)
 
 
-def between(row_pairs: Iterable[tuple[Logits, Logits]], depth: int) -> Drift:
+def compute_drift(row_pairs: Iterable[tuple[Logits, Logits]], depth: int) -> Drift:
     """Return the drift over some rows of logits. Each pair has the reference's row first."""
     divergences = []
     largest_errors = []
@@ -91,11 +97,11 @@ def _logits_of_possible_tokens(reference_row: Logits, candidate_row: Logits) -> 
     if reference_row.shape != candidate_row.shape or not np.array_equal(
         is_possible, candidate_row != -np.inf
     ):
-        raise Unexplained("the two builds allow different tokens, so the divergence has no bound")
+        raise UnexplainedDifference("the two builds allow different tokens, so the divergence has no bound")
     reference_logits = reference_row[is_possible]
     candidate_logits = candidate_row[is_possible]
     if not np.isfinite(reference_logits).all() or not np.isfinite(candidate_logits).all():
-        raise Unexplained("some logits are NaN or infinite")
+        raise UnexplainedDifference("some logits are NaN or infinite")
     return reference_logits, candidate_logits
 
 
@@ -125,7 +131,9 @@ def _sampled_logits(run: ServerRun) -> Iterator[Logits]:
     for exchange in run.exchanges:
         for step in range(len(exchange.reply.tokens)):
             row = find_sampled_row(run, exchange, step)
-            floats = run.capture.floats(row) if row else None
+            floats = run.capture.read_floats(row) if row else None
             if floats is None:
-                raise Unexplained(f"the logits of the {exchange.request.name} request could not be read")
+                raise UnexplainedDifference(
+                    f"the logits of the {exchange.request.name} request could not be read"
+                )
             yield np.frombuffer(floats, np.float32).astype(np.float64)

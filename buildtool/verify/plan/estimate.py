@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from buildtool.verify.cases.scenarios import DEPTH
 from buildtool.verify.plan.verify_plan import CaseGroup, VerifyPlan
-from buildtool.verify.scenarios import DEPTH
 
 
 class _TokenCost(NamedTuple):

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from buildtool import store, text
 from buildtool.changes.affected import AffectedParts
-from buildtool.verify import scenarios, workload
+from buildtool.privacy import redaction
+from buildtool.state import store
+from buildtool.verify.cases import basic_requests, scenarios
+from buildtool.verify.cases.scenarios import Scenario
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.plan.verify_plan import CaseGroup, GroupBatch, GroupKind, VerifyPlan
-from buildtool.verify.results import BASIC, PlannedCase, SizeUnit
-from buildtool.verify.scenarios import Scenario
+from buildtool.verify.result_types import BASIC, PlannedCase, SizeUnit
 
 # A profile can turn on these features with these flags, and no case uses them.
 _UNUSED_FEATURES = {
@@ -87,7 +88,7 @@ def _uses_changed_code(check: ProfileCheck, changes: AffectedParts) -> bool:
 def _basic_batch(request: PlanRequest, check: ProfileCheck) -> GroupBatch:
     """Return the batch that runs a profile's basic case in each of its variants."""
     settings = check.settings
-    long_prompt = settings.long_prompt or workload.default_long_prompt(check.outline.flags)
+    long_prompt = settings.long_prompt or basic_requests.default_long_prompt(check.outline.flags)
     size = min(long_prompt, check.outline.slot_context)
     template = _CaseTemplate(BASIC, [settings.tokens, settings.long_prompt], size, "tokens", check.why)
     return tuple(_make_group(request, "basic", check, variant, [template]) for variant in check.variants)
@@ -153,8 +154,8 @@ def _scenarios_by_server(check: ProfileCheck) -> list[list[Scenario]]:
         return [shared_scenarios]
 
     context = outline.slot_context
-    standard_scenarios = scenarios.standard(
-        context, workload.micro_batch(outline.flags), check.settings.depth
+    standard_scenarios = scenarios.make_standard_scenarios(
+        context, basic_requests.micro_batch_size(outline.flags), check.settings.depth
     )
     if outline.flags.number("--parallel") == 1:
         standard_scenarios = [scenario for scenario in standard_scenarios if scenario.name != "slots"]
@@ -165,7 +166,7 @@ def _scenarios_by_server(check: ProfileCheck) -> list[list[Scenario]]:
 
     # The `drafts` scenario has a server of its own, which may have to accept drafted tokens at random.
     if outline.uses_speculation:
-        return [[scenarios.drafts(context)], shared_scenarios]
+        return [[scenarios.drafts_scenario(context)], shared_scenarios]
     return [shared_scenarios]
 
 
@@ -181,11 +182,13 @@ def _make_group(
     device: str | None = None,
 ) -> CaseGroup:
     """Return a group with a case for each template, in one variant."""
-    case_id = store.digest([request.arch, check.outline.identity, _variant_identity(check, variant), kind])
+    case_id = store.digest_json(
+        [request.arch, check.outline.identity, _variant_identity(check, variant), kind]
+    )
     cases = []
     for template in templates:
         # A case depends on what its server did before, so each id digests the id before it.
-        case_id = store.digest([case_id, template.identity])[:16]
+        case_id = store.digest_json([case_id, template.identity])[:16]
         case = PlannedCase(
             id=case_id,
             name=template.name,
@@ -202,9 +205,11 @@ def _make_group(
 
 def _variant_identity(check: ProfileCheck, variant: dict[str, str]) -> object:
     """Return a JSON value that identifies a variant on any machine."""
-    public_variant = text.public({"env": variant})
+    public_variant = redaction.make_publishable({"env": variant})
     # Variants that differ only in a folder or a secret look the same in public, so they are numbered.
-    lookalikes = [other for other in check.variants if text.public({"env": other}) == public_variant]
+    lookalikes = [
+        other for other in check.variants if redaction.make_publishable({"env": other}) == public_variant
+    ]
     proof_lines = [declared.log for declared in check.settings.variants if declared.env == variant]
     proof_line = proof_lines[0] if proof_lines else None
     return [public_variant, lookalikes.index(variant), proof_line]
@@ -220,7 +225,7 @@ def _describe_omissions(request: PlanRequest) -> Iterator[str]:
             continue
         outline = check.outline
         for flag, feature in _UNUSED_FEATURES.items():
-            if outline.flags.of(flag):
+            if outline.flags.settings_of(flag):
                 yield f"{feature} of profile {outline.name}"
         depth = check.settings.depth
         if depth and depth < scenarios.depth_goal(outline.slot_context, None) and not check.settings.quick:

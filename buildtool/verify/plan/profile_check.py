@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from buildtool import store, text
-from buildtool.models import types
+from buildtool.models import ggml_types
+from buildtool.privacy import redaction
 from buildtool.recipe.schema import Verify
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.server.profile import Profile
-from buildtool.verify.evidence import ProfileFacts
-from buildtool.verify.scenarios import Scenario
+from buildtool.server.profile import ServerProfile
+from buildtool.state import store
+from buildtool.verify.cases.scenarios import Scenario
+from buildtool.verify.storage.evidence import ProfileFacts
 
 # This many tokens are assumed where neither the flags nor the model's header give a context size.
 _ASSUMED_CONTEXT = 4096
@@ -33,20 +34,20 @@ class ProfileOutline:
     tensor_types: frozenset[str] = frozenset()
 
     @classmethod
-    def of_profile(cls, profile: Profile) -> Self:
+    def from_profile(cls, profile: ServerProfile) -> Self:
         """Return the outline of a profile whose models are on this machine."""
         headers = [model.header for model in profile.models]
         model_bytes = 0
         tensor_types: set[str] = set()
         for header in headers:
             model_bytes += sum(shard.stat().st_size for shard in header.shards)
-            tensor_types.update(types.name_of(tensor.type_id) for tensor in header.tensors)
+            tensor_types.update(ggml_types.name_of(tensor.type_id) for tensor in header.tensors)
         return cls(
             name=profile.name,
             flags=profile.checked_flags,
             has_draft=profile.draft is not None,
-            contents=ProfileFacts.of(profile).contents,
-            trained_context=profile.target.header.number("context_length"),
+            contents=ProfileFacts.from_profile(profile).contents,
+            trained_context=profile.target.header.architecture_number("context_length"),
             model_bytes=model_bytes,
             architectures=frozenset(header.architecture for header in headers),
             tensor_types=frozenset(tensor_types),
@@ -55,13 +56,13 @@ class ProfileOutline:
     @cached_property
     def identity(self) -> str:
         """Return a digest of the profile that is the same on every machine, whichever folders its files are in."""
-        settings = text.public({"args": self.flags.args, "env": self.flags.env})
-        return store.digest([self.name, settings, self.has_draft, self.contents])
+        settings = redaction.make_publishable({"args": self.flags.args, "env": self.flags.env})
+        return store.digest_json([self.name, settings, self.has_draft, self.contents])
 
     @property
     def uses_speculation(self) -> bool:
         """Return whether the server drafts tokens, with or without a draft model."""
-        return self.has_draft or bool(self.flags.speculation)
+        return self.has_draft or bool(self.flags.speculation_types)
 
     @property
     def slot_context(self) -> int:
@@ -72,7 +73,9 @@ class ProfileOutline:
         context = self.flags.number("--ctx-size")
         if not context:
             context = self.trained_context or _ASSUMED_CONTEXT
-        slots_share_context = any("no-" not in setting.name for setting in self.flags.of("--kv-unified"))
+        slots_share_context = any(
+            "no-" not in setting.name for setting in self.flags.settings_of("--kv-unified")
+        )
         if slots_share_context:
             return context
         slot_count = self.flags.number("--parallel") or 1
@@ -85,7 +88,7 @@ class ProfileCheck:
 
     outline: ProfileOutline
     # This returns the profile, and fetches or makes its models if they are missing.
-    load_profile: Callable[[], Profile]
+    load_profile: Callable[[], ServerProfile]
     settings: Verify
     # Why the profile is in the plan.
     why: str
@@ -97,9 +100,9 @@ class ProfileCheck:
     own_scenarios: tuple[Scenario, ...] = ()
 
     @classmethod
-    def of_profile(
+    def from_profile(
         cls,
-        profile: Profile,
+        profile: ServerProfile,
         settings: Verify,
         why: str,
         *,
@@ -108,11 +111,11 @@ class ProfileCheck:
         own_scenarios: tuple[Scenario, ...] = (),
     ) -> Self:
         """Return the check of a profile whose models are on this machine."""
-        outline = ProfileOutline.of_profile(profile)
+        outline = ProfileOutline.from_profile(profile)
         return cls(outline, lambda: profile, settings, why, is_added, switches, own_scenarios)
 
     @cached_property
-    def profile(self) -> Profile:
+    def profile(self) -> ServerProfile:
         """Return the profile. The first use may download or generate its models."""
         return self.load_profile()
 

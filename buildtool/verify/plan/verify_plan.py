@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from buildtool.verify.cases.scenarios import Scenario
 from buildtool.verify.plan.profile_check import ProfileCheck
-from buildtool.verify.results import PlannedCase, PlanSummary
-from buildtool.verify.scenarios import Scenario
+from buildtool.verify.result_types import PlannedCase, PlanSummary
 
 GroupKind = Literal["basic", "scenarios", "operators", "unit tests"]
 

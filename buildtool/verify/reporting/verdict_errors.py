@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Sequence
 
-from buildtool.coverage.report import Missed, Reach
+from buildtool.coverage.coverage_report import MissedCode, PatchCoverage
 from buildtool.errors import DiffersError, InconclusiveError
 from buildtool.recipe.schema import ReachRule
-from buildtool.verify.results import BASIC, CaseResult, PlanSummary
+from buildtool.verify.result_types import BASIC, CaseResult, PlanSummary
 
 _HOW_TO_CARRY_ON = (
     "Run the command again, and it carries on from here. "
@@ -75,7 +75,9 @@ def not_compared_error(profile_names: Sequence[str]) -> InconclusiveError:
     return InconclusiveError(message, "`buildtool verify` does that.", id="build-not-compared")
 
 
-def unreached_code_error(reach: Reach, rule: ReachRule, plans: Sequence[PlanSummary]) -> InconclusiveError:
+def unreached_code_error(
+    reach: PatchCoverage, rule: ReachRule, plans: Sequence[PlanSummary]
+) -> InconclusiveError:
     """Return the error for a patch of which less code ran than the rule asks for."""
     if reach.unknown and reach.lines.changed:
         return InconclusiveError(
@@ -102,7 +104,7 @@ def unreached_code_error(reach: Reach, rule: ReachRule, plans: Sequence[PlanSumm
     )
 
 
-def _how_to_reach(reach: Reach, missed: Missed, plans: Sequence[PlanSummary]) -> str:
+def _how_to_reach(reach: PatchCoverage, missed: MissedCode, plans: Sequence[PlanSummary]) -> str:
     """Return the next thing to try in order to run some changed code."""
     if reach.at_least and not reach.needs_cuda:
         return f"The deadline stopped the counting of lines. {_HOW_TO_CARRY_ON}"

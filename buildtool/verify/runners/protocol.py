@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
 
-from buildtool.document import Document
+from buildtool.formats.document import Document
 from buildtool.recipe.schema import Requirement
-from buildtool.server.target import Target
+from buildtool.server.server_build import ServerBuild
 from buildtool.source.gitstore import GitStore
 from buildtool.verify import judge
-from buildtool.verify.pair import BuildPair
+from buildtool.verify.cases.request_session import Checkpoint, never_stop
+from buildtool.verify.plan.build_pair import BuildPair
 from buildtool.verify.plan.verify_plan import CaseGroup
-from buildtool.verify.results import CaseOutcome, CaseResult, OutcomeKind, SmokeResult
-from buildtool.verify.session import Checkpoint, carry_on
+from buildtool.verify.result_types import CaseOutcome, CaseResult, OutcomeKind, SmokeResult
 
 # This is the reason of a case that was not run because the work ended at a failure.
 AFTER_FAILURE = "an earlier case failed"
@@ -30,7 +30,7 @@ class RunSetup:
     git: GitStore | None = None
     # The environment variables that the patches read with getenv.
     patch_switches: frozenset[str] = frozenset()
-    checkpoint: Checkpoint = carry_on
+    checkpoint: Checkpoint = never_stop
 
 
 class GroupOutcome(Document):
@@ -76,7 +76,7 @@ class Runner(Protocol):
     def record_reference(self, group: CaseGroup) -> dict[str, str]:
         """Run a group on the reference alone. Return the reason for each case that it can't show, by name."""
 
-    def compare(self, candidate: Target, group: CaseGroup) -> GroupOutcome:
+    def compare(self, candidate: ServerBuild, group: CaseGroup) -> GroupOutcome:
         """Run a group on a candidate, and return how it compares with the reference. Raises `WorkStopped`."""
 
     def replay_on_side_build(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
-from buildtool import store
 from buildtool.errors import BuildtoolError, PublishError
-from buildtool.release import record
-from buildtool.release.catalog import Release
-from buildtool.release.published import Published
-from buildtool.release.record import Record
+from buildtool.release.archives import release_manifests
+from buildtool.release.archives.release_manifests import ReleaseManifest
+from buildtool.release.publishing.fetching import PublishedArchive
+from buildtool.release.publishing.publisher import PreparedRelease
+from buildtool.state import store
 from buildtool.targets.stored_verdicts import stored_verdict, warn_if_unverified
-from buildtool.verify import evidence_store, judge
-from buildtool.verify.judge import Results
+from buildtool.verify import judge
+from buildtool.verify.judge import CheckResults
+from buildtool.verify.storage import evidence_store
 from buildtool.workflows.steps.verification import CheckedBuild, Verification
 
 _UNVERIFIED_HINT = (
@@ -24,7 +25,7 @@ def admit_checked_builds(verification: Verification, *, allow_unverified: bool) 
     Raises `PublishError` if any build failed a check, or is unverified and that is not allowed.
     """
     # Each build is judged alone, so that a build which could not run doesn't hide another's failure.
-    separate_results = [Results(verification.certain_failures)]
+    separate_results = [CheckResults(verification.certain_failures)]
     separate_results += [checked.results for checked in verification.builds]
     for results in separate_results:
         verdict = judge.judge(results, verification.policy)
@@ -53,19 +54,19 @@ def _refusal(verification: Verification, cause: BuildtoolError, hint: str, *, id
     )
 
 
-def admit_published_build(published_archive: Published, *, allow_unverified: bool) -> Release:
+def admit_published_build(published_archive: PublishedArchive, *, allow_unverified: bool) -> PreparedRelease:
     """Return a build that is published elsewhere as a release to copy.
 
     Raises `PublishError` if the archive is damaged, failed a check, or is unverified and that is not allowed.
     """
     name = published_archive.name
-    if published_archive.record is None:
+    if published_archive.release_manifest is None:
         raise PublishError(
             f"{name} has no manifest beside it.",
-            f"Keep its {record.SUFFIX} file with it.",
+            f"Keep its {release_manifests.SUFFIX} file with it.",
             id="republish-without-manifest",
         )
-    with store.scratch("check") as work_dir:
+    with store.scratch_folder("check") as work_dir:
         verdict = stored_verdict(published_archive.unpack(work_dir / "build"))
     if verdict.error and verdict.failed:
         raise PublishError(
@@ -78,17 +79,17 @@ def admit_published_build(published_archive: Published, *, allow_unverified: boo
             f"{name} is unverified, so nothing is published.", _UNVERIFIED_HINT, id="republish-unverified"
         )
     warn_if_unverified(verdict)
-    return _fetch_release(published_archive, published_archive.record)
+    return _fetch_release(published_archive, published_archive.release_manifest)
 
 
-def _fetch_release(published_archive: Published, release_record: Record) -> Release:
+def _fetch_release(published_archive: PublishedArchive, release_record: ReleaseManifest) -> PreparedRelease:
     """Download an archive's runtime and reference. Either is dropped from the manifest if it is not there."""
     files = {release_record.archive.name: published_archive.path}
     optional_parts = {"runtime": release_record.runtime, "reference": release_record.reference}
     for field_name, part in optional_parts.items():
-        path = published_archive.fetch(part) if part else None
+        path = published_archive.fetch_companion(part) if part else None
         if part and path:
             files[part.name] = path
         else:
             release_record = release_record.replace(**{field_name: None})
-    return Release(release_record, files)
+    return PreparedRelease(release_record, files)

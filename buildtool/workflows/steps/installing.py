@@ -2,16 +2,16 @@
 
 from buildtool import events
 from buildtool.errors import PublishError
-from buildtool.release import install
-from buildtool.release.prefix import Prefix
-from buildtool.release.published import Published
+from buildtool.release.installing import installer
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.publishing.fetching import PublishedArchive
 from buildtool.targets.stored_verdicts import stored_verdict, warn_if_unverified
 from buildtool.verify.judge import Verdict
 
 
 def install_archive(
-    published_archive: Published,
-    prefix: Prefix,
+    published_archive: PublishedArchive,
+    prefix: InstallPrefix,
     *,
     force: bool,
     system_runtime: bool,
@@ -23,15 +23,15 @@ def install_archive(
     With `system_runtime`, this machine's CUDA runtime is used and not the published runtime.
     """
     name = published_archive.name
-    with prefix.writing(), events.step(f"Install {name}"):
+    with prefix.lock_for_writing(), events.step(f"Install {name}"):
         # Reading the history refuses a prefix that a newer buildtool wrote, before anything changes.
-        prefix.history()
-        staged = published_archive.unpack(prefix.staging("versions"))
-        verdict = stored_verdict(staged, install.record_for(staged, prefix))
+        prefix.read_history()
+        staged = published_archive.unpack(prefix.new_staging_path("versions"))
+        verdict = stored_verdict(staged, installer.merge_release_manifests(staged, prefix))
         if verdict.error and verdict.failed and not force:
             raise PublishError(
                 f"{name} failed its verification: {verdict.status}. {verdict.error.message}",
-                install.FORCE,
+                installer.FORCE_HINT,
                 id="install-failed-build",
             )
         if verdict.error and only_verified:
@@ -40,9 +40,11 @@ def install_archive(
                 verdict.error.hint,
                 id="install-unverified",
             )
-        cuda_libraries = install.prepare(staged, prefix, force=force, system_runtime=system_runtime)
-        install.make_current(staged, prefix, cuda_libraries)
-    if not published_archive.record:
+        cuda_libraries = installer.prepare_staged_build(
+            staged, prefix, force=force, system_runtime=system_runtime
+        )
+        installer.make_current(staged, prefix, cuda_libraries)
+    if not published_archive.release_manifest:
         events.warn("No manifest with evidence was found beside the archive.")
     warn_if_unverified(verdict)
     return verdict

@@ -4,29 +4,29 @@ import time
 from pathlib import Path
 
 from buildtool import __version__, events
-from buildtool.builder.products import Built
+from buildtool.builder.build_store import StoredBuild
 from buildtool.errors import PublishError
-from buildtool.recipe import lock
-from buildtool.release import archive, manifest, requirements, runtime
-from buildtool.release.catalog import Release
-from buildtool.release.manifest import Manifest
-from buildtool.release.places import Folder
-from buildtool.release.published import Published
-from buildtool.release.record import Part, Record
-from buildtool.release.terms import Terms
-from buildtool.server.target import Target
+from buildtool.recipe import lockfile
+from buildtool.release.archives import build_manifests, cuda_runtime, machine_requirements, tarballs
+from buildtool.release.archives.build_manifests import BuildManifest
+from buildtool.release.archives.published_checks import PublishedChecks
+from buildtool.release.archives.release_manifests import PublishedFile, ReleaseManifest
+from buildtool.release.destinations import FolderDestination
+from buildtool.release.publishing.fetching import PublishedArchive
+from buildtool.release.publishing.publisher import PreparedRelease
+from buildtool.server.server_build import ServerBuild
 from buildtool.targets import archives, planning, profiles, resolve
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest, build_pair
-from buildtool.verify import smoke
-from buildtool.verify.evidence import ProfileFacts
-from buildtool.verify.results import SmokeResult
+from buildtool.verify.result_types import SmokeResult
+from buildtool.verify.runners import smoke_test
+from buildtool.verify.storage.evidence import ProfileFacts
 from buildtool.workflows.steps.verification import CheckedBuild
 
 
 def pack_release(
     request: VerifyRequest, checked: CheckedBuild, work_dir: Path, *, with_runtime: bool
-) -> Release:
+) -> PreparedRelease:
     """Pack a build in `work_dir`, and return its files with the manifest to publish beside them.
 
     A build that can run here is smoke-tested again from its archive. For any other build, the reference is
@@ -38,16 +38,16 @@ def pack_release(
     assert project and built
 
     build_manifest = _describe_build(request, project, candidate, built)
-    archive_path = work_dir / f"{build_manifest.name}{archive.SUFFIX}"
+    archive_path = work_dir / f"{build_manifest.name}{tarballs.SUFFIX}"
     runtime_path = None
     with events.step(f"Pack {build_manifest.name}"):
-        archive.pack_build(archive_path, built, build_manifest)
+        tarballs.pack_build(archive_path, built, build_manifest)
         if with_runtime and built.record.runtime:
-            runtime_path = runtime.pack(built, build_manifest.requires, work_dir)
+            runtime_path = cuda_runtime.pack_libraries(built, build_manifest.requires, work_dir)
 
     reference_path = None
-    if candidate.obstacle:
-        reference_name = f"{build_manifest.name}.reference{archive.SUFFIX}"
+    if candidate.why_cannot_run:
+        reference_name = f"{build_manifest.name}.reference{tarballs.SUFFIX}"
         reference_path = _pack_reference(request, candidate, work_dir / reference_name)
 
     planned_cases = checked.planned_cases
@@ -55,44 +55,56 @@ def pack_release(
         planned_cases = planning.cases_for_another_machine(request, build_pair(request, candidate))
 
     recipe = project.recipe
-    release_record = Record(
+    release_record = ReleaseManifest(
         **dict(build_manifest),
         buildtool=__version__,
         date=time.strftime("%Y-%m-%d"),
-        runtime=Part.of(runtime_path) if runtime_path else None,
-        reference=Part.of(reference_path) if reference_path else None,
-        archive=Part.of(archive_path),
-        settings=Terms.of(
+        runtime=PublishedFile.from_path(runtime_path) if runtime_path else None,
+        reference=PublishedFile.from_path(reference_path) if reference_path else None,
+        archive=PublishedFile.from_path(archive_path),
+        settings=PublishedChecks.from_recipe_sections(
             profiles.declared_profiles(recipe), profiles.declared_models(recipe), request.recipe.verify
         ),
-        contents={profile.name: ProfileFacts.of(profile).contents for profile in request.prepare_profiles()},
-        archive_smoke=() if candidate.obstacle else _smoke_test_archive(request, built, archive_path),
-        cases=tuple(case.public() for case in planned_cases),
+        contents={
+            profile.name: ProfileFacts.from_profile(profile).contents
+            for profile in request.prepare_profiles()
+        },
+        archive_smoke=() if candidate.why_cannot_run else _smoke_test_archive(request, built, archive_path),
+        cases=tuple(case.to_publishable() for case in planned_cases),
         evidence=(),
     )
-    release_record = release_record.with_evidence(entry.public() for entry in checked.evidence)
+    release_record = release_record.with_evidence(entry.to_publishable() for entry in checked.evidence)
     files = {path.name: path for path in (archive_path, runtime_path, reference_path) if path}
-    return Release(release_record, files)
+    return PreparedRelease(release_record, files)
 
 
-def _describe_build(request: VerifyRequest, project: Project, candidate: Target, built: Built) -> Manifest:
+def _describe_build(
+    request: VerifyRequest, project: Project, candidate: ServerBuild, built: StoredBuild
+) -> BuildManifest:
     """Return the manifest that goes inside a build's archive."""
-    pin = lock.asked(project.file)
-    requires = requirements.of(built)
+    pin = lockfile.record_pin(project.file)
+    requires = machine_requirements.find_requirements(built)
     # Only an unpatched reference has build fixes.
     fixes: tuple[str, ...] = ()
     if request.require_reference().kind == "unpatched":
         fixes = build_pair(request, candidate).fixes
-    return manifest.create(project.file.name, pin, project.series, built, requires, candidate.proofs, fixes)
+    return build_manifests.create_manifest(
+        project.file.name, pin, project.series, built, requires, candidate.proofs, fixes
+    )
 
 
-def _smoke_test_archive(request: VerifyRequest, built: Built, archive_path: Path) -> tuple[SmokeResult, ...]:
+def _smoke_test_archive(
+    request: VerifyRequest, built: StoredBuild, archive_path: Path
+) -> tuple[SmokeResult, ...]:
     """Show that the archive works, and not only the folder that it was packed from. Return the passed tests."""
     events.note("Smoke-testing the archive, unpacked elsewhere.")
-    packed = Published(Folder(archive_path.parent), archive_path.name, archive_path, None)
-    unpacked_build = resolve.resolve(archives.unpack_to_run(packed, runtime.of(built)))
+    packed = PublishedArchive(FolderDestination(archive_path.parent), archive_path.name, archive_path, None)
+    unpacked_build = resolve.resolve(
+        archives.unpack_to_run(packed, cuda_runtime.find_linked_libraries(built))
+    )
     results = [
-        smoke.smoke(unpacked_build, profile, request.timeout) for profile in request.prepare_profiles()
+        smoke_test.run_smoke_test(unpacked_build, profile, request.timeout)
+        for profile in request.prepare_profiles()
     ]
     for result in results:
         if result.status != "passed":
@@ -106,7 +118,7 @@ def _smoke_test_archive(request: VerifyRequest, built: Built, archive_path: Path
     return tuple(results)
 
 
-def _pack_reference(request: VerifyRequest, candidate: Target, path: Path) -> Path | None:
+def _pack_reference(request: VerifyRequest, candidate: ServerBuild, path: Path) -> Path | None:
     """Pack a candidate's reference at `path`, and return that path.
 
     Return None if the reference is a binary from elsewhere, or is the same build as the candidate.
@@ -120,10 +132,14 @@ def _pack_reference(request: VerifyRequest, candidate: Target, path: Path) -> Pa
 
     patched_source = project.series
     if chosen_reference.kind == "unpatched":
-        patched_source = patched_source.prefix(len(pair.fixes))
+        patched_source = patched_source.first_patches(len(pair.fixes))
     name = f"{project.file.name}-reference"
-    pin = lock.asked(project.file)
-    archive.pack_build(
-        path, built, manifest.create(name, pin, patched_source, built, requirements.of(built), ())
+    pin = lockfile.record_pin(project.file)
+    tarballs.pack_build(
+        path,
+        built,
+        build_manifests.create_manifest(
+            name, pin, patched_source, built, machine_requirements.find_requirements(built), ()
+        ),
     )
     return path

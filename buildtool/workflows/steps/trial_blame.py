@@ -11,17 +11,17 @@ from buildtool.errors import BuildError, SmokeError
 from buildtool.recipe.schema import Source
 from buildtool.search.commits import CommitBoundary, find_newest_good_commit
 from buildtool.search.patches import find_patch_after_longest_good_prefix
-from buildtool.server.target import Target
+from buildtool.server.server_build import ServerBuild
 from buildtool.source import upstream
-from buildtool.source.bisection import Mark
+from buildtool.source.git_bisect import BisectMark
 from buildtool.targets import resolve
 from buildtool.targets.build_fixes import count_fixes_for_base
-from buildtool.targets.moved import MovedRecipe
 from buildtool.targets.project import Project
+from buildtool.targets.recipe_moving import MovedRecipe
 from buildtool.targets.verify_request import VerifyRequest
-from buildtool.verify import smoke
-from buildtool.workflows import trial
-from buildtool.workflows.trial import RecipeFailure
+from buildtool.verify.runners import smoke_test
+from buildtool.workflows.steps import trial
+from buildtool.workflows.steps.trial import RecipeFailure
 
 _MARK_WORDS = {
     "good": "does not have this failure",
@@ -61,13 +61,13 @@ def find_newest_working_commit(
     """
 
     def has_failure(sought_failure: RecipeFailure, commit: str) -> bool:
-        mark = _mark_source(request, project, upstream.at(source, commit), sought_failure)
+        mark = _mark_source(request, project, upstream.source_at_commit(source, commit), sought_failure)
         events.note(f"{sought_failure.status}: {commit[:9]} {_MARK_WORDS[mark]}.")
         return mark == "bad"
 
     def run_all_checks(commit: str) -> RecipeFailure | None:
         new_failure = trial.try_recipe(
-            request, project, upstream.at(source, commit), find_culprit=False
+            request, project, upstream.source_at_commit(source, commit), find_culprit=False
         ).failure
         if new_failure and new_failure.is_machine_at_fault:
             raise new_failure.error
@@ -76,7 +76,9 @@ def find_newest_working_commit(
     return find_newest_good_commit(commits, failure, has_failure, run_all_checks)
 
 
-def _mark_source(request: VerifyRequest, project: Project, source: Source, failure: RecipeFailure) -> Mark:
+def _mark_source(
+    request: VerifyRequest, project: Project, source: Source, failure: RecipeFailure
+) -> BisectMark:
     """Move the recipe to `source`, and return its mark as `_mark_recipe` does."""
     moved_recipe = trial.try_move(project, source)
     if isinstance(moved_recipe, RecipeFailure):
@@ -88,7 +90,7 @@ def _mark_source(request: VerifyRequest, project: Project, source: Source, failu
 
 def _mark_recipe(
     request: VerifyRequest, pinned_project: Project, moved_project: Project, failure: RecipeFailure
-) -> Mark:
+) -> BisectMark:
     """Return `bad` if a moved recipe has `failure`, `good` if it doesn't, and `skip` if another failure hides it.
 
     The checks run from the cheapest to the dearest, and only as far as is needed to show this kind of failure.
@@ -125,12 +127,12 @@ def _mark_recipe(
     return "bad" if new_failure.status == failure.status else "skip"
 
 
-def _do_all_profiles_load(request: VerifyRequest, builds: Sequence[Target]) -> bool:
+def _do_all_profiles_load(request: VerifyRequest, builds: Sequence[ServerBuild]) -> bool:
     """Return whether every profile passes its smoke test on each build that this machine can run."""
     for build in builds:
-        if build.obstacle:
+        if build.why_cannot_run:
             continue
         for profile in request.prepare_profiles():
-            if smoke.smoke(build, profile, request.timeout).status != "passed":
+            if smoke_test.run_smoke_test(build, profile, request.timeout).status != "passed":
                 return False
     return True

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from buildtool.errors import PublishError
-from buildtool.release import catalog
-from buildtool.release.catalog import Artifact, Release
-from buildtool.release.places import Destination
+from buildtool.release.destinations import Destination
+from buildtool.release.publishing import publisher
+from buildtool.release.publishing.publisher import PreparedRelease, PublishedArtifact
 
 
-def upload_releases(releases: Sequence[Release], destination: Destination) -> list[Artifact]:
+def upload_releases(releases: Sequence[PreparedRelease], destination: Destination) -> list[PublishedArtifact]:
     """Publish releases one by one, and return their artifacts. An error's JSON lists those that got through."""
-    artifacts: list[Artifact] = []
+    artifacts: list[PublishedArtifact] = []
     for release in releases:
         try:
-            artifacts.append(catalog.publish(destination, release))
+            artifacts.append(publisher.publish_release(destination, release))
         except PublishError as error:
             error.data = {"artifacts": [asdict(artifact) for artifact in artifacts]}
             raise

@@ -7,21 +7,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from buildtool import events
-from buildtool.bench import pairing
-from buildtool.bench.report import Change
-from buildtool.document import Document
+from buildtool.bench import paired_speed
+from buildtool.bench.bench_report import PairedChange
 from buildtool.errors import BuildError, SmokeError
-from buildtool.server.profile import Profile
-from buildtool.server.target import Target
+from buildtool.formats.document import Document
+from buildtool.server.profile import ServerProfile
+from buildtool.server.server_build import ServerBuild
 from buildtool.targets import planning
 from buildtool.targets.build_fixes import build_base
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest
-from buildtool.verify.classify import classify
 from buildtool.verify.execute import execute
-from buildtool.verify.pair import BuildPair
-from buildtool.verify.results import CaseVerdict
+from buildtool.verify.plan.build_pair import BuildPair
+from buildtool.verify.result_types import CaseVerdict
 from buildtool.verify.runners.protocol import RunSetup
+from buildtool.verify.search.classify import classify_outcome
 
 
 class UpstreamChange(Document):
@@ -32,8 +32,8 @@ class UpstreamChange(Document):
     # This is `skipped` if both commits build the same files.
     bits: CaseVerdict
     reason: str | None
-    decode: Change | None
-    prefill: Change | None
+    decode: PairedChange | None
+    prefill: PairedChange | None
 
 
 def compare_bases(
@@ -43,7 +43,7 @@ def compare_bases(
     for arch in new_project.arches:
         try:
             new_base = build_base(new_project, arch)
-            if new_base.obstacle:
+            if new_base.why_cannot_run:
                 continue
             old_base = build_base(old_project, arch)
         except BuildError as error:
@@ -54,7 +54,7 @@ def compare_bases(
 
 
 def _compare_on_profile(
-    request: VerifyRequest, old_base: Target, new_base: Target, profile: Profile
+    request: VerifyRequest, old_base: ServerBuild, new_base: ServerBuild, profile: ServerProfile
 ) -> UpstreamChange:
     """Compare the bits of two builds, and then their speed in one batch of rounds."""
     change = UpstreamChange(
@@ -71,15 +71,17 @@ def _compare_on_profile(
     bits, reason = _compare_bits(request, old_base, new_base, profile)
     change = change.replace(bits=bits, reason=reason)
     try:
-        settings = pairing.settings(request.recipe.bench, request.timeout)
-        speeds = pairing.measure(new_base, old_base, profile, settings, is_settled=lambda speeds: True)
+        settings = paired_speed.default_settings(request.recipe.bench, request.timeout)
+        speeds = paired_speed.measure_speed_change(
+            new_base, old_base, profile, settings, is_settled=lambda speeds: True
+        )
     except SmokeError as error:
         return change.replace(reason=reason or error.message)
     return change.replace(decode=speeds.decode, prefill=speeds.prefill)
 
 
 def _compare_bits(
-    request: VerifyRequest, old_base: Target, new_base: Target, profile: Profile
+    request: VerifyRequest, old_base: ServerBuild, new_base: ServerBuild, profile: ServerProfile
 ) -> tuple[CaseVerdict, str | None]:
     """Return the verdict on the new base's logits against the old base's, and the reason unless they are equal."""
     plan = planning.plan_between_commits(replace(request, command_line_profile=profile), new_base)
@@ -87,7 +89,7 @@ def _compare_bits(
     if not execution.failed_groups:
         return "identical", None
     outcome = execution.outcome_of(execution.failed_groups[0])
-    mark, reason = classify(outcome, "bitwise")
+    mark, reason = classify_outcome(outcome, "bitwise")
     if mark == "bad" and not outcome.has_crashed:
         return "differs", reason
     return "inconclusive", reason

@@ -2,55 +2,58 @@
 
 from dataclasses import dataclass
 
-from buildtool.server.target import Target
-from buildtool.verify import assemble, evidence_store, judge
-from buildtool.verify.evidence import Evidence
-from buildtool.verify.evidence_store import Difference
+from buildtool.server.server_build import ServerBuild
+from buildtool.verify import judge
 from buildtool.verify.execute import Execution
-from buildtool.verify.judge import Policy, Results, Verdict
-from buildtool.verify.measure_coverage import Coverage
-from buildtool.verify.outcome_store import OutcomeStore
-from buildtool.verify.results import CaseOutcome, PlannedCase, PlanSummary, SmokeResult
-from buildtool.verify.summary import Summary
+from buildtool.verify.judge import CheckResults, Verdict, VerdictPolicy
+from buildtool.verify.measure_coverage import MeasuredCoverage
+from buildtool.verify.reporting.summary import VerifySummary
+from buildtool.verify.result_types import CaseOutcome, PlannedCase, PlanSummary, SmokeResult
+from buildtool.verify.storage import evidence_assembly, evidence_store
+from buildtool.verify.storage.evidence import Evidence
+from buildtool.verify.storage.evidence_store import StoredDifference
+from buildtool.verify.storage.outcome_store import OutcomeStore
 
 
 @dataclass(frozen=True)
 class CheckedBuild:
     """A build, its plan, and all that is known once the plan has run. A build that can't run here has no plan."""
 
-    build: Target
+    build: ServerBuild
     planned_cases: tuple[PlannedCase, ...] = ()
     plan: PlanSummary | None = None
     outcomes: tuple[CaseOutcome, ...] = ()
     # There is an entry for each profile that was begun.
     evidence: tuple[Evidence, ...] = ()
     # The known differences that count against the build, those of this run included.
-    differences: tuple[Difference, ...] = ()
+    differences: tuple[StoredDifference, ...] = ()
 
     @property
-    def results(self) -> Results:
+    def results(self) -> CheckResults:
         """What the judge gets to see of this build."""
-        known_differences = Results(known=tuple(difference.as_known() for difference in self.differences))
-        if self.build.obstacle:
-            not_run = SmokeResult.of_error(self.build.arch, None, self.build.obstacle)
-            return Results((not_run,)) + known_differences
+        known_differences = CheckResults(
+            known=tuple(difference.as_known_difference() for difference in self.differences)
+        )
+        if self.build.why_cannot_run:
+            not_run = SmokeResult.from_error(self.build.arch, None, self.build.why_cannot_run)
+            return CheckResults((not_run,)) + known_differences
         plans = (self.plan,) if self.plan else ()
-        return Results.of(self.evidence) + Results(plans=plans) + known_differences
+        return CheckResults.from_evidence(self.evidence) + CheckResults(plans=plans) + known_differences
 
 
 @dataclass(frozen=True)
 class Verification:
     """The checked builds of one request, with the rules to judge them by."""
 
-    policy: Policy
+    policy: VerdictPolicy
     builds: tuple[CheckedBuild, ...] = ()
     # The profiles that were certain not to load. If there are any, nothing was built.
     certain_failures: tuple[SmokeResult, ...] = ()
 
     @property
-    def results(self) -> Results:
+    def results(self) -> CheckResults:
         """What the judge gets to see of all the builds."""
-        return sum((checked.results for checked in self.builds), Results(self.certain_failures))
+        return sum((checked.results for checked in self.builds), CheckResults(self.certain_failures))
 
     @property
     def verdict(self) -> Verdict:
@@ -62,7 +65,7 @@ class Verification:
         """The evidence of all the builds."""
         return [entry for checked in self.builds for entry in checked.evidence]
 
-    def summarize(self) -> Summary:
+    def summarize(self) -> VerifySummary:
         """Return the summary that `verify` prints, and gives as JSON."""
         patches_without_effect = {}
         outcomes: list[CaseOutcome] = []
@@ -70,14 +73,14 @@ class Verification:
             if checked.build.built and checked.evidence:
                 patches_without_effect[str(checked.build.arch)] = checked.evidence[0].no_effect
             outcomes += checked.outcomes
-        return Summary.of(self.results, self.policy, patches_without_effect, outcomes)
+        return VerifySummary.from_results(self.results, self.policy, patches_without_effect, outcomes)
 
 
 def record_evidence(
     execution: Execution,
-    coverage: Coverage,
+    coverage: MeasuredCoverage,
     stored_outcomes: OutcomeStore,
-    policy: Policy,
+    policy: VerdictPolicy,
     *,
     may_clear_differences: bool,
 ) -> CheckedBuild:
@@ -87,13 +90,13 @@ def record_evidence(
     matched.
     """
     candidate = execution.setup.pair.candidate
-    evidence_by_profile = assemble.profile_evidence(execution, coverage.reach)
+    evidence_by_profile = evidence_assembly.assemble_evidence(execution, coverage.reach)
     evidence = tuple(entry.evidence for entry in evidence_by_profile)
     is_finished = execution.has_passed and not coverage.was_stopped
 
     evidence_store.record_differences(candidate, evidence_by_profile)
     if execution.failed_groups:
-        evidence_store.revoke(candidate)
+        evidence_store.revoke_passes(candidate)
     else:
         evidence_store.record_passes(candidate, evidence_by_profile, is_finished=is_finished)
     if is_finished:
@@ -106,8 +109,8 @@ def record_evidence(
     return CheckedBuild(
         build=candidate,
         planned_cases=tuple(execution.plan.cases),
-        plan=assemble.plan_summary(execution),
-        outcomes=assemble.case_outcomes(execution),
+        plan=evidence_assembly.summarize_plan(execution),
+        outcomes=evidence_assembly.list_case_outcomes(execution),
         evidence=evidence,
         differences=tuple(evidence_store.known_differences(candidate, case_results, policy.require)),
     )

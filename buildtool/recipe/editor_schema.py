@@ -1,0 +1,48 @@
+"""The recipe's JSON Schema, for editors. It is made from the model, widened to what the loader accepts."""
+
+from typing import Any
+
+from buildtool.recipe.schema import Recipe
+
+FILE_NAME = "recipe.schema.json"
+
+# An editor's YAML parser guesses the type of a scalar, where the loader takes its text.
+_SCALAR = ["string", "number", "boolean"]
+_ACCEPTED_TYPES = {
+    "string": _SCALAR,
+    "array": ["array", *_SCALAR],
+    "boolean": _SCALAR,
+    "integer": ["integer", "string"],
+}
+# The sections that can also be written in a shorter way.
+_SHORT_FORMS: dict[str, Any] = {
+    "Mirror": {"type": "string"},
+    "Reference": {"const": "unpatched"},
+    "Variant": {"type": "object", "additionalProperties": {"type": _SCALAR}},
+}
+
+
+def generate_json_schema() -> dict[str, Any]:
+    """Return the JSON Schema of a recipe."""
+    schema = _widen(Recipe.model_json_schema())
+    schema["properties"]["extends"] = {"type": "string", "description": "A recipe's path, or a shipped name."}
+    for name, short_form in _SHORT_FORMS.items():
+        schema["$defs"][name] = {"anyOf": [schema["$defs"][name], short_form]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "buildtool recipe"}
+
+
+def _widen(node: dict[str, Any]) -> dict[str, Any]:
+    """Return the schema widened, so that any key may be missing or null and one item stands for a list."""
+    wide = {key: value for key, value in node.items() if key not in ("required", "title", "format")}
+    for key in {"$defs", "properties"} & wide.keys():
+        wide[key] = {name: _widen(child) for name, child in wide[key].items()}
+    for key in {"items", "additionalProperties"} & wide.keys():
+        if isinstance(wide[key], dict):
+            wide[key] = _widen(wide[key])
+    if "anyOf" in wide:
+        wide["anyOf"] = [_widen(choice) for choice in wide["anyOf"]]
+    declared_type = wide.get("type", "null")
+    if declared_type != "null" and "enum" not in wide:
+        accepted_types = _ACCEPTED_TYPES.get(declared_type, [declared_type])
+        wide["type"] = [*accepted_types, "null"]
+    return wide

@@ -1,0 +1,138 @@
+"""The NVIDIA cards of this machine, as the driver reports them."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+_Value = TypeVar("_Value")
+_MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU and its driver."""
+
+    name: str
+    sm: int  # compute capability 8.6 is 86
+    driver: str
+    cuda: int  # the newest major CUDA version that the driver runs
+
+    @property
+    def name_with_driver(self) -> str:
+        """The card's name followed by its driver's version."""
+        return f"{self.name} (driver {self.driver})"
+
+
+@dataclass(frozen=True)
+class CardMemoryUse:
+    """How much of one card's memory is free, and who uses the rest."""
+
+    name: str
+    free_mib: int
+    total_mib: int
+    holders: tuple[str, ...]  # a description of each process that has memory on the card
+
+
+@dataclass(frozen=True)
+class TotalGpuMemoryUse:
+    """The memory that is in use on all cards together."""
+
+    used_mib: int
+    by_process: dict[int, int]  # MiB by pid, as far as the driver tells
+
+
+def _query_cards(query: Callable[[Any, Any], _Value]) -> tuple[_Value, ...]:
+    """Call `query` with the NVML module and the handle of each card, and return the results.
+
+    Every card is asked, whatever CUDA_VISIBLE_DEVICES says. Without a driver there are no results.
+    """
+    import pynvml
+
+    results = []
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                # This user may not be allowed to open every card.
+                with suppress(pynvml.NVMLError):
+                    results.append(query(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
+        finally:
+            pynvml.nvmlShutdown()
+    return tuple(results)
+
+
+@cache
+def list_cards() -> tuple[Card, ...]:
+    """Return the cards of this machine. There are none without a driver."""
+    return _query_cards(_read_card)
+
+
+def _read_card(nvml: Any, handle: Any) -> Card:
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    cuda_major = nvml.nvmlSystemGetCudaDriverVersion() // 1000
+    return Card(
+        name=nvml.nvmlDeviceGetName(handle),
+        sm=major * 10 + minor,
+        driver=nvml.nvmlSystemGetDriverVersion(),
+        cuda=cuda_major,
+    )
+
+
+def driver_cuda_version() -> tuple[int, ...]:
+    """Return the newest version of CUDA that the driver runs, such as (12, 4), or () without a driver."""
+    versions = _query_cards(lambda nvml, handle: nvml.nvmlSystemGetCudaDriverVersion())
+    if not versions:
+        return ()
+    # NVML gives 12.4 as 12040.
+    major, remainder = divmod(versions[0], 1000)
+    return major, remainder // 10
+
+
+def read_memory_per_card() -> tuple[CardMemoryUse, ...]:
+    """Return the present use of each card's memory."""
+    return _query_cards(_read_usage)
+
+
+def _read_usage(nvml: Any, handle: Any) -> CardMemoryUse:
+    memory_info = nvml.nvmlDeviceGetMemoryInfo(handle)
+    gpu_processes = []
+    with suppress(nvml.NVMLError):
+        gpu_processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+    return CardMemoryUse(
+        name=nvml.nvmlDeviceGetName(handle),
+        free_mib=memory_info.free // _MIB,
+        total_mib=memory_info.total // _MIB,
+        holders=tuple(map(_describe_process, gpu_processes)),
+    )
+
+
+def _describe_process(gpu_process: Any) -> str:
+    # A process of another container, or one that has ended by now, has no name that can be read.
+    name = "a process"
+    with suppress(OSError):
+        name = Path(f"/proc/{gpu_process.pid}/comm").read_text().strip()
+    size = f", {gpu_process.usedGpuMemory // _MIB:,} MiB" if gpu_process.usedGpuMemory else ""
+    return f"{name} (pid {gpu_process.pid}{size})"
+
+
+def read_total_memory() -> TotalGpuMemoryUse:
+    """Return the memory that is in use now on all cards together."""
+    mib_by_pid: Counter[int] = Counter()
+    for gpu_processes in _query_cards(lambda nvml, handle: nvml.nvmlDeviceGetComputeRunningProcesses(handle)):
+        on_this_card = {
+            gpu_process.pid: gpu_process.usedGpuMemory // _MIB
+            for gpu_process in gpu_processes
+            if gpu_process.usedGpuMemory
+        }
+        mib_by_pid.update(on_this_card)
+    used_bytes = _query_cards(lambda nvml, handle: nvml.nvmlDeviceGetMemoryInfo(handle).used)
+    return TotalGpuMemoryUse(sum(used_bytes) // _MIB, dict(mib_by_pid))
+
+
+def describe_cards() -> str:
+    """Return the name and arch of each card for a message, or `none`."""
+    return ", ".join(f"{card.name} (arch {card.sm})" for card in list_cards()) or "none"

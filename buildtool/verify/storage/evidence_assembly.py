@@ -1,0 +1,105 @@
+"""Putting the outcomes of a plan's groups together as the evidence of each profile."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from buildtool.coverage.coverage_report import PatchCoverage
+from buildtool.server.profile import ServerProfile
+from buildtool.verify import judge
+from buildtool.verify.execute import Execution
+from buildtool.verify.plan.profile_check import ProfileCheck
+from buildtool.verify.plan.verify_plan import CaseGroup
+from buildtool.verify.result_types import CaseOutcome, CaseResult, PlanSummary, SmokeResult
+from buildtool.verify.runners.conclude import merge_results
+from buildtool.verify.storage.evidence import Evidence, ReferenceFacts, current_conditions
+
+
+@dataclass(frozen=True)
+class ProfileEvidence:
+    """This pairs a profile with the evidence that was taken on it."""
+
+    profile: ServerProfile
+    evidence: Evidence
+
+
+def list_case_outcomes(execution: Execution) -> tuple[CaseOutcome, ...]:
+    """Return what became of every case of the plan, once for each id and in the plan's order."""
+    cases_by_id = {case.id: case for case in _cases_of_groups(execution, execution.plan.groups)}
+    return tuple(cases_by_id.values())
+
+
+def summarize_plan(execution: Execution) -> PlanSummary:
+    """Return the summary of the executed plan, with the cases that turned out not to apply."""
+    not_applicable_ids = set()
+    for case in list_case_outcomes(execution):
+        if case.id and case.outcome == "not applicable":
+            not_applicable_ids.add(case.id)
+    return execution.plan.summary(not_applicable_ids)
+
+
+def assemble_evidence(
+    execution: Execution, reach_by_check: Mapping[ProfileCheck, tuple[PatchCoverage, ...]]
+) -> list[ProfileEvidence]:
+    """Return the evidence of each profile on which the candidate was started."""
+    pair = execution.setup.pair
+    reference_facts = ReferenceFacts.from_build(pair.reference, pair.kind)
+    if pair.fixes:
+        reference_facts = reference_facts.replace(fixes=pair.fixes)
+    summary = summarize_plan(execution)
+
+    entries = []
+    for check in execution.plan.checks:
+        groups = [group for group in execution.plan.groups if group.check is check]
+        smoke_result = _deciding_smoke_result(execution, groups)
+        if smoke_result is None:
+            continue
+        conditions = current_conditions(pair.candidate, reference_facts, check.profile, check.settings)
+        cases = _cases_of_groups(execution, groups)
+        evidence = Evidence(
+            **dict(conditions),
+            smoke=smoke_result,
+            results=_results_by_variant(execution, check, groups),
+            no_effect=pair.no_effect,
+            reach=reach_by_check.get(check),
+            plan=summary,
+            completed=tuple(case.id for case in cases if case.id and case.is_completed),
+        )
+        entries.append(ProfileEvidence(check.profile, evidence))
+    return entries
+
+
+def _cases_of_groups(execution: Execution, groups: Sequence[CaseGroup]) -> tuple[CaseOutcome, ...]:
+    """Return the outcome of every case of some groups."""
+    cases: list[CaseOutcome] = []
+    for group in groups:
+        cases += execution.outcome_of(group).cases
+    return tuple(cases)
+
+
+def _deciding_smoke_result(execution: Execution, groups: Sequence[CaseGroup]) -> SmokeResult | None:
+    """Return the groups' first smoke result that failed, else their first, or None if they started no server."""
+    outcomes = [execution.outcome_of(group) for group in groups]
+    smoke_results = [outcome.smoke for outcome in outcomes if outcome.smoke]
+    for smoke_result in smoke_results:
+        if smoke_result.status == "failed":
+            return smoke_result
+    return smoke_results[0] if smoke_results else None
+
+
+def _results_by_variant(
+    execution: Execution, check: ProfileCheck, groups: Sequence[CaseGroup]
+) -> tuple[CaseResult, ...]:
+    """Return one merged result for each variant in which any of a profile's groups compared something."""
+    merged_results = []
+    for variant in check.variants:
+        variant_groups = [group for group in groups if group.variant == variant]
+        outcomes = [execution.outcome_of(group) for group in variant_groups]
+        group_results = [outcome.result for outcome in outcomes if outcome.result]
+        if not group_results:
+            continue
+        merged = merge_results(group_results)
+        has_passed = judge.accepts_result(merged, check.settings.require)
+        merged_results.append(
+            merged.replace(passed=has_passed, cases=_cases_of_groups(execution, variant_groups))
+        )
+    return tuple(merged_results)
