@@ -1,1 +1,0 @@
-"""The questions that a search over patches or commits asks about each build that it tries."""
