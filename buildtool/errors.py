@@ -17,7 +17,7 @@ class BuildtoolError(Exception):
         message: str,
         hint: str,
         *,
-        id: str = "",
+        id: str,
         log: Path | None = None,
         data: dict[str, Any] | None = None,
     ) -> None:

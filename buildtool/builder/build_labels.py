@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from buildtool.builder.build_store import StoredBuild
 from buildtool.formats.document import Document
 from buildtool.state import store
+from buildtool.state.versioned import read_versioned_json
 
 _FORMAT = 1
 _FILE_NAME = "label.json"
@@ -25,7 +26,7 @@ class BuildLabel(Document):
 def read_label(built: StoredBuild) -> BuildLabel | None:
     """Return a build's label. A build from release 0.1.0 that has not been used since has none."""
     try:
-        return BuildLabel.model_validate(store.read_json(built.folder / _FILE_NAME))
+        return BuildLabel.model_validate(read_versioned_json(built.folder / _FILE_NAME, _FORMAT))
     except ValidationError:
         return None
 

@@ -220,7 +220,8 @@ def check_configuration(
     _check_cache_values(options, configured, log)
 
     commands = configured.commands_of(targets)
-    if options.values["GGML_NATIVE"] == "OFF" and any("=native" in flags for _, flags in commands):
+    has_native_flag = any("=native" in flags for _, flags in commands)
+    if has_native_flag and not is_true(options.values["GGML_NATIVE"]):
         raise _misconfigured(
             "the CPU code is native, not portable",
             log,

@@ -86,8 +86,8 @@ def _warn_of_copied_folders(
     for entry in old_entries:
         if entry.is_shared and entry.is_folder and entry.path not in new_entry_paths:
             events.warn(
-                f"{file.entry_as_listed(entry.path)} serves other recipes too, so it stays as it is. {file.name} now has "
-                "its own copy of those patches, and no longer names that folder."
+                f"{file.entry_as_listed(entry.path)} serves other recipes too, so it stays as it is. "
+                f"{file.name} now has its own copy of those patches, and no longer names that folder."
             )
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from buildtool.errors import SmokeError
+from buildtool.search.classify import classify_outcome
+from buildtool.search.first_regression import find_first_regression
 from buildtool.server.server_build import ServerBuild
 from buildtool.source.git_bisect import BisectMark
 from buildtool.targets.verify_request import VerifyRequest
@@ -11,8 +13,6 @@ from buildtool.verify.plan.build_pair import BuildPair
 from buildtool.verify.plan.verify_plan import VerifyPlan
 from buildtool.verify.runners import smoke_test
 from buildtool.verify.runners.protocol import RunSetup
-from buildtool.verify.search.classify import classify_outcome
-from buildtool.verify.search.regressions import find_first_regression
 
 
 def require_profiles_load(request: VerifyRequest, build: ServerBuild) -> None:

@@ -11,6 +11,7 @@ from buildtool import events
 from buildtool.builder.build_store import StoredBuild
 from buildtool.errors import BuildError, SmokeError
 from buildtool.recipe.schema import Requirement
+from buildtool.search.classify import classify_outcome
 from buildtool.targets import resolve
 from buildtool.targets.project import Project
 from buildtool.verify import judge
@@ -18,7 +19,6 @@ from buildtool.verify.cases.request_session import never_stop
 from buildtool.verify.execute import Execution
 from buildtool.verify.plan.verify_plan import CaseGroup
 from buildtool.verify.runners import choose_runner
-from buildtool.verify.search.classify import classify_outcome
 
 
 def blame_first_difference(project: Project, execution: Execution, require: Requirement) -> None:

@@ -4,11 +4,11 @@ from functools import partial
 
 from buildtool import events
 from buildtool.errors import BuildError, SmokeError
+from buildtool.search.first_regression import find_first_regression
 from buildtool.targets import planning
 from buildtool.targets.build_fixes import build_base
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest
-from buildtool.verify.search.regressions import find_first_regression
 
 
 def find_base_regression(

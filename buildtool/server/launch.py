@@ -117,6 +117,34 @@ def start_server(
     request. A failure at the start or in the block raises `ServerFailure`, whose text also says how the
     process ended if it did.
     """
+    with spawn_server(binary, args, env, capture, log, timeout) as (child, client):
+        try:
+            _wait_until_ready(client, child, timeout)
+            if capture:
+                # The tap starts to record once the file exists.
+                capture.path.touch()
+            yield RunningServer(client, child.pid)
+        except ServerFailure as failure:
+            # If the process ends within a second, the failure also says how it ended.
+            with suppress(subprocess.TimeoutExpired):
+                ending = process.describe_exit(child.wait(1))
+                raise type(failure)(f"{failure} and {ending}") from failure
+            raise
+
+
+@contextmanager
+def spawn_server(
+    binary: Path,
+    args: Sequence[str],
+    env: Mapping[str, str],
+    capture: TapCapture | None,
+    log: Path,
+    timeout: float,
+) -> Iterator[tuple[subprocess.Popen[bytes], ServerClient]]:
+    """Start a server, and yield its process and a client at once. The server is stopped when the block ends.
+
+    The arguments are those of `start_server`, which also waits until the server is ready.
+    """
     port = _find_free_port()
     command = [str(binary), *args, "--host", "127.0.0.1", "--port", str(port)]
     listed_flags = read_known_flags(binary)
@@ -143,19 +171,7 @@ def start_server(
             stack.callback(_hide_secrets_in_log, log)
         command = [vault.unmask(word) for word in command]
         child = stack.enter_context(process.spawn(command, output=output, env=server_env, cwd=empty_folder))
-        client = ServerClient(port, api_key, timeout)
-        try:
-            _wait_until_ready(client, child, timeout)
-            if capture:
-                # The tap starts to record once the file exists.
-                capture.path.touch()
-            yield RunningServer(client, child.pid)
-        except ServerFailure as failure:
-            # If the process ends within a second, the failure also says how it ended.
-            with suppress(subprocess.TimeoutExpired):
-                ending = process.describe_exit(child.wait(1))
-                raise type(failure)(f"{failure} and {ending}") from failure
-            raise
+        yield child, ServerClient(port, api_key, timeout)
 
 
 def _find_free_port() -> int:

@@ -163,6 +163,12 @@ def test_what_cmake_configured_is_read_back(cli, recipe, patches, line, words):
     assert words in cli("build", recipe()).exits(5).error
 
 
+def test_a_build_is_portable_however_the_recipe_spells_off(cli, recipe, patches):
+    patches.insert("force", "CMakeLists.txt", "if (LLAMA_CURL)", "set(GGML_NATIVE ON)")
+    path = recipe(build={"arch": "cpu", "cmake": {"GGML_NATIVE": "N"}})
+    assert cli("build", path).exits(5).error_id == "cpu-code-not-portable"
+
+
 def test_awkward_folders(cli, recipe, patches, tmp_path, monkeypatch, engine):
     outer = Repo(tmp_path / "an outer repo")
     monkeypatch.setenv("BUILDTOOL_HOME", str(outer.path / "state é"))

@@ -25,7 +25,8 @@ def unverified(cli, recipe, copy_models, monkeypatch, tmp_path):
     def publish(*, bare=False, **keys):
         with monkeypatch.context() as elsewhere:
             elsewhere.setattr(
-                "buildtool.targets.resolve.why_cannot_run", lambda built: SmokeError("Not run.", "")
+                "buildtool.targets.resolve.why_cannot_run",
+                lambda built: SmokeError("Not run.", "", id="no-card"),
             )
             assert "--allow-unverified" in cli("publish", recipe(**keys)).exits(9).error
             answer = cli("publish", recipe(**keys), "--allow-unverified").exits(0)

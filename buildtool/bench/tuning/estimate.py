@@ -5,10 +5,8 @@ import time
 from dataclasses import dataclass
 
 from buildtool.bench.arms import Arm
-from buildtool.privacy import vault
-from buildtool.server import environment, flags, launch
+from buildtool.server import flags, launch
 from buildtool.state import store
-from buildtool.system import process
 
 _OVERRIDES = (
     *flags.ACCESS_AND_LOGGING_OVERRIDES,
@@ -36,18 +34,15 @@ def estimate_memory(arm: Arm) -> MemoryEstimate | None:
     if not flags.accepts_flag(("--fit", "on"), binary_flags) or arm.broken:
         return None
     server_flags = flags.apply_overrides(arm.profile.flags, _OVERRIDES, binary_flags)
-    with store.scratch_folder("estimate") as scratch, (scratch / "log").open("wb") as output:
-        empty_folder = scratch / "empty"
-        empty_folder.mkdir()
-        # Should the server get as far as listening, it does so on a socket file in its own folder.
-        args = [*arm.profile.model_args(), *map(vault.unmask, server_flags.args), "--host", "estimate.sock"]
-        env = environment.clean_environment(binary, empty_folder) | vault.unmask_env(server_flags.env)
-        with process.spawn([binary, *args], output=output, env=env, cwd=empty_folder) as server:
+    args = [*arm.profile.model_args(), *server_flags.args]
+    with store.scratch_folder("estimate") as scratch:
+        log = scratch / "log"
+        with launch.spawn_server(binary, args, server_flags.env, None, log, _TIMEOUT_SECONDS) as (server, _):
             deadline = time.monotonic() + _TIMEOUT_SECONDS
             while True:
                 # This is asked first, so that the log of a server that has ended is read whole.
                 has_ended = server.poll() is not None
-                log_text = (scratch / "log").read_bytes()
+                log_text = log.read_bytes()
                 if match := _ESTIMATE_LINE.search(log_text):
                     server.kill()
                     return MemoryEstimate(mib=int(match[1]), is_vram=match[2] == b"device")

@@ -11,6 +11,7 @@ from buildtool.bench import paired_speed
 from buildtool.bench.bench_report import PairedChange
 from buildtool.errors import BuildError, SmokeError
 from buildtool.formats.document import Document
+from buildtool.search.classify import classify_outcome
 from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import ServerBuild
 from buildtool.targets import planning
@@ -21,7 +22,6 @@ from buildtool.verify.execute import execute
 from buildtool.verify.plan.build_pair import BuildPair
 from buildtool.verify.result_types import CaseVerdict
 from buildtool.verify.runners.protocol import RunSetup
-from buildtool.verify.search.classify import classify_outcome
 
 
 class UpstreamChange(Document):
