@@ -30,7 +30,11 @@ def test_the_header_agrees_with_the_gguf_package():
     assert [(t.name, t.shape, t.type_id) for t in ours.tensors] == [
         (t.name, tuple(t.shape), t.tensor_type) for t in theirs
     ]
-    assert (ours.architecture, ours.get("attention.key_length"), ours.get("expert_count")) == (
+    assert (
+        ours.architecture,
+        ours.architecture_value("attention.key_length"),
+        ours.architecture_value("expert_count"),
+    ) == (
         "qwen3moe",
         256,
         8,
@@ -72,7 +76,10 @@ def test_full_size_fixtures_have_the_real_models_tensors(name, count, gigabytes)
 def test_a_hybrid_has_the_types_of_a_real_file_and_no_tied_logits(name):
     model = fixture(name)
     assert {ggml_types.name_of(t.type_id) for t in model.tensors} == {"F32", "Q4_K", "Q5_K", "Q6_K", "Q8_0"}
-    assert (model.get("attention.key_length"), model.get("nextn_predict_layers")) == (256, 1)
+    assert (
+        model.architecture_value("attention.key_length"),
+        model.architecture_value("nextn_predict_layers"),
+    ) == (256, 1)
     assert [
         found.level
         for found in draft_compatibility.check_with_usual_spec_type(model, fixture("hybrid_dflash2"), None)
