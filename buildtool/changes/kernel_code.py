@@ -41,7 +41,7 @@ class KernelCode:
     sm: int
     instructions: bytes
     data_digest: str  # of the constants and tables that it reads, its shared memory and its launch bounds
-    can_print: bool  # if so, it may hold line numbers
+    can_print: bool  # whether it calls printf or assert, and so may hold line numbers
 
 
 def portable_symbol(symbol: str) -> str:
@@ -86,9 +86,10 @@ class _CubinSections:
         return int(section["sh_size"]) if section else 0
 
     def relocation_targets(self, section_name: str) -> dict[int, bytes]:
-        """Return what each relocated offset of a section points at, if that is outside the section.
+        """Return the bytes that each relocation of a section points at, by the relocation's offset.
 
-        CUDA 12.0 relocates the return address of a call, which points into the caller's own instructions.
+        A relocation that points into the section itself is left out. CUDA 12.0 makes one for the return address of
+        a call.
         """
         own_index = self._index_by_name.get(section_name)
         targets = {}
@@ -146,7 +147,8 @@ def _without_address_offsets(
 ) -> tuple[bytes, list[bytes]]:
     """Return the instructions with their offsets into the table of addresses cleared, and the data that they read.
 
-    Another kernel's new table or string moves those offsets, and a changed table moves nothing.
+    The offsets say nothing about this kernel: they move when another kernel gains a table or a string, and stay
+    when a table's content changes. So the data that they point at is compared in their place.
     """
     halves = np.frombuffer(instructions, "<u8").copy()
     low_halves = halves[::2].copy()

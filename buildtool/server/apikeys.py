@@ -1,6 +1,6 @@
 """Finds the API keys that a server would ask its clients for.
 
-Keys are returned sealed, which means as placeholders that are safe to print.
+Keys are returned masked, which means as placeholders that are safe to print.
 """
 
 import os
@@ -14,7 +14,7 @@ _MAX_KEY_FILE_BYTES = 2**20
 
 
 def inline_keys(flags: ServerFlags) -> list[str]:
-    """Return the sealed keys of --api-key and of its variable."""
+    """Return the masked keys of --api-key and of its variable."""
     keys = []
     for value in flags.values("--api-key"):
         keys += [vault.mask(key) for key in split_csv(vault.unmask(value)) if key]
@@ -27,7 +27,7 @@ def key_files(flags: ServerFlags) -> list[Path]:
 
 
 def read_key_file(path: Path) -> list[str] | None:
-    """Return the sealed keys in a file that a client can send, or None if the file can't be read here.
+    """Return the masked keys in a file that a client can send, or None if the file can't be read here.
 
     llama-server splits the bytes at line feeds, and takes every line that is not empty and doesn't start
     with #. It strips nothing, so a line with a carriage return, a byte-order mark or a blank at either
@@ -49,7 +49,7 @@ def _is_usable_key(line: str) -> bool:
 
 
 def all_keys(flags: ServerFlags) -> list[str]:
-    """Return the sealed keys of the settings, and of the key files that can be read."""
+    """Return the masked keys of the settings, and of the key files that can be read."""
     file_keys: list[str] = []
     for path in key_files(flags):
         file_keys += read_key_file(path) or []

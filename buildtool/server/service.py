@@ -72,7 +72,7 @@ class Service:
 
     @property
     def command(self) -> list[str]:
-        """Return the whole command line. Its secrets are still sealed."""
+        """Return the whole command line. Its secrets are still masked."""
         return [str(self.binary), *self.args, "--host", self.listener.host, "--port", str(self.listener.port)]
 
     def behind_proxy(self) -> Self:
@@ -81,7 +81,7 @@ class Service:
 
     @property
     def keys_in_flags(self) -> list[str]:
-        """Return the sealed API keys on the command line, where they are if the server reads no key variable."""
+        """Return the masked API keys on the command line, where they are if the server reads no key variable."""
         return apikeys.inline_keys(ServerFlags.parse(self.args))
 
     def with_key_file(self, path: Path) -> tuple[Self, str]:
@@ -210,7 +210,7 @@ def _move_keys_to_flags(settings: ServerFlags) -> ServerFlags:
 
 
 def read_shell_api_key() -> dict[str, str]:
-    """Return the shell's LLAMA_API_KEY, sealed. It is the only variable that `serve` passes on and checks don't."""
+    """Return the shell's LLAMA_API_KEY, masked. It is the only variable that `serve` passes on and checks don't."""
     key = os.environ.get(apikeys.API_KEY_VARIABLE)
     return {apikeys.API_KEY_VARIABLE: vault.mask(key)} if key else {}
 

@@ -22,7 +22,8 @@ _DIFF_START = re.compile(rb"^(diff --git |\+\+\+ .*\n+@@ -\d|\*\*\* \d+(,\d+)? \
 def refuse_strays(folder: Path, series_lines: Sequence[str] | None, applied: Mapping[Path, bytes]) -> None:
     """Raise `UsageError` unless every patch in and below `folder` is either applied or plainly set aside.
 
-    `series_lines` is the folder's `series` file, if it has one. `applied` has every patch of the recipe.
+    `series_lines` are the lines of the folder's `series` file, or None if it has none. `applied` has the content of
+    every patch of the recipe, by its path.
     """
     if series_lines is None:
         _refuse_misnamed_series_file(folder)
@@ -33,7 +34,7 @@ def refuse_strays(folder: Path, series_lines: Sequence[str] | None, applied: Map
         for path in _files_below(folder)
         if path.resolve() not in applied_paths
         and not _is_commented_out(path.relative_to(folder), series_lines or ())
-        and _is_another_patch(path, applied)
+        and _is_unapplied_patch(path, applied)
     ]
     if not strays:
         return
@@ -54,6 +55,7 @@ def refuse_strays(folder: Path, series_lines: Sequence[str] | None, applied: Map
 
 
 def _refuse_misnamed_series_file(folder: Path) -> None:
+    """Raise `UsageError` if a folder without a `series` file has one such as `Series` or `series.txt`."""
     for path in folder.iterdir():
         if _SAVED_SERIES_NAME.fullmatch(path.name) and path.is_file():
             raise UsageError(
@@ -64,7 +66,7 @@ def _refuse_misnamed_series_file(folder: Path) -> None:
 
 
 def _refuse_second_versions(folder: Path, applied: Mapping[Path, bytes]) -> None:
-    """Refuse a file such as `fix (1).patch` that differs from the `fix.patch` beside it."""
+    """Raise `UsageError` if a patch such as `fix (1).patch` differs from the `fix.patch` beside it."""
     for path, content in applied.items():
         original = path.with_name(_COPY_MARK.sub("", path.stem) + path.suffix)
         if path.parent == folder and applied.get(original, content) != content:
@@ -89,18 +91,19 @@ def _files_below(folder: Path) -> Iterator[Path]:
 
 
 def _is_set_aside(name: str) -> bool:
+    """Return whether a file or a folder is hidden, or has an ending such as .bak or .disabled."""
     return name.startswith(".") or bool(_SET_ASIDE_NAME.search(name))
 
 
 def _is_commented_out(relative_path: Path, series_lines: Sequence[str]) -> bool:
-    """Return whether a comment of the `series` file names the patch, or a subfolder of it as `NAME/`."""
+    """Return whether a comment in the `series` file names the patch, or names a folder that holds it as `NAME/`."""
     names = [str(relative_path), *(f"{parent}/" for parent in relative_path.parents[:-1])]
     mention = re.compile(rf"#(.*\s)?({'|'.join(map(re.escape, names))})[,:;]?(\s|$)")
     return any(map(mention.search, series_lines))
 
 
-def _is_another_patch(path: Path, applied: Mapping[Path, bytes]) -> bool:
-    """Return whether a file is a patch by its name or by its content, and no exact copy of an applied one."""
+def _is_unapplied_patch(path: Path, applied: Mapping[Path, bytes]) -> bool:
+    """Return whether a file is a patch by its name or its content, and is not an exact copy of an applied patch."""
     is_named_as_patch = bool(_SAVED_PATCH_NAME.search(path.name)) and "cover-letter" not in path.name
     is_prose = path.suffix.lower() == ".md" or path.stem.upper() == "README"
     if is_prose or not path.is_file() or not os.access(path, os.R_OK):

@@ -71,14 +71,14 @@ class VerifyRequest:
         return replace(self, recipe=self.recipe.model_copy(update={"verify": settings}))
 
     def with_variants(self, environments: Sequence[dict[str, str]]) -> "VerifyRequest":
-        """Return the same request with a variant for each set of variables that the recipe has none for."""
+        """Return the same request with each set of variables added as a variant, unless the recipe has it."""
         recipe_variants = self.recipe.verify.variants
         recipe_environments = [variant.env for variant in recipe_variants]
         new_variants = [Variant(env=env) for env in environments if env not in recipe_environments]
         return self.with_verify_settings(variants=(*recipe_variants, *new_variants))
 
     def with_prompts(self, paths: Sequence[Path]) -> "VerifyRequest":
-        """Return the same request with more prompt files after the recipe's. None is listed twice."""
+        """Return the same request with more prompt files after the recipe's. No file is listed twice."""
         all_paths = dict.fromkeys((*self.recipe.verify.prompts, *paths))
         return self.with_verify_settings(prompts=tuple(all_paths))
 
@@ -100,6 +100,7 @@ class VerifyRequest:
 
     @cached_property
     def _prepared_profiles(self) -> list[ServerProfile]:
+        """The cached result of `prepare_profiles`."""
         if self.command_line_profile:
             return [self.command_line_profile]
         if self.project:
@@ -124,17 +125,23 @@ class VerifyRequest:
         return preflight.find_unusable_profiles(prepared_profiles, (self.origin.git, patched_source.tree))
 
     def require_preflight(self) -> None:
-        """Do as `fetch_and_preflight`, but raise `SmokeError` for the first profile that is certain not to load."""
+        """Call `fetch_and_preflight`, and raise `SmokeError` for the first profile that is certain not to load."""
         certain_failures = self.fetch_and_preflight()
         if certain_failures:
             raise certain_failures[0].as_error()
 
     def find_reference(self) -> ChosenReference | None:
-        """Return the reference, or None if nothing names one. The first call unpacks one that is an archive."""
+        """Return where the reference comes from, or None if there is none. The first call may unpack an archive.
+
+        A binary or a recipe that the user names comes first. Otherwise a recipe's reference is its unpatched
+        source, and an archive's is the reference that was published beside it, or the archive itself if it needs
+        none.
+        """
         return self._chosen_reference
 
     @cached_property
     def _chosen_reference(self) -> ChosenReference | None:
+        """The cached result of `find_reference`."""
         recipe_reference = self.recipe.verify.reference
         binary = self.reference_name or recipe_reference.binary
         if binary:
@@ -151,7 +158,11 @@ class VerifyRequest:
         return None
 
     def require_reference(self) -> ChosenReference:
-        """Return the reference. A missing one, or a binary that doesn't start, is refused before any build."""
+        """Return the reference as `find_reference` does, but raise `UsageError` if there is none.
+
+        For a recipe, this also refuses a reference binary that doesn't start and a checkout whose base is unknown,
+        so that neither is found only after the build.
+        """
         reference = self.find_reference()
         if reference is None:
             raise UsageError(
@@ -191,8 +202,8 @@ def build_pair(request: VerifyRequest, candidate: ServerBuild) -> BuildPair:
 def published_recipe(origin: BuildOrigin, *, with_profiles: bool) -> Recipe:
     """Return the settings that a build was published with, as a recipe.
 
-    If it has none, the result has the default settings, and so runs the built-in fixtures.
+    If the build was not published, the recipe has the default settings, and so runs the built-in fixtures.
     """
-    if release_record := resolve.published_record(origin):
-        return release_record.settings.to_recipe(with_profiles=with_profiles)
+    if release_manifest := resolve.published_record(origin):
+        return release_manifest.settings.to_recipe(with_profiles=with_profiles)
     return Recipe.model_construct(source=Source.model_construct())

@@ -32,7 +32,7 @@ _RowPair = tuple[CapturedRow | None, CapturedRow | None]
 
 @dataclass(frozen=True)
 class _ExchangePair:
-    """This pairs the exchanges that the reference and the candidate had for the same prompt."""
+    """The exchanges that the reference and the candidate had for the same prompt, each with its run."""
 
     reference_run: ServerRun
     candidate_run: ServerRun
@@ -42,7 +42,7 @@ class _ExchangePair:
 
 @dataclass
 class _RowTally:
-    """This counts the rows that have been compared so far."""
+    """The counts of the rows that have been compared so far, and the first difference among them."""
 
     compared: int = 0
     compared_of_draft: int = 0
@@ -51,7 +51,10 @@ class _RowTally:
 
 
 def compare_runs(reference: ServerRun, candidate: ServerRun, *, with_rows: bool = True) -> RunComparison:
-    """Return how two runs of one workload compare. Without `with_rows`, only the servers' answers are compared."""
+    """Compare two runs of the same requests, and return how they differ.
+
+    If `with_rows` is false, only the servers' replies are compared, and not their logits.
+    """
     tally = _RowTally()
     flips = []
     drafted_equal = True
@@ -103,9 +106,10 @@ def runs_agree(first: ServerRun, second: ServerRun) -> bool:
 
 
 def last_request_is_equal(reference: ServerRun, session: RequestSession) -> bool:
-    """Return whether the latest request of a session that replays the reference gave the same output."""
+    """Return whether a session that replays the reference's requests got the same output for its latest one."""
     if not session.exchanges:
         return True
+    # A request has an exchange for each of its prompts.
     prompt_count = 1 + len(session.exchanges[-1].request.beside)
     end = len(session.exchanges)
     start = end - prompt_count
@@ -115,9 +119,10 @@ def last_request_is_equal(reference: ServerRun, session: RequestSession) -> bool
 
 
 def floats_to_fetch(reference: ServerRun, candidate: ServerRun) -> tuple[frozenset[str], frozenset[str]]:
-    """Return the digests of the rows that would explain a difference, and whose floats were not kept.
+    """Return the digests of the rows whose floats a second run must keep, in order to explain a difference.
 
-    The first set is the reference's, and the second is the candidate's.
+    The first set is the reference's, and the second is the candidate's. Rows whose floats were kept already are
+    left out.
     """
     reference_digests = set()
     candidate_digests = set()
@@ -134,7 +139,10 @@ def floats_to_fetch(reference: ServerRun, candidate: ServerRun) -> tuple[frozens
 
 
 def first_differing_row(reference: ServerRun, candidate: ServerRun) -> CapturedRow | None:
-    """Return the candidate's earliest row that is not the reference's, or None if it at most lacks rows."""
+    """Return the candidate's earliest row that differs from the reference's, or None if there is none.
+
+    A row that only the reference has doesn't count.
+    """
     differing_rows = []
     for pair in _pair_exchanges(reference, candidate):
         unequal_rows = _first_unequal_rows(pair)
@@ -153,7 +161,11 @@ def _pair_exchanges(reference: ServerRun, candidate: ServerRun) -> Iterator[_Exc
 
 
 def _pair_rows(pair: _ExchangePair) -> Iterator[_RowPair]:
-    """Yield each model's rows side by side, up to and including the first two that are not the same computation."""
+    """Yield the two builds' rows for one prompt side by side, first the target's and then the draft's.
+
+    A model's rows end with the first pair that is not the same computation, such as one with different input
+    tokens, since the later rows no longer correspond.
+    """
     for role in ("target", "draft"):
         reference_rows = rows_of_exchange(pair.reference_run.capture, pair.reference, role)
         candidate_rows = rows_of_exchange(pair.candidate_run.capture, pair.candidate, role)
@@ -219,7 +231,11 @@ def _drafted_tokens(run: ServerRun, exchange: Exchange) -> list[tuple[int, int]]
 
 
 def _rows_that_explain(reference: ServerRun, candidate: ServerRun) -> Iterator[_RowPair]:
-    """Yield the first unequal rows under each request name, and the rows at which each reply's tokens part."""
+    """Yield the pairs of rows that explain a difference.
+
+    These are the first unequal rows of each request name, and the rows from which two replies sampled their first
+    different tokens.
+    """
     explained_names = set()
     for pair in _pair_exchanges(reference, candidate):
         request_name = pair.reference.request.name
@@ -343,7 +359,7 @@ def _first_unequal_tokens(pair: _ExchangePair) -> tuple[int, tuple[int | None, i
 
 
 def _describe_flip(pair: _ExchangePair) -> TokenDifference:
-    """Return the first token in which two replies differ, and whether a near tie explains it."""
+    """Return the flip of two replies, which is their first different token, and whether a near tie explains it."""
     step, tokens = _first_unequal_tokens(pair)
     near_tie = _is_near_tie(pair, step, *tokens)
     return TokenDifference(pair.reference.request.name, step, tokens, near_tie=near_tie)

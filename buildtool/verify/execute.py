@@ -22,7 +22,7 @@ _AFTER_DEADLINE = "the deadline had passed"
 
 
 class Deadline:
-    """A deadline is the time after which no further request is sent. With None for `seconds`, it never passes."""
+    """The time after which no further request is sent. It is `seconds` from now, or never if that is None."""
 
     def __init__(self, seconds: float | None) -> None:
         self._end = None if seconds is None else time.monotonic() + seconds
@@ -35,7 +35,7 @@ class Deadline:
 
 @dataclass
 class Execution:
-    """An execution holds a plan, and the outcomes that its groups have so far."""
+    """A plan, and the outcomes that its groups have so far."""
 
     plan: VerifyPlan
     setup: RunSetup
@@ -77,9 +77,10 @@ class Execution:
 
 
 def execute(plan: VerifyPlan, setup: RunSetup, outcome_store: OutcomeStore | None = None) -> Execution:
-    """Run the plan's groups until one fails or the setup's checkpoint stops them, and return their outcomes.
+    """Run the plan's groups until one fails or the setup's checkpoint stops them, and return the execution.
 
-    An outcome that the store has is taken from there, and each new outcome that passes is stored at once.
+    A group is not run if the store has a passing outcome for it, and each new outcome that passes is stored at
+    once.
     """
     setup = replace(setup, patch_switches=plan.patch_switches)
     execution = Execution(plan, setup)
@@ -110,7 +111,7 @@ def execute(plan: VerifyPlan, setup: RunSetup, outcome_store: OutcomeStore | Non
 
 
 def _take_stored_outcomes(execution: Execution, outcome_store: OutcomeStore) -> None:
-    """Give the execution each stored outcome that passes under its group's requirement."""
+    """Copy into the execution each stored outcome that passes under its group's `verify.require`."""
     case_ids = set()
     for group in execution.plan.groups:
         outcome = outcome_store.load_outcome(group)
@@ -125,7 +126,7 @@ def _take_stored_outcomes(execution: Execution, outcome_store: OutcomeStore) -> 
 def _make_jobs(
     execution: Execution, setup: RunSetup, batches: Iterable[GroupBatch]
 ) -> list[ParallelJob[tuple[CaseGroup, GroupOutcome]]]:
-    """Return a job for each batch. The job yields the batch's groups with their outcomes."""
+    """Return a job for each batch. When it is run, a job yields the batch's groups with their outcomes."""
     jobs = []
     for batch in batches:
         share = share_of_machine(batch[0], has_cuda=setup.pair.candidate.cuda)
@@ -136,7 +137,10 @@ def _make_jobs(
 def _run_batch(
     execution: Execution, setup: RunSetup, batch: GroupBatch
 ) -> Iterator[tuple[CaseGroup, GroupOutcome]]:
-    """Yield the outcome of each group of a batch that has none yet, until one fails or the work is stopped."""
+    """Run the groups of a batch that have no outcome yet, and yield each with its outcome.
+
+    The batch ends early if a group fails or the work is stopped.
+    """
     first_group = batch[0]
     basic_outcome = execution.outcomes.get(execution.plan.basic_group(first_group.check).id)
     if all(group.id in execution.outcomes for group in batch):
@@ -169,7 +173,11 @@ def _run_batch(
 def _outcome_if_not_applicable(
     group: CaseGroup, basic_outcome: GroupOutcome | None, outcome_without_variant: GroupOutcome | None
 ) -> GroupOutcome | None:
-    """Return the outcome of a group that running could add nothing to, or None if the group has to run."""
+    """Return the outcome `not applicable` if running a group could show nothing, or None if it has to run.
+
+    A group shows nothing if its profile's basic case did not apply, or if the same cases without a variant never
+    read the variant's variables.
+    """
     if basic_outcome and basic_outcome.cases[0].outcome == "not applicable":
         return GroupOutcome.without_comparison(group, "not applicable", basic_outcome.cases[0].reason)
     if outcome_without_variant is None:
@@ -184,7 +192,10 @@ def _outcome_if_not_applicable(
 
 
 def _run_group(setup: RunSetup, runner: Runner, group: CaseGroup) -> GroupOutcome:
-    """Compare a group on both arms. The first group of a profile that the user wrote begins with the smoke test."""
+    """Compare a group on both arms, and return its outcome.
+
+    The first group of a profile that the user wrote begins with the smoke test.
+    """
     setup.checkpoint()
     candidate = setup.pair.candidate
     needs_smoke_test = group.kind == "basic" and not group.variant and not group.check.is_added

@@ -27,7 +27,7 @@ _ALLOWED_DIFFERENCES: dict[Requirement, tuple[DifferenceKind, ...]] = {
 
 @dataclass(frozen=True)
 class KnownDifference:
-    """This is a difference or a race that some check of the build has recorded."""
+    """A difference or a race that some check of the build has recorded."""
 
     result: CaseResult
     # The description completes the sentence "an earlier check saw this build …".
@@ -38,7 +38,7 @@ class KnownDifference:
 
 @dataclass(frozen=True)
 class CheckResults:
-    """This holds everything that a verdict is made from. Two of them can be added with `+`."""
+    """Everything that a verdict is made from. Two of them can be added with `+`."""
 
     smoke: tuple[SmokeResult, ...] = ()
     cases: tuple[CaseResult, ...] = ()
@@ -52,6 +52,7 @@ class CheckResults:
     plans: tuple[PlanSummary, ...] = ()
     # The ids of the cases that ran to their end.
     completed: frozenset[str] = frozenset()
+    # The stored differences and races that count against the build.
     known: tuple[KnownDifference, ...] = ()
 
     @classmethod
@@ -115,14 +116,14 @@ class CheckResults:
 
 @dataclass(frozen=True)
 class VerdictPolicy:
-    """A policy says how alike the outputs must be, and how much of each patch must have run."""
+    """How alike the outputs must be, and how much of each patch must have run."""
 
     require: Requirement = "bitwise"
     reach: ReachRule = "any"
 
 
 class VerdictCause(Enum):
-    """These are the reasons why results don't pass."""
+    """The reasons why results may not pass."""
 
     SMOKE_FAILED = auto()
     DIFFERS = auto()
@@ -139,7 +140,7 @@ class VerdictCause(Enum):
 
 @dataclass(frozen=True)
 class Verdict:
-    """A verdict says whether a build is verified, why not, and how much was checked."""
+    """Whether a build is verified, why not, and how much was checked."""
 
     status: VerdictStatus
     cause: VerdictCause | None = None
@@ -176,13 +177,16 @@ class Verdict:
 
     @property
     def failed(self) -> bool:
-        """Return whether a check ran and did not pass. A build that is merely unchecked has not failed."""
+        """Return whether a check ran and did not pass, even if only because it was inconclusive or unfinished.
+
+        A build that can't run here, or that was never compared, has neither passed nor failed.
+        """
         return self.cause not in (None, VerdictCause.NOT_RUN, VerdictCause.UNCHECKED)
 
 
 @dataclass(frozen=True)
 class ProofResult:
-    """This says whether any server of an arch logged the line which shows that some patched code ran."""
+    """Whether any server of an arch logged the line which shows that some patched code ran."""
 
     arch: str | None
     name: str
@@ -190,7 +194,7 @@ class ProofResult:
 
 
 class _Objection(NamedTuple):
-    """An objection is one reason why results don't pass."""
+    """One reason why results don't pass."""
 
     cause: VerdictCause
     error: BuildtoolError
@@ -220,10 +224,14 @@ def judge(results: CheckResults, policy: VerdictPolicy) -> Verdict:
 
 
 def accepts_result(result: CaseResult, require: Requirement) -> bool:
-    """Return whether one result passes. A race never does, and neither does a result that compared no rows."""
+    """Return whether a result is equal, or differs only in a way that the requirement allows.
+
+    A race never passes, and neither does an inconclusive result or one that compared no rows.
+    """
     if not result.steady or not result.rows_compared or result.verdict == "inconclusive":
         return False
     if result.verdict == "differs":
+        # A difference has a reason only if its size could not be measured, and then no requirement allows it.
         return result.reason is None and result.kind in _ALLOWED_DIFFERENCES[require]
     return result.is_equal
 
@@ -234,7 +242,12 @@ def breaks_requirement(result: CaseResult, require: Requirement) -> bool:
 
 
 def meets_reach_rule(reach: PatchCoverage, rule: ReachRule) -> bool:
-    """Return whether enough of a patch ran. Each rule asks for everything that the weaker rules ask for."""
+    """Return whether enough of a patch ran.
+
+    The rule `any` asks for one changed line or kernel, unless the patch's lines could not be counted. `functions`
+    asks for some of each changed function and kernel template, and `lines` for every changed line and kernel. A
+    patch that changes no code meets every rule.
+    """
     # A CPU build can't run all of a patch that is meant for CUDA.
     if reach.needs_cuda:
         rule = "any"

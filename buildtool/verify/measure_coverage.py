@@ -2,6 +2,8 @@
 
 The compared runs listed the CUDA kernels that they launched. To find the host lines that ran, the same cases are
 run again on the side build, which is the candidate compiled with line counters.
+
+A trace is the `Coverage` of some runs. A patch's reach is its `PatchCoverage`: the part of its changes in a trace.
 """
 
 from dataclasses import dataclass, field
@@ -23,13 +25,13 @@ from buildtool.verify.plan.verify_plan import CaseGroup
 from buildtool.verify.runners.choose_runner import open_runner_to_repeat
 from buildtool.verify.storage.outcome_store import OutcomeStore
 
-# This is the priority of the basic case of a recipe's own profile, without a variant.
+# The priority of the basic case of a recipe's own profile, without a variant.
 _FIRST_PRIORITY = 0
 
 
 @dataclass(frozen=True)
 class MeasuredCoverage:
-    """This says how much of each patch ran on each profile."""
+    """How much of each patch ran on each profile."""
 
     reach: dict[ProfileCheck, tuple[PatchCoverage, ...]] = field(default_factory=dict)
     # Whether the deadline stopped the counting before the reach rule was met.
@@ -37,15 +39,15 @@ class MeasuredCoverage:
 
 
 def measure_coverage(
-    changes: CoveragePlan, execution: Execution, rule: ReachRule, outcome_store: OutcomeStore
+    coverage_plan: CoveragePlan, execution: Execution, rule: ReachRule, outcome_store: OutcomeStore
 ) -> MeasuredCoverage:
-    """Return how much of the changes an execution that passed has reached.
+    """Return how much of each patch ran in an execution that has passed.
 
-    The lines of one group after another are counted, the cheapest first, until the rule is met. A full plan
-    also counts the basic case of each of the recipe's profiles.
+    The groups are run on the side build one after another, the cheapest first, until the rule is met. Unless the
+    plan is quick, the basic case of each of the recipe's profiles is counted even after that.
     """
     candidate = execution.setup.pair.candidate
-    traces = _traces_of_kernels(changes, execution)
+    traces = _traces_of_kernels(coverage_plan, execution)
     uncounted_groups = [
         group for group in execution.plan.groups if execution.outcome_of(group).shows_coverage
     ]
@@ -54,12 +56,12 @@ def measure_coverage(
     was_stopped = False
     while uncounted_groups:
         group = uncounted_groups[0]
-        growable_reaches = _reaches_that_can_grow(candidate, changes, sum(traces.values(), Coverage()))
+        growable_reaches = _reaches_that_can_grow(candidate, coverage_plan, sum(traces.values(), Coverage()))
         is_rule_met = all(judge.meets_reach_rule(reach, rule) for reach in growable_reaches)
         if is_rule_met and not _is_counted_beyond_rule(execution, group, growable_reaches):
             break
         try:
-            traces[group.check] += _count_lines(changes, execution, group, outcome_store)
+            traces[group.check] += _count_lines(coverage_plan, execution, group, outcome_store)
         except WorkStopped:
             was_stopped = not is_rule_met
             break
@@ -71,18 +73,18 @@ def measure_coverage(
         is_lower_bound = check in partly_counted_checks
         reach_by_check[check] = tuple(
             _reach_of_change(candidate, change, trace, is_lower_bound=is_lower_bound)
-            for change in changes.changes
+            for change in coverage_plan.changes
         )
     return MeasuredCoverage(reach_by_check, was_stopped)
 
 
-def _traces_of_kernels(changes: CoveragePlan, execution: Execution) -> dict[ProfileCheck, Coverage]:
+def _traces_of_kernels(coverage_plan: CoveragePlan, execution: Execution) -> dict[ProfileCheck, Coverage]:
     """Return a trace for each profile, with the CUDA kernels that its compared runs launched.
 
     A kernel is left out if the patches don't change it for this machine's cards.
     """
     card_sms = [card.sm for card in gpu.list_cards()] if execution.setup.pair.candidate.cuda else []
-    unchanged_kernels = changes.kernels_unchanged_on(card_sms)
+    unchanged_kernels = coverage_plan.kernels_unchanged_on(card_sms)
     traces = dict.fromkeys(execution.plan.checks, Coverage())
     for group in execution.plan.groups:
         traces[group.check] += Coverage(kernels=execution.outcome_of(group).kernels - unchanged_kernels)
@@ -98,10 +100,10 @@ def _counting_priority(group: CaseGroup) -> int:
 
 
 def _reaches_that_can_grow(
-    candidate: ServerBuild, changes: CoveragePlan, trace: Coverage
+    candidate: ServerBuild, coverage_plan: CoveragePlan, trace: Coverage
 ) -> list[PatchCoverage]:
-    """Return the reach of each patch of which another run of the side build could show more."""
-    growable_changes = [change for change in changes.changes if trace.can_cover_more_of(change)]
+    """Return the reach of each patch that has lines which have not run, and which the side build could count."""
+    growable_changes = [change for change in coverage_plan.changes if trace.can_cover_more_of(change)]
     return [_reach_of_change(candidate, change, trace) for change in growable_changes]
 
 
@@ -127,14 +129,14 @@ def _reach_of_change(
 
 
 def _count_lines(
-    changes: CoveragePlan, execution: Execution, group: CaseGroup, outcome_store: OutcomeStore
+    coverage_plan: CoveragePlan, execution: Execution, group: CaseGroup, outcome_store: OutcomeStore
 ) -> Coverage:
-    """Return the changed lines that the side build runs for a group. Raises `WorkStopped`.
+    """Run a group on the side build, unless its trace is stored, and return the trace of the changed lines.
 
-    The trace is empty if the side build's server fails.
+    The trace is empty if the side build's server fails. Raises `WorkStopped`.
     """
-    assert changes.side_build is not None
-    stored_trace = outcome_store.load_trace(group, changes.side_build)
+    assert coverage_plan.side_build is not None
+    stored_trace = outcome_store.load_trace(group, coverage_plan.side_build)
     if stored_trace is not None:
         return stored_trace
 
@@ -146,7 +148,7 @@ def _count_lines(
     ):
         try:
             runner.replay_on_side_build(
-                changes.side_build, group, counters.counting_environment(counts_folder)
+                coverage_plan.side_build, group, counters.counting_environment(counts_folder)
             )
         except SmokeError as error:
             store.raise_if_disk_full()
@@ -155,6 +157,6 @@ def _count_lines(
                 f"{error.message}"
             )
             return Coverage()
-        trace = counters.read_coverage(changes, counts_folder)
-    outcome_store.save_trace(group, changes.side_build, trace)
+        trace = counters.read_coverage(coverage_plan, counts_folder)
+    outcome_store.save_trace(group, coverage_plan.side_build, trace)
     return trace

@@ -46,7 +46,7 @@ _VERDICT_OF_OUTCOME: dict[OutcomeKind, CaseVerdict | Literal["passed", "not-run"
 
 
 class SmokeResult(Document):
-    """This says whether a build's server loaded a profile's models and generated tokens."""
+    """Whether a build's server loaded a profile's models and generated tokens."""
 
     arch: str | None
     profile: str | None
@@ -84,12 +84,13 @@ class SmokeResult(Document):
 
 @dataclass(frozen=True)
 class RowDifference:
-    """This describes the first row that is not the same in both runs. Each pair is (reference, candidate)."""
+    """The first row that is not the same in both runs. Each pair is (reference, candidate)."""
 
     request: str
     model: ModelRole
     # The number of the output token that the row predicts, counted from 0.
     step: int
+    # The row's place among the `columns` rows that its batch output for the sequence.
     column: int
     columns: int
     input_tokens: tuple[int | None, int | None]
@@ -110,7 +111,7 @@ class RowDifference:
 
 @dataclass(frozen=True)
 class TokenDifference:
-    """This describes the first token in which two replies differ. The pair is (reference, candidate)."""
+    """The first token in which two replies differ. The pair is (reference, candidate)."""
 
     request: str
     step: int
@@ -120,7 +121,7 @@ class TokenDifference:
 
 @dataclass(frozen=True)
 class AnswerDifference:
-    """This describes the first value in the API's answers that is not the same in both runs."""
+    """The first value in the API's answers that is not the same in both runs."""
 
     request: str
     # The path of the endpoint.
@@ -136,7 +137,7 @@ class AnswerDifference:
 
 
 class Operand(Document):
-    """An operand is a tensor that a node of the graph reads."""
+    """A tensor that a node of the graph reads."""
 
     name: str
     kind: Literal["graph", "weight", "cache"]
@@ -145,7 +146,7 @@ class Operand(Document):
 
 
 class GraphTensor(Document):
-    """This describes a node of the candidate's compute graph."""
+    """A node of the candidate's compute graph."""
 
     model: ModelRole
     name: str
@@ -168,7 +169,7 @@ class GraphTensor(Document):
 
 
 class FirstTensor(Document):
-    """This says where in the compute graphs a difference arises.
+    """Where in the compute graphs a difference arises.
 
     With the status `hidden`, the difference goes away when every node is read, and `tensor` is the first
     that differs when fewer nodes are read, if any does. With the status `outside`, the rows differ although
@@ -187,7 +188,7 @@ class FirstTensor(Document):
 
 
 class Drift(Document):
-    """This says how far the target's logits are from the reference's, when both follow the reference's replies."""
+    """How far the target's logits are from the reference's, when both builds follow the reference's replies."""
 
     tokens: int
     # The number of tokens in the longest prompt.
@@ -202,7 +203,7 @@ class Drift(Document):
 
 
 class RunComparison(Document):
-    """This says how two runs of one workload compare. The defaults are those of runs that were not compared."""
+    """How two runs of the same requests compare. The defaults are those of runs that were not compared."""
 
     tokens_equal: bool | None
     kind: DifferenceKind | None = Field(None, alias="class")
@@ -228,7 +229,7 @@ class RunComparison(Document):
 
 
 class LoadedByArm(Document):
-    """This holds the sha256 of each file that the two servers had loaded, by the file's name."""
+    """The sha256 of each file that the two servers had loaded, by the file's name."""
 
     reference: dict[str, str]
     candidate: dict[str, str]
@@ -240,7 +241,7 @@ class LoadedByArm(Document):
 
 
 class PlannedCase(Document):
-    """A case of a plan is the basic case, a scenario or a suite of tests, on one profile in one variant."""
+    """One case of a plan: the basic case, a scenario or a suite of tests, on one profile in one variant."""
 
     # The id digests everything that decides the case's requests, including the earlier cases on its server.
     id: str
@@ -254,7 +255,7 @@ class PlannedCase(Document):
 
 
 class CaseOutcome(Document):
-    """This says what became of one case of a plan. It is an entry of `cases` in the JSON."""
+    """What became of one case of a plan. It is an entry of `cases` in the JSON."""
 
     name: str
     arch: str | None
@@ -301,7 +302,7 @@ class CaseOutcome(Document):
 
 
 class PlanSummary(Document):
-    """This holds what a verdict needs to know about the plan of one build."""
+    """What a verdict needs to know about the plan of one build."""
 
     arch: str | None
     # The id of every case.
@@ -319,7 +320,7 @@ class PlanSummary(Document):
 
 
 class CaseResult(RunComparison):
-    """This compares the candidate with its reference on one profile in one variant, summed over its `cases`."""
+    """How the candidate compares with its reference on one profile in one variant, summed over its `cases`."""
 
     arch: str | None
     profile: str
@@ -331,6 +332,7 @@ class CaseResult(RunComparison):
     steady: bool | None
     # What `judge.accepts_result` said under the requirement of that run. The judge never reads this field.
     passed: bool = False
+    # The patch that is to blame for a difference.
     culprit: str | None = None
 
     # These two fields explain a difference, and the judge never reads them either.
@@ -349,6 +351,7 @@ class CaseResult(RunComparison):
     tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+    # The number of tokens in the last prompt, which in the basic case is the long one.
     long_prompt: int = 0
     # The symbols of the CUDA kernels that ran.
     launched: frozenset[str] = Field(frozenset(), exclude=True)
@@ -357,7 +360,7 @@ class CaseResult(RunComparison):
 
     @property
     def variant_name(self) -> str:
-        """Return the variant as `NAME=value` words, which are empty without a variant."""
+        """Return the variant as `NAME=value` words, or an empty string if there is no variant."""
         return " ".join(f"{name}={value}" for name, value in self.variant.items())
 
     @property

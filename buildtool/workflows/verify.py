@@ -23,9 +23,12 @@ from buildtool.workflows.steps.verification import CheckedBuild, Verification, r
 def verify(request: VerifyRequest, *, find_culprit: bool = True, reuse: bool = False) -> Verification:
     """Compile the request's builds, check each against its reference, and return all that is known of them.
 
-    A run always carries on from a run that was stopped. With `reuse`, it also takes the outcomes of runs that
-    ended. Without `reuse`, the cases of known differences are repeated, and a difference that is gone is cleared.
-    With `find_culprit`, a difference is traced to its patch and its first tensor.
+    A failed check is not raised; it shows in the result's `verdict`.
+
+    The outcomes of an earlier run that was stopped midway are always taken from the store. With `reuse`, so are
+    those of finished runs, if both builds were made here. Without `reuse`, the cases of known differences are
+    repeated, and a difference that is gone is cleared. With `find_culprit`, a difference is traced to its patch and
+    its first tensor.
     """
     policy = VerdictPolicy(request.recipe.verify.require, request.recipe.verify.reach_rule)
 
@@ -52,7 +55,7 @@ def verify(request: VerifyRequest, *, find_culprit: bool = True, reuse: bool = F
 def _verify_candidate(
     request: VerifyRequest, candidate: ServerBuild, policy: VerdictPolicy, *, find_culprit: bool, reuse: bool
 ) -> CheckedBuild:
-    """Take one build through the seven steps of a verification, and store the evidence."""
+    """Take one build through the seven steps of a verification, store the evidence, and return what was found."""
     # 1. Build the pair. This compiles or unpacks the reference.
     pair = build_pair(request, candidate)
 
@@ -75,7 +78,7 @@ def _verify_candidate(
         coverage_plan = series_changes.plan_coverage(request.origin, pair)
         coverage = measure_coverage(coverage_plan, execution, policy.reach, stored_outcomes)
 
-    # 6. Judge the evidence together with the build's known differences.
+    # 6. Store the evidence, and judge it together with the build's known differences.
     checked = record_evidence(execution, coverage, stored_outcomes, policy, may_clear_differences=not reuse)
     verdict = judge.judge(checked.results, policy)
 

@@ -45,7 +45,7 @@ def _install_launcher(
 
 
 def report_stats(cache_engine: CacheEngine) -> CacheStats | None:
-    """Print and return the engine's hits and misses since `begin_build`."""
+    """Report and return the engine's hits and misses since `begin_build`."""
     stats = cache_engine.read_stats()
     if stats is None:
         return None

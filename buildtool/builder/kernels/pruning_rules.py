@@ -109,7 +109,11 @@ _INDEXER_BRANCH = UnusedBranch(
 def derive_rules(
     selection: KernelSelection, sms: tuple[int, ...], sources: Mapping[str, str], ggml_h: str
 ) -> list[PruningRule]:
-    """Return the rules that leave out what a selection doesn't need. `sources` are the back end's files by name."""
+    """Return the rules that leave out the kernels which a selection doesn't need.
+
+    `sms` are the compute capabilities that are built for, `sources` has the text of the back end's files by name,
+    and `ggml_h` is the text of ggml.h.
+    """
     upstream_types = _find_upstream_types(ggml_h)
     unused_types = upstream_types - {ggml_types.name_of(type_id) for type_id in selection.types}
     rules = [
@@ -132,9 +136,10 @@ def find_unused_branches(selection: KernelSelection) -> list[UnusedBranch]:
 
 
 def find_unused_operations(selection: KernelSelection, media_calls: str) -> list[str]:
-    """Return the file stems of the operations that no language model's graph holds.
+    """Return the file stems of the operations for images, sound and training that the selected models don't use.
 
-    `media_calls` are the lines of the tree's own code that match `MEDIA_CALLS`.
+    `media_calls` are the lines of the tree's own code that match `MEDIA_CALLS`. An operation that they call is
+    kept, and so is every operation if a profile has a projector.
     """
     if "media" in selection.layers:
         return []
@@ -152,8 +157,11 @@ def _find_upstream_types(ggml_h: str) -> set[str]:
     return {name for name, number in declarations if name == ggml_types.name_of(int(number))}
 
 
-def _patterns(*candidates: Mapping[str, Iterable[int] | Iterable[str]]) -> tuple[ArgumentPattern, ...]:
-    """Return the patterns with their values sorted and written as C++, without those that can never match."""
+def _make_patterns(*candidates: Mapping[str, Iterable[int] | Iterable[str]]) -> tuple[ArgumentPattern, ...]:
+    """Return a pattern for each candidate, with its values sorted and turned into strings.
+
+    A candidate is left out if one of its parameters has no values, since it could never match.
+    """
     patterns = []
     for candidate in candidates:
         pattern = {parameter: tuple(map(str, sorted(values))) for parameter, values in candidate.items()}
@@ -163,7 +171,7 @@ def _patterns(*candidates: Mapping[str, Iterable[int] | Iterable[str]]) -> tuple
 
 
 def _names_used_in(source: str, names: Iterable[str]) -> list[str]:
-    """Return the names that occur in a file's code. A guard that used any other name might not compile."""
+    """Return those of the names that occur in a file's code. A rule with any other name might not compile."""
     identifiers = set(re.findall(r"\w+", cpp_source.blank_comments_and_literals(source)))
     return [name for name in names if name in identifiers]
 
@@ -187,7 +195,7 @@ def _layer_rules(selection: KernelSelection) -> Iterator[PruningRule]:
 def _matrix_rules(unused_types: set[str], sources: Mapping[str, str]) -> Iterator[PruningRule]:
     """Yield the rules for matrix multiplications of unused types, and with tile sizes that no NVIDIA card uses."""
     quantized_types = [f"GGML_TYPE_{name}" for name in unused_types if ggml_types.BY_NAME[name].block > 1]
-    unused_quants = _patterns({"type": quantized_types})
+    unused_quants = _make_patterns({"type": quantized_types})
     yield PruningRule("mmq.cuh", "mul_mat_q_case", unused_quants, "mmq")
     yield PruningRule("mmq.cuh", "launch_mul_mat_q", _find_unlisted_tiles(sources))
     yield PruningRule("mmvq.cu", "mul_mat_vec_q_switch_ncols_dst", unused_quants)
@@ -195,18 +203,19 @@ def _matrix_rules(unused_types: set[str], sources: Mapping[str, str]) -> Iterato
 
     unused_floats = _cpp_float_types(unused_types)
     mmvf_floats = {"T": _names_used_in(sources.get("mmvf.cu", ""), unused_floats)}
-    yield PruningRule("mmvf.cu", "launch_mul_mat_vec_f_cuda", _patterns(mmvf_floats))
+    yield PruningRule("mmvf.cu", "launch_mul_mat_vec_f_cuda", _make_patterns(mmvf_floats))
 
     mmf_source = sources.get("mmf.cuh", "")
     mmf_floats = {"T": _names_used_in(mmf_source, unused_floats)}
     amd_block_size = {"rows_per_block": _names_used_in(mmf_source, ["MMF_ROWS_PER_BLOCK_CDNA"])}
-    yield PruningRule("mmf.cuh", "mul_mat_f_cuda", _patterns(mmf_floats, amd_block_size), "mmf")
+    yield PruningRule("mmf.cuh", "mul_mat_f_cuda", _make_patterns(mmf_floats, amd_block_size), "mmf")
 
 
 def _find_unlisted_tiles(sources: Mapping[str, str]) -> tuple[ArgumentPattern, ...]:
-    """Return the tile widths that none of the tree's tables for NVIDIA cards lists, with and without the fallback.
+    """Return patterns for the tile widths that none of the tree's tables for NVIDIA cards lists.
 
-    The result is empty if the tables are not in the expected form.
+    There is one pattern for kernels with the template argument `fallback`, and one for those without. The result is
+    empty if the tables are not in the expected form.
     """
     macro = re.search(r"#define CASE\(([^()]*)\)", sources.get("mmq.cuh", ""))
     columns = re.findall(r"\w+", macro[1]) if macro else []
@@ -226,7 +235,7 @@ def _find_unlisted_tiles(sources: Mapping[str, str]) -> tuple[ArgumentPattern, .
         if row.get("fallback_") not in widths_by_fallback or not row.get("J_", "").isdecimal():
             return ()
         widths_by_fallback[row["fallback_"]].add(int(row["J_"]))
-    return _patterns(
+    return _make_patterns(
         {"J": set(_TILE_WIDTHS) - widths_by_fallback["true"], "fallback": ["true"]},
         {"J": set(_TILE_WIDTHS) - widths_by_fallback["false"], "fallback": ["false"]},
     )
@@ -238,7 +247,7 @@ def _elementwise_rules(
     """Yield the rule for element-wise operations on unused float types, which a plain graph never has."""
     if selection.is_plain:
         unused_floats = _names_used_in(source, _cpp_float_types(unused_types))
-        yield PruningRule("binbcast.cu", "launch_bin_bcast_pack", _patterns({"src0_t": unused_floats}))
+        yield PruningRule("binbcast.cu", "launch_bin_bcast_pack", _make_patterns({"src0_t": unused_floats}))
 
 
 def _attention_rules(
@@ -260,7 +269,7 @@ def _attention_rules(
     for size in common_sizes:
         used_groups = _find_query_group_sizes(selection, size, rounds_up=rounds_up)
         unused_groups.append({"DKQ": {size}, "ncols2": removable_groups - used_groups})
-    unused_mma = _patterns({"DKQ": unused_sizes}, *unused_groups)
+    unused_mma = _make_patterns({"DKQ": unused_sizes}, *unused_groups)
     yield PruningRule(
         "fattn-mma-f16.cuh", "ggml_cuda_flash_attn_ext_mma_f16_case", unused_mma, "fattn-mma-f16"
     )
@@ -268,7 +277,7 @@ def _attention_rules(
     unused_tile_sizes = unused_sizes
     if is_turing_or_newer and _turing_avoids_tiles(dispatch):
         unused_tile_sizes = unused_sizes.union(common_sizes)
-    unused_tile = _patterns({"DKQ": unused_tile_sizes})
+    unused_tile = _make_patterns({"DKQ": unused_tile_sizes})
     yield PruningRule("fattn-tile.cuh", "ggml_cuda_flash_attn_ext_tile_case", unused_tile, "fattn-tile")
 
     # F16 always stays: F32 runs as F16, and a pair of types that the tree has no kernel for falls back to it.
@@ -276,15 +285,15 @@ def _attention_rules(
     for key_and_value_types in selection.kv:
         cache_types.update(key_and_value_types)
     unused_caches = [f"GGML_TYPE_{name}" for name in upstream_types.intersection(_KV_TYPES) - cache_types]
-    unused_vector = _patterns({"D": unused_sizes}, {"type_K": unused_caches}, {"type_V": unused_caches})
+    unused_vector = _make_patterns({"D": unused_sizes}, {"type_K": unused_caches}, {"type_V": unused_caches})
     yield PruningRule("fattn-vec.cuh", "ggml_cuda_flash_attn_ext_vec_case", unused_vector, "fattn-vec")
 
 
 def _find_query_group_sizes(selection: KernelSelection, head_size: int, *, rounds_up: bool) -> set[int]:
-    """Return how many query heads may share a block at this head size.
+    """Return each number of query heads that may share a block at this head size. The kernel calls it `ncols2`.
 
-    Cards and trees differ: some round the GQA ratio up, and some take a divisor of it. `rounds_up` says
-    that this tree is known to round up on these cards.
+    Cards and trees differ: some round the GQA ratio up, and some take a divisor of it. `rounds_up` says that this
+    tree is known to round up on these cards.
     """
     group_sizes = set()
     for size, ratio in selection.attention:
@@ -301,7 +310,10 @@ def _find_query_group_sizes(selection: KernelSelection, head_size: int, *, round
 
 
 def _turing_avoids_tiles(dispatch: str) -> bool:
-    """Return whether this tree never uses the tile kernels for the common head sizes on Turing and newer cards."""
+    """Return whether fattn.cu is seen never to choose a tile kernel for the common head sizes from Turing on.
+
+    `dispatch` is the text of that file. The answer is False if its code is not in the expected form.
+    """
     function = cpp_source.find_function_body(dispatch, "ggml_cuda_get_best_fattn_kernel", "best_fattn_kernel")
     if function is None:
         return False

@@ -36,7 +36,7 @@ class PublishedArtifact:
     runtime: str | None
     verified: bool
     verdict: VerdictStatus
-    reached: str
+    reached: str  # how much of the patches and of the plan ran, in words
     image: str | None = None  # the address of its image in a registry, with the digest
 
 
@@ -108,7 +108,8 @@ def _write_release_manifest(
 ) -> PublishedFile:
     """Write a release manifest, and return its name and hash.
 
-    If SHA256SUMS lists another hash for it, the new hash is first announced there as pending.
+    If SHA256SUMS lists another hash for it, the new hash is first added there as pending, so that the manifest
+    passes its check even if the run is killed before SHA256SUMS is written again.
     """
     content = release_manifest.to_text()
     manifest_file = PublishedFile(name=name, sha256=hashlib.sha256(content.encode()).hexdigest())
@@ -146,7 +147,7 @@ def _write_checksums(
 def _describe_artifact(
     destination: Destination, release_manifest: ReleaseManifest, manifest_name: str
 ) -> PublishedArtifact:
-    """Return the addresses and the verdict of a build that has been published, without its image."""
+    """Return the addresses and the verdict of a published build. The field `image` is left unset."""
     reference_file = release_manifest.reference
     runtime_file = release_manifest.runtime
     return PublishedArtifact(

@@ -45,7 +45,7 @@ _SPARE_CONTEXT = 64
 
 @dataclass(frozen=True)
 class BasicWorkload:
-    """This workload sends the fixed basic requests."""
+    """The workload that sends the fixed basic requests."""
 
     # The length of each reply.
     tokens: int = 32

@@ -14,7 +14,7 @@ from buildtool.verify.cases.scenarios import Scenario
 
 @dataclass(frozen=True)
 class RecordingWorkload:
-    """This workload plays scenarios, one after the other."""
+    """The workload that plays scenarios, one after the other."""
 
     scenarios: Sequence[Scenario]
 
@@ -37,7 +37,7 @@ class RecordingWorkload:
 
 @dataclass(frozen=True)
 class ReplayWorkload:
-    """This workload sends the requests of an earlier run again."""
+    """The workload that sends the requests of an earlier run again."""
 
     exchanges: Sequence[Exchange]
     # This is asked before each request.

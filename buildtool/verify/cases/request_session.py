@@ -23,7 +23,7 @@ def never_stop() -> None:
 
 @dataclass(frozen=True)
 class Exchange:
-    """An exchange is one prompt with its reply."""
+    """One prompt with its reply."""
 
     request: GenerationRequest
     reply: GenerationReply
@@ -33,7 +33,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class PlayedScenario:
-    """This records how a scenario went on the reference. The scenario's requests have the same name."""
+    """How a scenario went on the reference. The scenario's requests have the same name."""
 
     name: str
     # What the server failed to do, if it did not do what the scenario is for.

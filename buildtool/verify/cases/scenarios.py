@@ -40,7 +40,7 @@ _GRAMMAR_TEXT = re.compile(r"((yes|no|[1-9][0-9]?),)+[a-z0-9]{0,3}")
 
 @dataclass(frozen=True)
 class Scenario:
-    """A scenario is a named series of requests that exercises one feature of the server."""
+    """A named series of requests that exercises one feature of the server."""
 
     name: str
     # This sends the requests. It returns how the scenario fell short, if it did and still counts as run.

@@ -11,7 +11,7 @@ from buildtool.verify.cases.record_replay import RecordingWorkload, ReplayWorklo
 
 @dataclass(frozen=True)
 class ServerCase:
-    """A server case says how to start a server, and which requests to send to it."""
+    """How to start a server, and which requests to send to it."""
 
     profile: ServerProfile
     workload: BasicWorkload | RecordingWorkload | ReplayWorkload

@@ -20,7 +20,7 @@ Logits = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class _ForcedReplay(ReplayWorkload):
-    """This workload sends earlier requests again, and makes the server choose the tokens of the earlier replies."""
+    """The workload that sends earlier requests again, and forces the tokens of the earlier replies."""
 
     def play(self, session: RequestSession) -> None:
         """Send the requests in their order. Raises `UnexplainedDifference` if the server chooses other tokens."""

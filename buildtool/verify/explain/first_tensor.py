@@ -31,7 +31,7 @@ _NO_GRAPH = -1
 
 @dataclass(frozen=True)
 class _DifferingGraph:
-    """This is the first graph that leaves something different behind, as each build computed it."""
+    """The first graph that leaves something different behind, as each build computed it."""
 
     number: int
     reference: ObservedGraph
@@ -42,7 +42,7 @@ class _DifferingGraph:
 
 @dataclass(frozen=True)
 class _GraphObserver:
-    """This runs both builds with the observer library, which digests the nodes of their graphs."""
+    """Runs both builds with the observer library, which digests the nodes of their graphs."""
 
     rerunner: CaseRerunner
     libraries: dict[ArmName, Path]

@@ -23,7 +23,7 @@ class UnexplainedDifference(Exception):
 
 @dataclass(frozen=True)
 class CaseRerunner:
-    """This runs a case that differed again, on either of the two builds."""
+    """Runs a case that differed again, on either of the two builds."""
 
     reference: ServerBuild
     candidate: ServerBuild

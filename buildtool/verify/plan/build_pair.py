@@ -8,7 +8,7 @@ from buildtool.verify.storage.evidence import ReferenceKind
 
 @dataclass(frozen=True)
 class BuildPair:
-    """A pair holds the candidate, its reference, and how the reference was chosen."""
+    """The candidate, its reference, and how the reference was chosen."""
 
     candidate: ServerBuild
     reference: ServerBuild

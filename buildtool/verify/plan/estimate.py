@@ -7,7 +7,7 @@ from buildtool.verify.plan.verify_plan import CaseGroup, VerifyPlan
 
 
 class _TokenCost(NamedTuple):
-    """These are the seconds that one token takes for each GiB of weights."""
+    """The seconds that one token takes for each GiB of weights."""
 
     in_prompt: float
     generated: float

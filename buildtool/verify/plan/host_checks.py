@@ -37,7 +37,7 @@ _UNKNOWN_TEMPLATE = r"""
 
 @dataclass(frozen=True)
 class HostCheck:
-    """A host check is a profile on tiny models, with the scenarios that are played on it."""
+    """A profile on tiny models, with the scenarios that are played on it."""
 
     name: str
     # The target and the draft are names of fixtures.

@@ -24,7 +24,7 @@ _UNUSED_FEATURES = {
 
 @dataclass(frozen=True)
 class PlanRequest:
-    """The request holds everything that decides a plan."""
+    """Everything that decides a plan."""
 
     arch: str | None
     # The recipe's profiles come first, then those that the changes and the known differences add.
@@ -41,7 +41,7 @@ class PlanRequest:
 
 @dataclass(frozen=True)
 class _CaseTemplate:
-    """A template is a case before it has a variant and an id."""
+    """A case before it has a variant and an id."""
 
     name: str
     # A JSON value that holds everything that decides the case's requests.
@@ -52,9 +52,9 @@ class _CaseTemplate:
 
 
 def make_plan(request: PlanRequest) -> VerifyPlan:
-    """Return every case to run: the basic cases, then the cases that the changes add, then the long scenarios.
+    """Return the plan: the basic cases, then the cases that the changes add, then the recipe's own scenarios.
 
-    Profiles whose models use the changed code come first.
+    Within each part, the profiles whose models use the changed code come first.
     """
     first_check = request.checks[0]
     checks = sorted(request.checks, key=lambda check: not _uses_changed_code(check, request.changes))
@@ -216,7 +216,7 @@ def _variant_identity(check: ProfileCheck, variant: dict[str, str]) -> object:
 
 
 def _describe_omissions(request: PlanRequest) -> Iterator[str]:
-    """Yield, in a few words each, what a reader could take for checked although the plan does not check it."""
+    """Yield a few words for each thing that the plan doesn't check, although a user might assume that it does."""
     yield from request.left_out
     if request.is_own_reference and not request.checks[0].settings.quick:
         yield "scenarios, since the reference is the same files"

@@ -28,10 +28,10 @@ def find_unusable_profiles(
         names = ", ".join(ignored_variables)
         events.warn(f"Servers don't see {names} from the shell; a profile's env sets them.")
 
-    tree = ModelLoadingCode(*source) if source else None
+    loading_code = ModelLoadingCode(*source) if source else None
     failed_results = []
     for profile in profiles:
-        profile_findings = inspect_profile(profile, tree)
+        profile_findings = inspect_profile(profile, loading_code)
         for finding in profile_findings:
             if finding.level == "warning":
                 events.warn(finding.message)
@@ -41,8 +41,11 @@ def find_unusable_profiles(
     return tuple(failed_results)
 
 
-def inspect_profile(profile: ServerProfile, tree: ModelLoadingCode | None) -> list[ModelFinding]:
-    """Return what can be said about a profile from its files' headers and, if there is one, the source tree."""
+def inspect_profile(profile: ServerProfile, loading_code: ModelLoadingCode | None) -> list[ModelFinding]:
+    """Return the findings about a profile that its flags and its models' headers give.
+
+    With `loading_code`, the findings also say whether that source tree can load the models.
+    """
     flags = profile.flags
     metadata_overrides: list[str] = []
     for value in flags.values("--override-kv"):
@@ -51,16 +54,16 @@ def inspect_profile(profile: ServerProfile, tree: ModelLoadingCode | None) -> li
     draft = profile.draft.header.with_overrides(metadata_overrides) if profile.draft else None
 
     all_findings = draft_compatibility.check_speculation(
-        target, draft, flags.speculation_types, tree
-    ) + tree_support.check_loadable(target, tree)
+        target, draft, flags.speculation_types, loading_code
+    ) + tree_support.check_loadable(target, loading_code)
     if draft:
-        all_findings += tree_support.check_loadable(draft, tree)
+        all_findings += tree_support.check_loadable(draft, loading_code)
         all_findings += _check_draft_length(flags, draft)
 
     flag_findings = list(settings_check.check_settings(profile.checked_flags))
     all_findings += flag_findings
     are_flags_usable = all(finding.level != "error" for finding in flag_findings)
-    if tree and ADAPTERS_FILE in tree.files and are_flags_usable:
+    if loading_code and ADAPTERS_FILE in loading_code.files and are_flags_usable:
         all_findings += _check_adapters_and_projector(flags, target)
     return all_findings
 

@@ -20,13 +20,13 @@ _ASSUMED_CONTEXT = 4096
 
 @dataclass(frozen=True)
 class ProfileOutline:
-    """An outline is all that a plan needs to know of a profile. It can be made before the models are downloaded."""
+    """All that a plan needs to know of a profile. It can be made before the models are downloaded."""
 
     name: str
     # The flags for access and logging are left out.
     flags: ServerFlags
     has_draft: bool
-    # This identifies each file that the server reads.
+    # What identifies the content of each file that the server reads.
     contents: tuple[str, ...]
     trained_context: int | None = None
     model_bytes: int | None = None
@@ -84,17 +84,17 @@ class ProfileOutline:
 
 @dataclass(frozen=True, eq=False)
 class ProfileCheck:
-    """A check is one profile under one recipe's settings. Two checks are equal only if they are the same object."""
+    """One profile, with the settings under which it is checked. A check is equal only to itself."""
 
     outline: ProfileOutline
-    # This returns the profile, and fetches or makes its models if they are missing.
+    # A function that returns the profile, and fetches or makes its models if they are missing.
     load_profile: Callable[[], ServerProfile]
     settings: Verify
     # Why the profile is in the plan.
     why: str
-    # Whether buildtool chose the profile. If so, it does not apply when the reference can't serve it.
+    # Whether buildtool added the profile to the user's. Such a profile is left out if the reference can't serve it.
     is_added: bool = False
-    # The variants that come from patches rather than from the recipe.
+    # Those of the variants that set a switch which a patch declares, and that the recipe doesn't list.
     switches: tuple[dict[str, str], ...] = ()
     # If there are any, these scenarios are played in place of the standard scenarios.
     own_scenarios: tuple[Scenario, ...] = ()

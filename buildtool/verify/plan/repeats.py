@@ -22,7 +22,10 @@ _WHY = "An earlier check saw a difference here."
 def checks_to_repeat(
     differences: Sequence[StoredDifference], planned_checks: Sequence[ProfileCheck]
 ) -> list[ProfileCheck]:
-    """Return a check for each difference that no planned check would repeat, if its models are on this machine."""
+    """Return a check for each known difference that no planned check would repeat.
+
+    A difference is left out if its profile can't be restored, as when its models are gone.
+    """
     added_checks: list[ProfileCheck] = []
     for difference in differences:
         evidence = difference.evidence

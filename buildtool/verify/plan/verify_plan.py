@@ -13,10 +13,7 @@ GroupKind = Literal["basic", "scenarios", "operators", "unit tests"]
 
 @dataclass(frozen=True, eq=False)
 class CaseGroup:
-    """A group is the cases that one process of the candidate runs in turn.
-
-    They are completed together, or not at all.
-    """
+    """The cases that one process of the candidate runs in turn. They are completed together, or not at all."""
 
     kind: GroupKind
     check: ProfileCheck
@@ -48,7 +45,7 @@ class CaseGroup:
 
 
 GroupBatch = tuple[CaseGroup, ...]
-"""A batch has a group with the same cases for each variant, and the group without a variant comes first.
+"""A batch has a group with the same cases for each variant. A group without a variant comes first.
 
 The groups of a batch share one run of the reference.
 """
@@ -56,7 +53,7 @@ The groups of a batch share one run of the reference.
 
 @dataclass(frozen=True)
 class VerifyPlan:
-    """The plan lists the cases of one build in the order in which they begin, and says what was left out."""
+    """The cases of one build, in the order in which they begin, and what was left out."""
 
     arch: str | None
     batches: tuple[GroupBatch, ...]
@@ -77,7 +74,7 @@ class VerifyPlan:
 
     @property
     def cases(self) -> list[PlannedCase]:
-        """Return every case, and only once even if two checks ask for it."""
+        """Return every case. One that two checks ask for is listed once."""
         cases_by_id = {}
         for group in self.groups:
             for case in group.cases:
@@ -94,7 +91,7 @@ class VerifyPlan:
         return next(group for group in self.groups if group.check is check and group.kind == "basic")
 
     def cut_down_to(self, group: CaseGroup) -> Self:
-        """Return the plan with only one group, after the basic case that the group builds on."""
+        """Return a plan with only this group and, before it, the basic case that the group builds on."""
         basic_group = self.basic_group(group.check)
         if group is basic_group:
             return replace(self, batches=((group,),))

@@ -8,7 +8,7 @@ from buildtool.verify.result_types import PlanSummary
 
 @dataclass(frozen=True)
 class CheckedScope:
-    """This counts the planned and the completed cases behind a verdict, and lists what was not checked."""
+    """The counts of the planned and the completed cases behind a verdict, and what was not checked."""
 
     planned: int = 0
     completed: int = 0

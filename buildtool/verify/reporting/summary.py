@@ -16,7 +16,7 @@ from buildtool.verify.result_types import CaseOutcome, CaseResult, SmokeResult
 
 
 class VerifySummary(Document):
-    """The summary holds a verdict, with the results and the figures behind it."""
+    """A verdict, with the results and the figures behind it."""
 
     passed: bool
     verdict: VerdictStatus

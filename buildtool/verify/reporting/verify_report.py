@@ -20,7 +20,7 @@ _MOST_MISSED_PER_PATCH = 30
 
 
 class ReportedDiffLine(Document):
-    """This is one line of a diff, with a mark that says whether it ran."""
+    """One line of a diff, with a mark that says whether it ran."""
 
     # The text is as in a unified diff, with the leading sign.
     text: str
@@ -31,7 +31,7 @@ class ReportedDiffLine(Document):
 
 
 class ReportedFileDiff(Document):
-    """This holds the lines of one changed file's diff."""
+    """The lines of one changed file's diff."""
 
     path: str
     lines: tuple[ReportedDiffLine, ...]

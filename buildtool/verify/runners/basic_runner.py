@@ -21,7 +21,7 @@ from buildtool.verify.runners.smoke_test import passed_smoke_result
 
 
 class BasicRunner:
-    """This `Runner` compares the basic case of one profile, in any of its variants."""
+    """The `Runner` that compares the basic case of one profile, in any of its variants."""
 
     def __init__(self, setup: RunSetup, group: CaseGroup) -> None:
         self._setup = setup
@@ -107,7 +107,10 @@ def _is_same_build(pair: BuildPair, result: CaseResult) -> bool:
 
 
 def _warn_if_long_prompt_was_cut(check: ProfileCheck, result: CaseResult) -> None:
-    """Warn if the long prompt was shorter than the recipe asks, or by default did not exceed two micro-batches."""
+    """Warn if the context cut the long prompt short.
+
+    It should be as long as the recipe asks or, by default, longer than two micro-batches.
+    """
     wanted_length = check.settings.long_prompt
     if not wanted_length:
         wanted_length = 2 * micro_batch_size(check.outline.flags) + 1

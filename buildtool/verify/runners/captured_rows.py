@@ -39,7 +39,7 @@ def find_sampled_row(run: ServerRun, exchange: Exchange, step: int) -> CapturedR
 def why_rows_are_missing(run: ServerRun, *, whole_rows: bool) -> str | None:
     """Return why the rows don't account for every token that was generated or drafted, or None if they do.
 
-    With `whole_rows`, the few logits that a backend sampler keeps don't count as a row.
+    A backend sampler keeps only a few logits of each row. With `whole_rows`, such a row counts as missing.
     """
     if run.why_unreadable:
         return run.why_unreadable
@@ -100,7 +100,10 @@ def why_rows_are_degenerate(run: ServerRun) -> str | None:
 
 
 def batch_widths(run: ServerRun) -> tuple[int, ...]:
-    """Return each distinct number of rows that a batch of the target output for one sequence, in rising order."""
+    """Return the widths of the target's batches, each once and in rising order.
+
+    A batch's width is the number of rows that it output for one sequence.
+    """
     widths = set()
     for exchange in run.exchanges:
         for row in rows_of_exchange(run.capture, exchange, "target"):

@@ -19,7 +19,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class CaseRuns:
-    """These are both arms' runs of the same requests. An arm has a second run only if it repeated them."""
+    """Both arms' runs of the same requests. An arm has a second run only if it repeated them."""
 
     reference: ServerRun
     candidate: ServerRun
@@ -225,14 +225,17 @@ def _why_either_arm_lacks_rows(runs: CaseRuns, *, whole_rows: bool) -> str | Non
 
 
 def _compiled_kernels(build: ServerBuild) -> Literal["all", "models"]:
-    """Return whether a build has all CUDA kernels, or only those that its recipe's models need."""
+    """Return "all" if a build has all CUDA kernels, or "models" if it has only those that its models need."""
     if selection.read_selection_of(build.binary):
         return "models"
     return "all"
 
 
 def _find_proofs_in_log(case: ServerCase, candidate: ServerBuild, log_text: str) -> dict[str, bool | None]:
-    """Return whether each proof's line is in the candidate's log, or None for a proof that was not due."""
+    """Return whether each proof's line is in the candidate's log, by the proof's name.
+
+    The value is None if the proof was not due, or if its line is missing in a case that need not show it.
+    """
     env = case.profile.env | case.variant
     logged_by_name: dict[str, bool | None] = dict.fromkeys(proof.name for proof in case.proofs)
     for proof in case.proofs:

@@ -30,12 +30,12 @@ _VRAM_FOR_A_PROCESS_MIB = 2048
 
 @dataclass(frozen=True)
 class OperatorOutput:
-    """This holds the digest of what one case of the operator tests computed."""
+    """The digest of what one case of the operator tests computed."""
 
     # An example is SILU(type=f32,ne_a=[128,2,2,2]).
     case_name: str
     digest: str
-    # The remainder of this number by the number of processes says which process has the case.
+    # The case runs in the process whose index is this number modulo the number of processes.
     ticket: int
 
     @property
@@ -46,7 +46,7 @@ class OperatorOutput:
 
 @dataclass(frozen=True)
 class OperatorRun:
-    """This holds the outputs of one build in one run of the operator tests."""
+    """The outputs of one build in one run of the operator tests."""
 
     outputs_by_number: dict[int, OperatorOutput]
     # The cases were dealt out to this many processes.
@@ -64,7 +64,7 @@ class OperatorRun:
 
 @dataclass(frozen=True)
 class SuiteFinding:
-    """This says what a suite of operator tests or unit tests found in a candidate."""
+    """What a suite of operator tests or unit tests found in a candidate."""
 
     # The number of cases that were compared, up to and including the first that differs.
     compared: int
@@ -75,7 +75,7 @@ class SuiteFinding:
 
 @dataclass(frozen=True)
 class OperatorSuite:
-    """A suite is the reference's test cases for some operators on one device."""
+    """The reference's test cases for some operators on one device."""
 
     git: GitStore
     reference: StoredBuild
@@ -86,7 +86,10 @@ class OperatorSuite:
     checkpoint: Checkpoint = never_stop
 
     def run(self, build: StoredBuild, env: Mapping[str, str], bin_dir: Path | None = None) -> OperatorRun:
-        """Run the cases on a build's libraries, or on those in `bin_dir` in their place. Raises `WorkStopped`."""
+        """Run the cases on a build's libraries, or else on those in `bin_dir`, and return their outputs.
+
+        Raises `WorkStopped` or `TreeProgramUnavailable`.
+        """
         program = compile_operator_tests(self.git, build, self.reference)
         command: process.CommandLine = [program, "-b", self.device]
         if bin_dir is None:
@@ -173,7 +176,7 @@ class OperatorSuite:
 
 
 class OperatorBaseline:
-    """A baseline holds the reference's outputs for a suite. Any number of candidates can be compared with it."""
+    """The reference's outputs for a suite. Any number of candidates can be compared with them."""
 
     def __init__(self, suite: OperatorSuite) -> None:
         # These operators are not compared, since the reference does not repeat its own outputs for them.
@@ -184,7 +187,7 @@ class OperatorBaseline:
         self._is_recorded = False
 
     def check_candidate(self, candidate: StoredBuild, env: Mapping[str, str]) -> SuiteFinding:
-        """Run a candidate and compare its outputs.
+        """Run the suite on a candidate, and return how its outputs compare with the reference's.
 
         A difference counts only after the reference has given the same bits three times.
         """
@@ -222,7 +225,7 @@ class OperatorBaseline:
     def _drop_unsteady_operators(self) -> None:
         """Run the reference again, and stop comparing each operator for which any case gives other bits.
 
-        The operator's other cases may just have been lucky.
+        The whole operator is dropped, since its other cases may have repeated their bits only by luck.
         """
         # A deadline must not stop the confirmation of a difference that was seen.
         unstoppable_suite = replace(self._suite, checkpoint=never_stop)
@@ -237,7 +240,7 @@ class OperatorBaseline:
                 del self._expected_outputs[number]
 
     def _compare(self, candidate: StoredBuild, candidate_run: OperatorRun) -> SuiteFinding:
-        """Compare a candidate's outputs with the reference's, up to the first difference."""
+        """Compare a candidate's outputs with the reference's up to the first difference, and return the finding."""
         may_lack_kernels = self._may_lack_kernels(candidate)
         compared = 0
         for number, expected in self._expected_outputs.items():

@@ -15,13 +15,13 @@ from buildtool.verify.plan.build_pair import BuildPair
 from buildtool.verify.plan.verify_plan import CaseGroup
 from buildtool.verify.result_types import CaseOutcome, CaseResult, OutcomeKind, SmokeResult
 
-# This is the reason of a case that was not run because the work ended at a failure.
+# The reason that is given for a case that was not run because the work ended at a failure.
 AFTER_FAILURE = "an earlier case failed"
 
 
 @dataclass(frozen=True)
 class RunSetup:
-    """The setup holds what all the cases of a plan are run with."""
+    """What all the cases of a plan are run with."""
 
     pair: BuildPair
     # The seconds that a server gets for loading, and again for each request.
@@ -30,11 +30,12 @@ class RunSetup:
     git: GitStore | None = None
     # The environment variables that the patches read with getenv.
     patch_switches: frozenset[str] = frozenset()
+    # It is called between requests, and raises `WorkStopped` to end the work.
     checkpoint: Checkpoint = never_stop
 
 
 class GroupOutcome(Document):
-    """This says what one group of cases showed."""
+    """What one group of cases showed."""
 
     cases: tuple[CaseOutcome, ...]
     # The sum of the cases' results, or None if no server's output was compared.
@@ -71,10 +72,13 @@ class GroupOutcome(Document):
 
 
 class Runner(Protocol):
-    """A runner runs the cases of one batch. It records the reference when that is first needed, and only then."""
+    """Runs the groups of one batch. The reference is not run until its output is needed."""
 
     def record_reference(self, group: CaseGroup) -> dict[str, str]:
-        """Run a group on the reference alone. Return the reason for each case that it can't show, by name."""
+        """Run a group on the reference alone, and return the reason for each case that it can't show, by name.
+
+        A build shows a case if it runs the case and gives output that is fit to compare.
+        """
 
     def compare(self, candidate: ServerBuild, group: CaseGroup) -> GroupOutcome:
         """Run a group on a candidate, and return how it compares with the reference. Raises `WorkStopped`."""

@@ -43,9 +43,10 @@ class _ReferenceUnusable(Exception):
 
 
 def must_accept_at_random(setup: RunSetup, group: CaseGroup, basic_result: CaseResult | None) -> bool:
-    """Return whether the `drafts` scenario needs synthetic acceptance, and both servers offer it.
+    """Return whether the servers must be told to accept drafted tokens at random in a group.
 
-    It is needed if the draft was nearly always right, or nearly always wrong, in the basic case.
+    That is so for the `drafts` scenario if the draft was nearly always right, or nearly always wrong, in the basic
+    case, and both servers have the flag for it.
     """
     if [case.name for case in group.cases] != [DRAFTS]:
         return False
@@ -75,7 +76,7 @@ def make_recording_case(
 
 
 class ScenarioRunner:
-    """This `Runner` compares the scenarios that share one server, in any of the profile's variants.
+    """The `Runner` that compares the scenarios that share one server, in any of the profile's variants.
 
     A scenario that the reference can't show is dropped, and the other scenarios are then played again.
     """
@@ -134,9 +135,11 @@ class ScenarioRunner:
         self._baseline = None
 
     def _has_scenarios_left(self, group: CaseGroup) -> bool:
+        """Return whether any of the group's scenarios has not been dropped."""
         return len(self._drop_reasons_by_name) < len(group.scenarios)
 
     def _make_case(self, group: CaseGroup) -> ServerCase:
+        """Return the case that plays those of the group's scenarios that have not been dropped."""
         return make_recording_case(self._setup, group, self._accepts_at_random, self._drop_reasons_by_name)
 
     def _get_baseline(self, case: ServerCase) -> ServerBaseline:
@@ -162,7 +165,10 @@ class ScenarioRunner:
         self.close()
 
     def _compare_remaining_scenarios(self, candidate: ServerBuild, group: CaseGroup) -> GroupOutcome:
-        """Compare the scenarios that have not been dropped. Raises `_ReferenceUnusable` or `SmokeError`."""
+        """Compare the scenarios that have not been dropped, and return the group's outcome.
+
+        Raises `_ReferenceUnusable`, or `SmokeError` if the candidate's server fails.
+        """
         case = self._make_case(group)
         baseline = self._get_baseline(case)
         is_bitwise = group.check.settings.require == "bitwise"
@@ -274,7 +280,7 @@ def _scenario_outcome(scenario: PlayedScenario, result: CaseResult | None) -> tu
 
 
 def _synthetic_acceptance_length(profile: ServerProfile) -> str:
-    """Return a mean length of acceptance at which drafts are accepted whole, in part and not at all."""
+    """Return a value for --spec-synth-len at which some drafts are accepted whole, some in part and some not."""
     longest_draft = profile.flags.number("--spec-draft-n-max")
     if longest_draft is None:
         return "2"

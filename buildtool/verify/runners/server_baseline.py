@@ -41,7 +41,7 @@ class _StoredRunOutdated(Exception):
 
 
 class ServerBaseline:
-    """A baseline holds the reference's run of one case. Any number of candidates can be compared with it."""
+    """The reference's run of one case. Any number of candidates can be compared with it."""
 
     def __init__(
         self, reference: ServerBuild, case: ServerCase, folder: Path, timeout: float, checkpoint: Checkpoint
@@ -60,7 +60,10 @@ class ServerBaseline:
         self._failure: ReferenceFailed | None = None
 
     def reference_run(self) -> ServerRun:
-        """Return the reference's run, from the store if it is there. Raises `ReferenceFailed`."""
+        """Return the reference's run. The first call loads it from the store, or else runs the reference.
+
+        Raises `ReferenceFailed` if the reference's server fails, or has failed before.
+        """
         if self._failure:
             raise self._failure
         if self._first_run is None:
@@ -110,6 +113,7 @@ class ServerBaseline:
             reference_store.save_run(self._store_file, reference_run)
 
     def _delete_stored_run(self) -> None:
+        """Remove the reference's run from the store, if it is there."""
         if self._store_file:
             self._store_file.unlink(missing_ok=True)
 
@@ -149,7 +153,11 @@ class ServerBaseline:
     def _repeat_reference(
         self, first_run: ServerRun, case: ServerCase, floats_to_keep: frozenset[str]
     ) -> None:
-        """Run the reference again, unless an earlier second run went as far and no floats are wanted."""
+        """Run the reference again, unless an earlier second run went as far and no floats are wanted.
+
+        If the two runs disagree, the stored run is deleted. Raises `_StoredRunOutdated` if the first run came from
+        the store, or else `ReferenceFailed` if the reference's files changed in between.
+        """
         if self._second_run:
             went_as_far = len(self._second_run.exchanges) >= len(first_run.exchanges)
             if went_as_far and not floats_to_keep:
@@ -175,7 +183,7 @@ class ServerBaseline:
         *,
         checkpoint: Checkpoint = never_stop,
     ) -> ServerRun:
-        """Run the reference. A failure is remembered, and raised as `ReferenceFailed`."""
+        """Run the reference, and return its run. A failure is remembered, and raised as `ReferenceFailed`."""
         try:
             return self._run_arm(self._reference, "reference", case, floats_to_keep, checkpoint=checkpoint)
         except SmokeError as error:
@@ -193,7 +201,10 @@ class ServerBaseline:
         list_kernels: bool = False,
         checkpoint: Checkpoint = never_stop,
     ) -> ServerRun:
-        """Run a case on one build. `floats_to_keep` has the digests of the rows whose values are wanted."""
+        """Run a case on one build, and return the run.
+
+        `floats_to_keep` has the digests of the rows whose values are wanted.
+        """
         checkpoint()
         capture = TapCapture(self._folder / f"{arm}-{next(self._capture_numbers)}", floats_to_keep)
         with events.step(f"Run the {arm} on {case.title}") as advance:

@@ -60,7 +60,7 @@ def failed_request_name(error: SmokeError) -> str | None:
 
 @dataclass(frozen=True)
 class ServerRun:
-    """A run holds what one server answered and computed between its start and its end."""
+    """What one server answered and computed between its start and its end."""
 
     exchanges: tuple[Exchange, ...]
     capture: TapCapture
@@ -114,7 +114,7 @@ class ServerRun:
 
 
 def run_case(
-    target: ServerBuild,
+    build: ServerBuild,
     case: ServerCase,
     capture: TapCapture,
     timeout: float,
@@ -130,23 +130,23 @@ def run_case(
     """
     checkpoint()
     profile = case.profile
-    supported_flags = launch.read_known_flags(target.binary)
+    supported_flags = launch.read_known_flags(build.binary)
     case_flags = flags.apply_overrides(
         profile.flags.with_variant(case.variant), case.overrides, supported_flags
     )
     spelled_flags = flags.respell_for_binary(case_flags, supported_flags)
-    batch_layout = layout.detect_batch_layout(target)
+    batch_layout = layout.detect_batch_layout(build)
     capture = replace(capture, layout=batch_layout.layout, watched=case.watched_variables)
     args = [*profile.model_args(), *spelled_flags.args]
     kernel_listing = capture.path.with_suffix(".kernels")
     tracer_env = launches.tracer_environment(kernel_listing) if list_kernels else {}
     env = _BRIEF_SPINNING | spelled_flags.env | tracer_env
-    kernel_needs.require_kernels(target.binary, profile, case.variant)
+    kernel_needs.require_kernels(build.binary, profile, case.variant)
 
     log = store.create_log(f"server-{profile.name}-{capture.path.name}")
     session = None
     try:
-        with launch.start_server(target.binary, args, env, capture, log, timeout) as server:
+        with launch.start_server(build.binary, args, env, capture, log, timeout) as server:
             session = RequestSession(profile, server.client, capture, advance, checkpoint)
             # Without the wait, timing would choose the next request's slot, and with it that request's bits.
             if server.client.frees_slots_late():
@@ -163,17 +163,17 @@ def run_case(
         loaded=loaded,
         log=log,
         gpu_weights_mib=_gpu_weights_mib(log_text),
-        graph_replays=capture.count_graph_replays() if target.cuda else None,
+        graph_replays=capture.count_graph_replays() if build.cuda else None,
         played_scenarios=tuple(session.played_scenarios),
         why_unreadable=batch_layout.obstacle,
     )
-    check_libraries(loaded, target, log)
+    check_libraries(loaded, build, log)
     if not profile.cpu_only:
-        _check_gpu_was_used(server_run, target, log_text)
+        _check_gpu_was_used(server_run, build, log_text)
     _check_tokens_were_generated(server_run)
     # A scenario need not draft, or replay a graph.
     if case.is_basic:
-        _check_graphs_were_replayed(server_run, target, spelled_flags.env, log_text)
+        _check_graphs_were_replayed(server_run, build, spelled_flags.env, log_text)
         _check_tokens_were_drafted(server_run, profile, log_text)
     if tracer_env:
         return replace(server_run, launched=launches.read_launched_kernels(kernel_listing))
@@ -198,31 +198,31 @@ def _failure_as_error(
 
 
 def _gpu_weights_mib(log_text: str) -> float:
-    """Return the size of the weights that a log puts on GPUs, in either of the loaders' wordings."""
+    """Return how many MiB of weights a server's log says were put on GPUs. Old and new wordings are both read."""
     buffer = r"\b(?:CUDA\d+\w*|Meta\(.*\)) model buffer|load_tensors: +CUDA(?:\d+|_Split) buffer"
     sizes = re.findall(rf"(?:{buffer}) size = +([\d.]+) MiB", log_text)
     return sum(float(size) for size in sizes)
 
 
-def check_libraries(loaded: LoadedLibraries, target: ServerBuild, log: Path) -> None:
+def check_libraries(loaded: LoadedLibraries, build: ServerBuild, log: Path) -> None:
     """Raise `SmokeError` if a running server has loaded a file that is not part of its build."""
     wrong_files = [str(path) for path in loaded.foreign]
-    if not wrong_files and target.files:
-        wrong_files = [name for name, sha256 in loaded.files.items() if target.files.get(name) != sha256]
+    if not wrong_files and build.files:
+        wrong_files = [name for name, sha256 in loaded.files.items() if build.files.get(name) != sha256]
     if wrong_files:
         raise SmokeError(
-            f"{target.binary} loaded libraries that are not its own: {', '.join(wrong_files)}.",
+            f"{build.binary} loaded libraries that are not its own: {', '.join(wrong_files)}.",
             "Keep its libraries beside it and give it the run path $ORIGIN, as `buildtool build` does.",
             id="foreign-libraries-loaded",
             log=log,
         )
 
 
-def _check_gpu_was_used(server_run: ServerRun, target: ServerBuild, log_text: str) -> None:
+def _check_gpu_was_used(server_run: ServerRun, build: ServerBuild, log_text: str) -> None:
     """Raise `SmokeError` if a CUDA build put no weights on a GPU."""
     has_cuda_library = any(name.startswith("libggml-cuda") for name in server_run.loaded.files)
     # Some trees have the CUDA back end in libggml, so the CUDA runtime counts as a sign too.
-    is_cuda_build = target.cuda or has_cuda_library or server_run.loaded.cuda
+    is_cuda_build = build.cuda or has_cuda_library or server_run.loaded.cuda
     if not is_cuda_build or server_run.gpu_weights_mib:
         return
 
@@ -254,12 +254,12 @@ def _cards_in_use(log_text: str) -> list[gpu.Card]:
 
 
 def _check_graphs_were_replayed(
-    server_run: ServerRun, target: ServerBuild, env: Mapping[str, str], log_text: str
+    server_run: ServerRun, build: ServerBuild, env: Mapping[str, str], log_text: str
 ) -> None:
     """Raise `SmokeError` if the build and the cards support CUDA graphs, and yet none was replayed."""
-    if not target.graphs or not server_run.gpu_weights_mib or "GGML_CUDA_DISABLE_GRAPHS" in env:
+    if not build.graphs or not server_run.gpu_weights_mib or "GGML_CUDA_DISABLE_GRAPHS" in env:
         return
-    oldest_sm = target.graphs_from or cuda_compatibility.SM_WITH_GRAPHS_IN_EVERY_TREE
+    oldest_sm = build.graphs_from or cuda_compatibility.SM_WITH_GRAPHS_IN_EVERY_TREE
     cards_support_graphs = all(card.sm >= oldest_sm for card in _cards_in_use(log_text))
     if cards_support_graphs and not server_run.graph_replays:
         raise SmokeError(

@@ -36,7 +36,8 @@ def make_basic_case(setup: RunSetup, group: CaseGroup) -> ServerCase:
 def outcome_of_crash(candidate: ServerBuild, group: CaseGroup, error: SmokeError) -> GroupOutcome:
     """Return the outcome of a group in which the candidate's server failed.
 
-    The crash is put down to the scenario that the error names, or else to the group's first case.
+    The scenario that the error names, or else the group's first case, is marked as crashed, and the others as not
+    run.
     """
     scenario_name = failed_request_name(error)
     named_cases = [case for case in group.cases if case.name == scenario_name]

@@ -22,7 +22,7 @@ _CORES_FOR_A_GPU_SERVER = 2
 
 @dataclass(frozen=True)
 class ParallelJob(Generic[Item]):
-    """A job is work that yields items, and that needs a share of the machine while it runs."""
+    """Work that yields items, and that needs a share of the machine while it runs."""
 
     # The share is 1 for the whole machine.
     share: float
@@ -31,14 +31,17 @@ class ParallelJob(Generic[Item]):
 
 @dataclass(frozen=True)
 class _JobEnded:
-    """This is the last message of a job, with the error that ended the job if there was any."""
+    """The last message of a job, with the error that ended the job if there was any."""
 
     share: float
     error: BaseException | None
 
 
 def share_of_machine(group: CaseGroup, *, has_cuda: bool) -> float:
-    """Return how much of this machine a group's server needs. The flags are never changed to make it fit."""
+    """Return the share of this machine, from 0 to 1, that a group needs.
+
+    The share follows from the profile's flags, which are never changed to make a server fit.
+    """
     outline = group.check.outline
     if group.tests or outline.model_bytes is None or outline.model_bytes > _SMALL_MODEL_BYTES:
         return 1
@@ -79,7 +82,7 @@ def run_jobs(jobs: Iterable[ParallelJob[Item]], cancel: threading.Event) -> Gene
 
 
 class _JobPool(Generic[Item]):
-    """The pool runs each job in a thread of its own, and collects the items that the jobs yield."""
+    """Runs each job in a thread of its own, and collects the items that the jobs yield."""
 
     def __init__(self) -> None:
         self._messages: queue.SimpleQueue[Item | _JobEnded] = queue.SimpleQueue()

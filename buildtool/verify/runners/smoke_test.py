@@ -17,7 +17,7 @@ from buildtool.verify.runners.server_run import ServerRun, run_case
 
 
 def run_smoke_test(
-    target: ServerBuild, profile: ServerProfile, timeout: float, *, check_logits: bool = True
+    build: ServerBuild, profile: ServerProfile, timeout: float, *, check_logits: bool = True
 ) -> SmokeResult:
     """Run the smoke test of a build on a profile, and return its result, whether it passed or failed.
 
@@ -27,25 +27,25 @@ def run_smoke_test(
     try:
         with events.step(f"Smoke {profile.name}"), store.scratch_folder("smoke") as folder:
             case = ServerCase(profile, BasicWorkload(brief=True), flags.ACCESS_AND_LOGGING_OVERRIDES)
-            server_run = run_case(target, case, TapCapture(folder / "smoke"), timeout)
+            server_run = run_case(build, case, TapCapture(folder / "smoke"), timeout)
             if check_logits:
                 _check_logits(server_run)
             _check_expectations(server_run, profile)
     except SmokeError as error:
-        return SmokeResult.from_error(target.arch, profile.name, error)
+        return SmokeResult.from_error(build.arch, profile.name, error)
 
     if profile.must_draft and not server_run.accepted:
         events.warn(
             f"Profile '{profile.name}' accepted none of its {server_run.drafted} drafted tokens, so the draft "
             "only slows it down. Check that the draft was made for this target."
         )
-    return passed_smoke_result(target, profile, server_run)
+    return passed_smoke_result(build, profile, server_run)
 
 
-def passed_smoke_result(target: ServerBuild, profile: ServerProfile, server_run: ServerRun) -> SmokeResult:
+def passed_smoke_result(build: ServerBuild, profile: ServerProfile, server_run: ServerRun) -> SmokeResult:
     """Return the smoke result of a server that loaded and generated."""
     return SmokeResult(
-        arch=target.arch,
+        arch=build.arch,
         profile=profile.name,
         status="passed",
         tokens=server_run.generated,

@@ -28,7 +28,7 @@ class TreeProgramUnavailable(Exception):
 
 
 def compile_operator_tests(git: GitStore, build: StoredBuild, reference: StoredBuild) -> Path:
-    """Return the program that operators.cpp gives with a build's headers.
+    """Compile operators.cpp with a build's headers, unless the store has the program, and return its path.
 
     The test cases are the reference's, whichever build the program is for.
     """
@@ -42,9 +42,9 @@ def compile_operator_tests(git: GitStore, build: StoredBuild, reference: StoredB
 def compile_unit_test(
     git: GitStore, build: StoredBuild, reference: StoredBuild, sources: Sequence[str]
 ) -> Path:
-    """Return one of the reference's unit tests, compiled with a build's headers.
+    """Compile one of the reference's unit tests with a build's headers, and return the program's path.
 
-    The first of the `sources` is the test's own file.
+    The first of the `sources` is the test's own file. A program that the store has is not compiled again.
     """
     reference_sources = git.read_files(reference.record.tree, list(sources))
     tree = git.edit_tree(build.record.tree, reference_sources)
@@ -93,7 +93,7 @@ def _write_tiny_models(git: GitStore, reference: StoredBuild, architecture: str,
 
 
 def program_environment(bin_dir: Path, empty_folder: Path) -> dict[str, str]:
-    """Return a server's clean environment, in which a test program loads libraries from its working folder."""
+    """Return the environment of a test program: a server's clean one, with `.` first on the library path."""
     env = environment.clean_environment(bin_dir / "llama-server", empty_folder)
     library_path = "."
     if env.get("LD_LIBRARY_PATH"):

@@ -17,7 +17,7 @@ from buildtool.verify.runners.unit_tests import UnitTestSuite
 
 
 class OperatorRunner:
-    """This `Runner` compares the outputs of the operator tests on one device, bit for bit."""
+    """The `Runner` that compares the outputs of the operator tests on one device, bit for bit."""
 
     def __init__(self, setup: RunSetup, group: CaseGroup) -> None:
         assert group.device
@@ -65,7 +65,7 @@ class OperatorRunner:
 
 
 class UnitTestRunner:
-    """This `Runner` runs the reference's unit tests on a candidate's libraries."""
+    """The `Runner` that runs the reference's unit tests on a candidate's libraries."""
 
     def __init__(self, setup: RunSetup, group: CaseGroup) -> None:
         git, reference = _sources_and_reference(setup)
@@ -73,7 +73,7 @@ class UnitTestRunner:
         self._suite = UnitTestSuite(git, reference, group.tests, setup.timeout, setup.checkpoint)
 
     def record_reference(self, group: CaseGroup) -> dict[str, str]:
-        """Return no problem, since the reference runs a test only after the candidate has failed it."""
+        """Run nothing and return no reasons, since the reference runs a test only after the candidate fails it."""
         return {}
 
     def compare(self, candidate: ServerBuild, group: CaseGroup) -> GroupOutcome:

@@ -28,7 +28,7 @@ _TEMPLATES = "models/templates/*"
 
 @dataclass(frozen=True)
 class UnitTest:
-    """This describes one of llama.cpp's unit tests, and the files that it needs."""
+    """One of llama.cpp's unit tests, and the files that it needs."""
 
     name: str
     # A regular expression for the start of the paths whose code it tests.
@@ -89,7 +89,7 @@ def find_tests_of_changes(git: GitStore, reference: StoredBuild, changed_paths: 
 
 @dataclass(frozen=True)
 class UnitTestSuite:
-    """A suite is some of the reference's unit tests, which are compiled for each build that they check."""
+    """Some of the reference's unit tests, which are compiled for each build that they check."""
 
     git: GitStore
     reference: StoredBuild

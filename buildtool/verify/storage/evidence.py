@@ -33,14 +33,14 @@ ReferenceKind = Literal["unpatched", "recipe", "published", "binary"]
 
 
 class CandidateFacts(Document):
-    """These facts identify the candidate build."""
+    """The facts that identify the candidate build."""
 
     key: str | None
     files: dict[str, str] | None
 
 
 class ReferenceFacts(Document):
-    """These facts identify the reference build.
+    """The facts that identify the reference build.
 
     Of a bare binary only the name is known, and each result has the hashes of the files that it loaded.
     """
@@ -63,7 +63,7 @@ class ReferenceFacts(Document):
 
 
 class ModelFacts(Document):
-    """These facts identify a model file."""
+    """The facts that identify a model file."""
 
     name: str
     # There is one hash for each shard.
@@ -78,7 +78,7 @@ class ModelFacts(Document):
 
 
 class ProfileFacts(Document):
-    """These facts identify a profile's models, flags and other files."""
+    """The facts that identify a profile's models, flags and other files."""
 
     name: str
     target: ModelFacts
@@ -134,14 +134,14 @@ class ProfileFacts(Document):
 
 
 class VariantSettings(Document):
-    """This records a variant's environment variables, and the log line which proves that they took effect."""
+    """A variant's environment variables, and the log line which proves that they took effect."""
 
     env: dict[str, str]
     log: str | None = None
 
 
 class RecordedSettings(Document):
-    """This records a recipe's `verify` section without its reference.
+    """A recipe's `verify` section without its reference.
 
     Unlike the recipe's own model of that section, it accepts the keys of later releases.
     """
@@ -194,7 +194,7 @@ class RecordedSettings(Document):
 
 
 class MachineFacts(Document):
-    """These facts identify the hardware and the system software on which a build ran."""
+    """The facts that identify the hardware and the system software on which a build ran."""
 
     cpu: str
     cards: tuple[gpu.Card, ...]

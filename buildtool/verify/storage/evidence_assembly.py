@@ -16,7 +16,7 @@ from buildtool.verify.storage.evidence import Evidence, ReferenceFacts, current_
 
 @dataclass(frozen=True)
 class ProfileEvidence:
-    """This pairs a profile with the evidence that was taken on it."""
+    """A profile, with the evidence that was taken on it."""
 
     profile: ServerProfile
     evidence: Evidence

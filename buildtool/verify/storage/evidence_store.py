@@ -34,7 +34,7 @@ _RACE_MARK_SUFFIX = ".race"
 
 
 class _StoredEvidence(Evidence):
-    """This is evidence as a file holds it. The file of a difference adds what it takes to run the case again."""
+    """Evidence as a file holds it. The file of a difference adds what it takes to run the case again."""
 
     # The paths of the target and of the draft.
     model_paths: tuple[Path, ...] = ()
@@ -43,7 +43,7 @@ class _StoredEvidence(Evidence):
 
 @dataclass(frozen=True)
 class StoredDifference:
-    """This is a stored case in which a build differed from a reference or from itself."""
+    """A stored case in which a build differed from a reference or from itself."""
 
     path: Path
     result: CaseResult

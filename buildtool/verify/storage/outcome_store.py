@@ -28,7 +28,7 @@ _Stored = TypeVar("_Stored")
 
 
 class OutcomeStore:
-    """This store holds the outcomes of one candidate against one reference, on this machine."""
+    """The stored outcomes of one candidate against one reference, on this machine."""
 
     def __init__(self, pair: BuildPair, *, take_settled: bool) -> None:
         builds = (pair.candidate, pair.reference)

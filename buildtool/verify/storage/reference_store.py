@@ -25,7 +25,7 @@ _FORMAT = 2
 
 
 class _StoredRun(Document):
-    """This is the content of the file of a stored run."""
+    """The content of the file of a stored run."""
 
     format: int
     exchanges: tuple[Exchange, ...]

@@ -55,9 +55,10 @@ def _refusal(verification: Verification, cause: BuildtoolError, hint: str, *, id
 
 
 def admit_published_build(published_archive: PublishedArchive, *, allow_unverified: bool) -> PreparedRelease:
-    """Return a build that is published elsewhere as a release to copy.
+    """Return a release to copy for `publish --from`, after judging an archive that is published elsewhere.
 
-    Raises `PublishError` if the archive is damaged, failed a check, or is unverified and that is not allowed.
+    Raises `PublishError` if the archive is damaged, has no manifest, failed a check, or is unverified and that is
+    not allowed.
     """
     name = published_archive.name
     if published_archive.release_manifest is None:
@@ -82,14 +83,17 @@ def admit_published_build(published_archive: PublishedArchive, *, allow_unverifi
     return _fetch_release(published_archive, published_archive.release_manifest)
 
 
-def _fetch_release(published_archive: PublishedArchive, release_record: ReleaseManifest) -> PreparedRelease:
-    """Download an archive's runtime and reference. Either is dropped from the manifest if it is not there."""
-    files = {release_record.archive.name: published_archive.path}
-    optional_parts = {"runtime": release_record.runtime, "reference": release_record.reference}
+def _fetch_release(published_archive: PublishedArchive, release_manifest: ReleaseManifest) -> PreparedRelease:
+    """Download an archive's CUDA runtime and reference, and return the release with all of its files.
+
+    A file that is not there is dropped from the manifest.
+    """
+    files = {release_manifest.archive.name: published_archive.path}
+    optional_parts = {"runtime": release_manifest.runtime, "reference": release_manifest.reference}
     for field_name, part in optional_parts.items():
         path = published_archive.fetch_companion(part) if part else None
         if part and path:
             files[part.name] = path
         else:
-            release_record = release_record.replace(**{field_name: None})
-    return PreparedRelease(release_record, files)
+            release_manifest = release_manifest.replace(**{field_name: None})
+    return PreparedRelease(release_manifest, files)

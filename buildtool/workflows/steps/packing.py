@@ -50,12 +50,13 @@ def pack_release(
         reference_name = f"{build_manifest.name}.reference{tarballs.SUFFIX}"
         reference_path = _pack_reference(request, candidate, work_dir / reference_name)
 
+    # A build that can't run here has no plan, so its manifest lists the cases that another machine must run.
     planned_cases = checked.planned_cases
     if not planned_cases:
         planned_cases = planning.cases_for_another_machine(request, build_pair(request, candidate))
 
     recipe = project.recipe
-    release_record = ReleaseManifest(
+    release_manifest = ReleaseManifest(
         **dict(build_manifest),
         buildtool=__version__,
         date=time.strftime("%Y-%m-%d"),
@@ -73,9 +74,9 @@ def pack_release(
         cases=tuple(case.to_publishable() for case in planned_cases),
         evidence=(),
     )
-    release_record = release_record.with_evidence(entry.to_publishable() for entry in checked.evidence)
+    release_manifest = release_manifest.with_evidence(entry.to_publishable() for entry in checked.evidence)
     files = {path.name: path for path in (archive_path, runtime_path, reference_path) if path}
-    return PreparedRelease(release_record, files)
+    return PreparedRelease(release_manifest, files)
 
 
 def _describe_build(
@@ -96,7 +97,11 @@ def _describe_build(
 def _smoke_test_archive(
     request: VerifyRequest, built: StoredBuild, archive_path: Path
 ) -> tuple[SmokeResult, ...]:
-    """Show that the archive works, and not only the folder that it was packed from. Return the passed tests."""
+    """Unpack an archive elsewhere, smoke-test it on each profile, and return the results.
+
+    This shows that the build doesn't depend on the folder that it was packed from. Raises `PublishError` if a test
+    fails.
+    """
     events.note("Smoke-testing the archive, unpacked elsewhere.")
     packed = PublishedArchive(FolderDestination(archive_path.parent), archive_path.name, archive_path, None)
     unpacked_build = resolve.resolve(

@@ -10,7 +10,10 @@ from buildtool.release.publishing.publisher import PreparedRelease, PublishedArt
 
 
 def upload_releases(releases: Sequence[PreparedRelease], destination: Destination) -> list[PublishedArtifact]:
-    """Publish releases one by one, and return their artifacts. An error's JSON lists those that got through."""
+    """Publish releases one by one, and return their artifacts.
+
+    If a release fails, the JSON of the `PublishError` lists the artifacts that were published before it.
+    """
     artifacts: list[PublishedArtifact] = []
     for release in releases:
         try:

@@ -30,7 +30,7 @@ class CheckedBuild:
 
     @property
     def results(self) -> CheckResults:
-        """What the judge gets to see of this build."""
+        """This build's evidence, plan and known differences, in the form that the judge takes."""
         known_differences = CheckResults(
             known=tuple(difference.as_known_difference() for difference in self.differences)
         )
@@ -52,7 +52,7 @@ class Verification:
 
     @property
     def results(self) -> CheckResults:
-        """What the judge gets to see of all the builds."""
+        """The results of all the builds and the certain failures, in the form that the judge takes."""
         return sum((checked.results for checked in self.builds), CheckResults(self.certain_failures))
 
     @property
@@ -66,7 +66,7 @@ class Verification:
         return [entry for checked in self.builds for entry in checked.evidence]
 
     def summarize(self) -> VerifySummary:
-        """Return the summary that `verify` prints, and gives as JSON."""
+        """Return the summary that `verify` prints, as text or as JSON."""
         patches_without_effect = {}
         outcomes: list[CaseOutcome] = []
         for checked in self.builds:
@@ -86,8 +86,8 @@ def record_evidence(
 ) -> CheckedBuild:
     """Store what a run has shown, and return that together with the build's known differences.
 
-    With `may_clear_differences`, a known difference is removed if this run repeated its case and the outputs
-    matched.
+    If any group failed, the build's earlier passes are deleted. With `may_clear_differences`, a known difference is
+    removed if this run repeated its case and the outputs matched.
     """
     candidate = execution.setup.pair.candidate
     evidence_by_profile = evidence_assembly.assemble_evidence(execution, coverage.reach)
