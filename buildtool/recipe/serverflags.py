@@ -166,6 +166,21 @@ class ServerFlags:
         value = self.value(name)
         return int(value) if value and value.isdecimal() else None
 
+    def is_switched_on(self, name: str) -> bool | None:
+        """Return whether an option that also has a `--no-` form is on, or None if nothing sets it.
+
+        The last flag decides. Without a flag, a `LLAMA_ARG_NO_` variable turns it off, whatever its value.
+        """
+        settings = self.settings_of(name)
+        flag_names = [setting.name for setting in settings if not setting.is_variable]
+        if flag_names:
+            return "-no-" not in flag_names[-1]
+        if not settings:
+            return None
+        if any(setting.name.startswith("LLAMA_ARG_NO_") for setting in settings):
+            return False
+        return settings[-1].values[0] in ("on", "enabled", "true", "1")
+
     def without(self, *names: str) -> Self:
         """Return the settings without those of the options with these names."""
         unwanted = self.settings_of(*names)

@@ -130,3 +130,18 @@ def test_secrets_are_sealed_and_stay_distinct():
     assert flags.env["LLAMA_ARG_API_KEY_FILE"] == "keys"
     assert ServerFlags.parse(flags.args, flags.env) == flags
     assert read(MY_KEY="1") != read(MY_KEY="2")
+
+
+@pytest.mark.parametrize(
+    ("args", "env", "is_on"),
+    [
+        ("", {}, None),
+        ("-no-kvu -kvu", {"LLAMA_ARG_NO_KV_UNIFIED": "1"}, True),
+        ("-kvu -no-kvu", {}, False),
+        ("", {"LLAMA_ARG_KV_UNIFIED": "on"}, True),
+        ("", {"LLAMA_ARG_KV_UNIFIED": "0"}, False),
+        ("", {"LLAMA_ARG_NO_KV_UNIFIED": "0", "LLAMA_ARG_KV_UNIFIED": "1"}, False),
+    ],
+)
+def test_a_switch_is_read_as_the_server_reads_it(args, env, is_on):
+    assert read(args, **env).is_switched_on("--kv-unified") is is_on

@@ -59,6 +59,7 @@ def test_variants_that_differ_only_in_a_folder_are_separate_cases():
         ("-c 80000", 72000),
         ("-c 160000 -np 2", 72000),
         ("-c 160000 -np 2 --kv-unified", 144000),
+        ("-c 160000 -np 2 --kv-unified --no-kv-unified", 72000),
         ("--kv-unified-per-slot 160000 -np 2 --kv-unified", 144000),
     ],
 )

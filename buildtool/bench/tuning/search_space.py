@@ -168,10 +168,8 @@ def context_per_stream(profile: ServerProfile, streams: int) -> int | None:
         trained_context = profile.target.header.architecture_number("context_length")
         return None if trained_context is None else trained_context // streams
 
-    switches = [setting for setting in profile.flags.settings_of("--kv-unified") if not setting.is_variable]
-    if switches:
-        is_unified = "-no-" not in switches[-1].name
-    else:
+    is_unified = profile.flags.is_switched_on("--kv-unified")
+    if is_unified is None:
         is_unified = not slots
     if is_unified:
         share = total_context // streams

@@ -73,10 +73,7 @@ class ProfileOutline:
         context = self.flags.number("--ctx-size")
         if not context:
             context = self.trained_context or _ASSUMED_CONTEXT
-        slots_share_context = any(
-            "no-" not in setting.name for setting in self.flags.settings_of("--kv-unified")
-        )
-        if slots_share_context:
+        if self.flags.is_switched_on("--kv-unified"):
             return context
         slot_count = self.flags.number("--parallel") or 1
         return context // slot_count
