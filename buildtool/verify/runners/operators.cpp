@@ -92,7 +92,7 @@ static void quantize(ggml_type type, const float *values, void *blocks, int64_t 
     ggml_quantize_chunk(type, values, blocks, start, quantized_rows, row_length, importance);
     const size_t row_bytes = ggml_row_size(type, row_length);
     char *first = (char *) blocks + start / row_length * row_bytes;
-    uint64_t state = ++seed;
+    uint64_t state = seed + start; // older trees call this from several threads
     for (int64_t row = quantized_rows; row < rows; row++) {
         memcpy(first + row * row_bytes, first + next_random(state) % quantized_rows * row_bytes, row_bytes);
     }
