@@ -31,6 +31,7 @@ _RECORDING_SOURCES = (
     "verify/cases/request_session.py",
     "verify/cases/scenario_driver.py",
     "verify/cases/scenarios.py",
+    "verify/cases/server_case.py",
     "verify/cases/unlisted_tokens.py",
     "verify/runners/operator_tests.py",
     "verify/runners/operators.cpp",
@@ -39,20 +40,14 @@ _RECORDING_SOURCES = (
 )
 # This code decides what is concluded from two recordings.
 _COMPARING_SOURCES = (
+    "changes/kernel_code.py",
     "coverage/launches.*",
+    "source/proofs.py",
     "verify/compare.py",
     "verify/execute.py",
-    "verify/runners/basic_runner.py",
-    "verify/runners/captured_rows.py",
-    "verify/runners/choose_runner.py",
-    "verify/runners/conclude.py",
-    "verify/runners/protocol.py",
-    "verify/runners/scenario_runner.py",
-    "verify/runners/server_baseline.py",
-    "verify/runners/server_steps.py",
-    "verify/runners/smoke_test.py",
-    "verify/runners/tree_test_runners.py",
-    "verify/runners/unit_tests.py",
+    "verify/judge.py",
+    "verify/result_types.py",
+    "verify/runners/*.py",
 )
 
 
