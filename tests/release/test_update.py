@@ -205,7 +205,7 @@ def test_an_old_version_that_holds_a_file_of_the_users_stays(cli, published):
         prefix.switch_to(name, remember=True)
     updates.prune_old_versions(prefix)
     assert (prefix.version_folder(second["name"]) / "model.gguf").read_text() == "mine"
-    assert prefix.files_added_to(second["name"]) == ["model.gguf"]
+    assert prefix.list_user_files(second["name"]) == ["model.gguf"]
 
 
 def test_a_build_is_not_held_if_the_old_one_fails_too(site, start, tmp_path):
