@@ -144,7 +144,8 @@ def test_a_rerun_carries_on_after_a_kill_at_any_point(cli, job, tmp_path, number
             return False
         assert died.returncode in (-number, 128 + number, 0), died.stderr
         assert "Traceback" not in died.stderr
-        steps.update(line.split()[0] for line in died.stderr.partition("signalled")[0].splitlines()[-1:])
+        last_lines = died.stderr.partition("signalled")[0].splitlines()[-1:]
+        steps.update(line.partition(" ")[0] for line in last_lines)
         nothing_outlives(state)
         assert finishes(cli, job) == expected, f"after a signal at point {point} {from_step}"
         return True
