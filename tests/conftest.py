@@ -64,14 +64,7 @@ def used_home(mini, tmp_path_factory):
 
 
 @pytest.fixture
-def fresh_home(home, request, tmp_path, monkeypatch):
-    """A state folder of the test's own, with no source, build, object or model in it.
-
-    Outside the unit tier it knows the compilers' hashes and that they work, which takes longer to learn than the
-    miniature project takes to build. The interface tests, which hand it to old releases, get it empty.
-    """
-    if tiers.running_tier() != "unit" and request.path.parent.name != "interface":
-        shutil.copytree(request.getfixturevalue("used_home") / "memo", tmp_path / "home/memo")
+def fresh_home(home, tmp_path, monkeypatch):
     monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
 

@@ -1,7 +1,10 @@
 import json
 import sys
 
+import pytest
 from support import CHECKOUT, program, run
+
+pytestmark = pytest.mark.services
 
 
 def test_every_row_of_the_build_benchmark_runs(recipe, patches, tmp_path):

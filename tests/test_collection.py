@@ -1,6 +1,9 @@
 import sys
 
+import pytest
 from support import CHECKOUT, run
+
+pytestmark = pytest.mark.compile
 
 
 def test_pytest_collects_every_file_that_holds_a_test():

@@ -131,6 +131,7 @@ def files(filled, pattern):
 
 
 # Kinds that are mended apart from each other are damaged together, which saves runs.
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("kinds", "check"),
     [

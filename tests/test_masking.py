@@ -10,6 +10,7 @@ from buildtool import vault
 SECRET = "hunter2-9f3a"
 
 
+@pytest.mark.compile
 def test_a_report_masks_the_diff(cli, recipe, patches):
     patches.harmless()
     patches.write("env", ".env", f"LLAMA_API_KEY={SECRET}\n", new=True)
@@ -67,6 +68,7 @@ def test_a_short_secret_is_hidden_after_its_name():
     )
 
 
+@pytest.mark.compile
 def test_a_secret_cmake_option_is_neither_logged_nor_published(cli, recipe, home, tmp_path):
     lines = 'set(MY_TOKEN "" CACHE STRING "")\nmessage(STATUS "Using ${MY_TOKEN}")\n'
     lines += 'target_compile_definitions(llama-server PRIVATE LOGIN="${MY_TOKEN}")\n'

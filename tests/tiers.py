@@ -13,6 +13,11 @@ TIERS = ("unit", "compile", "services", "e2e", "slow")
 DEFAULT_TIERS = {
     "": "unit",
     "tests/e2e/": "e2e",
+    # The interface tests are never edited, not even to add a marker.
+    "tests/interface/test_left_behind.py": "services",
+    "tests/interface/test_promises.py::test_exit_codes_json_keys_and_template_variables": "compile",
+    "tests/interface/test_promises.py::test_the_answers_for_a_registry": "services",
+    "tests/interface/test_promises.py::test_the_answers_of_update": "services",
 }
 
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
@@ -31,11 +36,6 @@ def assign(item):
     if not marked_tiers(item):
         start = max((start for start in DEFAULT_TIERS if item.nodeid.startswith(start)), key=len)
         item.add_marker(DEFAULT_TIERS[start])
-
-
-def running_tier():
-    """Return the tier of the test that is running, or None outside a test."""
-    return _running_tier
 
 
 def require_services(name):

@@ -40,12 +40,14 @@ def test_a_sweep_is_split_only_between_values(given, values):
     assert list(arms.parse_axis(given)[0].values) == values
 
 
+@pytest.mark.compile
 def test_a_doubtful_split_is_named(bench):
     with pytest.raises(UsageError, match="split into 2 values, and 'up' is not"):
         arms.parse_axis("ot=up|down=CPU")
     assert "split at its commas into 2" in bench("--sweep", "ot=a=CPU,b=CPU").said
 
 
+@pytest.mark.compile
 def test_a_swept_variable_displaces_its_flag(bench):
     Path("=1+1").write_text("a prompt")
     words = ("--sweep", "LLAMA_ARG_UBATCH=16,32", "--variant", "LLAMA_ARG_CTX_SIZE=99", "--prompt", "=1+1")
@@ -57,6 +59,7 @@ def test_a_swept_variable_displaces_its_flag(bench):
     assert {row["prompt"] for row in csv.DictReader(Path("b.csv").read_text().splitlines())} == {"'=1+1"}
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     "words",
     [
@@ -69,6 +72,7 @@ def test_a_sweep_that_could_not_hold_is_refused(bench, words):
     assert "Leave one of them out" in bench(*words).exits(2).error
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("name", ["missing", ".", "demo.yaml", "missing.tar.gz"])
 def test_a_reference_that_is_no_program(cli, recipe, fresh_home, name):
     cli("bench", recipe(), "--reference", name).exits(2)

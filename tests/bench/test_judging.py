@@ -83,6 +83,7 @@ def test_only_other_work_makes_the_processor_busy(monkeypatch, server, others, b
     assert load.was_busy() == busy
 
 
+@pytest.mark.compile
 def test_other_work_on_the_processor_is_noticed():
     load = meter.OtherLoad(os.getpid())
     spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]

@@ -49,6 +49,7 @@ def test_fill_times_add_up_from_what_the_server_kept():
     assert times.extended(0, 400, 2).rate == 200
 
 
+@pytest.mark.compile
 def test_each_depth_is_exact_and_filled_once(bench, sent):
     (group,) = bench("--depth", "1900,100,1k", "--prompt-tokens", 60).exits(0)["groups"]
     assert [row["depth"] for row in group["rows"]] == [100] * 4 + [1000] * 4 + [1900] * 4
@@ -59,6 +60,7 @@ def test_each_depth_is_exact_and_filled_once(bench, sent):
         assert (sample["cached_tokens"] > 0) == (sample["depth"] > 100)
 
 
+@pytest.mark.compile
 def test_a_depth_that_does_not_fit_keeps_the_others(bench):
     answer = bench("--depth", "500,3k").exits(6)
     assert "No arm reached a depth of 3,000. A slot's context of 2,048" in answer.error
@@ -66,6 +68,7 @@ def test_a_depth_that_does_not_fit_keeps_the_others(bench):
     assert "not a number of tokens" in bench("--depth", "1.5k").exits(2).error
 
 
+@pytest.mark.compile
 def test_ngram_speculation_gets_a_server_for_each_depth(bench, monkeypatch):
     runs, perform = [], runner.perform
     monkeypatch.setattr(runner, "perform", lambda run, *rest: runs.append(run.depths) or perform(run, *rest))
@@ -73,6 +76,7 @@ def test_ngram_speculation_gets_a_server_for_each_depth(bench, monkeypatch):
     assert runs == [(900, 1000), (900,), (1000,)]
 
 
+@pytest.mark.compile
 def test_the_profile_samples_as_it_is_served(bench, sent):
     answer = bench("--env", "LLAMA_ARG_TEMPERATURE=0.7", "--", "-ub", "32").exits(0)
     (arm,) = answer["groups"][0]["arms"]
@@ -83,6 +87,7 @@ def test_the_profile_samples_as_it_is_served(bench, sent):
     assert {each["temperature"] for each in sent} == {0}
 
 
+@pytest.mark.compile
 def test_a_server_that_drafts_only_with_the_prompt_cache(bench, patches):
     patches.replace(
         "old", "server/main.c", "generate(target, draft, slot, wanted)",
@@ -92,6 +97,7 @@ def test_a_server_that_drafts_only_with_the_prompt_cache(bench, patches):
     assert [(each["drafted"] > 0, each["cached_tokens"]) for each in samples] == [(True, 0)] * 4
 
 
+@pytest.mark.compile
 def test_targets_and_settings_that_change_together_are_ranked(bench):
     sweeps = ("--sweep", "target=dense,fixture:draft & ub=16,32", "--sweep", "ctk+ctv=f16,q8_0")
     (group,) = bench(*sweeps).exits(0)["groups"]
@@ -105,6 +111,7 @@ def test_targets_and_settings_that_change_together_are_ranked(bench):
     assert "ub has 2, c has 1" in bench("--sweep", "ub=1,2 & c=3").exits(2).error
 
 
+@pytest.mark.compile
 def test_an_interrupted_benchmark_repeats_no_finished_run(bench, monkeypatch):
     runs, perform = [], runner.perform
 
@@ -124,6 +131,7 @@ def test_an_interrupted_benchmark_repeats_no_finished_run(bench, monkeypatch):
     assert len(runs) == 9
 
 
+@pytest.mark.compile
 def test_the_report_and_the_history(cli, recipe, patches, mini):
     name = patches.after_each_row("rare", 'if (getenv("never")) {\nabort();\n}')
     words = ("--profile", "fixture", "--depth", "900,1500", "--save", "b.md", "--save", "b.html")

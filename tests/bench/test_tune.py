@@ -43,6 +43,7 @@ def starts(monkeypatch):
     return names
 
 
+@pytest.mark.compile
 def test_failures_are_results_and_the_winner_is_confirmed_and_written(cli, path):
     before = path.read_text()
     answer = cli("tune", path, *LOAD, "--write").exits(0)
@@ -61,6 +62,7 @@ def test_failures_are_results_and_the_winner_is_confirmed_and_written(cli, path)
     assert list(load.load(path).recipe.profiles[answer["written"]].args) == answer["best"]["args"]
 
 
+@pytest.mark.compile
 def test_it_stops_at_the_budget_and_carries_on(cli, path, starts):
     assert not cli("tune", path, *LOAD, "--budget", 0).exits(0)["finished"]
     assert starts == ["the profile"]
@@ -72,6 +74,7 @@ def test_it_stops_at_the_budget_and_carries_on(cli, path, starts):
     assert len(starts) == 7
 
 
+@pytest.mark.compile
 def test_nothing_serves(cli, path):
     answer = cli("tune", path, *LOAD[:-1], "ub=64", "--write", "--", "-ub", "64").exits(6)
     assert (answer["best"], "tuned" in path.read_text()) == (None, False)

@@ -5,6 +5,8 @@ import tarfile
 import pytest
 from support import MINI, Repo, sha256
 
+pytestmark = pytest.mark.compile
+
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9\n"
 FALLING_BACK = "if (EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/vendor/fast/CMakeLists.txt)\nendif()\n"
 

@@ -12,6 +12,8 @@ from support import BUILDTOOL, MINI, Repo, run
 
 from buildtool.builder import cmake
 
+pytestmark = pytest.mark.compile
+
 GREETING = '#define GREETING "mini"'
 
 

@@ -23,6 +23,7 @@ def leaks(home, *answers):
     ]
 
 
+@pytest.mark.compile
 def test_objects_are_shared_across_workspaces_and_pins(cli, recipe, patches, fresh_home, engine):
     first = cli("build", recipe())
     assert (first["builds"][0]["cache"]["engine"], stats(first)) == (engine, (0, 3))
@@ -33,6 +34,7 @@ def test_objects_are_shared_across_workspaces_and_pins(cli, recipe, patches, fre
     assert not psutil.Process().children(recursive=True)
 
 
+@pytest.mark.compile
 def test_the_engine_changes_neither_the_key_nor_the_bytes(cli, recipe, configure, fresh_home, engine):
     def build():
         built = cli("build", recipe()).exits(0)["builds"][0]
@@ -45,6 +47,7 @@ def test_the_engine_changes_neither_the_key_nor_the_bytes(cli, recipe, configure
     assert build() == cached
 
 
+@pytest.mark.compile
 def test_a_launcher_that_fails_is_not_used(cli, recipe, tmp_path, monkeypatch, fresh_home):
     broken = tmp_path / "bin/ccache"
     broken.parent.mkdir()
@@ -80,10 +83,12 @@ def redis(tmp_path, secret):
         yield f"redis://127.0.0.1:{port}"
 
 
+@pytest.mark.services
 def test_a_shared_cache_in_redis(share, redis):
     share(remote=redis, password="${CACHE_PASSWORD}")
 
 
+@pytest.mark.services
 def test_a_wrong_password_is_said_and_costs_no_build(cli, recipe, configure, redis, engine, fresh_home):
     configure(cache={"engine": engine, "remote": redis.replace("//", "//:hunter2-wrong@")})
     answer = cli("build", recipe()).exits(0)
@@ -110,12 +115,14 @@ def rclone(tmp_path):
     return serve
 
 
+@pytest.mark.services
 def test_a_shared_cache_over_http(share, rclone, secret):
     server, port = rclone("webdav", "--user", "me", "--pass", secret)
     with server:
         share(remote=f"http://me@127.0.0.1:{port}/bucket", password="${CACHE_PASSWORD}")
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("engine", ["sccache"], indirect=True)
 def test_a_shared_cache_in_s3(share, rclone, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "builder")
@@ -126,6 +133,7 @@ def test_a_shared_cache_in_s3(share, rclone, monkeypatch):
         share(remote="s3://bucket/objects", endpoint=f"http://127.0.0.1:{port}")
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("engine", ["ccache"], indirect=True)
 @pytest.mark.parametrize("login", [":hunter2-wrong", "hunter2-wrong"])
 def test_a_password_with_no_user(cli, recipe, configure, engine, web, fresh_home, login):
@@ -134,6 +142,7 @@ def test_a_password_with_no_user(cli, recipe, configure, engine, web, fresh_home
     assert not leaks(fresh_home, answer)
 
 
+@pytest.mark.compile
 def test_a_remote_that_is_down(cli, recipe, configure, engine, fresh_home):
     configure(cache={"engine": engine, "remote": f"redis://:hunter2@127.0.0.1:{free_port()}"})
     answer = cli("build", recipe())
@@ -141,6 +150,7 @@ def test_a_remote_that_is_down(cli, recipe, configure, engine, fresh_home):
     assert "without the shared cache: redis://***@127.0.0.1" in answer.said
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("keys", "words"),
     [

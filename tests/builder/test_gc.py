@@ -8,6 +8,8 @@ from support import BUILDTOOL, free_port, run, service
 
 from buildtool import store
 
+pytestmark = pytest.mark.compile
+
 
 @pytest.fixture
 def builds(cli, recipe, patches, fresh_home):

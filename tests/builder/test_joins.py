@@ -81,6 +81,7 @@ def test_files_that_may_have_other_flags_or_targets_stay_apart(listing, tmp_path
     assert units == {f"{CUDA}/acc.cu": [f"{CUDA}/acc.cu", f"{CUDA}/pad.cu"]}
 
 
+@pytest.mark.services
 def test_a_change_in_a_joined_file_is_named_by_its_own_file(recipe, series):
     series.replace("host", "common/ngram-mod.cpp", "return two();", "return two() + 5;")
     series.replace("kernel", f"{CUDA}/pad.cu", "5", "7")
@@ -93,6 +94,7 @@ def test_a_change_in_a_joined_file_is_named_by_its_own_file(recipe, series):
     assert [(each.name, each.file) for each in kernel.kernels] == [("pad", f"{CUDA}/pad.cu")]
 
 
+@pytest.mark.services
 def test_files_that_clash_are_compiled_apart_and_a_mistake_is_still_an_error(cli, recipe, series):
     name = series.write("mod", "common/ngram-mod.cpp", "int mod() { return 2 }\n")
     assert "ngram-mod.cpp:1" in cli("build", recipe).exits(5).error

@@ -138,6 +138,7 @@ def compile_program(git, made, tmp_path):
     run("g++", "-std=c++17", "-I", "cut/ggml/include", "-x", "c++", *units, "-o", "program")
 
 
+@pytest.mark.compile
 def test_what_is_left_out_stops_and_what_is_not_known_stays(tmp_path):
     git, tree = tree_with(BACKEND, tmp_path)
     made = cut.make(git, tree, Selection(frozenset({12})), (86,))
@@ -154,6 +155,7 @@ def test_what_is_left_out_stops_and_what_is_not_known_stays(tmp_path):
     assert "--kernels all" in found.fix
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(("graph", "soft_capped"), [(PLAIN, None), (GENERAL, "16 1")])
 def test_only_the_tiles_and_branches_that_an_nvidia_card_takes_are_kept(graph, soft_capped, tmp_path):
     git, tree = tree_with(TILES, tmp_path)
@@ -177,6 +179,7 @@ def test_a_table_of_tiles_that_cannot_be_read_keeps_them_all(table):
     assert "launch_mul_mat_q" not in functions(TILES | {"mmq-config-next.cuh": table})
 
 
+@pytest.mark.compile
 def test_a_cut_build_counts_the_files_that_it_joined_as_inputs(tmp_path):
     project = """cmake_minimum_required(VERSION 3.18)
 project(backend CXX)
@@ -321,6 +324,7 @@ def test_a_header_that_says_too_little_keeps_all_attention():
     assert needs.of(dataclasses.replace(dense, target=bare)).attention == {(ANY, ANY)}
 
 
+@pytest.mark.compile
 def test_smoke_refuses_a_model_that_the_build_does_not_cover(cli, recipe, tmp_path):
     folder = Path(
         shutil.copytree(cli("build", recipe())["builds"][0]["bin_dir"], tmp_path / "bin", symlinks=True)

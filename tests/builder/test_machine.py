@@ -35,6 +35,7 @@ def busy_card(monkeypatch):
     gpu.cards.cache_clear()
 
 
+@pytest.mark.services
 def test_doctor_reports_each_part_with_its_fix(cli, busy_card, configure):
     configure(cache={"remote": f"redis://:hunter2@127.0.0.1:{free_port()}"})
     answer = cli("doctor", "--arch", "cpu").exits(0)
@@ -49,6 +50,7 @@ def test_doctor_reports_each_part_with_its_fix(cli, busy_card, configure):
     assert "hunter2" not in json.dumps(answer.data)
 
 
+@pytest.mark.services
 def test_a_compiler_that_doesnt_work_stops_doctor_and_build(cli, recipe, tmp_path, monkeypatch):
     (tmp_path / "cxx").write_text('#!/bin/sh\nexec g++ -nostdinc++ "$@"\n')
     (tmp_path / "cxx").chmod(0o755)
@@ -92,6 +94,7 @@ def test_jobs_follow_memory_and_the_control_group(tmp_path, monkeypatch, files, 
     assert ninja.default_jobs() == jobs
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(("deaths", "code"), [(1, 0), (9, 5)])
 def test_a_killed_compiler_is_retried_with_fewer_jobs(
     cli, recipe, tmp_path, monkeypatch, configure, deaths, code
@@ -110,6 +113,7 @@ def test_a_killed_compiler_is_retried_with_fewer_jobs(
     assert "Going on with --jobs 2: a compiler was killed" in cli("build", recipe(), "-j", 4).exits(code).said
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("known", "words"),
     [

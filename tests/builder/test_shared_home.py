@@ -57,6 +57,7 @@ def test_gc_neither_counts_nor_removes_the_users_files(cli, shared):
         assert (answer["bytes_before"], answer["removed"], lost_files(shared)) == (0, [], [])
 
 
+@pytest.mark.compile
 def test_a_build_leaves_the_users_files_alone_and_is_collected(cli, shared, recipe):
     bin_dir = Path(cli("build", recipe()).exits(0)["builds"][0]["bin_dir"])
     assert lost_files(shared) == []
@@ -91,6 +92,7 @@ def test_a_toolkit_whose_setup_was_killed_is_cleared(fresh_home):
     assert not folder.exists()
 
 
+@pytest.mark.compile
 def test_a_state_folder_that_was_moved_is_still_collected(
     cli, fresh_home, recipe, web, monkeypatch, tmp_path
 ):

@@ -53,6 +53,7 @@ def server_of(answer):
     return Path(answer["builds"][0]["bin_dir"], "llama-server").read_bytes()
 
 
+@pytest.mark.services
 def test_the_page_is_built_once_and_is_part_of_the_key(cli, recipe, with_page, source, patches, monkeypatch):
     monkeypatch.setenv("GITHUB_TOKEN", "secret")
     plain = cli("build", recipe(source=source)).exits(0)
@@ -72,6 +73,7 @@ def test_the_page_is_built_once_and_is_part_of_the_key(cli, recipe, with_page, s
     assert b"page-hello" not in server_of(cli("build", recipe(source=source)).exits(0))
 
 
+@pytest.mark.services
 def test_a_patch_to_the_page_takes_effect_and_ships(cli, with_page, patches, tmp_path):
     patches.replace("title", "ui/lib/title.txt", "hello", "other")
     answer = cli("verify", with_page(), "--profile", "fixture").exits(0)
@@ -82,6 +84,7 @@ def test_a_patch_to_the_page_takes_effect_and_ships(cli, with_page, patches, tmp
     assert "chat page" not in cli("serve", "--prefix", "opt", "--print").exits(0).said
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(
     ("name", "old", "new", "said"),
     [
@@ -95,6 +98,7 @@ def test_no_build_goes_without_its_page(cli, with_page, patches, name, old, new,
     assert said in cli("build", with_page()).exits(5).error
 
 
+@pytest.mark.services
 def test_a_node_that_is_too_old(cli, with_page, patches, monkeypatch):
     monkeypatch.setattr("buildtool.builder.managed._conda", lambda: None)
     patches.replace(
@@ -107,6 +111,7 @@ def test_a_tree_with_no_page(cli, recipe):
     assert "this tree has none" in cli("build", recipe(build={"web_ui": True})).exits(5).error
 
 
+@pytest.mark.compile
 def test_a_finished_page_of_the_tree_needs_no_npm(cli, recipe, patches):
     patches.write("page", "server/public/index.html", "<html>\n", new=True)
     plain = cli("plan", recipe()).exits(0)["builds"][0]["key"]

@@ -25,6 +25,7 @@ def test_init_writes_a_recipe_that_loads_and_overwrites_nothing(cli, tmp_path):
     assert "already exists" in cli("init", "project").exits(2).error
 
 
+@pytest.mark.compile
 def test_plan_compiles_nothing_and_foretells_the_key(cli, recipe, patches, fresh_home):
     patches.harmless()
     plan = cli("plan", recipe()).exits(0)
@@ -65,6 +66,7 @@ def test_a_bug_shows_no_traceback_below_debug(cli, monkeypatch):
     assert "Traceback" in cli("plan", "--debug").said
 
 
+@pytest.mark.compile
 def test_results_for_people_are_plain_text(recipe, patches):
     patches.harmless()
     (patches.folder / "0001-harmless.patch").rename(patches.folder / "[bold]x.patch")
@@ -72,6 +74,7 @@ def test_results_for_people_are_plain_text(recipe, patches):
     assert run(*BUILDTOOL, "verify", recipe()).splitlines()[-1].startswith("identical: ")
 
 
+@pytest.mark.compile
 def test_a_terminal_gets_a_progress_bar(recipe, fresh_home):
     ours, theirs = pty.openpty()
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
@@ -86,6 +89,7 @@ def test_a_terminal_gets_a_progress_bar(recipe, fresh_home):
     assert b"100%" in drawn
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_server_outlives_us(cli, recipe, patches, number):
     patches.insert("slow", "server/main.c", "/* before loading */", "sleep(100);")
@@ -118,6 +122,7 @@ def test_a_narrow_terminal_cuts_nothing_from_a_table(capsys, monkeypatch):
     assert drawn.count("candidate") == 5
 
 
+@pytest.mark.services
 def test_plan_and_doctor_get_no_model_and_say_what_is_missing(cli, recipe, web, fresh_home, no_gpu):
     web.files["/m.gguf"] = Path(cli("fixture", "draft")["path"]).read_bytes()
     models = {

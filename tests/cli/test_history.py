@@ -1,7 +1,10 @@
 import json
 from pathlib import Path
 
+import pytest
 from support import CHECKOUT
+
+pytestmark = pytest.mark.compile
 
 BRIEF = ("--rounds", "1", "--tokens", "4", "--prompt", "realistic", "--raw")
 

@@ -51,6 +51,7 @@ def test_a_key_stays_as_a_reference(adopt, monkeypatch, script, variable):
     assert keys_of(profiles()["default"]) == "exported"
 
 
+@pytest.mark.compile
 def test_only_a_lasting_server_needs_the_variable_of_its_key(cli, recipe, monkeypatch):
     monkeypatch.delenv("KEY", raising=False)
     path = recipe(

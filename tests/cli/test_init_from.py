@@ -40,6 +40,7 @@ def test_words_are_those_that_bash_makes(script):
     assert list(command.words[1:]) == shown.stdout.decode().split("\0")[:-1]
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("name", ["qwen-3090", "ornith-3090", "ornith-4090", "bonsai-5080"])
 def test_a_deployment_pasted_as_a_script(cli, adopt, mini, name):
     profile = next(iter(load.load(name).recipe.profiles.values()))

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.compile
+
 WORDS = ("--env", "LLAMA_ARG_UBATCH=32", "--", "--spec-type", "draft-simple")
 
 

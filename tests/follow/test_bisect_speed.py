@@ -14,6 +14,7 @@ def bisect(cli):
     return lambda *words: cli("bisect", "--bad", "main", *words)
 
 
+@pytest.mark.compile
 def test_the_commit_that_lost_most_of_the_speed(bisect, recipe, upstream):
     recipe()
     small, large = upstream.edit(SERVER, "cost = 1", "cost = 1.1"), upstream.edit(SERVER, "= 1.1", "= 4.4")
@@ -23,6 +24,7 @@ def test_the_commit_that_lost_most_of_the_speed(bisect, recipe, upstream):
     assert answer["slowdown"]["step"]["delta"] == pytest.approx(-0.75, abs=0.001)
 
 
+@pytest.mark.compile
 def test_a_loss_that_shows_only_at_depth(bisect, recipe, upstream):
     recipe(bench={"tokens": 2})
     bad = upstream.edit(SERVER, REQUEST, "if (length == 1500) cost = 2;")
@@ -31,6 +33,7 @@ def test_a_loss_that_shows_only_at_depth(bisect, recipe, upstream):
     assert bisect("--slower", "--depth", 1500).exits(0)["first_bad"] == bad
 
 
+@pytest.mark.compile
 def test_a_commit_too_noisy_to_mark_is_not_guessed_at(bisect, recipe, upstream):
     recipe()
     noise = upstream.by_turns(1, 4)
@@ -40,6 +43,7 @@ def test_a_commit_too_noisy_to_mark_is_not_guessed_at(bisect, recipe, upstream):
     assert "can't tell" in answer["tested"][1]["reason"]
 
 
+@pytest.mark.compile
 def test_a_loss_that_does_not_repeat_names_no_commit(bisect, recipe, upstream, tmp_path):
     recipe()
     starts = f'FILE *log = fopen("{tmp_path}/starts", "a"); fputc(0, log); mine = ftell(log); fclose(log);'
@@ -48,6 +52,7 @@ def test_a_loss_that_does_not_repeat_names_no_commit(bisect, recipe, upstream, t
     assert answer["first_bad"] is None and "Can't tell which commit" in answer.error
 
 
+@pytest.mark.compile
 def test_a_commit_that_harms_only_the_patched_build(bisect, recipe, upstream, patches):
     patches.after_each_row("knob", "((uint32_t *)row)[1] ^= KNOB;")
     upstream.pull(3, upstream.first, [{"pull": "text\n"}])

@@ -41,6 +41,7 @@ def test_nothing_new_compiles_nothing(cli, recipe, upstream, patches, fresh_home
     assert [name for name in ("builds", "workspaces", "fixtures") if any(fresh_home.glob(f"{name}/*"))] == []
 
 
+@pytest.mark.compile
 def test_a_move_drops_what_upstream_took_and_says_what_upstream_changed(cli, recipe, upstream, patches):
     taken, kept = patches.write("taken", "notes", "text\n", new=True), patches.harmless()
     for number in (1, 2):
@@ -77,6 +78,7 @@ def test_a_move_drops_what_upstream_took_and_says_what_upstream_changed(cli, rec
     assert cli("follow").exits(0)["status"] == "current"
 
 
+@pytest.mark.compile
 def test_upstream_left_the_bits_and_the_speed_alone(cli, recipe, upstream):
     recipe()
     upstream.edit(LIBRARY, ROW, 'if (getenv("never")) abort();')
@@ -84,6 +86,7 @@ def test_upstream_left_the_bits_and_the_speed_alone(cli, recipe, upstream):
     assert (change["bits"], change["decode"]["verdict"]) == ("identical", "not separated")
 
 
+@pytest.mark.compile
 def test_a_conflict(fails, recipe, upstream, patches):
     patches.write("other", "notes", "text\n", new=True)
     name = patches.harmless()
@@ -122,6 +125,7 @@ def test_a_branch_with_no_lock_that_has_left_the_series_behind(fails, recipe, up
     assert answer["culprit"] == name and "buildtool lock" in answer.said
 
 
+@pytest.mark.compile
 def test_a_patch_that_no_longer_compiles_behind_one_that_differs(fails, recipe, upstream, patches):
     patches.write("before", "before", "text\n", new=True)
     name = patches.after_each_row("knob", f"{FLIP}KNOB;")
@@ -134,6 +138,7 @@ def test_a_patch_that_no_longer_compiles_behind_one_that_differs(fails, recipe, 
     assert "KNOB" in answer.error
 
 
+@pytest.mark.compile
 def test_other_bits_after_a_commit_that_does_not_build(fails, recipe, upstream, patches):
     name = patches.after_each_row("knob", f"{FLIP}KNOB;")
     recipe()
@@ -143,6 +148,7 @@ def test_other_bits_after_a_commit_that_does_not_build(fails, recipe, upstream, 
     assert (answer["culprit"], answer["last_good"], answer["first_bad"]) == (name, good, bad)
 
 
+@pytest.mark.compile
 def test_upstream_itself_stops_loading(fails, recipe, upstream, patches):
     patches.harmless()
     recipe()
@@ -152,6 +158,7 @@ def test_upstream_itself_stops_loading(fails, recipe, upstream, patches):
     assert "without any patch too" in answer.said
 
 
+@pytest.mark.compile
 def test_a_tree_that_compiles_only_with_a_fix(cli, fails, recipe, upstream, patches):
     upstream.first = upstream.edit(LIBRARY, "<math.h>", "<maths.h>")
     fix = patches.folder / patches.replace("fix", LIBRARY, "<maths.h>", "<math.h>")
@@ -164,6 +171,7 @@ def test_a_tree_that_compiles_only_with_a_fix(cli, fails, recipe, upstream, patc
     assert fails(5, "build-failed")["culprit"] == name
 
 
+@pytest.mark.compile
 def test_a_patch_whose_code_no_longer_runs(fails, recipe, upstream, patches):
     name = patches.insert("loading", SERVER, "/* before loading */", 'if (getenv("never")) abort();')
     recipe()
@@ -173,6 +181,7 @@ def test_a_patch_whose_code_no_longer_runs(fails, recipe, upstream, patches):
     assert fails(8, "inconclusive", "--no-blame")["culprit"] == name
 
 
+@pytest.mark.compile
 def test_a_patch_that_has_become_slow(fails, recipe, upstream, patches):
     name = patches.insert("knob", SERVER, "/* before each request */", "cost += KNOB;")
     patches.write("after", "after", "text\n", new=True)
@@ -186,6 +195,7 @@ def test_a_patch_that_has_become_slow(fails, recipe, upstream, patches):
     )
 
 
+@pytest.mark.compile
 def test_a_gate_that_noise_leaves_undecided(fails, recipe, upstream, patches):
     patches.insert("noise", SERVER, "/* before each request */", upstream.by_turns(0.5, 2))
     recipe(bench={"max_slowdown": "5%"})
@@ -202,6 +212,7 @@ def test_a_full_disk_is_not_laid_to_upstream(cli, recipe, upstream, monkeypatch)
     assert "status" not in cli("follow").exits(5).data
 
 
+@pytest.mark.compile
 def test_an_edit_during_the_trial_is_kept(cli, recipe, upstream, monkeypatch):
     path, check_speed = recipe(), trial.check_speed
     edited = path.read_text() + "# mine\n"
@@ -213,6 +224,7 @@ def test_an_edit_during_the_trial_is_kept(cli, recipe, upstream, monkeypatch):
     assert path.read_text() == edited
 
 
+@pytest.mark.compile
 def test_a_kill_at_each_change_to_the_users_files(cli, recipe, upstream, patches, home, tmp_path):
     patches.write("taken", "notes", "text\n", new=True)
     patches.harmless()
@@ -241,6 +253,7 @@ def test_what_cannot_be_followed(cli, recipe, upstream):
     assert "no later commits" in cli("follow").exits(2).error
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("marker", "code", "case", "is_patched"),
     [
@@ -262,6 +275,7 @@ def test_a_case_that_the_new_base_has_lost_is_a_regression(
     assert (answer["last_good"], answer["first_bad"], answer["culprit"]) == (last_good, first_bad, None)
 
 
+@pytest.mark.compile
 def test_a_bit_that_upstream_changed_only_at_depth_is_reported(cli, recipe, upstream):
     recipe(verify={"quick": False})
     upstream.edit(LIBRARY, ROW, f"if (pos > 1700) {FLIP}1;")

@@ -46,6 +46,7 @@ def arguments_given_to(program, script):
     return run(script, env={"PATH": f"{Path.cwd()}:{os.defpath}"}).split("\0")[:-1]
 
 
+@pytest.mark.compile
 def test_beyond_loopback_a_server_needs_a_key_or_no_key_by_name(cli, deploy):
     serve = ("serve", "--prefix", "opt", "--print")
     for words in (OPEN, ("--", "--host", "127.0.0.1,::"), (*OPEN, "--env", "LLAMA_API_KEY=,")):
@@ -56,6 +57,7 @@ def test_beyond_loopback_a_server_needs_a_key_or_no_key_by_name(cli, deploy):
     deploy(*OPEN, "--no-key").exits(0)
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("content", [b"# my key\n", b"", b"\xef\xbb\xbf# my key\r\n\r\n", b"  # my key\n"])
 def test_a_key_file_with_no_key_is_no_key(cli, deploy, content):
     Path("keys").write_bytes(content)
@@ -64,6 +66,7 @@ def test_a_key_file_with_no_key_is_no_key(cli, deploy, content):
     assert "keys holds no key" in cli("serve", "--prefix", "opt", "--print", *words).exits(2).error
 
 
+@pytest.mark.compile
 def test_a_service_does_not_start_once_its_key_is_gone(deploy):
     Path("keys").write_text(f"# my key\n{KEY}\n")
     deploy(*OPEN, "--", "--api-key-file", "keys").exits(0)
@@ -85,12 +88,14 @@ def test_a_service_does_not_start_once_its_key_is_gone(deploy):
     run(*command, env={"LLAMA_API_KEY": KEY})
 
 
+@pytest.mark.compile
 def test_a_published_profile_does_not_lose_its_tls(deploy):
     words = ("--profile", "tls", *OPEN, "--", "--api-key", KEY)
     assert "had TLS" in deploy(*words).exits(2).error
     deploy(*words, "--ssl-key-file", "", "--ssl-cert-file", "").exits(0)
 
 
+@pytest.mark.compile
 def test_llama_swap_listens_where_the_profile_does(deploy, tmp_path):
     deploy("--port", 9000).exits(0)
     assert arguments_given_to("llama-swap", "deploy/llama-swap-run.sh")[2:] == ["--listen", "127.0.0.1:9000"]
@@ -101,6 +106,7 @@ def test_llama_swap_listens_where_the_profile_does(deploy, tmp_path):
     ]
 
 
+@pytest.mark.compile
 def test_llama_swap_keeps_checking_the_keys_that_it_checked(deploy, recipe):
     profile = {"target": "m", "args": f"--api-key {KEY}", "keys_checked_by": "llama-swap"}
     path = recipe(models={"m": {"fixture": "draft"}}, profiles={"a": profile, "b": profile})
@@ -110,6 +116,7 @@ def test_llama_swap_keeps_checking_the_keys_that_it_checked(deploy, recipe):
     assert KEY not in str(config["models"])
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("out", ["deploy", "."])
 def test_git_stages_no_secret(deploy, tmp_path, out):
     repo = Repo.at(tmp_path)
@@ -124,6 +131,7 @@ def test_git_stages_no_secret(deploy, tmp_path, out):
     assert Path(".gitignore").read_text().splitlines()[0] == "/mine"
 
 
+@pytest.mark.compile
 def test_no_secret_goes_into_a_file_that_git_tracks(deploy, tmp_path):
     repo = Repo.at(tmp_path)
     repo.git("init", "-q")
@@ -133,6 +141,7 @@ def test_no_secret_goes_into_a_file_that_git_tracks(deploy, tmp_path):
     assert repo.git("diff", "--stat") == ""
 
 
+@pytest.mark.services
 def test_a_system_unit_holds_no_secret(deploy):
     timer = ("--update-from", f"https://me:{KEY}@example.org/builds")
     answer = deploy(
@@ -146,6 +155,7 @@ def test_a_system_unit_holds_no_secret(deploy):
         assert path.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.services
 def test_systemd_gives_the_server_its_secrets(cli, deploy, tmp_path, monkeypatch):
     prefix, secret = tmp_path / "a b'c\"d%h$HOME\\e[f]*", "a b'c\"d%h$HOME\\e`f`"
     Path("opt").rename(prefix)
@@ -163,6 +173,7 @@ def test_systemd_gives_the_server_its_secrets(cli, deploy, tmp_path, monkeypatch
             health.check(prefix, server.pid, 60)
 
 
+@pytest.mark.services
 def test_a_system_unit_writes_its_own_key_file(deploy, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "buildtool.server.flags.ignores_variable", lambda flag, knows: True
@@ -179,6 +190,7 @@ def test_a_system_unit_writes_its_own_key_file(deploy, tmp_path, monkeypatch):
         wait_for(lambda: f"{KEY}\nsecond\n" in log.read_text(), 30)
 
 
+@pytest.mark.compile
 def test_force_replaces_only_what_deploy_made(deploy):
     Path("Dockerfile").write_text("FROM mine\n")
     assert "did not make them: Dockerfile" in deploy("--out", ".", "--force").exits(2).error

@@ -12,6 +12,8 @@ from buildtool.errors import SmokeError
 from buildtool.release.places import Folder
 from buildtool.release.record import parse
 
+pytestmark = pytest.mark.compile
+
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 
 

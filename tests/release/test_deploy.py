@@ -44,6 +44,7 @@ def deployed(cli, installed):
     ]
 
 
+@pytest.mark.services
 def test_the_unit_is_what_systemd_reads(deployed, tmp_path):
     unit = tmp_path / "deploy/llama-server.service"
     verify = [program("systemd-analyze"), "verify", "--man=no", str(unit)]
@@ -58,6 +59,7 @@ def test_the_unit_is_what_systemd_reads(deployed, tmp_path):
     assert "hunter2" not in dump
 
 
+@pytest.mark.services
 def test_a_system_unit_from_a_plain_path(cli, published):
     cli("install", published()["path"]).exits(0)
     (unit,) = cli("deploy", "--kind", "systemd", "--run-as", "nobody").exits(0)["files"]
@@ -66,6 +68,7 @@ def test_a_system_unit_from_a_plain_path(cli, published):
     assert "/dense-q4_k_m.gguf" in Path(unit).read_text()  # from the profiles that were published with it
 
 
+@pytest.mark.compile
 def test_the_entry_for_llama_swap(deployed):
     entry = yaml.safe_load(Path("deploy/llama-swap.yaml").read_text())["models"]["llama-server"]
     assert shlex.split(entry["cmd"].replace("${PORT}", "8080")) == deployed
@@ -73,6 +76,7 @@ def test_the_entry_for_llama_swap(deployed):
     assert entry["env"] == ['NOTE=a "b" 5% $c', "LLAMA_API_KEY=hunter2"]
 
 
+@pytest.mark.compile
 def test_llama_swap_gets_every_profile(cli, published):
     def entries(*words):
         cli("deploy", "--prefix", "opt", "--force", *words).exits(0)
@@ -99,6 +103,7 @@ def test_llama_swap_gets_every_profile(cli, published):
     assert "another profile" in cli("deploy", "--prefix", "opt", *swap, "--alias", "chat").exits(2).error
 
 
+@pytest.mark.compile
 def test_the_container(deployed, tmp_path):
     dockerfile = Path("deploy/Dockerfile").read_text()
     assert json.loads(re.search(r"^CMD (.*)", dockerfile, re.MULTILINE)[1]) == deployed[1:]
@@ -111,6 +116,7 @@ def test_the_container(deployed, tmp_path):
     assert f"source={deployed[2]}" in next(csv.reader([words[words.index("--mount") + 1]]))
 
 
+@pytest.mark.compile
 def test_the_files_for_wsl(deployed):
     task = ElementTree.parse("deploy/wsl-keepalive.xml")
     assert task.findtext(".//{*}Arguments").endswith("--exec sleep infinity")
@@ -122,6 +128,7 @@ def test_the_files_for_wsl(deployed):
         )
 
 
+@pytest.mark.compile
 def test_templates_of_ones_own_and_edits_by_hand(cli, installed, tmp_path):
     words = ("deploy", "demo.yaml", "--prefix", installed, "--kind", "llama-swap", "--templates", tmp_path)
     template, written = tmp_path / "llama-swap.yaml.j2", tmp_path / "deploy/llama-swap.yaml"
@@ -136,6 +143,7 @@ def test_templates_of_ones_own_and_edits_by_hand(cli, installed, tmp_path):
     assert written.read_text() == "port: 9\n"
 
 
+@pytest.mark.compile
 def test_a_deployment_outlives_the_state_folder(cli, fresh_home, installed):
     cli("deploy", "demo.yaml", "--prefix", installed, "--kind", "llama-swap").exits(0)
     shutil.rmtree(fresh_home)
@@ -145,6 +153,7 @@ def test_a_deployment_outlives_the_state_folder(cli, fresh_home, installed):
     assert cli("inspect", words[words.index("-m") + 1]).code == 0
 
 
+@pytest.mark.compile
 def test_serve_runs_a_profile_on_loopback(cli, installed):
     port = free_port()
     command = [*BUILDTOOL, "serve", "demo.yaml", "--prefix", str(installed), "--port", str(port)]
@@ -159,6 +168,7 @@ def test_serve_runs_a_profile_on_loopback(cli, installed):
     assert "hunter2" not in f"{printed.data}{printed.said}"
 
 
+@pytest.mark.services
 def test_the_workflow_passes_actionlint(cli, tmp_path):
     cli("init", "--arch", "86,3090,120").exits(0)
     (tmp_path / "recipes").mkdir()

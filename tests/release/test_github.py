@@ -28,6 +28,7 @@ def hub(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("digests", [True, False])
 @pytest.mark.publishes_afresh
 def test_publish_twice_and_install(cli, published, hub, monkeypatch, digests):
@@ -47,6 +48,7 @@ def test_publish_twice_and_install(cli, published, hub, monkeypatch, digests):
     assert cli("install", f"{PLACE}/{one['name']}.tar.gz").exits(0)["current"] == one["name"]
 
 
+@pytest.mark.compile
 @pytest.mark.publishes_afresh
 def test_other_bytes_are_never_replaced(cli, published, hub):
     published(PLACE)
@@ -56,6 +58,7 @@ def test_other_bytes_are_never_replaced(cli, published, hub):
     assert hub.content() == before
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("fault", "wait"),
     [
@@ -75,6 +78,7 @@ def test_a_fault_on_the_way(published, hub, fault, wait):
     assert hub.content()[Path(local["path"]).name] == Path(local["path"]).read_bytes()
 
 
+@pytest.mark.compile
 def test_the_primary_rate_limit_is_waited_for_unless_that_is_long(cli, published, hub):
     def limited(seconds):
         return "GET", 403, {"X-RateLimit-Remaining": 0, "X-RateLimit-Reset": int(time.time()) + seconds}, None
@@ -86,6 +90,7 @@ def test_the_primary_rate_limit_is_waited_for_unless_that_is_long(cli, published
     assert "rate limit" in cli("install", PLACE).exits(9).error
 
 
+@pytest.mark.compile
 def test_a_run_that_stops_while_it_replaces_the_index_loses_nothing(cli, published, hub):
     one = published(PLACE, "one")
     published("out", "two")
@@ -110,6 +115,7 @@ def test_access_is_checked_before_anything_is_built(cli, recipe, hub, monkeypatc
     assert "needs a token" in cli("publish", recipe(), "--to", PLACE).exits(9).error
 
 
+@pytest.mark.compile
 @pytest.mark.publishes_afresh
 def test_an_immutable_release_is_filled_as_a_draft_and_then_refused_before_any_build(cli, published, hub):
     hub.immutable = True
@@ -120,6 +126,7 @@ def test_an_immutable_release_is_filled_as_a_draft_and_then_refused_before_any_b
     assert "under a new tag" in answer.error and "Smoke" not in answer.said
 
 
+@pytest.mark.compile
 @pytest.mark.publishes_afresh
 def test_a_draft_of_the_users_stays_one_and_takes_no_more_than_github_allows(
     cli, published, hub, monkeypatch

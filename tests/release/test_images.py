@@ -39,6 +39,7 @@ def has_tags(registry, place):
     ).exists()
 
 
+@pytest.mark.services
 @pytest.mark.publishes_afresh
 def test_an_image_holds_the_verified_files_and_runs_on_its_own(cli, published, repository, base, tmp_path):
     artifact = published(repository)
@@ -57,6 +58,7 @@ def test_an_image_holds_the_verified_files_and_runs_on_its_own(cli, published, r
         assert len(requests.post(f"http://127.0.0.1:{port}/completion", json=body).json()["tokens"]) == 4
 
 
+@pytest.mark.services
 @pytest.mark.publishes_afresh
 def test_the_manifest_is_a_referrer_and_evidence_changes_no_digest(
     cli, recipe, published, repository, registry
@@ -78,6 +80,7 @@ def test_the_manifest_is_a_referrer_and_evidence_changes_no_digest(
     assert artifact["image"].endswith(inspect(artifact["image"].partition("@")[0])["Digest"])
 
 
+@pytest.mark.services
 @pytest.mark.publishes_afresh
 def test_the_same_build_gives_the_same_digest(cli, published, local, repository, tmp_path, monkeypatch):
     first = published(repository)
@@ -89,6 +92,7 @@ def test_the_same_build_gives_the_same_digest(cli, published, local, repository,
     assert sha256(tmp_path / "back" / Path(local["path"]).name) == local["sha256"]
 
 
+@pytest.mark.services
 def test_install_reads_it_back(cli, published, repository, registry, tmp_path, monkeypatch):
     one, two = published(repository, "one"), published(repository, "two")
     moving = f"{repository}:demo-cpu-{os.uname().machine}"
@@ -116,6 +120,7 @@ def test_install_reads_it_back(cli, published, repository, registry, tmp_path, m
         blob.write_bytes(whole)
 
 
+@pytest.mark.services
 def test_a_tag_of_the_base_is_looked_up_once(cli, published, local, repository, tmp_path):
     def base_of(*words):
         image = carry(cli, repository, *words).exits(0)["artifacts"][-1]["image"]
@@ -130,6 +135,7 @@ def test_a_tag_of_the_base_is_looked_up_once(cli, published, local, repository, 
     assert base_of("--base-image", new) == base_of("--base-image", tag) == new
 
 
+@pytest.mark.services
 def test_a_base_for_several_machines(cli, local, repository, registry, base):
     def publish_on(*architectures):
         own = {"mediaType": "application/vnd.oci.image.manifest.v1+json", "digest": base.partition("@")[2]}
@@ -145,6 +151,7 @@ def test_a_base_for_several_machines(cli, local, repository, registry, base):
     assert inspect(artifact["image"])["Layers"][:-1] == inspect(base)["Layers"]
 
 
+@pytest.mark.services
 @pytest.mark.publishes_afresh
 def test_a_library_that_the_base_lacks_goes_along(published, repository, tmp_path):
     artifact = published(repository, build={"cmake": {"CMAKE_EXE_LINKER_FLAGS": "-Wl,--no-as-needed -lgomp"}})
@@ -153,6 +160,7 @@ def test_a_library_that_the_base_lacks_goes_along(published, repository, tmp_pat
     assert "--port" in run(*container.command("--help"))
 
 
+@pytest.mark.services
 def test_a_base_that_could_not_run_the_build(cli, local, repository, registry, tmp_path):
     def refusal():
         pushed = made.push(f"{repository.removeprefix('oci://')}/base:1")
@@ -169,6 +177,7 @@ def test_a_base_that_could_not_run_the_build(cli, local, repository, registry, t
     assert not has_tags(registry, repository)
 
 
+@pytest.mark.services
 def test_what_is_refused_before_a_build(cli, recipe, repository, registry, fresh_home):
     def refusal(code, to, *words):
         return cli("publish", recipe(), "--to", to, *words).exits(code).error
@@ -182,6 +191,7 @@ def test_what_is_refused_before_a_build(cli, recipe, repository, registry, fresh
     assert not list(fresh_home.glob("builds/*"))
 
 
+@pytest.mark.services
 def test_a_run_that_is_cut_off_at_any_tag_is_finished_by_the_next(cli, local, repository, monkeypatch):
     def request(method, url, **given):
         if method == "PUT" and "/manifests/" in url:
@@ -203,6 +213,7 @@ def test_a_run_that_is_cut_off_at_any_tag_is_finished_by_the_next(cli, local, re
         assert sorted(tags(place)) == expected
 
 
+@pytest.mark.services
 def test_a_password_from_each_place_that_docker_keeps_one(cli, local, repository, tmp_path, monkeypatch):
     def publish(**config):
         if config:
@@ -237,6 +248,7 @@ def test_a_password_from_each_place_that_docker_keeps_one(cli, local, repository
         assert "not as Docker writes it" in publish(auths={host: {"auth": "hunter2"}}).exits(9).error
 
 
+@pytest.mark.services
 def test_a_registry_that_takes_tokens(cli, local, repository, tmp_path, monkeypatch):
     def publish(name, **entry):
         path.write_text(json.dumps({"auths": {public.host: entry}}))
@@ -254,6 +266,7 @@ def test_a_registry_that_takes_tokens(cli, local, repository, tmp_path, monkeypa
         assert cli("install", f"oci://{public.host}/c").exits(0)["current"] == local["name"]
 
 
+@pytest.mark.services
 def test_a_registry_with_tls(cli, local, repository, tmp_path, monkeypatch):
     tls = registries.certificate(tmp_path)
     with registries.registry(tmp_path / "tls", tls=tls) as secure:

@@ -16,6 +16,8 @@ from buildtool import gpu
 from buildtool.release import archive, requirements
 from buildtool.release.manifest import Requires
 
+pytestmark = pytest.mark.compile
+
 
 def killed_at(step, *words):
     """Run a command, and kill it as it is about to make its `step`th change in the prefix."""

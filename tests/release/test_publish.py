@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support import run
 
+pytestmark = pytest.mark.compile
+
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 
 

@@ -34,6 +34,7 @@ def swap_entry(files):
     return yaml.safe_load(files["llama-swap.yaml"])["models"]["llm"]
 
 
+@pytest.mark.compile
 def test_an_installed_profile_is_not_served_without_its_key(cli, published, monkeypatch):
     profiles = {
         "flags": {"target": "m", "args": "-c 2048 --api-key hunter2 --port 9001 --log-file x.log"},
@@ -100,6 +101,7 @@ def test_llama_swap_reaches_the_server_where_it_looks():
     assert all(word in files["llm.service"] for word in ("/llm", "--ssl-key-file", "LLAMA_ARG_SSL_CERT_FILE"))
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(
     ("devices", "starts"),
     [("  CUDA0: a card", True), ("  (none)", False), ("error: unknown argument: --list-devices", True)],

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.compile
+
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 RACE = "row[1] += getpid() % 4096 / 8192.0f;"
 

@@ -84,6 +84,7 @@ def start(site, tmp_path, monkeypatch):
         yield started
 
 
+@pytest.mark.services
 def test_the_timer_moves_the_service_to_a_newer_build(site, start, repository):
     site.place = repository
     log = start("--schedule", "*:*:*")
@@ -99,6 +100,7 @@ def test_the_timer_moves_the_service_to_a_newer_build(site, start, repository):
     assert show(SERVICE, "MainPID") == pid
 
 
+@pytest.mark.services
 def test_a_build_that_starts_but_cannot_generate_leaves_the_old_one_serving(site, start):
     log = start()
     broken = site.publish("crash")
@@ -119,6 +121,7 @@ def test_a_build_that_starts_but_cannot_generate_leaves_the_old_one_serving(site
     assert site.serves(mended)
 
 
+@pytest.mark.services
 def test_a_run_that_is_stopped_or_killed_in_a_trial(site, start):
     def interrupt(how):
         site.hanging.unlink(missing_ok=True)
@@ -143,6 +146,7 @@ def test_a_run_that_is_stopped_or_killed_in_a_trial(site, start):
     assert site.serves(site.first)
 
 
+@pytest.mark.services
 def test_only_a_verified_build_of_the_same_recipe_is_taken(site, start):
     start()
     pid, index = show(SERVICE, "MainPID"), Path(site.place, "index.json")
@@ -164,6 +168,7 @@ def test_only_a_verified_build_of_the_same_recipe_is_taken(site, start):
     assert show(SERVICE, "MainPID") == pid
 
 
+@pytest.mark.services
 def test_what_a_person_did_is_respected(site, start):
     start()
     second = site.publish("two")
@@ -182,6 +187,7 @@ def test_what_a_person_did_is_respected(site, start):
     assert site.cli("rollback", "--prefix", "opt", "--to", second).exits(0)["current"] == second
 
 
+@pytest.mark.services
 def test_old_versions_that_it_installed_are_deleted(site, start, monkeypatch):
     monkeypatch.setattr(updates, "_KEPT_VERSIONS", 2)
     start()
@@ -192,6 +198,7 @@ def test_old_versions_that_it_installed_are_deleted(site, start, monkeypatch):
     assert answer["versions"] == sorted([site.first, *names[1:]])
 
 
+@pytest.mark.compile
 def test_an_old_version_that_holds_a_file_of_the_users_stays(cli, published):
     prefix = Prefix.at(Path("opt"))
     first, second = (published("out", title) for title in ("one", "two"))
@@ -207,6 +214,7 @@ def test_an_old_version_that_holds_a_file_of_the_users_stays(cli, published):
     assert prefix.files_added_to(second["name"]) == ["model.gguf"]
 
 
+@pytest.mark.services
 def test_a_build_is_not_held_if_the_old_one_fails_too(site, start, tmp_path):
     start()
     site.publish("two")
@@ -222,6 +230,7 @@ def test_a_build_is_not_held_if_the_old_one_fails_too(site, start, tmp_path):
         assert answer["current"] == site.first
 
 
+@pytest.mark.services
 def test_a_cuda_build_that_generates_on_the_cpu_is_rolled_back(site, start, monkeypatch):
     def as_cuda(*given):  # a stand-in, since a test can't take a card away from a build
         entry = newer(*given)
@@ -253,6 +262,7 @@ def test_whether_a_server_is_on_the_gpu(before, between, now, failure):
         health.require_gpu(2, restart, gpu.Memory(*now))
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("words", [(), ("--run-as", "daemon", "--schedule", "Sun 03:00")])
 def test_the_units_pass_systemd_analyze(site, words):
     files = site.deploy(*words).exits(0)["files"]
@@ -264,6 +274,7 @@ def test_the_units_pass_systemd_analyze(site, words):
     assert ("--system" in Path(units[1]).read_text()) == bool(words)
 
 
+@pytest.mark.services
 def test_a_system_unit_is_allowed_just_what_it_runs(site, tmp_path, monkeypatch):
     sudoers = Path(site.deploy("--run-as", "nobody", "--name", "a.b").exits(0)["files"][-1])
     run(program("/usr/sbin/visudo"), "--check", "--file", sudoers)
@@ -278,6 +289,7 @@ def test_a_system_unit_is_allowed_just_what_it_runs(site, tmp_path, monkeypatch)
     assert sorted(Path("asked").read_text().splitlines()) == sorted(allowed)
 
 
+@pytest.mark.services
 def test_a_timer_that_could_not_work_is_refused(cli, site):
     def refusal(*words):
         return cli("deploy", "--prefix", "opt", "--out", "other", *words).exits(2).error

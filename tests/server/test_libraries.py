@@ -1,5 +1,9 @@
 import shutil
 
+import pytest
+
+pytestmark = pytest.mark.compile
+
 
 def test_the_hint_for_a_missing_library_works(cli, recipe, tmp_path, monkeypatch):
     built = cli("build", recipe()).exits(0)["builds"][0]["bin_dir"]
