@@ -188,6 +188,7 @@ def test_every_file(cli, filled):
     assert results and {trial: result for trial, result in results.items() if result != "ok"} == {}
 
 
+@pytest.mark.compile
 def test_a_repair_keeps_the_pins_that_are_whole(cli, fresh_home, tmp_path):
     recipes = {}
     for name in ("gone", "hurt"):

@@ -107,6 +107,7 @@ def test_a_bundle_that_is_not_there(cli, recipe, private, monkeypatch):
     assert "/no/such.pem; check REQUESTS_CA_BUNDLE" in cli("install", private.url).exits(9).error
 
 
+@pytest.mark.compile
 def test_a_socks_proxy(web, socks, recipe, tmp_path):
     web.files = {"/f": b"content", "/me/model/resolve/main/m.gguf": b"<html>"}
     assert download.fetch("http://models.invalid/f", None).read_bytes() == b"content"

@@ -5,6 +5,7 @@ import json
 import threading
 from pathlib import Path
 
+import pytest
 from github import TOKEN, GitHub
 from support import free_port, sha256, write_recipe
 
@@ -27,6 +28,7 @@ def leaked(data):
     return [place for place, secret in S.items() if secret.encode() in data]
 
 
+@pytest.mark.compile
 def test_no_secret_is_shown_or_stored(
     cli, recipe, patches, mini, configure, web, fresh_home, tmp_path, monkeypatch, request
 ):

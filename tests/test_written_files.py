@@ -14,6 +14,7 @@ def backed_up(home):
     return sorted(path.read_text() for path in home.glob("backups/*/*"))
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("room", [0, 4096])
 def test_init_that_runs_out_of_room_leaves_no_file_and_can_run_again(cli, room):
     def limit_file_size():

@@ -18,6 +18,8 @@ DEFAULT_TIERS = {
     "tests/interface/test_promises.py::test_exit_codes_json_keys_and_template_variables": "compile",
     "tests/interface/test_promises.py::test_the_answers_for_a_registry": "services",
     "tests/interface/test_promises.py::test_the_answers_of_update": "services",
+    "tests/interface/test_stored_files.py": "compile",
+    "tests/interface/test_stored_files.py::test_the_base_that_a_registry_is_pinned_to": "services",
 }
 
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")

@@ -35,7 +35,7 @@ def busy_card(monkeypatch):
     gpu.cards.cache_clear()
 
 
-@pytest.mark.services
+@pytest.mark.compile
 def test_doctor_reports_each_part_with_its_fix(cli, busy_card, configure):
     configure(cache={"remote": f"redis://:hunter2@127.0.0.1:{free_port()}"})
     answer = cli("doctor", "--arch", "cpu").exits(0)
@@ -50,7 +50,7 @@ def test_doctor_reports_each_part_with_its_fix(cli, busy_card, configure):
     assert "hunter2" not in json.dumps(answer.data)
 
 
-@pytest.mark.services
+@pytest.mark.compile
 def test_a_compiler_that_doesnt_work_stops_doctor_and_build(cli, recipe, tmp_path, monkeypatch):
     (tmp_path / "cxx").write_text('#!/bin/sh\nexec g++ -nostdinc++ "$@"\n')
     (tmp_path / "cxx").chmod(0o755)

@@ -42,7 +42,6 @@ def install(tmp_path, monkeypatch, no_gpu, fresh_home):
     return add
 
 
-@pytest.mark.services
 def test_the_newest_complete_toolkit_that_fits_wins(install, monkeypatch):
     old, middle = install("12.0", (61, 86)), install("12.8", (86, 120))
     install("13.0", (86, 120), without="cublas")
@@ -53,14 +52,12 @@ def test_the_newest_complete_toolkit_that_fits_wins(install, monkeypatch):
     assert toolchain.choose_toolkit(Arch((86,)), None).root == old
 
 
-@pytest.mark.services
 def test_a_managed_toolkit_is_the_fallback(install):
     install("12.0", (61, 86))
     assert toolchain.choose_toolkit(Arch((120,)), None) == "13.0"
     assert toolchain.choose_toolkit(Arch((86,)), "managed") == "13.0"
 
 
-@pytest.mark.services
 @pytest.mark.parametrize(
     ("arch", "asked", "words"),
     [
@@ -77,7 +74,7 @@ def test_no_toolkit_fits(cli, recipe, install, arch, asked, words):
     assert words in answer.error
 
 
-@pytest.mark.services
+@pytest.mark.compile
 def test_the_choice_is_said_and_the_miscompiling_release_is_warned_of(cli, recipe, install, monkeypatch):
     monkeypatch.setattr(gpu, "cards", lambda: (gpu.Card("RTX 3090", 86, "550.1", 12),))
     root = install("13.2", (86,))
@@ -88,7 +85,7 @@ def test_the_choice_is_said_and_the_miscompiling_release_is_warned_of(cli, recip
         assert "river 550.1 can't run" in said
 
 
-@pytest.mark.services
+@pytest.mark.compile
 def test_a_glibc_too_new_for_the_toolkit_shows_before_the_build(cli, recipe, install):
     line = next(known.example for known in diagnosis.table() if known.id == "glibc-too-new")
     install("12.8", (86,), then=f"""case "$*" in *trial*) echo '{line}'; exit 1 ;; esac""")
@@ -97,7 +94,6 @@ def test_a_glibc_too_new_for_the_toolkit_shows_before_the_build(cli, recipe, ins
     assert "Configure" not in answer.said
 
 
-@pytest.mark.services
 @pytest.mark.parametrize(
     ("driver", "major", "managed", "installed"),
     [("535.1", 12, "12.6", "12.6"), ("550.1", 12, "12.9", "12.8.1"), ("580.1", 13, "13.0", "13.0.1")],
@@ -118,13 +114,11 @@ def test_the_toolkit_follows_the_driver(install, tmp_path, monkeypatch, driver, 
     assert getattr(choice, "version", choice) == installed
 
 
-@pytest.mark.services
 def test_a_family_needs_a_toolkit_that_knows_families(install):
     install("12.8", (120,))
     assert toolchain.choose_toolkit(Arch((120,), ("120f",)), None) == "13.0"
 
 
-@pytest.mark.services
 def test_a_toolkit_for_arm_servers(install, monkeypatch):
     root = install("13.0", (90,))
     (root / "targets/sbsa-linux").mkdir(parents=True)

@@ -122,7 +122,7 @@ def test_a_narrow_terminal_cuts_nothing_from_a_table(capsys, monkeypatch):
     assert drawn.count("candidate") == 5
 
 
-@pytest.mark.services
+@pytest.mark.compile
 def test_plan_and_doctor_get_no_model_and_say_what_is_missing(cli, recipe, web, fresh_home, no_gpu):
     web.files["/m.gguf"] = Path(cli("fixture", "draft")["path"]).read_bytes()
     models = {

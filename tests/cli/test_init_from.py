@@ -21,6 +21,7 @@ def adopt(cli):
     return run
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     "script",
     [

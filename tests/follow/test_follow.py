@@ -100,6 +100,7 @@ def test_a_conflict(fails, recipe, upstream, patches):
     assert (quick["culprit"], quick["last_good"]) == (name, None)
 
 
+@pytest.mark.compile
 def test_an_upstream_whose_history_begins_at_the_pin(fails, recipe, upstream, patches, fresh_home):
     patches.harmless()
     recipe()
@@ -109,6 +110,7 @@ def test_an_upstream_whose_history_begins_at_the_pin(fails, recipe, upstream, pa
     assert fails(4, "conflict", "--no-blame")["commits"] == 2
 
 
+@pytest.mark.compile
 def test_a_pull_request_that_no_longer_merges(fails, recipe, upstream):
     upstream.pull(7, upstream.first, [{"notes": "theirs\n"}])
     recipe({"commit": upstream.first, "merge": [{"pr": 7}]})

@@ -48,6 +48,7 @@ def head(repo, number):
     return repo.git("rev-parse", f"refs/pull/{number}/head").strip()
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(("mark", "end"), [("", "\n"), ("\ufeff", "\r\n")])
 def test_comments_and_line_ends_stay(repo, move, mark, end):
     for number in (1, 2, 3):
@@ -153,6 +154,7 @@ def two_patches(repo):
     return {path: path.read_bytes() for path in Path("patches").iterdir()}
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("upstream_change", [{"l5": "five"}, {"l7": "seven"}], ids=["taken", "rebased"])
 @pytest.mark.parametrize(
     ("name", "entry"),
@@ -186,6 +188,7 @@ def test_a_recipe_anywhere_keeps_its_patches_once_it_has_been_used(cli, repo, mo
     assert cli("patch", "check", distant).exits(0)["tree"] == tree
 
 
+@pytest.mark.compile
 def test_a_recipe_that_inherits_the_patches_moves_along_or_stops_the_move(cli, repo, move, two_patches):
     Path("follower.yaml").write_text("extends: recipe.yaml\n")
     Path("stable.yaml").write_text(f"extends: recipe.yaml\nsource: {{commit: {repo.first}}}\n")
@@ -197,6 +200,7 @@ def test_a_recipe_that_inherits_the_patches_moves_along_or_stops_the_move(cli, r
     assert cli("patch", "check", "follower.yaml")["tree"] == cli("patch", "check")["tree"]
 
 
+@pytest.mark.compile
 def test_a_pinned_pull_request_is_carried_until_it_merges(cli, repo, move):
     repo.pull(5, repo.first, [{"pull": "first\n"}])
     text = write("source:\n  repo: upstream\n  pr: 5\n")
@@ -219,6 +223,7 @@ def test_a_merged_branch_that_was_deleted(repo, move):
     assert "topic" not in move()
 
 
+@pytest.mark.compile
 def test_an_extended_recipe_and_its_patches_stay_as_they_are(repo, move):
     for number in (1, 2):
         repo.pull(number, repo.first, [{f"pull-{number}": "text\n"}])

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 from support import Repo, run
 
@@ -64,6 +65,7 @@ class Night:
         return (self.folder / "output").exists() and "moved=true" in (self.folder / "output").read_text()
 
 
+@pytest.mark.compile
 def test_nights_propose_the_new_pin_and_spare_the_users_commits(cli, recipe, upstream, tmp_path):
     origin = Repo(tmp_path / "origin")
     origin.commit({"recipe.yaml": recipe().read_text()})

@@ -27,6 +27,7 @@ def smoke(cli, recipe):
     return lambda **model: cli("smoke", recipe(models={"m": model}, profiles={"p": {"target": "m"}}))
 
 
+@pytest.mark.compile
 def test_a_dropped_connection_is_resumed_and_the_file_checked(smoke, web, content):
     web.cuts = [MIB, MIB]
     model = {"url": f"{web.url}/m.gguf?token=hunter2", "sha256": hashlib.sha256(content).hexdigest()}
@@ -98,6 +99,7 @@ def test_a_whole_shard_of_an_unfinished_model_is_checked_again(web, fresh_home, 
     assert "Range" in web.requests[-2]
 
 
+@pytest.mark.compile
 def test_an_error_page_is_not_kept(smoke, web, content):
     web.files["/m.gguf"] = b"<html>Please log in</html>"
     assert "HTML page" in smoke(url=f"{web.url}/m.gguf").exits(6).error
@@ -106,6 +108,7 @@ def test_an_error_page_is_not_kept(smoke, web, content):
     assert "404" in smoke(url=f"{web.url}/other.gguf").exits(6).error
 
 
+@pytest.mark.compile
 def test_a_gguf_from_the_hub(recipe, web, content, tmp_path):
     def smoke(name):
         path = recipe(models={"m": {"hf": f"me/model/{name}"}}, profiles={"p": {"target": "m"}})

@@ -103,6 +103,7 @@ def test_what_the_source_cant_settle_is_not_called_certain(cli, model, against, 
     assert levels(cli("inspect", model("m.gguf", "qwen9"), "--against", recipe()).exits(0)) == ["unknown"]
 
 
+@pytest.mark.compile
 def test_a_draft_length_that_is_clamped(cli, recipe):
     words = (
         "--target",

@@ -41,6 +41,7 @@ def test_an_amended_and_a_new_commit(cli, checkout):
     assert set(statuses(cli("patch", "save")).values()) == {"unchanged"}
 
 
+@pytest.mark.compile
 def test_a_new_commit_keeps_its_file_when_it_is_amended(cli, checkout):
     checkout.commit({"one": "1\n"}, "Work")
     checkout.commit({"two": "2\n"}, "Work")
@@ -92,6 +93,7 @@ def test_inherited_patches_are_copied_before_they_change(cli, repo, tmp_path):
     assert b"Reworded" in Path("sub/patches/0002-thirty.patch").read_bytes()
 
 
+@pytest.mark.compile
 def test_a_rebase_merges_three_ways_and_drops_what_upstream_took(cli, repo):
     tip = repo.commit({"file": changed(l5="five", l32="new context")})
     answer = cli("patch", "rebase", "--onto", tip[:10])
@@ -102,6 +104,7 @@ def test_a_rebase_merges_three_ways_and_drops_what_upstream_took(cli, repo):
     assert not Path("recipe.edit").exists()
 
 
+@pytest.mark.compile
 def test_200_patches_are_edited_saved_and_rebased(cli, repo):
     for number in range(3, 201):
         Path(f"patches/{number:04}.patch").write_text(diff(f"file{number}", None, "x\n"))
@@ -124,6 +127,7 @@ def test_200_patches_are_edited_saved_and_rebased(cli, repo):
     assert cli("patch", "check").exits(0)["tree"] == checkout.tree()
 
 
+@pytest.mark.compile
 def test_a_conflict_can_be_abandoned_or_finished(cli, repo):
     before, tip = files(), repo.commit({"file": changed(l30="other")})
     stopped = cli("patch", "rebase", "--onto", "main").exits(4)

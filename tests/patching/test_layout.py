@@ -17,6 +17,7 @@ def names(cli, recipe):
     return [patch["name"] for patch in cli("patch", "check", recipe).exits(0)["patches"]]
 
 
+@pytest.mark.compile
 def test_a_folder_after_a_shared_one_stays_through_two_rebases(cli, repo):
     before = files()
     Path("sub/mine").mkdir(parents=True)

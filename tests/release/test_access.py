@@ -116,7 +116,7 @@ def test_llama_swap_keeps_checking_the_keys_that_it_checked(deploy, recipe):
     assert KEY not in str(config["models"])
 
 
-@pytest.mark.services
+@pytest.mark.compile
 @pytest.mark.parametrize("out", ["deploy", "."])
 def test_git_stages_no_secret(deploy, tmp_path, out):
     repo = Repo.at(tmp_path)
@@ -141,7 +141,7 @@ def test_no_secret_goes_into_a_file_that_git_tracks(deploy, tmp_path):
     assert repo.git("diff", "--stat") == ""
 
 
-@pytest.mark.services
+@pytest.mark.compile
 def test_a_system_unit_holds_no_secret(deploy):
     timer = ("--update-from", f"https://me:{KEY}@example.org/builds")
     answer = deploy(

@@ -289,7 +289,7 @@ def test_a_system_unit_is_allowed_just_what_it_runs(site, tmp_path, monkeypatch)
     assert sorted(Path("asked").read_text().splitlines()) == sorted(allowed)
 
 
-@pytest.mark.services
+@pytest.mark.compile
 def test_a_timer_that_could_not_work_is_refused(cli, site):
     def refusal(*words):
         return cli("deploy", "--prefix", "opt", "--out", "other", *words).exits(2).error

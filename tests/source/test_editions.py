@@ -120,6 +120,7 @@ def locked_recipe(cli, path, **keys):
     return path
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("upgrade", UPGRADES)
 def test_an_upgrade_leaves_the_locked_series_until_update(cli, shipped, tmp_path, upgrade):
     recipes = [

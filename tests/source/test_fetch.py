@@ -139,6 +139,7 @@ def prepare_metadata_for_build_wheel(folder, config_settings=None):
 """
 
 
+@pytest.mark.compile
 def test_a_source_distribution_is_checked_before_it_runs(cli, pin, repo, tmp_path, monkeypatch, fresh_home):
     top = tmp_path / "carrier-1.0"
     shutil.copytree(repo.path / ".git", top / ".git/modules/vendor/llama.cpp")

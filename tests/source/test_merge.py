@@ -35,6 +35,7 @@ def statuses(answer):
     return [merge["status"] for merge in answer.exits(0)["merges"]]
 
 
+@pytest.mark.compile
 def test_a_stack_gives_the_tree_that_a_full_clone_does(cli, repo, stack, fresh_home):
     path = stack({"pr": 1}, {"commit": repo.git("rev-parse", "refs/pull/2/head").strip()})
     answer = cli("patch", "check", path)
@@ -46,6 +47,7 @@ def test_a_stack_gives_the_tree_that_a_full_clone_does(cli, repo, stack, fresh_h
     assert answer["tree"] == repo.tree()
 
 
+@pytest.mark.compile
 def test_each_merge_is_locked_through_a_force_push(cli, repo, stack):
     path = stack({"pr": 1}, {"pr": 2})
     cli("lock", path).exits(0)
@@ -58,6 +60,7 @@ def test_each_merge_is_locked_through_a_force_push(cli, repo, stack):
     assert cli("patch", "check", path)["tree"] != before
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("subject", ["Add a thing (#1)", "Add a thing"])
 def test_a_squash_merged_pr(cli, repo, stack, subject):
     repo.git("merge", "-q", "--squash", "refs/pull/1/head")
@@ -82,6 +85,7 @@ def revert(repo, commit):
 
 @pytest.mark.parametrize("how", ["--no-ff", "--squash"])
 class TestFates:
+    @pytest.mark.compile
     def test_reverted_and_then_taken_again(self, cli, repo, stack, how):
         landed = land(repo, how)
         revert(repo, landed)
@@ -92,6 +96,7 @@ class TestFates:
         assert (statuses(answer), answer["tree"]) == (["merged"], repo.tree())
         assert statuses(cli("patch", "check", stack({"pr": 1}))) == ["already-upstream"]
 
+    @pytest.mark.compile
     def test_an_earlier_commit_of_a_reverted_pr(self, cli, repo, stack, how):
         revert(repo, land(repo, how))
         first = repo.git("rev-parse", "refs/pull/1/head~").strip()
@@ -99,6 +104,7 @@ class TestFates:
         repo.git("cherry-pick", first)
         assert answer["tree"] == repo.tree()
 
+    @pytest.mark.compile
     def test_reworked(self, cli, repo, stack, how):
         land(repo, how)
         repo.commit({"file": TEXT.replace("line 10", "reworded")})
@@ -106,6 +112,7 @@ class TestFates:
         assert (statuses(answer), answer["tree"]) == (["already-upstream"], repo.tree())
         assert "has changed its lines since" in answer.said
 
+    @pytest.mark.compile
     @pytest.mark.parametrize(
         "later",
         [
@@ -122,6 +129,7 @@ class TestFates:
             f"took it in {landed[:9]}, but reverted" in cli("patch", "check", stack({"pr": 1})).exits(3).error
         )
 
+    @pytest.mark.compile
     def test_reverted_beside_a_later_change(self, cli, repo, stack, how):
         repo.pull(1, repo.root, [{"file": TEXT.replace("line 10", "pr 1")}])
         land(repo, how)
@@ -130,12 +138,14 @@ class TestFates:
         assert "but reverted" in cli("patch", "check", stack({"pr": 1})).exits(3).error
 
 
+@pytest.mark.compile
 def test_a_merged_pr_that_was_partly_reverted(cli, repo, stack):
     land(repo, "--no-ff")
     repo.commit({"pr1": None})
     assert "lacks its change to pr1" in cli("patch", "check", stack({"pr": 1})).exits(3).error
 
 
+@pytest.mark.compile
 def test_a_fast_forwarded_pr(cli, repo, stack):
     repo.pull(3, "main", [{"one": "1"}, {"two": "2"}])
     repo.git("merge", "-q", "--ff-only", "refs/pull/3/head")
@@ -145,12 +155,14 @@ def test_a_fast_forwarded_pr(cli, repo, stack):
     assert "but reverted" in cli("patch", "check", stack({"pr": 3})).exits(3).error
 
 
+@pytest.mark.compile
 def test_a_merge_request_of_gitlab(cli, repo, stack):
     head = repo.git("rev-parse", "refs/pull/1/head").strip()
     repo.git("update-ref", "refs/merge-requests/7/head", head)
     assert cli("patch", "check", stack({"pr": 7})).exits(0)["merges"][0]["commit"] == head
 
 
+@pytest.mark.compile
 def test_submodules_and_lfs_files_are_named(cli, repo, stack):
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9\n"
     repo.commit({".gitattributes": "*.bin filter=lfs\n", "table.bin": pointer})
@@ -159,12 +171,14 @@ def test_submodules_and_lfs_files_are_named(cli, repo, stack):
     assert "the submodule vendor/lib, the LFS file table.bin" in cli("patch", "check", stack()).exits(0).said
 
 
+@pytest.mark.compile
 def test_a_conflict_is_not_taken_for_a_squash(cli, repo, stack):
     repo.commit({"file": TEXT.replace("line 10", "something else")}, "Part of it (#1)")
     assert "PR 1" in (error := cli("patch", "check", stack({"pr": 1})).exits(3).error)
     assert "conflicts in file" in error
 
 
+@pytest.mark.compile
 def test_a_source_without_history_cant_be_merged(cli, repo, tmp_path):
     run("git", "clone", "-q", "--depth=1", repo.path.as_uri(), "shallow")
     run("git", "-C", "shallow", "fetch", "-q", "--depth=1", "origin", "refs/pull/1/head:refs/pull/1/head")

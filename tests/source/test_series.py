@@ -276,6 +276,7 @@ LIKE_A_DIFF = [
 ]
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_history_gives_gits_tree_in_each_form(check, repo, seed):
     rng = random.Random(seed)

@@ -71,6 +71,7 @@ def test_a_sparse_checkout_deletes_nothing_and_hides_no_edit(repo):
     assert step.changes == {"src/a.c": "M"}
 
 
+@pytest.mark.compile
 def test_each_step_has_its_own_version_of_a_submodule(repo):
     library = Repo(repo.path / "library")
     library.commit({"sum.c": "first\n"})
@@ -100,6 +101,7 @@ def add_remote(repo, name, url, commit):
     repo.git("update-ref", f"refs/remotes/{name}/master", commit)
 
 
+@pytest.mark.compile
 def test_the_base_is_the_pin_or_upstream_and_never_a_branch_of_the_users(repo):
     later_upstream = repo.commit({"news": "upstream's"})
     pushed = repo.commit({"src/a.c": "mine"})

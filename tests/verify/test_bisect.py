@@ -1,6 +1,8 @@
 import pytest
 from support import MINI, Repo
 
+pytestmark = pytest.mark.compile
+
 FAULTS = {
     "bits": ("src/llama.c", "/* after each row */", "((uint32_t *)row)[1] ^= 1;"),
     "load": ("server/main.c", "/* before loading */", 'fputs("error loading model\\n", stderr); return 1;'),

@@ -11,6 +11,8 @@ from buildtool import store
 from buildtool.server import tap
 from buildtool.server.layout import Layout
 
+pytestmark = pytest.mark.compile
+
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 RUNS_REFERENCE = "Run the reference"
 

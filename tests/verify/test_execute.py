@@ -51,6 +51,7 @@ def completed(answer):
     return {case["id"] for case in answer["cases"] if case["outcome"] != "not run"}
 
 
+@pytest.mark.compile
 def test_plan_lists_the_cases_that_verify_runs_and_the_manifest_records(cli, full, patches):
     patches.harmless()
     before_building = cli("plan", full()).exits(0)
@@ -64,6 +65,7 @@ def test_plan_lists_the_cases_that_verify_runs_and_the_manifest_records(cli, ful
     assert planned["cases"][-1]["size"] == manifest["evidence"][0]["results"][0]["cases"][-1]["depth"] == 1844
 
 
+@pytest.mark.compile
 def test_a_deadline_makes_no_pass_and_the_next_run_finds_the_fault(cli, full, patches):
     patches.after_each_row("deep", f"if (pos > 1500)\n{FLIP}")
     stopped = cli("verify", full(budget=0)).exits(8)
@@ -74,6 +76,7 @@ def test_a_deadline_makes_no_pass_and_the_next_run_finds_the_fault(cli, full, pa
     assert answer["cases"][-1]["outcome"] == "differs"
 
 
+@pytest.mark.compile
 def test_a_run_carries_on_where_the_deadline_stopped_the_last(cli, full, patches, stop_after):
     patches.harmless()
     path = full(variants=[{"A": "1"}])
@@ -91,6 +94,7 @@ def test_a_run_carries_on_where_the_deadline_stopped_the_last(cli, full, patches
     assert "stored outcomes" not in cli("verify", path).exits(0).said
 
 
+@pytest.mark.compile
 def test_a_run_carries_on_after_a_kill(cli, full, patches, tmp_path):
     mark = tmp_path / "kill"
     code = f'if (length > 1500 && !unlink("{mark}"))\nsystem("kill -9 $(cat {tmp_path}/pid)");'
@@ -102,6 +106,7 @@ def test_a_run_carries_on_after_a_kill(cli, full, patches, tmp_path):
     assert re.findall(r"Run the candidate on (.*)", answer.said) == ["p as deployed"]
 
 
+@pytest.mark.compile
 def test_a_variant_runs_only_where_the_server_asks_for_its_switch(cli, full, patches):
     patches.replace("cuda", "cuda/kernel.cu", "*= 2", '*= getenv("ON_THE_CARD") ? 2 : 2')
     patches.after_each_row("deep", f'if (pos > 1500)\nif (getenv("DEEP"))\n{FLIP}')
@@ -118,6 +123,7 @@ def test_a_variant_runs_only_where_the_server_asks_for_its_switch(cli, full, pat
     }
 
 
+@pytest.mark.compile
 def test_the_verdict_is_said_before_the_culprit_is_looked_for(cli, recipe, patches):
     patches.harmless()
     patches.after_each_row("bit", FLIP)
@@ -125,6 +131,7 @@ def test_the_verdict_is_said_before_the_culprit_is_looked_for(cli, recipe, patch
     assert "forced tokens" not in before and "Run the candidate on fixture\n" in after
 
 
+@pytest.mark.compile
 def test_only_an_edit_to_code_that_decides_results_drops_what_is_stored(tmp_path):
     package = shutil.copytree(Path(buildtool.__file__).parent, tmp_path / "buildtool")
     show = "from buildtool.verify import code_version as v; print(v.of_recording(), v.of_comparing())"

@@ -136,6 +136,7 @@ def test_no_figure_is_given_where_none_is_finite(logit):
         drift.between([(np.zeros(2), np.array([0, logit]))], 1)
 
 
+@pytest.mark.compile
 def test_both_arms_follow_the_references_tokens(cli, recipe, patches, tmp_path):
     patches.after_each_row("swap", SWAP)
     answer = cli("verify", recipe(), "--require", "tokens", "--save", tmp_path / "report.md").exits(7)
@@ -152,6 +153,7 @@ def test_both_arms_follow_the_references_tokens(cli, recipe, patches, tmp_path):
     assert "No tensor is named on fixture: the tree has no ggml/include" in answer.said
 
 
+@pytest.mark.compile
 def test_scenarios_are_measured_where_other_bits_are_allowed(cli, recipe, patches):
     patches.after_each_row("bit", FLIP)
     path = recipe(
@@ -166,6 +168,7 @@ def test_scenarios_are_measured_where_other_bits_are_allowed(cli, recipe, patche
     assert (deployed["same_top_token"], deployed["max_abs"]) == (deployed["tokens"], 2**-23)
 
 
+@pytest.mark.compile
 def test_an_explanation_that_fails_leaves_the_verdict_alone(cli, recipe, patches):
     crash = 'if (*getenv("BUILDTOOL_TAP_FORCE")) abort();'
     patches.after_each_row("bit", f"{FLIP} {crash}")

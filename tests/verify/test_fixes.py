@@ -3,6 +3,8 @@
 import pytest
 from support import MINI, Repo, Series
 
+pytestmark = pytest.mark.compile
+
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 BROKEN = (MINI / "src/llama.c").read_text().replace("#include <math.h>", "#include <maths.h>")
 ONE = ("--profile", "fixture")

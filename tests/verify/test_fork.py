@@ -10,6 +10,8 @@ import pytest
 import requests
 from support import BUILDTOOL, Series, free_port, service
 
+pytestmark = pytest.mark.compile
+
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 FIX = "0001-script.patch"
 NOT_COMPARED = f"in the reference too and not compared: {FIX}"
@@ -140,7 +142,10 @@ def test_a_key_protects_a_server_that_reads_no_variable(cli, recipe, monkeypatch
         url = f"http://127.0.0.1:{port}/props"
         assert requests.get(url).status_code == 401
         assert requests.get(url, headers={"Authorization": "Bearer hunter2hunter2"}).ok
-        commands = [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
+        children = psutil.Process().children(recursive=True)
+        commands = [
+            child.as_dict(["cmdline"]) for child in children
+        ]  # which, unlike cmdline(), takes a zombie
         assert "--api-key-file" in str(commands)
         assert "hunter2" not in str(commands)
 
