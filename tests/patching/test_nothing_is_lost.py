@@ -68,6 +68,7 @@ WORK = {
 }
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("end", ["--continue", "--abort"])
 @pytest.mark.parametrize("kind", WORK)
 def test_work_in_a_rebases_own_checkout(cli, conflicted, kind, end):
@@ -90,6 +91,7 @@ def test_an_abort_keeps_commits_and_uncommitted_files(cli, conflicted, home):
     assert (files(), conflicted.tree()) == (before, cli("patch", "check")["tree"])
 
 
+@pytest.mark.compile
 def test_an_abort_leaves_an_edit_to_another_file_in_place(cli, repo):
     cli("patch", "rebase", "--onto", repo.commit({"notes": "old\n"})).exits(0)
     stopped = cli("patch", "rebase", "--onto", repo.commit({"file": changed(l30="other")})).exits(4)
@@ -98,6 +100,7 @@ def test_an_abort_leaves_an_edit_to_another_file_in_place(cli, repo):
     assert Path(stopped["path"], "notes").read_text() == IDEA
 
 
+@pytest.mark.compile
 def test_no_branch_of_the_users_is_moved_or_lost(cli, repo, checkout, fresh_home):
     saved, unsaved = checkout.git("rev-parse", "HEAD").strip(), checkout.commit({"idea": IDEA})
     checkout.git("checkout", "-q", "-b", "bookmark", saved)
@@ -111,6 +114,7 @@ def test_no_branch_of_the_users_is_moved_or_lost(cli, repo, checkout, fresh_home
     checkout.git("fsck", "--strict")
 
 
+@pytest.mark.compile
 def test_an_ignored_folder_where_upstream_adds_a_file_is_backed_up(cli, repo, checkout, fresh_home):
     (checkout.path / ".git/info/exclude").write_text("notes\n")
     (checkout.path / "notes").mkdir()
@@ -126,6 +130,7 @@ def test_the_users_git_variables_do_not_reach_the_checkout(cli, repo, monkeypatc
     assert not Path("nowhere").exists()
 
 
+@pytest.mark.compile
 def test_a_killed_save(cli, fresh_home, checkout, tmp_path):
     cli("lock").exits(0)
     old = cli("patch", "check")["tree"]
@@ -138,6 +143,7 @@ def test_a_killed_save(cli, fresh_home, checkout, tmp_path):
         assert sorted(os.listdir("patches")) == ["0002-thirty.patch", "0003-one.patch", "0004-two.patch"]
 
 
+@pytest.mark.compile
 def test_a_killed_rebase(cli, fresh_home, repo, tmp_path):
     cli("lock").exits(0)
     tip = repo.commit({"file": changed(l5="five", l32="new")})
@@ -149,6 +155,7 @@ def test_a_killed_rebase(cli, fresh_home, repo, tmp_path):
         assert (os.listdir("patches"), list(tmp_path.glob("*recipe.edit*"))) == (["0002-thirty.patch"], [])
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("then", ["--continue", "--onto=main", "--abort"])
 def test_a_kill_inside_git_keeps_the_resolved_conflict(cli, repo, then):
     before, both = files(), changed(l5="both", l30="thirty")
@@ -201,6 +208,7 @@ def test_backups_of_one_second_and_one_name(fresh_home, tmp_path, monkeypatch):
     assert sorted(backups(fresh_home)) == [f"{path}{n}".encode() for path in paths for n in range(2)]
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("listed", ["[patches]", "[patches/0001-five.patch]"])
 def test_imports_at_once(cli, repo, listed):
     Path("recipe.yaml").write_text(Path("recipe.yaml").read_text().replace("[patches]", listed))
