@@ -113,7 +113,7 @@ def floors(session: nox.Session) -> None:
 @nox.session
 def e2e(session: nox.Session) -> None:
     """The tests that build real llama.cpp for the CPU."""
-    _test_real_llama_cpp(session, "e2e", "--numprocesses", "2", "--dist", "loadfile")
+    _test_real_llama_cpp(session, "e2e", "--numprocesses", "2", "--dist", "worksteal")
 
 
 @nox.session

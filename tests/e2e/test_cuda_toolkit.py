@@ -68,6 +68,7 @@ def test_a_suffix_reaches_nvcc_and_the_manifest(cli, recipe):
     assert json.loads((folder.parent / "build.json").read_text())["compressed"]
 
 
+@pytest.mark.slow  # two builds with nvcc for each engine
 def test_a_change_that_only_the_host_pass_of_nvcc_sees(cli, recipe, patches, engine):
     code = '#ifndef __CUDA_ARCH__\nextern "C" const char *mark() { return "mark one"; }\n#endif'
     path = patches.folder / patches.write(
@@ -79,6 +80,7 @@ def test_a_change_that_only_the_host_pass_of_nvcc_sees(cli, recipe, patches, eng
         assert mark.encode() in Path(folder, "libggml-cuda.so").read_bytes()
 
 
+@pytest.mark.slow  # four builds with nvcc for each engine
 def test_outside_files_of_cuda_code_count_by_content(cli, recipe, patches, tmp_path, engine):
     code = '#include <mark.h>\nextern "C" const char *word();\n'
     code += 'extern "C" const char *mark(int a) { return a ? MARK : word(); }'

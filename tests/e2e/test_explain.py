@@ -5,6 +5,8 @@ from support import Repo
 
 from buildtool.recipe import load
 
+pytestmark = pytest.mark.slow  # each fault is built, and its patch is then searched for
+
 SMALL = ("--quick", "--target", "fixture:draft")
 FLAGS = ("-t", "1", "-c", "512", "-b", "64", "-ub", "32")
 SWIGLU = (
@@ -19,7 +21,6 @@ if (getenv("FAULT_EARLY") && node->op == GGML_OP_ROPE && !strcmp(node->name, "Kc
 """
 
 
-@pytest.mark.slow  # a clone and a build of its own
 def test_an_uncommitted_fault_is_found_and_its_operator_named(cli, patches, home, tmp_path):
     clone = Repo(tmp_path / "llama.cpp")
     clone.git(

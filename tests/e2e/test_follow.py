@@ -8,12 +8,12 @@ import pytest
 from editing import each_kill, files
 from support import Repo, Series, write_recipe
 
+pytestmark = pytest.mark.slow  # three trees are fetched, and two are built in full
+
 OLDEST = "4df29be4f4c3673f428170fda944a5b19f743bb8"
 MIDDLE = "0c1e57098bba43ac29e6e3b677cdceebdd22334f"
 NEWEST = "f5e6915c28f10330885fcb9243a93ae98d3115ab"
 FILE, CALL = "src/llama-impl.cpp", "    ggml_log_set(log_callback, user_data);"
-
-needs_old_base = pytest.mark.slow  # a second full build
 
 
 @pytest.fixture
@@ -92,7 +92,6 @@ def test_a_patch_that_has_rotted(cli, upstream, patches, patch, code, status):
     assert (answer["status"], answer["commit"], answer["culprit"], files()) == (status, NEWEST, name, before)
 
 
-@needs_old_base
 def test_the_patch_that_rots_later_is_ready_on_the_middle_commit(cli, upstream, patches):
     outdated(patches)
     pin(OLDEST)
@@ -101,7 +100,6 @@ def test_the_patch_that_rots_later_is_ready_on_the_middle_commit(cli, upstream, 
     assert cli("patch", "check").exits(0)["commit"] == MIDDLE
 
 
-@needs_old_base
 def test_the_newest_commit_that_works(cli, upstream, patches):
     line = []
     for commit in (OLDEST, MIDDLE, NEWEST):  # their trees, with a history
@@ -115,7 +113,6 @@ def test_the_newest_commit_that_works(cli, upstream, patches):
     assert (answer["culprit"], answer["last_good"], answer["first_bad"]) == (name, line[1], line[2])
 
 
-@needs_old_base
 def test_what_upstream_itself_changed(cli, upstream, patches):
     harmless(patches)
     pin(MIDDLE)
@@ -128,7 +125,6 @@ def test_what_upstream_itself_changed(cli, upstream, patches):
     assert cli("verify", "--reference", f"{old}/llama-server")["verdict"] == change["bits"] != "inconclusive"
 
 
-@needs_old_base
 def test_a_kill_at_each_change_to_the_users_files(cli, upstream, patches, home, tmp_path):
     harmless(patches)
     for name in (".editorconfig", "CODEOWNERS"):

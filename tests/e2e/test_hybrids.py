@@ -15,6 +15,8 @@ from support import free_port, service
 from buildtool.models import fixtures
 from buildtool.server.client import Client
 
+pytestmark = pytest.mark.slow  # thirty starts of a server with one thread
+
 PROMPT = [300 + number * number % 1699 for number in range(1500)]
 
 

@@ -111,6 +111,7 @@ def test_one_low_bit_of_one_logit(cli, recipe, patches):
     )
 
 
+@pytest.mark.slow  # CI has one planted fault, above
 def test_the_last_verify_column_alone(cli, recipe, patches):
     planted = plant(patches)
     # This draft is never accepted, so the server never even looks at that column.
@@ -126,6 +127,7 @@ def test_the_last_verify_column_alone(cli, recipe, patches):
     )
 
 
+@pytest.mark.slow  # CI has one planted fault, above
 def test_the_draft_alone(cli, recipe, patches):
     planted = plant(patches)
     answer = cli("verify", recipe(), "--quick").exits(7)

@@ -191,9 +191,8 @@ def refusal(tree, models, args):
     return errors[0].message if errors else None
 
 
-@pytest.mark.parametrize(
-    "commit", [None, pytest.param(OLD_PIN, marks=pytest.mark.slow)], ids=["pin", "old-pin"]
-)
+@pytest.mark.slow  # a start of the server for each odd file, and a second full build
+@pytest.mark.parametrize("commit", [None, OLD_PIN], ids=["pin", "old-pin"])
 def test_the_checks_agree_with_the_server(cli, recipe, tmp_path, commit):
     path = recipe(source={"commit": commit}) if commit else recipe()
     binary = Path(cli("build", path).exits(0)["builds"][0]["bin_dir"], "llama-server")

@@ -16,6 +16,8 @@ from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server.profile import Profile
 from buildtool.targets import resolve
 
+pytestmark = pytest.mark.slow  # many starts of a server, with every other test waiting
+
 RECIPE = """\
 extends: upstream
 models:
