@@ -72,12 +72,14 @@ def _test_on_every_core(session: nox.Session, tiers: str) -> None:
     _pytest(session, tiers, "--numprocesses", "auto", "--dist", "worksteal", *session.posargs)
 
 
-def _test_real_llama_cpp(session: nox.Session, tier: str, *side_by_side: str) -> None:
+def _test_real_llama_cpp(session: nox.Session, tier: str) -> None:
     _install(session, "[dev]")
     if session.posargs:
         _pytest(session, tier, "--durations", "10", *session.posargs)
         return
-    _pytest(session, f"{tier} and not alone", "--durations", "10", *side_by_side)
+    _pytest(
+        session, f"{tier} and not alone", "--durations", "10", "--numprocesses", "auto", "--dist", "loadgroup"
+    )
     _pytest(session, f"{tier} and alone", "--durations", "10")
 
 
@@ -113,13 +115,13 @@ def floors(session: nox.Session) -> None:
 @nox.session
 def e2e(session: nox.Session) -> None:
     """The tests that build real llama.cpp for the CPU."""
-    _test_real_llama_cpp(session, "e2e", "--numprocesses", "2", "--dist", "worksteal")
+    _test_real_llama_cpp(session, "e2e")
 
 
 @nox.session
 def slow(session: nox.Session) -> None:
     """Every kill point, every damaged file, and further full builds. It takes hours."""
-    _test_real_llama_cpp(session, "slow", "--numprocesses", "auto", "--maxschedchunk", "1")
+    _test_real_llama_cpp(session, "slow")
 
 
 @nox.session

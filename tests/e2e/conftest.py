@@ -13,10 +13,12 @@ from buildtool.recipe import load
 ALONE = ("test_bench", "test_gpu", "test_gpu_faults", "test_ik", "test_main_job", "test_tune")
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if Path(__file__).parent in item.path.parents and item.path.stem in ALONE:
-            item.add_marker(pytest.mark.alone)
+def pytest_itemcollected(item):
+    if item.path.stem in ALONE:
+        item.add_marker(pytest.mark.alone)
+    # A file's tests share their builds, so side by side each would see the differences that the other records.
+    if item.path.stem != "test_faults":  # whose tests have a state folder each
+        item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(autouse=True)
