@@ -167,6 +167,7 @@ NO_CODE = {
 }
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("kind", RUN)
 def test_a_change_that_ran(series, project, kind):
     series.replace("change", *RUN[kind])
@@ -175,6 +176,7 @@ def test_a_change_that_ran(series, project, kind):
     assert rules_met(reach) == ["any", "functions", "lines"] and not reach.missed
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("kind", NOT_RUN)
 def test_a_change_that_did_not_run(series, project, kind):
     *edit, named = NOT_RUN[kind]
@@ -186,6 +188,7 @@ def test_a_change_that_did_not_run(series, project, kind):
         assert [(each.file, each.line) for each in reach.missed] == [("model.cpp", line_of(named))]
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize("kind", NO_CODE)
 def test_a_change_that_leaves_the_machine_code_alone(series, project, kind):
     series.replace("change", *NO_CODE[kind])
@@ -195,6 +198,7 @@ def test_a_change_that_leaves_the_machine_code_alone(series, project, kind):
     assert "lines" in rules_met(reach)
 
 
+@pytest.mark.compile
 def test_source_files_that_the_build_does_not_compile_are_named(series, project):
     name = series.replace("invalid", "kernels.cu", "n + 113", "n +")
     series.write("script", "tool.py", "print(1)\n", new=True)
@@ -204,6 +208,7 @@ def test_source_files_that_the_build_does_not_compile_are_named(series, project)
     assert "lines" in rules_met(invalid)
 
 
+@pytest.mark.compile
 def test_branches_that_the_preprocessor_leaves_out_are_named(series, project):
     series.replace(
         "kept", "model.h", "#define RARE_SCALE", "#ifdef __linux__\n#define ON 1\n#endif\n#define RARE_SCALE"
@@ -217,6 +222,7 @@ def test_branches_that_the_preprocessor_leaves_out_are_named(series, project):
     assert str(left_out).endswith("not compiled in this build: part of 0002-left-out.patch")
 
 
+@pytest.mark.compile
 def test_changes_are_found_once_and_with_no_side_build(series, project, monkeypatch):
     series.replace("host", "model.cpp", "total += 73", 'total += !std::getenv("HOST")')
     series.replace("header", "model.cpp", '#include "model.h"', '#include "model.h"\n#include <cstdlib>')
@@ -233,6 +239,7 @@ def test_changes_are_found_once_and_with_no_side_build(series, project, monkeypa
     assert changes.plan(made, pair).changes[0].places
 
 
+@pytest.mark.compile
 def test_a_new_line_that_moves_an_assertion_is_found_without_compiling(series, project, monkeypatch):
     series.replace("line", "model.cpp", "    CHECK(n > 0);", "    extra++;\n    CHECK(n > 0);")
     made = project()
@@ -243,6 +250,7 @@ def test_a_new_line_that_moves_an_assertion_is_found_without_compiling(series, p
     assert len(changes.plan(made, pair).changes[0].places) == 1
 
 
+@pytest.mark.compile
 def test_each_rule_asks_for_more(series, project):
     series.replace(
         "lines",
@@ -262,6 +270,7 @@ def test_each_rule_asks_for_more(series, project):
     assert missed(functions) == [("model.cpp", line_of("int value"), "rare")]
 
 
+@pytest.mark.compile
 def test_a_later_patch_moves_rewrites_and_undoes_earlier_ones(series, project):
     series.replace("moved", "model.cpp", "total += 71", "total += 72")
     series.replace("rewritten", "model.cpp", "total += 73", "total += 74")
@@ -278,6 +287,7 @@ def test_a_later_patch_moves_rewrites_and_undoes_earlier_ones(series, project):
     assert not any(reach.changes_code for reach in (rewritten, undone, mover, undoer))
 
 
+@pytest.mark.compile
 def test_a_new_unit_is_the_patch_s_code_and_the_headers_that_it_includes_are_not(series, project):
     series.write(
         "file", "new.cpp", '#include "model.h"\nint fresh(int n) {\n    return inlined(n);\n}\n', new=True
@@ -288,6 +298,7 @@ def test_a_new_unit_is_the_patch_s_code_and_the_headers_that_it_includes_are_not
     assert not listed.changes_code
 
 
+@pytest.mark.compile
 def test_the_side_build_is_made_once_and_touches_neither_build_nor_workspace(series, project, home):
     series.replace("change", "model.cpp", "total += 73", "total += 730")
     made = project()
@@ -306,6 +317,7 @@ def test_the_side_build_is_made_once_and_touches_neither_build_nor_workspace(ser
     assert len(list(plan.side_build.parent.glob("units/*.o"))) == 1
 
 
+@pytest.mark.compile
 def test_a_compiler_with_no_gcov_says_so(series, project, monkeypatch):
     which = shutil.which
     monkeypatch.setattr(shutil, "which", lambda name, **keys: None if "gcov" in name else which(name, **keys))
@@ -319,6 +331,7 @@ def kernels(reach):
     return sorted(each.kernel for each in reach.missed if each.kernel)
 
 
+@pytest.mark.services
 def test_kernels_are_attributed_to_the_patches_that_change_their_code(series, project, cuda):
     series.replace(
         "comment", "kernels.cu", "static __global__ void complain", "\n\nstatic __global__ void complain"
@@ -342,6 +355,7 @@ def test_kernels_are_attributed_to_the_patches_that_change_their_code(series, pr
     assert (kernels(instance), counted(instance.lines)) == (["anon::second<3>"], (1, 0))
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(("use", "changed"), [("N * 0.75f * M", ["2"]), ("N * 0.75f", ["1", "2"])])
 def test_an_instance_that_only_gains_an_argument_is_unchanged(series, project, cuda, use, changed):
     text = series.read("kernels.cu").replace("<int N>", "<int N, int M = 1>").replace("N * 0.75f", use)
@@ -352,6 +366,7 @@ def test_an_instance_that_only_gains_an_argument_is_unchanged(series, project, c
     assert kernels(reach) == [f"anon::second<2, {m}>" for m in changed]
 
 
+@pytest.mark.services
 def test_a_kernel_that_changed_for_another_arch_is_not_reached_by_a_launch(series, project, cuda):
     series.replace("newer", "kernels.cu", "N * 0.75f", "N * (__CUDA_ARCH__ >= 1200 ? 0.5f : 0.75f)")
     plan = plan_of(project(cuda))
@@ -359,6 +374,7 @@ def test_a_kernel_that_changed_for_another_arch_is_not_reached_by_a_launch(serie
     assert [kernel.symbol in plan.unchanged_on(cards) for cards in ([86], [89], [120])] == [True, True, False]
 
 
+@pytest.mark.services
 def test_a_binary_from_elsewhere_gives_its_kernels(series, project, cuda):
     series.replace("table", "kernels.cu", "{3.5f, 4.5f}", "{3.5f, 4.25f, 1}")
     made = project(cuda)

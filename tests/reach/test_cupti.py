@@ -72,6 +72,7 @@ def machine(driver, tmp_path, monkeypatch):
     return machine
 
 
+@pytest.mark.services
 def test_doctor_gives_the_code_of_a_real_cupti_and_the_cure(cli, recipe, driver, monkeypatch):
     monkeypatch.setattr(gpu, "cards", lambda: (RTX_3090,))
     if not list(cupti.candidates()):
@@ -82,6 +83,7 @@ def test_doctor_gives_the_code_of_a_real_cupti_and_the_cure(cli, recipe, driver,
     assert "Manage GPU Performance Counters" in check["fix"]
 
 
+@pytest.mark.compile
 def test_a_cupti_that_is_older_than_the_card_is_passed_over(machine):
     machine.card = RTX_5080
     machine.add_toolkit("12.0.76", (86, 90))
@@ -90,6 +92,7 @@ def test_a_cupti_that_is_older_than_the_card_is_passed_over(machine):
     assert launches.environment(Path("kernels"))["BUILDTOOL_CUPTI"] == str(suitable)
 
 
+@pytest.mark.compile
 def test_the_next_cupti_is_tried_if_one_does_not_start(machine):
     machine.add_toolkit("13.0.88", (86,), subscribe_code=15)
     working = machine.add_toolkit("12.8.93", (86,))
@@ -98,6 +101,7 @@ def test_the_next_cupti_is_tried_if_one_does_not_start(machine):
     ]
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("codes", "cause", "cure"),
     [
@@ -112,6 +116,7 @@ def test_each_code_has_its_cure(machine, codes, cause, cure):
     assert cure in raised.value.hint
 
 
+@pytest.mark.compile
 def test_a_damaged_cupti_is_named(machine):
     library = machine.add_toolkit("13.0.88", (86,))
     library.write_bytes(b"")
@@ -119,6 +124,7 @@ def test_a_damaged_cupti_is_named(machine):
         launches.require_cupti()
 
 
+@pytest.mark.compile
 def test_a_failure_in_the_server_alone_is_told_too(machine, driver, tmp_path, monkeypatch):
     machine.add_toolkit("13.0.88", (86,))
     variables = launches.environment(tmp_path / "kernels")
@@ -142,6 +148,7 @@ def test_the_wheels_suit_the_card_and_the_driver(card, driver_release, requireme
     assert list(cupti.wheel_requirements([card], driver_release).values()) == requirements
 
 
+@pytest.mark.compile
 def test_only_changed_kernels_need_cupti(machine):
     machine.add_toolkit("13.0.88", (86,), subscribe_code=15)
     build = Target(Path("llama-server"), cuda=True, built=object())

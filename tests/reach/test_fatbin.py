@@ -37,6 +37,7 @@ def library(tmp_path_factory):
     return folder / "libkernels.so"
 
 
+@pytest.mark.services
 def test_the_cubins_are_those_that_cuobjdump_unpacks(library, tmp_path):
     cuobjdump = next(file for file in metadata.files("nvidia-cuda-cuobjdump") if file.name == "cuobjdump")
     (tmp_path / "unpacked").mkdir()
@@ -53,6 +54,7 @@ def test_a_file_with_no_device_code_has_no_cubins():
         assert list(fatbin.read_cubins(Path(path))) == []
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(
     ("packing", "offset", "damage"),
     [

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.compile
+
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 
 

@@ -10,6 +10,8 @@ import pytest
 from buildtool.verify.execute import Deadline
 from buildtool.verify.measure_coverage import measure_coverage
 
+pytestmark = pytest.mark.compile
+
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 COUNTING = "Count the lines that run"
 

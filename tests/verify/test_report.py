@@ -1,6 +1,10 @@
 import json
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.compile
+
 HOSTILE = "<script> ``` | *"
 
 

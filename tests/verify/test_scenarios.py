@@ -42,6 +42,7 @@ def with_verdict(answer, verdict):
     return [case["name"] for case in answer["cases"] if case["verdict"] == verdict]
 
 
+@pytest.mark.compile
 def test_a_harmless_patch_passes_every_scenario_that_the_server_can_do(cli, served, patches):
     patches.harmless()
     answer = cli("verify", served()).exits(0)
@@ -60,6 +61,7 @@ def test_a_harmless_patch_passes_every_scenario_that_the_server_can_do(cli, serv
     )
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("name", "file", "marker", "code"),
     [
@@ -92,6 +94,7 @@ def test_a_fault_that_only_one_scenario_shows(cli, served, patches, name, file, 
         assert (cases(answer)[later]["verdict"], cases(answer)[later]["depth"]) == ("not-run", 0)
 
 
+@pytest.mark.compile
 def test_quick_is_the_basic_case_alone(cli, served, patches):
     patches.harmless()
     assert list(cases(cli("verify", served(), "--quick").exits(0))) == ["basic"]
@@ -100,6 +103,7 @@ def test_quick_is_the_basic_case_alone(cli, served, patches):
     assert "--quick" in cli("verify", served(), "--quick", "--depth", "600").exits(2).error
 
 
+@pytest.mark.compile
 def test_no_scenario_runs_once_any_profile_has_differed(cli, served, patches):
     patches.after_each_row("draft", f"if (context->is_draft)\n{FLIP}")
     path = served(profiles={"plain": {"target": "m"}, "served": DRAFTING})
@@ -112,12 +116,14 @@ def test_no_scenario_runs_once_any_profile_has_differed(cli, served, patches):
     assert alone["profile_verdicts"] == {"plain": "identical", "served": "differs"}
 
 
+@pytest.mark.compile
 def test_a_variant_is_run_in_the_scenarios_too(cli, served, patches):
     patches.after_each_row("deep", f'if (pos > 1000 && getenv("SWITCH")) {FLIP}')
     answer = cli("verify", served(), "--variant", "SWITCH=1", "--no-blame").exits(7)
     assert [result["verdict"] for result in answer["results"]] == ["identical", "differs"]
 
 
+@pytest.mark.compile
 def test_depth_is_as_asked_for_and_the_context_allows(cli, served, patches):
     patches.after_each_row("deep", f"if (pos > 1900)\n{FLIP}")
     assert cases(cli("verify", served(), "--depth", "1k").exits(0))["depth"]["depth"] == 1000
@@ -130,6 +136,7 @@ def test_depth_is_as_asked_for_and_the_context_allows(cli, served, patches):
     )
 
 
+@pytest.mark.compile
 def test_a_fault_that_only_the_users_prompt_shows(cli, served, patches, tmp_path):
     patches.insert("word", "server/main.c", REQUEST, 'if (strstr(request, "zebra"))\ntokens[0] ^= 1;')
     (tmp_path / "mine.txt").write_text("A horse\r\n", encoding="utf-16")
@@ -148,6 +155,7 @@ def test_a_bad_prompt_is_refused_before_the_build(cli, served, tmp_path, content
     assert "Smoke" not in answer.said
 
 
+@pytest.mark.compile
 def test_a_prompt_that_does_not_fit_is_named(cli, served, patches, tmp_path):
     patches.harmless()
     (tmp_path / "long.txt").write_text("word " * 400)
@@ -156,6 +164,7 @@ def test_a_prompt_that_does_not_fit_is_named(cli, served, patches, tmp_path):
     assert "don't fit a context of 2,048" in answer.said
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("code", "words"),
     [
@@ -174,6 +183,7 @@ def test_a_reference_that_fails_on_the_users_profile_verifies_nothing(
     assert {"sampling", "widths", "depth"} <= set(with_verdict(answer, "identical"))
 
 
+@pytest.mark.compile
 def test_a_candidate_that_crashes_in_a_scenario_fails(cli, served, patches):
     patches.insert("crash", "server/main.c", REQUEST, "if (length > 1000) abort();")
     assert "depth" in cli("verify", served()).exits(6).error
@@ -181,6 +191,7 @@ def test_a_candidate_that_crashes_in_a_scenario_fails(cli, served, patches):
     assert "an earlier check" in cli("publish", served(), "--quick").exits(9).error
 
 
+@pytest.mark.compile
 def test_a_milder_difference_does_not_replace_one_at_depth(cli, served, patches):
     patches.after_each_row("both", f"{FLIP} if (pos > 1800) row[7] = 9;")
     path = served(verify={"require": "tokens"})
@@ -188,6 +199,7 @@ def test_a_milder_difference_does_not_replace_one_at_depth(cli, served, patches)
     assert "an earlier check" in cli("publish", path, "--quick").exits(9).error
 
 
+@pytest.mark.compile
 def test_a_difference_outlives_a_later_scenario_that_the_reference_cannot_show(cli, patches, on_both_sides):
     patches.insert(
         "unsteady",
@@ -201,6 +213,7 @@ def test_a_difference_outlives_a_later_scenario_that_the_reference_cannot_show(c
     assert (cases(answer)["second turn"]["verdict"], "Not compared" in answer.said) == ("differs", False)
 
 
+@pytest.mark.compile
 def test_a_race_at_depth_is_not_cleared_by_a_run_that_stops_short(cli, served, patches, tmp_path):
     racing = tmp_path / "racing"
     patches.harmless()
@@ -217,6 +230,7 @@ def test_a_race_at_depth_is_not_cleared_by_a_run_that_stops_short(cli, served, p
     cli("publish", path).exits(0)
 
 
+@pytest.mark.compile
 def test_a_weaker_requirement_runs_on_past_a_difference_that_it_allows(cli, served, patches):
     patches.after_each_row("bit", FLIP)
     answer = cli("verify", served(), "--require", "tokens", "--no-blame").exits(0)
@@ -229,6 +243,7 @@ def test_a_weaker_requirement_runs_on_past_a_difference_that_it_allows(cli, serv
     )
 
 
+@pytest.mark.compile
 def test_a_draft_that_is_never_accepted_is_accepted_at_random(cli, patches, on_both_sides):
     patches.replace("flag", "server/main.c", '"--vocab N', '"--spec-synth-len L\\n--vocab N')
     patches.insert("on", "server/main.c", "has_draft |=", 'if (strstr(flag, "synth"))\nputenv("SYNTH=1");')
@@ -251,6 +266,7 @@ def test_a_draft_that_is_never_accepted_is_accepted_at_random(cli, patches, on_b
     assert with_verdict(cli("verify", path, "--no-blame").exits(7), "differs") == ["drafts"]
 
 
+@pytest.mark.compile
 def test_attach_takes_no_lighter_workload_than_the_recipes(cli, served, patches, tmp_path):
     patches.harmless()
     (tmp_path / "mine.txt").write_text("A prompt of my own")
@@ -265,6 +281,7 @@ def test_attach_takes_no_lighter_workload_than_the_recipes(cli, served, patches,
     assert [case["depth"] for case in deeper["cases"] if case["name"] == "depth"] == [1000, 900]
 
 
+@pytest.mark.compile
 def test_a_recipe_with_no_profile_is_also_checked_on_a_hybrid(cli, recipe, patches):
     patches.insert(
         "hybrid", "server/main.c", "has_draft |=", 'if (strstr(argv[i], "/hybrid-"))\nputenv("H=1");'
@@ -278,6 +295,7 @@ def test_a_recipe_with_no_profile_is_also_checked_on_a_hybrid(cli, recipe, patch
     cli("verify", path, "--profile", "fixture-hybrid", "--no-blame").exits(7)
 
 
+@pytest.mark.compile
 def test_the_hybrid_is_left_out_where_the_reference_cannot_load_it(cli, recipe, patches):
     patches.insert("old", "server/main.c", "has_draft |=", 'if (strstr(argv[i], "/hybrid-"))\nreturn 1;')
     old = recipe("reference", patches=sorted(patches.folder.iterdir()))

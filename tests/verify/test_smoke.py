@@ -21,6 +21,7 @@ def profile(**keys):
     return {"models": MODELS, "profiles": {"default": keys}}
 
 
+@pytest.mark.compile
 def test_a_recipe_with_no_profile_runs_the_fixtures(cli, recipe, monkeypatch):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")
     plain, drafted = cli("smoke", recipe()).exits(0)["results"]
@@ -28,6 +29,7 @@ def test_a_recipe_with_no_profile_runs_the_fixtures(cli, recipe, monkeypatch):
     assert drafted["drafted"] > drafted["accepted"] > 0
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
@@ -47,12 +49,14 @@ def test_a_profile_that_fails(cli, recipe, keys, words):
     assert Path(answer["error"]["log"]).is_file()
 
 
+@pytest.mark.compile
 def test_expectations_that_hold(cli, recipe):
     expect = {"loader": {"block_size": 4, "n_vocab": 64}, "log": "print_info", "min_acceptance": 0.1}
     args = "--spec-type draft-simple --host 0.0.0.0 --port 1 --api-key secret --log-disable"
     assert cli("smoke", recipe(**profile(expect=expect, args=args))).exits(0)["passed"]
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("marker", "code", "words"),
     [
@@ -68,6 +72,7 @@ def test_a_server_that_fails_is_explained_and_stopped(cli, recipe, patches, mark
     assert not [child for child in psutil.Process().children(recursive=True) if "llama" in child.name()]
 
 
+@pytest.mark.compile
 def test_a_server_that_drafts_only_with_the_prompt_cache(cli, recipe, patches):
     uncached = 'if (strstr(request, "\\"cache_prompt\\": false")) draft = NULL;'
     patches.insert("old", "server/main.c", REQUEST, uncached)
@@ -76,16 +81,19 @@ def test_a_server_that_drafts_only_with_the_prompt_cache(cli, recipe, patches):
     assert "accepted none" not in answer.said
 
 
+@pytest.mark.compile
 def test_a_draft_that_is_never_accepted_is_warned_of(cli, recipe, patches):
     patches.replace("never", "server/main.c", "result.drafted, result.accepted", "result.drafted, 0")
     assert "accepted none of its" in cli("smoke", recipe(**profile())).exits(0).said
 
 
+@pytest.mark.compile
 def test_nan_logits_fail(cli, recipe, patches):
     patches.after_each_row("nan", "row[1] = NAN;")
     assert "NaN" in cli("smoke", recipe()).exits(6).error
 
 
+@pytest.mark.compile
 @pytest.mark.parametrize(("draft", "blamed"), [("dflash2", True), ("dflash", False)])
 def test_a_tensor_count_mismatch_names_the_unclaimed(cli, recipe, patches, draft, blamed):
     names = [tensor.name for tensor in files.obtain(Model(fixture=draft)).header.tensors]
@@ -133,12 +141,14 @@ class TestCudaChecks:
 
         return call
 
+    @pytest.mark.compile
     def test_offloaded_layers_are_no_proof(self, check):
         assert (
             "No GPU used"
             in check("offloaded 7/7 layers to GPU\n CUDA_Host model buffer size = 9.0 MiB", 3).reason
         )
 
+    @pytest.mark.compile
     def test_graphs_are_due_by_the_tree_and_the_cards_in_use(self, check, monkeypatch):
         cards = tuple(gpu.Card(name, sm, "580", 13) for name, sm in (("P40", 61), ("T4", 75), ("A10", 86)))
         monkeypatch.setattr(gpu, "cards", lambda: cards)
@@ -152,6 +162,7 @@ class TestCudaChecks:
         assert (status("A10", None), status("T4", 70)) == ("failed", "failed")
         assert (status("T4", 80), status("P40", 70)) == ("passed", "passed")
 
+    @pytest.mark.compile
     def test_a_graph_must_be_replayed_not_just_captured(self, check):
         buffer = "load_tensors:   CUDA0 model buffer size =  12.50 MiB"
         result = check(buffer, 3)

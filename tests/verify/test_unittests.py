@@ -3,6 +3,8 @@
 import pytest
 from support import MINI, Repo, Series
 
+pytestmark = pytest.mark.compile
+
 CODE, TEST = "src/llama-sampler.c", "tests/test-sampling.cpp"
 FILES = {
     CODE: "int twice(int x) {\n    return 2 * x;\n}\n",

@@ -30,6 +30,7 @@ def built_tree(cli, clone, *words):
     return cli("build", "--arch", "cpu", "--worktree", clone.path, *words).exits(0)["builds"][0]["tree"]
 
 
+@pytest.mark.compile
 def test_an_uncommitted_fault_is_blamed_and_the_checkout_is_only_read(cli, clone):
     commit = clone.commit({"src/llama.c": with_code(clone, HARMLESS)}, "Add a check")
     (clone.path / "src/llama.c").write_text("stashed")
@@ -49,6 +50,7 @@ def test_an_uncommitted_fault_is_blamed_and_the_checkout_is_only_read(cli, clone
     assert everything(clone) == before
 
 
+@pytest.mark.compile
 def test_the_tree_is_what_git_would_commit(cli, clone):
     clone.commit({"gone": "a", "unstaged": "b", "folder": "c", "file/inside": "d", ".gitignore": "*.log\n"})
     clone.git("rm", "-q", "gone", "folder", "file/inside")
@@ -62,6 +64,7 @@ def test_the_tree_is_what_git_would_commit(cli, clone):
     assert built_tree(cli, clone) == clone.tree(clone.commit({}))
 
 
+@pytest.mark.compile
 def test_a_merge_of_upstream_stands_for_the_work_before_it(cli, clone):
     clone.git("checkout", "-q", "-b", "topic")
     clone.commit({"src/llama.c": with_code(clone, HARMLESS)})
@@ -74,6 +77,7 @@ def test_a_merge_of_upstream_stands_for_the_work_before_it(cli, clone):
     assert [each["patch"][10:] for each in answer["reach"]] == ["Catch up"]
 
 
+@pytest.mark.compile
 def test_a_recipe_gives_the_profiles_and_not_its_patches(cli, clone, recipe, patches):
     patches.after_each_row("fault", FAULT)
     path = recipe(models={"m": {"fixture": "draft"}}, profiles={"own": {"target": "m"}})
@@ -82,6 +86,7 @@ def test_a_recipe_gives_the_profiles_and_not_its_patches(cli, clone, recipe, pat
     assert "Nothing in" in answer.said
 
 
+@pytest.mark.compile
 def test_untracked_files_that_the_build_does_not_read_are_not_in_the_report(cli, clone, tmp_path):
     (clone.path / "src/new.c").write_text("int never(void) { return 0; }\n")
     (clone.path / "src/llama.c").write_text(with_code(clone, "int never(void); if (never()) abort();"))
@@ -94,6 +99,7 @@ def test_untracked_files_that_the_build_does_not_read_are_not_in_the_report(cli,
     assert [word for word in ("open-sesame", ".env", "start.sh") if word in report.read_text()] == []
 
 
+@pytest.mark.compile
 def test_pushed_commits_of_a_fork_are_not_taken_for_upstreams(cli, clone, recipe, tmp_path):
     fault = clone.commit({"src/llama.c": with_code(clone, FAULT)}, "Go faster")
     run("git", "clone", "-q", clone.path, tmp_path / "of-fork")
@@ -112,6 +118,7 @@ def test_mistakes(cli, clone, tmp_path):
     assert "--worktree" in cli("publish", "--worktree", clone.path).exits(2).error
 
 
+@pytest.mark.compile
 def test_a_checkout_that_is_not_used_is_named(cli, clone, recipe, monkeypatch):
     clone.commit({"ggml/x": "", "include/llama.h": ""})
     os.replace(recipe(), clone.path / "recipe.yaml")
