@@ -131,6 +131,7 @@ def files(filled, pattern):
 
 
 # Kinds that are mended apart from each other are damaged together, which saves runs.
+@pytest.mark.compile
 @pytest.mark.parametrize(
     ("kinds", "check"),
     [
@@ -187,6 +188,7 @@ def test_every_file(cli, filled):
     assert results and {trial: result for trial, result in results.items() if result != "ok"} == {}
 
 
+@pytest.mark.compile
 def test_a_repair_keeps_the_pins_that_are_whole(cli, fresh_home, tmp_path):
     recipes = {}
     for name in ("gone", "hurt"):

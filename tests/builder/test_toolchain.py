@@ -74,6 +74,7 @@ def test_no_toolkit_fits(cli, recipe, install, arch, asked, words):
     assert words in answer.error
 
 
+@pytest.mark.compile
 def test_the_choice_is_said_and_the_miscompiling_release_is_warned_of(cli, recipe, install, monkeypatch):
     monkeypatch.setattr(gpu, "list_cards", lambda: (gpu.Card("RTX 3090", 86, "550.1", 12),))
     root = install("13.2", (86,))
@@ -84,6 +85,7 @@ def test_the_choice_is_said_and_the_miscompiling_release_is_warned_of(cli, recip
         assert "river 550.1 can't run" in said
 
 
+@pytest.mark.compile
 def test_a_glibc_too_new_for_the_toolkit_shows_before_the_build(cli, recipe, install):
     line = next(known.example for known in diagnosis.load_known_errors() if known.id == "glibc-too-new")
     install("12.8", (86,), then=f"""case "$*" in *trial*) echo '{line}'; exit 1 ;; esac""")

@@ -16,6 +16,8 @@ from buildtool.server.profile import ServerProfile
 from buildtool.system import gpu
 from buildtool.targets import resolve
 
+pytestmark = pytest.mark.slow  # many starts of a server, with every other test waiting
+
 RECIPE = """\
 extends: upstream
 models:

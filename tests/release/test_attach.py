@@ -12,6 +12,8 @@ from buildtool.errors import SmokeError
 from buildtool.release.archives.release_manifests import parse_release_manifest
 from buildtool.release.destinations import FolderDestination
 
+pytestmark = pytest.mark.compile
+
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 
 

@@ -16,6 +16,8 @@ from buildtool.release.archives import machine_requirements, tarballs
 from buildtool.release.archives.build_manifests import MachineRequirements
 from buildtool.system import gpu
 
+pytestmark = pytest.mark.compile
+
 
 def killed_at(step, *words):
     """Run a command, and kill it as it is about to make its `step`th change in the prefix."""
