@@ -19,7 +19,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _CHECKOUT = Path(__file__).resolve().parent.parent
-_AIMS = {"unit": "1 min", "tests": "4 min", "services": "", "e2e": "", "slow": "", "ci": "30 min"}
+_ROWS = ("unit", "tests", "services", "e2e", "slow", "ci")
 _PYTEST_SUMMARY = re.compile(r"=+ \d+ \w+.* in [\d.]+s")
 _OUTCOME = re.compile(r"(\d+) (passed|failed|skipped|error)")
 
@@ -62,16 +62,16 @@ def time_cold_ci() -> tuple[int, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--row", action="append", choices=_AIMS, help="by default unit, tests and services")
+    parser.add_argument("--row", action="append", choices=_ROWS, help="by default unit, tests and services")
     parser.add_argument("--cores", type=int, default=2, help="how many to use; by default 2")
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
     os.environ["PYTEST_XDIST_AUTO_NUM_WORKERS"] = str(len(os.sched_getaffinity(0)))
-    print("| row | tests | time | CPU time | aim |\n| --- | --- | --- | --- | --- |")
+    print("| row | tests | time | CPU time |\n| --- | --- | --- | --- |")
     failed_rows = []
     for row in args.row or ("unit", "tests", "services"):
         exit_code, cells = time_cold_ci() if row == "ci" else time_tier(row)
-        print(f"| {row} | {cells} | {_AIMS[row]} |", flush=True)
+        print(f"| {row} | {cells} |", flush=True)
         if exit_code:
             failed_rows.append(row)
     if failed_rows:
