@@ -44,7 +44,7 @@ RIVALS, ROUNDS = 2, 3
 def fewest_layers(origin: Arm, trials: TrialRunner, limit: float) -> int:
     """Return the layers of experts that must leave the card: what it takes whole, over the estimate for a layer."""
     one = origin.profile.with_flags(origin.profile.flags.with_added(["--n-cpu-moe", "1"]))
-    whole, less = trials.try_arm(origin), trials.estimate_vram_mib(Arm("", origin.target, one))
+    whole, less = trials.try_arm(origin), trials.estimate_vram_mib(Arm("", origin.build, one))
     if not (whole.vram_mib and whole.estimate_mib and less):
         print("The server gives no estimate of VRAM, so the grid starts with no offload.")
         return 0

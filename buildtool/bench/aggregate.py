@@ -74,7 +74,7 @@ def summarize_group(plan: BenchPlan, outcomes: OutcomesByArm, settings: BenchSet
             ranking += _rank_arms(measured_arms, cells, settings.prompts, depth)
 
     return BenchGroup(
-        arch=plan.arms[0].target.arch,
+        arch=plan.arms[0].build.arch,
         profile=plan.arms[0].profile.name,
         arms=tuple(_describe_arm(arm, failures[arm.name], settings) for arm in plan.arms),
         rows=tuple(rows),
@@ -131,15 +131,15 @@ def _describe_arm(arm: Arm, failure: ArmFailure | None, settings: BenchSettings)
         reason=failure.reason if failure else None,
         hint=failure.hint if failure else None,
         log=failure.log if failure else None,
-        binary_sha256=store.cached_sha256(arm.target.binary),
+        binary_sha256=store.cached_sha256(arm.build.binary),
         target=profile.target.header.path.name,
         draft=profile.draft.header.path.name if profile.draft else None,
         args=server_flags.args,
         env=server_flags.env,
-        key=arm.target.key,
-        fingerprint=arm.target.fingerprint,
-        commit=arm.target.commit,
-        patches=arm.target.patches,
+        key=arm.build.key,
+        fingerprint=arm.build.fingerprint,
+        commit=arm.build.commit,
+        patches=arm.build.patches,
         temperature=timed_server.sampling_temperature(profile, settings),
     )
 

@@ -20,7 +20,7 @@ class Arm:
     """A server to measure: a build under a profile, with the name that labels its results."""
 
     name: str
-    target: ServerBuild
+    build: ServerBuild
     profile: ServerProfile
     broken: str | None = None  # why it can't even be started
 
@@ -57,7 +57,7 @@ class BenchPlan:
 
 
 def plan_arms(
-    target: ServerBuild,
+    build: ServerBuild,
     reference: ServerBuild | None,
     profile: ServerProfile,
     axes: Sequence[sweep_parsing.SweepAxis],
@@ -65,7 +65,7 @@ def plan_arms(
     *,
     no_draft: bool,
 ) -> BenchPlan:
-    """Return the arms and pairs for the candidate build `target` and its variants, at every point of the sweeps.
+    """Return the arms and pairs for the candidate `build` and its variants, at every point of the sweeps.
 
     Each point also gets its controls: the reference build if there is one, and with `no_draft` the candidate
     without speculation.
@@ -77,7 +77,7 @@ def plan_arms(
             "Split the run.",
             id="sweep-too-large",
         )
-    binary_flags = launch.read_known_flags(target.binary)
+    binary_flags = launch.read_known_flags(build.binary)
     sweep_settings.refuse_overruled_settings(list(chain(*axes)), variants, binary_flags)
 
     bench_plan = BenchPlan()
@@ -85,14 +85,14 @@ def plan_arms(
         point = list(chain(*point_on_each_axis))
         swept_profile, why_broken = sweep_settings.apply_values(profile, point, binary_flags)
         label = sweep_settings.describe_point(point)
-        candidate_name = bench_plan.add_arm(Arm(label or "candidate", target, swept_profile, why_broken))
+        candidate_name = bench_plan.add_arm(Arm(label or "candidate", build, swept_profile, why_broken))
         bench_plan.add_pair(candidate_name, bench_plan.arms[0].name, "sweep")
 
         variant_names = []
         for env in variants:
             variant_profile = sweep_settings.with_variables(swept_profile, env, binary_flags)
             variant_name = bench_plan.add_arm(
-                Arm(_name_variant(label, env), target, variant_profile, why_broken)
+                Arm(_name_variant(label, env), build, variant_profile, why_broken)
             )
             bench_plan.add_pair(variant_name, candidate_name, "variant")
             variant_names.append(variant_name)
@@ -104,7 +104,7 @@ def plan_arms(
             for name in (candidate_name, *variant_names):
                 bench_plan.add_pair(name, reference_name, "reference")
         if no_draft and (swept_profile.draft or swept_profile.speculation):
-            control_name = bench_plan.add_arm(_make_no_draft_arm(target, swept_profile, point, binary_flags))
+            control_name = bench_plan.add_arm(_make_no_draft_arm(build, swept_profile, point, binary_flags))
             bench_plan.add_pair(candidate_name, control_name, "no-draft")
     return bench_plan
 

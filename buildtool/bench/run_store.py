@@ -74,6 +74,4 @@ def digest_arm(arm: Arm) -> str:
         if path.exists()
     ]
     server_flags = flags.apply_overrides(profile.flags, flags.ACCESS_OVERRIDES)
-    return store.digest_json(
-        [arm.target.fingerprint, stamps, server_flags.args, server_flags.env, arm.broken]
-    )
+    return store.digest_json([arm.build.fingerprint, stamps, server_flags.args, server_flags.env, arm.broken])

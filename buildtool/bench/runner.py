@@ -299,7 +299,7 @@ def _warn_of_doubtful_samples(arm: Arm, samples: Sequence[BenchSample], settings
 def _time_batch_widths(run: BenchRun, settings: BenchSettings) -> BenchRunOutcome:
     """Time the target model alone on batches of each width, in an empty context."""
     name = run.arm.name
-    binary_flags = launch.read_known_flags(run.arm.target.binary)
+    binary_flags = launch.read_known_flags(run.arm.build.binary)
     profile = sweep_settings.without_draft(run.arm.profile, binary_flags)
     profile = profile.with_flags(flags.apply_overrides(profile.flags, _WHOLE_BATCHES, binary_flags))
     micro_batch = basic_requests.micro_batch_size(profile.flags)

@@ -188,7 +188,7 @@ def _time_request(client: ServerClient, endpoint: str, prompt: list[int], body: 
 def start(arm: Arm, settings: BenchSettings, log: Path) -> Iterator[TimedServer]:
     """Yield an arm's server, warmed up. If it fails, here or in the block, `SmokeError` says why."""
     profile = arm.profile
-    binary = arm.target.binary
+    binary = arm.build.binary
     if arm.broken:
         raise SmokeError(arm.broken, "Check that model.", id="swept-model-unusable")
     kernel_needs.require_kernels(binary, profile, {})
@@ -196,14 +196,14 @@ def start(arm: Arm, settings: BenchSettings, log: Path) -> Iterator[TimedServer]
     args = [*profile.model_args(), *server_flags.args]
     try:
         with (
-            meter.watch_gpus(cuda=arm.target.cuda) as gpu_meter,
+            meter.watch_gpus(cuda=arm.build.cuda) as gpu_meter,
             launch.start_server(binary, args, server_flags.env, None, log, settings.timeout) as launched,
         ):
-            server_run.check_libraries(environment.read_loaded_libraries(launched.pid), arm.target, log)
+            server_run.check_libraries(environment.read_loaded_libraries(launched.pid), arm.build, log)
             slot_count = launched.client.slot_count()
             server = TimedServer(launched.client, launched.pid, gpu_meter, profile, settings, slot_count)
             server = _warm_up(server)
-            if arm.target.cuda:
+            if arm.build.cuda:
                 _require_gpu_in_use(gpu_meter, log)
             yield server
     except ServerFailure as failure:
@@ -215,7 +215,7 @@ def _flags_for_measuring(arm: Arm, settings: BenchSettings) -> ServerFlags:
     overrides = list(BENCH_OVERRIDES)
     if settings.depths and not arm.profile.flags.settings_of("--cache-idle-slots"):
         overrides.append(_KEEP_SLOTS)
-    binary_flags = launch.read_known_flags(arm.target.binary)
+    binary_flags = launch.read_known_flags(arm.build.binary)
     return flags.respell_for_binary(
         flags.apply_overrides(arm.profile.flags, overrides, binary_flags), binary_flags
     )

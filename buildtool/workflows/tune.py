@@ -114,7 +114,7 @@ def _check_vram_limit(build: ServerBuild, limit_mib: float | None) -> None:
 def _choose_depth(start_arm: Arm, options: TuneOptions) -> int:
     """Return the prompt's length in tokens: --depth, or else 90% of a stream's context. Raise if it can't fit."""
     generated_tokens = options.settings.tokens
-    server_flags = launch.read_known_flags(start_arm.target.binary)
+    server_flags = launch.read_known_flags(start_arm.build.binary)
     stream_context = search_space.context_per_stream(start_arm.profile, options.settings.streams)
     if options.depth is None and stream_context is None:
         raise UsageError("Nothing says how large the context is.", "Give --depth.", id="tune-context-unknown")

@@ -29,7 +29,7 @@ class MemoryEstimate:
 
 def estimate_memory(arm: Arm) -> MemoryEstimate | None:
     """Start an arm's server, stop it as soon as it logs its estimate, and return that. None if it logs none."""
-    binary = arm.target.binary
+    binary = arm.build.binary
     binary_flags = launch.read_known_flags(binary)
     if not flags.accepts_flag(("--fit", "on"), binary_flags) or arm.broken:
         return None

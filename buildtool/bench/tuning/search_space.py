@@ -74,7 +74,7 @@ class SearchSpace:
         for dimension, choice_index in zip(self.others, point.others, strict=True):
             values += dimension.choices[choice_index]
 
-        binary_flags = launch.read_known_flags(self.origin.target.binary)
+        binary_flags = launch.read_known_flags(self.origin.build.binary)
         changes = [value for value in values if not _is_already_set(value, self.origin.profile, binary_flags)]
         profile, why_broken = sweep_settings.apply_values(self.origin.profile, changes, binary_flags)
         if _sets_any([sweep for sweep, _ in changes], _CPU_EXPERTS_FLAG, binary_flags):
@@ -89,7 +89,7 @@ class SearchSpace:
             if profile.must_draft or not sweep_settings.sets_option(sweep, _DRAFT_LENGTH_FLAG, binary_flags)
         ]
         name = sweep_settings.describe_point(values_in_name) or self.origin.name
-        return Arm(name, self.origin.target, profile, why_broken)
+        return Arm(name, self.origin.build, profile, why_broken)
 
 
 def make_search_space(
@@ -100,7 +100,7 @@ def make_search_space(
     `drafts` are the models that could draft for the target, and `prompt_tokens` counts all streams together.
     """
     profile = origin.profile
-    binary_flags = launch.read_known_flags(origin.target.binary)
+    binary_flags = launch.read_known_flags(origin.build.binary)
     sweeps = list(chain(*axes))
     swept_names = {sweep.name for sweep in sweeps}
     sweep_settings.refuse_overruled_settings(sweeps, (), binary_flags)
@@ -113,7 +113,7 @@ def make_search_space(
     if offload_axes:
         offload = _swept_dimension(offload_axes[0], profile, binary_flags, is_offload=True)
     elif (
-        origin.target.cuda
+        origin.build.cuda
         and is_left_to_tune(_GPU_LAYERS_FLAG)
         and not _sets_any(sweeps, _CPU_EXPERTS_FLAG, binary_flags)
     ):
@@ -142,14 +142,14 @@ def make_search_space(
     return SearchSpace(origin, offload, (*others, draft_dimension))
 
 
-def adapt_to_streams(profile: ServerProfile, target: ServerBuild, streams: int) -> ServerProfile:
+def adapt_to_streams(profile: ServerProfile, build: ServerBuild, streams: int) -> ServerProfile:
     """Return the profile with a slot for each stream, and with a context that the server won't shrink."""
-    binary_flags = launch.read_known_flags(target.binary)
+    binary_flags = launch.read_known_flags(build.binary)
     if streams > (_flag_number(profile, "-np") or 1):
         events.note(f"Every trial has -np {streams}, for {streams} streams.")
         profile = _with_flag(profile, "-np", streams)
     sets_context = _flag_number(profile, "-c") or _flag_number(profile, "--kv-unified-per-slot")
-    if target.cuda and accepts_flag(("--fit", "off"), binary_flags) and not sets_context:
+    if build.cuda and accepts_flag(("--fit", "off"), binary_flags) and not sets_context:
         events.note(
             "The profile sets no context size, so every trial has the model's full context. `-- -c N` sets a size."
         )

@@ -87,7 +87,7 @@ class TrialRunner:
 
     def estimate_vram_mib(self, arm: Arm) -> float | None:
         """Return llama.cpp's estimate of the MiB of VRAM that an arm's buffers take, or None if it gives none."""
-        if not arm.target.cuda:
+        if not arm.build.cuda:
             return None
         key = "estimate", run_store.digest_arm(arm)
         saved_estimate = self.saved_runs.read(key, _SavedEstimate)

@@ -79,7 +79,7 @@ def tune(space: SearchSpace, trials: TrialRunner) -> tuple[TuningReport, Arm | N
 
 def _usable_vram_mib(space: SearchSpace, trials: TrialRunner) -> float | None:
     """Return the VRAM that a trial can have: the limit, or what is free if that is less. None means any amount."""
-    if not space.origin.target.cuda:
+    if not space.origin.build.cuda:
         return None
     free_mib = sum(card.free_mib for card in gpu.read_memory_per_card())
     limits = [mib for mib in (trials.goal.limit_mib, free_mib) if mib]
