@@ -14,6 +14,7 @@ def arms(answer):
     return {arm["name"]: arm for arm in answer["groups"][0]["arms"]}
 
 
+@pytest.mark.slow
 def test_the_default_arms_in_every_format(cli):
     saves = [word for ending in ("json", "csv", "md", "html") for word in ("--save", f"out/b.{ending}")]
     words = (
