@@ -8,7 +8,6 @@
 // These come before the macros below, which must not reach into them.
 #include "ggml-backend.h"
 #include "ggml.h"
-#include <algorithm>
 #include <chrono>
 #include <cinttypes>
 #include <cstdio>
@@ -24,7 +23,6 @@
 namespace buildtool {
 
 constexpr int64_t MOST_ELEMENTS = 1 << 24; // in a tensor; larger cases take seconds each
-constexpr int64_t DISTINCT_BLOCKS = 1021; // in a quantized tensor
 
 static long slices, slice;
 static long number; // of the current case, whether it runs or not
@@ -84,20 +82,6 @@ __attribute__((always_inline)) inline uint32_t next_random(uint64_t &state) {
     return state >> 40; // 24 bits
 }
 
-// Stands in for ggml_quantize_chunk, which would take most of the time. It quantizes the first rows of a large tensor,
-// and fills each later row with a random one of those. To the tests, a row here is one block.
-static void quantize(ggml_type type, const float *values, void *blocks, int64_t start, int64_t rows, int64_t row_length,
-                     const float *importance) {
-    const int64_t quantized_rows = ggml_is_quantized(type) ? std::min(rows, DISTINCT_BLOCKS) : rows;
-    ggml_quantize_chunk(type, values, blocks, start, quantized_rows, row_length, importance);
-    const size_t row_bytes = ggml_row_size(type, row_length);
-    char *first = (char *) blocks + start / row_length * row_bytes;
-    uint64_t state = seed + start; // older trees call this from several threads
-    for (int64_t row = quantized_rows; row < rows; row++) {
-        memcpy(first + row * row_bytes, first + next_random(state) % quantized_rows * row_bytes, row_bytes);
-    }
-}
-
 struct Aborted {};
 
 static bool print_digest(ggml_backend_t backend, ggml_backend_t other, ggml_cgraph *graph) {
@@ -150,7 +134,6 @@ template <typename Real = double> struct buildtool_uniform {
 #define random_device buildtool_seeds
 #define uniform_real_distribution buildtool_uniform
 #define thread_local // so that no generator carries over from one case to the next
-#define ggml_quantize_chunk buildtool::quantize
 #define ggml_new_graph buildtool::begin_case
 #define ggml_backend_supports_op buildtool::takes
 #define ggml_backend_compare_graph_backend(backend, other, graph, ...) buildtool::print_digest(backend, other, graph)
