@@ -1,11 +1,14 @@
 """Patches to code that the recipe's one profile never runs."""
 
+from dataclasses import replace
+
 import pytest
 
 from buildtool.changes import affected
 from buildtool.changes.change_set import ChangedToken, Kernel
 from buildtool.recipe import loading
 from buildtool.targets.project import Project
+from buildtool.verify.runners.operator_tests import OperatorSuite
 
 PROFILE = {
     "models": {"m": {"fixture": "draft"}},
@@ -56,6 +59,18 @@ def test_harmless_changes_there_pass_as_run(cli, recipe, patches):
         "drafts",
     }
     assert {case["verdict"] for case in added} == {"identical"}
+
+
+@pytest.mark.slow  # compiles the tree's operator tests
+def test_skipped_operator_cases_leave_the_other_outputs_as_they_were(recipe):
+    project = Project(loading.load_recipe(recipe()))
+    build = project.build(project.arches[0])
+    suite = OperatorSuite(project.git, build, "CPU", ["FLOOR"], timeout=60)
+    outputs = suite.run(build, {}).outputs_by_number
+    first, *others = outputs
+    remaining = replace(suite, skipped_cases=frozenset([first])).run(build, {}).outputs_by_number
+    assert others
+    assert remaining == {number: outputs[number] for number in others}
 
 
 @pytest.fixture

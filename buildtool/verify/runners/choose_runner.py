@@ -37,6 +37,8 @@ def open_runner_to_repeat(
     """Return a runner that runs a group exactly as it was run for an earlier outcome."""
     if group.kind == "scenarios":
         return closing(ScenarioRunner(setup, earlier_outcome.accepts_at_random, earlier_outcome.dropped))
+    if group.kind == "operators":
+        return closing(OperatorRunner(setup, group, earlier_outcome.skipped_operator_cases))
     return open_runner(setup, group, None)
 
 

@@ -24,7 +24,7 @@ _CASE_NAME = re.compile(r"\w+\(.*\)(?=:)")
 _ABORTED = "aborted"
 _END_MARK = "<buildtool end>"
 
-_MOST_PROCESSES = 12
+_MOST_PROCESSES = 16
 _VRAM_FOR_A_PROCESS_MIB = 2048
 
 
@@ -84,6 +84,8 @@ class OperatorSuite:
     # A process that prints nothing for this many seconds counts as crashed.
     timeout: float
     checkpoint: Checkpoint = never_stop
+    # The cases with these numbers are passed over.
+    skipped_cases: frozenset[int] = frozenset()
 
     def run(self, build: StoredBuild, env: Mapping[str, str], bin_dir: Path | None = None) -> OperatorRun:
         """Run the cases on a build's libraries, or else on those in `bin_dir`, and return their outputs.
@@ -105,6 +107,9 @@ class OperatorSuite:
             "GGML_CUDA_DISABLE_GRAPHS": "1",
         }
         with store.scratch_folder("operators") as folder:
+            skipped_file = folder / "skipped"
+            skipped_file.write_text(" ".join(map(str, self.skipped_cases)))
+            suite_env["BUILDTOOL_SKIPPED"] = str(skipped_file)
             with ExitStack() as cleanup:
                 children_by_log = {}
                 for index in range(process_count):
@@ -182,7 +187,8 @@ class OperatorBaseline:
         # These operators are not compared, since the reference does not repeat its own outputs for them.
         self.unsteady_operators: set[str] = set()
         self.has_crashed = False
-        self._suite = suite
+        # Once the reference has run, the suite passes over the cases that aborted there.
+        self.suite = suite
         self._expected_outputs: dict[int, OperatorOutput] = {}
         self._is_recorded = False
 
@@ -192,17 +198,17 @@ class OperatorBaseline:
         A difference counts only after the reference has given the same bits three times.
         """
         self.record()
-        with events.step(f"Run the candidate's operator tests on {self._suite.device}"):
-            candidate_run = self._suite.run(candidate, env)
+        with events.step(f"Run the candidate's operator tests on {self.suite.device}"):
+            candidate_run = self.suite.run(candidate, env)
         if self._compare(candidate, candidate_run).difference:
-            with events.step(f"Run the reference's operator tests on {self._suite.device} twice more"):
+            with events.step(f"Run the reference's operator tests on {self.suite.device} twice more"):
                 self._drop_unsteady_operators()
                 self._drop_unsteady_operators()
         return self._compare(candidate, candidate_run)
 
     def describe(self) -> str:
         """Return a text that says which operators were asked for, and what was left out."""
-        clauses = [", ".join(self._suite.operators)]
+        clauses = [", ".join(self.suite.operators)]
         if self.has_crashed:
             clauses.append("as far as the reference ran them before it crashed")
         if self.unsteady_operators:
@@ -214,11 +220,17 @@ class OperatorBaseline:
         """Run the reference and keep its outputs, unless that was done already."""
         if self._is_recorded:
             return
-        with events.step(f"Run the reference's operator tests on {self._suite.device}"):
-            reference_run = self._suite.run(self._suite.reference, {})
+        with events.step(f"Run the reference's operator tests on {self.suite.device}"):
+            reference_run = self.suite.run(self.suite.reference, {})
+        aborted_cases = set()
         for number, output in reference_run.outputs_by_number.items():
-            if output.digest != _ABORTED:
+            if output.digest == _ABORTED:
+                aborted_cases.add(number)
+            else:
                 self._expected_outputs[number] = output
+        # These cases have no output to compare with, so what they run must not count as reached.
+        # On a cut build they are most of the suite, and making their inputs takes most of its time.
+        self.suite = replace(self.suite, skipped_cases=self.suite.skipped_cases | aborted_cases)
         self.has_crashed = bool(reference_run.last_case_by_crashed_process)
         self._is_recorded = True
 
@@ -228,8 +240,8 @@ class OperatorBaseline:
         The whole operator is dropped, since its other cases may have repeated their bits only by luck.
         """
         # A deadline must not stop the confirmation of a difference that was seen.
-        unstoppable_suite = replace(self._suite, checkpoint=never_stop)
-        repeated_run = unstoppable_suite.run(self._suite.reference, {})
+        unstoppable_suite = replace(self.suite, checkpoint=never_stop)
+        repeated_run = unstoppable_suite.run(self.suite.reference, {})
         for number, expected in self._expected_outputs.items():
             is_repeated = repeated_run.outputs_by_number.get(number) == expected
             if not is_repeated and not repeated_run.has_crashed_before(number, expected.ticket):
@@ -261,7 +273,7 @@ class OperatorBaseline:
     def _may_lack_kernels(self, candidate: StoredBuild) -> bool:
         """Return whether the candidate was built with a selection of CUDA kernels that is not the reference's."""
         candidate_kernels = candidate.record.kernels
-        reference_kernels = self._suite.reference.record.kernels
+        reference_kernels = self.suite.reference.record.kernels
         if candidate_kernels is None:
             return False
         return reference_kernels is None or candidate_kernels.selection != reference_kernels.selection

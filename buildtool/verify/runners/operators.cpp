@@ -4,6 +4,7 @@
 // BUILDTOOL_OPERATORS picks the cases, as in ",ROPE,MUL_MAT:q5_K,": those that hold such a node, with a source
 // or result of that type. The cases are dealt out to BUILDTOOL_SLICES processes, of which this is number
 // BUILDTOOL_SLICE, from 0. A process takes the cases whose ticket leaves its number as the remainder.
+// BUILDTOOL_SKIPPED names a file with the numbers of the cases to pass over.
 
 // These come before the macros below, which must not reach into them.
 #include "ggml-backend.h"
@@ -17,6 +18,7 @@
 #include <future>
 #include <random>
 #include <regex>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -28,6 +30,7 @@ static long slices, slice;
 static long number; // of the current case, whether it runs or not
 static long ticket; // of the current case
 static unsigned seed;
+static std::set<long> skipped;
 static ggml_context *tensors; // of the current case
 
 static ggml_cgraph *begin_case(ggml_context *context) {
@@ -68,7 +71,7 @@ static bool takes(ggml_backend_t backend, const ggml_tensor *tensor) {
         decided = number;
         ticket = ticket_of_case();
         taken = false;
-        if (ticket % slices != slice) return false;
+        if (ticket % slices != slice || skipped.count(number)) return false;
         for (ggml_tensor *node = ggml_get_first_tensor(tensors); node; node = ggml_get_next_tensor(tensors, node)) {
             taken = taken || is_wanted(node);
         }
@@ -145,6 +148,8 @@ int main(int argc, char **argv) {
     setvbuf(stdout, nullptr, _IOLBF, 0);
     buildtool::slices = atol(getenv("BUILDTOOL_SLICES"));
     buildtool::slice = atol(getenv("BUILDTOOL_SLICE"));
+    std::ifstream skipped(getenv("BUILDTOOL_SKIPPED"));
+    for (long number; skipped >> number;) buildtool::skipped.insert(number);
     run_tests(argc, argv);
     printf("\n<buildtool end>\n");
 }

@@ -49,10 +49,12 @@ class GroupOutcome(Document):
     # The watched environment variables that the candidate never read.
     unread_switches: frozenset[str] = frozenset()
 
-    # The last two fields are needed to run the same scenarios again.
+    # The remaining fields are needed to run the same cases again.
     accepts_at_random: bool = False
     # The names of the scenarios that the reference could not show.
     dropped: tuple[str, ...] = ()
+    # The numbers of the operator tests' cases that aborted in the reference.
+    skipped_operator_cases: frozenset[int] = frozenset()
 
     @classmethod
     def without_comparison(cls, group: CaseGroup, outcome: OutcomeKind, reason: str | None) -> Self:

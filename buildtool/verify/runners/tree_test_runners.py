@@ -19,14 +19,16 @@ from buildtool.verify.runners.unit_tests import UnitTestSuite
 class OperatorRunner:
     """The `Runner` that compares the outputs of the operator tests on one device, bit for bit."""
 
-    def __init__(self, setup: RunSetup, group: CaseGroup) -> None:
+    def __init__(
+        self, setup: RunSetup, group: CaseGroup, skipped_cases: frozenset[int] = frozenset()
+    ) -> None:
         assert group.device
         git, reference = _sources_and_reference(setup)
         self._setup = setup
-        self._suite = OperatorSuite(
-            git, reference, group.device, group.tests, setup.timeout, setup.checkpoint
+        suite = OperatorSuite(
+            git, reference, group.device, group.tests, setup.timeout, setup.checkpoint, skipped_cases
         )
-        self._baseline = OperatorBaseline(self._suite)
+        self._baseline = OperatorBaseline(suite)
 
     def record_reference(self, group: CaseGroup) -> dict[str, str]:
         """Run the tests on the reference. Return the reason, under the case's name, if they are unavailable."""
@@ -52,13 +54,15 @@ class OperatorRunner:
         )
         if not finding.compared or baseline.unsteady_operators or baseline.has_crashed:
             return outcome
-        return outcome.replace(kernels=finding.launched, shows_coverage=True)
+        return outcome.replace(
+            kernels=finding.launched, shows_coverage=True, skipped_operator_cases=baseline.suite.skipped_cases
+        )
 
     def replay_on_side_build(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
         """Run the tests on the side build's libraries."""
         candidate = self._setup.pair.candidate.built
         assert candidate
-        self._suite.run(candidate, {**group.variant, **env}, side_build)
+        self._baseline.suite.run(candidate, {**group.variant, **env}, side_build)
 
     def close(self) -> None:
         """Do nothing, since the reference's outputs are kept only in memory."""
