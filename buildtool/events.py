@@ -14,6 +14,9 @@ class ProgressListener:
     def note(self, message: str) -> None:
         """Receive a piece of information."""
 
+    def detail(self, message: str) -> None:
+        """Receive a piece of information that only a user who asked for --verbose wants."""
+
     def warn(self, message: str) -> None:
         """Receive a warning."""
 
@@ -47,6 +50,9 @@ class WorkerThreadListener(ProgressListener):
     def note(self, message: str) -> None:
         self._listener.note(message)
 
+    def detail(self, message: str) -> None:
+        self._listener.detail(message)
+
     def warn(self, message: str) -> None:
         self._listener.warn(message)
 
@@ -58,6 +64,11 @@ class WorkerThreadListener(ProgressListener):
 def note(message: str) -> None:
     """Give the user a piece of information."""
     _listener.get().note(message)
+
+
+def detail(message: str) -> None:
+    """Give the user a piece of information that is shown only with --verbose."""
+    _listener.get().detail(message)
 
 
 def warn(message: str) -> None:

@@ -65,7 +65,10 @@ class _LazyCommandGroup(click.Group):
 @click.group(
     cls=_LazyCommandGroup,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Every command takes --json (one JSON object on standard output) and --debug (tracebacks).",
+    epilog=(
+        "Every command takes --json (one JSON object on standard output), --verbose (more detail) "
+        "and --debug (tracebacks)."
+    ),
 )
 @click.version_option(__version__, prog_name="buildtool")
 def _root() -> None:
@@ -106,10 +109,12 @@ def main() -> NoReturn:
 def run(argv: Sequence[str]) -> int:
     """Run a command line, print its result or its failure, and return the exit code."""
     own_words, server_flags = _split_off_server_flags(list(argv))
-    output = Output(as_json="--json" in own_words, server_flags=tuple(server_flags))
+    output = Output(
+        as_json="--json" in own_words, server_flags=tuple(server_flags), verbose="--verbose" in own_words
+    )
     try:
         with events.reporting_to(output):
-            arguments = [word for word in own_words if word not in ("--json", "--debug")]
+            arguments = [word for word in own_words if word not in ("--json", "--verbose", "--debug")]
             return _invoke_with_repair(arguments, output)
     except (Exception, _StoppedBySignal) as error:
         if "--debug" in own_words:

@@ -27,8 +27,9 @@ _WIDTH_WITHOUT_TERMINAL = 400
 class Output(ProgressListener):
     """Prints the notes, the progress and the result of one command."""
 
-    def __init__(self, *, as_json: bool, server_flags: tuple[str, ...] = ()) -> None:
+    def __init__(self, *, as_json: bool, server_flags: tuple[str, ...] = (), verbose: bool = False) -> None:
         self.as_json = as_json
+        self.verbose = verbose
         # The words that followed `--` on the command line.
         self.server_flags = server_flags
         self._printed_messages: set[str] = set()
@@ -36,6 +37,11 @@ class Output(ProgressListener):
     def note(self, message: str) -> None:
         """Print a note on standard error, unless it has been printed before."""
         self._print_once(message)
+
+    def detail(self, message: str) -> None:
+        """Print a note as `note` does, but only with --verbose."""
+        if self.verbose:
+            self._print_once(message)
 
     def warn(self, message: str) -> None:
         """Print a warning on standard error, unless it has been printed before."""
