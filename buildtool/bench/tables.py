@@ -18,6 +18,7 @@ from buildtool.bench.bench_report import (
     Spread,
 )
 from buildtool.formats.report_pages import TextTable
+from buildtool.recipe import cuda_arch
 
 LABEL_HEADINGS = (
     "depth",
@@ -223,11 +224,13 @@ def method(report: BenchReport) -> str:
     all_arms = [arm for group in report.groups for arm in group.arms]
     arm_temperatures = {arm.temperature for arm in all_arms if arm.temperature is not None}
     temperatures = " or ".join(f"{value:g}" for value in sorted(arm_temperatures or {settings.temperature}))
+    imitations = cuda_arch.describe_imitations(group.arch for group in report.groups)
+    hardware = "; ".join([_describe_hardware(report.machine), *imitations])
     cache = "no prompt cache"
     if settings.depths:
         cache = "first token and end-to-end with the time to fill the context"
     return (
-        f"{_describe_hardware(report.machine)}. Medians of {settings.rounds} interleaved rounds, "
+        f"{hardware}. Medians of {settings.rounds} interleaved rounds, "
         f"{settings.tokens} tokens a request{streams}, temperature {temperatures}, {cache}. "
         "Fresh is the first time that a server sees a prompt, warm the second."
     )

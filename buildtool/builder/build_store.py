@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from buildtool import events
-from buildtool.builder import build_inputs
+from buildtool.builder import build_inputs, card_imitation
 from buildtool.builder.cache.engine import CacheStats
 from buildtool.builder.kernels import selection
 from buildtool.builder.kernels.kernel_pruning import PrunedTree
@@ -42,6 +42,12 @@ class BuildRecord:
     compressed: bool = False  # whether the device code is compressed in a way that old drivers can't read
     graphs_from: int | None = None  # the oldest arch on which the tree uses CUDA graphs, where that matters
     web_ui: bool = False  # whether the server has a chat page
+    as_card: str | None = None  # the card whose code paths the build takes, for --as-card
+
+    @property
+    def arch(self) -> Arch:
+        """Return the arch that the build was compiled for."""
+        return Arch(self.sms, self.suffixed, self.as_card)
 
     def to_json(self) -> dict[str, Any]:
         """Return the record as build.json holds it."""
@@ -80,7 +86,7 @@ class StoredBuild:
     @property
     def arch(self) -> Arch:
         """Return the arch that the build was compiled for."""
-        return Arch(self.record.sms, self.record.suffixed)
+        return self.record.arch
 
     @property
     def files(self) -> dict[str, str]:
@@ -188,6 +194,8 @@ def save_build(
         links = _copy_artifacts(artifacts, bin_dir, workspace_root=source.parent)
         if record.kernels:
             store.write_json(bin_dir / selection.FILE_NAME, record.kernels.selection.to_json())
+        if record.as_card:
+            card_imitation.write_label(bin_dir, record.arch)
         file_hashes = {path.name: store.compute_sha256(path) for path in sorted(bin_dir.iterdir())}
         # With links to the toolkit's libraries beside them, the programs need no LD_LIBRARY_PATH.
         for name, target in (*links.items(), *runtime.items()):

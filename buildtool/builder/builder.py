@@ -10,6 +10,7 @@ from buildtool.builder import (
     build_inputs,
     build_store,
     cache,
+    card_imitation,
     cmake,
     cmake_options,
     compilers,
@@ -65,6 +66,8 @@ class BuildJob:
         }
         if file_hashes:
             configuration["files"] = file_hashes
+        if self.arch.as_card:
+            configuration["as_card"] = [str(self.arch), card_imitation.header_text(self.arch)]
         return configuration
 
     def key(self) -> str:
@@ -151,7 +154,7 @@ def _compile(
     with cache.use_compiler_cache(context) as engine:
         env |= engine.env
         configured = workspace.switch_to_tree(git, tree, job.options, definitions, env, log)
-        cmake.check_configuration(job.options, configured, job.programs, log)
+        cmake.check_configuration(job.options, job.arch, configured, job.programs, log)
 
         outside_folders = _find_outside_search_folders(job, workspace, configured)
         outside_files: list[str] = []
@@ -175,6 +178,11 @@ def _cmake_definitions(git: GitStore, job: BuildJob, workspace: Workspace) -> di
     """Return the values that CMake is given with -D."""
     definitions = {"LLAMA_BUILD_COMMIT": job.commit[:9], "LLAMA_BUILD_NUMBER": str(job.number)}
     definitions |= cmake_options.with_machine_paths(job.options, job.toolchain, str(workspace.root))
+    if job.arch.as_card:
+        imitation_flags = card_imitation.prepare_nvcc_flags(job.arch, workspace.root)
+        definitions["CMAKE_CUDA_FLAGS"] = (
+            f"{definitions.get('CMAKE_CUDA_FLAGS', '')} {imitation_flags}".strip()
+        )
     return cmake_options.find_renamed_options(git, job.tree, job.options) | definitions
 
 
@@ -219,6 +227,8 @@ def _compile_and_store(
     absent_reads.refuse_if_compiling_looked(git, job.tree, find_absent_files(git, job.tree), tree_inputs)
 
     artifacts = [workspace.build / path for path in result.configured.artifacts_of(job.programs)]
+    if job.arch.as_card:
+        card_imitation.check_card_is_asked_about(job.arch, artifacts)
     if job.page:
         webui.check_page_is_embedded(git, job.page, artifacts)
         tree_inputs |= webui.list_page_inputs(git, job.page)
@@ -236,6 +246,7 @@ def _compile_and_store(
         kernels=job.cut,
         outside=outside_hashes,
         suffixed=job.arch.suffixed,
+        as_card=job.arch.as_card,
         compressed=cuda_compatibility.is_compressed(cuda_commands),
         graphs_from=cuda_compatibility.first_sm_with_graphs(workspace.source) if has_old_card else None,
         web_ui=bool(job.page) or webui.has_prebuilt_page(tree_inputs),

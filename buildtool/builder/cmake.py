@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from buildtool import events
-from buildtool.builder import build_inputs
+from buildtool.builder import build_inputs, card_imitation
 from buildtool.builder.cmake_options import CMakeOptions, is_true
 from buildtool.errors import BuildError
+from buildtool.recipe.cuda_arch import Arch
 from buildtool.state import store
 from buildtool.system import diagnosis, process
 
@@ -213,7 +214,7 @@ def _is_named_in_cmake_files(name: str, configured: CMakeConfiguration, source: 
 
 
 def check_configuration(
-    options: CMakeOptions, configured: CMakeConfiguration, targets: Sequence[str], log: Path
+    options: CMakeOptions, arch: Arch, configured: CMakeConfiguration, targets: Sequence[str], log: Path
 ) -> None:
     """Raise `BuildError` unless CMake configured the programs, options and compile flags that were asked for."""
     _check_programs_exist(configured, targets, log)
@@ -233,8 +234,13 @@ def check_configuration(
     if bool(cuda_commands) != is_true(options.values["GGML_CUDA"]):
         problem = "the build has CUDA code" if cuda_commands else "the build has no CUDA code"
         raise _misconfigured(problem, log, id="cuda-switch-overridden")
-    if cuda_commands:
-        _check_cuda_commands(options, cuda_commands, log)
+    if not cuda_commands:
+        return
+    if arch.as_card:
+        card_imitation.check_cuda_commands(arch, cuda_commands, log)
+    else:
+        _check_cuda_arches(options, cuda_commands, log)
+    _check_cuda_graphs(options, cuda_commands, log)
 
 
 def _check_programs_exist(configured: CMakeConfiguration, names: Iterable[str], log: Path) -> None:
@@ -265,8 +271,8 @@ def _check_cache_values(options: CMakeOptions, configured: CMakeConfiguration, l
             raise _misconfigured(f"{name} is {actual}, not {requested}", log, id="cmake-option-overridden")
 
 
-def _check_cuda_commands(options: CMakeOptions, cuda_commands: list[str], log: Path) -> None:
-    """Raise `BuildError` unless the nvcc commands have the requested arches and setting of CUDA graphs."""
+def _check_cuda_arches(options: CMakeOptions, cuda_commands: list[str], log: Path) -> None:
+    """Raise `BuildError` unless the nvcc commands have the requested arches."""
     architectures = options.values["CMAKE_CUDA_ARCHITECTURES"]
     requested_sms = set(re.findall(r"\d+", architectures))
     for flags in cuda_commands:
@@ -278,6 +284,10 @@ def _check_cuda_commands(options: CMakeOptions, cuda_commands: list[str], log: P
             if f"sm_{suffixed_arch}" not in flags:
                 problem = f"CUDA code is not for arch {suffixed_arch}"
                 raise _misconfigured(problem, log, id="cuda-arch-overridden")
+
+
+def _check_cuda_graphs(options: CMakeOptions, cuda_commands: list[str], log: Path) -> None:
+    """Raise `BuildError` unless the nvcc commands have the requested setting of CUDA graphs."""
     uses_graphs = any("-DGGML_CUDA_USE_GRAPHS" in flags.split() for flags in cuda_commands)
     if uses_graphs != is_true(options.values["GGML_CUDA_GRAPHS"]):
         state = "on" if uses_graphs else "off"

@@ -94,7 +94,9 @@ def _default_options(settings: Build, arch: Arch) -> dict[str, str]:
     elif settings.cpu == "portable" and platform.machine() == "x86_64":
         values |= dict.fromkeys(_PORTABLE_X86_OPTIONS, "ON")
     if arch.sms:
-        values["CMAKE_CUDA_ARCHITECTURES"] = ";".join(f"{name}-real" for name in arch.names)
+        # CMake can't compile for one arch and assemble for another, so card_imitation.py tells nvcc itself.
+        real_arches = ";".join(f"{name}-real" for name in arch.names)
+        values["CMAKE_CUDA_ARCHITECTURES"] = "OFF" if arch.as_card else real_arches
         values["GGML_CUDA_GRAPHS"] = _on_or_off(settings.cuda_graphs)
     return values
 

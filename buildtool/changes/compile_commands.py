@@ -61,8 +61,12 @@ class CompileUnit:
 
     @property
     def cuda_arches(self) -> list[str]:
-        """The arches that the unit has machine code for, such as "86" or "120a"."""
-        return re.findall(r"\bsm_(\w+)", " ".join(self.command))
+        """The arches that the unit's device code is compiled for, such as "86" or "120a".
+
+        With --as-card, that code is then assembled for another arch.
+        """
+        command = " ".join(self.command)
+        return re.findall(r"\barch=compute_(\w+),code=\[?sm_", command) or re.findall(r"\bsm_(\w+)", command)
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ _with_load_options = options.group_options(
 
 @click.command("bench")
 @run_options.with_check_options
+@options.as_card_option
 @run_options.reference_option
 @run_options.variants_option
 @click.option(

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from buildtool.cli.usage_errors import OptionsError
+from buildtool.recipe.cuda_arch import IMITATED_CARDS
 from buildtool.targets import project_loading
 from buildtool.targets.project import Project
 
@@ -21,6 +22,12 @@ DEFAULT_TIMEOUT_SECONDS = 900
 recipe_argument = click.argument("recipe", required=False)
 arch_option = click.option(
     "--arch", multiple=True, metavar="A,B", help="Make a build for each of these: 86, 86+120, native or cpu."
+)
+# Only `verify` and `bench` have this option. Its value goes to their `BuildOptions`.
+as_card_option = click.option(
+    "--as-card",
+    type=click.Choice(list(IMITATED_CARDS), case_sensitive=False),
+    help="Take this card's code paths on a newer card. It doesn't count as a run on either.",
 )
 locked_option = click.option(
     "--locked", is_flag=True, help="Fail if the source or the patches differ from the lock file."
@@ -77,10 +84,11 @@ class BuildOptions:
     locked: bool = False
     worktree: Path | None = None
     base: str | None = None
+    as_card: str | None = None
 
     def to_project(self) -> Project:
         """Return the project that these options name: a recipe, or with --worktree the user's checkout."""
-        choices = {"arch": self.arch, "kernels": self.kernels, "jobs": self.jobs}
+        choices = {"arch": self.arch, "kernels": self.kernels, "jobs": self.jobs, "as_card": self.as_card}
         if self.worktree is not None:
             if self.locked:
                 raise OptionsError(

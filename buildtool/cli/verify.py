@@ -20,6 +20,7 @@ from buildtool.workflows.verify_attach import verify_and_attach
 
 @click.command("verify")
 @run_options.with_check_options
+@options.as_card_option
 @run_options.reference_option
 @run_options.variants_option
 @run_options.with_scenario_options

@@ -46,6 +46,32 @@ _NUMERIC_ARCH = re.compile(
 # The space in "86 120", but not those in a card's name such as "A100 80 GB".
 _SPACE_BETWEEN_ARCHES = re.compile(r"(?:(?<=\d)|(?<=\d[af]))\s+(?=(?:sm_?)?\d)(?!\d+ ?gb)", re.IGNORECASE)
 
+# The name of a build for --as-card, such as rtx3090-on-90.
+_IMITATION_NAME = re.compile(r"(?P<card>\w+)-on-(?P<sm>\d+)")
+
+
+@dataclass(frozen=True)
+class ImitatedCard:
+    """The properties by which CUDA code chooses its paths on a card that --as-card can name."""
+
+    title: str
+    sm: int
+    multiprocessors: int
+    blocks_per_multiprocessor: int
+    l2_bytes: int
+    threads_per_multiprocessor: int = 1536
+    shared_bytes_per_multiprocessor: int = 100 * 2**10
+
+
+IMITATED_CARDS = {
+    "rtx3090": ImitatedCard(
+        "RTX 3090", 86, multiprocessors=82, blocks_per_multiprocessor=16, l2_bytes=6 * 2**20
+    ),
+    "rtx4090": ImitatedCard(
+        "RTX 4090", 89, multiprocessors=128, blocks_per_multiprocessor=24, l2_bytes=72 * 2**20
+    ),
+}
+
 
 @dataclass(frozen=True)
 class Arch:
@@ -53,6 +79,26 @@ class Arch:
 
     sms: tuple[int, ...] = ()  # compute capabilities such as 86; none for a CPU build
     suffixed: tuple[str, ...] = ()  # the arches for one card alone, as 90a, or for its family, as 120f
+    # With a key of `IMITATED_CARDS`, the build takes that card's code paths on a card of the one arch in `sms`.
+    as_card: str | None = None
+
+    @classmethod
+    def from_imitation_name(cls, name: str | None) -> "Arch | None":
+        """Return the arch with a name such as rtx3090-on-90, or None if the name is not of that kind."""
+        name_match = _IMITATION_NAME.fullmatch(name or "")
+        if not name_match or name_match["card"] not in IMITATED_CARDS:
+            return None
+        return cls((int(name_match["sm"]),), as_card=name_match["card"])
+
+    @property
+    def imitated_card(self) -> ImitatedCard | None:
+        """The card whose code paths the build takes, or None for an ordinary build."""
+        return IMITATED_CARDS[self.as_card] if self.as_card else None
+
+    @property
+    def code_sms(self) -> tuple[int, ...]:
+        """The compute capabilities whose code paths are compiled."""
+        return (self.imitated_card.sm,) if self.imitated_card else self.sms
 
     @property
     def names(self) -> list[str]:
@@ -61,6 +107,8 @@ class Arch:
         return [f"{sm}{suffix_by_sm.get(sm, '')}" for sm in self.sms]
 
     def __str__(self) -> str:
+        if self.as_card:
+            return f"{self.as_card}-on-{self.sms[0]}"
         return "+".join(self.names) or "cpu"
 
     def runs_on(self, card_sm: int) -> bool:
@@ -150,6 +198,50 @@ def choose_arches(entries: Iterable[str]) -> list[Arch]:
             raise UsageError(f"{error}.", _hint_to_name_arch(), id="invalid-arch") from error
         arches.append(_native_arch() if arch is None else arch)
     return list(dict.fromkeys(arches))
+
+
+def choose_arches_as_card(card_name: str, entries: Iterable[str]) -> list[Arch]:
+    """Return the arch of each build that takes a card's code paths.
+
+    The entries name the cards that will really run the builds. With no entry, that is this machine's card.
+    """
+    card = IMITATED_CARDS[card_name]
+    requested = split_entries(entries)
+    if not requested and not gpu.list_cards():
+        raise UsageError(
+            f"--as-card {card_name} needs an NVIDIA GPU and its driver, and none was found.",
+            f"Run it on a machine with a card of arch {card.sm} or newer.",
+            id="as-card-without-gpu",
+        )
+    arches = []
+    for real_arch in choose_arches(requested):
+        if len(real_arch.sms) != 1:
+            raise UsageError(
+                f"--as-card {card_name} runs on a card of one CUDA arch, and not on arch {real_arch}.",
+                f"Name the arch of the card to use, as in --arch 90. Cards present: {gpu.describe_cards()}.",
+                id="as-card-needs-one-arch",
+            )
+        if real_arch.sms[0] < card.sm:
+            raise UsageError(
+                f"A card of arch {real_arch} is too old for the code of an {card.title}, which has arch {card.sm}.",
+                f"Use a card of arch {card.sm} or newer. Cards present: {gpu.describe_cards()}.",
+                id="card-too-old-to-imitate",
+            )
+        arches.append(Arch(real_arch.sms, as_card=card_name))
+    return list(dict.fromkeys(arches))
+
+
+def describe_imitations(arch_names: Iterable[str | None]) -> list[str]:
+    """Return, for each name of an arch that imitates a card, a clause that says what its results are worth."""
+    clauses = []
+    for name in dict.fromkeys(arch_names):
+        arch = Arch.from_imitation_name(name)
+        if arch and arch.imitated_card:
+            title = arch.imitated_card.title
+            clauses.append(
+                f"the code paths of an {title} on a card of arch {arch.sms[0]}, not a run on an {title}"
+            )
+    return clauses
 
 
 def _native_arch() -> Arch:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from buildtool.changes.affected import AffectedParts
+from buildtool.recipe.cuda_arch import Arch
 from buildtool.recipe.schema import Variant, Verify
 from buildtool.server.server_build import ServerBuild
 from buildtool.source import proofs
@@ -170,6 +171,8 @@ def _with_cases_from_changes(
 def _arches_without_a_card(candidate: ServerBuild) -> list[str]:
     """Return those arches of a build, such as 120 of `86+120`, whose code no card of this machine runs."""
     if not candidate.cuda or candidate.arch is None or candidate.why_cannot_run:
+        return []
+    if Arch.from_imitation_name(candidate.arch):
         return []
     names_by_sm = {int(name.rstrip("af")): name for name in candidate.arch.split("+")}
     used_sms = set()

@@ -44,11 +44,12 @@ class Project:
     """A recipe that can be fetched, patched and built. Each step is taken when its result is first used."""
 
     file: RecipeFile
-    # The values of --arch, --kernels, --locked and --jobs.
+    # The values of --arch, --kernels, --locked, --jobs and --as-card.
     arch: tuple[str, ...] = ()
     kernels: str | None = None
     locked: bool = False
     jobs: int | None = None
+    as_card: str | None = None
     # The checkout that --worktree names, which replaces the recipe's source and patches.
     checkout: "UserCheckout | None" = None
 
@@ -70,6 +71,9 @@ class Project:
     @cached_property
     def arches(self) -> list[Arch]:
         """The arches to build for, each of which gets a build of its own."""
+        # The recipe's arch is that of the card which is served on, and --as-card is for use on another card.
+        if self.as_card:
+            return arches.choose_arches_as_card(self.as_card, self.arch)
         return arches.choose_arches(self.arch or self.recipe.build.arch)
 
     @cached_property
@@ -101,6 +105,10 @@ class Project:
             if step.status == "already-upstream":
                 events.note(f"{step.name} is already in the source, so it is not applied again.")
         return applied
+
+    def choose_arches(self) -> list[Arch]:
+        """Return `arches`, and so raise `UsageError` now if they can't be chosen."""
+        return self.arches
 
     def fetch_and_patch(self) -> Series:
         """Fetch the source and apply the patches, unless that has been done, and return `series`."""
@@ -174,7 +182,9 @@ class Project:
         if needed_kernels is None:
             return None
         separate_files = kernel_pruning.read_unjoinable_files(self.git, source.base.commit)
-        pruning = kernel_pruning.prune_tree(self.git, source.tree, needed_kernels, arch.sms, separate_files)
+        pruning = kernel_pruning.prune_tree(
+            self.git, source.tree, needed_kernels, arch.code_sms, separate_files
+        )
         if pruning.left_whole:
             events.note(
                 "These kernels are not recognised in this tree, so all their instances are compiled: "

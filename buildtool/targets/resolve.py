@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from buildtool.builder import cmake_options
+from buildtool.builder import card_imitation, cmake_options
 from buildtool.builder.build_store import StoredBuild
 from buildtool.errors import SmokeError, UsageError
 from buildtool.recipe.cuda_arch import Arch
@@ -35,9 +35,10 @@ def resolve(origin: BuildOrigin, arch: Arch | None = None) -> ServerBuild:
     match origin:
         case Project():
             require_server(origin)
-            build = resolve(origin.build(arch or require_single_arch(origin)))
+            arch = arch or require_single_arch(origin)
+            build = resolve(origin.build(arch))
             patch_names = tuple(step.name for step in origin.series.steps)
-            return replace(build, patches=patch_names, proofs=proofs.read_patch_proofs(origin.patches))
+            return replace(build, patches=patch_names, proofs=_read_proofs(origin, arch))
         case StoredBuild():
             return _from_stored_build(origin)
         case UnpackedArchive():
@@ -51,7 +52,8 @@ def resolve(origin: BuildOrigin, arch: Arch | None = None) -> ServerBuild:
             binary = origin.resolve()
             libraries = environment.find_own_libraries(binary)
             has_cuda = any(path.name.startswith("libggml-cuda.so") for path in libraries)
-            return ServerBuild(binary, cuda=has_cuda)
+            imitation = card_imitation.read_label(binary)
+            return ServerBuild(binary, cuda=has_cuda, arch=str(imitation) if imitation else None)
 
 
 def build_candidates(origin: BuildOrigin) -> list[ServerBuild]:
@@ -104,6 +106,13 @@ def why_cannot_run(built: StoredBuild) -> SmokeError | None:
         "Run the checks on a machine with that card, or build for this one.",
         id="build-cannot-run-here",
     )
+
+
+def _read_proofs(project: Project, arch: Arch) -> tuple[proofs.Proof, ...]:
+    """Return the proofs that a project's patches declare, without those for newer cards than an imitated one."""
+    declared_proofs = proofs.read_patch_proofs(project.patches)
+    card = arch.imitated_card
+    return tuple(proof for proof in declared_proofs if card is None or proof.lowest_sm <= card.sm)
 
 
 def _from_stored_build(built: StoredBuild) -> ServerBuild:

@@ -45,6 +45,8 @@ def warn_if_unverified(verdict: Verdict) -> None:
         )
     elif verdict.status == "differs":
         events.warn("This build's verdict is: differs. It gives other bits, which its verify.require allows.")
+    elif verdict.imitations:
+        events.warn(f"This build was made with --as-card, for checks alone: {verdict}.")
     elif verdict.scope.quick or verdict.scope.cut_by_budget or verdict.scope.left_out:
         events.note(f"This build is verified only in part: {verdict}.")
 

@@ -58,6 +58,15 @@ class VerifyRequest:
     # The settings that an archive was published with. Their cases are run too, so that it becomes verified.
     published_settings: Verify | None = None
 
+    def __post_init__(self) -> None:
+        binary = self.reference_name or self.recipe.verify.reference.binary
+        if binary and isinstance(self.origin, Project) and self.origin.as_card:
+            raise UsageError(
+                f"--as-card builds both arms for that card's code paths, and the reference {binary} is built already.",
+                "Leave out --reference and verify.reference.binary, or name a recipe in verify.reference.recipe.",
+                id="as-card-with-finished-reference",
+            )
+
     @classmethod
     def for_project(
         cls, project: Project, timeout: float, profile_names: Sequence[str] = ()
@@ -120,6 +129,7 @@ class VerifyRequest:
         if not isinstance(self.origin, Project):
             return preflight.find_unusable_profiles(self.prepare_profiles(), None)
         resolve.require_server(self.origin)
+        self.origin.choose_arches()
         prepared_profiles = self.prepare_profiles()
         patched_source = self.origin.fetch_and_patch()
         return preflight.find_unusable_profiles(prepared_profiles, (self.origin.git, patched_source.tree))

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self, get_args
 from buildtool.coverage import coverage_report
 from buildtool.coverage.coverage_report import PatchCoverage
 from buildtool.errors import BuildtoolError
+from buildtool.recipe import cuda_arch
 from buildtool.recipe.schema import ReachRule, Requirement
 from buildtool.verify.reporting import verdict_errors
 from buildtool.verify.reporting.scope import CheckedScope, measure_scope
@@ -153,6 +154,8 @@ class Verdict:
     scope: CheckedScope = field(default_factory=CheckedScope)
     # The status of each profile, by its name.
     profiles: dict[str, VerdictStatus] = field(default_factory=dict)
+    # A clause for each build that only took another card's code paths, through --as-card.
+    imitations: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.status}; {self.reached}"
@@ -163,7 +166,7 @@ class Verdict:
 
         This text is shown wherever the status is.
         """
-        clauses = [coverage_report.describe_coverage(self.reach)]
+        clauses = [*self.imitations, coverage_report.describe_coverage(self.reach)]
         if self.fixes:
             fixes = ", ".join(self.fixes)
             clauses.append(f"needed to compile, so in the reference too and not compared: {fixes}")
@@ -220,6 +223,7 @@ def judge(results: CheckResults, policy: VerdictPolicy) -> Verdict:
         fixes=tuple(dict.fromkeys(results.fixes)),
         scope=measure_scope(results.plans, results.completed, arches_not_run),
         profiles=profile_statuses,
+        imitations=tuple(cuda_arch.describe_imitations(_arch_names(results))),
     )
 
 
@@ -285,6 +289,15 @@ def summarize_proofs(results: Sequence[CaseResult]) -> tuple[ProofResult, ...]:
         else:
             proof_results.append(ProofResult(arch, name, "not exercised"))
     return tuple(proof_results)
+
+
+def _arch_names(results: CheckResults) -> list[str | None]:
+    """Return the arch of everything that the results hold, with repeats."""
+    names = [smoke.arch for smoke in results.smoke]
+    names += [plan.arch for plan in results.plans]
+    names += [result.arch for result in results.cases]
+    names += [difference.result.arch for difference in results.known]
+    return names
 
 
 def _profile_names(results: CheckResults) -> list[str]:

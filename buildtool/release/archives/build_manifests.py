@@ -120,6 +120,12 @@ def create_manifest(
     fixes: Sequence[str] = (),
 ) -> BuildManifest:
     """Return the manifest of a build, with no secret and no local path. Its name ends in a digest of the rest."""
+    if built.arch.as_card:
+        raise PublishError(
+            f"The build for {built.arch} only imitates a card for checks, so it can't be published.",
+            f"Publish a build for the card's own arch, with --arch {built.arch.code_sms[0]}.",
+            id="imitation-not-publishable",
+        )
     license_files = sorted(built.folder.glob("licenses/*"))
     unnamed_manifest = BuildManifest(
         format=stored_formats.MANIFEST_FORMAT,

@@ -1,10 +1,11 @@
 """The summary of a verification, as the JSON of `verify` and the report of a benchmark give it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
 from pydantic import Field
 
+from buildtool.changes import cubins
 from buildtool.coverage import coverage_report
 from buildtool.coverage.coverage_report import PatchCoverage
 from buildtool.formats.document import Document
@@ -45,6 +46,9 @@ class VerifySummary(Document):
     profile_verdicts: dict[str, VerdictStatus] = Field(default_factory=dict)
     # A description of each difference that an earlier check recorded.
     known_differences: tuple[str, ...] = ()
+    # For each arch whose CUDA kernels were traced, the names of those that the candidate launched.
+    # All instances of a template have one name.
+    launched_kernels: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
     @classmethod
     def from_results(
@@ -53,6 +57,7 @@ class VerifySummary(Document):
         policy: VerdictPolicy,
         no_effect: Mapping[str, tuple[str, ...]],
         outcomes: Sequence[CaseOutcome],
+        launched_symbols: Mapping[str, Collection[str]],
     ) -> Self:
         """Judge the results under a policy, and return the summary."""
         verdict = judge.judge(results, policy)
@@ -80,4 +85,11 @@ class VerifySummary(Document):
             left_out=verdict.scope.left_out,
             profile_verdicts=verdict.profiles,
             known_differences=tuple(dict.fromkeys(difference.description for difference in results.known)),
+            launched_kernels={arch: _kernel_names(symbols) for arch, symbols in launched_symbols.items()},
         )
+
+
+def _kernel_names(symbols: Collection[str]) -> tuple[str, ...]:
+    """Return the sorted names of some kernels, without their templates' arguments."""
+    names = {kernel.name.partition("<")[0] for kernel in cubins.demangle_kernels(symbols)}
+    return tuple(sorted(names))

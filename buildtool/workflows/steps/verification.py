@@ -27,6 +27,8 @@ class CheckedBuild:
     evidence: tuple[Evidence, ...] = ()
     # The known differences that count against the build, those of this run included.
     differences: tuple[StoredDifference, ...] = ()
+    # The symbols of the CUDA kernels that the candidate was seen to launch.
+    launched: frozenset[str] = frozenset()
 
     @property
     def results(self) -> CheckResults:
@@ -73,7 +75,10 @@ class Verification:
             if checked.build.built and checked.evidence:
                 patches_without_effect[str(checked.build.arch)] = checked.evidence[0].no_effect
             outcomes += checked.outcomes
-        return VerifySummary.from_results(self.results, self.policy, patches_without_effect, outcomes)
+        launched = {str(checked.build.arch): checked.launched for checked in self.builds if checked.launched}
+        return VerifySummary.from_results(
+            self.results, self.policy, patches_without_effect, outcomes, launched
+        )
 
 
 def record_evidence(
@@ -113,4 +118,5 @@ def record_evidence(
         outcomes=evidence_assembly.list_case_outcomes(execution),
         evidence=evidence,
         differences=tuple(evidence_store.known_differences(candidate, case_results, policy.require)),
+        launched=frozenset().union(*(outcome.kernels for outcome in execution.outcomes.values())),
     )
