@@ -88,6 +88,14 @@ def clock(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: monotonic() + sum(slept))
 
 
+@pytest.fixture(autouse=True)
+def retry_pauses(monkeypatch):
+    """The pauses between attempts at a request, which are listed here instead of being waited for."""
+    pauses = []
+    monkeypatch.setattr("buildtool.net.retrying.sleep", pauses.append)
+    return pauses
+
+
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr("buildtool.system.gpu.list_cards", lambda: ())

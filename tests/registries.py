@@ -1,6 +1,7 @@
 """A real container registry on loopback, base images made of this machine's files, and running an image."""
 
 import base64
+import http.client
 import json
 import os
 import re
@@ -9,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -35,11 +36,79 @@ class Registry:
 @contextmanager
 def registry(folder, *, tls=None, **config):
     port = free_port()
-    http = {"addr": f"127.0.0.1:{port}", **({"tls": tls} if tls else {})}
+    listener = {"addr": f"127.0.0.1:{port}", **({"tls": tls} if tls else {})}
     storage = {"filesystem": {"rootdirectory": folder / "storage"}}
-    path = write_recipe(folder / "registry.yaml", version=0.1, storage=storage, http=http, **config)
+    path = write_recipe(folder / "registry.yaml", version=0.1, storage=storage, http=listener, **config)
     with service([program("docker-registry"), "serve", path], port):
-        yield Registry(http["addr"], folder / "storage")
+        yield Registry(listener["addr"], folder / "storage")
+
+
+@dataclass
+class Fault:
+    """What a proxy does to the requests whose "METHOD PATH" matches. With no status, it drops the connection."""
+
+    pattern: str
+    status: int | None
+    code: str = "UNKNOWN"
+    retry_after: int | None = None
+    # Whether the registry gets the request all the same.
+    arrives: bool = False
+    # The number of matching requests that pass first.
+    after: int = 0
+    # How long the fault lasts by `time.monotonic`. With 0, it strikes one request.
+    seconds: float = 0
+    began: float | None = None
+
+    def strikes(self, line):
+        if not re.search(self.pattern, line):
+            return False
+        self.after -= 1
+        if self.after == -1:
+            self.began = time.monotonic()
+            return True
+        return self.began is not None and time.monotonic() < self.began + self.seconds
+
+
+@contextmanager
+def proxy_before(registry):
+    """A proxy that lists its `requests`, injects its `faults`, and calls `before` with each request's line."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Proxy) as server:
+        server.host, server.behind = f"127.0.0.1:{server.server_port}", registry.host
+        server.requests, server.faults, server.before = [], [], lambda line: None
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+class _Proxy(BaseHTTPRequestHandler):
+    def respond(self):
+        line = f"{self.command} {self.path}"
+        self.server.requests.append(line)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.before(line)
+        fault = next((fault for fault in self.server.faults if fault.strikes(line)), None)
+        if fault is None or fault.arrives:
+            # The Host header stays, so the registry's own URLs lead back to the proxy.
+            with closing(http.client.HTTPConnection(self.server.behind)) as connection:
+                connection.request(self.command, self.path, body, dict(self.headers))
+                answer = connection.getresponse()
+                status, headers, content = answer.status, answer.getheaders(), answer.read()
+        if fault:
+            status, content = fault.status, json.dumps({"errors": [{"code": fault.code}]}).encode()
+            headers = [("Retry-After", fault.retry_after)] if fault.retry_after else []
+        if status is None:
+            return
+        self.send_response_only(status)
+        for name, value in headers:
+            if name != "Transfer-Encoding":
+                self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = respond
 
 
 def skopeo(verb, *words):

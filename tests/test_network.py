@@ -8,15 +8,18 @@ import ssl
 import subprocess
 import threading
 import time
+from email.utils import formatdate
 
 import pytest
 import truststore
 from support import BUILDTOOL, Web, free_port, program, run
 
 from buildtool.errors import PublishError
-from buildtool.net import download, http_client
+from buildtool.net import download
 from buildtool.release.destinations import github_api
 from buildtool.release.destinations import web as web_place
+from buildtool.release.oci.address import ImageAddress
+from buildtool.release.oci.registry_session import RegistrySession
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +27,6 @@ def plain_machine(fresh_home, monkeypatch):
     for name in list(os.environ):
         if name.upper().endswith(("_PROXY", "_CA_BUNDLE")) or name.startswith("SSL_CERT_"):
             monkeypatch.delenv(name)
-    monkeypatch.setattr(http_client, "_BACKOFF_SECONDS", 0)
 
 
 @pytest.fixture
@@ -73,17 +75,53 @@ def from_the_hub(recipe, tmp_path, endpoint):
     return subprocess.run([*BUILDTOOL, "smoke", path], env=os.environ | env, capture_output=True, text=True)
 
 
-def test_a_busy_server_is_asked_again_when_it_says(web, monkeypatch, clock):
-    monkeypatch.setattr(http_client, "_MAX_RETRY_AFTER_SECONDS", 1)
-    web.files, web.busy = {"/f": b"content"}, [(503, None), (429, "86400"), (502, None)]
-    began = time.monotonic()
+def test_a_busy_server_is_asked_again_when_it_says(web, retry_pauses):
+    web.files, web.busy = {"/f": b"content"}, [(503, None), (502, "soon"), (429, "30"), (524, None)]
     assert download.fetch_file(f"{web.url}/f", None).read_bytes() == b"content"
-    assert time.monotonic() - began >= 1
+    assert retry_pauses == [0.5, 1, 30, 60]
+
+
+def test_a_pause_may_be_asked_for_by_a_date(web, retry_pauses):
+    web.files, web.busy = {"/f": b"content"}, [(503, formatdate(time.time() + 500, usegmt=True))]
+    assert web_place.WebSource(web.url).read("f") == b"content"
+    assert 400 < retry_pauses[0] <= 500
+
+
+def test_a_pause_of_hours_is_not_waited_for(web, retry_pauses):
+    web.busy = [(429, "7200")]
+    with pytest.raises(download.DownloadError, match="asks for a pause of 7,200 s"):
+        download.fetch_file(f"{web.url}/f", None)
+    assert retry_pauses == []
+
+
+READERS = {
+    "download": lambda url: web_place.download_file(f"{url}/f", None).read_bytes(),
+    "web": lambda url: web_place.WebSource(url).read("f"),
+    "github": lambda url: github_api.GitHubApi().request("GET", f"{url}/f").content,
+    "registry": lambda url: RegistrySession(ImageAddress(url[7:], "a")).request("GET", f"{url}/f").content,
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_every_client_follows_the_same_policy(web, retry_pauses, read):
+    web.files, web.cuts = {"/f": b"content"}, [3]
+    assert (read(web.url), retry_pauses) == (b"content", [0.5])
+
+    retry_pauses.clear()
+    with pytest.raises(PublishError):
+        read(f"http://127.0.0.1:{free_port()}")
+    assert retry_pauses == [0.5, 1, 2]
+
+    retry_pauses.clear()
+    with pytest.raises(PublishError, match="503"):
+        web.busy = [(503, None)] * 9
+        read(f"{web.url}/other" if read is READERS["download"] else web.url)
+    assert retry_pauses == [0.5, 1, 2, 4, 8, 16]
 
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_server_that_stays_busy_is_named(web, status):
-    web.busy = [(status, None)] * 12
+    web.busy = [(status, None)] * 14
     with pytest.raises(download.DownloadError, match=f"the server answered {status}"):
         download.fetch_file(f"{web.url}/f", None)
     with pytest.raises(PublishError, match=f"the server answered {status}"):

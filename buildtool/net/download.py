@@ -17,8 +17,6 @@ from buildtool.state import integrity, store
 if TYPE_CHECKING:
     from requests import Response
 
-# Only the attempts in a row that bring no new byte count.
-_RETRY = retrying.RetryPolicy(attempts=4, first_pause_seconds=0.2)
 _CHUNK_BYTES = 2**16
 _GZIP_START = b"\x1f\x8b"
 
@@ -103,15 +101,18 @@ def _is_declared_gzip(headers: Mapping[str, str]) -> bool:
     return headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip")
 
 
+def _make_connection_error(cause: str) -> http_client.ConnectionFailedError:
+    return http_client.ConnectionFailedError(f"the connection failed ({cause})")
+
+
 def _read_body(response: "Response") -> Iterator[bytes]:
     """Yield a response's bytes. A body that is declared as gzip is not unzipped, since it may be the file itself."""
-    import requests
     import urllib3
 
     try:
         yield from response.raw.stream(_CHUNK_BYTES, decode_content=not _is_declared_gzip(response.headers))
     except urllib3.exceptions.HTTPError as error:
-        raise requests.ConnectionError(error) from error
+        raise _make_connection_error(http_client.describe_root_cause(error)) from None
 
 
 @dataclass(frozen=True)
@@ -168,27 +169,23 @@ class _Transfer:
 
     def _retry_until_complete(self) -> bool:
         """Fetch what the partial file lacks, and return whether the server declared it as gzip."""
-        import requests
-
-        failures = 0
         largest_size = self.partial.stat().st_size
-        while True:
+
+        def attempt() -> bool:
+            nonlocal largest_size
             try:
                 return self._request_rest()
-            except http_client.NetworkError as error:
-                raise self._make_error(str(error)) from None
-            except requests.RequestException as error:
-                # The response broke off.
+            except http_client.ConnectionFailedError as error:
+                # Only the attempts in a row that bring no new byte count.
                 size = self.partial.stat().st_size
-                failures += 1
-                if size > largest_size:
-                    failures = 0
-                    largest_size = size
-                if failures == _RETRY.attempts:
-                    raise self._make_error(
-                        f"the connection failed ({http_client.describe_root_cause(error)})"
-                    ) from None
-                _RETRY.pause_after(failures)
+                error.has_made_progress = size > largest_size
+                largest_size = max(size, largest_size)
+                raise
+
+        try:
+            return retrying.call_with_retries(attempt)
+        except http_client.NetworkError as error:
+            raise self._make_error(str(error)) from None
 
     def _make_error(self, reason: str) -> DownloadError:
         """Return the error for a failed download, which says how many bytes are kept for the next run."""
@@ -199,10 +196,8 @@ class _Transfer:
     def _request_rest(self) -> bool:
         """Ask for the missing bytes, or for all if nothing could show that the file is still the same.
 
-        Return whether the server declared them as gzip. A `requests.ConnectionError` means: try again.
+        Return whether the server declared them as gzip. Raises `NetworkError`.
         """
-        import requests
-
         offset = self.partial.stat().st_size
         version_file = self.partial.with_suffix(".version")
         version = version_file.read_text() if version_file.exists() else ""
@@ -220,7 +215,7 @@ class _Transfer:
             if is_range_refused and offset and content_range == f"bytes */{offset}":
                 # The file is whole. Asking for its last byte again shows whether it is still current.
                 os.truncate(self.partial, offset - 1)
-                raise requests.ConnectionError("status 416")
+                raise _make_connection_error("status 416")
 
             range_at_offset = re.fullmatch(rf"bytes {offset}-\d+/(?P<total>\d+|\*)", content_range)
             # Some servers send a range whatever If-Range says, so the version is compared here too.
@@ -228,9 +223,8 @@ class _Transfer:
             continues_file = range_at_offset and (self.sha256 or is_same_version or not offset)
             if is_range_refused or (is_partial_content and not continues_file):
                 os.truncate(self.partial, 0)
-                raise requests.ConnectionError("the part does not continue the file")
-            if not response.ok:
-                raise self._make_error(f"the server answered {response.status_code} {response.reason}")
+                raise _make_connection_error("the part does not continue the file")
+            http_client.raise_for_status(response)
 
             if is_partial_content and range_at_offset:
                 total = range_at_offset["total"]
@@ -244,8 +238,6 @@ class _Transfer:
 
     def _append(self, chunks: Iterable[bytes], total: int) -> None:
         """Append chunks to the partial file. `total` is the size of the whole file, or 0 if that is unknown."""
-        import requests
-
         with self.partial.open("ab") as file:
             for chunk in chunks:
                 new_size = file.tell() + len(chunk)
@@ -255,4 +247,4 @@ class _Transfer:
                 file.write(chunk)
                 self.advance(new_size, total or new_size)
             if file.tell() < total:
-                raise requests.ConnectionError("cut short")
+                raise _make_connection_error("cut short")

@@ -9,8 +9,7 @@ from support import BUILDTOOL
 
 from buildtool.errors import SmokeError
 from buildtool.models import hub, model_store
-from buildtool.net import download
-from buildtool.net.retrying import RetryPolicy
+from buildtool.net import download, retrying
 from buildtool.recipe.schema import Model
 from buildtool.state import store
 
@@ -41,8 +40,8 @@ def test_a_dropped_connection_is_resumed_and_the_file_checked(smoke, web, conten
 
 
 def test_the_next_run_carries_on_unless_the_file_has_changed(smoke, web, content, monkeypatch):
-    monkeypatch.setattr(download, "_RETRY", RetryPolicy(attempts=1, first_pause_seconds=0))
-    web.cuts = [MIB, 0]
+    monkeypatch.setattr(retrying, "MAX_ATTEMPTS", 1)
+    web.cuts = [MIB]
     assert "1,048,576 bytes so far are kept" in smoke(url=f"{web.url}/m.gguf").exits(6).error
     web.files["/m.gguf"] = changed = content.replace(b"buildtool fixture", b"another one of it")
     assert download.fetch_file(f"{web.url}/m.gguf", None).read_bytes() == changed
@@ -51,12 +50,12 @@ def test_the_next_run_carries_on_unless_the_file_has_changed(smoke, web, content
 
 @pytest.mark.parametrize("lacks", ["etags", "if_range"])
 def test_parts_of_two_versions_are_never_joined(web, monkeypatch, fresh_home, lacks):
-    monkeypatch.setattr(download, "_RETRY", RetryPolicy(attempts=1, first_pause_seconds=0))
+    monkeypatch.setattr(retrying, "MAX_ATTEMPTS", 1)
     setattr(web, lacks, False)
-    web.files["/f"], web.cuts = b"a" * 2 * MIB, [MIB, 0]
+    web.files["/f"], web.cuts = b"a" * 2 * MIB, [MIB]
     with pytest.raises(download.DownloadError):
         download.fetch_file(f"{web.url}/f", None)
-    monkeypatch.setattr(download, "_RETRY", RetryPolicy(attempts=2, first_pause_seconds=0))
+    monkeypatch.setattr(retrying, "MAX_ATTEMPTS", 2)
     web.files["/f"] = b"b" * 2 * MIB
     assert set(download.fetch_file(f"{web.url}/f", None).read_bytes()) == {ord("b")}
 

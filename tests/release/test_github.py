@@ -9,17 +9,14 @@ import requests
 from github import TOKEN, GitHub
 from support import CHECKOUT
 
-from buildtool.net import retrying
-
 PLACE = "github:o/r@v1"
 UPLOAD = r"POST /uploads.*tar\.gz"
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def hub(monkeypatch, retry_pauses):
     with GitHub() as server:
-        server.waits = []
-        monkeypatch.setattr(retrying, "sleep", server.waits.append)
+        server.waits = retry_pauses
         monkeypatch.setenv("GITHUB_API_URL", server.url)
         monkeypatch.setenv("GITHUB_TOKEN", TOKEN)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

@@ -4,12 +4,14 @@ import json
 import os
 import re
 import shutil
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import registries
 import requests
-from registries import PASSWORD, USER, Base, Container, basic, inspect, skopeo
+from registries import PASSWORD, USER, Base, Container, Fault, basic, inspect, skopeo
 from support import free_port, program, run, service, sha256
 
 from buildtool.errors import UsageError
@@ -23,6 +25,14 @@ DIGEST = f"sha256:{'0' * 64}"
 def local(published):
     """A verified build in the folder `artifacts`."""
     return published()
+
+
+@pytest.fixture
+def proxy(registry, repository):
+    """A proxy before the registry. Its `place` is the fixture `repository`, reached through it."""
+    with registries.proxy_before(registry) as server:
+        server.place = repository.replace(registry.host, server.host)
+        yield server
 
 
 def carry(cli, to, *words):
@@ -215,6 +225,71 @@ def test_a_run_that_is_cut_off_at_any_tag_is_finished_by_the_next(cli, local, re
         assert sorted(tags(place)) == expected
 
 
+UPLOAD = "PUT .*/blobs/uploads/"
+FAULTS = {
+    "429 to the first POST": Fault("POST", 429, "TOOMANYREQUESTS"),
+    "429 to a later POST": Fault("POST", 429, "TOOMANYREQUESTS", retry_after=20, after=2),
+    "429 to an upload": Fault(UPLOAD, 429, "TOOMANYREQUESTS", after=1),
+    "429 to a manifest": Fault("PUT .*/manifests/", 429, "TOOMANYREQUESTS"),
+    "a forgotten upload": Fault(UPLOAD, 404, "BLOB_UPLOAD_UNKNOWN", after=1),
+    "a blob that is not seen yet": Fault("PUT .*/manifests/", 400, "MANIFEST_BLOB_UNKNOWN"),
+    "502 to uploads for two seconds": Fault(UPLOAD, 502, seconds=2),
+    "502 to everything for two seconds": Fault("", 502, after=20, seconds=2),
+    "502 to an upload that arrived": Fault(UPLOAD, 502, arrives=True),
+    "a dropped connection": Fault(UPLOAD, None, after=1),
+}
+
+
+@pytest.mark.services
+def test_publishing_succeeds_through_each_fault(cli, local, repository, proxy, monkeypatch, clock, tmp_path):
+    monkeypatch.setattr("buildtool.net.retrying.sleep", time.sleep)
+    digest = carry(cli, repository).exits(0)["artifacts"][0]["image"].partition("@")[2]
+    for number, (name, fault) in enumerate(FAULTS.items()):
+        proxy.faults = [fault := replace(fault)]
+        (artifact,) = carry(cli, f"{proxy.place}/{number}").exits(0)["artifacts"]
+        assert fault.began, name
+        assert time.monotonic() >= fault.began + max(0.5, fault.seconds, fault.retry_after or 0), name
+        assert artifact["image"].endswith(digest), name
+        assert sorted(tags(f"{repository}/{number}")) == sorted(tags(repository)), name
+    # skopeo checks every blob against its digest.
+    Container(artifact["image"], tmp_path / "container")
+    uploads = [line.partition("?")[0] for line in proxy.requests if re.match(UPLOAD, line)]
+    assert len(set(uploads)) == len(uploads)
+
+
+@pytest.mark.services
+def test_a_fault_that_lasts_is_named_for_what_it_is(cli, local, proxy, retry_pauses):
+    for fault, error_id in (
+        (Fault(UPLOAD, 429, seconds=1000), "registry-rate-limit"),
+        (Fault("HEAD .*/blobs/", 502, seconds=1000), "registry-server-error"),
+        (Fault(UPLOAD, 404, seconds=1000), "registry-upload-lost"),
+    ):
+        proxy.faults = [fault]
+        retry_pauses.clear()
+        answer = carry(cli, proxy.place).exits(9)
+        assert (answer.error_id, len(retry_pauses)) == (error_id, 6)
+        assert "Check the address" not in answer.error
+
+
+@pytest.mark.services
+def test_a_publish_with_nothing_to_do_pulls_no_manifest_and_writes_nothing(
+    cli, published, proxy, base, registry, tmp_path, monkeypatch
+):
+    def pulls():
+        proxy.requests.clear()
+        carry(cli, proxy.place, "--base-image", base.replace(registry.host, proxy.host)).exits(0)
+        return [line for line in proxy.requests if re.match("GET .*/manifests/|PUT", line)]
+
+    published("artifacts", "one"), published("artifacts", "two")
+    assert pulls()
+    assert pulls() == []
+    # Another state folder has to fetch a manifest once.
+    monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "elsewhere"))
+    first_pulls = pulls()
+    assert len(first_pulls) == len(set(first_pulls)) and not any("PUT" in line for line in first_pulls)
+    assert pulls() == []
+
+
 @pytest.mark.services
 def test_a_password_from_each_place_that_docker_keeps_one(cli, local, repository, tmp_path, monkeypatch):
     def publish(**config):
@@ -249,6 +324,26 @@ def test_a_password_from_each_place_that_docker_keeps_one(cli, local, repository
         assert publish(credsStore="test").exits(9).error_id == "registry-login-missing"
         assert publish(auths={host: {"auth": "hunter2"}}).exits(9).error_id == "docker-config-invalid"
 
+        # skopeo and Podman keep their logins in files of their own. A stale login of Docker's is passed over.
+        monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "run"))
+        with monkeypatch.context() as patch:
+            # With this variable, skopeo would write to Docker's file.
+            patch.delenv("DOCKER_CONFIG")
+            patch.setenv("HOME", str(tmp_path))
+            skopeo("login", "--username", USER, "--password", PASSWORD, host)
+        publish(auths=wrong).exits(0)
+        publish(credsStore="absent").exits(0)
+        lasting = tmp_path / "config/containers/auth.json"
+        os.renames(tmp_path / "run/containers/auth.json", lasting)
+        publish(auths={}).exits(0)
+        monkeypatch.setenv("REGISTRY_AUTH_FILE", str(lasting.rename(tmp_path / "named.json")))
+        publish().exits(0)
+
+        # A login for a namespace is sent for that namespace alone.
+        monkeypatch.delenv("REGISTRY_AUTH_FILE")
+        publish(auths={f"{host}/llama": {"auth": basic()}}).exits(0)
+        assert publish(auths={f"{host}/lla": {"auth": basic()}}).exits(9).error_id == "registry-login-missing"
+
 
 @pytest.mark.services
 def test_a_registry_that_takes_tokens(cli, local, repository, tmp_path, monkeypatch):
@@ -266,6 +361,12 @@ def test_a_registry_that_takes_tokens(cli, local, repository, tmp_path, monkeypa
         shutil.rmtree(path.parent)
         monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "elsewhere"))
         assert cli("install", f"oci://{public.host}/c").exits(0)["current"] == local["name"]
+
+        # No trouble with a login keeps anybody from a public repository.
+        path.parent.mkdir()
+        for config in ({"credsStore": "absent"}, {"auths": {public.host: {"auth": basic("old")}}}, "damaged"):
+            path.write_text(json.dumps(config))
+            cli("install", f"oci://{public.host}/c").exits(0)
 
 
 @pytest.mark.services

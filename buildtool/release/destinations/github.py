@@ -10,8 +10,9 @@ from urllib.parse import quote
 
 from buildtool import events
 from buildtool.errors import PublishError, UsageError
+from buildtool.net import retrying
 from buildtool.release.destinations import github_api, web
-from buildtool.release.destinations.github_api import RETRY_POLICY, GitHubUnavailableError, parse_json
+from buildtool.release.destinations.github_api import GitHubUnavailableError, parse_json
 from buildtool.state import store
 
 _DEFAULT_TAG = "builds"
@@ -149,37 +150,35 @@ class GitHubRelease:
         """Keep out the other runs that share this state folder, and create the release if it is missing."""
         with store.named_lock(f"github-{store.digest_json(self._location)[:16]}", self._location):
             if self._release is None:
-                # Another run may have created the release while this run was building.
-                self._forget_release()
-            if self._release is None:
                 self._create_draft()
             self._forget_assets()
             yield
 
     def _create_draft(self) -> None:
-        """Create the release as a draft, since only a draft takes assets where releases are immutable."""
+        """Create the release if it is missing. Only a draft takes assets where releases are immutable."""
         fields = {"tag_name": self._tag, "name": self._tag, "body": _OWN_RELEASE_TEXT, "draft": True}
-        for attempt in range(RETRY_POLICY.attempts):
-            try:
-                response = self._api.request_once(
-                    "POST", self._releases_url, json=fields, allowed_statuses=(422,)
-                )
-                if response.ok:
-                    self._release = parse_json(response)
-                    return
-                failure = PublishError(
+
+        def attempt() -> None:
+            # A failed attempt may have created the release all the same, and so may another run. Drafts can share
+            # a tag, so a blind retry could create a second.
+            self._forget_release()
+            if self._release:
+                return
+            response = self._api.request_once(
+                "POST", self._releases_url, json=fields, allowed_statuses=(422,)
+            )
+            if response.ok:
+                self._release = parse_json(response)
+                return
+            self._forget_release()
+            if not self._release:
+                raise PublishError(
                     f"Can't create {self._location}: {response.text[:300]}",
                     "Check the tag's name.",
                     id="github-release-not-created",
                 )
-            except GitHubUnavailableError as error:
-                failure = error
-                RETRY_POLICY.pause_after(attempt)
-            # The release may exist all the same. Drafts can share a tag, so a blind retry could create a second.
-            self._forget_release()
-            if self._release:
-                return
-        raise failure
+
+        retrying.call_with_retries(attempt)
 
     def finish(self) -> None:
         """Publish the release, if it is a draft that buildtool created."""
@@ -246,7 +245,7 @@ class GitHubRelease:
 
     def _upload_asset(self, name: str, file: Path) -> None:
         """Upload a file as a new asset, and check that the release then holds the same bytes."""
-        self._upload_with_retries(name, file)
+        retrying.call_with_retries(lambda: self._try_upload(name, file))
         if name not in self._assets or self.sha256_of(name) != store.compute_sha256(file):
             raise PublishError(
                 f"{self._location} doesn't hold the bytes that were uploaded as {name}.",
@@ -254,35 +253,38 @@ class GitHubRelease:
                 id="github-upload-mismatch",
             )
 
-    def _upload_with_retries(self, name: str, file: Path) -> None:
-        """Upload a file until GitHub accepts it, or until the release turns out to have an asset of that name."""
+    def _try_upload(self, name: str, file: Path) -> None:
+        """Make one attempt to upload a file, unless the release turns out to have an asset of that name."""
         assert self._release
+        # A failed attempt may have arrived all the same, or another run may have uploaded the file.
+        if self._is_uploaded(name):
+            return
+        # A failed upload leaves an empty asset that holds the name.
+        self._delete_asset(name)
         upload_url = self._release["upload_url"].partition("{")[0]
         url = f"{upload_url}?name={quote(name)}"
-        failure: PublishError
-        for attempt in range(RETRY_POLICY.attempts):
-            # A failed upload leaves an empty asset that holds the name.
-            self._delete_asset(name)
-            try:
-                with events.step(f"Upload {name}"):
-                    response = self._api.request_once(
-                        "POST", url, file=file, headers=_UPLOAD_HEADERS, allowed_statuses=(422,)
-                    )
-            except GitHubUnavailableError as error:
-                failure = error
-                RETRY_POLICY.pause_after(attempt)
-            else:
-                if response.ok:
-                    asset = parse_json(response)
-                    self._assets[asset["name"]] = asset
-                    return
-                failure = PublishError(
-                    f"GitHub refused {name}: {response.text[:300]}",
-                    "Check the release.",
-                    id="github-upload-refused",
+        try:
+            with events.step(f"Upload {name}"):
+                response = self._api.request_once(
+                    "POST", url, file=file, headers=_UPLOAD_HEADERS, allowed_statuses=(422,)
                 )
-            # This upload may have arrived all the same, or another run may have uploaded the file.
+        except GitHubUnavailableError:
             self._forget_assets()
-            if self._assets.get(name, {}).get("state") == "uploaded":
-                return
-        raise failure
+            raise
+        if response.ok:
+            asset = parse_json(response)
+            self._assets[asset["name"]] = asset
+            return
+
+        self._forget_assets()
+        if self._is_uploaded(name):
+            return
+        # If the name is taken by an upload that has not finished, the next attempt replaces that upload.
+        error_class = GitHubUnavailableError if name in self._assets else PublishError
+        raise error_class(
+            f"GitHub refused {name}: {response.text[:300]}", "Check the release.", id="github-upload-refused"
+        )
+
+    def _is_uploaded(self, name: str) -> bool:
+        """Return whether an asset of exactly this name has been fully uploaded."""
+        return self._assets.get(name, {}).get("state") == "uploaded"

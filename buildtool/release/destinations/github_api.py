@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from buildtool import events
 from buildtool.errors import PublishError
 from buildtool.net import http_client, retrying
 from buildtool.privacy.redaction import redact
@@ -15,9 +14,8 @@ from buildtool.privacy.redaction import redact
 if TYPE_CHECKING:
     from requests import Response
 
-RETRY_POLICY = retrying.RetryPolicy(attempts=5, first_pause_seconds=0.5)
-
-_MAX_RATE_LIMIT_WAIT_SECONDS = 900
+# GitHub asks for this pause after a rate limit that names none.
+_LEAST_RATE_LIMIT_PAUSE_SECONDS = 60
 _RERUN_HINT = "Run again: a rerun is safe."
 _HINT_BY_STATUS = {
     401: "Set GITHUB_TOKEN to a valid token.",
@@ -26,8 +24,8 @@ _HINT_BY_STATUS = {
 }
 
 
-class GitHubUnavailableError(PublishError):
-    """The connection or the server failed, so the request may or may not have taken effect."""
+class GitHubUnavailableError(PublishError, retrying.TransientError):
+    """The connection or the server failed, or a rate limit is reached. The request may have taken effect."""
 
 
 class GitHubApi:
@@ -45,9 +43,7 @@ class GitHubApi:
 
         `options` are those of `request_once`.
         """
-        return RETRY_POLICY.call(
-            lambda: self.request_once(method, url, **options), retry_on=GitHubUnavailableError
-        )
+        return retrying.call_with_retries(lambda: self.request_once(method, url, **options))
 
     def request_once(
         self,
@@ -58,21 +54,15 @@ class GitHubApi:
         file: Path | None = None,
         **options: Any,
     ) -> "Response":
-        """Send a request, and repeat it only if a rate limit turned it away. `file` is sent as its body.
+        """Send a request once, and return the response. `file` is sent as its body.
 
         Raises `PublishError` for an error status that is not among `allowed_statuses`.
         """
         headers = self.headers | options.pop("headers", {})
-        for attempt in range(RETRY_POLICY.attempts):
-            response = _send(method, url, headers, file, options)
-            wait_seconds = _rate_limit_wait_seconds(response, attempt)
-            if wait_seconds is None:
-                break
-            is_last_attempt = attempt == RETRY_POLICY.attempts - 1
-            if wait_seconds > _MAX_RATE_LIMIT_WAIT_SECONDS or is_last_attempt:
-                raise self._rate_limit_error(wait_seconds)
-            events.note(f"Waiting {wait_seconds:.0f} s for GitHub's rate limit.")
-            retrying.sleep(wait_seconds)
+        response = _send(method, url, headers, file, options)
+        wait_seconds = _rate_limit_wait_seconds(response)
+        if wait_seconds is not None:
+            raise self._rate_limit_error(wait_seconds)
         if response.ok or response.status_code in allowed_statuses:
             return response
         raise self._status_error(_describe_request(method, url), response)
@@ -90,9 +80,11 @@ class GitHubApi:
             hint = "Run again then."
         else:
             hint = "Run again then, or set GITHUB_TOKEN for a higher limit."
-        return PublishError(
+        error = GitHubUnavailableError(
             f"GitHub's rate limit is reached, for another {wait_seconds:.0f} s.", hint, id="github-rate-limit"
         )
+        error.requested_pause_seconds = wait_seconds
+        return error
 
     def _status_error(self, request_description: str, response: "Response") -> PublishError:
         """Return the error for a response with an error status. The token is masked if GitHub echoes it."""
@@ -102,8 +94,10 @@ class GitHubApi:
             body = body.replace(self.token, "***")
         message = f"GitHub answered {request_description} with {status}: {body}"
         hint = _HINT_BY_STATUS.get(status, _RERUN_HINT)
-        if status >= 500:
-            return GitHubUnavailableError(message, hint, id="github-server-error")
+        if http_client.is_transient_status(status):
+            error = GitHubUnavailableError(message, hint, id="github-server-error")
+            error.requested_pause_seconds = http_client.read_requested_pause(response)
+            return error
         return PublishError(message, hint, id="github-request-refused")
 
 
@@ -122,14 +116,13 @@ def parse_json(response: "Response") -> Any:
 def _send(
     method: str, url: str, headers: dict[str, str], file: Path | None, options: dict[str, Any]
 ) -> "Response":
-    """Send a request with no retry, and return the response. Raises `GitHubUnavailableError` if none comes."""
+    """Send a request, and return the response. Raises `PublishError` if none comes."""
     try:
         with ExitStack() as stack:
             body = stack.enter_context(file.open("rb")) if file else None
             return http_client.send_request(
                 method,
                 url,
-                retries=0,
                 headers=headers,
                 data=body,
                 # Without an `auth`, an entry of ~/.netrc would replace the token.
@@ -138,11 +131,12 @@ def _send(
                 **options,
             )
     except http_client.NetworkError as error:
-        raise GitHubUnavailableError(
-            f"GitHub did not answer {_describe_request(method, url)}: {error}.",
-            _RERUN_HINT,
-            id="github-unreachable",
-        ) from None
+        message = f"GitHub did not answer {_describe_request(method, url)}: {error}."
+        if not isinstance(error, retrying.TransientError):
+            raise PublishError(message, _RERUN_HINT, id="github-unreachable") from None
+        unavailable = GitHubUnavailableError(message, _RERUN_HINT, id="github-unreachable")
+        unavailable.was_answered = False
+        raise unavailable from None
 
 
 def _describe_request(method: str, url: str) -> str:
@@ -150,16 +144,15 @@ def _describe_request(method: str, url: str) -> str:
     return f"{method} {redact(url.partition('?')[0])}"
 
 
-def _rate_limit_wait_seconds(response: "Response", attempt: int) -> float | None:
+def _rate_limit_wait_seconds(response: "Response") -> float | None:
     """Return how long to wait if a rate limit turned the request away, and otherwise None."""
     if response.status_code not in (403, 429):
         return None
-    retry_after = response.headers.get("Retry-After", "")
-    if retry_after.isdecimal():
-        return float(retry_after)
+    if "Retry-After" in response.headers:
+        return http_client.read_requested_pause(response)
     reset_time = response.headers.get("X-RateLimit-Reset", "")
     if response.headers.get("X-RateLimit-Remaining") == "0" and reset_time.isdecimal():
         return max(1.0, float(reset_time) - time.time())
     if response.status_code == 429 or "rate limit" in response.text.lower():
-        return float(60 * 2**attempt)
+        return _LEAST_RATE_LIMIT_PAUSE_SECONDS
     return None

@@ -185,8 +185,10 @@ class OciRepository:
 
     def attach_to_image(self, name: str, image: Descriptor) -> None:
         """Make an existing file one of an image's referrers."""
-        artifact = self._require_artifact(name).replace(subject=image)
-        self.registry.put_manifest(tag_for_name(name), EncodedManifest.from_manifest(artifact))
+        artifact = self._require_artifact(name)
+        referrer = EncodedManifest.from_manifest(artifact.replace(subject=image))
+        if artifact.subject != image or not self.registry.is_listed_as_referrer(referrer):
+            self.registry.put_manifest(tag_for_name(name), referrer)
 
 
 def _is_file_artifact(oci_manifest: OciManifest) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from buildtool.errors import PublishError
-from buildtool.net import download, http_client
+from buildtool.net import download, http_client, retrying
 from buildtool.privacy.redaction import redact
 from buildtool.release import stored_formats
 from buildtool.release.archives import tarballs
@@ -40,20 +40,12 @@ class WebSource:
 
     def read(self, name: str) -> bytes | None:
         """Return the content of a small file, or None if there is no such file."""
-        import requests
-
         url = self.locate(name)
         try:
-            return _read_small_file(url)
+            return retrying.call_with_retries(lambda: _read_small_file(url))
         except http_client.NetworkError as error:
             raise PublishError(
                 f"Can't read {redact(url)}: {error}.", "Check the address.", id="web-source-unreadable"
-            ) from None
-        except requests.RequestException as error:
-            raise PublishError(
-                f"Can't read {redact(url)}: {http_client.describe_root_cause(error)}.",
-                "Run again.",
-                id="web-source-interrupted",
             ) from None
 
     def fetch(self, name: str, sha256: str | None) -> Path:
@@ -63,14 +55,18 @@ class WebSource:
 
 def _read_small_file(url: str) -> bytes | None:
     """Return the body at a URL, or None if there is no such file. A body past the size limit is cut short."""
+    import requests
+
     with http_client.send_request("GET", url, stream=True) as response:
         if response.status_code in _MISSING_FILE_STATUSES:
             return None
-        if not response.ok:
-            raise http_client.NetworkError(f"the server answered {response.status_code} {response.reason}")
+        http_client.raise_for_status(response)
         content = b""
-        for chunk in response.iter_content(2**20):
-            content += chunk
-            if len(content) > stored_formats.MAX_DOCUMENT_BYTES:
-                break
+        try:
+            for chunk in response.iter_content(2**20):
+                content += chunk
+                if len(content) > stored_formats.MAX_DOCUMENT_BYTES:
+                    break
+        except requests.RequestException as error:
+            raise http_client.ConnectionFailedError(http_client.describe_root_cause(error)) from None
         return content

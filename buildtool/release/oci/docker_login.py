@@ -1,17 +1,18 @@
-"""Reading the credentials that `docker login` keeps, in its config.json or with a credential helper."""
+"""Reading the logins that Docker, Podman and skopeo keep, in their files or with a credential helper."""
 
 import base64
 import os
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from buildtool.errors import PublishError
+from buildtool.errors import NotTextError, PublishError
 from buildtool.formats import text_encoding
 from buildtool.formats.document import Document
-from buildtool.release.oci.address import DOCKER_HUB
+from buildtool.release.oci.address import DOCKER_HUB, ImageAddress
 
 # Docker keeps the login for Docker Hub under this key, and every other login under the registry's host.
 _DOCKER_HUB_KEY = "https://index.docker.io/v1/"
@@ -48,7 +49,7 @@ class _DockerAuthEntry(Document):
 
 
 class _DockerConfig(Document):
-    """The keys of Docker's config.json that are about logins."""
+    """The keys about logins, which Docker's config.json and Podman's auth.json share."""
 
     auths: dict[str, _DockerAuthEntry] | None = None
     store: str = Field("", alias="credsStore")  # the credential helper for all registries
@@ -62,49 +63,92 @@ class _CredentialHelperAnswer(Document):
     secret: str = Field(alias="Secret")
 
 
-def find_login(host: str) -> RegistryLogin | None:
-    """Return the user's login for a registry, or None if there is none.
+@dataclass(frozen=True)
+class StoredLogins:
+    """The logins that the user has for a repository, in the order in which to try them."""
 
-    The registry's own credential helper is asked, or the general helper if it has none. If that gives no login,
-    the entries of config.json are used.
+    logins: tuple[RegistryLogin, ...]
+    # The first file or credential helper that could not be read. That matters only if the registry refuses access.
+    problem: PublishError | None
+
+
+def find_logins(address: ImageAddress) -> StoredLogins:
+    """Return the user's logins for a repository, from every file in which a container tool keeps them.
+
+    Of each file, the registry's own credential helper is asked, or the general helper if it has none. The file's
+    entries follow, those for the longest part of the repository's name first.
     """
-    config_folder = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
-    config_path = config_folder / "config.json"
-    if not config_path.is_file():
-        return None
-    try:
-        config_text = text_encoding.decode_text(config_path.read_bytes(), config_path).strip()
-        config = _DockerConfig.model_validate_json(config_text or "{}")
-        return _find_in_config(config, host)
-    except ValueError:
-        # The error's own text is dropped, since it could show a secret.
-        raise PublishError(
-            f"{config_path} is not a valid Docker configuration.",
-            "Fix the file, or run `docker login` again.",
-            id="docker-config-invalid",
-        ) from None
+    logins: list[RegistryLogin] = []
+    problems = []
+    for path in _list_login_files():
+        try:
+            config = _read_config(path)
+            try:
+                logins += _ask_helper_of_config(config, address.host)
+            except PublishError as error:
+                problems.append(error)
+            logins += _iter_entry_logins(config, address)
+        except (ValueError, OSError, NotTextError):
+            # The error's own text is dropped, since it could show a secret.
+            problems.append(
+                PublishError(
+                    f"{path} can't be read as a file of logins.",
+                    "Fix the file, or log in to the registry again.",
+                    id="docker-config-invalid",
+                )
+            )
+    return StoredLogins(tuple(dict.fromkeys(logins)), problems[0] if problems else None)
 
 
-def _find_in_config(config: _DockerConfig, host: str) -> RegistryLogin | None:
-    server_key = _DOCKER_HUB_KEY if host == DOCKER_HUB else host
-    helper = (config.helpers or {}).get(server_key, config.store)
-    if helper:
-        login = _ask_credential_helper(helper, server_key)
-        if login:
-            return login
-    for entry_key, entry in (config.auths or {}).items():
-        if _host_of_key(entry_key) == host:
-            login = _decode_entry(entry)
+def _list_login_files() -> list[Path]:
+    """Return the files of logins that exist: the one that the user names, Docker's, and then Podman's."""
+    paths = []
+    if named_file := os.environ.get("REGISTRY_AUTH_FILE"):
+        paths.append(Path(named_file))
+    paths.append(Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json"))
+    if runtime_folder := os.environ.get("XDG_RUNTIME_DIR"):
+        paths.append(Path(runtime_folder, "containers/auth.json"))
+    else:
+        paths.append(Path(f"/run/user/{os.getuid()}/containers/auth.json"))
+    paths.append(Path(f"/run/containers/{os.getuid()}/auth.json"))
+    paths.append(Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers/auth.json"))
+    return [path for path in paths if os.path.isfile(path)]
+
+
+def _read_config(path: Path) -> _DockerConfig:
+    config_text = text_encoding.decode_text(path.read_bytes(), path).strip()
+    return _DockerConfig.model_validate_json(config_text or "{}")
+
+
+def _ask_helper_of_config(config: _DockerConfig, host: str) -> list[RegistryLogin]:
+    """Return the login that a file's credential helper has for a registry, if it names a helper that has one."""
+    helpers = config.helpers or {}
+    # Podman names Docker Hub by its host, like any other registry.
+    server_key = _DOCKER_HUB_KEY if host == DOCKER_HUB and host not in helpers else host
+    helper = helpers.get(server_key, config.store)
+    login = _ask_credential_helper(helper, server_key) if helper else None
+    return [login] if login else []
+
+
+def _iter_entry_logins(config: _DockerConfig, address: ImageAddress) -> Iterator[RegistryLogin]:
+    """Yield the logins of the entries that cover a repository, the most specific first."""
+    entries = config.auths or {}
+    for key in sorted(entries, key=lambda key: len(_scope_of_key(key)), reverse=True):
+        if f"{address.host}/{address.repository}/".startswith(f"{_scope_of_key(key)}/"):
+            login = _decode_entry(entries[key])
             if login:
-                return login
-    return None
+                yield login
 
 
-def _host_of_key(key: str) -> str:
-    """Return the host that a key of `auths` stands for. The key may be a host or a whole URL."""
-    without_scheme = key.rpartition("://")[2]
-    host = without_scheme.partition("/")[0].lower()
-    return DOCKER_HUB if host == "index.docker.io" else host
+def _scope_of_key(key: str) -> str:
+    """Return the HOST or HOST/NAMESPACE that a key of `auths` covers. A whole URL stands for its host."""
+    scheme, _, without_scheme = key.rpartition("://")
+    host, _, namespace = without_scheme.lower().rstrip("/").partition("/")
+    if host in ("index.docker.io", "registry-1.docker.io"):
+        host = DOCKER_HUB
+    if scheme or namespace in ("", "v1", "v2"):
+        return host
+    return f"{host}/{namespace}"
 
 
 def _decode_entry(entry: _DockerAuthEntry) -> RegistryLogin | None:
