@@ -35,6 +35,8 @@ class GgufTensor:
     type_id: int
     room: int = 0  # the bytes from its start to the next tensor's, or to the end of its file
     is_last: bool = False  # of its file
+    shard: int = 0  # the index of its file
+    start: int = 0  # the position of its data in that file
 
 
 @dataclass(frozen=True)
@@ -150,9 +152,12 @@ def is_gguf(path: Path) -> bool:
     return False
 
 
-def read_header(path: Path) -> GgufHeader:
-    """Return a model's header, with the tensors of all its shards. Raises `SmokeError` if the model is not whole."""
-    first_shard = _read_file(path)
+def read_header(path: Path, *, needs_weights: bool = True) -> GgufHeader:
+    """Return a model's header, with the tensors of all its shards. Raises `SmokeError` if the model is not whole.
+
+    Without `needs_weights`, a file may end anywhere after its header.
+    """
+    first_shard = _read_file(path, needs_weights)
     shard_count = first_shard.metadata.get("split.count")
     if not isinstance(shard_count, int) or shard_count <= 1:
         return first_shard
@@ -166,9 +171,9 @@ def read_header(path: Path) -> GgufHeader:
     shard_paths = [path]
     tensors = list(first_shard.tensors)
     for number in range(2, shard_count + 1):
-        shard = _read_later_shard(path, number, shard_count)
+        shard = _read_later_shard(path, number, shard_count, needs_weights)
         shard_paths.append(shard.path)
-        tensors += shard.tensors
+        tensors += [replace(tensor, shard=number - 1) for tensor in shard.tensors]
 
     distinct_count = len({tensor.name for tensor in tensors})
     declared_count = first_shard.metadata.get("split.tensors.count")
@@ -181,7 +186,7 @@ def read_header(path: Path) -> GgufHeader:
     return GgufHeader(tuple(shard_paths), first_shard.metadata, tuple(tensors))
 
 
-def _read_later_shard(first_path: Path, number: int, shard_count: int) -> GgufHeader:
+def _read_later_shard(first_path: Path, number: int, shard_count: int, needs_weights: bool) -> GgufHeader:
     """Return the header of the shard with this number, counted from 1, which lies beside the first shard."""
     path = first_path.with_name(_SHARD_SUFFIX.sub(f"-{number:05}-of-{shard_count:05}.gguf", first_path.name))
     if not path.exists():
@@ -190,7 +195,7 @@ def _read_later_shard(first_path: Path, number: int, shard_count: int) -> GgufHe
             "Download every shard.",
             id="shard-missing",
         )
-    shard = _read_file(path)
+    shard = _read_file(path, needs_weights)
     if shard.metadata.get("split.no") != number - 1:
         raise SmokeError(
             f"{path} is not shard {number}, as its name says.", _SAME_UPLOAD_HINT, id="shard-misnamed"
@@ -198,7 +203,7 @@ def _read_later_shard(first_path: Path, number: int, shard_count: int) -> GgufHe
     return shard
 
 
-def _read_file(path: Path) -> GgufHeader:
+def _read_file(path: Path, needs_weights: bool) -> GgufHeader:
     """Return the header of a single file, and turn every way of failing into a `SmokeError`."""
     try:
         if path.exists() and not path.is_file():
@@ -209,7 +214,7 @@ def _read_file(path: Path) -> GgufHeader:
             if not first_bytes.startswith(_MAGIC):
                 raise _explain_not_gguf(path, first_bytes)
             file.seek(len(_MAGIC))
-            return _parse_header(path, GgufValueReader(file, file_size))
+            return _parse_header(path, GgufValueReader(file, file_size), needs_weights)
     except OSError as error:
         raise SmokeError(
             f"Can't read the model {path}: {error.strerror}.", "Check the path.", id="model-unreadable"
@@ -224,7 +229,7 @@ def _read_file(path: Path) -> GgufHeader:
         ) from error
 
 
-def _parse_header(path: Path, reader: GgufValueReader) -> GgufHeader:
+def _parse_header(path: Path, reader: GgufValueReader, needs_weights: bool) -> GgufHeader:
     """Read what follows the magic bytes, and check that the file is as long as its tensors need."""
     version = reader.read_uint32()
     if version not in (2, 3):
@@ -254,7 +259,7 @@ def _parse_header(path: Path, reader: GgufValueReader) -> GgufHeader:
     data_end = header_end
     if tensors:
         data_end = data_start + _least_data_size(tensors, offsets)
-    if reader.file_size < data_end:
+    if needs_weights and reader.file_size < data_end:
         at_least = "at least " if None in map(_known_size, tensors) else ""
         raise SmokeError(
             f"{path} is cut off: it has {reader.file_size:,} bytes of {at_least}{data_end:,}.",
@@ -269,7 +274,7 @@ def _parse_header(path: Path, reader: GgufValueReader) -> GgufHeader:
                 "Keep the shards as separate files and name the first, or use `llama-gguf-split --merge`.",
                 id="shards-concatenated",
             )
-    return GgufHeader((path,), metadata, _with_room(tensors, offsets, reader.file_size - data_start))
+    return GgufHeader((path,), metadata, _with_room(tensors, offsets, data_start, reader.file_size))
 
 
 def _read_tensor(reader: GgufValueReader) -> GgufTensor:
@@ -301,14 +306,15 @@ def _least_data_size(tensors: Sequence[GgufTensor], offsets: Sequence[int]) -> i
 
 
 def _with_room(
-    tensors: Sequence[GgufTensor], offsets: Sequence[int], data_size: int
+    tensors: Sequence[GgufTensor], offsets: Sequence[int], data_start: int, file_size: int
 ) -> tuple[GgufTensor, ...]:
-    """Return the tensors of a file with their fields `room` and `is_last` filled in."""
+    """Return the tensors of a file with their fields `start`, `room` and `is_last` filled in."""
     placed_tensors = []
     for index, tensor in enumerate(tensors):
         is_last = index == len(tensors) - 1
-        next_offset = data_size if is_last else offsets[index + 1]
-        placed_tensors.append(replace(tensor, room=next_offset - offsets[index], is_last=is_last))
+        next_offset = file_size - data_start if is_last else offsets[index + 1]
+        room = next_offset - offsets[index]
+        placed_tensors.append(replace(tensor, start=data_start + offsets[index], room=room, is_last=is_last))
     return tuple(placed_tensors)
 
 

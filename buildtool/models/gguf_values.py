@@ -16,7 +16,7 @@ _MAX_KEPT_ARRAY_ITEMS = 4096
 _MAX_KEPT_STRING_BYTES = 2**16
 
 # The code of `struct` for each of GGUF's scalar types, by the type's number.
-_SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING_TYPE = 8
 _ARRAY_TYPE = 9
 
@@ -69,7 +69,7 @@ class GgufValueReader:
     def read_value(self) -> Any:
         """Read a key's type and value. Long values, and all arrays of strings, come back as a `SkippedValue`."""
         value_type = self.read_uint32()
-        if value_type in _SCALAR_CODES:
+        if value_type in SCALAR_CODES:
             return self._read_scalar(value_type)
         if value_type == _STRING_TYPE:
             return self._read_string()
@@ -88,7 +88,7 @@ class GgufValueReader:
             raise EOFError
 
     def _read_scalar(self, value_type: int) -> Any:
-        code = _SCALAR_CODES[value_type]
+        code = SCALAR_CODES[value_type]
         (value,) = struct.unpack(f"<{code}", self._read_bytes(struct.calcsize(code)))
         return value
 
@@ -104,11 +104,11 @@ class GgufValueReader:
         length = self.read_count(_MAX_ARRAY_ITEMS, "items in an array")
         if item_type == _STRING_TYPE:
             return self._skip_strings(length)
-        if item_type not in _SCALAR_CODES:
+        if item_type not in SCALAR_CODES:
             raise MalformedGguf(f"it has an array of unknown type {item_type}")
         if length <= _MAX_KEPT_ARRAY_ITEMS:
             return [self._read_scalar(item_type) for _ in range(length)]
-        self._skip_bytes(length * struct.calcsize(_SCALAR_CODES[item_type]))
+        self._skip_bytes(length * struct.calcsize(SCALAR_CODES[item_type]))
         return SkippedValue(length)
 
     def _skip_strings(self, count: int) -> SkippedValue:
