@@ -325,6 +325,7 @@ def test_a_password_from_each_place_that_docker_keeps_one(cli, local, repository
         assert publish(auths={host: {"auth": "hunter2"}}).exits(9).error_id == "docker-config-invalid"
 
         # skopeo and Podman keep their logins in files of their own. A stale login of Docker's is passed over.
+        (tmp_path / "run").mkdir()
         monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "run"))
         with monkeypatch.context() as patch:
             # With this variable, skopeo would write to Docker's file.
