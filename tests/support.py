@@ -138,6 +138,14 @@ def write_recipe(path, **keys):
     return path
 
 
+def with_flags(args):
+    """The keys of a recipe whose only profile, `chat`, runs a small model with these flags."""
+    return {
+        "models": {"small": {"fixture": "draft"}},
+        "profiles": {"chat": {"target": "small", "args": args}},
+    }
+
+
 @dataclass
 class Answer:
     code: int

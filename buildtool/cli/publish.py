@@ -73,7 +73,8 @@ def command(
         )
 
     for artifact in artifacts:
-        output.say(f"Published {artifact.path} ({artifact.verdict}; {artifact.reached})")
+        output.say(f"Published {artifact.release} ({artifact.verdict}; {artifact.reached})")
+        output.say(f"Its archive is {artifact.path}")
         if artifact.image:
             output.say(f"Its image is {artifact.image}")
     verdict = judge.worst_status(artifact.verdict for artifact in artifacts)

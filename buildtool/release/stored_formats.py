@@ -1,7 +1,10 @@
 """The formats of stored manifests, indexes and installs, and the one reader that they all go through.
 
-Every format is still at number 1, so no document has to be converted. When a number is raised, convert the older
-documents in `parse_document`.
+Each format only adds to the one before it, so older documents are read as they are, and get today's number when
+they are next written. An older buildtool refuses a higher number, and changes nothing.
+
+- An index of format 1 has one entry for each build, with no `release` and no `published`.
+- install.json and update.json of format 1 name builds, where format 2 names releases.
 
 Release 0.1.0 wrote fewer keys under the same numbers. The models read an absent key as its default and leave it
 out again when they write, because an archive's name and checksums depend on the exact content of its manifests.
@@ -25,7 +28,7 @@ from buildtool.source.proofs import Proof
 from buildtool.state import versioned
 
 MANIFEST_FORMAT = 1  # manifest.json in an archive, and NAME.manifest.json beside it
-INDEX_FORMAT = 1  # index.json in a destination
+INDEX_FORMAT = 2  # index.json in a destination
 BASE_PIN_FORMAT = 1  # base.json in a registry
 INSTALL_FORMAT = 1  # install.json in a prefix
 UPDATE_FORMAT = 1  # update.json in a prefix
@@ -37,10 +40,10 @@ _REFETCH_HINT = "Fetch it again, or publish it again."
 _Model = TypeVar("_Model", bound=Document)
 
 
-def parse_document(content: bytes, what: str, model: type[_Model], expected_format: int) -> _Model:
+def parse_document(content: bytes, what: str, model: type[_Model], newest_format: int) -> _Model:
     """Return a stored JSON document as an instance of `model`. `what` names the document in errors.
 
-    Raises `PublishError` if the document is damaged, comes from another program, or has another format.
+    Raises `PublishError` if the document is damaged, comes from another program, or has a later format.
     """
     try:
         json_text = text_encoding.decode_text(content, what)
@@ -57,7 +60,8 @@ def parse_document(content: bytes, what: str, model: type[_Model], expected_form
             "Check the path or address, or use another folder.",
             id="release-document-foreign",
         )
-    versioned.require_format(document["format"], expected_format, what, PublishError)
+    if not 1 <= document["format"] < newest_format:
+        versioned.require_format(document["format"], newest_format, what, PublishError)
     try:
         return model.model_validate_json(json_text, strict=True)
     except ValidationError as error:

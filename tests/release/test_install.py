@@ -71,7 +71,7 @@ def test_rollback_retraces_a_version_that_was_installed_twice(cli, published, tm
         one["name"],
     ]
     cli("publish", "--from", "out", "--to", "mirror").exits(0)
-    assert (tmp_path / "mirror/index.json").read_text() == (tmp_path / "out/index.json").read_text()
+    assert (tmp_path / "mirror/SHA256SUMS").read_text() == (tmp_path / "out/SHA256SUMS").read_text()
 
 
 def test_a_prefix_with_other_things_in_it(cli, published, tmp_path):

@@ -7,7 +7,12 @@ import time
 from pathlib import Path
 
 import pytest
-from support import run
+from support import run, with_flags
+
+from buildtool.errors import SmokeError
+from buildtool.release.destinations import FolderDestination
+from buildtool.release.publishing import fetching
+from buildtool.targets import resolve
 
 pytestmark = pytest.mark.compile
 
@@ -146,15 +151,20 @@ def test_merged_folders_are_carried_to_one_place(cli, published, tmp_path):
 
 
 def test_a_lost_index_or_list_of_sums_is_made_again(cli, published, tmp_path):
-    first, second = published("site", "one"), published("site", "two")
+    def read_files():
+        entries = json.loads(index.read_text())["builds"]
+        return [entry | {"published": None} for entry in entries], sums.read_bytes()
+
+    # The order is neither that of the files' ages nor, for long, that of their names.
+    *_, last = (published("site", title) for title in ("one", "two", "harmless", "one", "two"))
     index, sums = tmp_path / "site/index.json", tmp_path / "site/SHA256SUMS"
-    whole = index.read_bytes(), sums.read_bytes()
+    whole = read_files()
     for path, size in ((index, 0), (index, 500), (index, None), (sums, 0)):
         path.unlink() if size is None else path.write_bytes(path.read_bytes()[:size])
         if size == 500:
-            assert cli("install", "site").exits(0)["current"] == second["name"]
-        cli("publish", "--from", first["path"], "--to", "site").exits(0)
-        assert (index.read_bytes(), sums.read_bytes()) == whole
+            assert cli("install", "site").exits(9).error_id == "index-damaged"
+        cli("publish", "--from", last["path"], "--to", "site").exits(0)
+        assert read_files() == whole
 
 
 def test_the_users_own_lines_in_the_list_of_sums_stay(published, tmp_path):
@@ -164,3 +174,45 @@ def test_the_users_own_lines_in_the_list_of_sums_stay(published, tmp_path):
     sums.write_text("".join(f"{line}\n" for line in lines))
     artifact = published("site")
     assert {*lines, f"{artifact['sha256']}  {artifact['name']}.tar.gz"} < set(sums.read_text().splitlines())
+
+
+def listed_releases(place):
+    return [entry["release"] for entry in json.loads(Path(place, "index.json").read_text())["builds"]]
+
+
+def test_other_flags_make_another_release_of_the_same_archive(published):
+    first = published("site", **with_flags("-ub 64"))
+    first_manifest = Path(first["manifest"]).read_bytes()
+    second = published("site", **with_flags("-ub 32"))
+    assert (second["name"], second["path"]) == (first["name"], first["path"])
+    assert listed_releases("site") == [first["release"], second["release"]]
+    assert Path(first["manifest"]).read_bytes() == first_manifest
+    assert run("sha256sum", "--check", "SHA256SUMS", cwd="site").count(": OK") == 3
+    assert fetching.fetch_build(first["path"]).release_manifest.release == second["release"]
+    assert fetching.fetch_build(first["manifest"]).release_manifest.release == first["release"]
+
+    assert published("site", **with_flags("-ub 64")) == first
+    assert listed_releases("site") == [second["release"], first["release"]]
+    assert fetching.fetch_build("site").release_manifest.release == first["release"]
+
+
+def test_a_mirror_never_shows_an_older_release_last(cli, published, monkeypatch):
+    releases = [published("site", title)["release"] for title in ("one", "two")]
+    cli("publish", "--from", "site", "--to", "mirror").exits(0)
+    monkeypatch.setattr(FolderDestination, "put", lambda *_: pytest.fail("nothing has changed"))
+    cli("publish", "--from", "site", "--to", "mirror").exits(0)
+    assert listed_releases("mirror") == releases
+
+
+def test_a_difference_counts_against_every_release_of_its_build(cli, recipe, patches, home):
+    patches.after_each_row("switch", f'if (getenv("SWITCH"))\n{FLIP}')
+    cli("publish", recipe(**with_flags("-ub 64"))).exits(0)
+    with pytest.MonkeyPatch.context() as elsewhere:
+        elsewhere.setattr(resolve, "why_cannot_run", lambda built: SmokeError("Not run.", "", id="no-card"))
+        (second,) = cli("publish", recipe(**with_flags("-ub 32")), "--allow-unverified").exits(0)["artifacts"]
+    cli("verify", second["path"], "--attach", "--variant", "SWITCH=1").exits(7)
+    shutil.rmtree(home / "evidence")
+    cli("publish", recipe(**with_flags("-ub 16")))
+    entries = json.loads(Path("artifacts/index.json").read_text())["builds"]
+    assert [(entry["verified"], entry["verdict"]) for entry in entries] == [(False, "differs")] * 3
+    run("sha256sum", "--check", "--strict", "SHA256SUMS", cwd="artifacts")

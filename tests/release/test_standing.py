@@ -165,7 +165,9 @@ def test_a_stored_verdict_is_not_taken_after_any_change(cli, recipe, patches, mo
         model("draft")
     answer = cli("publish", recipe(**keys)).exits(0)
     assert "stored outcomes" not in answer.said
-    assert len(json.loads(Path(answer["artifacts"][0]["manifest"]).read_text())["evidence"]) == 2
+    # Another model makes another release, which has its own evidence.
+    evidence = json.loads(Path(answer["artifacts"][0]["manifest"]).read_text())["evidence"]
+    assert len(evidence) == (1 if change == "model" else 2)
 
 
 def test_equalling_another_faulty_binary_hides_no_difference(cli, recipe, fault, patches):

@@ -11,6 +11,7 @@ from buildtool.privacy import redaction
 from buildtool.recipe.schema import Model, Profile, Recipe, Verify
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server import flags
+from buildtool.state import store
 from buildtool.verify.judge import VerdictPolicy
 from buildtool.verify.storage.evidence import Evidence, ModelFacts, RecordedSettings
 
@@ -92,6 +93,28 @@ class PublishedChecks(Document):
                 id="published-profiles-unreadable",
             ) from error
 
+    def digest_profiles(self, contents: Mapping[str, tuple[str, ...]]) -> str:
+        """Return a digest of what the profiles run: their names and order, flags, variables and files.
+
+        `contents` gives the files of each profile, where they were recorded. Where a model is kept doesn't count.
+        """
+        described_profiles = []
+        for name, profile in self.profiles.items():
+            model_names = [model_name for model_name in (profile.target, profile.draft) if model_name]
+            files = contents.get(name) or [self._identify_model(model_name) for model_name in model_names]
+            described_profiles.append([name, profile.args, profile.env, files])
+        return store.digest_json(described_profiles)
+
+    def _identify_model(self, name: str) -> str:
+        """Return a model's hash, or else its location, for a manifest that recorded no contents."""
+        model = self.read_model(name)
+        return model.sha256 or model.location
+
+    def read_model(self, name: str) -> Model:
+        """Return the published model of that name. The `path` of a local model is only the file's name."""
+        fields: Json = self.models.get(name, {})
+        return Model.model_construct(None, **fields)
+
     @property
     def policy(self) -> VerdictPolicy:
         """The rules by which the build's evidence is judged."""
@@ -133,8 +156,7 @@ class PublishedChecks(Document):
         """Return whether a check used the published model of that name, or neither side has a model."""
         if checked_model is None or published_name is None:
             return checked_model is None and published_name is None
-        fields: Json = self.models.get(published_name, {})
-        published_model = Model.model_construct(None, **fields)
+        published_model = self.read_model(published_name)
         if published_model.sha256:
             return checked_model.sha256[0] == published_model.sha256
         return checked_model.place in (None, published_model.location)

@@ -1,9 +1,11 @@
-"""The release manifest, NAME.manifest.json, which is published beside an archive.
+"""The release manifest, which is published beside an archive.
 
-It repeats the build manifest, and adds the evidence and the hashes of the published files. Evidence differs from
-machine to machine and can be added later, so the archive itself holds none.
+A release is a build together with its profiles and their evidence. The manifest repeats the build manifest, and
+adds those and the hashes of the published files. The archive holds none of them, so all the releases of a build
+share it, and evidence can be added later.
 """
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
@@ -24,6 +26,9 @@ from buildtool.verify.result_types import PlannedCase, SmokeResult
 from buildtool.verify.storage.evidence import Evidence
 
 SUFFIX = ".manifest.json"
+
+# A release's name is its build's name followed by a digest of its profiles.
+_PROFILES_PART = re.compile(r"-p[0-9a-f]{8}$")
 
 
 class PublishedFile(Document):
@@ -62,6 +67,18 @@ class ReleaseManifest(BuildManifest):
     completed: int = 0
     profile_verdicts: dict[str, VerdictStatus] = Field(default_factory=dict)
     evidence: tuple[Evidence, ...]
+
+    @property
+    def release(self) -> str:
+        """The name of the release, which changes with the build and with anything that a profile runs."""
+        return f"{self.name}-p{self.settings.digest_profiles(self.contents)[:8]}"
+
+    @property
+    def differing_evidence(self) -> list[Evidence]:
+        """The evidence in which the build gave other bits, which counts against each of its releases."""
+        return [
+            entry for entry in self.evidence if any(result.verdict == "differs" for result in entry.results)
+        ]
 
     @property
     def published_files(self) -> list[PublishedFile]:
@@ -108,7 +125,7 @@ class ReleaseManifest(BuildManifest):
         )
 
     def merged_with_earlier(self, earlier: "ReleaseManifest") -> Self:
-        """Return this manifest merged with an earlier manifest of the same archive.
+        """Return this manifest merged with an earlier manifest of the same release.
 
         The result has the evidence of both, and the date of the first publication.
         """
@@ -129,9 +146,22 @@ def _digest_run_and_outcomes(evidence: Evidence) -> str:
     return store.digest_json([evidence.digest(), outcomes, planned_cases])
 
 
-def manifest_name_for(archive_name: str) -> str:
-    """Return the file name of the release manifest that belongs beside an archive."""
+def build_name_of(release_name: str) -> str:
+    """Return the name of a release's build. A build's own name is returned as it is."""
+    return _PROFILES_PART.sub("", release_name)
+
+
+def first_manifest_name(archive_name: str) -> str:
+    """Return the file name of the manifest of the first release that a place gets of an archive.
+
+    The manifests of the archive's later releases are named after those releases.
+    """
     return archive_name.removesuffix(tarballs.SUFFIX) + SUFFIX
+
+
+def archive_name_for(manifest_name: str) -> str:
+    """Return the file name of the archive that a release manifest belongs beside."""
+    return build_name_of(manifest_name.removesuffix(SUFFIX)) + tarballs.SUFFIX
 
 
 def parse_release_manifest(content: bytes, what: str) -> ReleaseManifest:

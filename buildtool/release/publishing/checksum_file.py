@@ -27,7 +27,7 @@ class PublishedChecksums:
     manifest even if the publishing run is killed before it has updated the checksums.
     """
 
-    hashes: dict[str, str]  # by file name
+    hashes: dict[str, str]  # by file name, in the order of the lines
     pending: tuple[tuple[str, str], ...]  # pairs of a hash and a file name
     # The user's comments, and checksums in other forms. They are written back as they are.
     other_lines: tuple[str, ...] = ()
@@ -55,10 +55,20 @@ class PublishedChecksums:
                 other_lines.append(line)
         return cls(hashes, tuple(pending), tuple(other_lines))
 
+    @property
+    def publication_order(self) -> list[str]:
+        """The file names in the order of the index, from which a lost index is made again.
+
+        It is empty for a file in the order of the alphabet, as earlier releases of buildtool wrote it. Today's
+        lines are never in that order, since an archive comes before its manifest.
+        """
+        names = list(self.hashes)
+        return [] if names == sorted(names) else names
+
     def write(self, destination: Destination) -> None:
         """Write the checksums to a destination, without those of builds that have been deleted from it."""
         lines = list(self.other_lines)
-        for name, sha256 in sorted(self.hashes.items()):
+        for name, sha256 in self.hashes.items():
             is_deleted_build = name.endswith(
                 (tarballs.SUFFIX, release_manifests.SUFFIX)
             ) and not destination.has(name)

@@ -1,6 +1,7 @@
 """Finding and fetching a published build, and checking it against every hash that is available."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,7 @@ class PublishedArchive:
     name: str  # of the archive, in its source
     path: Path  # of the archive, on this machine
     release_manifest: ReleaseManifest | None
+    published: str | None = None  # the time that the source's index gives for the release
 
     def unpack(self, folder: Path) -> "UnpackedArchive":
         """Unpack the archive into a new folder, and check every file against the build manifest.
@@ -79,8 +81,8 @@ def _describe_same_build(release_manifest: ReleaseManifest, build_manifest: Buil
 def fetch_build(location: str, *, name: str | None = None, sha256: str | None = None) -> PublishedArchive:
     """Fetch the archive at a path or an address, and check it against `sha256` and the published hashes.
 
-    If the location is a whole source, a build is chosen from its index: the build or recipe called `name`, and
-    among several builds the newest that fits this machine.
+    If the location is a whole source, a release is chosen from its index: among those of the release, build or
+    recipe called `name`, the last that fits this machine. An archive stands for its last release.
     """
     build_location = build_locations.parse_location(location)
     source = build_location.source
@@ -93,7 +95,10 @@ def fetch_build(location: str, *, name: str | None = None, sha256: str | None = 
     if build_location.tagged_archive:
         return _fetch_tagged_archive(source, build_location.tagged_archive, sha256)
     if build_location.archive_name:
-        return _fetch_archive(source, build_location.archive_name, None, {"--sha256": sha256})
+        manifest_name = build_location.manifest_name or _find_last_manifest(
+            source, build_location.archive_name
+        )
+        return _fetch_archive(source, build_location.archive_name, manifest_name, None, {"--sha256": sha256})
     return fetch_listed_build(source, _choose_entry(source, name), sha256)
 
 
@@ -101,7 +106,40 @@ def fetch_listed_build(
     source: ReleaseSource, entry: IndexEntry, sha256: str | None = None
 ) -> PublishedArchive:
     """Fetch and check the archive of an entry of a source's index."""
-    return _fetch_archive(source, entry.archive.name, entry, {"--sha256": sha256})
+    return _fetch_archive(source, entry.archive.name, entry.manifest.name, entry, {"--sha256": sha256})
+
+
+def read_listed_manifest(source: ReleaseSource, entry: IndexEntry) -> ReleaseManifest:
+    """Read and check the release manifest of an entry of a source's index, without fetching its archive."""
+    release_manifest = _read_release_manifest(
+        source, entry.manifest.name, entry, PublishedChecksums.read(source)
+    )
+    assert release_manifest
+    return release_manifest
+
+
+def _find_last_manifest(source: ReleaseSource, archive_name: str) -> str:
+    """Return the file name of the manifest of the release that was published last of an archive."""
+    # An archive may lie beside the index.json of some other program, or in a place that has no index.
+    with suppress(PublishError):
+        for entry in reversed(build_index.read_entries(source)):
+            if entry.archive.name == archive_name:
+                return entry.manifest.name
+    if isinstance(source, FolderDestination):
+        manifest_names = [
+            path.name
+            for path in source.path.glob(f"*{release_manifests.SUFFIX}")
+            if release_manifests.archive_name_for(path.name) == archive_name
+        ]
+        if len(manifest_names) > 1:
+            raise UsageError(
+                f"{archive_name} has several releases, and no index says which is the newest.",
+                f"Name one by its manifest: {', '.join(sorted(manifest_names))}.",
+                id="archive-has-several-releases",
+            )
+        if manifest_names:
+            return manifest_names[0]
+    return release_manifests.first_manifest_name(archive_name)
 
 
 def fetch_all_builds(location: str) -> list[PublishedArchive]:
@@ -115,11 +153,7 @@ def fetch_all_builds(location: str) -> list[PublishedArchive]:
         return [fetch_build(location)]
     if not isinstance(source, FolderDestination):
         return [fetch_listed_build(source, entry) for entry in build_index.read_entries(source)]
-    archives = []
-    for manifest_path in _list_release_manifests(source.path):
-        archive_path = str(manifest_path).removesuffix(release_manifests.SUFFIX) + tarballs.SUFFIX
-        archives.append(fetch_build(archive_path))
-    return archives
+    return [fetch_build(str(path)) for path in _list_release_manifests(source.path)]
 
 
 def _list_release_manifests(root: Path) -> list[Path]:
@@ -131,13 +165,13 @@ def _list_release_manifests(root: Path) -> list[Path]:
     manifest_paths = sorted(root.rglob(f"*{release_manifests.SUFFIX}"))
     index_order = []
     for folder in dict.fromkeys(path.parent for path in manifest_paths):
-        for entry in build_index.read_entries(FolderDestination(folder)):
+        for entry in build_index.read_or_rebuild_entries(FolderDestination(folder)):
             index_order.append(folder / entry.manifest.name)
     return sorted(manifest_paths, key=lambda path: index_order.index(path) if path in index_order else -1)
 
 
 def _choose_entry(source: ReleaseSource, name: str | None) -> IndexEntry:
-    """Return the index entry for a build's name, a recipe's name or an archive's name. None matches any."""
+    """Return the index entry for the name of a release, a build, a recipe or an archive. None matches any."""
     index_entries = build_index.read_entries(source)
     index_location = redact(source.locate(build_index.INDEX_NAME))
     if not index_entries:
@@ -147,17 +181,20 @@ def _choose_entry(source: ReleaseSource, name: str | None) -> IndexEntry:
             id="index-empty",
         )
     matching_entries = [
-        entry for entry in index_entries if name in (None, entry.name, entry.recipe, entry.archive.name)
+        entry
+        for entry in index_entries
+        if name in (None, entry.release, entry.name, entry.recipe, entry.archive.name)
     ]
     if not matching_entries:
-        newest_names = ", ".join(entry.name for entry in index_entries[-20:])
+        newest_names = ", ".join(entry.release or entry.name for entry in index_entries[-20:])
         raise PublishError(
             f"{index_location} lists no build or recipe '{name}'.",
             f"It has: {newest_names}.",
             id="build-not-in-index",
         )
-    if len(matching_entries) == 1:
-        return matching_entries[0]
+    # The user has chosen the build, so `install` says whatever is wrong with it.
+    if len({entry.name for entry in matching_entries}) == 1:
+        return matching_entries[-1]
     recipe_names = sorted({entry.recipe for entry in matching_entries})
     if len(recipe_names) > 1:
         raise UsageError(
@@ -197,7 +234,8 @@ def _fetch_tagged_archive(
 ) -> PublishedArchive:
     """Fetch a build and check it against its image's layers, so that the image's digest covers all of it."""
     stated_hashes = {"--sha256": sha256, "the image": tagged_archive.sha256}
-    fetched = _fetch_archive(source, tagged_archive.name, None, stated_hashes)
+    manifest_name = _find_last_manifest(source, tagged_archive.name)
+    fetched = _fetch_archive(source, tagged_archive.name, manifest_name, None, stated_hashes)
     runtime_file = fetched.release_manifest.runtime if fetched.release_manifest else None
     layer_hashes = tagged_archive.lower_layer_hashes
     if runtime_file and layer_hashes is not None and runtime_file.sha256 not in layer_hashes:
@@ -210,11 +248,14 @@ def _fetch_tagged_archive(
 
 
 def _fetch_archive(
-    source: ReleaseSource, name: str, entry: IndexEntry | None, caller_hashes: _StatedHashes
+    source: ReleaseSource,
+    name: str,
+    manifest_name: str,
+    entry: IndexEntry | None,
+    caller_hashes: _StatedHashes,
 ) -> PublishedArchive:
     """Fetch an archive and its release manifest, and check both against every hash that is stated for them."""
     checksums = PublishedChecksums.read(source)
-    manifest_name = release_manifests.manifest_name_for(name)
     release_manifest = _read_release_manifest(source, manifest_name, entry, checksums)
     stated_hashes = caller_hashes | {
         build_index.INDEX_NAME: entry.archive.sha256 if entry else None,
@@ -231,7 +272,7 @@ def _fetch_archive(
         events.warn(
             f"No checksum of {name} was found beside it, so it is checked only against its own manifest."
         )
-    return PublishedArchive(source, name, path, release_manifest)
+    return PublishedArchive(source, name, path, release_manifest, entry.published if entry else None)
 
 
 def _read_release_manifest(

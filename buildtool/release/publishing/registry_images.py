@@ -12,7 +12,6 @@ from buildtool import events
 from buildtool.errors import PublishError
 from buildtool.formats.document import Document
 from buildtool.release import stored_formats
-from buildtool.release.archives import release_manifests
 from buildtool.release.archives.release_manifests import ReleaseManifest
 from buildtool.release.destinations.oci_repository import OciRepository, download_blob, tag_for_name
 from buildtool.release.oci import base_images, image_assembly, spec
@@ -115,16 +114,16 @@ def _find_image(repository: OciRepository, build_name: str) -> EncodedManifest |
     return repository.registry.get_manifest(tag_for_name(build_name))
 
 
-def attach_release_manifest(repository: OciRepository, release_manifest: ReleaseManifest) -> str | None:
+def attach_release_manifest(repository: OciRepository, build_name: str, manifest_name: str) -> str | None:
     """Attach a published release manifest to the build's image, as a referrer.
 
     Return the image's address with its digest, or None if the build has no image.
     """
-    image = _find_image(repository, release_manifest.name)
+    image = _find_image(repository, build_name)
     if image is None:
         return None
-    repository.attach_to_image(release_manifest.name + release_manifests.SUFFIX, image.descriptor)
-    image_tag = tag_for_name(release_manifest.name)
+    repository.attach_to_image(manifest_name, image.descriptor)
+    image_tag = tag_for_name(build_name)
     return str(replace(repository.registry.address, tag=image_tag, digest=image.descriptor.digest))
 
 

@@ -12,14 +12,16 @@ from buildtool.release.publishing.publisher import PreparedRelease, PublishedArt
 def upload_releases(releases: Sequence[PreparedRelease], destination: Destination) -> list[PublishedArtifact]:
     """Publish releases one by one, and return their artifacts.
 
-    If a release fails, the JSON of the `PublishError` lists the artifacts that were published before it.
+    If a step fails, the JSON of the `PublishError` lists the artifacts that were published before it.
     """
     artifacts: list[PublishedArtifact] = []
-    for release in releases:
-        try:
-            artifacts.append(publisher.publish_release(destination, release))
-        except PublishError as error:
-            error.data = {"artifacts": [asdict(artifact) for artifact in artifacts]}
-            raise
-    destination.finish()
+    batch = [release.release_manifest for release in releases]
+    try:
+        for release in releases:
+            artifact = publisher.publish_release(destination, release, batch=batch)
+            artifacts.append(artifact)
+        destination.finish()
+    except PublishError as error:
+        error.data = {"artifacts": [asdict(artifact) for artifact in artifacts]}
+        raise
     return artifacts
