@@ -73,7 +73,7 @@ def _print_builds(output: Output, builds: list[PlannedBuild]) -> None:
 def _print_checks(output: Output, recipe_plan: RecipePlan) -> None:
     """Print the profiles, the reference and the variants."""
     for name, profile in recipe_plan.profiles.items():
-        models = " with ".join(filter(None, (profile.target, profile.draft)))
+        models = " with ".join(filter(None, (profile.target, profile.draft, profile.projector)))
         _print_labelled(output, "profile", f"{name}: {models} {shlex.join(profile.args)}")
     settings = recipe_plan.verify_settings
     reference = settings.reference.recipe or settings.reference.binary or "the unpatched source"

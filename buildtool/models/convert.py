@@ -31,29 +31,39 @@ class ConversionTools:
 
 def quant_of(model: Model) -> str:
     """Return the quant that a recipe's model is converted to, in lower case."""
-    return (model.quant or "q8_0").lower()
+    default_quant = "f16" if model.part == "projector" else "q8_0"
+    return (model.quant or default_quant).lower()
 
 
-def converted_path(repo: str, revision: str | None, quant: str, tools: ConversionTools) -> Path:
+def converted_path(model: Model, tools: ConversionTools) -> Path:
     """Return the path at which the converted file is kept, whether or not it is there yet."""
+    repo = str(model.hf)
+    quant = quant_of(model)
     # Only the tools' own files count, so that an edit to a patch converts nothing again.
     tool_paths = [_SCRIPT, "conversion", "gguf-py"]
     if quant not in _SCRIPT_QUANTS:
         tool_paths += ["src/llama-quant.cpp", "ggml/src/ggml-quants.c"]
     tool_listing = tools.git.run_for_text("ls-tree", tools.tree, "--", *tool_paths)
-    entry = store.digest_json([repo, revision, quant, tool_listing])[:24]
-    return store.mark_in_use(store.home() / "converted" / entry) / f"{_model_name(repo)}-{quant}.gguf"
+    entry = store.digest_json([repo, model.revision, quant, tool_listing, *_part_flags(model)])[:24]
+    prefix = "mmproj-" if model.part == "projector" else ""
+    return store.mark_in_use(store.home() / "converted" / entry) / f"{prefix}{_model_name(repo)}-{quant}.gguf"
 
 
-def obtain_converted(repo: str, revision: str | None, quant: str, tools: ConversionTools) -> Path:
+def obtain_converted(model: Model, tools: ConversionTools) -> Path:
     """Return the GGUF file of a repository. It is downloaded and converted unless an earlier run has done so."""
-    path = converted_path(repo, revision, quant, tools)
+    repo = str(model.hf)
+    path = converted_path(model, tools)
     with store.named_lock(f"convert-{path.parent.name}", f"the conversion of {repo}"):
         if not integrity.is_present(path):
             _require_script_packages(repo)
-            weights_folder = hub.download_for_conversion(repo, revision)
-            _convert(weights_folder, repo, quant, tools, path)
+            weights_folder = hub.download_for_conversion(repo, model.revision)
+            _convert(weights_folder, model, tools, path)
     return path
+
+
+def _part_flags(model: Model) -> list[str]:
+    """Return the script's flags that choose the part of the repository to convert."""
+    return ["--mmproj"] if model.part == "projector" else []
 
 
 def _model_name(repo: str) -> str:
@@ -72,8 +82,10 @@ def _require_script_packages(repo: str) -> None:
         )
 
 
-def _convert(weights_folder: Path, repo: str, quant: str, tools: ConversionTools, destination: Path) -> None:
+def _convert(weights_folder: Path, model: Model, tools: ConversionTools, destination: Path) -> None:
     """Run the tree's script, and then llama-quantize if the script can't write the quant itself."""
+    repo = str(model.hf)
+    quant = quant_of(model)
     log = store.create_log("convert")
 
     def run_step(title: str, *command: str | Path) -> None:
@@ -90,7 +102,10 @@ def _convert(weights_folder: Path, repo: str, quant: str, tools: ConversionTools
         script_quant = quant if quant in _SCRIPT_QUANTS else "bf16"
         converted = scratch / "converted.gguf"
         flags = ("--outtype", script_quant, "--model-name", _model_name(repo), "--outfile", converted)
-        run_step(f"Convert {repo}", sys.executable, scratch / "tree" / _SCRIPT, weights_folder, *flags)
+        title = f"Convert the projector of {repo}" if model.part == "projector" else f"Convert {repo}"
+        run_step(
+            title, sys.executable, scratch / "tree" / _SCRIPT, weights_folder, *flags, *_part_flags(model)
+        )
         if script_quant == quant:
             integrity.move_into_store(converted, destination)
         else:

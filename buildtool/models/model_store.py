@@ -7,6 +7,7 @@ from pathlib import Path
 
 from buildtool.errors import SmokeError
 from buildtool.models import convert, fixtures, gguf_header, hub
+from buildtool.models.fixtures import companions
 from buildtool.models.gguf_header import GgufHeader
 from buildtool.net import download
 from buildtool.privacy.redaction import redact
@@ -37,11 +38,13 @@ def obtain_model(model: Model, tools: Callable[[], convert.ConversionTools] | No
         owner, repo_name, file_name = model.hf.split("/", 2)
         path = hub.download_gguf(f"{owner}/{repo_name}", file_name, model.revision)
     elif model.hf and tools:
-        path = convert.obtain_converted(model.hf, model.revision, convert.quant_of(model), tools())
+        path = convert.obtain_converted(model, tools())
     elif model.path:
         path = model.path
     else:
         path = fixtures.obtain_fixture(fixtures.parse_fixture(str(model.fixture)))
+        if model.part == "projector":
+            path = companions.obtain_companion(gguf_header.read_header(path), "projector")
     model_header = gguf_header.read_header(path)
     if model.sha256:
         _require_sha256(path, model.sha256)

@@ -21,7 +21,7 @@ def find_slow_step(model: Model, tools: Callable[[], convert.ConversionTools] | 
         return None if hub.find_downloaded(model.hf, model.revision) else "downloaded"
     if model.hf:
         if tools:
-            path = convert.converted_path(model.hf, model.revision, convert.quant_of(model), tools())
+            path = convert.converted_path(model, tools())
             if integrity.is_present(path):
                 return None
         return "downloaded and converted"

@@ -50,6 +50,26 @@ def find_role(file: GgufHeader) -> GgufRole:
     return DRAFT if file.draft_kind else MODEL
 
 
+def is_encoder(file: GgufHeader) -> bool:
+    """Return whether a model reads its whole input at once, and so can't generate."""
+    return file.architecture_value("attention.causal") is False or file.architecture == "t5encoder"
+
+
+def is_made_for_vectors(file: GgufHeader) -> bool:
+    """Return whether a model is an encoder, or a language model that was trained to have its output pooled."""
+    return is_encoder(file) or bool(file.architecture_number("pooling_type"))
+
+
+def list_media(projector: GgufHeader) -> tuple[str, ...]:
+    """Return the kinds of input that a projector encodes, and of output that it makes."""
+    keys_by_medium = {
+        "images": "clip.has_vision_encoder",
+        "audio": "clip.has_audio_encoder",
+        "speech": "clip.has_gen_audio_encoder",
+    }
+    return tuple(medium for medium, key in keys_by_medium.items() if projector.metadata.get(key))
+
+
 def check_as_target(file: GgufHeader) -> list[ModelFinding]:
     """Return an error unless the file can be served by itself."""
     if find_role(file) == DRAFT:
@@ -94,5 +114,5 @@ def check_as_projector(file: GgufHeader) -> list[ModelFinding]:
     if find_role(file) == PROJECTOR or any(key.startswith("clip.") for key in file.metadata):
         return []
     message = f"{file.path.name} is {find_role(file).description}, not a multimodal projector."
-    hint = "Give --mmproj the mmproj file that was published with the model."
+    hint = "Name the mmproj file that was published with the model, or convert one with `part: projector`."
     return [ModelFinding("error", message, hint, id="not-a-projector")]

@@ -78,8 +78,8 @@ def load_recipe(
 def _check_models_of_profiles(recipe: Recipe, documents: list[YamlDocument]) -> None:
     """Raise `UsageError` if a profile names a model that the recipe lacks."""
     for profile_name, profile in recipe.profiles.items():
-        for role, model in (("target", profile.target), ("draft", profile.draft)):
-            if model is not None and model not in recipe.models:
+        for role, model in profile.model_names.items():
+            if model not in recipe.models:
                 location = validation_errors.locate_key(documents, ("profiles", profile_name, role))
                 raise UsageError(
                     f"{location}: no model is named '{model}'.",

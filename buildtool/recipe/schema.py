@@ -194,6 +194,7 @@ class Model(RecipeSection):
     ) = None
     revision: RefName | None = None
     quant: Variable | None = None
+    part: Annotated[Literal["model", "projector"], Lowered] = "model"
     sha256: Sha256 | None = None
 
     @model_validator(mode="after")
@@ -204,6 +205,9 @@ class Model(RecipeSection):
             raise ValueError("revision and quant go with hf")
         if self.quant and str(self.hf).endswith(".gguf"):
             raise ValueError("quant is for a repository to convert, not for a GGUF file")
+        is_converted = self.hf and not self.hf.endswith(".gguf")
+        if self.part != "model" and not (is_converted or self.fixture):
+            raise ValueError("part is for a repository to convert or a fixture, not for a GGUF file")
         return self
 
     @property
@@ -211,7 +215,8 @@ class Model(RecipeSection):
         """Where the model comes from, without credentials."""
         if self.path or self.url:
             return redact(str(self.path or self.url))
-        return redact(f"hf:{self.hf}" if self.hf else f"fixture:{self.fixture}")
+        source = f"hf:{self.hf}" if self.hf else f"fixture:{self.fixture}"
+        return redact(source if self.part == "model" else f"{source} ({self.part})")
 
 
 class Expect(RecipeSection):
@@ -230,10 +235,17 @@ class Profile(RecipeSection):
 
     target: str
     draft: str | None = None
+    projector: str | None = None
     args: Annotated[tuple[str, ...], BeforeValidator(args_splitting.split_args)] = ()
     env: Environment = {}
     expect: Expect = Field(default_factory=Expect)
     keys_checked_by: Annotated[KeyChecker, Lowered] = "server"
+
+    @property
+    def model_names(self) -> dict[str, str]:
+        """The name of each model that the profile has, by the key that names it."""
+        names_by_key = {"target": self.target, "draft": self.draft, "projector": self.projector}
+        return {key: name for key, name in names_by_key.items() if name is not None}
 
     @property
     def flags(self) -> ServerFlags:

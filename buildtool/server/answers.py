@@ -1,5 +1,6 @@
 """Flattens an answer of the API into a table of values, and masks those that depend on the clock or on chance."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -13,10 +14,14 @@ _MASK = "(any)"
 _UNSTABLE_PLACE = re.compile(
     r"(_ms|_us|second\w*|\.t_\w+|\.created(_at)?|\.completed_at|\.modified_at|Date)$"  # times
     r"|\.(id_task|media_marker)$"
+    r"|\.data\[\d+\]\.(memory|status\.args)$"  # a router's measurements, and its servers' programs and ports
     r"|\.(system_fingerprint|build_info|n_written|n_read|error\.message)$"  # a patch is free to change these
 )
 # A text in such a place is random. A number there identifies a token or a slot, and is compared.
 _ID_PLACE = re.compile(r"[._]id$")
+
+# A longer list of floats is a vector, and is kept as one digest.
+_LONGEST_LISTED_FLOATS = 16
 
 
 def flatten_answer(status: int, content_type: str, body: str) -> AnswerValues:
@@ -51,6 +56,10 @@ def _parse_if_json(text: str) -> JsonValue:
     return parsed
 
 
+def _is_vector(values: list[JsonValue]) -> bool:
+    return len(values) > _LONGEST_LISTED_FLOATS and all(isinstance(value, float) for value in values)
+
+
 def _flatten(place: str, value: JsonValue) -> Iterator[tuple[str, str]]:
     """Yield the place and the JSON text of each scalar in a value, and the length of each list."""
     if _UNSTABLE_PLACE.search(place) or (isinstance(value, str) and _ID_PLACE.search(place)):
@@ -58,6 +67,10 @@ def _flatten(place: str, value: JsonValue) -> Iterator[tuple[str, str]]:
     elif isinstance(value, dict):
         for key, item in value.items():
             yield from _flatten(f"{place}.{key}", item)
+    elif isinstance(value, list) and _is_vector(value):
+        # The server writes as many digits as tell one float from the next, so the text has all the bits.
+        digest = hashlib.blake2b(json.dumps(value).encode(), digest_size=16).hexdigest()
+        yield place, f"({len(value)} floats with the digest {digest})"
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _flatten(f"{place}[{index}]", item)

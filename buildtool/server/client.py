@@ -31,7 +31,7 @@ class ApiCall:
     """An HTTP request just as a client of the API would send it. It is a GET if it has no body."""
 
     path: str
-    body: Json | None = None
+    body: Json | list[Json] | None = None
     headers: dict[str, str] = field(default_factory=dict)
 
 
@@ -119,7 +119,7 @@ class ServerClient:
                 raise ServerTimeout(f"did not answer {path} within {seconds:g} s") from error
             raise ServerFailure(f"dropped the request to {path}") from error
 
-    def call(self, path: str, body: Json | None = None, timeout: float | None = None) -> Any:
+    def call(self, path: str, body: Json | list[Json] | None = None, timeout: float | None = None) -> Any:
         """Send a request, which is a POST if it has a body, and return the JSON of the answer."""
         with self._open(ApiCall(path, body), timeout) as response:
             return response.json()

@@ -27,13 +27,24 @@ def find_needed_kernels(
     profile: ServerProfile, variants: Iterable[Mapping[str, str]] = ()
 ) -> KernelSelection:
     """Return the kernels that a profile calls, as it is and under each of these sets of variables."""
+    variants = list(variants)
     # Activations are multiplied with each other too.
     needed = _matrix_kernels("F32")
+    for routed_profile in profile.routed_profiles:
+        needed |= find_needed_kernels(routed_profile, variants)
     for model in profile.models:
+        if model is profile.projector:
+            needed |= _kernels_for_adapter_or_projector(model.header)
+            continue
         graph = PLAIN if model.header.architecture in _PLAIN_ARCHITECTURES else GENERAL
         needed |= _kernels_for_weights(model.header)
         needed |= _kernels_for_attention(model.header)
         needed |= KernelSelection(graphs=frozenset({graph}))
+    if profile.answer_kind != "generation":
+        # Pooling and classifiers are not part of a plain graph. Without a cache, attention converts K and V to F16.
+        needed |= _matrix_kernels("F16") | KernelSelection(
+            graphs=frozenset({GENERAL}), kv=frozenset({("F16", "F16")})
+        )
     for path in profile.other_files:
         if gguf_header.is_gguf(path):
             needed |= _kernels_for_adapter_or_projector(gguf_header.read_header(path))

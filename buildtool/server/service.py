@@ -118,7 +118,7 @@ def define_service(binary: Path, profile: ServerProfile, address: ServiceAddress
     if not address.no_key:
         _require_api_key(profile, settings)
     _check_unpublished_options(profile, settings)
-    with_models = ServerFlags.parse(profile.model_args()).with_added(settings.args, settings.env)
+    with_models = ServerFlags.parse(profile.serving_args()).with_added(settings.args, settings.env)
     return Service(binary, with_models, profile.keys_checked_by)
 
 

@@ -13,8 +13,6 @@ _OPTIONAL_PATH_OPTIONS = (
     "--log-prompts-dir",
     "--lookup-cache-static",
     "--lookup-cache-dynamic",
-    "--models-dir",
-    "--models-preset",
     "--video-ffmpeg-dir",
 )
 

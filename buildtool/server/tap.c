@@ -13,6 +13,9 @@
 // BUILDTOOL_TAP_WATCH lists variables, each followed by a comma. Those that the server asks for with getenv are
 // noted in the file BUILDTOOL_TAP_ASKED.
 //
+// BUILDTOOL_TAP_VECTORS is set for a server that may embed or rerank. The vectors that it asks for are then recorded,
+// and the logits of such a batch are not, since they were never computed.
+//
 // llama_decode takes a struct that differs from tree to tree. The BATCH_ macros say where its fields lie, and
 // without them that function is left alone. Every other structure of the library is opaque here.
 //
@@ -292,6 +295,12 @@ static void record_head(const struct list *list, int32_t index, const float *row
 
 static int by_bits(const void *left, const void *right) { return memcmp(left, right, sizeof(float)); }
 
+// Whether the target now outputs vectors. A warm-up comes before the server says so, and counts as doing that.
+static bool wants_logits;
+static bool outputs_vectors(const struct list *list) {
+    return list->id == TARGET && !wants_logits && value_of("BUILDTOOL_TAP_VECTORS");
+}
+
 // A decode call succeeded: its rows are due.
 static void record_batch(struct list *list) {
     struct record record = {BATCH, list->id, .columns = list->count};
@@ -299,7 +308,7 @@ static void record_batch(struct list *list) {
         record.sequence += i == 0 || list->entries[i].sequence != list->entries[i - 1].sequence;
     }
     if (list->id == TARGET) emit(record, NULL);
-    list->due = list->head_due = true;
+    list->due = list->head_due = !outputs_vectors(list);
 }
 
 // What the server gets in place of a row of the target whose next token is forced: a row that allows no other.
@@ -430,6 +439,54 @@ float *llama_get_embeddings_nextn(const void *context) {
     }
     leave();
     return rows;
+}
+
+void llama_set_embeddings(const void *context, bool value) {
+    REAL(llama_set_embeddings);
+    enter();
+    wants_logits = !value;
+    leave();
+    real(context, value);
+}
+
+// Record the vector of an entry, or the score of a reranker, unless it has been recorded already.
+static void record_vector(struct list *list, int32_t index, const float *row) {
+    enum { POOLING_RANK = 4 };
+    if (!row || !outputs_vectors(list) || index < 0 || index >= list->count) return;
+    int32_t (*pooling_of)(const void *) = find("llama_pooling_type", NULL);
+    const void *(*model_of)(const void *) = find("llama_get_model", NULL);
+    int32_t (*size_of)(const void *) = dlsym(RTLD_NEXT, "llama_model_n_embd_out");
+    if (!size_of) size_of = dlsym(RTLD_NEXT, "llama_model_n_embd");
+    if (!size_of) size_of = find("llama_n_embd", NULL);
+    struct record record = record_of(list, index, HEAD);
+    summarize(&record, row, pooling_of(list->owner) == POOLING_RANK ? 1 : size_of(model_of(list->owner)));
+    uint8_t *last = list->entries[index].digest;
+    if (memcmp(record.digest, last, DIGEST_BYTES)) emit(record, row);
+    memcpy(last, record.digest, DIGEST_BYTES);
+}
+
+float *llama_get_embeddings_ith(const void *context, int32_t index) {
+    REAL(llama_get_embeddings_ith);
+    bool outermost = enter();
+    float *row = real(context, index);
+    if (outermost) record_vector(list_of(&contexts, context), index, row);
+    leave();
+    return row;
+}
+
+// A pooled vector counts as the row of its sequence's last token.
+float *llama_get_embeddings_seq(const void *context, int32_t sequence) {
+    REAL(llama_get_embeddings_seq);
+    bool outermost = enter();
+    float *row = real(context, sequence);
+    if (outermost) {
+        struct list *list = list_of(&contexts, context);
+        int32_t last = list->count - 1;
+        while (last >= 0 && list->entries[last].sequence != sequence) last--;
+        record_vector(list, last, row);
+    }
+    leave();
+    return row;
 }
 
 #ifdef BATCH_ROOM

@@ -40,7 +40,7 @@ class TapRecordKind(IntEnum):
     GRAPH_CAPTURE = 3
     GRAPH_LAUNCH = 4
     SAMPLED = 5  # the logits that a backend sampler kept, with -inf for the others
-    HEAD = 6  # an output of a DFlash2 or MTP head
+    HEAD = 6  # an output of a DFlash2 or MTP head, an embedding, or a reranker's score
     BATCH = 7
 
 

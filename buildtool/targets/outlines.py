@@ -8,7 +8,7 @@ from buildtool.errors import SmokeError
 from buildtool.models import presence
 from buildtool.recipe import schema
 from buildtool.recipe.schema import Model
-from buildtool.server import flags
+from buildtool.server import flags, real_answer
 from buildtool.server.profile import ServerProfile
 from buildtool.source import proofs
 from buildtool.targets import planning, profiles
@@ -35,6 +35,8 @@ def outline_checks(project: Project, *, cuda: bool) -> list[ProfileCheck]:
         outline = _outline_profile(project, name, declared, models)
         load_profile = partial(_prepare_profile, project, name)
         checks.append(ProfileCheck(outline, load_profile, settings, why, is_added, switches))
+        if outline.is_router and outline.model_bytes:
+            checks += planning.check_routed_profiles(checks[-1])
     return checks
 
 
@@ -47,7 +49,7 @@ def _outline_profile(
     project: Project, name: str, declared: schema.Profile, models: Mapping[str, Model]
 ) -> ProfileOutline:
     """Describe a profile from its model files if they are all here, and otherwise from the recipe."""
-    used_models = [models[model_name] for model_name in (declared.target, declared.draft) if model_name]
+    used_models = [models[model_name] for model_name in declared.model_names.values()]
     if not any(presence.find_slow_step(model) for model in used_models):
         # A local file may be missing, which `verify` will report.
         with suppress(SmokeError):
@@ -57,4 +59,6 @@ def _outline_profile(
         flags=flags.apply_overrides(declared.flags, flags.ACCESS_AND_LOGGING_OVERRIDES),
         has_draft=declared.draft is not None,
         contents=tuple(model.sha256 or model.location for model in used_models),
+        media=("images",) if declared.projector or declared.flags.settings_of("--mmproj") else (),
+        generates=real_answer.find_answer_kind(declared.flags) == "generation",
     )

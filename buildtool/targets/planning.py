@@ -130,6 +130,8 @@ def _profile_checks(request: VerifyRequest, settings: Verify, candidate: ServerB
     checks = [
         ProfileCheck.from_profile(profile, settings, why, switches=switches) for profile in own_profiles
     ]
+    for check in list(checks):
+        checks += check_routed_profiles(check)
     if request.is_whole_recipe:
         for hybrid in profiles.prepare_hybrids(request.recipe, cuda=candidate.cuda):
             check = ProfileCheck.from_profile(
@@ -137,6 +139,15 @@ def _profile_checks(request: VerifyRequest, settings: Verify, candidate: ServerB
             )
             checks.append(check)
     return checks
+
+
+def check_routed_profiles(check: ProfileCheck) -> list[ProfileCheck]:
+    """Return a check of each model of a router, served alone with the flags that the router gives it."""
+    why = f"The router of profile {check.outline.name} serves this model."
+    return [
+        ProfileCheck.from_profile(profile, check.settings, why, switches=check.switches)
+        for profile in check.profile.routed_profiles
+    ]
 
 
 def _with_cases_from_changes(

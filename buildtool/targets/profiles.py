@@ -103,6 +103,9 @@ def prepare_profiles(
         declared = available[name]
         draft = model_store.obtain_model(models[declared.draft], get_tools) if declared.draft else None
         target = model_store.obtain_model(models[declared.target], get_tools)
+        projector = None
+        if declared.projector:
+            projector = model_store.obtain_model(models[declared.projector], get_tools)
         prepared.append(
             ServerProfile(
                 name,
@@ -112,6 +115,7 @@ def prepare_profiles(
                 declared.env,
                 declared.expect,
                 keys_checked_by=declared.keys_checked_by,
+                projector=projector,
             )
         )
     return prepared

@@ -151,7 +151,7 @@ class Project:
         models = profiles.declared_models(self.recipe)
         awaited = {}
         for profile in profiles.declared_profiles(self.recipe).values():
-            for name in filter(None, (profile.target, profile.draft)):
+            for name in profile.model_names.values():
                 if work_left := presence.find_slow_step(models[name], self._conversion_tools):
                     awaited[name] = work_left
         return awaited

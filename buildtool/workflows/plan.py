@@ -49,6 +49,7 @@ class PlannedProfile:
 
     target: str
     draft: str | None
+    projector: str | None
     args: list[str]
 
 
@@ -159,6 +160,7 @@ def _plan_profiles(project: Project) -> dict[str, PlannedProfile]:
         planned[name] = PlannedProfile(
             target=models[profile.target].location,
             draft=profile.draft and models[profile.draft].location,
+            projector=profile.projector and models[profile.projector].location,
             args=list(flags.apply_overrides(profile.flags, flags.ACCESS_AND_LOGGING_OVERRIDES).args),
         )
     return planned

@@ -185,9 +185,10 @@ def _add_profile_to_recipe(project: Project, original: ServerProfile, winner: Se
     new_models: dict[str, schema.Model] = {}
     target_name = _name_model(project, winner.target, new_models)
     draft_name = _name_model(project, winner.draft, new_models) if winner.draft else None
+    projector_name = _name_model(project, winner.projector, new_models) if winner.projector else None
     # What the original profile expects of its answers holds only for the same models.
     expect = original.expect if winner.models == original.models else schema.Expect()
-    profile = schema.Profile(target=target_name, draft=draft_name, expect=expect)
+    profile = schema.Profile(target=target_name, draft=draft_name, projector=projector_name, expect=expect)
     profile = profile.model_copy(update={"args": winner.args, "env": winner.env})
     return profile_writer.add_tuned_profile(project.file, original.name, profile, new_models)
 

@@ -102,14 +102,14 @@ def test_a_build_runs_against_itself_only_in_the_basic_case_and_in_variants():
 
 
 def test_the_verdict_names_what_the_plan_leaves_out():
-    plan = plan_of(check(args="-c 2048 --mmproj p.gguf --embeddings", depth=600))
+    plan = plan_of(check(args="-c 2048 --tools all --sleep-idle-seconds 60", depth=600))
     completed = frozenset(case.id for case in plan.cases)
     verdict = judge(
         CheckResults(cases=(EQUAL,), plans=(plan.summary(),), completed=completed), VerdictPolicy()
     )
     assert verdict.passed
     assert str(verdict).endswith(
-        "not checked: images of profile p; embeddings of profile p; depths past 600 tokens"
+        "not checked: server tools of profile p; idle sleep of profile p; depths past 600 tokens"
     )
 
 

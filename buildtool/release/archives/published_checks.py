@@ -25,6 +25,7 @@ class PublishedProfile(Document):
 
     target: str
     draft: str | None = None
+    projector: str | None = None
     args: tuple[str, ...]
     env: dict[str, str] = Field(default_factory=dict)
 
@@ -148,6 +149,8 @@ class PublishedChecks(Document):
                 return False
             if not self._is_same_model(checked_profile.draft, published_profile.draft):
                 return False
+            if not self._is_same_model(checked_profile.projector, published_profile.projector):
+                return False
         elif checked_profile.contents != contents:
             return False
         return self._covers_workload(evidence)
@@ -184,12 +187,11 @@ class PublishedChecks(Document):
 
 
 def _find_used_models(profiles: Mapping[str, Profile], models: Mapping[str, Model]) -> dict[str, Model]:
-    """Return, by name, the models that some profile has as its target or its draft."""
+    """Return, by name, the models that some profile has."""
     used_models = {}
     for profile in profiles.values():
-        for name in (profile.target, profile.draft):
-            if name:
-                used_models[name] = models[name]
+        for name in profile.model_names.values():
+            used_models[name] = models[name]
     return used_models
 
 

@@ -199,7 +199,8 @@ def with_models_in_prefix(profile: ServerProfile, prefix: InstallPrefix) -> Serv
     """Return a profile whose models outlast `gc`: any that lie in the state folder are put into the prefix."""
     target = _keep_model_in_prefix(profile.target, prefix)
     draft = _keep_model_in_prefix(profile.draft, prefix) if profile.draft else None
-    return replace(profile, target=target, draft=draft)
+    projector = _keep_model_in_prefix(profile.projector, prefix) if profile.projector else None
+    return replace(profile, target=target, draft=draft, projector=projector)
 
 
 def _keep_model_in_prefix(model: ModelFile, prefix: InstallPrefix) -> ModelFile:

@@ -3,8 +3,10 @@
 from dataclasses import astuple, dataclass
 
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.server.client import GenerationRequest, ServerClient
+from buildtool.server import real_answer
+from buildtool.server.client import GenerationRequest, ServerClient, ServerRefusal
 from buildtool.server.profile import ServerProfile
+from buildtool.verify.cases import router_requests
 from buildtool.verify.cases.request_session import RequestSession
 
 _PROSE = (
@@ -60,9 +62,36 @@ class BasicWorkload:
         return astuple(self)
 
     def play(self, session: RequestSession) -> None:
-        """Send the requests in their order."""
-        for request in self._make_requests(session.client, session.profile):
-            session.send(request)
+        """Send the requests for each kind of answer that the profile gives, in their order."""
+        profile = session.profile
+        if profile.is_router:
+            router_requests.play_router_requests(session, self.tokens, brief=self.brief)
+            return
+        if profile.answer_kind != "generation":
+            self._ask_for_vectors(session)
+        if profile.generates:
+            for request in self._make_requests(session.client, profile):
+                session.send(request)
+
+    def _ask_for_vectors(self, session: RequestSession) -> None:
+        """Have the server embed or rank texts of several lengths. Raises `ServerFailure` if it does not."""
+        client = session.client
+        profile = session.profile
+        if self.brief:
+            real_answer.ask_for_answer(client, profile.flags)
+        longest_input = longest_unsplit_input(client, profile.flags)
+        if profile.answer_kind == "reranking":
+            # The query and the template share a micro-batch with the document.
+            longest_input //= 2
+        texts_by_name = {"prose": _PROSE, "code": _CODE}
+        if not self.brief:
+            texts_by_name["long"] = _list_entries(longest_input)
+        for name, text in texts_by_name.items():
+            call = real_answer.make_call(profile.answer_kind, [_cut_text(client, text, longest_input)])
+            (exchange,) = session.send(GenerationRequest(f"{name} {profile.answer_kind}", "", 0, call=call))
+            status = exchange.reply.answer["status"]
+            if status != "200":
+                raise ServerRefusal(f"answered {call.path} with {status}")
 
     def _make_requests(self, client: ServerClient, profile: ServerProfile) -> list[GenerationRequest]:
         requests = [
@@ -86,11 +115,33 @@ class BasicWorkload:
         room = client.context_size() - self.tokens - _SPARE_CONTEXT
         wanted_length = self.long_prompt or default_long_prompt(profile.flags)
         length = max(1, min(wanted_length, room))
-        entries = []
-        for number in range(length // 6 + 1):
-            thing = _THINGS[number * number % 11]
-            entries.append(f"Entry {number}: {number * 37 % 101} of {thing} came aboard.")
-        return tuple(client.tokenize(" ".join(entries))[:length])
+        return tuple(client.tokenize(_list_entries(length))[:length])
+
+
+def _list_entries(length: int) -> str:
+    """Return a text that has more than this many tokens in any vocabulary."""
+    entries = []
+    for number in range(length // 6 + 1):
+        thing = _THINGS[number * number % 11]
+        entries.append(f"Entry {number}: {number * 37 % 101} of {thing} came aboard.")
+    return " ".join(entries)
+
+
+def _cut_text(client: ServerClient, text: str, length: int) -> str:
+    """Return a start of a text that has at most this many tokens, and nearly as many if it had to be cut."""
+    while len(text) > 1 and (token_count := len(client.tokenize(text))) > length:
+        text = text[: max(1, len(text) * length // token_count)]
+    return text
+
+
+def make_text(client: ServerClient, length: int) -> str:
+    """Return a text of nearly this many tokens, for an endpoint that takes no list of tokens."""
+    return _cut_text(client, _list_entries(length), length)
+
+
+def longest_unsplit_input(client: ServerClient, flags: ServerFlags) -> int:
+    """Return the most tokens that every model can embed at once, since an encoder needs them in one micro-batch."""
+    return min(micro_batch_size(flags), client.context_size() - 1)
 
 
 def default_long_prompt(flags: ServerFlags) -> int:

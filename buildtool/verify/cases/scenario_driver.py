@@ -92,7 +92,9 @@ class ScenarioDriver:
         )
         return self.session.send(request)
 
-    def call_api(self, path: str, body: Json | None = None, headers: dict[str, str] | None = None) -> None:
+    def call_api(
+        self, path: str, body: Json | list[Json] | None = None, headers: dict[str, str] | None = None
+    ) -> None:
         """Send a request to any endpoint, so that its whole answer is compared."""
         call = ApiCall(path, copy.deepcopy(body), headers or {})
         self.session.send(GenerationRequest(self.scenario_name, "", 0, call=call))

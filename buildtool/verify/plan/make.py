@@ -8,18 +8,10 @@ from buildtool.privacy import redaction
 from buildtool.state import store
 from buildtool.verify.cases import basic_requests, scenarios
 from buildtool.verify.cases.scenarios import Scenario
+from buildtool.verify.plan import features
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.plan.verify_plan import CaseGroup, GroupBatch, GroupKind, VerifyPlan
 from buildtool.verify.result_types import BASIC, PlannedCase, SizeUnit
-
-# A profile can turn on these features with these flags, and no case uses them.
-_UNUSED_FEATURES = {
-    "--mmproj": "images",
-    "--embedding": "embeddings",
-    "--rerank": "reranking",
-    "--slot-save-path": "saved slots",
-    "--lora-init-without-apply": "adapters that a request applies",
-}
 
 
 @dataclass(frozen=True)
@@ -149,8 +141,15 @@ def _scenario_batches(request: PlanRequest, check: ProfileCheck) -> Iterator[Gro
 def _scenarios_by_server(check: ProfileCheck) -> list[list[Scenario]]:
     """Return a profile's scenarios, as one list for each server."""
     outline = check.outline
-    shared_scenarios = scenarios.user_prompt_scenarios(check.settings)
+    # Each model of a router has a profile of its own.
+    if outline.is_router:
+        return []
+    shared_scenarios = features.user_prompt_scenarios(check)
     if check.settings.quick:
+        return [shared_scenarios]
+    if not check.own_scenarios:
+        shared_scenarios += features.list_feature_scenarios(check)
+    if not outline.generates:
         return [shared_scenarios]
 
     context = outline.slot_context
@@ -224,9 +223,8 @@ def _describe_omissions(request: PlanRequest) -> Iterator[str]:
         if check.is_added:
             continue
         outline = check.outline
-        for flag, feature in _UNUSED_FEATURES.items():
-            if outline.flags.settings_of(flag):
-                yield f"{feature} of profile {outline.name}"
+        for feature in features.list_unused_features(check):
+            yield f"{feature} of profile {outline.name}"
         depth = check.settings.depth
         if depth and depth < scenarios.depth_goal(outline.slot_context, None) and not check.settings.quick:
             yield f"depths past {depth:,} tokens"

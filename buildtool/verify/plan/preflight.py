@@ -60,6 +60,13 @@ def inspect_profile(profile: ServerProfile, loading_code: ModelLoadingCode | Non
         all_findings += tree_support.check_loadable(draft, loading_code)
         all_findings += _check_draft_length(flags, draft)
 
+    if profile.projector:
+        all_findings += roles.check_as_projector(profile.projector.header)
+    if roles.is_encoder(target) and profile.generates and not profile.is_router:
+        message = f"{target.path.name} is an encoder: llama-server can't generate with it."
+        hint = "Add --embeddings to the profile's args, or --rerank for a reranker."
+        all_findings.append(ModelFinding("error", message, hint, id="encoder-without-embeddings"))
+
     flag_findings = list(settings_check.check_settings(profile.checked_flags))
     all_findings += flag_findings
     are_flags_usable = all(finding.level != "error" for finding in flag_findings)

@@ -7,6 +7,7 @@ from typing import Self
 
 from buildtool.models import ggml_types
 from buildtool.privacy import redaction
+from buildtool.recipe import router_presets
 from buildtool.recipe.schema import Verify
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server.profile import ServerProfile
@@ -32,11 +33,19 @@ class ProfileOutline:
     model_bytes: int | None = None
     architectures: frozenset[str] = frozenset()
     tensor_types: frozenset[str] = frozenset()
+    # The kinds of input that the projector encodes.
+    media: tuple[str, ...] = ()
+    # This is false if the server only embeds or reranks.
+    generates: bool = True
+    # The names of those models of a router that it would download, or whose files depend on its folder.
+    unreachable_models: tuple[str, ...] = ()
 
     @classmethod
     def from_profile(cls, profile: ServerProfile) -> Self:
         """Return the outline of a profile whose models are on this machine."""
         headers = [model.header for model in profile.models]
+        for routed_profile in profile.routed_profiles:
+            headers += [model.header for model in routed_profile.models]
         model_bytes = 0
         tensor_types: set[str] = set()
         for header in headers:
@@ -51,6 +60,11 @@ class ProfileOutline:
             model_bytes=model_bytes,
             architectures=frozenset(header.architecture for header in headers),
             tensor_types=frozenset(tensor_types),
+            media=profile.media,
+            generates=profile.generates,
+            unreachable_models=tuple(
+                model.name for model in profile.router_models if not model.is_on_this_machine
+            ),
         )
 
     @cached_property
@@ -58,6 +72,11 @@ class ProfileOutline:
         """Return a digest of the profile that is the same on every machine, whichever folders its files are in."""
         settings = redaction.make_publishable({"args": self.flags.args, "env": self.flags.env})
         return store.digest_json([self.name, settings, self.has_draft, self.contents])
+
+    @property
+    def is_router(self) -> bool:
+        """Return whether the server is a router, which starts a server for each of its models."""
+        return router_presets.is_router(self.flags)
 
     @property
     def uses_speculation(self) -> bool:

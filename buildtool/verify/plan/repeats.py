@@ -4,6 +4,7 @@ A single rule then clears every recorded difference: its case was repeated, and 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from buildtool.errors import SmokeError
 from buildtool.models import model_store
@@ -83,8 +84,10 @@ def _restore_profile(difference: StoredDifference, facts: ProfileFacts) -> Serve
     if [model.shard_hashes() for model in models] != [model.sha256 for model in facts.models]:
         return None
 
-    draft = models[1] if len(models) > 1 else None
+    draft = models[1] if facts.draft else None
     profile = ServerProfile(facts.name, models[0], draft, facts.args, facts.env, cpu_only=difference.cpu_only)
+    if facts.projector:
+        profile = replace(profile, projector=models[-1])
     if not set(ProfileFacts.from_profile(profile).files) <= set(facts.files):
         return None
     return profile

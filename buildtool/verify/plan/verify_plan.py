@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from buildtool.verify.cases.feature_scenarios import FEATURE_NAMES
 from buildtool.verify.cases.scenarios import Scenario
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.result_types import PlannedCase, PlanSummary
@@ -97,6 +98,17 @@ class VerifyPlan:
             return replace(self, batches=((group,),))
         return replace(self, batches=((basic_group,), (group,)))
 
+    def _features_not_shown(self, not_applicable_ids: Collection[str]) -> list[str]:
+        """Return a few words for each feature of the user's profiles that its scenario turned out not to use."""
+        descriptions = []
+        for group in self.groups:
+            if group.variant or group.check.is_added:
+                continue
+            for case in group.cases:
+                if case.name in FEATURE_NAMES and case.id in not_applicable_ids:
+                    descriptions.append(f"{case.name} of profile {case.profile}")
+        return descriptions
+
     def summary(self, not_applicable_ids: Collection[str] = ()) -> PlanSummary:
         """Return what evidence records of the plan, given the ids of the cases that turned out not to apply."""
         tried_variables: set[str] = set()
@@ -109,6 +121,6 @@ class VerifyPlan:
             not_applicable=tuple(case.id for case in self.cases if case.id in not_applicable_ids),
             quick=self.quick,
             whole_recipe=self.whole_recipe,
-            left_out=self.left_out,
+            left_out=(*self.left_out, *self._features_not_shown(not_applicable_ids)),
             untried_switches=tuple(sorted(self.patch_switches - tried_variables)),
         )

@@ -90,8 +90,9 @@ def why_rows_are_degenerate(run: ServerRun) -> str | None:
             logits = f"the {row.role}'s logits at position {row.position} of the {request_name} request"
             if row.has_nan:
                 return f"{logits} are NaN"
-            if row.role == "target" and row.kind == TapRecordKind.LOGITS:
-                if row.constant:
+            if row.role == "target" and row.kind in (TapRecordKind.LOGITS, TapRecordKind.HEAD):
+                # A reranker's row is a single score.
+                if row.constant and row.floats > 1:
                     return f"{logits} are constant"
                 digests.append(row.digest)
     if len(digests) > 1 and len(set(digests)) == 1:

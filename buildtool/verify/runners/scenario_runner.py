@@ -32,6 +32,8 @@ from buildtool.verify.runners.server_steps import make_basic_case, outcome_of_cr
 _SYNTHETIC_ACCEPTANCE_FLAG = "--spec-synth-len"
 # A short scenario can't count on an event that happens to a smaller share of the drafted tokens.
 _RARE_SHARE = 0.1
+# Slots are saved in the server's own empty folder, and never among those that the user has saved.
+_OWN_SLOT_FOLDER = flags.FlagOverride("saved slots", ("--slot-save-path",), ("--slot-save-path", "."))
 
 
 class _ReferenceUnusable(Exception):
@@ -68,6 +70,8 @@ def make_recording_case(
     """Return the case in which a server plays a group's scenarios, except the dropped scenarios."""
     case = make_basic_case(setup, group)
     overrides: tuple[flags.FlagOverride, ...] = flags.ACCESS_AND_LOGGING_OVERRIDES + flags.SCENARIO_OVERRIDES
+    if case.profile.flags.settings_of(_OWN_SLOT_FOLDER.remove[0]):
+        overrides += (_OWN_SLOT_FOLDER,)
     if accepts_at_random:
         acceptance_args = (_SYNTHETIC_ACCEPTANCE_FLAG, _synthetic_acceptance_length(case.profile))
         overrides += (flags.FlagOverride("acceptance", add=acceptance_args),)

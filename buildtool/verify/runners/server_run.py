@@ -137,10 +137,12 @@ def run_case(
     spelled_flags = flags.respell_for_binary(case_flags, supported_flags)
     batch_layout = layout.detect_batch_layout(build)
     capture = replace(capture, layout=batch_layout.layout, watched=case.watched_variables)
-    args = [*profile.model_args(), *spelled_flags.args]
+    args = [*profile.serving_args(), *spelled_flags.args]
     kernel_listing = capture.path.with_suffix(".kernels")
     tracer_env = launches.tracer_environment(kernel_listing) if list_kernels else {}
     env = _BRIEF_SPINNING | spelled_flags.env | tracer_env
+    if profile.is_router or profile.answer_kind != "generation":
+        env["BUILDTOOL_TAP_VECTORS"] = "1"
     kernel_needs.require_kernels(build.binary, profile, case.variant)
 
     log = store.create_log(f"server-{profile.name}-{capture.path.name}")
@@ -171,8 +173,8 @@ def run_case(
     if not profile.cpu_only:
         _check_gpu_was_used(server_run, build, log_text)
     _check_tokens_were_generated(server_run)
-    # A scenario need not draft, or replay a graph.
-    if case.is_basic:
+    # A scenario need not draft, or replay a graph. Nor need a router's models, or one that only embeds or reranks.
+    if case.is_basic and profile.generates and not profile.is_router:
         _check_graphs_were_replayed(server_run, build, spelled_flags.env, log_text)
         _check_tokens_were_drafted(server_run, profile, log_text)
     if tracer_env:

@@ -13,6 +13,8 @@ from buildtool.state import store
 
 # This code decides how a server is started, what it is sent, and what is recorded of it.
 _RECORDING_SOURCES = (
+    "models/roles.py",
+    "recipe/router_presets.py",
     "recipe/serverflags.py",
     "recipe/serveroptions.*",
     "server/answers.py",
@@ -24,11 +26,15 @@ _RECORDING_SOURCES = (
     "server/launch.py",
     "server/layout.py",
     "server/profile.py",
+    "server/real_answer.py",
     "server/tap.*",
     "verify/cases/api_scenarios.py",
     "verify/cases/basic_requests.py",
+    "verify/cases/feature_scenarios.py",
+    "verify/cases/pictures.py",
     "verify/cases/record_replay.py",
     "verify/cases/request_session.py",
+    "verify/cases/router_requests.py",
     "verify/cases/scenario_driver.py",
     "verify/cases/scenarios.py",
     "verify/cases/server_case.py",

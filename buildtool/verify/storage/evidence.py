@@ -83,6 +83,8 @@ class ProfileFacts(Document):
     name: str
     target: ModelFacts
     draft: ModelFacts | None
+    # The key is there only if the profile names a projector among its models.
+    projector: ModelFacts | None = None
     args: tuple[str, ...]
     # The name and the sha256 of each file that the flags or variables name.
     files: tuple[tuple[str, str], ...]
@@ -92,7 +94,7 @@ class ProfileFacts(Document):
     @classmethod
     def from_profile(cls, profile: ServerProfile) -> Self:
         """Return the facts of a profile, for which its files are hashed."""
-        return cls(
+        facts = cls(
             name=profile.name,
             target=ModelFacts.from_model(profile.target),
             draft=ModelFacts.from_model(profile.draft) if profile.draft else None,
@@ -100,6 +102,9 @@ class ProfileFacts(Document):
             files=tuple((path.name, store.cached_sha256(path)) for path in profile.other_files),
             env=profile.checked_flags.env,
             expect=profile.expect.model_dump(mode="json"),
+        )
+        return (
+            facts.replace(projector=ModelFacts.from_model(profile.projector)) if profile.projector else facts
         )
 
     @property
@@ -114,8 +119,8 @@ class ProfileFacts(Document):
 
     @property
     def models(self) -> list[ModelFacts]:
-        """Return the target, followed by the draft if there is one."""
-        return [model for model in (self.target, self.draft) if model]
+        """Return the target, followed by the draft and the projector where the profile has them."""
+        return [model for model in (self.target, self.draft, self.projector) if model]
 
     @property
     def contents(self) -> tuple[str, ...]:
