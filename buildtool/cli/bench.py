@@ -88,6 +88,7 @@ _with_load_options = options.group_options(
 @run_options.quick_option
 @click.option("--save", multiple=True, type=options.PATH, help="A .json, .csv, .md or .html file to write.")
 @click.option("--fresh", is_flag=True, help="Don't carry on from an interrupted run.")
+@options.with_pause_option
 @click.pass_obj
 def command(
     output: Output,

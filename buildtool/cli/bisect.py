@@ -36,6 +36,7 @@ from buildtool.workflows.bisect import BisectQuestion, SpeedQuestion, bisect
 @click.option("--with-patches", is_flag=True, help="Carry the recipe's merges and patches to each commit.")
 @options.profiles_option
 @options.timeout_option
+@options.with_pause_option
 @click.pass_obj
 def command(
     output: Output,

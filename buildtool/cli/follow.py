@@ -32,6 +32,7 @@ _BITS_WORDS = {
 @options.profiles_option
 @run_options.with_scenario_options
 @options.timeout_option
+@options.with_pause_option
 @click.pass_obj
 def command(
     output: Output,

@@ -10,6 +10,7 @@ import click
 
 from buildtool.cli.usage_errors import OptionsError
 from buildtool.recipe.cuda_arch import IMITATED_CARDS
+from buildtool.system import pausing
 from buildtool.targets import project_loading
 from buildtool.targets.project import Project
 
@@ -45,6 +46,22 @@ timeout_option = click.option(
 prefix_option = click.option(
     "--prefix", type=PATH, metavar="DIR", help="The folder of installs.  [default: ~/.local/share/buildtool]"
 )
+
+
+def with_pause_option(command: CommandFunction) -> CommandFunction:
+    """Add --pause to a command, whose workflow calls `pausing.stop_units` when its building is done."""
+
+    @functools.wraps(command)
+    def call_with_pause(*args: object, pause: tuple[str, ...], **values: object) -> None:
+        with pausing.pause_units(pause):
+            command(*args, **values)
+
+    return click.option(
+        "--pause",
+        multiple=True,
+        metavar="UNIT",
+        help="Stop this systemd service once the building is done, and start it again at the end.",
+    )(call_with_pause)
 
 
 def group_options(

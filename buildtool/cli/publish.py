@@ -43,6 +43,7 @@ from buildtool.workflows.publish_from import republish
 @click.option("--with-runtime", is_flag=True, help="Add the CUDA runtime and cuBLAS as a second archive.")
 @run_options.with_scenario_options
 @options.timeout_option
+@options.with_pause_option
 @click.pass_obj
 def command(
     output: Output,

@@ -2,7 +2,7 @@
 
 import click
 
-from buildtool.cli import run_options
+from buildtool.cli import options, run_options
 from buildtool.cli.check_printing import print_smoke_results
 from buildtool.cli.output import Output
 from buildtool.cli.run_options import CheckOptions
@@ -11,6 +11,7 @@ from buildtool.workflows.smoke import smoke
 
 @click.command("smoke")
 @run_options.with_check_options
+@options.with_pause_option
 @click.pass_obj
 def command(output: Output, check_options: CheckOptions) -> None:
     """Load target and draft in llama-server, and generate.

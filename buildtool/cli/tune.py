@@ -74,6 +74,7 @@ _with_load_options = options.group_options(
 )
 @click.option("--write", is_flag=True, help="Add the winner to the recipe as a profile.")
 @click.option("--fresh", is_flag=True, help="Don't carry on from an unfinished run.")
+@options.with_pause_option
 @click.pass_obj
 def command(
     output: Output,

@@ -34,6 +34,7 @@ from buildtool.workflows.verify_attach import verify_and_attach
 )
 @click.option("--attach", is_flag=True, help="Add the evidence to the manifest beside the archive.")
 @click.option("--save", multiple=True, type=options.PATH, help="A .md, .html or .json report to write.")
+@options.with_pause_option
 @click.pass_obj
 def command(
     output: Output,

@@ -9,7 +9,7 @@ from buildtool.models import tree_support
 from buildtool.models.findings import ModelFinding
 from buildtool.server.client import ServerFailure, ServerRefusal, ServerTimeout
 from buildtool.server.profile import ServerProfile
-from buildtool.system import diagnosis, gpu
+from buildtool.system import diagnosis, gpu, pausing
 from buildtool.system.diagnosis import Diagnosis
 
 
@@ -42,10 +42,13 @@ def explain_failure(log: str, ending: str, profile: ServerProfile) -> tuple[Diag
     explanation = diagnosis.diagnose(f"{log}\n{ending}")
     if explanation.id == "gpu-memory":
         causes = [explanation.cause]
+        holder_pids: list[int] = []
         for card in gpu.read_memory_per_card():
+            holder_pids += card.holder_pids
             if card.holders:
                 causes.append(f"{card.name} is also used by {', '.join(card.holders)}")
-        return Diagnosis("; ".join(causes), explanation.fix), {}
+        fix = f"{pausing.suggest_freeing_card(holder_pids)} {explanation.fix}".lstrip()
+        return Diagnosis("; ".join(causes), fix), {}
     if explanation.id:
         return explanation, {}
     # For an unknown failure the cause comes from the log alone, since the caller already gives the ending.

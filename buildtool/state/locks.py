@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool import events
@@ -74,6 +75,43 @@ def folder_lock(folder: Path) -> Iterator[bool]:
         _unlock_and_close(descriptor)
 
 
+@contextmanager
+def try_exclusive_folder_lock(folder: Path) -> Iterator[bool]:
+    """Try for an exclusive lock on a folder without waiting, and yield whether it is held for the block."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield _try_flock(descriptor)
+    finally:
+        _unlock_and_close(descriptor)
+
+
+@dataclass(frozen=True)
+class SharedLock:
+    """A shared lock that this run holds."""
+
+    descriptor: int
+
+    def is_only_holder(self) -> bool:
+        """Return whether no other run holds the lock. Asking may release it, so ask only at the end."""
+        return _try_flock(self.descriptor)
+
+
+@contextmanager
+def shared_folder_lock(folder: Path, waiting_for: str) -> Iterator[SharedLock]:
+    """Hold a shared lock on a folder for the block. Any user who can read the folder can take one.
+
+    If the lock is not free at once, a note says what this run is `waiting_for`.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if not _try_flock(descriptor, fcntl.LOCK_SH):
+            events.note(f"Waiting for {waiting_for}.")
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield SharedLock(descriptor)
+    finally:
+        _unlock_and_close(descriptor)
+
+
 def acquire_shared_lock(lock_file: Path) -> int:
     """Wait for a shared lock, and return the file descriptor that holds it until the caller closes it."""
     descriptor = _open_lock_file(lock_file)
@@ -90,9 +128,9 @@ def _open_lock_file(lock_file: Path) -> int:
     return os.open(lock_file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
 
-def _try_flock(descriptor: int) -> bool:
+def _try_flock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in _BUSY_ERRNOS:
             return False

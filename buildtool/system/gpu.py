@@ -35,6 +35,7 @@ class CardMemoryUse:
     free_mib: int
     total_mib: int
     holders: tuple[str, ...]  # a description of each process that has memory on the card
+    holder_pids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ def _read_usage(nvml: Any, handle: Any) -> CardMemoryUse:
         free_mib=memory_info.free // _MIB,
         total_mib=memory_info.total // _MIB,
         holders=tuple(map(_describe_process, gpu_processes)),
+        holder_pids=tuple(gpu_process.pid for gpu_process in gpu_processes),
     )
 
 

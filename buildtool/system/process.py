@@ -26,6 +26,8 @@ _EXIT_TIMED_OUT = 124
 
 # The children of `spawn`, from every thread.
 _running_children: set[subprocess.Popen[bytes]] = set()
+# The file descriptors that each new watcher keeps open.
+_watcher_descriptors: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,16 @@ def kill_children() -> None:
             os.killpg(child.pid, signal.SIGKILL)
 
 
+@contextmanager
+def keep_open_while_children_run(descriptor: int) -> Iterator[None]:
+    """If this process is killed in the block, keep a descriptor open until the watched children are killed too."""
+    _watcher_descriptors.add(descriptor)
+    try:
+        yield
+    finally:
+        _watcher_descriptors.discard(descriptor)
+
+
 def _start_watcher() -> subprocess.Popen[bytes]:
     """Start a shell that reads a process group's id, and kills that group when its input closes.
 
@@ -104,6 +116,7 @@ def _start_watcher() -> subprocess.Popen[bytes]:
         stderr=subprocess.DEVNULL,
         env={"PATH": os.defpath},
         cwd="/",
+        pass_fds=tuple(_watcher_descriptors),
         start_new_session=True,
     )
 

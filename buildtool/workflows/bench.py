@@ -29,9 +29,11 @@ from buildtool.recipe import recipe_paths
 from buildtool.release.publishing import build_locations
 from buildtool.server import launch
 from buildtool.server.server_build import ServerBuild
+from buildtool.system import pausing
 from buildtool.targets import resolve, sweep_models
 from buildtool.targets.verify_request import VerifyRequest, build_pair
 from buildtool.verify.judge import Verdict
+from buildtool.workflows.steps import building_ahead
 from buildtool.workflows.steps.verification import Verification
 from buildtool.workflows.verify import verify
 
@@ -64,8 +66,12 @@ def bench(
         request.require_reference()
 
     plans: list[BenchPlan] = []
-    for candidate in _build_runnable_candidates(request):
+    candidates = _build_runnable_candidates(request)
+    for candidate in candidates:
         plans += _plan_arms(request, candidate, experiment)
+    if will_verify:
+        building_ahead.build_checks_then_pause(request, candidates)
+    pausing.stop_units()
 
     settings = experiment.settings
     with run_store.open_saved_runs(_run_identity(plans, experiment), fresh=fresh) as finished_rounds:

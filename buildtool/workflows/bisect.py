@@ -20,6 +20,7 @@ from buildtool.search.commits import (
 from buildtool.search.slowdown import SlowdownMeasurement, SpeedCheck, choose_speed_check, is_surely_slower
 from buildtool.server.server_build import ServerBuild
 from buildtool.source import fetch, git_bisect, upstream
+from buildtool.system import pausing
 from buildtool.targets import planning, resolve
 from buildtool.targets.project import Project
 from buildtool.targets.recipe_moving import move_recipe
@@ -56,7 +57,9 @@ def bisect(project: Project, request: VerifyRequest, question: BisectQuestion) -
     arch = resolve.require_single_arch(project)
     build_commit = cache(partial(_build_commit, project, arch, question.with_patches))
     good_commit, bad_commit = _fetch_range(project, question)
-    require_profiles_load(request, build_commit(good_commit))
+    good_build = build_commit(good_commit)
+    pausing.stop_units()
+    require_profiles_load(request, good_build)
 
     if question.slower:
         return _bisect_speed(project, request, question.slower, good_commit, bad_commit, build_commit)

@@ -22,6 +22,7 @@ from buildtool.targets.project import Project
 from buildtool.targets.recipe_moving import MovedRecipe
 from buildtool.targets.verify_request import VerifyRequest
 from buildtool.verify.reporting.summary import VerifySummary
+from buildtool.workflows.steps import building_ahead
 from buildtool.workflows.steps.trial import FailureStatus, RecipeFailure, RecipeTrial, try_recipe
 from buildtool.workflows.steps.trial_blame import find_culprit_patch, find_newest_working_commit
 from buildtool.workflows.steps.upstream_changes import UpstreamChange, compare_bases
@@ -100,6 +101,8 @@ def follow(
     main_line = upstream.main_line_commits(project.git, new_source, report.previous, report.commit)
     report = report.replace(commits=len(main_line) - 1 if main_line else None)
 
+    if options.compare:
+        building_ahead.build_bases_before_pause(project)
     recipe_trial = try_recipe(request, project, new_source, find_culprit=options.blame)
     report = _with_trial(report, project, recipe_trial)
     moved_recipe = recipe_trial.moved_recipe

@@ -1,5 +1,6 @@
 """`smoke`: builds, and has a server load each profile and generate a few tokens."""
 
+from buildtool.system import pausing
 from buildtool.targets import resolve
 from buildtool.targets.verify_request import VerifyRequest
 from buildtool.verify.result_types import SmokeResult
@@ -22,6 +23,7 @@ def smoke(request: VerifyRequest) -> tuple[SmokeResult, ...]:
             results.append(SmokeResult.from_error(build.arch, None, build.why_cannot_run))
             continue
         for profile in request.prepare_profiles():
+            pausing.stop_units()
             result = smoke_test.run_smoke_test(build, profile, request.timeout)
             results.append(result)
             # A build that fails now no longer counts as verified.

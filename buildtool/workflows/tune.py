@@ -22,7 +22,7 @@ from buildtool.recipe import profile_writer, schema
 from buildtool.server import launch
 from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import ServerBuild
-from buildtool.system import gpu
+from buildtool.system import gpu, pausing
 from buildtool.targets import profiles, resolve, sweep_models
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest
@@ -78,6 +78,7 @@ def tune(
     drafts = _find_usable_drafts(project, start_arm.profile)
     settings_grid = search_space.make_search_space(start_arm, options.sweeps, drafts, goal.depth * streams)
 
+    pausing.stop_units()
     with run_store.open_saved_runs(_run_identity(start_arm, goal), fresh=fresh) as finished_trials:
         trial_runner = TrialRunner(goal, finished_trials, TuningBudget.starting_now(options.budget_seconds))
         report, winner = tuner.tune(settings_grid, trial_runner)

@@ -17,6 +17,7 @@ from buildtool.verify.plan.make import make_plan
 from buildtool.verify.runners.protocol import RunSetup
 from buildtool.verify.storage import evidence_store
 from buildtool.verify.storage.outcome_store import OutcomeStore
+from buildtool.workflows.steps import building_ahead
 from buildtool.workflows.steps.verification import CheckedBuild, Verification, record_evidence
 
 
@@ -39,6 +40,7 @@ def verify(request: VerifyRequest, *, find_culprit: bool = True, reuse: bool = F
         return Verification(policy, certain_failures=certain_failures)
 
     candidates = resolve.build_candidates(request.origin)
+    building_ahead.build_checks_then_pause(request, candidates)
 
     checked_builds = []
     for candidate in candidates:

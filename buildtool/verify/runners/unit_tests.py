@@ -121,6 +121,17 @@ class UnitTestSuite:
         clauses = [", ".join(passed_names)] if passed_names else []
         return SuiteFinding(len(passed_names)), "; ".join(clauses + left_out)
 
+    def compile_for(self, build: StoredBuild) -> None:
+        """Compile the tests for a build without running them. Raises `TreeProgramUnavailable`."""
+        for test in _UNIT_TESTS:
+            if test.name in self.names:
+                compile_unit_test(self.git, build, self.reference, self._list_sources(test))
+
+    def _list_sources(self, test: UnitTest) -> list[str]:
+        """Return the paths of a test's source files, starting with its own."""
+        test_files = self.git.list_files(self.reference.record.tree, "tests")
+        return [f"tests/{test.name}.cpp", *(path for path in test_files if fnmatch(path, test.extra_sources))]
+
     def _find_confirmed_failure(
         self, test: UnitTest, candidate: StoredBuild, env: Mapping[str, str]
     ) -> str | None:
@@ -143,8 +154,7 @@ class UnitTestSuite:
         """
         tree = self.reference.record.tree
         tree_files = self.git.list_files(tree, "tests", "models")
-        sources = [f"tests/{test.name}.cpp"]
-        sources += [path for path in tree_files if fnmatch(path, test.extra_sources)]
+        sources = self._list_sources(test)
         program = compile_unit_test(self.git, build, self.reference, sources)
 
         data_files = [path for path in tree_files if fnmatch(path, test.data_files)]
