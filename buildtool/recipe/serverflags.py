@@ -355,7 +355,8 @@ def split_csv(value: str) -> list[str]:
     return [field for row in csv.reader(value.splitlines()) for field in row]
 
 
-def _join_as_csv(items: Iterable[str]) -> str:
+def join_as_csv(items: Iterable[str]) -> str:
+    """Return a list as the line of CSV that the server reads."""
     line = io.StringIO()
     csv.writer(line, lineterminator="").writerow(items)
     return line.getvalue()
@@ -385,7 +386,7 @@ def _make_paths_absolute(setting: ServerSetting, base: Path) -> ServerSetting:
             path = str(base / os.path.expanduser(item.path)) if item.path else ""
             resolved_items.append(path + item.rest)
         is_list = kind in (OptionKind.FILES, OptionKind.SCALED_FILES, OptionKind.HOSTS)
-        return _join_as_csv(resolved_items) if is_list else resolved_items[0]
+        return join_as_csv(resolved_items) if is_list else resolved_items[0]
 
     def resolve_if_path(part: re.Match[str]) -> str:
         # An unknown option's word counts as a path if it is an existing ./NAME. After a flag, an existing

@@ -1,6 +1,6 @@
 """The profiles that a series' changes add to its plan: models that use the changed code, and the host checks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from buildtool import events
@@ -11,7 +11,8 @@ from buildtool.server import kernel_needs, launch
 from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import SERVER_PROGRAM
 from buildtool.source.gitstore import GitStore
-from buildtool.verify.plan import host_checks
+from buildtool.verify.plan import feature_checks, host_checks
+from buildtool.verify.plan.feature_checks import FeatureCheck
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.runners import tree_programs
 from buildtool.verify.runners.tree_programs import TreeProgramUnavailable
@@ -24,6 +25,7 @@ class _ArchitectureFixtures:
     target: str
     draft: str | None = None
     spec_type: str | None = None
+    more_args: tuple[str, ...] = ()
 
 
 _FIXTURES_BY_ARCHITECTURE = {
@@ -32,6 +34,7 @@ _FIXTURES_BY_ARCHITECTURE = {
     "qwen3moe": _ArchitectureFixtures("moe"),
     "qwen35": _ArchitectureFixtures("hybrid", spec_type="draft-mtp"),
     "qwen35moe": _ArchitectureFixtures("hybrid_moe", spec_type="draft-mtp"),
+    "bert": _ArchitectureFixtures("encoder", more_args=("--embeddings",)),
     "dflash": _ArchitectureFixtures("dense", draft="dflash2", spec_type="draft-dflash"),
 }
 _ARCHITECTURES_WITH_MTP_BLOCK = {"qwen35", "qwen35moe"}
@@ -67,6 +70,7 @@ class AddedChecks:
             checks += self._multi_gpu_checks()
         if self.changes.shared_host_code:
             checks += self._host_checks()
+        checks += self._feature_checks()
         return checks
 
     def _leave_out(self, description: str, reason: object) -> None:
@@ -103,7 +107,7 @@ class AddedChecks:
         """Return a profile of our fixtures, or else one for each tiny model that the tree's own tool writes."""
         if architecture in _FIXTURES_BY_ARCHITECTURE:
             chosen = _FIXTURES_BY_ARCHITECTURE[architecture]
-            args: tuple[str, ...] = _SERVER_ARGS
+            args = _SERVER_ARGS + chosen.more_args
             if chosen.spec_type:
                 args += (*_DRAFT_ARGS, "--spec-type", chosen.spec_type)
             target = _obtain_fixture(chosen.target)
@@ -156,24 +160,76 @@ class AddedChecks:
             )
             yield self._basic_check(profile, "The series changes code for several GPUs.")
 
+    def _feature_checks(self) -> Iterator[ProfileCheck]:
+        """Yield the profiles with images, adapters, vectors and a router that run the changed host or CUDA code."""
+        on_cpu = list(feature_checks.FOR_HOST_CODE) if self.changes.shared_host_code else []
+        for architecture in self.changes.architectures:
+            on_cpu += [
+                check for check in feature_checks.checks_of_architecture(architecture) if check not in on_cpu
+            ]
+        for feature_check in self._known_to_reference(on_cpu):
+            profile = _on_cpu(feature_check.make_profile("host"))
+            yield self._check_of_features(feature_check, profile, "host")
+
+        changes_cuda_files = any(path.startswith("ggml/src/ggml-cuda/") for path in self.changes.files)
+        if not (self.candidate.arch.sms and (self.changes.changes_kernels or changes_cuda_files)):
+            return
+        built_kernels = self.candidate.record.kernels
+        for feature_check in self._known_to_reference(feature_checks.FOR_DEVICE_CODE):
+            profile = feature_check.make_profile("card")
+            profile = replace(profile, args=(*profile.args, "-ngl", "99", "-ngld", "99", "-fa", "on"))
+            if built_kernels and built_kernels.selection.describe_missing(
+                kernel_needs.find_needed_kernels(profile)
+            ):
+                self._leave_out(
+                    f"the profile {profile.name}", "this build leaves out kernels that it would call"
+                )
+            else:
+                yield self._check_of_features(feature_check, profile, "CUDA")
+
+    def _known_to_reference(self, checks: Sequence[FeatureCheck]) -> Iterator[FeatureCheck]:
+        """Yield those checks of features whose flags the reference knows, and leave the others out."""
+        for check in checks:
+            if self._reference_has_flags(f"host-{check.name}", check.flags):
+                yield check
+
+    def _reference_has_flags(self, profile_name: str, flags: Iterable[str]) -> bool:
+        """Return whether the reference knows all the flags of a host profile. If not, leave the profile out."""
+        known_flags = launch.read_known_flags(self.reference.bin_dir / SERVER_PROGRAM)
+        unknown_flags = [flag for flag in flags if flag not in known_flags]
+        if unknown_flags:
+            events.note(f"Profile {profile_name} is not run, since the reference has no {unknown_flags[0]}.")
+            self.left_out.append("host profiles whose flags the reference lacks")
+        return not unknown_flags
+
+    def _check_of_features(self, check: FeatureCheck, profile: ServerProfile, code: str) -> ProfileCheck:
+        """Return the check of a profile that turns features on. `code` names the kind of code that is changed."""
+        first_check = self.own_checks[0]
+        settings = first_check.settings.model_copy(
+            update={"prompts": (), "long_prompt": None, "tokens": _HOST_CHECK_TOKENS}
+        )
+        why = f"The series changes {code} code, which this feature may use."
+        return ProfileCheck.from_profile(
+            profile,
+            settings,
+            why,
+            is_added=True,
+            switches=first_check.switches,
+            own_scenarios=check.scenarios,
+        )
+
     def _host_checks(self) -> Iterator[ProfileCheck]:
         """Yield each host check whose flags the reference knows."""
         first_check = self.own_checks[0]
         settings = first_check.settings.model_copy(
             update={"prompts": (), "long_prompt": None, "tokens": _HOST_CHECK_TOKENS}
         )
-        known_flags = launch.read_known_flags(self.reference.bin_dir / SERVER_PROGRAM)
         own_profiles = [check.profile for check in self.own_checks]
         default_template = host_checks.choose_chat_template(
             self.git, self.reference.record.tree, own_profiles
         )
         for host_check in host_checks.HOST_CHECKS:
-            unknown_flags = [flag for flag in host_check.flags if flag not in known_flags]
-            if unknown_flags:
-                events.note(
-                    f"Profile {host_check.name} is not run, since the reference has no {unknown_flags[0]}."
-                )
-                self.left_out.append("host profiles whose flags the reference lacks")
+            if not self._reference_has_flags(host_check.name, host_check.flags):
                 continue
 
             args = tuple(host_check.args.split())

@@ -150,7 +150,7 @@ def _scenarios_by_server(check: ProfileCheck) -> list[list[Scenario]]:
     if not check.own_scenarios:
         shared_scenarios += features.list_feature_scenarios(check)
     if not outline.generates:
-        return [shared_scenarios]
+        return [[*shared_scenarios, *check.own_scenarios]]
 
     context = outline.slot_context
     standard_scenarios = scenarios.make_standard_scenarios(
