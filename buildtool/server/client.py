@@ -1,8 +1,9 @@
 """A client for the part of llama-server's HTTP API that checks and benchmarks use."""
 
+import http.client
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,19 @@ class ApiCall:
 
 
 @dataclass(frozen=True)
+class Overlap:
+    """A second request that arrives at an exact point of a first one. overlap.py sends the two."""
+
+    # The second request arrives during the first batch that begins at this position or later.
+    position: int
+    prompt: tuple[int, ...]
+    tokens: int  # how many to generate
+    seed: int
+    hangs_up: bool  # whether the first client leaves at that point; the second request then takes its slot
+    streamed: bool  # whether both replies are
+
+
+@dataclass(frozen=True)
 class GenerationRequest:
     """A request for the server to generate tokens."""
 
@@ -49,6 +63,12 @@ class GenerationRequest:
     grammar: str | None = None
     beside: tuple[tuple[int, ...], ...] = ()  # more prompts, which start in the same batch on other slots
     call: ApiCall | None = None  # sent in place of all the above; the reply to it has only an `answer`
+    overlap: Overlap | None = None
+
+    @property
+    def prompt_count(self) -> int:
+        """Return how many prompts the request stands for. Each gets a reply."""
+        return 2 if self.overlap else 1 + len(self.beside)
 
 
 @dataclass(frozen=True)
@@ -63,7 +83,11 @@ class GenerationReply:
     cached: int = 0  # tokens of the prompt that were not computed again
     slot: int = 0
     unlisted: int = 0  # tokens that were generated after those in `tokens`; some servers list none
-    answer: answers.AnswerValues = field(default_factory=dict)  # the answer to a request that has a `call`
+    answer: answers.AnswerValues = field(default_factory=dict)  # of a request with a `call` or an `overlap`
+    # These three are only for a request with an `overlap`.
+    was_held: bool = False  # whether the other request arrived while this one was under way
+    was_abandoned: bool = False  # whether the client hung up
+    positions: tuple[int, int] | None = None  # the range of its rows, if the other request had the same slot
 
     @property
     def generated(self) -> int:
@@ -85,12 +109,14 @@ class ServerClient:
     def __init__(self, port: int, key: str, timeout: float) -> None:
         import requests
 
+        self._port = port
         self._base = f"http://127.0.0.1:{port}"
         self._timeout = timeout
         self._session = requests.Session()
         # A proxy that the shell names must not be used for loopback.
         self._session.trust_env = False
-        self._session.headers.update({"Authorization": f"Bearer {key}", "Connection": "close"})
+        self._headers = {"Authorization": f"Bearer {key}", "Connection": "close"}
+        self._session.headers.update(self._headers)
 
     @contextmanager
     def _open(
@@ -127,13 +153,18 @@ class ServerClient:
     def stream(self, path: str, body: Json) -> Iterator[Json]:
         """Send a streaming request, and yield each event as soon as it arrives."""
         with self._open(ApiCall(path, body | {"stream": True})) as response:
-            for line in response.iter_lines(chunk_size=None):
-                kind, _, data = line.partition(b": ")
-                event = json.loads(data.decode(errors="replace")) if data.startswith(b"{") else {}
-                if kind == b"error" or "error" in event:
-                    raise ServerRefusal(f"ended {path} with an error: {data[:400].decode(errors='replace')}")
-                if kind == b"data" and event:
-                    yield event
+            yield from parse_stream(path, response.iter_lines(chunk_size=None))
+
+    def post_without_waiting(self, call: ApiCall) -> http.client.HTTPConnection:
+        """Send a request that has a body, and return its connection. The caller reads the answer and closes it."""
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=self._timeout)
+        headers = self._headers | {"Content-Type": "application/json"} | call.headers
+        try:
+            connection.request("POST", call.path, json.dumps(call.body).encode(), headers)
+        except OSError as error:
+            connection.close()
+            raise ServerFailure(f"dropped the request to {call.path}") from error
+        return connection
 
     def read_metrics(self) -> dict[str, float]:
         """Return the counters of /metrics. There are none if the server doesn't have that endpoint."""
@@ -187,23 +218,23 @@ class ServerClient:
         """Return a reply for each prompt of a request, in their order."""
         if request.call:
             return [self._send_raw(request.call)]
-        body = _generation_settings(request)
+        body = generation_settings(request)
         if request.chat:
             messages = [{"role": "user", "content": request.prompt}]
             answer = self.call("/v1/chat/completions", body | {"messages": messages, "verbose": True})
             completion = answer.get("__verbose")
             if not completion:
                 completion = as_completion(answer)
-            return [_parse_reply(completion)]
+            return [parse_reply(completion)]
         if not request.beside:
-            return [_parse_reply(self.call("/completion", body | {"prompt": request.prompt}))]
+            return [parse_reply(self.call("/completion", body | {"prompt": request.prompt}))]
 
         prompts = [request.prompt, *request.beside]
         completions = self.call("/completion", body | {"prompt": prompts})
         if not isinstance(completions, list) or len(completions) != len(prompts):
             raise ServerFailure(f"did not give {len(prompts)} answers to a list of {len(prompts)} prompts")
         completions.sort(key=lambda completion: completion.get("index", 0))
-        return [_parse_reply(completion) for completion in completions]
+        return [parse_reply(completion) for completion in completions]
 
     def _send_raw(self, call: ApiCall) -> GenerationReply:
         """Send an HTTP request as it is, and return a reply that holds only the answer, even if that is an error."""
@@ -214,7 +245,18 @@ class ServerClient:
         return GenerationReply(prompt_tokens=0, tokens=(), text="", drafted=0, accepted=0, answer=answer)
 
 
-def _generation_settings(request: GenerationRequest) -> Json:
+def parse_stream(path: str, lines: Iterable[bytes]) -> Iterator[Json]:
+    """Yield the events in the lines of a streamed answer. An event that reports an error raises `ServerRefusal`."""
+    for line in lines:
+        kind, _, data = line.partition(b": ")
+        event = json.loads(data.decode(errors="replace")) if data.startswith(b"{") else {}
+        if kind == b"error" or "error" in event:
+            raise ServerRefusal(f"ended {path} with an error: {data[:400].decode(errors='replace')}")
+        if kind == b"data" and event:
+            yield event
+
+
+def generation_settings(request: GenerationRequest) -> Json:
     """Return the body of a request without its prompt. What the request leaves to the server is not in it."""
     settings = {
         "n_predict": request.tokens,
@@ -245,7 +287,7 @@ def as_completion(answer: Json) -> Json:
     }
 
 
-def _parse_reply(completion: Json) -> GenerationReply:
+def parse_reply(completion: Json) -> GenerationReply:
     """Return the reply in an answer of /completion."""
     timings = completion.get("timings", {})
     prompt_tokens = completion.get("tokens_evaluated", 0)

@@ -16,6 +16,8 @@
 // BUILDTOOL_TAP_VECTORS is set for a server that may embed or rerank. The vectors that it asks for are then recorded,
 // and the logits of such a batch are not, since they were never computed.
 //
+// hold.h holds the server after a chosen decode call.
+//
 // llama_decode takes a struct that differs from tree to tree. The BATCH_ macros say where its fields lie, and
 // without them that function is left alone. Every other structure of the library is opaque here.
 //
@@ -121,6 +123,8 @@ static char *value_of(const char *name) {
     }
     return NULL;
 }
+
+#include "hold.h"
 
 static void note_if_watched(const char *name) {
     static volatile bool noted[256];  // by place in the list; a later one is noted each time
@@ -309,6 +313,7 @@ static void record_batch(struct list *list) {
     }
     if (list->id == TARGET) emit(record, NULL);
     list->due = list->head_due = !outputs_vectors(list);
+    if (list->id == TARGET && list->count) hold_if_due(list->entries[0].position, list->entries[0].sequence);
 }
 
 // What the server gets in place of a row of the target whose next token is forced: a row that allows no other.

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from buildtool.builder import compilers
+from buildtool.server import hold
 from buildtool.server.layout import BatchLayout
 from buildtool.state import store
 
@@ -53,7 +54,10 @@ _ROW_KINDS = {
 def source_version() -> str:
     """Return a hash of the tap's source, which decides what a capture holds."""
     return store.digest_json(
-        [store.cached_sha256(path) for path in (_SOURCE, _SOURCE.with_name("blake2b.h"))]
+        [
+            store.cached_sha256(path)
+            for path in (_SOURCE, _SOURCE.with_name("blake2b.h"), _SOURCE.with_name("hold.h"))
+        ]
     )
 
 
@@ -168,6 +172,7 @@ class TapCapture:
             "BUILDTOOL_TAP_FORCE": "",
             "BUILDTOOL_TAP_WATCH": "".join(f"{name}," for name in sorted(self.watched)),
             "BUILDTOOL_TAP_ASKED": str(self._read_variables_file),
+            **hold.prepare_fifos(self.path),
             **self.settings,
         }
 

@@ -110,7 +110,7 @@ def last_request_is_equal(reference: ServerRun, session: RequestSession) -> bool
     if not session.exchanges:
         return True
     # A request has an exchange for each of its prompts.
-    prompt_count = 1 + len(session.exchanges[-1].request.beside)
+    prompt_count = session.exchanges[-1].request.prompt_count
     end = len(session.exchanges)
     start = end - prompt_count
     reference_part = replace(reference, exchanges=reference.exchanges[start:end])
@@ -260,8 +260,6 @@ def _first_answer_difference(reference: ServerRun, candidate: ServerRun) -> Answ
     """Return the first value in the answers to API calls that is not the same in both runs, if there is any."""
     for pair in _pair_exchanges(reference, candidate):
         request = pair.reference.request
-        if not request.call:
-            continue
         reference_answer = pair.reference.reply.answer
         candidate_answer = pair.candidate.reply.answer
         place = answers.find_first_difference(reference_answer, candidate_answer)
@@ -270,7 +268,8 @@ def _first_answer_difference(reference: ServerRun, candidate: ServerRun) -> Answ
         reference_value = reference_answer[place][:_SHOWN_CHARACTERS_OF_A_VALUE]
         candidate_value = candidate_answer.get(place, "")[:_SHOWN_CHARACTERS_OF_A_VALUE]
         values = (reference_value, candidate_value or None)
-        return AnswerDifference(request.name, request.call.path, place, values)
+        path = request.call.path if request.call else "/completion"
+        return AnswerDifference(request.name, path, place, values)
     return None
 
 

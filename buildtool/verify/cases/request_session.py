@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from buildtool import events
+from buildtool.server import overlap
 from buildtool.server.client import GenerationReply, GenerationRequest, ServerClient
 from buildtool.server.profile import ServerProfile
-from buildtool.server.tap import CaptureSpan, TapCapture
+from buildtool.server.tap import CapturedRow, CaptureSpan, TapCapture
 from buildtool.verify.cases.unlisted_tokens import complete_reply
 
 Checkpoint = Callable[[], None]
@@ -29,6 +30,13 @@ class Exchange:
     reply: GenerationReply
     # Where the request's records are in the capture. All the prompts of one request share a span.
     span: CaptureSpan
+
+    def owns_row(self, row: CapturedRow) -> bool:
+        """Return whether a row in the span belongs to this prompt, and not to another of the same request."""
+        if self.request.prompt_count == 1:
+            return True
+        positions = self.reply.positions
+        return row.sequence == self.reply.slot and (positions is None or row.position in range(*positions))
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,10 @@ class RequestSession:
         self.checkpoint()
         self.current_name = request.name
         start = self.capture.size()
-        replies = self.client.generate_all(request)
+        if request.overlap:
+            replies = overlap.send_overlapping(self.client, self.capture, request)
+        else:
+            replies = self.client.generate_all(request)
         span = (start, self.capture.size())
         self.after_answer()
 
@@ -79,7 +90,5 @@ class RequestSession:
         """Return the reply, with any tokens that the server did not list filled in from the captured rows."""
         if not reply.unlisted:
             return reply
-        rows = list(self.capture.read_rows(span, "target"))
-        if request.beside:
-            rows = [row for row in rows if row.sequence == reply.slot]
-        return complete_reply(reply, rows)
+        rows = filter(Exchange(request, reply, span).owns_row, self.capture.read_rows(span, "target"))
+        return complete_reply(reply, list(rows))

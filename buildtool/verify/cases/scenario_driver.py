@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from buildtool.formats.document import Json
-from buildtool.server.client import ApiCall, GenerationRequest
+from buildtool.server import overlap
+from buildtool.server.client import ApiCall, GenerationRequest, Overlap
 from buildtool.server.tap import CapturedBatch
 from buildtool.verify.cases.basic_requests import CORPUS
 from buildtool.verify.cases.request_session import Exchange, RequestSession
@@ -89,6 +90,32 @@ class ScenarioDriver:
             seed=self._random.randrange(2**31),
             grammar=grammar,
             beside=tuple(parallel_prompts),
+        )
+        return self.session.send(request)
+
+    def can_hold_server(self) -> bool:
+        """Return whether `send_overlapping` can be tried on this server."""
+        return overlap.can_follow_requests(self.session.client, self.session.capture)
+
+    def send_overlapping(
+        self,
+        first: tuple[Tokens, int],
+        second: tuple[Tokens, int],
+        *,
+        position: int,
+        hangs_up: bool = False,
+        streamed: bool = True,
+    ) -> list[Exchange]:
+        """Send two requests, each given as a prompt and the length of its reply, and return their exchanges.
+
+        The second arrives during the first batch that begins at `position` or later. With `hangs_up`, the first
+        client leaves just before that, and the second request takes its slot.
+        """
+        first_seed = self._random.randrange(2**31)
+        second_seed = self._random.randrange(2**31)
+        arrival = Overlap(position, *second, seed=second_seed, hangs_up=hangs_up, streamed=streamed)
+        request = GenerationRequest(
+            self.scenario_name, *first, temperature=None, cache=None, seed=first_seed, overlap=arrival
         )
         return self.session.send(request)
 

@@ -38,7 +38,7 @@ class _ForcedReplay(ReplayWorkload):
 def _tokens_to_force(exchanges: Sequence[Exchange]) -> Iterator[tuple[int, int, int]]:
     """Yield each token of the replies, after the sequence and the position of the row from which it is sampled."""
     for exchange in exchanges:
-        sequence = exchange.reply.slot if exchange.request.beside else tap.ANY_SEQUENCE
+        sequence = exchange.reply.slot if exchange.request.prompt_count > 1 else tap.ANY_SEQUENCE
         first_position = exchange.reply.prompt_tokens - 1
         for position, token in enumerate(exchange.reply.tokens, first_position):
             yield sequence, position, token

@@ -10,10 +10,8 @@ from buildtool.verify.runners.server_run import ServerRun
 def rows_of_exchange(
     capture: TapCapture, exchange: Exchange, role: ModelRole | None = None
 ) -> Iterator[CapturedRow]:
-    """Yield the rows of one prompt and its reply. With a `role`, yield only the target's or the draft's rows."""
-    for row in capture.read_rows(exchange.span, role):
-        if not exchange.request.beside or row.sequence == exchange.reply.slot:
-            yield row
+    """Return the rows of one prompt and its reply. With a `role`, return only the target's or the draft's rows."""
+    return filter(exchange.owns_row, capture.read_rows(exchange.span, role))
 
 
 def is_drafted(row: CapturedRow, exchange: Exchange) -> bool:
@@ -69,7 +67,7 @@ def _why_exchange_lacks_rows(capture: TapCapture, exchange: Exchange, *, whole_r
             drafted_rows += 1
         has_any_row = True
 
-    if not has_any_row and not exchange.request.call:
+    if not has_any_row and not exchange.request.call and not reply.was_abandoned:
         return "no rows of logits were captured, as with a statically linked libllama"
     if steps_without_row:
         return f"no row was captured for token {min(steps_without_row)} of the {name} request"

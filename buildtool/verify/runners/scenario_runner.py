@@ -8,9 +8,11 @@ from pathlib import Path
 from buildtool import events
 from buildtool.errors import SmokeError
 from buildtool.server import flags, launch
+from buildtool.server.overlap import HoldFailure, HoldUnsupported
 from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import ServerBuild
 from buildtool.verify import judge
+from buildtool.verify.cases import overlap_scenarios
 from buildtool.verify.cases.record_replay import RecordingWorkload, ReplayWorkload
 from buildtool.verify.cases.request_session import PlayedScenario
 from buildtool.verify.cases.scenarios import DRAFTS
@@ -26,6 +28,7 @@ from buildtool.verify.runners.conclude import (
 )
 from buildtool.verify.runners.protocol import AFTER_FAILURE, GroupOutcome, RunSetup
 from buildtool.verify.runners.server_baseline import ReferenceFailed, ServerBaseline, open_baseline
+from buildtool.verify.runners.server_run import hold_failure_of
 from buildtool.verify.runners.server_steps import make_basic_case, outcome_of_crash, run_on_side_build
 
 # With this flag, the server accepts drafted tokens at random.
@@ -89,6 +92,8 @@ class ScenarioRunner:
         self._setup = setup
         self._accepts_at_random = accepts_at_random
         self._drop_reasons_by_name = dict.fromkeys(dropped_names, "the reference can't show it")
+        for name in overlap_scenarios.NAMES.intersection(dropped_names):
+            self._drop_reasons_by_name[name] = overlap_scenarios.CANNOT_HOLD
         self._cleanup = ExitStack()
         self._baseline: ServerBaseline | None = None
 
@@ -98,7 +103,7 @@ class ScenarioRunner:
             try:
                 reference_run = self._get_baseline(self._make_case(group)).reference_run()
             except ReferenceFailed as failure:
-                self._drop_scenario(group, failure.request_name, str(failure))
+                self._drop_after_failure(group, failure)
                 continue
 
             problems = dict(self._drop_reasons_by_name)
@@ -119,8 +124,14 @@ class ScenarioRunner:
                 return self._compare_remaining_scenarios(candidate, group)
             except _ReferenceUnusable as unusable:
                 self._drop_scenario(group, unusable.scenario_name, unusable.reason)
+            except ReferenceFailed as failure:
+                self._drop_after_failure(group, failure)
             except SmokeError as error:
-                return outcome_of_crash(candidate, group, error)
+                # A candidate that can be held, and then ignores what the reference took up, has failed.
+                hold_failure = hold_failure_of(error)
+                if not isinstance(hold_failure, HoldUnsupported):
+                    return outcome_of_crash(candidate, group, error)
+                self._leave_out_overlaps(group, hold_failure)
         return self._make_group_outcome(candidate, group, [], [])
 
     def replay_on_side_build(self, side_build: Path, group: CaseGroup, env: Mapping[str, str]) -> None:
@@ -155,6 +166,19 @@ class ScenarioRunner:
             )
         return self._baseline
 
+    def _drop_after_failure(self, group: CaseGroup, failure: ReferenceFailed) -> None:
+        """Give up the scenarios that a failure of the reference's server rules out."""
+        if hold_failure := hold_failure_of(failure.error):
+            self._leave_out_overlaps(group, hold_failure)
+        else:
+            self._drop_scenario(group, failure.request_name, str(failure))
+
+    def _leave_out_overlaps(self, group: CaseGroup, failure: HoldFailure) -> None:
+        """Give up every scenario that needs the tap to hold the server. That counts against neither build."""
+        for scenario in group.scenarios:
+            if scenario.name in overlap_scenarios.NAMES and scenario.name not in self._drop_reasons_by_name:
+                self._drop_scenario(group, scenario.name, f"{overlap_scenarios.CANNOT_HOLD}, which {failure}")
+
     def _drop_scenario(self, group: CaseGroup, scenario_name: str | None, reason: str) -> None:
         """Give up the named scenario, or all the remaining scenarios if the name is not among them."""
         names = [
@@ -171,15 +195,12 @@ class ScenarioRunner:
     def _compare_remaining_scenarios(self, candidate: ServerBuild, group: CaseGroup) -> GroupOutcome:
         """Compare the scenarios that have not been dropped, and return the group's outcome.
 
-        Raises `_ReferenceUnusable`, or `SmokeError` if the candidate's server fails.
+        Raises `_ReferenceUnusable` or `ReferenceFailed`, or `SmokeError` if the candidate's server fails.
         """
         case = self._make_case(group)
         baseline = self._get_baseline(case)
         is_bitwise = group.check.settings.require == "bitwise"
-        try:
-            runs = baseline.run_candidate(candidate, case, stop_at_difference=is_bitwise)
-        except ReferenceFailed as failure:
-            raise _ReferenceUnusable(failure.request_name, str(failure)) from failure
+        runs = baseline.run_candidate(candidate, case, stop_at_difference=is_bitwise)
 
         case_outcomes, results = self._conclude_scenarios(candidate, group, runs, baseline)
         group_outcome = self._make_group_outcome(candidate, group, case_outcomes, results)
@@ -252,7 +273,7 @@ class ScenarioRunner:
                 case_outcomes.append(concluded_by_name[case.name])
             elif drop_reason is None:
                 case_outcomes.append(CaseOutcome.for_case(case, "not run", AFTER_FAILURE))
-            elif group.check.is_added:
+            elif group.check.is_added or drop_reason.startswith(overlap_scenarios.CANNOT_HOLD):
                 case_outcomes.append(CaseOutcome.for_case(case, "not applicable", drop_reason))
             else:
                 # A reference that fails on the user's own profile can't vouch for the candidate there.

@@ -14,6 +14,7 @@ from buildtool.models import draft_compatibility
 from buildtool.server import environment, failure_cause, flags, kernel_needs, launch, layout
 from buildtool.server.client import ServerFailure
 from buildtool.server.environment import LoadedLibraries
+from buildtool.server.overlap import HoldFailure
 from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import ServerBuild
 from buildtool.server.tap import TapCapture
@@ -49,6 +50,11 @@ class FailedRequestError(SmokeError):
         json_keys["request"] = request_name
         super().__init__(message, hint, id=id, log=log, data=json_keys)
         self.request_name = request_name
+
+
+def hold_failure_of(error: SmokeError) -> HoldFailure | None:
+    """Return the failure to make requests overlap that caused an error of `run_case`, if that was its cause."""
+    return error.__cause__ if isinstance(error.__cause__, HoldFailure) else None
 
 
 def failed_request_name(error: SmokeError) -> str | None:
@@ -276,7 +282,7 @@ def _check_graphs_were_replayed(
 def _check_tokens_were_generated(server_run: ServerRun) -> None:
     """Raise `FailedRequestError` for the first completion request whose reply has no token."""
     for exchange in server_run.exchanges:
-        if not exchange.reply.generated and not exchange.request.call:
+        if not (exchange.reply.generated or exchange.request.call or exchange.reply.was_abandoned):
             raise FailedRequestError(
                 f"No token was generated for the {exchange.request.name} request.",
                 "Check the profile's flags; the context may be too small.",
