@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 NO_HOLD = -1
+# The reason of a case begins with these words if the case was left out for lack of a hold.
+CANNOT_HOLD = "the tap can't hold this server"
 
 _EVENTS_SUFFIX = ".events"
 _RELEASE_SUFFIX = ".release"

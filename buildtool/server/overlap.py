@@ -55,8 +55,9 @@ class HoldUnsupported(HoldFailure):
 class _OpenRequest:
     """A completion request that has been sent, and whose reply has yet to be read."""
 
-    def __init__(self, connection: http.client.HTTPConnection, number: int) -> None:
+    def __init__(self, connection: http.client.HTTPConnection, number: int, *, is_streamed: bool) -> None:
         self.number = number
+        self._is_streamed = is_streamed
         self._connection = connection
         # The connection gives its own socket away to the response.
         self._socket = connection.sock.dup()
@@ -77,7 +78,7 @@ class _OpenRequest:
                 f"answered {_PATH} with {response.status}: {body[:400].decode(errors='replace')}"
             )
         try:
-            if "event-stream" in response.headers.get("Content-Type", ""):
+            if self._is_streamed:
                 return list(client.parse_stream(_PATH, body.split(b"\n")))
             return [json.loads(body.decode(errors="replace"))]
         except json.JSONDecodeError as error:
@@ -166,7 +167,8 @@ def _send(
     if slot is not None:
         body["id_slot"] = slot
     number, headers = hold.mark_request(hold_position)
-    open_request = _OpenRequest(server.post_without_waiting(ApiCall(_PATH, body, headers)), number)
+    connection = server.post_without_waiting(ApiCall(_PATH, body, headers))
+    open_request = _OpenRequest(connection, number, is_streamed=overlap.streamed)
     try:
         yield open_request
     finally:

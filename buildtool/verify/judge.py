@@ -10,6 +10,7 @@ from buildtool.coverage.coverage_report import PatchCoverage
 from buildtool.errors import BuildtoolError
 from buildtool.recipe import cuda_arch
 from buildtool.recipe.schema import ReachRule, Requirement
+from buildtool.server.hold import CANNOT_HOLD
 from buildtool.verify.reporting import verdict_errors
 from buildtool.verify.reporting.scope import CheckedScope, measure_scope
 from buildtool.verify.result_types import CaseResult, DifferenceKind, PlanSummary, SmokeResult
@@ -221,7 +222,7 @@ def judge(results: CheckResults, policy: VerdictPolicy) -> Verdict:
         error=objection.error if objection else None,
         reach=None if results.reach is None else coverage_report.merge_coverage(results.reach),
         fixes=tuple(dict.fromkeys(results.fixes)),
-        scope=measure_scope(results.plans, results.completed, arches_not_run),
+        scope=measure_scope(results.plans, results.completed, arches_not_run + _omitted_overlaps(results)),
         profiles=profile_statuses,
         imitations=tuple(cuda_arch.describe_imitations(_arch_names(results))),
     )
@@ -289,6 +290,17 @@ def summarize_proofs(results: Sequence[CaseResult]) -> tuple[ProofResult, ...]:
         else:
             proof_results.append(ProofResult(arch, name, "not exercised"))
     return tuple(proof_results)
+
+
+def _omitted_overlaps(results: CheckResults) -> list[str]:
+    """Return the words that name the overlapping requests as left out, if the tap could not hold some server."""
+    profile_names = []
+    for result in results.cases:
+        if any(case.reason and case.reason.startswith(CANNOT_HOLD) for case in result.cases):
+            profile_names.append(result.profile)
+    if not profile_names:
+        return []
+    return [f"overlapping requests on {', '.join(dict.fromkeys(profile_names))}, since {CANNOT_HOLD}"]
 
 
 def _arch_names(results: CheckResults) -> list[str | None]:

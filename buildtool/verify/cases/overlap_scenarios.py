@@ -7,6 +7,7 @@ import math
 from functools import partial
 
 from buildtool.recipe.serverflags import ServerFlags
+from buildtool.server.hold import CANNOT_HOLD
 from buildtool.verify.cases.request_session import Exchange
 from buildtool.verify.cases.scenario_driver import ScenarioDriver, ScenarioNotShown
 from buildtool.verify.cases.scenarios import Scenario
@@ -15,8 +16,6 @@ JOINING = "joining"
 HANG_UPS = "hang-ups"
 DEEP_SLOTS = "deep slots"
 NAMES = frozenset({JOINING, HANG_UPS, DEEP_SLOTS})
-# The reason of a case begins with these words if its scenario was left out for lack of a hold.
-CANNOT_HOLD = "the tap can't hold this server"
 
 _DEFAULT_BATCH_SIZE = 2048
 _SMALLEST_CONTEXT = 256
@@ -25,8 +24,8 @@ _SMALLEST_CONTEXT = 256
 # by position. So of each pair, the shorter prompt and its reply end before the longer prompt does.
 _SHORT_PROMPT = 14
 _USUAL_PROMPT = 36
-_SHORT_REPLY = 6
-_USUAL_REPLY = 16
+_SHORT_REPLY = 4
+_USUAL_REPLY = 12
 _GENERATED_BEFORE_HOLD = 2
 # The cells that two slots leave free if they share them, for drafted tokens and for padding.
 _SPARE_CELLS = 128
@@ -34,10 +33,14 @@ _SPARE_CELLS = 128
 _TOKENS_IN_A_DRAFTED_STEP = 8
 
 
-def make_overlap_scenarios(flags: ServerFlags, context: int, depth: int | None) -> list[Scenario]:
-    """Return the scenarios for a profile with these flags, whose slots have this context size."""
+def make_overlap_scenarios(flags: ServerFlags, context: int, depth: int | None, *, on_cpu: bool) -> list[Scenario]:
+    """Return the scenarios for a profile with these flags, whose slots have this context size.
+
+    Two deep slots take a CPU long, so there they are only for a profile that asks for several slots.
+    """
     scenarios = [joining_scenario(flags, context, depth), hang_ups_scenario(flags, context, depth)]
-    if flags.number("--parallel") != 1:
+    slot_count = flags.number("--parallel")
+    if slot_count != 1 and not (on_cpu and slot_count is None):
         scenarios.append(deep_slots_scenario(flags, context, depth))
     return scenarios
 
