@@ -33,7 +33,9 @@ _SPARE_CELLS = 128
 _TOKENS_IN_A_DRAFTED_STEP = 8
 
 
-def make_overlap_scenarios(flags: ServerFlags, context: int, depth: int | None, *, on_cpu: bool) -> list[Scenario]:
+def make_overlap_scenarios(
+    flags: ServerFlags, context: int, depth: int | None, *, on_cpu: bool
+) -> list[Scenario]:
     """Return the scenarios for a profile with these flags, whose slots have this context size.
 
     Two deep slots take a CPU long, so there they are only for a profile that asks for several slots.

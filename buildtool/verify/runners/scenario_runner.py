@@ -8,6 +8,7 @@ from pathlib import Path
 from buildtool import events
 from buildtool.errors import SmokeError
 from buildtool.server import flags, launch
+from buildtool.server.hold import CANNOT_HOLD
 from buildtool.server.overlap import HoldFailure, HoldUnsupported
 from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import ServerBuild
@@ -93,7 +94,7 @@ class ScenarioRunner:
         self._accepts_at_random = accepts_at_random
         self._drop_reasons_by_name = dict.fromkeys(dropped_names, "the reference can't show it")
         for name in overlap_scenarios.NAMES.intersection(dropped_names):
-            self._drop_reasons_by_name[name] = overlap_scenarios.CANNOT_HOLD
+            self._drop_reasons_by_name[name] = CANNOT_HOLD
         self._cleanup = ExitStack()
         self._baseline: ServerBaseline | None = None
 
@@ -177,7 +178,7 @@ class ScenarioRunner:
         """Give up every scenario that needs the tap to hold the server. That counts against neither build."""
         for scenario in group.scenarios:
             if scenario.name in overlap_scenarios.NAMES and scenario.name not in self._drop_reasons_by_name:
-                self._drop_scenario(group, scenario.name, f"{overlap_scenarios.CANNOT_HOLD}, which {failure}")
+                self._drop_scenario(group, scenario.name, f"{CANNOT_HOLD}, which {failure}")
 
     def _drop_scenario(self, group: CaseGroup, scenario_name: str | None, reason: str) -> None:
         """Give up the named scenario, or all the remaining scenarios if the name is not among them."""
@@ -273,7 +274,7 @@ class ScenarioRunner:
                 case_outcomes.append(concluded_by_name[case.name])
             elif drop_reason is None:
                 case_outcomes.append(CaseOutcome.for_case(case, "not run", AFTER_FAILURE))
-            elif group.check.is_added or drop_reason.startswith(overlap_scenarios.CANNOT_HOLD):
+            elif group.check.is_added or drop_reason.startswith(CANNOT_HOLD):
                 case_outcomes.append(CaseOutcome.for_case(case, "not applicable", drop_reason))
             else:
                 # A reference that fails on the user's own profile can't vouch for the candidate there.
