@@ -64,3 +64,11 @@ def test_metrics_are_compared_but_for_their_times():
 
     assert answers.find_first_difference(metrics(5, 0.1), metrics(5, 0.2)) is None
     assert answers.find_first_difference(metrics(5, 0.1), metrics(6, 0.1)) == ".llamacpp:tokens_total"
+
+
+@pytest.mark.parametrize("last_value", [-0.0, 1e-45, None])
+def test_a_vector_is_one_value_in_which_every_bit_counts(last_value):
+    reference = values({"embedding": [0.5] * 99 + [0.0]})
+    assert [place for place in reference if "embedding" in place] == [".embedding"]
+    candidate = values({"embedding": [0.5] * 99 + [last_value]})
+    assert answers.find_first_difference(reference, candidate) == ".embedding"

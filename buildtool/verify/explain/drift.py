@@ -50,6 +50,8 @@ def measure_drift(rerunner: CaseRerunner) -> Drift:
     Raises `UnexplainedDifference`, or a server's `SmokeError`.
     """
     requests = _ForcedReplay(rerunner.reference_exchanges())
+    if not any(exchange.reply.tokens for exchange in requests.exchanges):
+        raise UnexplainedDifference("none of its requests lists generated tokens")
     case = rerunner.case
     if flags.HOST_SAMPLING not in case.overrides:
         case = replace(case, overrides=(*case.overrides, flags.HOST_SAMPLING))
