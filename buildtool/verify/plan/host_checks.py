@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server.profile import ServerProfile
 from buildtool.source.gitstore import GitStore
 from buildtool.state import store
-from buildtool.verify.cases import api_scenarios, scenarios
+from buildtool.verify.cases import api_scenarios, overlap_scenarios, scenarios
 from buildtool.verify.cases.scenarios import Scenario
 
 # Each slot of these profiles holds at least this many tokens.
@@ -18,6 +19,9 @@ _SLOT_CONTEXT = 1024
 _EDITED_TURN = scenarios.edited_turn_scenario(_SLOT_CONTEXT)
 _RESUMED_TURN = scenarios.resumed_turn_scenario(_SLOT_CONTEXT)
 _SLOTS = scenarios.slots_scenario(_SLOT_CONTEXT)
+_JOINING = overlap_scenarios.joining_scenario(ServerFlags(), _SLOT_CONTEXT, None)
+_HANG_UPS = overlap_scenarios.hang_ups_scenario(ServerFlags(), _SLOT_CONTEXT, None)
+_DEEP_SLOTS = overlap_scenarios.deep_slots_scenario(ServerFlags.parse(["-np", "2"]), _SLOT_CONTEXT, None)
 
 _TREE_TEMPLATE = "models/templates/Qwen3.5-4B.jinja"
 # The server has no parser for this template and has to derive one. Its turns begin with white space.
@@ -60,8 +64,8 @@ HOST_CHECKS = (
         "host-api",
         "tiny",
         None,
-        "-c 3072 -np 2 -ub 32 -t 1 -fa off --jinja --context-shift --cache-reuse 8 --metrics --slot-save-path . "
-        r"--reverse-prompt zz\x41\n\tz",
+        "-c 3072 -np 2 -b 256 -ub 32 -t 1 -fa off --jinja --context-shift --cache-reuse 8 --metrics "
+        r"--slot-save-path . --reverse-prompt zz\x41\n\tz",
         (
             api_scenarios.SAMPLERS,
             api_scenarios.STOPS,
@@ -70,6 +74,9 @@ HOST_CHECKS = (
             api_scenarios.TOOLS,
             api_scenarios.SHIFTS,
             _SLOTS,
+            _JOINING,
+            _HANG_UPS,
+            _DEEP_SLOTS,
         ),
     ),
     HostCheck(
@@ -86,7 +93,7 @@ HOST_CHECKS = (
         None,
         "--kv-unified-per-slot 1024 -np 2 --kv-unified -ub 32 -t 1 -ctk q4_0 -ctv q4_0 -ctkd q8_0 -ctvd q8_0 "
         "--jinja --backend-sampling --spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0.19",
-        (api_scenarios.CHAT, _EDITED_TURN, _RESUMED_TURN, _SLOTS),
+        (api_scenarios.CHAT, _EDITED_TURN, _RESUMED_TURN, _SLOTS, _JOINING, _HANG_UPS, _DEEP_SLOTS),
     ),
     HostCheck(
         "host-ngram",
@@ -95,14 +102,14 @@ HOST_CHECKS = (
         "-c 1024 -np 1 -ub 32 -t 1 --jinja --reasoning off --top-k 4 --presence-penalty 1.5 "
         "--spec-type draft-dflash,ngram-mod --spec-draft-n-min 2 --spec-draft-n-max 3 "
         "--spec-ngram-mod-n-match 1 --spec-ngram-mod-n-min 2 --spec-ngram-mod-n-max 6",
-        (api_scenarios.STOPS, api_scenarios.CHAT, _EDITED_TURN),
+        (api_scenarios.STOPS, api_scenarios.CHAT, _EDITED_TURN, _JOINING, _HANG_UPS),
     ),
     HostCheck(
         "host-draft",
         "tiny_hybrid",
         "tiny_hybrid+seed=1",
         "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-simple --spec-draft-n-max 2 --spec-draft-p-min 0.19",
-        (_EDITED_TURN,),
+        (_EDITED_TURN, _HANG_UPS),
     ),
     HostCheck(
         "host-dflash",
