@@ -1,1 +1,1 @@
-"""Starting a recipe from what people have: a command line, a script, a llama-swap file or a pull request."""
+"""Starting a recipe from what people have: scripts, units, container files, presets, checkouts and URLs."""

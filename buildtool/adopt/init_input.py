@@ -1,161 +1,148 @@
-"""Reading the argument of `init --from`, whichever kind of input it is, into the skeleton of a recipe."""
+"""Reading the arguments of `init --from`, whichever kinds of input they are, into the skeleton of a recipe."""
 
 import os
 import re
-import shlex
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from buildtool.adopt import branch_choice, command_reader
+from buildtool.adopt import branch_choice, git_sources, launch_files, profile_making, systemd_unit
+from buildtool.adopt.launch_files import INPUT_HINT, LaunchFile, LaunchFiles
+from buildtool.adopt.launch_reader import read_launch_files
 from buildtool.adopt.recipe_skeleton import RecipeSkeleton
-from buildtool.adopt.shell_interpreter import ShellCommand, ShellScript
+from buildtool.adopt.server_launch import ServerLaunch
 from buildtool.errors import UsageError
-from buildtool.formats import text_encoding
-from buildtool.privacy import masking, redaction
+from buildtool.privacy import masking
+from buildtool.recipe.schema import Pin
 
-_MAX_BYTES = 2**20
-_PULL_REQUEST = re.compile(r"(https?://[^/@\s]+/[^/\s]+/[^/\s]+)/pulls?/([0-9]+)([/#?.]\S*)?")
-_INPUT_HINT = "Give --from a llama-server command line, a script, a llama-swap file or a pull request's URL."
+_MAX_REASONS = 5
+# A server has this text only if it was built with a chat page.
+_CHAT_PAGE_MARK = b"gzip is not supported by this browser"
 
 
-def read_init_input(argument: str, taken_branches: Collection[int] | None = None) -> RecipeSkeleton:
-    """Return the parts of a recipe that the argument of `init --from` holds.
+@dataclass(frozen=True)
+class AdoptionRequest:
+    """What a user has, and their answers to what it leaves open."""
 
-    The argument is a file, `-` for standard input, a pull request's URL, or the server's command line itself.
-    `taken_branches` is the user's answer to which branches a script takes.
-    """
-    if pull_request := _PULL_REQUEST.fullmatch(argument.strip()):
-        return RecipeSkeleton(source={"repo": pull_request[1], "pr": pull_request[2]})
-    content, folder = _read_content(argument)
-    if re.search(r"^models:", content, re.MULTILINE):
-        skeleton = RecipeSkeleton()
-        _read_llama_swap(content, folder, skeleton)
-    else:
-        skeleton = branch_choice.read_script(ShellScript(content), folder, taken_branches)
+    # Each is a file, `-` for standard input, a command line, a unit's name, a checkout or a URL.
+    sources: Sequence[str]
+    # The branches that the scripts take, or None to ask if that matters.
+    branch_numbers: Sequence[int] | None = None
+    # The servers to take, or empty for all.
+    profile_names: Sequence[str] = ()
+    # What a checkout or a branch grew from, or None to find it out.
+    base: str | None = None
+
+
+def read_init_input(request: AdoptionRequest, default_pin: Pin) -> RecipeSkeleton:
+    """Return the parts of a recipe that a user's files, checkouts and URLs hold. None of their code is run."""
+    arguments = list(dict.fromkeys(argument.strip() for argument in request.sources))
+    urls = [argument for argument in arguments if git_sources.is_git_url(argument)]
+    folders = [argument for argument in arguments if os.path.isdir(os.path.expanduser(argument))]
+    files = LaunchFiles(
+        [_open_argument(argument) for argument in arguments if argument not in urls + folders]
+    )
+
+    skeleton = branch_choice.read_chosen_route(
+        lambda route: read_launch_files(files, route), files, request.branch_numbers
+    )
+    for url in urls:
+        git_sources.read_git_url(url, request.base, default_pin, skeleton)
+    for folder in folders:
+        git_sources.read_checkout(_require_checkout(folder), request.base, default_pin, skeleton)
     if skeleton.is_empty:
-        reasons = "".join(f" Not carried over: {omission}." for omission in skeleton.not_carried[:3])
-        raise UsageError(
-            f"--from holds no launch of llama-server with a model, and no build.{reasons}",
-            _INPUT_HINT,
-            id="nothing-to-adopt",
-        )
-    if "repo" in skeleton.source and len(skeleton.source) == 1:
-        skeleton.source["branch"] = "master"
-        skeleton.note_not_carried("which branch the clone has: check that it is master")
-    _note_unknown_variables(skeleton)
+        raise _nothing_to_adopt_error(files, skeleton)
+
+    is_default_pin = skeleton.source.keys() <= {"commit"} and str(default_pin.commit).startswith(
+        skeleton.source.get("commit", "")
+    )
+    profile_making.make_profiles(skeleton, request.profile_names, is_default_pin=is_default_pin)
+    launches = [profile.launch for profile in skeleton.profiles.values()]
+    _complete_source(skeleton, launches, default_pin)
+    if skeleton.builds_chat_page is not False and any(map(_serves_chat_page, launches)):
+        skeleton.build["web_ui"] = "true"
     return skeleton
 
 
-def _note_unknown_variables(skeleton: RecipeSkeleton) -> None:
-    """Tell the user of each variable that the recipe refers to, and whose value the input did not give."""
-    referenced_names = re.findall(r"\$\{(?!HOME\})(\w+)\}", f"{skeleton.models} {skeleton.profiles}")
-    for name in dict.fromkeys(referenced_names):
-        if name not in skeleton.secret_variables.values():
-            advice = (
-                "export it" if redaction.is_secret_name(name) else "export it, or write it into the recipe"
-            )
-            skeleton.note_not_carried(f"the value of ${{{name}}}: {advice}")
-
-
-def _read_content(argument: str) -> tuple[str, Path]:
-    """Return the text that the argument stands for, and the folder at which its relative paths start."""
-    path = Path(os.path.expanduser(argument))
+def _open_argument(argument: str) -> LaunchFile:
+    """Return the text that an argument stands for."""
     if argument == "-":
-        data = sys.stdin.buffer.read(_MAX_BYTES + 1)
-        folder = Path.cwd()
-    elif os.path.isfile(path):
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        folder = path.absolute().parent
-    elif "llama-server " in argument:
-        return argument, Path.cwd()
-    else:
-        raise UsageError(
-            f"{masking.mask_script(argument)} is neither a file nor the URL of a pull request.",
-            _INPUT_HINT,
-            id="adopt-input-not-found",
+        return launch_files.decode_launch_file(
+            "standard input", sys.stdin.buffer.read(launch_files.MAX_BYTES + 1)
         )
-    if len(data) > _MAX_BYTES:
+    path = Path(os.path.expanduser(argument))
+    if os.path.exists(path):
+        return launch_files.open_launch_file(path)
+    if unit_path := systemd_unit.find_installed_unit(argument):
+        return launch_files.open_launch_file(unit_path)
+    if re.search(r"(^|\s)--?[a-zA-Z]", argument):
+        return launch_files.decode_launch_file("the command line", os.fsencode(argument))
+    raise UsageError(
+        f"{masking.mask_script(argument)} is neither a file, a folder, an installed unit nor a URL.",
+        INPUT_HINT,
+        id="adopt-input-not-found",
+    )
+
+
+def _require_checkout(argument: str) -> Path:
+    """Return the path of a folder. Raise `UsageError` unless it is the top of a checkout that CMake builds."""
+    folder = Path(argument).expanduser().absolute()
+    if not (folder / ".git").exists() or not (folder / "CMakeLists.txt").exists():
         raise UsageError(
-            f"{argument} is larger than the limit of 1 MiB.", _INPUT_HINT, id="adopt-input-too-large"
+            f"The folder {folder} is not a checkout of llama.cpp.",
+            "Name the files in it that build or start the server.",
+            id="not-a-git-checkout",
         )
-    return text_encoding.decode_text(data, argument), folder
+    return folder
 
 
-def _read_llama_swap(content: str, folder: Path, skeleton: RecipeSkeleton) -> None:
-    """Add a profile for each model of a llama-swap file that starts llama-server."""
-    try:
-        config = yaml.load(content, yaml.BaseLoader)
-        shared_macros = dict(config.get("macros") or {})
-        models = {name: dict(entry) for name, entry in config["models"].items()}
-        macros_by_model = {name: dict(entry.get("macros") or {}) for name, entry in models.items()}
-    except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
-        raise UsageError(
-            "--from has a `models:` line, but is not a valid llama-swap file.",
-            _INPUT_HINT,
-            id="invalid-llama-swap-file",
-        ) from error
-    api_keys = config.get("apiKeys") or []
-    if isinstance(api_keys, str):
-        api_keys = [api_keys]
-    key_args = []
-    for api_key in api_keys:
-        key_args += ["--api-key", _fill_macros(str(api_key), shared_macros, "apiKeys")]
-    for name, entry in models.items():
-        macros = {"MODEL_ID": name, **shared_macros, **macros_by_model[name]}
-        command = _read_llama_swap_command(name, entry, macros)
-        profile_count = len(skeleton.profiles)
-        if command.words:
-            command_reader.read_commands([command], folder, skeleton, name=name, added_args=key_args)
-        if len(skeleton.profiles) == profile_count:
-            skeleton.note_not_carried(f"the model {name}, which doesn't start llama-server")
-        for key in entry.keys() - {"cmd", "env", "macros"}:
-            skeleton.note_not_carried(f"llama-swap's own setting {key}")
-    if api_keys:
-        skeleton.let_llama_swap_check_keys()
+def _nothing_to_adopt_error(files: LaunchFiles, skeleton: RecipeSkeleton) -> UsageError:
+    """Return the error for input with no launch and no build. The omissions that come with advice go first."""
+    names = ", ".join(file.name for file in files.named_files)
+    omissions = sorted(
+        skeleton.not_carried, key=lambda omission: (":" not in omission, "no model" not in omission)
+    )
+    reasons = "".join(f" Not carried over: {omission}." for omission in omissions[:_MAX_REASONS])
+    return UsageError(
+        f"No launch of llama-server with a model, and no build, is in {names}.{reasons}",
+        INPUT_HINT,
+        id="nothing-to-adopt",
+    )
 
 
-def _read_llama_swap_command(
-    name: str, entry: Mapping[str, Any], macros: Mapping[str, object]
-) -> ShellCommand:
-    """Return the command that llama-swap runs for a model, with its macros filled in and without its port."""
-    command_line = _fill_macros(str(entry.get("cmd", "")), macros, name)
-    # llama-swap chooses the port, and also the port that a container publishes.
-    command_line = re.sub(r"--port[ =]+\S*\$\{PORT\}\S*|\$\{PORT\}(?=:)", "", command_line)
-    env = {}
-    for assignment in entry.get("env") or ():
-        variable, _, value = _fill_macros(str(assignment), macros, name).partition("=")
-        env[variable] = value
-    return ShellCommand(_split_as_llama_swap(command_line, name), env)
+def _complete_source(skeleton: RecipeSkeleton, launches: Sequence[ServerLaunch], default_pin: Pin) -> None:
+    """Fill in what the input doesn't say of the source, and tell the user."""
+    if not skeleton.source:
+        skeleton.source["commit"] = str(default_pin.commit)
+        assumption = "the source is the default pin, since the input names none"
+        binaries = [launch.binary for launch in launches if launch.binary]
+        checkouts = [
+            folder
+            for binary in binaries
+            for folder in binary.parents
+            if (folder / "ggml/CMakeLists.txt").exists()
+        ]
+        if checkouts:
+            assumption += f"; for your own source, give the checkout {checkouts[0]} too"
+        skeleton.note_assumed(assumption)
+    elif skeleton.source.keys() == {"repo"}:
+        skeleton.source["branch"] = "master"
+        skeleton.note_assumed("the clone's default branch is master")
+    skeleton.source = {"repo": default_pin.repo} | skeleton.source
+    git_sources.add_release_tag(skeleton)
 
 
-def _split_as_llama_swap(command: str, name: str) -> tuple[str, ...]:
-    """Split a `cmd` into words. No shell reads it, so brackets and | are text."""
-    lines = [line.strip().removesuffix("\\") for line in command.splitlines()]
-    one_line = " ".join(line for line in lines if not line.startswith("#"))
-    try:
-        return tuple(shlex.split(one_line))
-    except ValueError as error:
-        raise UsageError(
-            f"The cmd of {name} can't be split into words: {error}.",
-            "Close the quote.",
-            id="unclosed-quote-in-llama-swap",
-        ) from error
-
-
-def _fill_macros(value: str, macros: Mapping[str, object], where: str) -> str:
-    """Replace llama-swap's macros, and write its ${env.NAME} as a recipe's ${NAME}."""
-    # The last macro goes first, since a macro may use those before it.
-    for macro, replacement in reversed(list(macros.items())):
-        value = value.replace(f"${{{macro}}}", str(replacement))
-        if len(value) > _MAX_BYTES:
-            raise UsageError(
-                f"The macros of {where} expand past the limit of 1 MiB.",
-                _INPUT_HINT,
-                id="llama-swap-macros-too-large",
-            )
-    return value.replace("${env.", "${")
+def _serves_chat_page(launch: ServerLaunch) -> bool:
+    """Return whether a server shows its own chat page. Most builds have one, so only the binary can show otherwise."""
+    if launch.flags.is_switched_on("--ui") is False or launch.flags.settings_of("--path"):
+        return False
+    if launch.binary is None or not os.access(launch.binary, os.R_OK):
+        return True
+    binary = launch.binary.resolve()
+    server_files = [
+        binary,
+        *binary.parent.glob("libllama-server*"),
+        *binary.parent.parent.glob("lib*/libllama-server*"),
+    ]
+    return any(_CHAT_PAGE_MARK in path.read_bytes() for path in server_files if path.is_file())

@@ -1,14 +1,17 @@
 """Reading a shell script as a list of commands, with its variables filled in. Nothing is run."""
 
+import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import takewhile
+from pathlib import Path
 
 from buildtool.adopt import shell_parser
-from buildtool.adopt.shell_lexer import SUBSTITUTION
+from buildtool.adopt.launch_files import LaunchFile, LaunchFiles, resolve_path
+from buildtool.adopt.shell_lexer import SUBSTITUTION, tokenize
 from buildtool.adopt.shell_parser import (
     ASSIGNMENT,
     DECLARING_COMMANDS,
@@ -30,9 +33,27 @@ _MAX_EXPANDED_CHARACTERS = 2**24
 # Matches the next piece of a word: a substitution, an escape, a quote, a variable or one character.
 _WORD_PIECE = re.compile(
     rf"""(?P<computed>{SUBSTITUTION}) | \\(?P<escaped>.) | (?P<quote>['"])
-    | \$(?P<name>[A-Za-z_]\w*|[0-9@*]) | \$\{{(?P<braced>(?:[^{{}}]|\{{\w+\}})*)\}} | .""",
+    | \$'(?P<ansi>(?:\\.|[^'\\])*)'
+    | \$(?P<name>[A-Za-z_]\w*|[0-9@*]) | \$\{{(?P<braced>(?:[^{{}}]|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})*)\}} | .""",
     re.VERBOSE | re.DOTALL,
 )
+
+# These files set up a user's shell or a toolchain. They are long, and say nothing of the server.
+_LOGIN_FILE = re.compile(r"\.?(bashrc|zshrc|bash_profile|profile)|activate|conda\.sh|setvars\.sh|os-release")
+# Under `set -u`, an array that may be empty is written as ${A[@]+"${A[@]}"}.
+_GUARDED_ARRAY = re.compile(r'\A"?\$\{(\w+)\[@\]:?\+(?P<array>"\$\{\1\[@\]\}")\}"?\Z')
+_DISCARDED_OUTPUT = re.compile(r"[12&]?> */dev/null|2>&1")
+# What each of these prints, given its operand and the working folder.
+_PATH_PROGRAMS: dict[str, Callable[[str, Path], str]] = {
+    "pwd": lambda path, folder: str(folder),
+    "dirname": lambda path, folder: os.path.dirname(path) or ".",
+    "basename": lambda path, folder: os.path.basename(path),
+    "realpath": lambda path, folder: os.path.realpath(resolve_path(path, folder)),
+    "readlink": lambda path, folder: os.path.realpath(resolve_path(path, folder)),
+    # The name of a program stands for its place on the PATH.
+    "which": lambda name, folder: name,
+    "command": lambda name, folder: name,
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,7 @@ class ShellCommand:
 
     words: tuple[str, ...]
     env: dict[str, str]  # what was exported, and what is set for this command alone
+    folder: Path
     input: str | None = None  # the file after <
 
 
@@ -71,34 +93,55 @@ class _Continue(Exception):
 _JUMPS = {"exit": _Exit, "exec": _Exit, "return": _Return, "break": _Break, "continue": _Continue}
 
 
-class ShellScript:
-    """A parsed shell script, which can be followed along any choice of its branches."""
+@dataclass(frozen=True)
+class ScriptRoute:
+    """One way through the scripts: the numbers of the branches that are taken, and the jumps that are followed."""
 
-    def __init__(self, text: str) -> None:
-        self._tree, self.branches = shell_parser.parse_script(text)
+    taken: Collection[int] = ()
+    jumps: JumpPolicy = JumpPolicy.ALL
 
-    def list_commands(
-        self, taken: Collection[int] = (), jumps: JumpPolicy = JumpPolicy.ALL
-    ) -> list[ShellCommand]:
-        """Return the commands that the script runs if it takes the branches with these numbers, and no others."""
-        interpreter = _ShellInterpreter(taken, jumps)
-        with suppress(*_JUMPS.values()):
-            interpreter.follow(self._tree)
-        return interpreter.commands
+
+@dataclass(frozen=True)
+class ScriptStart:
+    """The state in which a shell starts to read a script."""
+
+    folder: Path
+    env: dict[str, str]
+    path: str = "sh"  # the script's $0
+    arguments: Sequence[str] | None = None  # None if they are not known
+    # Returns the path on this machine for a path that the script names, which differs in a container.
+    locate: Callable[[Path], Path] = Path
+
+
+def list_commands(
+    script: LaunchFile, start: ScriptStart, route: ScriptRoute, files: LaunchFiles
+) -> list[ShellCommand]:
+    """Return the commands that a script runs on this route, with those of the files that it sources."""
+    interpreter = _ShellInterpreter(start, route, files)
+    with suppress(*_JUMPS.values()):
+        interpreter.follow(files.parse_script(script))
+    return interpreter.commands
 
 
 class _ShellInterpreter:
     """Follows one way through a script, keeping track of its variables and collecting its commands."""
 
-    def __init__(self, taken: Collection[int], jumps: JumpPolicy) -> None:
+    def __init__(self, start: ScriptStart, route: ScriptRoute, files: LaunchFiles) -> None:
         self.commands: list[ShellCommand] = []
-        self._taken = taken
-        self._jumps = jumps
-        self._variables: dict[str, list[str]] = {}
-        self._exported: set[str] = set()
+        self._taken = route.taken
+        self._jumps = route.jumps
+        self._files = files
+        self._locate = start.locate
+        self._folder = start.folder
+        self._earlier_folders: list[Path] = []
+        self._variables = {name: [value] for name, value in start.env.items()}
+        self._variables |= {"0": [start.path], "BASH_SOURCE": [start.path]}
+        self._exported = set(start.env)
+        # This is `set -a`.
+        self._exports_all = False
         self._functions: dict[str, ShellFunction] = {}
         # $1, $2 and so on. None stands for the script's own arguments, which are not known.
-        self._arguments: list[str] | None = None
+        self._arguments = None if start.arguments is None else list(start.arguments)
         # The values that the local variables of the present function hide. None means unset.
         self._shadowed: dict[str, list[str] | None] = {}
         self._open_branches = 0
@@ -112,7 +155,7 @@ class _ShellInterpreter:
         self._steps += 1 + len(nodes)
         if self._steps > _MAX_STEPS or self._depth > 2 * shell_parser.MAX_DEPTH:
             raise UsageError(
-                f"--from runs past the limit of {_MAX_STEPS:,} commands, or a function calls itself.",
+                f"The script runs past the limit of {_MAX_STEPS:,} commands, or a function calls itself.",
                 "Give a script with only the build and the launch.",
                 id="script-too-long",
             )
@@ -153,10 +196,10 @@ class _ShellInterpreter:
         """Follow commands whose variables and folder don't outlast them."""
         variables = dict(self._variables)
         exported = set(self._exported)
-        self.commands.append(ShellCommand(("pushd", "."), {}))
+        folder = self._folder
         with suppress(*_JUMPS.values()):
             self.follow(subshell.body)
-        self.commands.append(ShellCommand(("popd",), {}))
+        self._folder = folder
         self._variables = variables
         self._exported = exported
 
@@ -200,11 +243,13 @@ class _ShellInterpreter:
             for assignment in assignments:
                 name, value = self._evaluate_assignment(assignment)
                 self._variables[name] = [value]
+                if self._exports_all:
+                    self._exported.add(name)
             return
         env = self._exported_variables() | dict(map(self._evaluate_assignment, assignments))
         if expanded_words := self._expand_all(program_words):
             input_file = self._expand_unsplit(command.input) if command.input else command.input
-            self._run(ShellCommand(tuple(expanded_words), env, input_file))
+            self._run(ShellCommand(tuple(expanded_words), env, self._folder, input_file))
 
     def _declare(self, words: Sequence[str]) -> None:
         """Record which variables a command such as `export A=1 B` exports or makes local."""
@@ -230,6 +275,14 @@ class _ShellInterpreter:
             self._call_function(self._functions[program], command)
         elif program == "set" and "--" in words:
             self._arguments = words[words.index("--") + 1 :]
+        elif program == "set":
+            for word in words:
+                if re.fullmatch(r"[-+][a-z]*a[a-z]*", word) or word == "allexport":
+                    self._exports_all = not words[0].startswith("+")
+        elif program in ("cd", "pushd", "popd"):
+            self._change_folder(program, words)
+        elif program in ("source", ".") and words:
+            self._follow_sourced_file(command)
         elif program == "shift":
             if self._arguments:
                 count = int(words[0]) if words and words[0].isdecimal() else 1
@@ -248,6 +301,61 @@ class _ShellInterpreter:
         elif words:
             self.commands.append(command)
             self._jump(program, is_successful=True)
+
+    def _change_folder(self, program: str, words: Sequence[str]) -> None:
+        """Carry out cd, pushd or popd. A folder that is not known is collected as a command, to be reported."""
+        if program == "popd":
+            self._folder = self._earlier_folders.pop() if self._earlier_folders else self._folder
+            return
+        if program == "pushd":
+            self._earlier_folders.append(self._folder)
+        destination = next((word for word in words if not word.startswith("-")), "~")
+        if COMPUTED in destination or words == ["-"]:
+            self.commands.append(ShellCommand((program, *words), {}, self._folder))
+        else:
+            self._folder = resolve_path(destination, self._folder)
+
+    def _follow_sourced_file(self, command: ShellCommand) -> None:
+        """Follow a file in this shell. One that is missing or sets up a login is collected as a command."""
+        path = resolve_path(command.words[1], self._folder)
+        file = None if _LOGIN_FILE.fullmatch(path.name) else self._files.find(self._locate(path))
+        if file is None:
+            self.commands.append(command)
+            return
+        outer_source = self._variables.get("BASH_SOURCE", [])
+        self._variables["BASH_SOURCE"] = [str(path)]
+        with suppress(_Return):
+            self.follow(self._files.parse_script(file))
+        self._variables["BASH_SOURCE"] = outer_source
+
+    def _substitute(self, substitution: str) -> str:
+        """Return what $(...) prints if it only works on paths, as scripts do to find their own folder."""
+        text = substitution[2:-1] if substitution.startswith("$") else substitution[1:-1]
+        steps: list[list[str]] = [[]]
+        for token in tokenize(_DISCARDED_OUTPUT.sub("", text)):
+            # What follows || is for a failure.
+            if token.text in ("||", ""):
+                break
+            if token.text in ("&&", ";"):
+                steps.append([])
+            elif token.kind != "word":
+                return COMPUTED
+            elif not token.text.startswith("-") and not ASSIGNMENT.fullmatch(token.text):
+                steps[-1].append(token.text)
+
+        folder = self._folder
+        output = COMPUTED
+        for program, *operands in filter(None, steps):
+            if (program != "cd" and program not in _PATH_PROGRAMS) or len(operands) > 1:
+                return COMPUTED
+            operand = self._expand_unsplit("".join(operands))
+            if COMPUTED in operand:
+                return COMPUTED
+            if program == "cd":
+                folder = resolve_path(operand, folder)
+            else:
+                output = _PATH_PROGRAMS[program](operand, folder)
+        return output
 
     def _jump(self, program: str, *, is_successful: bool) -> None:
         """Leave the script, function or loop, unless the jump lies in a branch and is of a kind to ignore."""
@@ -275,6 +383,7 @@ class _ShellInterpreter:
 
     def _expand(self, word: str, *, split: bool = True) -> list[str]:
         """Return the words that a shell would make of one word, by its quotes and variables."""
+        word = _GUARDED_ARRAY.sub(r"\g<array>", word)
         words = [""]
         is_in_double_quotes = False
         is_empty_on_purpose = word.startswith(("'", '"')) and "@" not in word
@@ -287,8 +396,15 @@ class _ShellInterpreter:
                 position = end + 1
             elif piece["quote"] == '"':
                 is_in_double_quotes = not is_in_double_quotes
+            elif piece["ansi"] is not None and is_in_double_quotes:
+                words[-1] += "$"
+                position = piece.start() + 1
+            elif piece["ansi"] is not None:
+                words[-1] += (
+                    piece["ansi"].encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
+                )
             elif piece["computed"]:
-                words[-1] += COMPUTED
+                words[-1] += self._substitute(piece[0])
             elif piece["escaped"] and (not is_in_double_quotes or piece["escaped"] in '$`"\\\n'):
                 words[-1] += piece["escaped"].strip("\n")
             elif piece["name"] or piece["braced"]:
@@ -296,7 +412,7 @@ class _ShellInterpreter:
                 self._expanded_length += sum(map(len, values)) + len(values)
                 if self._expanded_length > _MAX_EXPANDED_CHARACTERS:
                     raise UsageError(
-                        "The variables of --from expand past the limit of 16 MiB.",
+                        "The script's variables expand past the limit of 16 MiB.",
                         "Simplify the script.",
                         id="script-variables-too-large",
                     )
@@ -312,11 +428,12 @@ class _ShellInterpreter:
         """Return what ${EXPRESSION} expands to. A variable that the script doesn't set stays a reference."""
         if if_set := re.fullmatch(r"(\w+):\+(.*)", expression, re.DOTALL):
             return self._expand_if_set(if_set[1], if_set[2])
-        parts = re.fullmatch(r"(\w+|[@*])(?:\[[@*]\]|:?\?.*|:?[-=](.*))?", expression, re.DOTALL)
+        expression = expression.replace("BASH_SOURCE[0]", "BASH_SOURCE")
+        parts = re.fullmatch(r"(\w+|[@*])(?:\[[@*]\]|:?\?.*|:?([-=])(.*))?", expression, re.DOTALL)
         if parts is None:
             return [COMPUTED]
-        name, default = parts.groups()
-        values = self._variables.get(name)
+        name, operator, default = parts.groups()
+        values = [str(self._folder)] if name == "PWD" else self._variables.get(name)
         if name in ("@", "*"):
             values = self._arguments or []
         elif name.isdecimal() and name != "0" and self._arguments is not None:
@@ -324,7 +441,10 @@ class _ShellInterpreter:
         if values is not None and (any(values) or default is None):
             return values
         if default is not None:
-            return [self._expand_unsplit(default)]
+            values = [self._expand_unsplit(default)]
+            if operator == "=":
+                self._variables[name] = values
+            return values
         return [COMPUTED if name.isdecimal() else f"${{{name}}}"]
 
     def _expand_if_set(self, name: str, words: str) -> list[str]:

@@ -39,7 +39,8 @@ class SimpleCommand:
 class ScriptBranch:
     """Commands that run only under some condition."""
 
-    number: int  # from 1, in the order of the script
+    number: int  # from 1, in the order in which the scripts are read
+    script_name: str
     line: int
     opening: str  # the words that start it, for the user to recognise
     parent: "ScriptBranch | None"
@@ -75,17 +76,17 @@ class Subshell:
 ShellNode = SimpleCommand | ScriptBranch | ShellLoop | ShellFunction | Subshell
 
 
-def parse_script(text: str) -> tuple[list[ShellNode], list[ScriptBranch]]:
-    """Return a script's tree, and all its branches in the order of their numbers."""
-    parser = _ShellParser(text.replace("\r\n", "\n"))
-    return parser.parse_script(), parser.branches
+def parse_script(text: str, name: str, branches: list[ScriptBranch]) -> list[ShellNode]:
+    """Return a script's tree. Its branches are added to `branches`, and numbered after those already there."""
+    return _ShellParser(text, name, branches).parse_script()
 
 
 class _ShellParser:
     """A recursive-descent parser. It records each branch that it meets in `branches`."""
 
-    def __init__(self, text: str) -> None:
-        self.branches: list[ScriptBranch] = []
+    def __init__(self, text: str, name: str, branches: list[ScriptBranch]) -> None:
+        self.branches = branches
+        self._name = name
         self._tokens = list(tokenize(text))
         self._position = 0
         self._depth = 0
@@ -140,8 +141,9 @@ class _ShellParser:
     def _new_branch(self, line: int, opening: str, choice: int | None = None) -> ScriptBranch:
         """Record and return a branch with no body yet. Without `choice`, it is no alternative to an earlier branch."""
         number = len(self.branches) + 1
-        self.branches.append(ScriptBranch(number, line, opening, self._enclosing_branch, choice or number))
-        return self.branches[-1]
+        branch = ScriptBranch(number, self._name, line, opening, self._enclosing_branch, choice or number)
+        self.branches.append(branch)
+        return branch
 
     def _parse_body(self, branch: ScriptBranch, until: Collection[str]) -> ScriptBranch:
         """Parse the body of a branch into it, and return the branch."""
@@ -211,7 +213,7 @@ class _ShellParser:
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise UsageError(
-                f"--from nests commands past the limit of {MAX_DEPTH} levels.",
+                f"{self._name} nests commands past the limit of {MAX_DEPTH} levels.",
                 "Simplify the script.",
                 id="script-nested-too-deep",
             )
@@ -235,6 +237,9 @@ class _ShellParser:
         has_empty_parentheses = self._peek(1).text + self._peek(2).text == "()"
         if token.text == "function" or (token.kind == "word" and has_empty_parentheses):
             return [self._parse_function()]
+        if token.kind == "arithmetic":
+            self._advance()
+            return [SimpleCommand(["[["])]
         if self._accept("{"):
             body = self._parse_commands(until=("}",))
             self._advance()
@@ -332,7 +337,7 @@ class _ShellParser:
         command = SimpleCommand()
         while True:
             token = self._peek()
-            if token.kind == "word":
+            if token.kind in ("word", "arithmetic"):
                 command.words.append(self._advance().text)
             elif token.kind == "array":
                 command.words.append(self._advance().text)
@@ -344,6 +349,12 @@ class _ShellParser:
                     target = self._advance().text
                     if token.text == "<":
                         command.input = target
+            elif token.kind == "unreadable" or (token.text == "(" and command.words):
+                raise UsageError(
+                    f"{self._name}, line {token.line}: a shell would stop at this {token.text}.",
+                    "Close the quote, or put quotes around a value that has brackets.",
+                    id="script-syntax-error",
+                )
             elif not self._continues_on_a_later_line():
                 break
         program = next((word for word in command.words if not ASSIGNMENT.fullmatch(word)), "")

@@ -1,13 +1,16 @@
 """The options and the output of `buildtool init`."""
 
+import shlex
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
+from buildtool.adopt.init_input import AdoptionRequest
 from buildtool.cli import options
 from buildtool.cli.output import Output
 from buildtool.cli.usage_errors import OptionsError
-from buildtool.workflows.init import WORKFLOW_PATH, init_project
+from buildtool.workflows.init import WORKFLOW_PATH, NewProject, init_project
 
 
 @click.command("init")
@@ -20,47 +23,77 @@ from buildtool.workflows.init import WORKFLOW_PATH, init_project
 )
 @click.option(
     "--from",
-    "adopt_from",
-    metavar="FILE|URL|-",
-    help="Make the recipe from a command line, a script, a llama-swap file or a PR.",
+    "sources",
+    multiple=True,
+    metavar="SOURCE",
+    help="Make the recipe from a script, a unit, a Compose file, a Dockerfile, a llama-swap file, presets, flags, "
+    "a checkout or a URL; may be repeated.",
 )
-@click.option("--branches", metavar="N,N|none", help="The branches that the script of --from takes.")
+@click.option("--branches", metavar="N,N|none", help="The branches that the scripts of --from take.")
+@click.option(
+    "--profile", "profile_names", multiple=True, help="Take only this server of --from; may be repeated."
+)
+@click.option("--base", metavar="REF", help="What the checkout or the branch of --from grew from.")
+@click.option(
+    "--shipped-patches", is_flag=True, help="Fetch the source, and add the shipped patches that apply."
+)
 @click.pass_obj
 def command(
     output: Output,
     folder: Path,
     arch: tuple[str, ...],
     workflow: bool,
-    adopt_from: str | None,
+    sources: tuple[str, ...],
     branches: str | None,
+    profile_names: tuple[str, ...],
+    base: str | None,
+    shipped_patches: bool,
 ) -> None:
-    """Start a project: a recipe on the default pin, and a folder for your patches."""
-    if branches and not adopt_from:
-        raise OptionsError("--branches needs --from.", id="branches-needs-from")
+    """Start a project: a recipe, and a folder for your patches."""
+    for option, value in (("branches", branches), ("profile", profile_names), ("base", base)):
+        if value and not sources:
+            raise OptionsError(f"--{option} needs --from.", id=f"{option}-needs-from")
     branch_numbers = _parse_branch_numbers(branches) if branches else None
+    adoption = AdoptionRequest(sources, branch_numbers, profile_names, base) if sources else None
 
     project = init_project(
-        folder, arch, with_workflow=workflow, adopt_from=adopt_from, branch_numbers=branch_numbers
+        folder, adoption, arch_names=arch, with_shipped_patches=shipped_patches, with_workflow=workflow
     )
 
-    recipe_path = project.recipe_path
-    if recipe_path in project.written_paths:
+    print_adoption_notes(output, project)
+    if project.recipe_path in project.written_paths:
         output.say(
-            f"Wrote {recipe_path}. Put your patches in {folder / 'patches'}, "
-            f"then run `buildtool verify {recipe_path}`."
+            f"Wrote {project.recipe_path}. Put any patches of your own in {folder / 'patches'}, "
+            f"then run `buildtool verify {shlex.quote(str(project.recipe_path))}`."
         )
+    elif adoption:
+        output.say(f"{project.recipe_path} is this recipe already.")
     if workflow:
         output.say(f"Wrote {folder / WORKFLOW_PATH}. It needs the repository variable BUILDTOOL_SOURCE.")
         output.say("To propose new pins, it needs the repository to let Actions create pull requests.")
-    for description in project.not_carried:
-        output.say(f"Not carried over: {description.rstrip('.')}.")
     output.finish(
         {
-            "recipe": str(recipe_path.resolve()),
+            "recipe": str(project.recipe_path.resolve()),
             "files": [str(path.resolve()) for path in project.written_paths],
             "not_carried": project.not_carried,
+            "assumed": project.assumed,
+            "shipped_patches": asdict(project.shipped_patches) if project.shipped_patches else None,
         }
     )
+
+
+def print_adoption_notes(output: Output, project: NewProject) -> None:
+    """Print what the recipe assumes, what it lacks of the input, and which shipped patches it lacks."""
+    for description in project.assumed:
+        output.say(f"Assumed: {description.rstrip('.')}.")
+    for description in project.not_carried:
+        output.say(f"Not carried over: {description.rstrip('.')}.")
+    if choice := project.shipped_patches:
+        output.say(
+            f"Added {len(choice.applied)} of the {len(choice.applied) + len(choice.left_out)} shipped patches."
+        )
+        for reason in choice.left_out.values():
+            output.say(f"Left out: {reason}")
 
 
 def _parse_branch_numbers(branches: str) -> list[int]:

@@ -53,6 +53,18 @@ def download_for_conversion(repo: str, revision: str | None) -> Path:
     return _download_once(repo, revision, download)
 
 
+def list_files(repo: str) -> list[str] | None:
+    """Return the names of a repository's files, or None if the Hub can't be asked."""
+    from huggingface_hub import list_repo_files
+
+    http_client.trust_system_certificates()
+    try:
+        return list_repo_files(repo)
+    except Exception:
+        # huggingface_hub raises its own errors, and those of whichever HTTP library it uses.
+        return None
+
+
 def find_downloaded(name: str, revision: str | None) -> Path | None:
     """Return the path at which an earlier run left a repository or its file OWNER/NAME/FILE, if it is still there."""
     path = store.read_memo("hub", name, revision)

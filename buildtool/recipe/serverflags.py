@@ -245,6 +245,10 @@ class ServerFlags:
         """Return the settings with their paths made absolute from `base`, since servers run in other folders."""
         return replace(self, settings=tuple(_make_paths_absolute(setting, base) for setting in self.settings))
 
+    def with_changed_paths(self, change: Callable[[str], str]) -> Self:
+        """Return the settings with `change` applied to each path that a known option names."""
+        return replace(self, settings=tuple(_change_paths(setting, change) for setting in self.settings))
+
     def validate(self) -> None:
         """Raise `UsageError` for a setting that no server would read as it was meant."""
         if model_settings := self.settings_of(*_MODEL_FLAGS):
@@ -373,20 +377,23 @@ def _find_paths(setting: ServerSetting) -> list[Path]:
     return named_paths
 
 
-def _make_paths_absolute(setting: ServerSetting, base: Path) -> ServerSetting:
-    """Return a setting with each path in its values made absolute from `base`."""
+def _change_paths(setting: ServerSetting, change: Callable[[str], str]) -> ServerSetting:
+    """Return a setting with `change` applied to each path in its values, if its option is known to take paths."""
     kind = setting.option.kind
 
-    def resolve_value(value: str) -> str:
+    def change_value(value: str) -> str:
         items = _split_value(kind, value)
         if not any(item.path for item in items):
             return value
-        resolved_items = []
-        for item in items:
-            path = str(base / os.path.expanduser(item.path)) if item.path else ""
-            resolved_items.append(path + item.rest)
+        changed_items = [(change(item.path) if item.path else "") + item.rest for item in items]
         is_list = kind in (OptionKind.FILES, OptionKind.SCALED_FILES, OptionKind.HOSTS)
-        return join_as_csv(resolved_items) if is_list else resolved_items[0]
+        return join_as_csv(changed_items) if is_list else changed_items[0]
+
+    return setting.with_values(change_value)
+
+
+def _make_paths_absolute(setting: ServerSetting, base: Path) -> ServerSetting:
+    """Return a setting with each path in its values made absolute from `base`."""
 
     def resolve_if_path(part: re.Match[str]) -> str:
         # An unknown option's word counts as a path if it is an existing ./NAME. After a flag, an existing
@@ -396,6 +403,6 @@ def _make_paths_absolute(setting: ServerSetting, base: Path) -> ServerSetting:
         is_file = not setting.is_variable and re.search(r"[./]", word) and os.path.isfile(base / word)
         return str(base / word) if is_explicit or is_file else word
 
-    if kind == OptionKind.UNKNOWN:
+    if setting.option.kind == OptionKind.UNKNOWN:
         return setting.with_values(lambda value: re.sub(recipe_paths.VALUE_PART, resolve_if_path, value))
-    return setting.with_values(resolve_value)
+    return _change_paths(setting, lambda path: str(base / os.path.expanduser(path)))

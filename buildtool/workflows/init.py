@@ -10,12 +10,20 @@ from pathlib import Path
 
 import yaml
 
-from buildtool.adopt.init_input import read_init_input
+from buildtool.adopt.init_input import AdoptionRequest, read_init_input
+from buildtool.adopt.present_server import PresentServer
 from buildtool.adopt.recipe_skeleton import RecipeSkeleton
+from buildtool.adopt.shipped_patches import ShippedPatchChoice, choose_shipped_patches
 from buildtool.errors import UsageError
 from buildtool.formats import templating
+from buildtool.privacy import vault
 from buildtool.recipe import cuda_arch as arches
 from buildtool.recipe import editor_schema, loading, recipe_paths
+from buildtool.recipe.loading import RecipeFile
+from buildtool.recipe.schema import Recipe
+from buildtool.source import patches, pinning
+from buildtool.source.gitstore import GitStore
+from buildtool.source.patches import Patch
 from buildtool.state import store
 from buildtool.system import gpu
 
@@ -25,47 +33,105 @@ _COMMON_ARCHES = ("86", "89", "120")
 
 @dataclass(frozen=True)
 class NewProject:
-    """What `init` wrote."""
+    """What `init` wrote, and what it learnt of the user's present setup."""
 
     recipe_path: Path
     written_paths: list[Path]
-    # The parts of the --from script that the recipe could not take, each in a few words.
+    # The parts of the input that the recipe could not take, and what it says though the input did not.
     not_carried: list[str]
+    assumed: list[str]
+    # The server that each profile was made from, by the profile's name.
+    present_servers: dict[str, PresentServer]
+    # The masked value of each variable that the recipe names in place of a secret that the input spelled out.
+    secrets: dict[str, str]
+    # This is None unless the shipped patches were asked for.
+    shipped_patches: ShippedPatchChoice | None
 
 
 def init_project(
     folder: Path,
-    arch_names: Sequence[str],
+    adoption: AdoptionRequest | None = None,
     *,
-    with_workflow: bool,
-    adopt_from: str | None,
-    branch_numbers: list[int] | None,
+    arch_names: Sequence[str] = (),
+    with_shipped_patches: bool = False,
+    only_needed_kernels: bool = False,
+    with_workflow: bool = False,
 ) -> NewProject:
-    """Write the files of a new project into `folder`. No file that exists is replaced.
+    """Write the files of a new project into `folder`, all or none. No file that exists is replaced.
 
-    `adopt_from` is a command line, a script, a llama-swap file or a pull request to make the recipe from, and
-    `branch_numbers` are the branches that such a script takes. If the folder has recipes already and nothing is
-    adopted, `with_workflow` writes only the workflow.
+    `adoption` names what the recipe is made from. With `with_shipped_patches`, the source is fetched, and the
+    recipe lists those shipped patches that apply to it. If the folder has recipes already and nothing is adopted,
+    `with_workflow` writes only the workflow.
+
+    A recipe that exists is refused, unless it is the very one that would be written. So a caller that was
+    stopped can simply call this again.
     """
     recipe_path = folder / recipe_paths.LOCAL_RECIPE
     possible_recipes = (recipe_path, *sorted(folder.glob("recipes/*.yaml")))
     existing_recipes = [path for path in possible_recipes if path.is_file()]
+    is_only_workflow = with_workflow and existing_recipes and not adoption
     if with_workflow:
         _require_absent(folder / WORKFLOW_PATH)
-    if adopt_from or not with_workflow:
+    if not adoption and not is_only_workflow:
         _require_absent(recipe_path)
 
-    skeleton = read_init_input(adopt_from, branch_numbers) if adopt_from else RecipeSkeleton()
+    default_pin = loading.load_recipe(recipe_paths.SHIPPED / "recipes/upstream.yaml").recipe.source
+    if adoption:
+        skeleton = read_init_input(adoption, default_pin)
+    else:
+        skeleton = RecipeSkeleton(source={"repo": default_pin.repo, "commit": str(default_pin.commit)})
     if arch_names or (gpu.list_cards() and not skeleton.arches):
         skeleton.arches = [str(arch) for arch in arches.choose_arches(arch_names)]
+    if only_needed_kernels:
+        skeleton.build["kernels"] = "models"
+    shipped_choice = _add_shipped_patches(recipe_path, skeleton) if with_shipped_patches else None
 
-    is_only_workflow = with_workflow and existing_recipes and not adopt_from
     contents = {} if is_only_workflow else _render_project(folder, skeleton)
     if with_workflow:
         recipe_arches = [] if arch_names else _arches_named_in(existing_recipes)
         workflow_arches = recipe_arches or skeleton.arches or _COMMON_ARCHES
-        contents[folder / WORKFLOW_PATH] = _render_workflow(folder, existing_recipes, workflow_arches)
+        contents[folder / WORKFLOW_PATH] = _render_workflow(
+            folder, existing_recipes, workflow_arches
+        ).encode()
+    written_paths = _write_new_files(folder, contents)
 
+    secrets = {}
+    for secret, variable in skeleton.secret_variables.items():
+        if vault.is_masked(secret):
+            secrets[variable] = secret
+    present_servers = {
+        name: PresentServer.of_launch(profile.launch) for name, profile in skeleton.profiles.items()
+    }
+    return NewProject(
+        recipe_path,
+        written_paths,
+        skeleton.not_carried,
+        skeleton.assumed,
+        present_servers,
+        secrets,
+        shipped_choice,
+    )
+
+
+def _add_shipped_patches(recipe_path: Path, skeleton: RecipeSkeleton) -> ShippedPatchChoice:
+    """Fetch the skeleton's source, and add the shipped patches that apply after its own."""
+    git = GitStore()
+    recipe_file = RecipeFile(recipe_path, Recipe.model_validate({"source": skeleton.source}))
+    base = pinning.resolve_base(git, recipe_file, None)
+    own_patches = list(patches.read_patches([Path(entry) for entry in skeleton.patches]))
+    own_patches += [Patch(Path(name), content) for name, content in skeleton.new_patches.items()]
+    choice = choose_shipped_patches(git, base, own_patches)
+    skeleton.shipped_patches = choice.entries
+    return choice
+
+
+def _write_new_files(folder: Path, contents: dict[Path, bytes]) -> list[Path]:
+    """Write the files that don't exist yet, and return their paths."""
+    for path, content in contents.items():
+        # The user may keep their own version of any other file.
+        decides_the_build = path.name == recipe_paths.LOCAL_RECIPE or patches.has_patch_name(path)
+        if decides_the_build and not (path.is_file() and path.read_bytes() == content):
+            _require_absent(path)
     new_contents = {path: content for path, content in contents.items() if not os.path.lexists(path)}
     try:
         _write_all(new_contents)
@@ -75,7 +141,7 @@ def init_project(
             "Name a writable folder with free space.",
             id="init-folder-not-writable",
         ) from error
-    return NewProject(recipe_path, list(new_contents), skeleton.not_carried)
+    return list(new_contents)
 
 
 def _require_absent(path: Path) -> None:
@@ -87,22 +153,20 @@ def _require_absent(path: Path) -> None:
         )
 
 
-def _render_project(folder: Path, skeleton: RecipeSkeleton) -> dict[Path, str]:
-    """Return the content of each file of a new project. A skeleton with no source gets the default pin."""
-    default_source = loading.load_recipe(recipe_paths.SHIPPED / "recipes/upstream.yaml").recipe.source
-    if not skeleton.source:
-        skeleton.source = {"commit": str(default_source.commit)}
-    skeleton.source = {"repo": default_source.repo} | skeleton.source
+def _render_project(folder: Path, skeleton: RecipeSkeleton) -> dict[Path, bytes]:
+    """Return the content of each file of a new project."""
     recipe_text = templating.render_template(
         "recipe.yaml", {"draft": skeleton}, filters={"scalar": _as_yaml_scalar}
     )
-    return {
+    texts = {
         folder / recipe_paths.LOCAL_RECIPE: recipe_text,
         folder / "patches/README.md": templating.render_template("patches-readme.md", {}),
         folder / editor_schema.FILE_NAME: json.dumps(editor_schema.generate_json_schema(), indent=2) + "\n",
         folder / ".gitignore": "/artifacts/\n/*.edit/\n",
         folder / ".gitattributes": "*.patch -text\n",
     }
+    contents = {path: text.encode() for path, text in texts.items()}
+    return contents | {folder / "patches" / name: content for name, content in skeleton.new_patches.items()}
 
 
 def _as_yaml_scalar(value: str) -> str:
@@ -160,7 +224,7 @@ def _recipes_to_follow(yaml_paths: list[Path]) -> list[Path]:
     return followed
 
 
-def _write_all(contents: dict[Path, str]) -> None:
+def _write_all(contents: dict[Path, bytes]) -> None:
     """Write every file under a temporary name, and only then rename them, the first file last.
 
     A full disk thus leaves no file behind that would block the next run.
@@ -169,4 +233,4 @@ def _write_all(contents: dict[Path, str]) -> None:
         for path, content in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             temporary_path = pending_renames.enter_context(store.atomic_write(path))
-            temporary_path.write_text(content, encoding="utf-8")
+            temporary_path.write_bytes(content)

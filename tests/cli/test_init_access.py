@@ -81,7 +81,10 @@ models:
     cmd: docker run -p 127.0.0.1:${PORT}:8080 llama.cpp:server -m a.gguf -ot (up|down)=CPU --api-key hunter2
 """)
     profile = profiles()["a"]
-    assert (profile.args, keys_of(profile)) == (("-ot", "(up|down)=CPU"), "${LLAMA_API_KEY}")
+    assert (profile.args, keys_of(profile)) == (
+        ("-ot", "(up|down)=CPU", "--host", "127.0.0.1"),
+        "${LLAMA_API_KEY}",
+    )
 
 
 def test_servers_with_different_keys_keep_them_apart(adopt, monkeypatch):

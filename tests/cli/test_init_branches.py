@@ -65,7 +65,7 @@ def test_what_is_certain_or_changes_nothing_needs_no_answer(init):
         for patch in fix.patch; do apply "$patch"; done
     """).exits(0)
     assert written() == ("b2", ["fix.patch"], ["2"])
-    assert "the command sudo" in answer["not_carried"]
+    assert "the command apt" in answer["not_carried"]
 
 
 def test_answers_and_scripts_that_are_refused(init):

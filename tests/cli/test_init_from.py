@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from buildtool.adopt.shell_interpreter import ShellScript
+from buildtool.adopt.launch_files import LaunchFile, LaunchFiles
+from buildtool.adopt.shell_interpreter import ScriptRoute, ScriptStart, list_commands
 from buildtool.recipe import loading
 from buildtool.recipe.serverflags import ServerFlags
 
@@ -12,7 +13,9 @@ pytestmark = pytest.mark.usefixtures("no_gpu")
 
 
 @pytest.fixture
-def adopt(cli):
+def adopt(cli, monkeypatch):
+    monkeypatch.setattr("buildtool.models.hub.list_files", lambda repo: None)
+
     def run(text, encoding="utf-8"):
         Path("given").write_text(text, encoding)
         answer = cli("init", "project", "--from", "given").exits(0)
@@ -31,13 +34,18 @@ def adopt(cli):
         "cat >/dev/null <<'END'\nit's show time\nEND\nexport X=1 Y; true && show a#b $X 2>&1",
         'A=1; f() { local A=2; shift; B="$A $1"; }; f x y; (A=3); E=; show $A "$B" "$E" ${A:+-c $A} ${E:+no}',
         'for n in 1 2; do A+=($n); done; set -- "${A[@]}" 3; go() { show "$@"; return; show no; }; go "$@"',
+        'cd /usr; D=$(cd "$(dirname bin/x)" >/dev/null && pwd); show "$D" $(basename "$D") $PWD $\'a\\tb\' "5$\'"',
+        ': ${A:=1}; E=(); F=("a b"); (( 1 < 2 )); show $A ${E[@]+"${E[@]}"} ${F[@]+"${F[@]}"} ${X:-${Y:-${Z:-z}}} a\\\nb',
     ],
 )
 def test_words_are_those_that_bash_makes(script):
     shown = subprocess.run(
         ["bash", "-c", f"show() {{ printf '%s\\0' \"$@\"; }}\n{script}"], capture_output=True
     )
-    (command,) = (each for each in ShellScript(script).list_commands() if each.words[0] == "show")
+    commands = list_commands(
+        LaunchFile("script", script), ScriptStart(Path.cwd(), {}, "bash"), ScriptRoute(), LaunchFiles([])
+    )
+    (command,) = (command for command in commands if command.words[0] == "show")
     assert list(command.words[1:]) == shown.stdout.decode().split("\0")[:-1]
 
 
@@ -57,6 +65,9 @@ def test_a_deployment_pasted_as_a_script(cli, adopt, mini, name):
         *(f"  {flag} \\" for flag in flags[1:]),
         '  "$@" > log 2>&1',
     ]
+    # Like the miniature project, the user's binary has no chat page.
+    Path("build/bin").mkdir(parents=True)
+    Path("build/bin/llama-server").write_bytes(b"\x7fELF")
     recipe, left = adopt("\r\n".join(lines), "utf-8-sig")
     found = recipe.profiles["default"]
     assert (found.args, left) == (profile.args, "")
@@ -131,11 +142,16 @@ def test_a_pull_request(cli, end):
 
 def test_a_command_line_and_mistakes(cli):
     Path("large").write_text("#" * 2**21)
-    Path("empty").write_text("echo llama-server -m 'a")
+    Path("empty").write_text("echo llama-server -m a")
+    Path("unclosed").write_text("llama-server -m a.gguf \\\n --alias 'a --api-key hunter2")
+    Path("brackets").write_text("-m a.gguf\n-ot .ffn_(up|down)=CPU -c 9")
     for given, error_id, words in (
         ("none", "adopt-input-not-found", "none"),
         ("large", "adopt-input-too-large", "1 MiB"),
-        ("empty", "nothing-to-adopt", "--from"),
+        ("empty", "nothing-to-adopt", "empty"),
+        ("unclosed", "script-syntax-error", "line 2"),
+        ("brackets", "script-syntax-error", "line 2"),
+        (".", "not-a-git-checkout", "Name the files"),
     ):
         refusal = cli("init", "--from", given).exits(2)
         assert refusal.error_id == error_id

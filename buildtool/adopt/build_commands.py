@@ -1,110 +1,54 @@
-"""Reading the source, the patches, the build options and the server's launch from a script's commands."""
+"""Reading the source, the patches and the build options from a script's git, patch and cmake commands."""
 
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path, PurePath
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from buildtool.adopt import containers
-from buildtool.adopt.recipe_skeleton import RecipeSkeleton, make_absolute
+from buildtool.adopt.launch_files import resolve_path
+from buildtool.adopt.recipe_skeleton import RecipeSkeleton
 from buildtool.adopt.shell_interpreter import COMPUTED, ShellCommand
 from buildtool.builder import cmake_options
 from buildtool.errors import UsageError
 from buildtool.privacy import redaction
 from buildtool.recipe import cuda_arch
 from buildtool.recipe.schema import Build
-from buildtool.recipe.serverflags import ServerFlags
 
-_IGNORED_PROGRAMS = (
-    "set",
-    "echo",
-    "printf",
-    "mkdir",
-    "[",
-    "[[",
-    "test",
-    "true",
-    ":",
-    "tee",
-    "make",
-    "ninja",
-)
-# These may name llama-server without starting it.
-_FILE_TOOLS = ("cp", "mv", "ln", "install", "chmod", "rm", "ls", "strip", "ldd", "pkill", "killall", "pgrep")
-_WRAPPERS = ("exec", "env", "nohup", "time", "sudo")
-_SERVER = re.compile(r"(.*/)?llama-server(\.exe)?|.*llama\.cpp:server[\w.-]*")
 _CLONE_FLAGS_WITH_VALUE = ("-b", "--branch", "--depth", "-o", "--origin", "-j", "--jobs", "--filter")
+_CHAT_PAGE_OPTIONS = ("LLAMA_BUILD_UI", "LLAMA_BUILD_WEBUI", "LLAMA_USE_PREBUILT_UI")
+
+# Returns the path on this machine for a path that a command names, which differs in a container.
+PathLocator = Callable[[Path], Path]
 
 
-def read_commands(
-    commands: Sequence[ShellCommand],
-    folder: Path,
-    skeleton: RecipeSkeleton,
-    *,
-    name: str = "default",
-    added_args: Sequence[str] = (),
-) -> None:
-    """Add to the skeleton what a script's commands do, given the folder in which the script starts.
-
-    Each launch of a server becomes a profile called `name`, with `added_args` after its own flags.
-    """
-    earlier_folders = []
-    for command in commands:
-        program, *words = command.words
-        if program in _IGNORED_PROGRAMS:
-            continue
-        if program == "pushd":
-            earlier_folders.append(folder)
-        if program == "popd":
-            if earlier_folders:
-                folder = earlier_folders.pop()
-        elif program in ("cd", "pushd"):
-            if words and COMPUTED not in words[0]:
-                destination = os.path.expanduser(words[0].replace("${HOME}", "~"))
-                folder = Path(make_absolute(destination, folder))
-        elif program == "git":
-            _read_git(words, command, folder, skeleton)
-        elif command.words[:3] == ("gh", "pr", "checkout") and words[-1].isdecimal():
-            skeleton.source["pr"] = words[-1]
-        elif program == "patch":
-            _read_patches(words, command, folder, skeleton)
-        elif program == "cmake":
-            _read_cmake(words, skeleton)
-        elif not _read_launch(name, command, added_args, folder, skeleton):
-            skeleton.note_not_carried(f"the command {PurePath(program).name}")
-
-
-def _read_launch(
-    name: str, command: ShellCommand, added_args: Sequence[str], folder: Path, skeleton: RecipeSkeleton
-) -> bool:
-    """Add a profile if the command starts a server, and return whether it does."""
-    server_index = next((index for index, word in enumerate(command.words) if _SERVER.fullmatch(word)), None)
-    if server_index is None or command.words[0] in _FILE_TOOLS:
+def read_build_command(command: ShellCommand, locate: PathLocator, skeleton: RecipeSkeleton) -> bool:
+    """Add to the skeleton what a command does to the source or the build, and return whether it is such a command."""
+    program, *words = command.words
+    if program == "git":
+        _read_git(words, command, locate, skeleton)
+    elif command.words[:3] == ("gh", "pr", "checkout") and words[-1].isdecimal():
+        _clear_pin(skeleton)
+        skeleton.source["pr"] = words[-1]
+    elif program == "patch":
+        _read_patches(words, command, locate, skeleton)
+    elif program == "cmake":
+        _read_cmake(words, skeleton)
+    elif program in ("make", "ninja"):
+        if any("=" in word for word in words):
+            skeleton.note_not_carried(f"the options of {program}: give them under `build`")
+    else:
         return False
-    leading_words = command.words[:server_index]
-    server_args = command.words[server_index + 1 :]
-    env = dict(command.env)
-    for word in leading_words:
-        if assignment := re.fullmatch(r"([A-Z_][A-Z0-9_]*)=(.*)", word):
-            env[assignment[1]] = assignment[2]
-        elif word in containers.ENGINES:
-            skeleton.note_not_carried(
-                f"{word} and its options: correct the paths, which are those inside the container"
-            )
-        elif word not in _WRAPPERS and word == command.words[0]:
-            skeleton.note_not_carried(f"{word} before the server")
-    settings = ServerFlags.parse(server_args, env).with_added(added_args)
-    if any(PurePath(word).name in containers.ENGINES for word in leading_words):
-        settings = containers.translate_to_host(leading_words, settings)
-    skeleton.add_launch(name, settings, folder)
     return True
 
 
-def _read_git(words: Sequence[str], command: ShellCommand, folder: Path, skeleton: RecipeSkeleton) -> None:
+def _read_git(
+    words: Sequence[str], command: ShellCommand, locate: PathLocator, skeleton: RecipeSkeleton
+) -> None:
     """Take the repository, the pin or the patches from the arguments of a git command."""
     while len(words) > 1 and words[0] in ("-C", "-c"):
         if words[0] == "-C":
-            folder = Path(make_absolute(words[1], folder))
+            command = replace(command, folder=resolve_path(words[1], command.folder))
         words = words[2:]
     action, *args = words or [""]
     args_with_previous = list(zip(["", *args], args, strict=False))
@@ -118,20 +62,24 @@ def _read_git(words: Sequence[str], command: ShellCommand, folder: Path, skeleto
         skeleton.note_not_carried(f"git {action}, whose arguments are not known")
     elif action == "clone" and operands:
         url = operands[0]
+        if "llama" in skeleton.source.get("repo", "").lower() and "llama.cpp" not in url.lower():
+            skeleton.note_not_carried(f"the clone of {url}, since a recipe has one source")
+            return
         if redaction.redact(url) == url:
-            skeleton.source["repo"] = url
+            is_relative = url.startswith(".")
+            skeleton.source = {"repo": str(resolve_path(url, command.folder)) if is_relative else url}
         else:
             skeleton.note_not_carried("the address of git clone, which holds a secret")
         for previous, word in args_with_previous:
-            if previous in ("-b", "--branch"):
-                _set_pin(word, skeleton)
+            if previous in ("-b", "--branch") or word.startswith("--branch="):
+                _set_pin(word.removeprefix("--branch="), skeleton)
     elif action == "fetch" and pull_request and "pr" not in skeleton.source:
         _clear_pin(skeleton)
         skeleton.source["pr"] = pull_request[1]
     elif action in ("checkout", "switch", "reset") and _names_a_commit(args, operands):
         _set_pin(operands[-1], skeleton)
     elif action in ("apply", "am"):
-        _read_patches(args, command, folder, skeleton)
+        _read_patches(args, command, locate, skeleton)
     elif action != "fetch" or pull_request:
         ref = pull_request[0] if pull_request else ""
         skeleton.note_not_carried(f"git {action} {ref}".strip())
@@ -159,7 +107,7 @@ def _set_pin(name: str, skeleton: RecipeSkeleton) -> None:
 
 
 def _read_patches(
-    words: Sequence[str], command: ShellCommand, folder: Path, skeleton: RecipeSkeleton
+    words: Sequence[str], command: ShellCommand, locate: PathLocator, skeleton: RecipeSkeleton
 ) -> None:
     """Take the patch files from the arguments of `git apply`, `git am` or `patch`."""
     if {"--check", "--dry-run"}.intersection(words):
@@ -169,10 +117,10 @@ def _read_patches(
         return
     patch_names = [word for word in words if word.endswith((".patch", ".diff", ".mbox"))]
     for name in patch_names or [command.input or COMPUTED]:
-        path = Path(make_absolute(name, folder))
+        path = locate(resolve_path(name, command.folder))
         if "*" in path.name:
             path = path.parent
-        if os.path.exists(os.path.expanduser(os.path.expandvars(path))):
+        if os.path.exists(path):
             skeleton.patches.append(str(path))
         else:
             skeleton.note_not_carried(f"the patch {path.name}, which was not found: put it in patches/")
@@ -193,12 +141,16 @@ def _read_cmake(words: Sequence[str], skeleton: RecipeSkeleton) -> None:
             _read_arches(value, skeleton)
         elif name == "GGML_CUDA_GRAPHS":
             skeleton.cuda_graphs = cmake_options.is_true(value)
+        elif name in _CHAT_PAGE_OPTIONS:
+            skeleton.builds_chat_page = skeleton.builds_chat_page or cmake_options.is_true(value)
         elif name == "GGML_NATIVE":
             skeleton.build["cpu"] = "native" if cmake_options.is_true(value) else "portable"
         elif name == "BUILD_SHARED_LIBS" and not cmake_options.is_true(value):
             skeleton.note_not_carried(
                 "BUILD_SHARED_LIBS=OFF, since logits are read through a shared libllama"
             )
+        elif name == "GGML_CUDA" and not cmake_options.is_true(value):
+            skeleton.arches = ["cpu"]
         elif name != "GGML_CUDA" and defaults.get(name) != value:
             _read_cmake_option(name, value, skeleton)
 

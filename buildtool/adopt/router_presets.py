@@ -1,0 +1,147 @@
+"""Reading the models that llama-server's router offers, by the rules of llama.cpp's common/preset.cpp."""
+
+import re
+from pathlib import Path
+
+from buildtool.adopt.launch_files import LaunchFile, invalid_file_error
+from buildtool.adopt.recipe_skeleton import RecipeSkeleton
+from buildtool.recipe import retired_flags, serveroptions
+from buildtool.recipe.serverflags import ServerFlags
+from buildtool.recipe.serveroptions import OptionKind
+
+ROUTER_OPTIONS = (
+    "--models-dir",
+    "--models-preset",
+    "--models-max",
+    "--models-memory-margin",
+    "--models-autoload",
+)
+_MODEL_OPTIONS = ("--model", "--model-url", "--hf-repo", "--docker-repo")
+# The router sets these for its servers, so a preset's own values have no effect.
+_RESERVED_OPTIONS = ("--host", "--port", "--api-key", "--api-key-file", "--ssl-key-file", "--ssl-cert-file")
+_ROUTER_ONLY_KEYS = ("load-on-startup", "stop-timeout", "dedup-cache-models")
+_FALSE_VALUES = ("off", "disabled", "false", "0")
+_DRAFT_PREFIXES = ("mtp-", "dspark-", "dflash-")
+# A ; or a # starts a comment even in the middle of a value, and quotes are part of the value.
+_LINE = re.compile(
+    r"(?:\[\s*(?P<section>[^\]]+?)\s*\]|(?P<key>[A-Za-z_][\w.-]*)\s*=\s*(?P<value>[^;#]*))?\s*([;#].*)?"
+)
+
+
+def is_router(flags: ServerFlags) -> bool:
+    """Return whether a server with these settings has no model of its own, and offers those of a file or a folder."""
+    return not flags.settings_of(*_MODEL_OPTIONS) and bool(
+        flags.settings_of("--models-preset", "--models-dir")
+    )
+
+
+def list_router_models(
+    router_flags: ServerFlags,
+    presets: LaunchFile | None,
+    folder_models: dict[str, ServerFlags],
+    skeleton: RecipeSkeleton,
+) -> dict[str, ServerFlags]:
+    """Return the settings with which a router starts each of its models, by the model's name.
+
+    The router's own flags overrule a model's section, which overrules the section [*].
+    """
+    sections = _parse_sections(presets) if presets else {}
+    shared_flags = _as_flags(sections.pop("*", {}), skeleton)
+    # A flag of the router overrules the presets. A variable is only inherited, so the presets overrule it.
+    inherited_flags = router_flags.without(*ROUTER_OPTIONS, "--alias", "--mmproj")
+    inherited_variables = ServerFlags.parse(env=inherited_flags.env)
+    command_line = ServerFlags.parse(inherited_flags.args)
+
+    models = {}
+    for name in dict.fromkeys([*sections, *folder_models]):
+        flags = inherited_variables.overridden_by(shared_flags)
+        flags = flags.overridden_by(folder_models.get(name, ServerFlags()))
+        flags = flags.overridden_by(_as_flags(sections.get(name, {}), skeleton)).overridden_by(command_line)
+        # A section with no model of its own is named after a download in the router's cache.
+        if not flags.settings_of(*_MODEL_OPTIONS) and re.fullmatch(r"[\w.-]+/[\w.-]+(:\w+)?", name):
+            flags = flags.with_added(["--hf-repo", name])
+        aliases = dict.fromkeys([name, *flags.values("--alias")])
+        models[name] = flags.overridden_by(ServerFlags.parse(["--alias", ",".join(aliases)]))
+    skeleton.note_not_carried(
+        "the router's switching between models: each is a profile, which is served alone"
+    )
+    return models
+
+
+def list_models_in_folder(host_folder: Path, folder_as_named: str) -> dict[str, ServerFlags]:
+    """Return the models of --models-dir: each GGUF file, and each folder with a model and its companions."""
+    models = {}
+    for entry in sorted(host_folder.glob("*")):
+        is_folder = entry.is_dir()
+        args = {}
+        for path in sorted(entry.glob("*.gguf")) if is_folder else [entry]:
+            if path.suffix == ".gguf" and not re.search(r"-(?!00001)\d{5}-of-", path.name):
+                args[_role_of_file(path.name)] = f"{folder_as_named}/{path.relative_to(host_folder)}"
+        if "--model" in args:
+            words = [word for flag_and_path in args.items() for word in flag_and_path]
+            models[entry.name if is_folder else entry.stem] = ServerFlags.parse(words)
+    return models
+
+
+def _role_of_file(name: str) -> str:
+    """Return the flag with which the router passes a file of this name."""
+    if "mmproj" in name:
+        return "--mmproj"
+    return "--spec-draft-model" if name.startswith(_DRAFT_PREFIXES) else "--model"
+
+
+def _parse_sections(file: LaunchFile) -> dict[str, dict[str, str]]:
+    """Return the keys of each section. Keys before the first section make a preset called `default`."""
+    sections: dict[str, dict[str, str]] = {}
+    section = "default"
+    for number, line in enumerate(file.text.split("\n"), start=1):
+        parts = _LINE.fullmatch(line.strip())
+        if parts is None:
+            problem = f"line {number} is neither a [section], a `key = value` nor a comment"
+            raise invalid_file_error(file, "file of presets", problem, "invalid-presets-file")
+        if parts["section"]:
+            section = parts["section"]
+            # A section that is repeated starts afresh.
+            sections[section] = {}
+        elif parts["key"] and parts["key"] != "version":
+            sections.setdefault(section, {})[parts["key"]] = parts["value"].rstrip()
+    return sections
+
+
+def _as_flags(section: dict[str, str], skeleton: RecipeSkeleton) -> ServerFlags:
+    """Return the keys of a section as the flags that the router passes."""
+    args = []
+    for key, value in section.items():
+        flag = _flag_for_key(key)
+        if key in _ROUTER_ONLY_KEYS or serveroptions.find_option(flag).name in _RESERVED_OPTIONS:
+            skeleton.note_not_carried(f"the presets' key {key}, which is the router's own")
+        else:
+            args += _words_for_key(flag, value)
+    return ServerFlags.parse(args)
+
+
+def _flag_for_key(key: str) -> str:
+    """Return the flag for a key, which is a long or short flag without its dashes, or a variable's name."""
+    options = serveroptions.load_options()
+    if key in options:
+        return options[key].name
+    is_short_flag = f"-{key}" in options or (len(key) <= 3 and f"--{key}" not in options)
+    return f"-{key}" if is_short_flag else f"--{key}"
+
+
+def _words_for_key(flag: str, value: str) -> list[str]:
+    """Return the words for a flag and its value. A switch that is false becomes its opposite, if it has one."""
+    option = serveroptions.find_option(flag)
+    is_unknown_switch = option.kind == OptionKind.UNKNOWN and value in ("true", "false")
+    if option.kind != OptionKind.SWITCH and not is_unknown_switch:
+        return [flag, value]
+    if value not in _FALSE_VALUES:
+        return [flag]
+    if is_unknown_switch:
+        opposite = flag.replace("--no-", "--") if "--no-" in flag else flag.replace("--", "--no-")
+        return [opposite] if retired_flags.advice_for(opposite) else []
+    # Some short flags, such as -nkvo, are negations with no "no" in them.
+    is_negation = flag.startswith("-n") or "-no-" in flag
+    opposites = [name for name in option.names if name.startswith("--") and ("-no-" in name) != is_negation]
+    has_negation = any(name.startswith("--no-") for name in option.names)
+    return opposites[:1] if has_negation else []

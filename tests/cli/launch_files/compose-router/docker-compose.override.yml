@@ -1,0 +1,4 @@
+services:
+  hub:
+    environment:
+      - GGML_CUDA_NO_PINNED=1

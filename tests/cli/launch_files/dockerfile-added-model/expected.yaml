@@ -1,0 +1,7 @@
+from: [Dockerfile]
+models:
+  sorter-4b: {url: "https://example.org/weights/sorter-4b.gguf"}
+profiles:
+  default:
+    target: sorter-4b
+    env: {LLAMA_ARG_N_GPU_LAYERS: 200, LLAMA_ARG_CTX_SIZE: 12288, LLAMA_ARG_TOP_K: 1}

@@ -1,0 +1,3 @@
+from: [Dockerfile]
+error: nothing-to-adopt
+mentions: [python3]

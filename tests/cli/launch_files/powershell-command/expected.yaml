@@ -1,0 +1,3 @@
+from: [start.ps1]
+error: adopt-format-not-supported
+mentions: [PowerShell]

@@ -1,0 +1,2 @@
+llama-server.exe -hf "acme/Sprout-GGUF" `
+  -c 8192

@@ -1,0 +1,3 @@
+from: [models.ini]
+error: invalid-presets-file
+mentions: [line 3]

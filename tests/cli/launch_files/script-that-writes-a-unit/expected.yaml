@@ -1,0 +1,3 @@
+from: [install.sh]
+error: nothing-to-adopt
+mentions: [from line 2]

@@ -1,0 +1,3 @@
+from: [inference.service]
+error: nothing-to-adopt
+mentions: [names no model]
