@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from buildtool.adopt.launch_files import resolve_path
-from buildtool.adopt.recipe_skeleton import RecipeSkeleton
 from buildtool.adopt.server_launch import ServerLaunch
 from buildtool.models import hub
 
@@ -22,9 +21,7 @@ _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 _COMPANION_OR_LATER_SHARD = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash|dspark)-|-(?!00001)\d{5}-of-")
 
 
-def find_hub_model(
-    name: str, file_name: str | None, launch: ServerLaunch, skeleton: RecipeSkeleton
-) -> dict[str, str] | None:
+def find_hub_model(name: str, file_name: str | None, launch: ServerLaunch) -> dict[str, str] | None:
     """Return the entry of `models` for a value of -hf, or None if the file can't be told.
 
     A file that the user's server has downloaded already is used where it lies. Else the Hub is asked.
@@ -33,21 +30,20 @@ def find_hub_model(
     cached_paths = _list_cached_files(repo, launch)
     cached_name = file_name or _choose_file(list(cached_paths), quant)
     if cached_name in cached_paths:
-        file_names = list(cached_paths)
-        entry = {"path": str(cached_paths[cached_name])}
-    elif file_name:
-        return {"hf": f"{repo}/{file_name}"}
-    else:
-        file_names = hub.list_files(repo) or []
-        chosen_name = _choose_file(file_names, quant)
-        if chosen_name is None:
-            return None
-        entry = {"hf": f"{repo}/{chosen_name}"}
+        return {"path": str(cached_paths[cached_name])}
+    chosen_name = file_name or _choose_file(hub.list_files(repo) or [], quant)
+    return {"hf": f"{repo}/{chosen_name}"} if chosen_name else None
 
-    has_projector = any("mmproj" in other_name for other_name in file_names)
-    if has_projector and not launch.flags.settings_of("--mmproj", "--no-mmproj"):
-        skeleton.note_not_carried(f"the projector that -hf {name} loads too: for images, add --mmproj FILE")
-    return entry
+
+def list_projectors(name: str, launch: ServerLaunch) -> list[dict[str, str]]:
+    """Return an entry of `models` for each projector that -hf may load along with its model."""
+    repo = name.partition(":")[0]
+    if cached_paths := _list_cached_files(repo, launch):
+        return [{"path": str(path)} for path in cached_paths.values() if "mmproj" in path.name]
+    file_names = hub.list_files(repo) or []
+    return [
+        {"hf": f"{repo}/{file_name}"} for file_name in file_names if re.search(r"mmproj.*\.gguf$", file_name)
+    ]
 
 
 def _list_cached_files(repo: str, launch: ServerLaunch) -> dict[str, Path]:

@@ -79,8 +79,14 @@ def _make_profile(launch: ServerLaunch, flags: ServerFlags, skeleton: RecipeSkel
     """Return the profile for a launch with these flags, and add its models to the skeleton."""
     for variable in launch.other_variables:
         skeleton.note_not_carried(f"the variable {variable}, which is not the server's own")
-    target = _add_model("target", launch, skeleton)
-    draft = _add_model("draft", launch, skeleton) if flags.settings_of(*MODEL_FLAGS["draft"]) else None
+    target = _add_model(_find_model("target", launch, skeleton), skeleton)
+    draft = None
+    if flags.settings_of(*MODEL_FLAGS["draft"]):
+        draft = _add_model(_find_model("draft", launch, skeleton), skeleton)
+    projector = None
+    if projector_entry := _find_remote_projector(launch, skeleton):
+        projector = _add_model(projector_entry, skeleton)
+        flags = flags.without("--mmproj", "--mmproj-url")
     flags = flags.without(*MODEL_FLAGS["target"], *MODEL_FLAGS["draft"])
 
     lines = []
@@ -93,12 +99,11 @@ def _make_profile(launch: ServerLaunch, flags: ServerFlags, skeleton: RecipeSkel
             env[setting.name] = setting.values[0]
         else:
             lines.append(shlex.join([setting.name, *setting.values]))
-    return SkeletonProfile(target, draft, tuple(lines), env, launch)
+    return SkeletonProfile(target, draft, projector, tuple(lines), env, launch)
 
 
-def _add_model(role: str, launch: ServerLaunch, skeleton: RecipeSkeleton) -> str:
-    """Add the model that a launch names as the target or the draft, and return its name in the recipe."""
-    entry = _find_model(role, launch, skeleton)
+def _add_model(entry: dict[str, str], skeleton: RecipeSkeleton) -> str:
+    """Add an entry to `models` unless it is there, and return its name."""
     for name, existing_entry in skeleton.models.items():
         if existing_entry == entry:
             return name
@@ -118,7 +123,7 @@ def _find_model(role: str, launch: ServerLaunch, skeleton: RecipeSkeleton) -> di
     hub_file = flags.value("--hf-file") if is_target else None
     stand_in_name = _unused_name(f"{launch.name}-{role}", {})
     if hub_name and "$" not in hub_name:
-        if entry := hub_models.find_hub_model(hub_name, hub_file, launch, skeleton):
+        if entry := hub_models.find_hub_model(hub_name, hub_file, launch):
             return entry
         stand_in_name = _unused_name(hub_name.rpartition("/")[2], {})
     elif url and not vault.is_masked(url) and COMPUTED not in url:
@@ -132,6 +137,23 @@ def _find_model(role: str, launch: ServerLaunch, skeleton: RecipeSkeleton) -> di
         f"which file {' '.join([setting.name, *setting.values])} is: correct {stand_in} under `models`"
     )
     return {"path": stand_in}
+
+
+def _find_remote_projector(launch: ServerLaunch, skeleton: RecipeSkeleton) -> dict[str, str] | None:
+    """Return the entry of `models` for a projector that the server downloads. A local one stays among the flags."""
+    flags = launch.flags
+    location = flags.value("--mmproj-url") or flags.value("--mmproj")
+    if flags.is_switched_on("--mmproj-auto") is False:
+        return None
+    if location:
+        return {"url": location} if "://" in location and not vault.is_masked(location) else None
+    hub_name = flags.value("--hf-repo")
+    entries = hub_models.list_projectors(hub_name, launch) if hub_name and "$" not in hub_name else []
+    if len(entries) > 1:
+        skeleton.note_not_carried(
+            f"which of its projectors -hf {hub_name} loads: for images, name one as `projector`"
+        )
+    return entries[0] if len(entries) == 1 else None
 
 
 def _replace_secrets_with_variables(setting: ServerSetting, skeleton: RecipeSkeleton) -> ServerSetting:

@@ -15,6 +15,7 @@ class SkeletonProfile:
 
     target: str
     draft: str | None
+    projector: str | None
     lines: tuple[str, ...]  # each holds one flag with its values
     env: dict[str, str]
     launch: ServerLaunch

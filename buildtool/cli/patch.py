@@ -8,6 +8,7 @@ import click
 from buildtool.cli import options
 from buildtool.cli.output import Output
 from buildtool.cli.usage_errors import OptionsError
+from buildtool.patching.importing import ImportedPatch
 from buildtool.patching.saving import SavedSeries
 from buildtool.source.series import SeriesError
 from buildtool.workflows.patch import (
@@ -15,7 +16,7 @@ from buildtool.workflows.patch import (
     check_series,
     continue_rebase,
     edit_series,
-    import_patch,
+    import_patches,
     rebase_series,
     save_series,
 )
@@ -93,19 +94,29 @@ def rebase_command(
 
 
 @command.command("import")
-@click.argument("arguments", metavar="[RECIPE] PATCH", nargs=-1, required=True)
+@click.argument("arguments", metavar="[RECIPE] PATCH|FOLDER", nargs=-1, required=True)
 @click.option(
     "--fuzz", type=click.IntRange(0), default=2, show_default=True, help="Context lines to ignore at most."
 )
+@click.option("--base", metavar="REF", help="What the checkout grew from; by default the pin, or upstream.")
 @click.pass_obj
-def import_command(output: Output, arguments: tuple[str, ...], fuzz: int) -> None:
-    """Fit a patch that needs fuzz, show where it landed, and add an exact one to the series."""
+def import_command(output: Output, arguments: tuple[str, ...], fuzz: int, base: str | None) -> None:
+    """Add a patch, a folder of patches or a checkout's commits to the series, with fuzz if need be."""
     if len(arguments) > 2:
-        raise OptionsError("Import one patch at a time.", id="import-several-patches")
+        raise OptionsError("Import one patch, folder or checkout at a time.", id="import-several-patches")
     recipe = arguments[0] if len(arguments) == 2 else None
 
-    imported = import_patch(recipe, Path(arguments[-1]).absolute(), fuzz)
+    imported_patches = import_patches(recipe, Path(arguments[-1]).expanduser().absolute(), fuzz, base)
 
+    patches_as_json = []
+    for imported in imported_patches:
+        _print_imported_patch(output, imported)
+        patches_as_json.append(asdict(imported) | {"path": str(imported.path)})
+    # The keys at the top are those of the last patch.
+    output.finish(patches_as_json[-1] | {"patches": patches_as_json})
+
+
+def _print_imported_patch(output: Output, imported: ImportedPatch) -> None:
     for hunk in imported.hunks:
         line = f"{hunk.file}: hunk {hunk.hunk} landed at line {hunk.line}, written for {hunk.stated_line}"
         if hunk.fuzz:
@@ -116,7 +127,6 @@ def import_command(output: Output, arguments: tuple[str, ...], fuzz: int) -> Non
         if hunk.fuzz or hunk.whitespace:
             output.say(hunk.text)
     output.say(f"Saved {imported.path}")
-    output.finish(asdict(imported) | {"path": str(imported.path)})
 
 
 def _print_statuses(output: Output, statuses: list[tuple[str, str]]) -> None:

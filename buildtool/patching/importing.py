@@ -1,16 +1,17 @@
-"""Fits a patch from elsewhere on top of a series, and adds it as a patch that applies exactly."""
+"""Fits patches from elsewhere on top of a series, and adds them as patches that apply exactly."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool.errors import PatchError, UsageError
+from buildtool import events
+from buildtool.errors import PatchError
 from buildtool.patching import fuzz, layout, saving
 from buildtool.patching.export import ExportedPatch
 from buildtool.recipe import journal
 from buildtool.recipe.loading import RecipeFile
-from buildtool.source import mail, patches, series
+from buildtool.source import mail, series
 from buildtool.source.gitstore import GitStore
 from buildtool.source.merge import SourceBase
 from buildtool.source.patches import Patch
@@ -26,46 +27,62 @@ class ImportedPatch:
     hunks: list[fuzz.HunkPlacement]
 
 
-def import_patch(
-    git: GitStore, file: RecipeFile, applied: Series, existing: Sequence[Patch], path: Path, max_fuzz: int
-) -> ImportedPatch:
-    """Add the patch at `path` to the end of a recipe's series, and write the files that this changes.
+def import_patches(
+    git: GitStore,
+    file: RecipeFile,
+    applied: Series,
+    existing: Sequence[Patch],
+    new_patches: Sequence[Patch],
+    max_fuzz: int,
+) -> list[ImportedPatch]:
+    """Add patches to the end of a recipe's series, all or none, and write the files that this changes.
 
-    `existing` has the recipe's patches so far, and `applied` is the result of applying them.
+    `existing` has the recipe's patches so far, and `applied` is the result of applying them. A patch that the
+    series holds already is left out, unless that leaves nothing to import.
     """
-    if path.is_dir():
-        raise UsageError(
-            f"{path} is a folder.", "Import its patches one at a time, in order.", id="import-of-folder"
-        )
-    (patch,) = patches.read_patches([path])
-    series_head = git.make_commit(applied.tree, [], "The series")
-    _refuse_if_already_applied(git, patch, series_head, applied.tree)
-
-    fitted_tree, placements = fuzz.apply_with_fuzz(git, applied.tree, patch, max_fuzz)
-    description = mail.describe_patch(git, patch)
-    exact_content = mail.format_patch(git, fitted_tree, series_head, description)
     new_series = [ExportedPatch(earlier.content, earlier.path, strip=earlier.strip) for earlier in existing]
-    new_series.append(ExportedPatch(exact_content, None, changed=True, subject=description.subject))
+    tree = applied.tree
+    trees_and_placements = []
+    for patch in new_patches:
+        series_head = git.make_commit(tree, [], "The series")
+        if _is_already_applied(git, patch, series_head, tree, existing):
+            events.note(f"{patch.name} is already in the source or the series.")
+            continue
+        tree, placements = fuzz.apply_with_fuzz(git, tree, patch, max_fuzz)
+        description = mail.describe_patch(git, patch)
+        exact_content = mail.format_patch(git, tree, series_head, description)
+        new_series.append(ExportedPatch(exact_content, None, changed=True, subject=description.subject))
+        trees_and_placements.append((tree, placements))
+    names = ", ".join(patch.name for patch in new_patches)
+    if not trees_and_placements:
+        raise PatchError(
+            f"The source or the series already holds {names or 'all that the checkout has'}.",
+            "There is nothing to import.",
+            id="patch-already-applied",
+        )
 
     plan = layout.plan_layout(file, new_series)
-    if series.apply_series(git, applied.base, plan.patches).tree != fitted_tree:
+    if series.apply_series(git, applied.base, plan.patches).tree != tree:
         raise PatchError(
-            f"Written as a patch file, {patch.name} gives another tree than it did when it was fitted. "
+            f"Written as a patch file, {names} gives another tree than it did when it was fitted. "
             "Nothing was written.",
             "Look for a commit message that quotes a whole patch, and indent or remove the quote.",
             id="patch-file-gives-other-tree",
         )
     journal.write_files(saving.files_for_pin(git, file, plan, applied.base, {}))
-    return ImportedPatch(plan.patches[-1].path, fitted_tree, placements)
+    written_patches = plan.patches[len(existing) :]
+    return [
+        ImportedPatch(written.path, fitted_tree, placements)
+        for written, (fitted_tree, placements) in zip(written_patches, trees_and_placements, strict=True)
+    ]
 
 
-def _refuse_if_already_applied(git: GitStore, patch: Patch, commit: str, tree: str) -> None:
-    """Raise `PatchError` if a commit, whose tree is `tree`, already holds the patch's change."""
+def _is_already_applied(
+    git: GitStore, patch: Patch, commit: str, tree: str, existing: Sequence[Patch]
+) -> bool:
+    """Return whether a commit, whose tree is `tree` and whose patches are `existing`, holds the patch's change."""
     # A conflict is no failure yet, since fuzz may overcome it.
     with suppress(PatchConflictError):
-        if series.apply_series(git, SourceBase(commit, commit), [patch]).tree == tree:
-            raise PatchError(
-                f"{patch.name} is already in the source or the series.",
-                "There is nothing to import.",
-                id="patch-already-applied",
-            )
+        return series.apply_series(git, SourceBase(commit, commit), [patch]).tree == tree
+    # A later patch of the series may have changed the same lines again.
+    return any(earlier.sha256 == patch.sha256 for earlier in existing)

@@ -7,10 +7,17 @@ from buildtool.errors import SmokeError
 from buildtool.formats.document import Json
 from buildtool.models import tree_support
 from buildtool.models.findings import ModelFinding
+from buildtool.recipe import retired_flags, serveroptions
+from buildtool.recipe.serveroptions import OptionKind
+from buildtool.server import tree_flags
 from buildtool.server.client import ServerFailure, ServerRefusal, ServerTimeout
 from buildtool.server.profile import ServerProfile
 from buildtool.system import diagnosis, gpu, pausing
 from buildtool.system.diagnosis import Diagnosis
+
+# These entries of known_errors.toml are about a flag.
+_FLAG_ERRORS = ("unknown-flag", "rejected-flag", "usage-after-error")
+_DFLASH_KINDS = ("draft-dflash", "draft-dflash2")
 
 
 def make_smoke_error(failure: ServerFailure, log: Path, profile: ServerProfile) -> SmokeError:
@@ -49,10 +56,39 @@ def explain_failure(log: str, ending: str, profile: ServerProfile) -> tuple[Diag
                 causes.append(f"{card.name} is also used by {', '.join(card.holders)}")
         fix = f"{pausing.suggest_freeing_card(holder_pids)} {explanation.fix}".lstrip()
         return Diagnosis("; ".join(causes), fix), {}
+    if explanation.id in _FLAG_ERRORS:
+        return _explain_refused_flag(log, profile) or explanation, {}
     if explanation.id:
         return explanation, {}
     # For an unknown failure the cause comes from the log alone, since the caller already gives the ending.
     return diagnosis.diagnose(log), {}
+
+
+def _explain_refused_flag(log: str, profile: ServerProfile) -> Diagnosis | None:
+    """Return why a server refused a flag, if the flag is newer than the build, or has been retired since."""
+    refusal = re.search(r'(?:invalid|unknown) argument: (\S+)|while handling argument "([^"]+)"', log)
+    is_unknown = bool(refusal and refusal[1])
+    flag = (refusal[1] or refusal[2]) if refusal else ""
+    if advice := retired_flags.advice_for(flag):
+        return Diagnosis(f"this llama-server has no flag {flag}", advice)
+
+    option = serveroptions.find_option(flag)
+    is_from_default_pin = is_unknown and option.kind != OptionKind.UNKNOWN
+    lacks_speculation_type = re.search(r"unknown speculative (decoding )?type", log, re.IGNORECASE)
+    dflash_kinds = [kind for kind in profile.flags.speculation_types if kind in _DFLASH_KINDS]
+    if dflash_kinds and (
+        lacks_speculation_type or (is_from_default_pin and option.name.startswith("--spec-"))
+    ):
+        return Diagnosis(
+            f"this build is too old for --spec-type {dflash_kinds[0]}",
+            tree_flags.describe_missing_speculation(dflash_kinds[0]),
+        )
+    if is_from_default_pin:
+        return Diagnosis(
+            f"this build is too old for the flag {flag}, or is of a fork that lacks it",
+            "Use a newer llama.cpp, or take the flag out of the profile's args.",
+        )
+    return None
 
 
 def _explain_tensor_count(log: str, profile: ServerProfile) -> ModelFinding | None:

@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from buildtool.patching import importing, rebasing, saving
+from buildtool.errors import UsageError
+from buildtool.patching import commit_patches, importing, rebasing, saving
 from buildtool.patching.checkout import SeriesCheckout
 from buildtool.patching.importing import ImportedPatch
 from buildtool.patching.saving import SavedSeries
+from buildtool.source import patches, user_checkout
 from buildtool.source.locked_edition import load_as_locked
 from buildtool.source.series import Series
 from buildtool.state import store
@@ -71,11 +73,29 @@ def abort_rebase(recipe_name: str | None, folder: Path | None) -> None:
         checkout.remove_if_temporary()
 
 
-def import_patch(recipe_name: str | None, path: Path, max_fuzz: int) -> ImportedPatch:
-    """Apply a patch with fuzz, add an exact version of it to the series, and return where its hunks landed."""
+def import_patches(
+    recipe_name: str | None, path: Path, max_fuzz: int, base: str | None
+) -> list[ImportedPatch]:
+    """Apply patches with fuzz, add exact versions of them to the series, and return where their hunks landed.
+
+    `path` is a patch, a folder of patches, or a checkout whose commits since `base` are to be the patches.
+    """
     with _open_exclusively(recipe_name) as project:
-        return importing.import_patch(
-            project.git, project.file, project.series, project.patches, path, max_fuzz
+        if (path / ".git").exists() and (path / "CMakeLists.txt").exists():
+            pins = [project.base.head, project.base.commit]
+            checkout = user_checkout.read_user_checkout(project.git, path, base, pins)
+            checkout.require_known_base()
+            new_patches = commit_patches.read_checkout_as_patches(project.git, checkout)
+        else:
+            new_patches = list(patches.read_patches([path]))
+            if not new_patches:
+                raise UsageError(
+                    f"{path} is neither a folder of patches nor the top of a checkout.",
+                    "Name a patch, a folder of patches or a checkout.",
+                    id="import-of-folder",
+                )
+        return importing.import_patches(
+            project.git, project.file, project.series, project.patches, new_patches, max_fuzz
         )
 
 

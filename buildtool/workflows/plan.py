@@ -4,13 +4,14 @@ import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from buildtool import events
 from buildtool.builder import build_store, cmake_options, toolchain
 from buildtool.builder.kernels.kernel_pruning import PrunedTree
 from buildtool.formats.document import Json
 from buildtool.recipe import lockfile
 from buildtool.recipe.cuda_arch import Arch
 from buildtool.recipe.schema import Verify
-from buildtool.server import flags
+from buildtool.server import flags, tree_flags
 from buildtool.server.server_build import SERVER_PROGRAM
 from buildtool.source.series import Series
 from buildtool.targets import outlines, planning, profiles, resolve, series_changes
@@ -153,8 +154,13 @@ def _plan_profiles(project: Project) -> dict[str, PlannedProfile]:
     """Check the flags of the profiles that would be run, and return those profiles by name."""
     declared_profiles = profiles.declared_profiles(project.recipe)
     models = profiles.declared_models(project.recipe)
-    for profile in declared_profiles.values():
+    known_flags = tree_flags.read_tree_flags(project.git, project.series.tree)
+    for name, profile in declared_profiles.items():
         profile.flags.validate()
+        for finding in tree_flags.check_flags(name, profile.flags, known_flags):
+            if finding.level == "error":
+                raise finding.as_error()
+            events.warn(finding.message)
     planned = {}
     for name, profile in declared_profiles.items():
         planned[name] = PlannedProfile(
