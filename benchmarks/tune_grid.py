@@ -101,9 +101,11 @@ def main() -> None:
     profile = profile.with_flags(profile.flags.with_added(["--n-cpu-moe", str(fewest + 2)]))
     offloads = ",".join(str(fewest + more) for more in OFFLOADS)
     sweeps = [f"n-cpu-moe={offloads}", "ub=512,1024,2048", "spec-draft-n-max=3,7", f"draft={given.draft}"]
+    # These stay as the server has them, so that the grid has three dimensions.
+    sweeps += ["load-mode=auto", "spec-draft-n-ubatch=0"]
 
     words = ["--binary", given.binary, "--target", given.target, "--draft", given.draft, "--vram", given.vram]
-    words += ["--depth", given.depth, "--tokens", TOKENS, "--rounds", 1, "--fresh", "--json"]
+    words += ["--depth", given.depth, "--tokens", TOKENS, "--fresh", "--json"]
     words += [f"--sweep={each}" for each in sweeps]
     command = [sys.executable, "-m", "buildtool", "tune", *map(str, words), "--", *profile.args]
     tuned = TuningReport.model_validate_json(

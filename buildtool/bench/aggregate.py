@@ -4,12 +4,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 from itertools import chain, product
 
-from buildtool.bench import stats, timed_server
+from buildtool.bench import acceptance, kernel_times, stats, timed_server
 from buildtool.bench.arms import Arm, BenchPlan
 from buildtool.bench.bench_report import (
     ALL_PROMPTS,
     FRESH,
-    STATES,
+    AcceptanceComparison,
+    AcceptanceRow,
     ArmComparison,
     ArmPair,
     ArmRank,
@@ -18,6 +19,7 @@ from buildtool.bench.bench_report import (
     BenchRow,
     BenchSample,
     BenchSettings,
+    KernelSample,
     MissedDepth,
     PairedChange,
     WidthResult,
@@ -48,10 +50,12 @@ def summarize_group(plan: BenchPlan, outcomes: OutcomesByArm, settings: BenchSet
     failures = {name: _find_failure(arm_outcomes, settings) for name, arm_outcomes in outcomes.items()}
     misses: list[MissedDepth] = []
     width_samples: list[WidthSample] = []
+    kernel_samples: list[KernelSample] = []
     warnings: list[str] = []
     for outcome in all_outcomes:
         misses += outcome.missed
         width_samples += [sample for sample in outcome.widths if not failures[sample.arm]]
+        kernel_samples += [sample for sample in outcome.kernels if not failures[sample.arm]]
         warnings += outcome.warnings
     samples = _samples_in_order_of_running(plan, all_outcomes)
     is_sweep = any(pair.kind == "sweep" for pair in plan.pairs)
@@ -59,19 +63,28 @@ def summarize_group(plan: BenchPlan, outcomes: OutcomesByArm, settings: BenchSet
     rows: list[BenchRow] = []
     comparisons: list[ArmComparison] = []
     ranking: list[ArmRank] = []
+    acceptance_rows: list[AcceptanceRow] = []
+    acceptance_comparisons: list[AcceptanceComparison] = []
     for depth in settings.depths or [None]:
         absent_arms = {miss.arm for miss in misses if miss.depth == depth}
         measured_arms = [
             arm.name for arm in plan.arms if not failures[arm.name] and arm.name not in absent_arms
         ]
         cells = _cells_at_depth(samples, depth)
-        for prompt, state, arm_name in product(settings.prompts, STATES, measured_arms):
+        for prompt, state, arm_name in product(settings.prompts, settings.states, measured_arms):
             rows.append(_summarize_cell(cells[arm_name, prompt, state]))
         for pair in plan.pairs:
             if pair.arm in measured_arms and pair.against in measured_arms:
-                comparisons += _compare_pair(pair, cells, settings.prompts, depth)
+                comparisons += _compare_pair(pair, cells, settings, depth)
         if measured_arms and is_sweep:
             ranking += _rank_arms(measured_arms, cells, settings.prompts, depth)
+
+        fresh_samples = {
+            arm: {prompt: cells[arm, prompt, FRESH] for prompt in settings.prompts} for arm in measured_arms
+        }
+        new_rows, new_comparisons = acceptance.summarize_acceptance(fresh_samples, plan.pairs, depth)
+        acceptance_rows += new_rows
+        acceptance_comparisons += new_comparisons
 
     return BenchGroup(
         arch=plan.arms[0].build.arch,
@@ -85,6 +98,9 @@ def summarize_group(plan: BenchPlan, outcomes: OutcomesByArm, settings: BenchSet
         missed=tuple(misses),
         ranking=tuple(ranking),
         widths=tuple(_summarize_widths(width_samples, plan.pairs)),
+        acceptance=tuple(acceptance_rows),
+        acceptance_comparisons=tuple(acceptance_comparisons),
+        kernel_times=tuple(kernel_times.compare_kernels(plan, kernel_samples)),
     )
 
 
@@ -159,13 +175,14 @@ def _summarize_cell(cell: _Cell) -> BenchRow:
 
 
 def _compare_pair(
-    pair: ArmPair, cells: _Cells, prompts: Sequence[str], depth: int | None
+    pair: ArmPair, cells: _Cells, settings: BenchSettings, depth: int | None
 ) -> Iterator[ArmComparison]:
     """Yield, for each state, a comparison for each prompt and then one over all prompts together."""
+    prompts = settings.prompts
     prompts_by_label = {prompt: [prompt] for prompt in prompts}
     if len(prompts) > 1:
         prompts_by_label[ALL_PROMPTS] = list(prompts)
-    for state in STATES:
+    for state in settings.states:
         for label, compared_prompts in prompts_by_label.items():
             arm_cells = [cells[pair.arm, prompt, state] for prompt in compared_prompts]
             baseline_cells = [cells[pair.against, prompt, state] for prompt in compared_prompts]

@@ -64,11 +64,12 @@ def plan_arms(
     variants: Sequence[Mapping[str, str]],
     *,
     no_draft: bool,
+    baseline_profile: ServerProfile | None = None,
 ) -> BenchPlan:
     """Return the arms and pairs for the candidate `build` and its variants, at every point of the sweeps.
 
     Each point also gets its controls: the reference build if there is one, and with `no_draft` the candidate
-    without speculation.
+    without speculation. The first point is also compared with the candidate under `baseline_profile`.
     """
     point_count = math.prod(len(axis[0].values) for axis in axes)
     if point_count > MAX_POINTS:
@@ -106,6 +107,9 @@ def plan_arms(
         if no_draft and (swept_profile.draft or swept_profile.speculation):
             control_name = bench_plan.add_arm(_make_no_draft_arm(build, swept_profile, point, binary_flags))
             bench_plan.add_pair(candidate_name, control_name, "no-draft")
+    if baseline_profile:
+        baseline_name = bench_plan.add_arm(Arm(f"profile {baseline_profile.name}", build, baseline_profile))
+        bench_plan.add_pair(bench_plan.arms[0].name, baseline_name, "profile")
     return bench_plan
 
 

@@ -25,6 +25,30 @@ SHIPPED_PROMPTS = {
         + "".join(f"row {n}: status is ready, next is row {n + 1}\n" for n in range(1, 9))
     ),
 }
+# Drafts differ most from one kind of text to the next, so telling two apart takes many kinds.
+VARIED_PROMPTS = SHIPPED_PROMPTS | {
+    "code": (
+        "Write a Python class for a cache with a size limit, which evicts the entry that was used least recently "
+        "and lets each entry expire. Add type hints, and tests for the corner cases."
+    ),
+    "arithmetic": (
+        "A tank holds 2,400 litres. One pipe fills it in 40 minutes, a second in 60, and a drain empties it in 48. "
+        "All three are open for 15 minutes, and then the drain is closed. When is the tank full? Show each step."
+    ),
+    "story": "Write the opening of a story in which a ferry's cook finds that the ship changed course at night.",
+    "json": (
+        "Give a JSON array of twelve invented library books. Each has a title, an author, a year, a shelf mark, "
+        "a list of subjects and whether it is on loan. Write nothing but the JSON."
+    ),
+    "german": (
+        "Erkläre ausführlich, wie eine Wärmepumpe funktioniert, und wann sie sich in einem alten Haus lohnt."
+    ),
+    "advice": (
+        "I have three weeks to prepare for my first long walk in the hills, and I sit at a desk all day. "
+        "What should I do each week, what should I buy, and which mistakes do beginners make?"
+    ),
+}
+VARIED_SET = "varied"  # in place of a prompt's name, it stands for all of those
 WARM_UP_PROMPT = (
     "Name some birds that winter by the sea, and say for each what it eats and where it nests in spring."
 )
@@ -39,16 +63,22 @@ class BenchPrompt:
 
 
 def load_prompts(names: Sequence[str]) -> list[BenchPrompt]:
-    """Return a prompt for each name, which is that of a shipped prompt or of a file. No name means all shipped ones."""
+    """Return a prompt for each name of a shipped prompt, of their set or of a file. No name means the usual two."""
     loaded: list[BenchPrompt] = []
-    hint = f"Give --prompt {user_prompts.PROMPT_FILE_DESCRIPTION}, or one of: {', '.join(SHIPPED_PROMPTS)}."
-    for name in dict.fromkeys(names or SHIPPED_PROMPTS):
+    shipped_names = ", ".join([*VARIED_PROMPTS, VARIED_SET])
+    hint = f"Give --prompt {user_prompts.PROMPT_FILE_DESCRIPTION}, or one of: {shipped_names}."
+    single_names: list[str] = []
+    for name in names or SHIPPED_PROMPTS:
+        single_names += VARIED_PROMPTS if name == VARIED_SET and not os.path.isfile(name) else [name]
+    for name in dict.fromkeys(single_names):
         path = Path(os.path.expanduser(name))
         taken_labels = {ALL_PROMPTS, *(prompt.name for prompt in loaded)}
         label = path.stem
         while label in taken_labels:
             label += "+"
-        content = SHIPPED_PROMPTS[name] if name in SHIPPED_PROMPTS else user_prompts.read_prompt(path, hint)
+        # A user's file that is called `code` or `story` is not hidden by the shipped prompt of that name.
+        is_shipped = name in SHIPPED_PROMPTS or (name in VARIED_PROMPTS and not os.path.isfile(name))
+        content = VARIED_PROMPTS[name] if is_shipped else user_prompts.read_prompt(path, hint)
         loaded.append(BenchPrompt(label, content))
     return loaded
 

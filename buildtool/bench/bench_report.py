@@ -12,10 +12,12 @@ RESULTS_VERSION = 1
 ALL_PROMPTS = "all"  # in place of a prompt's name, in a comparison over every prompt
 FRESH = "fresh"  # the state of a request whose prompt the server sees for the first time
 WARM = "warm"  # the state of the request that repeats it
-STATES = (FRESH, WARM)
 
 Number = int | float
-PairKind = Literal["reference", "no-draft", "sweep", "variant"]
+PairKind = Literal["reference", "no-draft", "sweep", "variant", "profile"]
+KernelPhase = Literal["decode", "prefill"]
+KERNEL_PHASES: tuple[KernelPhase, ...] = ("decode", "prefill")
+KernelDifference = Literal["code", "launches", "only before", "only after"]
 
 
 class BenchSettings(Document):
@@ -32,6 +34,13 @@ class BenchSettings(Document):
     force_temperature: bool = False  # whether `temperature` also overrules a profile's own
     depths: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()
+    fresh_only: bool = False
+    kernel_times: bool = False
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        """The states in which each prompt is sent, in order."""
+        return (FRESH,) if self.fresh_only else (FRESH, WARM)
 
 
 class BenchSample(Document):
@@ -137,6 +146,84 @@ class ArmComparison(PairedChange, ArmPair):
     depth: int | None = None  # None over prompts of several lengths
     prefill: PairedChange | None = None
 
+    @property
+    def rate_change(self) -> PairedChange:
+        """The change in the arms' rate, without the labels."""
+        return PairedChange(**{name: getattr(self, name) for name in PairedChange.model_fields})
+
+
+class PairedDifference(Document):
+    """A figure of one arm less that of another, over some pairs of measurements.
+
+    `low` and `high` bound the 95% interval of the mean, and are None if there were too few pairs.
+    """
+
+    mean: float
+    median: float
+    low: float | None
+    high: float | None
+    pairs: int
+    verdict: Literal["higher", "lower", "not separated"]
+
+
+class AcceptanceRow(Document):
+    """How much of an arm's draft was accepted for a fresh prompt, or the means of that over all prompts."""
+
+    arm: str
+    prompt: str
+    depth: int | None  # None in a run without depths
+    rate: float  # the share of the drafted tokens that were accepted
+    mean_length: float | None  # the tokens for each verified draft, with the target's own
+    texts: int  # how many distinct answers the figures are the mean of
+
+
+class AcceptanceComparison(ArmPair):
+    """The difference in acceptance between a pair of arms, for one prompt or all."""
+
+    prompt: str
+    depth: int | None
+    paired_over: Literal["prompts", "rounds"]
+    rate: PairedDifference
+    mean_length: PairedDifference | None
+
+
+class KernelUse(Document):
+    """How often some kernels were launched in a request, and how long they ran."""
+
+    launches: int
+    ms: float
+
+
+class KernelSample(Document):
+    """The kernels of one request, by their symbols."""
+
+    arm: str
+    round: int
+    phase: KernelPhase
+    output_hash: str
+    kernels: dict[str, KernelUse]
+
+
+class KernelChange(Document):
+    """The medians of one kernel, or of the sum of several, in the arms before and after."""
+
+    name: str
+    before: KernelUse
+    after: KernelUse
+    change: PairedChange | None  # in speed; None unless both arms launch it
+    symbol: str | None = None  # None for a sum
+    difference: KernelDifference | None = None
+
+
+class KernelComparison(ArmPair):
+    """The kernels that differ between a pair of arms in one phase. The arm `against` is the one before."""
+
+    phase: KernelPhase
+    same_output: bool  # if not, the arms did other work, and launch counts may differ for that reason
+    kernels: tuple[KernelChange, ...]  # the largest change in time first
+    differing: KernelChange  # their sum
+    total: KernelChange  # the sum of all kernels
+
 
 class MissedDepth(Document):
     """A depth that an arm did not reach."""
@@ -209,6 +296,9 @@ class BenchGroup(Document):
     missed: tuple[MissedDepth, ...] = ()
     ranking: tuple[ArmRank, ...] = ()
     widths: tuple[WidthResult, ...] = ()
+    acceptance: tuple[AcceptanceRow, ...] = ()
+    acceptance_comparisons: tuple[AcceptanceComparison, ...] = ()
+    kernel_times: tuple[KernelComparison, ...] = ()
 
     @property
     def failed_arms(self) -> list[ArmResult]:
@@ -251,3 +341,4 @@ class BenchReport(Document):
     parity: VerifySummary | None
     groups: tuple[BenchGroup, ...]
     time: str | None = None  # when it ended, in ISO 8601
+    summary: str | None = None  # the finding in one sentence

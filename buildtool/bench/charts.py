@@ -5,13 +5,15 @@ The template bench.html.j2 calls this module's public functions, and reads the c
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from buildtool.bench import tables
-from buildtool.bench.bench_report import ALL_PROMPTS, FRESH, ArmComparison, BenchGroup, BenchRow, Spread
+from buildtool.bench.bench_report import ALL_PROMPTS, FRESH, BenchGroup, BenchRow, KernelComparison, Spread
 
 _MAX_AXIS_STEPS = 5
+_MOST_CHARTED_KERNELS = 12
+_CONTROL_KINDS = ("reference", "no-draft", "profile")
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,29 @@ class ChartMark:
 
     label: str
     value: str
-    style: str  # its CSS class
+    style: str  # its CSS class, or the arm whose colour it has
     low: float
     middle: float
     high: float
+
+
+@dataclass(frozen=True)
+class _ChartedChange:
+    """A change with its interval, if it has one, before it is placed on an axis."""
+
+    label: str
+    value: str
+    verdict: str
+    middle: float
+    low: float | None
+    high: float | None
+
+    @property
+    def points(self) -> tuple[float, float, float]:
+        """The change between the ends of its interval. Without an interval, all three are the change."""
+        if self.low is None or self.high is None:
+            return self.middle, self.middle, self.middle
+        return self.low, self.middle, self.high
 
 
 @dataclass(frozen=True)
@@ -109,29 +130,99 @@ def changes(group: BenchGroup) -> BarChart:
         # A single prompt has no comparison over all prompts.
         comparisons = list(group.comparisons)
 
-    largest_change = 0.01
-    for comparison in comparisons:
-        largest_change = max(largest_change, *map(abs, _low_middle_high(comparison)))
-    _, axis_end = _make_axis("", largest_change)
-
-    marks = []
+    charted = []
     for comparison in comparisons:
         label = f"{comparison.arm} against {comparison.against}, {comparison.state}"
         label += _depth_suffix(comparison.depth)
         value = f"{comparison.delta:+.1%} {comparison.verdict}"
-        positions = [round(50 + 50 * change / axis_end, 2) for change in _low_middle_high(comparison)]
-        marks.append(ChartMark(label, value, comparison.verdict, *positions))
+        charted.append(
+            _ChartedChange(
+                label, value, comparison.verdict, comparison.delta, comparison.low, comparison.high
+            )
+        )
+    return _make_interval_chart("", "change in tokens a second", "%", charted)
 
+
+def acceptance(group: BenchGroup) -> list[BarChart]:
+    """Return, for each depth, a chart of the rate of acceptance and one of the mean accepted length.
+
+    The bars of one prompt lie together, and each bar's style is its arm's name.
+    """
+    prompts = [*dict.fromkeys(row.prompt for row in group.rows), ALL_PROMPTS]
+    charts = []
+    for depth in dict.fromkeys(row.depth for row in group.acceptance):
+        rows = [row for row in group.acceptance if row.depth == depth]
+        rows.sort(key=lambda row: prompts.index(row.prompt))
+        rate_bars = [(row.prompt, row.arm, 100 * row.rate, f"{row.rate:.1%}") for row in rows]
+        caption = f"Rate{_depth_suffix(depth)}"
+        charts.append(_make_grouped_chart(caption, "% of drafted tokens accepted", rate_bars))
+        length_bars = [
+            (row.prompt, row.arm, row.mean_length, f"{row.mean_length:.2f}")
+            for row in rows
+            if row.mean_length
+        ]
+        if length_bars:
+            caption = f"Mean accepted length{_depth_suffix(depth)}"
+            charts.append(_make_grouped_chart(caption, "tokens for each verified draft", length_bars))
+    return charts
+
+
+def acceptance_differences(group: BenchGroup) -> list[BarChart]:
+    """Return, for each pair of arms and each depth, a chart of the difference in acceptance for each prompt."""
+    changes_by_caption: dict[str, list[_ChartedChange]] = {}
+    for comparison in tables.list_acceptance_differences(group):
+        rate = comparison.rate
+        value = f"{100 * rate.mean:+.1f}" + ("" if rate.low is None else f" {rate.verdict}")
+        caption = f"{comparison.arm} against {comparison.against}{_depth_suffix(comparison.depth)}"
+        changes_by_caption.setdefault(caption, []).append(
+            _ChartedChange(comparison.prompt, value, rate.verdict, rate.mean, rate.low, rate.high)
+        )
+    return [
+        _make_interval_chart(caption, "difference in the rate, in points", "", charted)
+        for caption, charted in changes_by_caption.items()
+    ]
+
+
+def kernels(comparison: KernelComparison) -> BarChart:
+    """Return the chart of the kernels whose time changed most, with a bar for each arm, styled by its name."""
+    bars = []
+    for kernel in comparison.kernels[:_MOST_CHARTED_KERNELS]:
+        for arm, use in ((comparison.against, kernel.before), (comparison.arm, kernel.after)):
+            bars.append((kernel.name, arm, use.ms, f"{use.ms:,.3f}"))
+    return _make_grouped_chart("", "ms in the request", bars)
+
+
+def _make_grouped_chart(
+    caption: str, axis_title: str, bars: Sequence[tuple[str, str, float, str]]
+) -> BarChart:
+    """Return a chart of bars that each have a label, an arm, a length and a text. A label is shown once in a row."""
+    axis, axis_end = _make_axis(axis_title, max((length for _, _, length, _ in bars), default=0))
+    marks = []
+    previous_label = None
+    for label, arm, length, text in bars:
+        position = round(100 * length / axis_end, 2)
+        marks.append(
+            ChartMark("" if label == previous_label else label, text, arm, position, position, position)
+        )
+        previous_label = label
+    return BarChart(caption, axis, marks)
+
+
+def _make_interval_chart(
+    caption: str, axis_title: str, unit: str, charted: Sequence[_ChartedChange]
+) -> BarChart:
+    """Return a chart of changes, which are shown in hundredths, with zero in the middle of its axis."""
+    largest_change = max(abs(point) for change in charted for point in change.points)
+    _, axis_end = _make_axis("", max(0.01, largest_change))
+    marks = []
+    for change in charted:
+        positions = [round(50 + 50 * point / axis_end, 2) for point in change.points]
+        marks.append(ChartMark(change.label, change.value, change.verdict, *positions))
     ticks = []
     for step in range(-2, 3):
-        tick_text = f"{50 * step * axis_end:+.4g}%" if step else "0"
+        tick_text = f"{50 * step * axis_end:+.4g}{unit}" if step else "0"
         ticks.append((50 + 25.0 * step, tick_text))
-    return BarChart("", ChartAxis("change in tokens a second", ticks), marks)
-
-
-def _low_middle_high(comparison: ArmComparison) -> tuple[float, float, float]:
-    """Return a change between the ends of its interval. Without an interval, all three are the change."""
-    return comparison.low or comparison.delta, comparison.delta, comparison.high or comparison.delta
+    return BarChart(caption, ChartAxis(axis_title, ticks), marks)
 
 
 def _make_axis(title: str, highest: float) -> tuple[ChartAxis, float]:
@@ -161,7 +252,7 @@ def _make_bar_charts(
     for bars in bars_by_caption.values():
         spreads += bars.values()
     axis, axis_end = _make_axis(axis_title, max(spread.max for spread in spreads))
-    styles = {pair.against: "control" for pair in group.pairs if pair.kind in ("reference", "no-draft")}
+    styles = {pair.against: "control" for pair in group.pairs if pair.kind in _CONTROL_KINDS}
     charts = []
     for caption, bars in bars_by_caption.items():
         marks = [_make_mark(arm, spread, axis_end, styles.get(arm, "")) for arm, spread in bars.items()]

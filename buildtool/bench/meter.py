@@ -1,5 +1,6 @@
 """Watching the machine during a run: VRAM, power and clocks from NVML, and whoever else is using it."""
 
+import re
 import statistics
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any
 import psutil
 import pynvml
 
+from buildtool.server.profile import ServerProfile
 from buildtool.system import gpu
 
 _SAMPLING_SECONDS = 0.05
@@ -37,6 +39,25 @@ class ServerGpuUsage:
     peak_vram_mib: float | None
     power_w: float | None
     sm_clock_mhz: float | None
+
+
+def read_cards_of(profile: ServerProfile) -> tuple[gpu.CardMemoryUse, ...]:
+    """Return the present use of the cards that a profile's server may use, by its variables and its flags."""
+    visible_cards = gpu.read_memory_of_visible_cards(profile.env)
+    server_flags = profile.flags
+    indexes = list(range(len(visible_cards)))
+    if devices := server_flags.value("--device"):
+        indexes = _parse_device_indexes(devices)
+    if server_flags.value("--split-mode") == "none":
+        main_gpu = server_flags.number("--main-gpu") or 0
+        indexes = indexes[main_gpu : main_gpu + 1]
+    for flag in ("--spec-draft-device", "--mmproj-device"):
+        indexes += _parse_device_indexes(server_flags.value(flag) or "")
+    return tuple(card for index, card in enumerate(visible_cards) if index in indexes)
+
+
+def _parse_device_indexes(devices: str) -> list[int]:
+    return [int(index) for index in re.findall(r"CUDA(\d{1,4})", devices, re.IGNORECASE)]
 
 
 def _query_nvml(function: Any, *args: Any) -> Any:
@@ -67,7 +88,7 @@ def _read_milliwatts(card: Any) -> Any:
 
 
 class GpuMeter:
-    """The readings of every card. The first is taken before the server starts, and serves as the baseline."""
+    """The readings of some cards. The first is taken before the server starts, and serves as the baseline."""
 
     def __init__(self, cards: list[Any]) -> None:
         self._cards = cards
@@ -80,16 +101,17 @@ class GpuMeter:
         while True:
             loads = [_query_nvml(pynvml.nvmlDeviceGetUtilizationRates, card) for card in self._cards]
             warnings = [
-                f"GPU {index} was busy before a server started."
-                for index, load in enumerate(loads)
+                f"GPU {_query_nvml(pynvml.nvmlDeviceGetIndex, card)} was busy before a server started."
+                for card, load in zip(self._cards, loads, strict=True)
                 if load and load.gpu > _BUSY_PERCENT
             ]
             if not warnings or time.monotonic() > deadline:
                 break
             time.sleep(_SAMPLING_SECONDS)
         if self._cards:
+            watched_uuids = {_query_nvml(pynvml.nvmlDeviceGetUUID, card) for card in self._cards}
             for card in gpu.read_memory_per_card():
-                if card.holders:
+                if card.holders and card.uuid in watched_uuids:
                     warnings.append(f"{card.name} was also used by {', '.join(card.holders)}.")
         return warnings
 
@@ -136,16 +158,23 @@ class GpuMeter:
 
 
 @contextmanager
-def watch_gpus(*, cuda: bool) -> Iterator[GpuMeter]:
-    """Yield a meter that a thread keeps adding readings to. Without CUDA or a card, it reports nothing."""
+def watch_gpus(profile: ServerProfile, *, cuda: bool) -> Iterator[GpuMeter]:
+    """Yield a meter of the profile's cards, to which a thread keeps adding readings.
+
+    Without CUDA or a card, it reports nothing.
+    """
     if not cuda or not gpu.list_cards():
         yield GpuMeter([])
         return
+    server_uuids = {card.uuid for card in read_cards_of(profile)}
     pynvml.nvmlInit()
     try:
         card_count = pynvml.nvmlDeviceGetCount()
         handles = [_query_nvml(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(card_count)]
-        gpu_meter = GpuMeter([handle for handle in handles if handle is not None])
+        cards = [handle for handle in handles if handle is not None]
+        server_cards = [card for card in cards if _query_nvml(pynvml.nvmlDeviceGetUUID, card) in server_uuids]
+        # If the server has no card, a meter of them all shows that it ran on the CPU.
+        gpu_meter = GpuMeter(server_cards or cards)
         stop = threading.Event()
 
         def read_until_stopped() -> None:

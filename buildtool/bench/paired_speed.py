@@ -80,5 +80,4 @@ def _fresh_speed_changes(group: BenchGroup) -> PairedSpeeds:
         for comparison in group.comparisons
         if comparison.prompt == ALL_PROMPTS and comparison.state == FRESH
     )
-    decode = PairedChange(**{name: getattr(overall, name) for name in PairedChange.model_fields})
-    return PairedSpeeds(decode, overall.prefill)
+    return PairedSpeeds(overall.rate_change, overall.prefill)

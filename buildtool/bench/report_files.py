@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from buildtool.bench import charts, tables
+from buildtool.bench import charts, overview, tables
 from buildtool.bench.bench_report import BenchGroup, BenchReport
 from buildtool.formats import report_pages, templating
 from buildtool.formats.document import Json
@@ -71,6 +71,10 @@ def _escape_formula(cell: object) -> object:
 
 def _render_markdown(report: BenchReport, diffs: Sequence[ReportedFileDiff]) -> str:
     blocks = [f"## Benchmark of {escape_markdown(report.title)}", _markdown_bullets(tables.facts(report))]
+    blocks += [
+        escape_markdown(overview.describe_finding(report)),
+        render_markdown_table(overview.make_table(report)),
+    ]
     blocks += map(escape_markdown, tables.conclusions(report))
     for group in report.groups:
         blocks += _markdown_blocks_of_group(group, report.settings.streams)
@@ -81,14 +85,20 @@ def _render_markdown(report: BenchReport, diffs: Sequence[ReportedFileDiff]) -> 
 
 
 def _markdown_blocks_of_group(group: BenchGroup, streams: int) -> list[str]:
+    kernel_blocks = []
+    for comparison in group.kernel_times:
+        kernel_blocks += _markdown_section(tables.kernel_title(comparison), tables.kernels(comparison))
     return [
         f"### {escape_markdown(tables.title(group))}",
         *map(escape_markdown, tables.remarks(group)),
         *_markdown_section("Ranking", tables.ranking(group)),
         *_markdown_section("Speed by depth", tables.depths(group)),
         *_markdown_section("Speed by batch width", tables.widths(group)),
+        *_markdown_section("Differences in acceptance", tables.acceptance_differences(group)),
+        *kernel_blocks,
         "<details><summary>All figures and flags</summary>",
         render_markdown_table(tables.comparisons(group)),
+        render_markdown_table(tables.acceptance(group)),
         render_markdown_table(tables.figures(group, streams)),
         _markdown_bullets((arm.name, tables.command(arm)) for arm in group.arms),
         "</details>",
@@ -97,7 +107,7 @@ def _markdown_blocks_of_group(group: BenchGroup, streams: int) -> list[str]:
 
 def _markdown_section(title: str, table: TextTable) -> list[str]:
     """Return a title and its table, or nothing if the table has no rows."""
-    return [f"**{title}**", render_markdown_table(table)] if table.rows else []
+    return [f"**{escape_markdown(title)}**", render_markdown_table(table)] if table.rows else []
 
 
 def _markdown_bullets(named_values: Iterable[tuple[str, str]]) -> str:
@@ -108,5 +118,12 @@ def _markdown_bullets(named_values: Iterable[tuple[str, str]]) -> str:
 
 def _render_html(report: BenchReport, diffs: Sequence[ReportedFileDiff]) -> str:
     evidence = [make_parity_table(report.parity), make_reach_table(report.parity)] if report.parity else []
-    variables = {"document": report, "tables": tables, "charts": charts, "evidence": evidence, "diffs": diffs}
+    variables = {
+        "document": report,
+        "overview": overview,
+        "tables": tables,
+        "charts": charts,
+        "evidence": evidence,
+        "diffs": diffs,
+    }
     return templating.render_template("bench.html", variables)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from buildtool import events
-from buildtool.bench import runner
+from buildtool.bench import kernel_times, runner
 from buildtool.bench.arms import Arm, BenchPlan
 from buildtool.bench.bench_prompts import BenchPrompt
 from buildtool.bench.bench_report import BenchSettings
@@ -25,7 +25,8 @@ class _ScheduledRun:
     @property
     def key(self) -> object:
         """The key under which the run's outcome is saved."""
-        return self.plan_index, self.run.arm.name, self.run.round, self.run.depths, self.run.widths
+        key = self.plan_index, self.run.arm.name, self.run.round, self.run.depths, self.run.widths
+        return (*key, "kernels") if self.run.times_kernels else key
 
     def outcomes_of_arm(self, outcomes: Sequence[OutcomesByArm]) -> list[BenchRunOutcome]:
         """Return the list that collects the outcomes of this run's arm."""
@@ -78,6 +79,8 @@ def run_rounds(
 def _interleaved_runs(plan: BenchPlan, settings: BenchSettings) -> Iterator[BenchRun]:
     """Yield a plan's runs in order. Each round starts one arm further on, so that drift favours no arm."""
     no_draft_arms = {pair.against for pair in plan.pairs if pair.kind == "no-draft"}
+    timed_pairs = kernel_times.list_timed_pairs(plan.pairs) if settings.kernel_times else []
+    traced_arms = {name for pair in timed_pairs for name in (pair.arm, pair.against)}
     for round_index in range(settings.rounds):
         first_arm = round_index % len(plan.arms)
         rotated_arms = [*plan.arms[first_arm:], *plan.arms[:first_arm]]
@@ -87,6 +90,8 @@ def _interleaved_runs(plan: BenchPlan, settings: BenchSettings) -> Iterator[Benc
         for arm in rotated_arms:
             if settings.widths and arm.name not in no_draft_arms:
                 yield BenchRun(arm, round_index + 1, widths=settings.widths)
+            if arm.name in traced_arms:
+                yield BenchRun(arm, round_index + 1, times_kernels=True)
 
 
 def _depths_by_server(arm: Arm, depths: tuple[int, ...]) -> list[tuple[int, ...]]:

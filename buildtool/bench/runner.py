@@ -4,13 +4,21 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from buildtool.bench import meter, sweep_settings, timed_server
+from buildtool.bench import kernel_times, meter, sweep_settings, timed_server
 from buildtool.bench.arms import Arm
 from buildtool.bench.bench_prompts import WARM_UP_PROMPT, BenchPrompt
-from buildtool.bench.bench_report import STATES, BenchSample, BenchSettings, MissedDepth, WidthSample
+from buildtool.bench.bench_report import (
+    BenchSample,
+    BenchSettings,
+    KernelPhase,
+    KernelSample,
+    MissedDepth,
+    WidthSample,
+)
 from buildtool.bench.context_depth import DepthPromptMaker, FillTimes
 from buildtool.bench.timed_server import ServerTimings, StreamPrompts, TimedReply, TimedServer
-from buildtool.errors import SmokeError
+from buildtool.coverage import launches
+from buildtool.errors import MachineError, SmokeError
 from buildtool.formats.document import Document
 from buildtool.privacy import redaction
 from buildtool.server import flags, launch
@@ -43,6 +51,7 @@ class BenchRunOutcome(Document):
 
     samples: tuple[BenchSample, ...] = ()
     widths: tuple[WidthSample, ...] = ()
+    kernels: tuple[KernelSample, ...] = ()
     missed: tuple[MissedDepth, ...] = ()
     warnings: tuple[str, ...] = ()
     failure: ArmFailure | None = None  # of the arm as a whole
@@ -56,12 +65,15 @@ class BenchRun:
     round: int
     depths: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()
+    times_kernels: bool = False  # tracing slows a server, so such a run measures nothing else
 
 
 def perform_run(run: BenchRun, prompts: Sequence[BenchPrompt], settings: BenchSettings) -> BenchRunOutcome:
     """Start the arm's server, measure it, and stop it. A failure of the server is part of the outcome."""
     if run.widths:
         return _time_batch_widths(run, settings)
+    if run.times_kernels:
+        return _time_kernels(run, prompts[0], settings)
     return _time_prompts(run, prompts, settings)
 
 
@@ -91,7 +103,7 @@ def _time_prompts(run: BenchRun, prompts: Sequence[BenchPrompt], settings: Bench
             else:
                 for prompt in prompts:
                     stream_prompts = server.encode_for_streams(prompt, settings.prompt_tokens)
-                    samples += _sample_fresh_and_warm(server, run, prompt.name, stream_prompts, None)
+                    samples += _sample_each_state(server, run, prompt.name, stream_prompts, None)
             if other_load.was_busy():
                 warnings.append("The CPU was busy with other work.")
             warnings += server.gpu_meter.busy_warnings
@@ -148,7 +160,7 @@ def _sample_depths(
 
         samples = []
         for prompt_name, stream_prompts in stream_prompts_by_name.items():
-            samples += _sample_fresh_and_warm(server, run, prompt_name, stream_prompts, prefix_times)
+            samples += _sample_each_state(server, run, prompt_name, stream_prompts, prefix_times)
         yield samples
 
 
@@ -177,16 +189,16 @@ def _mean_cached_tokens(replies: Sequence[TimedReply]) -> int:
     return sum(reply.cached_tokens for reply in replies) // len(replies)
 
 
-def _sample_fresh_and_warm(
+def _sample_each_state(
     server: TimedServer,
     run: BenchRun,
     prompt_name: str,
     stream_prompts: StreamPrompts,
     prefix_times: FillTimes | None,
 ) -> list[BenchSample]:
-    """Send a prompt twice, and return both samples. With `prefix_times`, its prefix is cached already."""
+    """Send a prompt once for each state, and return the samples. With `prefix_times`, its prefix is cached already."""
     samples = []
-    for state in STATES:
+    for state in server.settings.states:
         if not prefix_times:
             server.evict_from_cache(stream_prompts)
         metrics_before = server.client.read_metrics()
@@ -228,10 +240,6 @@ def _make_sample(
     }
     # A slot's own clock also runs while it waits for the others, so concurrent streams have no engine rate.
     engine_timings = replies[0].timings if len(replies) == 1 else ServerTimings()
-    decode_tps = engine_timings.predicted_per_second
-    if not decode_tps:
-        decode_seconds = end - min(reply.first_token_at for reply in replies)
-        decode_tps = (generated - len(replies)) / decode_seconds if decode_seconds else None
     return BenchSample(
         arm=run.arm.name,
         round=run.round,
@@ -245,17 +253,21 @@ def _make_sample(
         accepted=accepted,
         seconds=end - start,
         engine_tps=engine_timings.predicted_per_second,
-        decode_tps=decode_tps,
+        decode_tps=timed_server.decode_rate(replies),
         end_to_end_tps=generated / (end - start),
         ttft_ms=1000 * sum(reply.seconds_to_first_token for reply in replies) / len(replies),
         prefill_tps=engine_timings.prompt_per_second,
         last_prefill_tps=None,
         acceptance=accepted / drafted if drafted else None,
         mean_accepted_length=1 + accepted / draft_steps if draft_steps else None,
-        output_hash=store.digest_json([(reply.tokens, reply.text) for reply in replies])[:16],
+        output_hash=_hash_output(replies),
         metrics_agree=_do_metrics_agree(totals_by_counter, metrics_growth),
         **asdict(gpu_meter.usage_between(start, end)),
     )
+
+
+def _hash_output(replies: Sequence[TimedReply]) -> str:
+    return store.digest_json([(reply.tokens, reply.text) for reply in replies])[:16]
 
 
 def _do_metrics_agree(totals_by_counter: dict[str, int], metrics_growth: dict[str, float]) -> bool | None:
@@ -333,3 +345,57 @@ def _measure_batch_rate(server: TimedServer, prompt_maker: DepthPromptMaker, wid
         (reply,) = server.send([tokens[offset : offset + width]], new_tokens=1, seed=0)
         rates.append(reply.timings.prompt_per_second or 0)
     return statistics.median(rates[_WARM_UP_BATCHES:])
+
+
+def _time_kernels(run: BenchRun, prompt: BenchPrompt, settings: BenchSettings) -> BenchRunOutcome:
+    """Record every kernel while a server reads one prompt, at the greatest depth, and then while it answers."""
+    name = run.arm.name
+    samples = []
+    with store.scratch_folder("kernel-times") as folder:
+        timer = launches.KernelTimer(folder)
+        profile = run.arm.profile.with_flags(run.arm.profile.flags.with_added(env=timer.environment()))
+        try:
+            log = store.create_log(f"bench-{profile.name}")
+            with timed_server.start(replace(run.arm, profile=profile), settings, log) as server:
+                stream_prompts = _encode_at_greatest_depth(server, prompt)
+                # The second request only adds a token to the first, so that no recurrent state has to go back.
+                prefixes = [tokens[:-1] or tokens for tokens in stream_prompts]
+                server.evict_from_cache(prefixes)
+                with timer.record() as kernel_launches:
+                    replies = server.send(prefixes, new_tokens=1, seed=run.round, pin_slots=True)
+                samples.append(_make_kernel_sample(run, "prefill", replies, kernel_launches))
+                with timer.record() as kernel_launches:
+                    replies = server.send(
+                        stream_prompts, new_tokens=settings.tokens, seed=run.round, reuse_cache=True
+                    )
+                samples.append(_make_kernel_sample(run, "decode", replies, kernel_launches))
+        except (MachineError, SmokeError) as error:
+            reason = redaction.redact(f"{error.message} {error.hint}")
+            return BenchRunOutcome(warnings=(f"{name}: its kernels were not timed: {reason}",))
+    return BenchRunOutcome(kernels=tuple(samples))
+
+
+def _make_kernel_sample(
+    run: BenchRun,
+    phase: KernelPhase,
+    replies: Sequence[TimedReply],
+    kernel_launches: Sequence[launches.KernelLaunch],
+) -> KernelSample:
+    return KernelSample(
+        arm=run.arm.name,
+        round=run.round,
+        phase=phase,
+        output_hash=_hash_output(replies),
+        kernels=kernel_times.add_up_launches(kernel_launches),
+    )
+
+
+def _encode_at_greatest_depth(server: TimedServer, prompt: BenchPrompt) -> StreamPrompts:
+    """Return each stream's tokens, at the greatest of the benchmark's depths that the server has room for."""
+    settings = server.settings
+    room = server.client.context_size() - settings.tokens
+    depth = max((depth for depth in settings.depths if depth <= room), default=None)
+    if depth is None:
+        return server.encode_for_streams(prompt, settings.prompt_tokens)
+    makers = [DepthPromptMaker(server.client, seed, chat=settings.chat) for seed in range(settings.streams)]
+    return [maker.make_prompt(prompt.text, depth, settings.prompt_tokens) for maker in makers]

@@ -7,28 +7,26 @@ import shlex
 from collections.abc import Iterable
 
 from buildtool.bench.bench_report import (
+    ALL_PROMPTS,
     FRESH,
+    AcceptanceComparison,
     ArmComparison,
     ArmResult,
     BenchGroup,
     BenchMachine,
     BenchReport,
     BenchRow,
+    KernelChange,
+    KernelComparison,
     PairedChange,
+    PairedDifference,
     Spread,
 )
 from buildtool.formats.report_pages import TextTable
 from buildtool.recipe import cuda_arch
 
-LABEL_HEADINGS = (
-    "depth",
-    "width",
-    "place",
-    "prompt",
-    "state",
-    "arm",
-    "against",
-)  # the headings that name a row
+# These headings name a row, if their columns come first.
+LABEL_HEADINGS = ("profile", "depth", "width", "place", "prompt", "state", "arm", "against", "kernel")
 
 
 def format_number(value: float) -> str:
@@ -48,13 +46,30 @@ def _format_interval(speed_change: PairedChange) -> str:
     return "" if speed_change.low is None else f"{speed_change.low:+.1%} to {speed_change.high:+.1%}"
 
 
+def format_delta(speed_change: PairedChange) -> str:
+    """Format a paired change with its interval if it has one, as in `+2.0% (+1.0% to +3.0%)`."""
+    interval = _format_interval(speed_change)
+    return f"{speed_change.delta:+.1%}" + (f" ({interval})" if interval else "")
+
+
 def format_change(speed_change: PairedChange | None) -> str:
     """Format a paired change with its interval and its verdict, as in `+2.0% (+1.0% to +3.0%), faster`."""
-    if speed_change is None:
+    return f"{format_delta(speed_change)}, {speed_change.verdict}" if speed_change else ""
+
+
+def format_points(difference: PairedDifference) -> str:
+    """Format a difference between two shares with its interval, as in `+2.0 points (+1.0 to +3.0)`."""
+    text = f"{100 * difference.mean:+.1f} points"
+    if difference.low is not None and difference.high is not None:
+        text += f" ({100 * difference.low:+.1f} to {100 * difference.high:+.1f})"
+    return text
+
+
+def _format_length_difference(difference: PairedDifference | None) -> str:
+    if difference is None:
         return ""
-    if interval := _format_interval(speed_change):
-        return f"{speed_change.delta:+.1%} ({interval}), {speed_change.verdict}"
-    return f"{speed_change.delta:+.1%}, {speed_change.verdict}"
+    interval = "" if difference.low is None else f" ({difference.low:+.2f} to {difference.high:+.2f})"
+    return f"{difference.mean:+.2f}{interval}, {difference.verdict}"
 
 
 def figures(group: BenchGroup, streams: int) -> TextTable:
@@ -170,6 +185,84 @@ def ranking(group: BenchGroup) -> TextTable:
     return TextTable.from_rows(rows)
 
 
+def acceptance(group: BenchGroup) -> TextTable:
+    """Return the table of each arm's acceptance for each prompt, with the means over all prompts last."""
+    prompts = [*dict.fromkeys(row.prompt for row in group.rows), ALL_PROMPTS]
+    rows = [
+        {
+            "depth": _format_count(row.depth),
+            "prompt": row.prompt,
+            "arm": row.arm,
+            "accepted": f"{row.rate:.1%}",
+            "mean length": f"{row.mean_length:.2f}" if row.mean_length else "",
+            "distinct texts": str(row.texts),
+        }
+        for row in sorted(group.acceptance, key=lambda row: (row.depth or 0, prompts.index(row.prompt)))
+    ]
+    return TextTable.from_rows(rows)
+
+
+def list_acceptance_differences(group: BenchGroup) -> list[AcceptanceComparison]:
+    """Return the comparisons of acceptance, without those of a pair of arms that accepted just the same tokens."""
+    differing_pairs = {
+        (comparison.arm, comparison.against)
+        for comparison in group.acceptance_comparisons
+        if comparison.rate.mean or (comparison.mean_length and comparison.mean_length.mean)
+    }
+    return [
+        comparison
+        for comparison in group.acceptance_comparisons
+        if (comparison.arm, comparison.against) in differing_pairs
+    ]
+
+
+def acceptance_differences(group: BenchGroup, *, by_prompt: bool = True) -> TextTable:
+    """Return the table of paired differences in acceptance. Without `by_prompt`, it has those over all prompts."""
+    rows = [
+        {
+            "depth": _format_count(comparison.depth),
+            "arm": comparison.arm,
+            "against": comparison.against,
+            "prompt": comparison.prompt if by_prompt else "",
+            "accepted": f"{format_points(comparison.rate)}, {comparison.rate.verdict}",
+            "median": f"{100 * comparison.rate.median:+.1f}" if comparison.rate.pairs > 1 else "",
+            "mean length": _format_length_difference(comparison.mean_length),
+            f"paired {comparison.paired_over}": str(comparison.rate.pairs),
+        }
+        for comparison in list_acceptance_differences(group)
+        if by_prompt or comparison.prompt == ALL_PROMPTS
+    ]
+    return TextTable.from_rows(rows)
+
+
+def kernel_title(comparison: KernelComparison) -> str:
+    """Return the heading of a table of kernel times, which says which arm is the one before."""
+    heading = f"Kernels in {comparison.phase}, from {comparison.against} to {comparison.arm}"
+    return heading if comparison.same_output else f"{heading} (their texts differ, and so does their work)"
+
+
+def kernels(comparison: KernelComparison, most_kernels: int | None = None) -> TextTable:
+    """Return the table of the kernels that differ, as far as `most_kernels` allows, and then of the sums."""
+
+    def cells(kernel: KernelChange) -> dict[str, str]:
+        return {
+            "kernel": kernel.name,
+            "what differs": kernel.difference or "",
+            "ms before": f"{kernel.before.ms:,.3f}",
+            "ms after": f"{kernel.after.ms:,.3f}",
+            "launches before": _format_count(kernel.before.launches),
+            "launches after": _format_count(kernel.after.launches),
+            "change in speed": format_change(kernel.change),
+        }
+
+    rows = [cells(kernel) for kernel in comparison.kernels[:most_kernels]]
+    if hidden_count := len(comparison.kernels) - len(rows):
+        rows.append({"kernel": f"{hidden_count} more, with --verbose"})
+    if comparison.kernels:
+        rows.append(cells(comparison.differing))
+    return TextTable.from_rows([*rows, cells(comparison.total)])
+
+
 def facts(report: BenchReport) -> list[tuple[str, str]]:
     """Return what was measured, and on what machine, as a name and a value for each fact that is known."""
     candidates = [group.arms[0] for group in report.groups]
@@ -229,10 +322,13 @@ def method(report: BenchReport) -> str:
     cache = "no prompt cache"
     if settings.depths:
         cache = "first token and end-to-end with the time to fill the context"
+    states = "Fresh is the first time that a server sees a prompt" + (
+        "" if settings.fresh_only else ", warm the second"
+    )
     return (
         f"{hardware}. Medians of {settings.rounds} interleaved rounds, "
         f"{settings.tokens} tokens a request{streams}, temperature {temperatures}, {cache}. "
-        "Fresh is the first time that a server sees a prompt, warm the second."
+        f"{states}."
     )
 
 

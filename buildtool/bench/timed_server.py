@@ -73,6 +73,18 @@ def wall_seconds(replies: Sequence[TimedReply]) -> float:
     return max(reply.ended_at for reply in replies) - min(reply.sent_at for reply in replies)
 
 
+def decode_rate(replies: Sequence[TimedReply]) -> float | None:
+    """Return the tokens a second that concurrent requests generated together, from the first token on.
+
+    For a single request that is the server's own figure. None means that no time passed.
+    """
+    if len(replies) == 1 and replies[0].timings.predicted_per_second:
+        return replies[0].timings.predicted_per_second
+    seconds = max(reply.ended_at for reply in replies) - min(reply.first_token_at for reply in replies)
+    later_tokens = sum(reply.timings.predicted_n - 1 for reply in replies)
+    return later_tokens / seconds if seconds else None
+
+
 def sampling_temperature(profile: ServerProfile, settings: BenchSettings) -> float:
     """Return the temperature that a profile is sampled at: its own, unless it has none or is overruled."""
     try:
@@ -196,7 +208,7 @@ def start(arm: Arm, settings: BenchSettings, log: Path) -> Iterator[TimedServer]
     args = [*profile.model_args(), *server_flags.args]
     try:
         with (
-            meter.watch_gpus(cuda=arm.build.cuda) as gpu_meter,
+            meter.watch_gpus(profile, cuda=arm.build.cuda) as gpu_meter,
             launch.start_server(binary, args, server_flags.env, None, log, settings.timeout) as launched,
         ):
             server_run.check_libraries(environment.read_loaded_libraries(launched.pid), arm.build, log)

@@ -12,7 +12,10 @@ from buildtool.cli import options, run_options
 from buildtool.cli.output import Output
 from buildtool.cli.run_options import CheckOptions
 from buildtool.formats import byte_sizes
+from buildtool.formats.report_pages import TextTable
 from buildtool.workflows.tune import TuneOptions, tune
+
+_TRIALS_IN_BRIEF = 4
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,10 @@ _with_load_options = options.group_options(
     type=click.IntRange(1, 1000),
     default=3,
     show_default=True,
-    help="Paired rounds that confirm the winner.",
+    help="Paired rounds that must show the winner to be faster; at least 3 are run.",
+)
+@click.option(
+    "--largest-context", is_flag=True, help="Find the most context that fits, and its cost in speed."
 )
 @click.option("--write", is_flag=True, help="Add the winner to the recipe as a profile.")
 @click.option("--fresh", is_flag=True, help="Don't carry on from an unfinished run.")
@@ -83,12 +89,13 @@ def command(
     budget: int,
     sweep: tuple[str, ...],
     rounds: int,
+    largest_context: bool,
     write: bool,
     fresh: bool,
 ) -> None:
     """Find the fastest settings that serve a request within a limit on VRAM.
 
-    It searches offload, micro-batch, draft and draft length. llama-server's own flags follow `--`.
+    It searches offload, load mode, micro-batches, draft and draft length. llama-server's own flags follow `--`.
     """
     sweeps = [sweep_parsing.parse_axis(sweep_text) for sweep_text in sweep]
     (prompt,) = bench_prompts.load_prompts([load_options.prompt])
@@ -114,15 +121,14 @@ def command(
         vram_limit_mib=vram_limit_mib,
         budget_seconds=budget,
         sweeps=sweeps,
+        largest_context=largest_context,
     )
 
     report, error = tune(request, tune_options, write=write, fresh=fresh)
 
-    _print_report(output, report)
-    if report.written:
-        output.say(f"Added the profile {report.written} to the recipe.")
-    elif write and report.best:
-        output.say("The profile is already the best, so the recipe is unchanged.")
+    _print_trials(output, report)
+    _print_next_step(output, report, write=write)
+    output.say(report.summary, bold=True)
     output.finish(report.to_json(), error)
 
 
@@ -137,40 +143,59 @@ def _parse_mib(size: str) -> float:
     return mib
 
 
-def _print_report(output: Output, report: TuningReport) -> None:
-    headings = ["settings", "status", "request s", "first token s", "VRAM MiB", "estimate MiB"]
-    output.print_table(headings, map(_trial_row, report.trials), keys=1)
+def _print_trials(output: Output, report: TuningReport) -> None:
+    """Print the table of the trials that matter most, or with --verbose of all, and why any of those failed."""
+    shown_trials = list(report.trials) if output.verbose else _choose_main_trials(report)
+    table = TextTable.from_rows([_trial_row(trial, with_estimate=output.verbose) for trial in shown_trials])
+    output.print_table(table.headings, table.rows, keys=1)
     output.say()
-    for trial in report.trials:
+    for trial in shown_trials:
         if trial.status == "failed":
             output.say(f"{trial.name} failed: {trial.reason}", fg="yellow")
-    output.say(
-        f"Trials: {len(report.trials)}, of a grid of {report.points:,}; {len(report.skipped)} more were skipped on "
-        f"the estimate. Each stream read {report.depth:,} tokens and generated {report.tokens:,}."
-    )
-    confirmation = report.confirmation
-    if confirmation:
+    if output.verbose:
         output.say(
-            f"{confirmation.trial} against {confirmation.against}, {confirmation.change.rounds} paired rounds: "
-            f"{tables.format_change(confirmation.change)}."
+            f"Trials: {len(report.trials)}, of a grid of {report.points:,}; {len(report.skipped)} more were skipped "
+            f"on the estimate. Each stream read {report.depth:,} tokens and generated {report.tokens:,}."
         )
+
+
+def _choose_main_trials(report: TuningReport) -> list[TuningTrial]:
+    """Return the profile's own trial, and then those that filled the largest contexts or else the fastest."""
+    if report.context or report.contexts:
+        others = [fitting.trial for fitting in report.contexts]
+    else:
+        served = [trial for trial in report.trials[1:] if trial.score]
+        others = sorted(served, key=lambda trial: trial.score or 0)[:_TRIALS_IN_BRIEF]
+        if report.best and report.best not in (report.trials[0], *others):
+            others.append(report.best)
+    return [report.trials[0], *others]
+
+
+def _trial_row(trial: TuningTrial, *, with_estimate: bool) -> dict[str, str]:
+    return {
+        "settings": trial.name,
+        "depth": f"{trial.depth:,}" if trial.depth else "",
+        "request s": f"{trial.score:.2f}" if trial.score else trial.status,
+        "first token s": f"{trial.first_token_s:.2f}" if trial.first_token_s else "",
+        "decode tok/s": tables.format_number(trial.decode_tps) if trial.decode_tps else "",
+        "VRAM MiB": f"{trial.vram_mib:,.0f}" if trial.vram_mib else "",
+        "estimate MiB": f"{trial.estimate_mib:,.0f}" if trial.estimate_mib and with_estimate else "",
+    }
+
+
+def _print_next_step(output: Output, report: TuningReport, *, write: bool) -> None:
+    """Print how to serve the winner, or how to get an answer if there is none yet."""
+    if report.written:
+        output.say(f"Added the profile {report.written} to the recipe. To serve it:")
+        output.say(f"  {report.serve_command}")
+    elif report.has_winner and report.best:
+        draft_args = ["-md", report.best.draft] if report.best.draft else []
+        output.say(f"Flags: {shlex.join(['-m', report.best.target, *draft_args, *report.best.args])}")
+        output.say("Add --write to keep them as a profile in your recipe. No trial is repeated for that.")
+    elif write:
+        output.say("The recipe is unchanged.")
+
     if not report.finished:
-        output.say("The budget ran out first. Run the command again to carry on.", fg="yellow")
-    best = report.best
-    if best:
-        output.say(f"Best: {best.name}", bold=True)
-        model_args = ["-m", best.target]
-        if best.draft:
-            model_args += ["-md", best.draft]
-        output.say(shlex.join([*model_args, *best.args]))
-
-
-def _trial_row(trial: TuningTrial) -> list[str | None]:
-    return [
-        trial.name,
-        trial.status,
-        f"{trial.score:.2f}" if trial.score else None,
-        f"{trial.first_token_s:.2f}" if trial.first_token_s else None,
-        f"{trial.vram_mib:,.0f}" if trial.vram_mib else None,
-        f"{trial.estimate_mib:,.0f}" if trial.estimate_mib else None,
-    ]
+        output.say("Run the command again to carry on.", fg="yellow")
+    elif report.verdict == "unknown" and report.confirmation:
+        output.say(f"To measure more, add --rounds {2 * report.confirmation.change.rounds}.", fg="yellow")

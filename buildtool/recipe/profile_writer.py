@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -68,6 +69,12 @@ def add_tuned_profile(file: RecipeFile, origin: str, profile: Profile, models: M
     changes["profiles", name] = entry
     journal.write_files({file.path.resolve(): rewriting.rewrite_keys(file.path, changes)})
     return name
+
+
+def find_origin_name(tuned_name: str) -> str | None:
+    """Return the profile that `add_tuned_profile` would have made one of this name from, or None for any other name."""
+    match = re.fullmatch(r"(.+)-tuned(-[0-9]+)?", tuned_name)
+    return match[1] if match else None
 
 
 def _spell_settings(file: RecipeFile, origin: str, flags: ServerFlags) -> Iterator[_SpelledSetting]:

@@ -1,15 +1,31 @@
 """The NVIDIA cards of this machine, as the driver reports them."""
 
+import os
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from buildtool.system import process
+
 _Value = TypeVar("_Value")
 _MIB = 2**20
+# This prints the UUID of each card that CUDA shows, in CUDA's order. It makes no context, so it takes no VRAM.
+_LIST_VISIBLE_CARDS = """
+import ctypes, uuid
+cuda = ctypes.CDLL("libcuda.so.1")
+count, device, raw_uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+NO_DEVICE = 100
+status = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+assert status in (0, NO_DEVICE)
+for index in range(count.value):
+    assert not (cuda.cuDeviceGet(ctypes.byref(device), index) or cuda.cuDeviceGetUuid(raw_uuid, device))
+    print(f"GPU-{uuid.UUID(bytes=raw_uuid.raw)}")
+"""
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,7 @@ class CardMemoryUse:
     total_mib: int
     holders: tuple[str, ...]  # a description of each process that has memory on the card
     holder_pids: tuple[int, ...] = ()
+    uuid: str = ""
 
 
 @dataclass(frozen=True)
@@ -98,6 +115,36 @@ def read_memory_per_card() -> tuple[CardMemoryUse, ...]:
     return _query_cards(_read_usage)
 
 
+def read_memory_of_visible_cards(server_env: Mapping[str, str]) -> tuple[CardMemoryUse, ...]:
+    """Return the present use of the cards that a server sees, in the order of its CUDA0, CUDA1 and so on.
+
+    `server_env` has the variables that the server gets beside the shell's. If the driver doesn't say which cards
+    those leave visible, every card is returned.
+    """
+    cards = read_memory_per_card()
+    env = {**os.environ, **server_env}
+    visible_devices = env.get("CUDA_VISIBLE_DEVICES")
+    if not cards or (len(cards) == 1 and visible_devices is None):
+        return cards
+    visible_uuids = _list_visible_uuids(visible_devices, env.get("CUDA_DEVICE_ORDER"))
+    cards_by_uuid = {card.uuid: card for card in cards}
+    if visible_uuids is None or not cards_by_uuid.keys() >= set(visible_uuids):
+        return cards
+    return tuple(cards_by_uuid[uuid] for uuid in visible_uuids)
+
+
+@cache
+def _list_visible_uuids(visible_devices: str | None, device_order: str | None) -> tuple[str, ...] | None:
+    """Return the cards that CUDA shows under these two variables, or None if the driver doesn't answer.
+
+    The driver itself is asked, since it numbers the fastest card first and NVML goes by the bus.
+    """
+    variables = {"CUDA_VISIBLE_DEVICES": visible_devices, "CUDA_DEVICE_ORDER": device_order}
+    env = os.environ | {name: value for name, value in variables.items() if value is not None}
+    result = process.run_captured([sys.executable, "-I", "-c", _LIST_VISIBLE_CARDS], env=env)
+    return tuple(result.output.split()) if result.ok else None
+
+
 def _read_usage(nvml: Any, handle: Any) -> CardMemoryUse:
     memory_info = nvml.nvmlDeviceGetMemoryInfo(handle)
     gpu_processes = []
@@ -109,6 +156,7 @@ def _read_usage(nvml: Any, handle: Any) -> CardMemoryUse:
         total_mib=memory_info.total // _MIB,
         holders=tuple(map(_describe_process, gpu_processes)),
         holder_pids=tuple(gpu_process.pid for gpu_process in gpu_processes),
+        uuid=nvml.nvmlDeviceGetUUID(handle),
     )
 
 

@@ -1,6 +1,7 @@
 """`bench`: builds, measures the arms of each profile, checks parity, and stores a report.
 
-An arm is one way to run a profile: the candidate, the reference, no draft, a variant or a point of a sweep.
+An arm is one way to run a profile: the candidate, the reference, no draft, a variant, a point of a sweep,
+or the profile that it was tuned from.
 """
 
 import os
@@ -13,7 +14,12 @@ from buildtool import __version__
 from buildtool.bench import (
     aggregate,
     arms,
+    before_and_after,
+    bench_prompts,
     benchmark_store,
+    kernel_times,
+    overview,
+    paired_speed,
     rounds,
     run_store,
     speed_gate,
@@ -21,21 +27,29 @@ from buildtool.bench import (
     sweep_settings,
 )
 from buildtool.bench.arms import BenchPlan
+from buildtool.bench.before_and_after import BeforeAndAfter
 from buildtool.bench.bench_prompts import BenchPrompt
 from buildtool.bench.bench_report import RESULTS_VERSION, BenchGroup, BenchMachine, BenchReport, BenchSettings
 from buildtool.bench.sweep_parsing import SweepAxis
+from buildtool.bench.tuning import profile_settings
+from buildtool.coverage import launches
 from buildtool.errors import BuildtoolError, SlowdownError, SmokeError, UsageError
-from buildtool.recipe import recipe_paths
+from buildtool.recipe import profile_writer, recipe_paths
 from buildtool.release.publishing import build_locations
 from buildtool.server import launch
+from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import ServerBuild
-from buildtool.system import pausing
-from buildtool.targets import resolve, sweep_models
+from buildtool.system import gpu, pausing
+from buildtool.targets import profiles, resolve, sweep_models
 from buildtool.targets.verify_request import VerifyRequest, build_pair
 from buildtool.verify.judge import Verdict
 from buildtool.workflows.steps import building_ahead
 from buildtool.workflows.steps.verification import Verification
 from buildtool.workflows.verify import verify
+
+_COMPARISON_DEPTH = (
+    4096  # enough tokens for several micro-batches, and few enough for a card to read in seconds
+)
 
 
 @dataclass(frozen=True)
@@ -44,10 +58,12 @@ class Experiment:
 
     settings: BenchSettings
     prompts: Sequence[BenchPrompt]
-    # The values of --against: reference, no-draft or none. If there are none, those that make sense are chosen.
+    # The values of --against: reference, no-draft, untuned or none. With no value, those that make sense are chosen.
     controls: Sequence[str]
     sweeps: Sequence[SweepAxis]
     variants: Sequence[Mapping[str, str]]
+    # The profile that every other is compared with. By default a tuned profile has the one that it came from.
+    baseline_profile: str | None = None
 
 
 def bench(
@@ -87,6 +103,39 @@ def bench(
     return report, _find_failure(report, verification.verdict if verification else None)
 
 
+def measure_before_and_after(
+    request: VerifyRequest,
+    present_binary: Path | None,
+    *,
+    rounds_each: int = stats.MIN_ROUNDS,
+    depth: int = _COMPARISON_DEPTH,
+    streams: int = 1,
+) -> BeforeAndAfter:
+    """Measure the request's build beside the server that is used today, under one profile, in a few minutes.
+
+    The profile is the first that the request names, or else the recipe's default. Without `present_binary`, the
+    request's reference stands for today's server. `depth` is lowered to what a stream's context holds. Parity is not
+    checked, and an interrupted run carries on. Raises `SmokeError` if the build can't be measured. If today's server
+    can't, the result says why.
+    """
+    if present_binary:
+        request = replace(request, reference_name=str(present_binary))
+    if not request.command_line_profile:
+        names = request.profile_names[:1] or [profiles.default_profile_name(request.recipe)]
+        request = replace(request, profile_names=names)
+
+    settings = paired_speed.default_settings(request.recipe.bench, request.timeout)
+    context = profile_settings.context_per_stream(request.prepare_profiles()[0], streams)
+    if context:
+        depth = max(1, min(depth, int(0.9 * (context - settings.tokens))))
+    settings = settings.replace(
+        rounds=max(rounds_each, stats.MIN_ROUNDS), streams=streams, depths=(depth,), fresh_only=True
+    )
+    experiment = Experiment(settings, bench_prompts.load_prompts(settings.prompts), ["reference"], (), ())
+    report, _ = bench(request, experiment, check_parity=False)
+    return before_and_after.from_report(report)
+
+
 def _refuse_what_must_fail(request: VerifyRequest, experiment: Experiment) -> None:
     """Raise, before anything is compiled, if the benchmark could not run or could not be judged."""
     round_count = experiment.settings.rounds
@@ -103,7 +152,38 @@ def _refuse_what_must_fail(request: VerifyRequest, experiment: Experiment) -> No
             "Name one with --reference.",
             id="bench-needs-reference",
         )
+    _refuse_missing_baseline(request, experiment)
+    if experiment.settings.kernel_times:
+        if not gpu.list_cards():
+            raise _no_kernels_error("this machine has no NVIDIA card")
+        launches.require_cupti()
     request.require_preflight()
+
+
+def _no_kernels_error(cause: str) -> UsageError:
+    return UsageError(
+        f"--kernel-times times CUDA kernels, and {cause}.",
+        "Run a CUDA build on a card, or leave the option out.",
+        id="kernel-times-needs-cuda",
+    )
+
+
+def _refuse_missing_baseline(request: VerifyRequest, experiment: Experiment) -> None:
+    """Raise `UsageError` if a profile is to be compared with one that the recipe lacks."""
+    declared_names = profiles.declared_profiles(request.recipe)
+    if experiment.baseline_profile and experiment.baseline_profile not in declared_names:
+        raise UsageError(
+            f"The recipe has no profile '{experiment.baseline_profile}'.",
+            f"It has: {', '.join(declared_names)}.",
+            id="profile-not-found",
+        )
+    origin_names = map(profile_writer.find_origin_name, request.profile_names or declared_names)
+    if "untuned" in experiment.controls and declared_names.keys().isdisjoint(origin_names):
+        raise UsageError(
+            "No profile is called NAME-tuned after another profile NAME of the recipe.",
+            "Name the profile to compare with by --against-profile.",
+            id="bench-needs-tuned-profile",
+        )
 
 
 def _require_usable_reference(request: VerifyRequest) -> None:
@@ -143,12 +223,45 @@ def _plan_arms(request: VerifyRequest, candidate: ServerBuild, experiment: Exper
     if reference and reference.key and reference.binary == candidate.binary:
         reference = None
     no_draft = "no-draft" in controls
-    return [
+    plans = [
         arms.plan_arms(
-            candidate, reference, profile, experiment.sweeps, experiment.variants, no_draft=no_draft
+            candidate,
+            reference,
+            profile,
+            experiment.sweeps,
+            experiment.variants,
+            no_draft=no_draft,
+            baseline_profile=_prepare_baseline(request, profile, experiment),
         )
         for profile in request.prepare_profiles()
     ]
+    if experiment.settings.kernel_times:
+        _require_kernels_to_compare(candidate, plans)
+    return plans
+
+
+def _prepare_baseline(
+    request: VerifyRequest, profile: ServerProfile, experiment: Experiment
+) -> ServerProfile | None:
+    """Return the profile that `profile` is compared with, with its models on disk, or None if there is none."""
+    name = experiment.baseline_profile
+    if not name and "untuned" in _choose_controls(request, experiment):
+        name = profile_writer.find_origin_name(profile.name)
+    if not name or name == profile.name or name not in profiles.declared_profiles(request.recipe):
+        return None
+    return replace(request, command_line_profile=None, profile_names=[name]).prepare_profiles()[0]
+
+
+def _require_kernels_to_compare(candidate: ServerBuild, plans: Sequence[BenchPlan]) -> None:
+    """Raise `UsageError` unless the build has CUDA kernels, and there are two arms to time them in."""
+    if not candidate.cuda:
+        raise _no_kernels_error("this build has none")
+    if not any(kernel_times.list_timed_pairs(plan.pairs) for plan in plans):
+        raise UsageError(
+            "--kernel-times compares two arms, and there is nothing to compare this build with.",
+            "Add a patch, or give --reference, --variant or --sweep.",
+            id="kernel-times-needs-two-arms",
+        )
 
 
 def _refuse_overruled_sweep(candidate: ServerBuild, experiment: Experiment) -> None:
@@ -165,12 +278,12 @@ def _refuse_overruled_sweep(candidate: ServerBuild, experiment: Experiment) -> N
 
 
 def _choose_controls(request: VerifyRequest, experiment: Experiment) -> Sequence[str]:
-    """Return the controls that were asked for, or else both. A sweep has the reference only for a speed gate."""
+    """Return the controls that were asked for, or else all. A sweep has the reference only for a speed gate."""
     if experiment.controls:
         return experiment.controls
     if experiment.sweeps and request.recipe.bench.max_slowdown is None:
         return ["no-draft"]
-    return ["reference", "no-draft"]
+    return ["reference", "no-draft", "untuned"]
 
 
 def _run_identity(plans: Sequence[BenchPlan], experiment: Experiment) -> object:
@@ -190,7 +303,7 @@ def _make_report(
 ) -> BenchReport:
     max_slowdown = request.recipe.bench.max_slowdown
     now = datetime.now().astimezone()
-    return BenchReport(
+    report = BenchReport(
         format=RESULTS_VERSION,
         buildtool=__version__,
         title=request.name,
@@ -202,6 +315,7 @@ def _make_report(
         parity=verification.summarize() if verification else None,
         groups=tuple(groups),
     )
+    return report.replace(summary=overview.describe_finding(report))
 
 
 def _with_actual_temperature(settings: BenchSettings, groups: Sequence[BenchGroup]) -> BenchSettings:
@@ -232,6 +346,12 @@ def _find_failure(report: BenchReport, parity: Verdict | None) -> BuildtoolError
                     id="depth-not-reached",
                 )
 
+    if report.settings.kernel_times and not any(group.kernel_times for group in report.groups):
+        return SmokeError(
+            "The kernels of no two arms could be timed.",
+            "The warnings above give the cause. `buildtool doctor` checks CUPTI.",
+            id="kernels-not-timed",
+        )
     if report.gate and report.gate.status == "failed":
         return SlowdownError(
             f"The slowdown is past the limit of {100 * report.gate.max_slowdown:g}%: {report.gate.reason}.",

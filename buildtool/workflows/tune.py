@@ -1,24 +1,26 @@
-"""`tune`: builds, searches for the fastest settings of a profile, and adds them to the recipe if asked to."""
+"""`tune`: builds, searches for a profile's fastest settings or largest context, and can add them to the recipe."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import chain, product
+from pathlib import Path
 
 from buildtool import events
-from buildtool.bench import run_store, sweep_settings
+from buildtool.bench import run_store, stats, sweep_settings
 from buildtool.bench.arms import Arm
 from buildtool.bench.bench_prompts import BenchPrompt
 from buildtool.bench.bench_report import BenchSettings
 from buildtool.bench.sweep_parsing import SweepAxis
-from buildtool.bench.tuning import search_space, tuner
+from buildtool.bench.tuning import findings, largest_context, profile_settings, search_space, tuner
 from buildtool.bench.tuning.budget import TuningBudget
 from buildtool.bench.tuning.trials import TrialRunner, TuningGoal
 from buildtool.bench.tuning.tuning_report import TuningReport
 from buildtool.errors import BuildtoolError, InconclusiveError, SmokeError, UsageError
 from buildtool.models import draft_compatibility, presence
 from buildtool.models.model_store import ModelFile
-from buildtool.recipe import profile_writer, schema
+from buildtool.recipe import profile_writer, recipe_paths, schema
 from buildtool.server import launch
 from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import ServerBuild
@@ -27,8 +29,8 @@ from buildtool.targets import profiles, resolve, sweep_models
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest
 
-# The flags that decide how much context each stream has.
-_CONTEXT_FLAGS = ("-c", "-np", "--kv-unified", "--kv-unified-per-slot")
+# Under this key, the saved trials also hold the report of the last run that came to its end.
+_LAST_REPORT = "report"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class TuneOptions:
     vram_limit_mib: float | None
     budget_seconds: float
     sweeps: Sequence[SweepAxis]
+    # Whether to search for the most context that fits, and not for the most speed.
+    largest_context: bool = False
 
 
 def tune(
@@ -49,11 +53,11 @@ def tune(
 ) -> tuple[TuningReport, BuildtoolError | None]:
     """Search the settings of one profile. Return the report, and the failure that sets the exit code.
 
-    With `write`, the best settings are added to the recipe as a new profile. Unless `fresh` is set, the trials
-    of an unfinished run are reused.
+    With `write`, settings that were shown to be better are added to the recipe as a new profile. Unless `fresh`
+    is set, earlier trials are reused where `_should_measure_anew` allows it.
     """
     sweeps = [sweep_models.obtain_sweep_models(axis, request.project) for axis in options.sweeps]
-    options = replace(options, sweeps=sweeps)
+    options = replace(options, sweeps=sweeps, settings=_with_enough_rounds(options.settings))
     request = _with_single_profile(request)
     project = request.project
     if write:
@@ -63,30 +67,89 @@ def tune(
             )
         profile_writer.require_writable(project.file)
     request.require_preflight()
+    original_profile = request.prepare_profiles()[0]
+    _require_generating_server(original_profile)
 
     build = resolve.resolve(request.origin)
     if build.why_cannot_run:
         raise build.why_cannot_run
     _check_vram_limit(build, options.vram_limit_mib)
 
-    original_profile = request.prepare_profiles()[0]
     streams = options.settings.streams
-    start_arm = Arm("the profile", build, search_space.adapt_to_streams(original_profile, build, streams))
+    start_arm = Arm("the profile", build, profile_settings.adapt_to_streams(original_profile, build, streams))
     goal = TuningGoal(
         options.settings, options.prompt, _choose_depth(start_arm, options), options.vram_limit_mib
     )
-    drafts = _find_usable_drafts(project, start_arm.profile)
-    settings_grid = search_space.make_search_space(start_arm, options.sweeps, drafts, goal.depth * streams)
+    settings_grid = None
+    if not options.largest_context:
+        drafts = _find_usable_drafts(project, start_arm.profile)
+        settings_grid = search_space.make_search_space(
+            start_arm, options.sweeps, drafts, goal.depth * streams
+        )
 
     pausing.stop_units()
-    with run_store.open_saved_runs(_run_identity(start_arm, goal), fresh=fresh) as finished_trials:
-        trial_runner = TrialRunner(goal, finished_trials, TuningBudget.starting_now(options.budget_seconds))
-        report, winner = tuner.tune(settings_grid, trial_runner)
-        if write and project and winner and winner.profile != original_profile:
-            report = report.replace(written=_add_profile_to_recipe(project, original_profile, winner.profile))
-        if report.finished:
-            finished_trials.discard()
+    with run_store.open_saved_runs(_run_identity(start_arm, goal), fresh=fresh) as saved_trials:
+        if _should_measure_anew(saved_trials.read(_LAST_REPORT, TuningReport), goal, write=write):
+            saved_trials.discard()
+        trial_runner = TrialRunner(goal, saved_trials, TuningBudget.starting_now(options.budget_seconds))
+        if settings_grid:
+            report, winner = tuner.tune(settings_grid, trial_runner)
+            report = report.replace(summary=findings.describe_fastest(report))
+        else:
+            report, winner = largest_context.find_largest_context(start_arm, options.sweeps, trial_runner)
+            report = report.replace(summary=findings.describe_largest_context(report))
+
+        if write and project and winner and report.has_winner:
+            name = _add_profile_to_recipe(project, original_profile, winner.profile)
+            report = report.replace(written=name, serve_command=_make_serve_command(project, name))
+        saved_trials.write(_LAST_REPORT, report)
     return report, _find_failure(report)
+
+
+def _should_measure_anew(last_report: TuningReport | None, goal: TuningGoal, *, write: bool) -> bool:
+    """Return whether the saved trials are those of a finished search to which this run adds nothing.
+
+    A run carries on from a finished search only to write its winner, or to settle its doubt with more rounds.
+    """
+    if last_report is None or not last_report.finished:
+        return False
+    if write and last_report.has_winner and not last_report.written:
+        return False
+    confirmation = last_report.confirmation
+    if last_report.verdict == "unknown" and confirmation:
+        return goal.settings.rounds <= confirmation.change.rounds
+    return True
+
+
+def _with_enough_rounds(settings: BenchSettings) -> BenchSettings:
+    if settings.rounds >= stats.MIN_ROUNDS:
+        return settings
+    events.note(f"It takes {stats.MIN_ROUNDS} rounds to show a winner, so that many are run.")
+    return settings.replace(rounds=stats.MIN_ROUNDS)
+
+
+def _require_generating_server(profile: ServerProfile) -> None:
+    """Raise `UsageError` for a profile whose use a trial would not measure."""
+    if profile.is_router or not profile.generates:
+        role = "is a router" if profile.is_router else "generates no text"
+        raise UsageError(
+            f"`tune` times one model that generates text, and the profile {profile.name} {role}.",
+            "Name another profile with --profile, or a model with --target.",
+            id="tune-profile-does-not-generate",
+        )
+
+
+def _make_serve_command(project: Project, profile_name: str) -> str:
+    """Return the command that, in the present folder, installs the recipe's build and serves one of its profiles."""
+    recipe_path = project.file.path
+    if recipe_path.is_relative_to(Path.cwd()):
+        recipe_path = recipe_path.relative_to(Path.cwd())
+    recipe_words = [str(recipe_path)]
+    if recipe_path == Path(recipe_paths.LOCAL_RECIPE):
+        recipe_words = []
+    elif recipe_words[0].startswith("-"):
+        recipe_words = [f"./{recipe_path}"]
+    return shlex.join(["buildtool", "deploy", *recipe_words, "--profile", profile_name, "--now"])
 
 
 def _with_single_profile(request: VerifyRequest) -> VerifyRequest:
@@ -116,7 +179,7 @@ def _choose_depth(start_arm: Arm, options: TuneOptions) -> int:
     """Return the prompt's length in tokens: --depth, or else 90% of a stream's context. Raise if it can't fit."""
     generated_tokens = options.settings.tokens
     server_flags = launch.read_known_flags(start_arm.build.binary)
-    stream_context = search_space.context_per_stream(start_arm.profile, options.settings.streams)
+    stream_context = profile_settings.context_per_stream(start_arm.profile, options.settings.streams)
     if options.depth is None and stream_context is None:
         raise UsageError("Nothing says how large the context is.", "Give --depth.", id="tune-context-unknown")
 
@@ -128,7 +191,7 @@ def _choose_depth(start_arm: Arm, options: TuneOptions) -> int:
     sweeps = chain.from_iterable(options.sweeps)
     is_context_swept = any(
         sweep_settings.sets_option(sweep, flag, server_flags)
-        for sweep, flag in product(sweeps, _CONTEXT_FLAGS)
+        for sweep, flag in product(sweeps, profile_settings.CONTEXT_FLAGS)
     )
     if stream_context and depth + generated_tokens > stream_context and not is_context_swept:
         raise UsageError(
@@ -189,7 +252,13 @@ def _add_profile_to_recipe(project: Project, original: ServerProfile, winner: Se
     projector_name = _name_model(project, winner.projector, new_models) if winner.projector else None
     # What the original profile expects of its answers holds only for the same models.
     expect = original.expect if winner.models == original.models else schema.Expect()
-    profile = schema.Profile(target=target_name, draft=draft_name, projector=projector_name, expect=expect)
+    profile = schema.Profile(
+        target=target_name,
+        draft=draft_name,
+        projector=projector_name,
+        expect=expect,
+        keys_checked_by=original.keys_checked_by,
+    )
     profile = profile.model_copy(update={"args": winner.args, "env": winner.env})
     return profile_writer.add_tuned_profile(project.file, original.name, profile, new_models)
 

@@ -9,7 +9,11 @@ from support import CHECKOUT
 
 from buildtool.bench import benchmark_store, filler, report_files, runner
 from buildtool.bench.context_depth import FillTimes
+from buildtool.cli.options import BuildOptions
+from buildtool.errors import SmokeError
 from buildtool.server.client import ServerClient
+from buildtool.targets.verify_request import VerifyRequest
+from buildtool.workflows.bench import measure_before_and_after
 
 BRIEF = ("--rounds", 1, "--tokens", 8, "--raw", "--no-verify", "--against", "none")
 
@@ -174,3 +178,51 @@ def test_a_released_result_is_still_read():
     for name in ("b.md", "b.html", "b.csv"):
         report_files.save_report(report, Path(name))
         assert "candidate" in Path(name).read_text()
+
+
+@pytest.mark.compile
+def test_fresh_only_skips_the_repeat_and_a_passing_run_is_short(bench, sent):
+    answer = bench("--fresh-only").exits(0)
+    assert [sample["state"] for sample in answer["groups"][0]["samples"]] == ["fresh"] * 2
+    assert len(sent) == 3  # with the warm-up
+    assert answer.said.splitlines()[-1] == answer["summary"]
+    assert "first token" not in answer.said
+    detailed = bench("--fresh-only", "--verbose").exits(0)
+    assert ("first token" in detailed.said, detailed.said.splitlines()[-1]) == (True, detailed["summary"])
+
+
+@pytest.mark.compile
+def test_any_profile_can_be_the_baseline(bench):
+    (group,) = bench("--against-profile", "fixture-draft", "--fresh-only").exits(0)["groups"]
+    assert [(arm["name"], bool(arm["draft"])) for arm in group["arms"]] == [
+        ("candidate", False),
+        ("profile fixture-draft", True),
+    ]
+    assert bench("--against-profile", "absent").exits(2).error_id == "profile-not-found"
+    assert bench("--against", "untuned").exits(2).error_id == "bench-needs-tuned-profile"
+
+
+@pytest.mark.compile
+def test_a_build_is_measured_beside_the_present_server(cli, recipe, patches):
+    def build_server(path):
+        return Path(cli("build", path).exits(0)["builds"][0]["bin_dir"], "llama-server")
+
+    def measure(path, present_binary):
+        request = VerifyRequest.for_project(BuildOptions(str(path)).to_project(), 60, ["fixture"])
+        return measure_before_and_after(request, present_binary)
+
+    plain = recipe("plain", bench={"tokens": 4})
+    present_binary = build_server(plain)
+    assert measure(plain, None).why_no_before == "It is the same build."
+    patches.insert("fails", "server/main.c", "/* before loading */", "return 1;")
+    broken_binary = build_server(recipe("broken"))
+
+    result = measure(plain, present_binary)
+    assert result.depth == int(0.9 * (2048 - 4))
+    assert min(result.before.decode, result.before.prefill, result.after.decode, result.after.prefill) > 0
+    assert (result.decode.rounds, result.prefill.rounds, result.vram_mib) == (3, 3, None)
+
+    lone = measure(plain, broken_binary)
+    assert (lone.before, lone.decode, "did not load" in lone.why_no_before) == (None, None, True)
+    with pytest.raises(SmokeError, match="The build could not be measured"):
+        measure(recipe("broken"), present_binary)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from buildtool.bench.tuning.search import SettingsSearch, _find_least_true
+from buildtool.bench.tuning.search import SettingsSearch, find_least_true
 from buildtool.bench.tuning.search_space import SearchDimension, SearchPoint
 from buildtool.bench.tuning.tuning_report import TuningTrial
 
@@ -124,4 +124,4 @@ def test_a_limit_that_nothing_meets_costs_no_trial():
 
 def test_the_least_number_is_found_from_any_guess():
     for answer, guess in itertools.product(range(10), range(9)):
-        assert _find_least_true(answer.__le__, guess, 8) == answer
+        assert find_least_true(answer.__le__, guess, 8) == answer

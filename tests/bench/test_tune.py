@@ -1,4 +1,4 @@
-"""`tune` on the miniature server, patched so that its flags decide how long a request takes."""
+"""`tune` on the miniature server, patched so that its flags decide whether it works."""
 
 from pathlib import Path
 
@@ -8,14 +8,13 @@ from buildtool.bench import timed_server
 from buildtool.recipe import loading, profile_writer
 from buildtool.recipe.schema import Model
 
-LOAD = ("--depth", 600, "--tokens", 4, "--raw", "--rounds", 1, "--sweep", "ub=16,32,64,128")
+LOAD = ("--depth", 600, "--tokens", 4, "--raw", "--rounds", 3, "--sweep", "ub=16,32,64,128")
 # 32 is the fastest that works. 64 loads, and dies only in a long prompt. 128 doesn't load.
 LOADING = """for (int i = 1; i + 1 < argc; i++) if (!strcmp(argv[i], "-ub")) setenv("UB", argv[i + 1], 1);
 if (atoi(getenv("UB")) == 128)
 return 1;"""
-SERVING = """if (length > 500 && atoi(getenv("UB")) == 64) abort();
-if (length > 500 && atoi(getenv("UB")) == 16)
-usleep(300000);"""
+SERVING = """if (length > 500 && atoi(getenv("UB")) == 64)
+abort();"""
 PROFILES = """\
 models:
   main: {fixture: dense}  # the model
@@ -24,6 +23,7 @@ profiles:
   qwen3.8:
     target: main
     args: -c 2048 -ub 16 -ctk q8_0
+    keys_checked_by: llama-swap
 """
 
 
@@ -43,8 +43,24 @@ def starts(monkeypatch):
     return names
 
 
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Makes a trial's score 200 ms with the profile's own micro-batch, and else 50 ms, however busy the machine is."""
+    start = timed_server.start
+    micro_batches = []
+
+    def noting_start(arm, *rest):
+        micro_batches.append(arm.profile.flags.value("-ub"))
+        return start(arm, *rest)
+
+    monkeypatch.setattr(timed_server, "start", noting_start)
+    monkeypatch.setattr(
+        timed_server, "wall_seconds", lambda replies: 0.2 if micro_batches[-1] == "16" else 0.05
+    )
+
+
 @pytest.mark.compile
-def test_failures_are_results_and_the_winner_is_confirmed_and_written(cli, path):
+def test_failures_are_results_and_the_winner_is_confirmed_written_and_compared(cli, path, steady_clock):
     before = path.read_text()
     answer = cli("tune", path, *LOAD, "--write").exits(0)
     assert [(each["name"], each["status"]) for each in answer["trials"]] == [
@@ -54,31 +70,59 @@ def test_failures_are_results_and_the_winner_is_confirmed_and_written(cli, path)
         ("ub=128", "failed"),
     ]
     assert answer["best"]["args"] == ["-c", "2048", "-ctk", "q8_0", "-ub", "32"]
-    assert (answer["confirmation"]["against"], answer["confirmation"]["change"]["delta"] > 0) == (
+    confirmation = answer["confirmation"]
+    assert (answer["verdict"], confirmation["against"], confirmation["change"]["delta"]) == (
+        "faster",
         "the profile",
-        True,
+        3,
     )
     assert path.read_text().startswith(before)
-    assert list(loading.load_recipe(path).recipe.profiles[answer["written"]].args) == answer["best"]["args"]
+    written = loading.load_recipe(path).recipe.profiles[answer["written"]]
+    assert (list(written.args), written.keys_checked_by) == (answer["best"]["args"], "llama-swap")
+    assert answer["serve_command"] == "buildtool deploy demo.yaml --profile qwen3.8-tuned --now"
+    assert answer.said.splitlines()[-2:] == [f"  {answer['serve_command']}", answer["summary"]]
+    assert "ub=64" not in answer.said
+
+    words = (
+        "--profile",
+        answer["written"],
+        "--rounds",
+        1,
+        "--tokens",
+        4,
+        "--raw",
+        "--no-verify",
+        "--fresh-only",
+    )
+    measured = cli("bench", path, *words).exits(0)
+    (group,) = measured["groups"]
+    assert {"arm": "candidate", "against": "profile qwen3.8", "kind": "profile"} in group["pairs"]
+    assert group["arms"][-1]["args"] == ["-c", "2048", "-ub", "16", "-ctk", "q8_0"]
+    assert "the profile qwen3.8" in measured["summary"]
 
 
 @pytest.mark.compile
-def test_it_stops_at_the_budget_and_carries_on(cli, path, starts):
-    assert not cli("tune", path, *LOAD, "--budget", 0).exits(0)["finished"]
+def test_it_stops_at_the_budget_and_carries_on(cli, path, steady_clock, starts):
+    before = path.read_text()
+    cut_short = cli("tune", path, *LOAD, "--budget", 0, "--write").exits(0)
+    assert (cut_short["finished"], cut_short["verdict"], path.read_text()) == (False, "unknown", before)
     assert starts == ["the profile"]
     assert cli("tune", path, *LOAD).exits(0)["finished"]
-    assert starts == ["the profile", "ub=32", "ub=64", "ub=128", "ub=32", "the profile"]
+    paired_rounds = ["ub=32", "the profile", "the profile", "ub=32", "ub=32", "the profile"]
+    assert starts == ["the profile", "ub=32", "ub=64", "ub=128", *paired_rounds]
+    assert cli("tune", path, *LOAD, "--write").exits(0)["written"] == "qwen3.8-tuned"
+    assert len(starts) == 10
     cli("tune", path, *LOAD, "--budget", 0).exits(0)
-    assert len(starts) == 7
-    cli("tune", path, *LOAD[:-1], "ub=16").exits(0)
-    assert len(starts) == 7
+    assert len(starts) == 11
+    assert cli("tune", path, *LOAD[:-1], "ub=16").exits(0)["verdict"] == "unchanged"
+    assert len(starts) == 11
 
 
 @pytest.mark.compile
 def test_nothing_serves(cli, path):
     answer = cli("tune", path, *LOAD[:-1], "ub=64", "--write", "--", "-ub", "64").exits(6)
     assert (answer["best"], "tuned" in path.read_text()) == (None, False)
-    assert "1,024 tokens of context" in cli("tune", path, "--depth", "1k", "--streams", 2).exits(2).error
+    assert "1,024 tokens of context" in cli("tune", path, "--depth", "1k", "--", "-np", "2").exits(2).error
 
 
 @pytest.mark.parametrize(

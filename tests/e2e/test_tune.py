@@ -35,13 +35,13 @@ def binary(cli):
 
 @pytest.fixture
 def card(monkeypatch):
-    """A server takes 1,000 MiB and one for each token of its micro-batch, less 100 for a layer of experts."""
+    """A server takes about a MiB for each token of context and of micro-batch, less 100 for a layer of experts."""
 
     def between(self, start, end):
         (server,) = [each for each in psutil.Process().children() if each.name() == "llama-server"]
         flags = ServerFlags.parse(server.cmdline()[1:])
         return meter.ServerGpuUsage(
-            1000 + int(flags.value("-ub")) - 100 * int(flags.value("-ncmoe") or 0), None, None
+            flags.number("-c") - 24 + flags.number("-ub") - 100 * (flags.number("-ncmoe") or 0), None, None
         )
 
     real = resolve.resolve
@@ -53,13 +53,23 @@ def card(monkeypatch):
 
 def test_experts_leave_the_card_until_the_request_fits(cli, binary, card):
     Path("r.yaml").write_text(RECIPE)
-    load_ = ("--depth", 200, "--tokens", 4, "--rounds", 1, "--vram", "1000M")
+    load_ = ("--depth", 200, "--tokens", 4, "--vram", "1000M")
     answer = cli("tune", "r.yaml", "--binary", binary, *load_, "--write").exits(0)
     assert (answer["trials"][0]["status"], answer["best"]["vram_mib"] <= 1000) == ("over-limit", True)
     served = {each["name"] for each in answer["trials"] if each["status"] in ("measured", "too-slow")}
-    assert {"ngl=99 n-cpu-moe=2 ub=128", "ngl=99 n-cpu-moe=3 ub=256"} <= served
+    assert {"ngl=99 n-cpu-moe=2 ub=128", "ngl=99 n-cpu-moe=2 load-mode=none ub=128"} <= served
+    assert "ngl=99 n-cpu-moe=3 ub=256" in {name.replace(" load-mode=none", "") for name in served}
     assert not [each for each in answer["trials"] if each["draft"]]
     assert list(loading.load_recipe("r.yaml").recipe.profiles["chat-tuned"].args) == answer["best"]["args"]
+
+
+def test_the_largest_context_is_filled_and_written(cli, binary, card):
+    Path("r.yaml").write_text(RECIPE.replace("-c 1024", "-c 512"))
+    load_ = ("--depth", 100, "--tokens", 4, "--vram", "900M", "--largest-context", "--write")
+    answer = cli("tune", "r.yaml", "--binary", binary, *load_).exits(0)
+    assert (answer["verdict"], answer["largest_context"]["context"], answer["best"]["depth"]) == ("larger", 768, 732)
+    assert answer["confirmation"]["change"]["rounds"] >= 3
+    assert loading.load_recipe("r.yaml").recipe.profiles["chat-tuned"].flags.number("-c") == 768
 
 
 def test_the_trees_estimate_grows_with_the_context(binary):

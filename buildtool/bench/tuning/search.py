@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from buildtool.bench.tuning.search_space import SearchDimension, SearchPoint
 from buildtool.bench.tuning.tuning_report import TuningTrial
 
-_CUDA_CONTEXT_MIB = 200  # the least that CUDA itself takes beside the estimate
+CUDA_CONTEXT_MIB = 200  # the least that CUDA itself takes beside the estimate
 _DOUBT_MIB = 100  # the winner is also tried with less offload if that is predicted to miss by no more
 # The driver may be paging if less than this much VRAM is free, and a trial takes this many times the best.
 _CROWDED_MIB = 512
@@ -48,8 +48,30 @@ class SettingsSearch:
                 best = self._best_along_dimension(best, dimension_index, max_misses)
             best = self._best_nearby_offload(best)
             if best == best_before_pass:
+                best = self._spend_freed_memory(best)
+            if best == best_before_pass:
                 return best
             max_misses = 1
+
+    def _spend_freed_memory(self, origin: SearchPoint) -> SearchPoint:
+        """Return the best point at which some settings give up memory, and another setting takes it.
+
+        Giving up memory gains nothing by itself, so no change of one setting finds such a point.
+        """
+        is_memory_short = (
+            origin.offload > 0 or self.hopeless or any(trial.lacks_memory for trial in self.tried.values())
+        )
+        thrifty_choices = tuple(
+            0 if dimension.frees_memory else choice
+            for dimension, choice in zip(self.others, origin.others, strict=True)
+        )
+        if not is_memory_short or thrifty_choices == origin.others:
+            return origin
+        best = self._fit_offload(replace(origin, others=thrifty_choices))
+        for dimension_index, dimension in enumerate(self.others):
+            if dimension.spends_memory:
+                best = self._best_along_dimension(best, dimension_index, max_misses=1)
+        return best if self._is_better(best, origin) else origin
 
     def _score(self, point: SearchPoint) -> float:
         """Return a point's seconds, or infinity if it was not tried or did not serve the request."""
@@ -117,7 +139,7 @@ class SettingsSearch:
         if self.limit_mib is not None and self.estimate_mib(near) is not None:
             # A trial that goes over the limit shows by how much, and the next guess is the better for it.
             while True:
-                guess = _find_least_true(
+                guess = find_least_true(
                     lambda offload: self._may_fit(with_offload(offload)), guess, max_offload
                 )
                 if guess > max_offload or self.trial(with_offload(guess)).status != "over-limit":
@@ -126,9 +148,7 @@ class SettingsSearch:
             return near
 
         guess = min(guess, max_offload)
-        least_offload = _find_least_true(
-            lambda offload: self._fits(with_offload(offload)), guess, max_offload
-        )
+        least_offload = find_least_true(lambda offload: self._fits(with_offload(offload)), guess, max_offload)
         tightest = with_offload(min(least_offload, max_offload))
 
         spare_offload = self._spare_offload
@@ -192,10 +212,10 @@ class SettingsSearch:
             return max(with_same_settings)
         if at_full_depth:
             return min(at_full_depth)
-        return min(of_any_trial, default=_CUDA_CONTEXT_MIB)
+        return min(of_any_trial, default=CUDA_CONTEXT_MIB)
 
 
-def _find_least_true(holds: Callable[[int], bool], guess: int, last: int) -> int:
+def find_least_true(holds: Callable[[int], bool], guess: int, last: int) -> int:
     """Return the least number from 0 to `last` from which on `holds` is true, or `last` + 1 if there is none.
 
     It asks at `guess` first, moves away from there in steps that double, and then bisects.

@@ -2,29 +2,44 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
-from buildtool import events
+import psutil
+
 from buildtool.bench import sweep_parsing, sweep_settings
 from buildtool.bench.arms import Arm
 from buildtool.bench.sweep_parsing import MODEL_SWEEP_NAMES, Sweep, SweepAxis, SweepValue
 from buildtool.bench.sweep_settings import BinaryFlags
+from buildtool.bench.tuning import profile_settings
+from buildtool.bench.tuning.profile_settings import (
+    CPU_EXPERTS_FLAG,
+    GPU_LAYERS_FLAG,
+    SERVER_DEFAULTS,
+    flag_number,
+    with_flag,
+)
 from buildtool.errors import UsageError
 from buildtool.models import draft_compatibility
 from buildtool.models.model_store import ModelFile
 from buildtool.server import launch
-from buildtool.server.flags import accepts_flag
 from buildtool.server.profile import ServerProfile
-from buildtool.server.server_build import ServerBuild
 from buildtool.verify.cases import basic_requests
 
 _MICRO_BATCHES = (128, 256, 512, 1024, 2048, 4096)
 _DRAFT_LENGTHS = (1, 2, 3, 4, 5, 7, 10, 15)
 _DRAFT_LENGTH_FLAG = "--spec-draft-n-max"
-_GPU_LAYERS_FLAG = "-ngl"
-_CPU_EXPERTS_FLAG = "--n-cpu-moe"
-_SERVER_DEFAULTS = {"-ub": 512, "-b": 2048, _CPU_EXPERTS_FLAG: 0}
+_DRAFT_MICRO_BATCHES = (64, 256)
+_DRAFT_MICRO_BATCH_FLAG = "--spec-draft-n-ubatch"
+_AUTOMATIC_SLOTS = 4
+_LOAD_MODE_FLAGS = ("--load-mode", "--no-mmap")
+# The mode that differs from each in mapping the file, and in nothing else. For the rest it is `none`.
+_OTHER_LOAD_MODES = {"none": "mmap", "dio": "mmap", "mlock": "mmap+mlock", "mmap+mlock": "mlock"}
+_MOST_UNMAPPED_SHARE_OF_RAM = 0.5
+# These are told by their identity from a sweep of the same flag that the user gives.
+_DRAFT_MICRO_BATCH_SWEEP = Sweep("spec-draft-n-ubatch", ())
+_LOAD_MODE_SWEEP = Sweep("load-mode", ())
+_NO_MMAP_SWEEP = Sweep("no-mmap", ())
 _ALL_LAYERS = 999
 
 
@@ -35,6 +50,8 @@ class SearchDimension:
     choices: Sequence[Sequence[SweepValue]]
     start: int = 0  # the index of the choice that is nearest to the profile's own
     is_ordered: bool = False  # whether neighbouring choices are alike
+    frees_memory: bool = False  # whether its first choice takes the least VRAM, and is hardly slower
+    spends_memory: bool = False  # whether a later choice can turn freed VRAM into speed
 
 
 _FIXED_DIMENSION = SearchDimension([[]])
@@ -53,9 +70,8 @@ class SearchSpace:
     """Every combination of settings that `tune` may try for a profile."""
 
     origin: Arm  # the profile as it is
-    offload: (
-        SearchDimension  # each choice leaves more on the CPU, and so needs less VRAM, than the one before
-    )
+    # Each choice leaves more on the CPU, and so needs less VRAM, than the one before.
+    offload: SearchDimension
     others: tuple[SearchDimension, ...]
 
     @property
@@ -74,22 +90,45 @@ class SearchSpace:
         for dimension, choice_index in zip(self.others, point.others, strict=True):
             values += dimension.choices[choice_index]
 
-        binary_flags = launch.read_known_flags(self.origin.build.binary)
-        changes = [value for value in values if not _is_already_set(value, self.origin.profile, binary_flags)]
-        profile, why_broken = sweep_settings.apply_values(self.origin.profile, changes, binary_flags)
-        if _sets_any([sweep for sweep, _ in changes], _CPU_EXPERTS_FLAG, binary_flags):
-            profile = profile.with_flags(profile.flags.without("--cpu-moe"))
-        if changes:
-            profile = _make_consistent(profile, [sweep for sweep, _ in values], binary_flags)
+        return make_arm(self.origin, values)
 
-        # A draft length has no effect without a draft, so the name leaves it out.
-        values_in_name = [
-            (sweep, value)
-            for sweep, value in values
-            if profile.must_draft or not sweep_settings.sets_option(sweep, _DRAFT_LENGTH_FLAG, binary_flags)
-        ]
-        name = sweep_settings.describe_point(values_in_name) or self.origin.name
-        return Arm(name, self.origin.build, profile, why_broken)
+
+def make_arm(origin: Arm, values: Sequence[SweepValue]) -> Arm:
+    """Return the arm that has these values in place of the profile's own, and is named after them."""
+    binary_flags = launch.read_known_flags(origin.build.binary)
+    values = _keep_values_of_use(origin.profile, values, binary_flags)
+    changes = [value for value in values if not _is_already_set(value, origin.profile, binary_flags)]
+    profile, why_broken = sweep_settings.apply_values(origin.profile, changes, binary_flags)
+    if _sets_any([sweep for sweep, _ in changes], CPU_EXPERTS_FLAG, binary_flags):
+        profile = profile.with_flags(profile.flags.without("--cpu-moe"))
+    if changes:
+        profile = _make_consistent(profile, [sweep for sweep, _ in values], binary_flags)
+    name = sweep_settings.describe_point(values) or origin.name
+    return Arm(name, origin.build, profile, why_broken)
+
+
+def _keep_values_of_use(
+    origin: ServerProfile, values: Sequence[SweepValue], binary_flags: BinaryFlags
+) -> list[SweepValue]:
+    """Return the values without those that the others leave with no effect, or make unsafe."""
+    profile, _ = sweep_settings.apply_values(origin, values, binary_flags)
+    if _sets_any([sweep for sweep, _ in values], CPU_EXPERTS_FLAG, binary_flags):
+        profile = profile.with_flags(profile.flags.without("--cpu-moe"))
+
+    def is_of_use(sweep: Sweep, value: str) -> bool:
+        if sweep is _DRAFT_MICRO_BATCH_SWEEP:
+            # Without this flag, the draft has the target's micro-batch.
+            is_same_as_unset = not origin.flags.settings_of(_DRAFT_MICRO_BATCH_FLAG) and int(value) >= (
+                flag_number(profile, "-ub") or 0
+            )
+            return profile.must_draft and not is_same_as_unset
+        if sweep is _LOAD_MODE_SWEEP or sweep is _NO_MMAP_SWEEP:
+            # The load mode matters only for weights on the host, and unmapped weights can't be paged out.
+            host_bytes = profile_settings.host_weight_bytes(profile)
+            return 0 < host_bytes < _MOST_UNMAPPED_SHARE_OF_RAM * psutil.virtual_memory().total
+        return profile.must_draft or not sweep_settings.sets_option(sweep, _DRAFT_LENGTH_FLAG, binary_flags)
+
+    return [(sweep, value) for sweep, value in values if is_of_use(sweep, value)]
 
 
 def make_search_space(
@@ -104,9 +143,10 @@ def make_search_space(
     sweeps = list(chain(*axes))
     swept_names = {sweep.name for sweep in sweeps}
     sweep_settings.refuse_overruled_settings(sweeps, (), binary_flags)
+    refuse_smaller_micro_batch(profile, axes, binary_flags)
 
     def is_left_to_tune(flag: str) -> bool:
-        return flag in binary_flags and not _sets_any(sweeps, flag, binary_flags)
+        return _is_left_to_tune(flag, sweeps, binary_flags)
 
     offload_axes = [axis for axis in axes if _is_offload_axis(axis, binary_flags)]
     offload = _FIXED_DIMENSION
@@ -114,17 +154,18 @@ def make_search_space(
         offload = _swept_dimension(offload_axes[0], profile, binary_flags, is_offload=True)
     elif (
         origin.build.cuda
-        and is_left_to_tune(_GPU_LAYERS_FLAG)
-        and not _sets_any(sweeps, _CPU_EXPERTS_FLAG, binary_flags)
+        and is_left_to_tune(GPU_LAYERS_FLAG)
+        and not _sets_any(sweeps, CPU_EXPERTS_FLAG, binary_flags)
     ):
         offload = _offload_dimension(profile, binary_flags)
 
     others = [_swept_dimension(axis, profile, binary_flags) for axis in axes if axis not in offload_axes[:1]]
     if is_left_to_tune("-ub"):
         useful_sizes = [size for size in _MICRO_BATCHES if size < 2 * prompt_tokens]
-        others.insert(
-            0, _numeric_dimension("ub", useful_sizes, basic_requests.micro_batch_size(profile.flags))
-        )
+        others.insert(0, _micro_batch_dimension(profile, useful_sizes))
+    if origin.build.cuda and not any(_sets_any(sweeps, flag, binary_flags) for flag in _LOAD_MODE_FLAGS):
+        # The load mode comes first, since it decides what offload costs.
+        others.insert(0, _load_mode_dimension(profile, binary_flags))
 
     draft_dimension = _FIXED_DIMENSION
     if is_left_to_tune("--spec-type") and swept_names.isdisjoint(MODEL_SWEEP_NAMES):
@@ -132,8 +173,10 @@ def make_search_space(
     can_draft = profile.must_draft or "draft" in swept_names or len(draft_dimension.choices) > 1
     length_flag = _DRAFT_LENGTH_FLAG if _DRAFT_LENGTH_FLAG in binary_flags else "--draft-max"
     if can_draft and is_left_to_tune(length_flag):
-        profile_length = _flag_number(profile, length_flag) or 3
+        profile_length = flag_number(profile, length_flag) or 3
         others.append(_numeric_dimension(length_flag.lstrip("-"), _DRAFT_LENGTHS, profile_length))
+    if origin.build.cuda and can_draft and is_left_to_tune(_DRAFT_MICRO_BATCH_FLAG):
+        others.append(_draft_micro_batch_dimension(profile))
 
     # Every choice is applied once now, so that a wrong sweep is refused before the first trial.
     for dimension in (offload, *others):
@@ -142,54 +185,39 @@ def make_search_space(
     return SearchSpace(origin, offload, (*others, draft_dimension))
 
 
-def adapt_to_streams(profile: ServerProfile, build: ServerBuild, streams: int) -> ServerProfile:
-    """Return the profile with a slot for each stream, and with a context that the server won't shrink."""
-    binary_flags = launch.read_known_flags(build.binary)
-    if streams > (_flag_number(profile, "-np") or 1):
-        events.note(f"Every trial has -np {streams}, for {streams} streams.")
-        profile = _with_flag(profile, "-np", streams)
-    sets_context = _flag_number(profile, "-c") or _flag_number(profile, "--kv-unified-per-slot")
-    if build.cuda and accepts_flag(("--fit", "off"), binary_flags) and not sets_context:
-        events.note(
-            "The profile sets no context size, so every trial has the model's full context. `-- -c N` sets a size."
-        )
-        profile = _with_flag(profile, "--fit", "off")
-    return profile
+def refuse_smaller_micro_batch(
+    profile: ServerProfile, axes: Sequence[SweepAxis], binary_flags: BinaryFlags
+) -> None:
+    """Raise `UsageError` if a sweep would make the server refuse inputs that the profile serves."""
+    whole_input_flag = profile_settings.find_whole_input_flag(profile)
+    if not whole_input_flag:
+        return
+    own_size = basic_requests.micro_batch_size(profile.flags)
+    for choice in chain.from_iterable(map(sweep_parsing.list_points, axes)):
+        swept_profile, _ = sweep_settings.apply_values(profile, choice, binary_flags)
+        if basic_requests.micro_batch_size(swept_profile.flags) < own_size:
+            raise UsageError(
+                f"Under {whole_input_flag} an input must fit in one micro-batch, and "
+                f"{sweep_settings.describe_point(choice)} makes that smaller than the profile's {own_size} tokens.",
+                "Sweep larger values. If no input is that long, start from a smaller size with `-- -ub N`.",
+                id="tune-sweep-refuses-inputs",
+            )
 
 
-def context_per_stream(profile: ServerProfile, streams: int) -> int | None:
-    """Return the tokens of context that each stream has, or None if neither the flags nor the model say."""
-    slots = _flag_number(profile, "-np")
-    slot_limit = _flag_number(profile, "--kv-unified-per-slot")
-    total_context = _flag_number(profile, "-c")
-    if not total_context:
-        if slot_limit:
-            return slot_limit
-        trained_context = profile.target.header.architecture_number("context_length")
-        return None if trained_context is None else trained_context // streams
-
-    is_unified = profile.flags.is_switched_on("--kv-unified")
-    if is_unified is None:
-        is_unified = not slots
-    if is_unified:
-        share = total_context // streams
-    else:
-        share = total_context // (slots or 1)
-    return min(share, slot_limit) if slot_limit else share
+def list_memory_savings(arm: Arm, sweeps: Sequence[Sweep]) -> list[SweepValue]:
+    """Return the smallest micro-batches of the target and the draft, as far as the sweeps leave those to `tune`."""
+    binary_flags = launch.read_known_flags(arm.build.binary)
+    dimensions = []
+    if _is_left_to_tune("-ub", sweeps, binary_flags):
+        dimensions.append(_micro_batch_dimension(arm.profile, _MICRO_BATCHES))
+    if arm.profile.must_draft and _is_left_to_tune(_DRAFT_MICRO_BATCH_FLAG, sweeps, binary_flags):
+        dimensions.append(_draft_micro_batch_dimension(arm.profile))
+    return [value for dimension in dimensions if dimension.start > 0 for value in dimension.choices[0]]
 
 
-def _flag_number(profile: ServerProfile, flag: str) -> int | None:
-    """Return a flag's value or the server's default for it. None means that it is not known as a number."""
-    value = profile.flags.value(flag)
-    if flag == _CPU_EXPERTS_FLAG and profile.flags.settings_of("--cpu-moe"):
-        return None
-    if value is None:
-        return _SERVER_DEFAULTS.get(flag)
-    return int(value) if value.isdecimal() else None
-
-
-def _with_flag(profile: ServerProfile, flag: str, value: object) -> ServerProfile:
-    return profile.with_flags(profile.flags.without(flag).with_added([flag, str(value)]))
+def _is_left_to_tune(flag: str, sweeps: Sequence[Sweep], binary_flags: BinaryFlags) -> bool:
+    """Return whether the server has a flag, and none of the user's sweeps sets it."""
+    return flag in binary_flags and not _sets_any(sweeps, flag, binary_flags)
 
 
 def _sets_any(sweeps: Sequence[Sweep], flag: str, binary_flags: BinaryFlags) -> bool:
@@ -204,35 +232,35 @@ def _is_already_set(sweep_value: SweepValue, profile: ServerProfile, binary_flag
         profile_model = profile.target if sweep.name == "target" else profile.draft
         return value in sweep.models and sweep.models[value] == profile_model
     bare_name = sweep.name.lstrip("-")
-    spellings = (name for name in (*_SERVER_DEFAULTS, *binary_flags) if name.lstrip("-") == bare_name)
+    spellings = (name for name in (*SERVER_DEFAULTS, *binary_flags) if name.lstrip("-") == bare_name)
     flag = next(spellings, sweep.name)
-    return value in (profile.flags.value(flag), str(_flag_number(profile, flag)))
+    return value in (profile.flags.value(flag), str(flag_number(profile, flag)))
 
 
 def _make_consistent(
     profile: ServerProfile, sweeps: Sequence[Sweep], binary_flags: BinaryFlags
 ) -> ServerProfile:
     """Adjust the settings that would cancel a swept value, and drop those that can have no effect."""
-    micro_batch = _flag_number(profile, "-ub")
-    batch = _flag_number(profile, "-b")
+    micro_batch = flag_number(profile, "-ub")
+    batch = flag_number(profile, "-b")
     sets_micro_batch_alone = _sets_any(sweeps, "-ub", binary_flags) and not _sets_any(
         sweeps, "-b", binary_flags
     )
     if sets_micro_batch_alone and micro_batch and batch and micro_batch > batch and "-b" in binary_flags:
-        profile = _with_flag(profile, "-b", micro_batch)
+        profile = with_flag(profile, "-b", micro_batch)
 
     if not (profile.draft or profile.speculation):
         return sweep_settings.without_draft(profile, binary_flags)
     if not profile.must_draft:
-        return profile.with_flags(profile.flags.without(_DRAFT_LENGTH_FLAG))
+        return profile.with_flags(profile.flags.without(_DRAFT_LENGTH_FLAG, _DRAFT_MICRO_BATCH_FLAG))
 
-    draft_length = _flag_number(profile, _DRAFT_LENGTH_FLAG)
+    draft_length = flag_number(profile, _DRAFT_LENGTH_FLAG)
     max_length = draft_compatibility.max_draft_length(profile.draft.header) if profile.draft else None
     if draft_length and max_length and draft_length > max_length:
         draft_length = max_length
-        profile = _with_flag(profile, _DRAFT_LENGTH_FLAG, draft_length)
-    if draft_length and (_flag_number(profile, "--spec-draft-n-min") or 0) > draft_length:
-        profile = _with_flag(profile, "--spec-draft-n-min", draft_length)
+        profile = with_flag(profile, _DRAFT_LENGTH_FLAG, draft_length)
+    if draft_length and (flag_number(profile, "--spec-draft-n-min") or 0) > draft_length:
+        profile = with_flag(profile, "--spec-draft-n-min", draft_length)
     return profile
 
 
@@ -243,11 +271,53 @@ def _numeric_dimension(name: str, usual_values: Sequence[int], profile_value: in
     return SearchDimension(sweep_parsing.list_points((sweep,)), values.index(profile_value), is_ordered=True)
 
 
+def _micro_batch_dimension(profile: ServerProfile, usual_sizes: Sequence[int]) -> SearchDimension:
+    """Return the sizes of the micro-batch. If inputs must fit in one, none is smaller than the profile's."""
+    own_size = basic_requests.micro_batch_size(profile.flags)
+    smallest = own_size if profile_settings.find_whole_input_flag(profile) else 0
+    sizes = [size for size in usual_sizes if size >= smallest]
+    return replace(_numeric_dimension("ub", sizes, own_size), spends_memory=True)
+
+
+def _draft_micro_batch_dimension(profile: ServerProfile) -> SearchDimension:
+    """Return the sizes of the draft's micro-batch in rising order, with the profile's own as an empty choice."""
+    if profile_settings.find_whole_input_flag(profile):
+        return _FIXED_DIMENSION
+    # A block draft computes the blocks of all slots in one micro-batch, and a trial may not fill every slot.
+    longest_draft = max(*_DRAFT_LENGTHS, flag_number(profile, _DRAFT_LENGTH_FLAG) or 0)
+    smallest = (flag_number(profile, "-np") or _AUTOMATIC_SLOTS) * (longest_draft + 1)
+    sizes = sorted({max(size, smallest) for size in _DRAFT_MICRO_BATCHES})
+    own_size = flag_number(profile, _DRAFT_MICRO_BATCH_FLAG) or math.inf
+    smaller = [[(_DRAFT_MICRO_BATCH_SWEEP, str(size))] for size in sizes if size < own_size]
+    larger = [[(_DRAFT_MICRO_BATCH_SWEEP, str(size))] for size in sizes if size > own_size]
+    return SearchDimension([*smaller, [], *larger], len(smaller), is_ordered=True, frees_memory=True)
+
+
+def _load_mode_dimension(profile: ServerProfile, binary_flags: BinaryFlags) -> SearchDimension:
+    """Return the profile's way to load weights, and the other: mapped from the file, or read into pinned memory."""
+    if "--load-mode" in binary_flags:
+        own_mode = profile.flags.value("--load-mode") or "auto"
+        is_mapped = own_mode == "auto" or "mmap" in own_mode
+        other_value = (_LOAD_MODE_SWEEP, _OTHER_LOAD_MODES.get(own_mode, "none"))
+    elif "--no-mmap" in binary_flags:
+        is_mapped = not profile.flags.settings_of("--no-mmap", "LLAMA_ARG_NO_MMAP")
+        other_value = (_NO_MMAP_SWEEP, "on" if is_mapped else "off")
+    else:
+        return _FIXED_DIMENSION
+    # If the profile leaves no weights on the host, both choices give its own flags. Starting from the pinned one
+    # lets a later change that needs offload be judged with the faster uploads.
+    start = 1 if is_mapped and not profile_settings.host_weight_bytes(profile) else 0
+    return SearchDimension([[], [other_value]], start)
+
+
 def _draft_dimension(profile: ServerProfile, drafts: Mapping[str, ModelFile]) -> SearchDimension:
     """Return the ways to draft: the profile's own, then each other draft, the target's MTP head, and none."""
     names = [name for name, model in drafts.items() if model != profile.draft]
     if profile.target.header.mtp_layers and (profile.draft or not profile.must_draft):
         names.append("mtp")
+    # A trial sends only text to complete, so it can't show that images or embeddings work with another draft.
+    if profile_settings.find_whole_input_flag(profile):
+        names = []
     if profile.must_draft:
         names.append("none")
     sweep = Sweep("draft", tuple(names), drafts)
@@ -262,14 +332,14 @@ def _offload_dimension(profile: ServerProfile, binary_flags: BinaryFlags) -> Sea
     model_header = profile.target.header
     layer_count = model_header.architecture_number("block_count") or 0
     # If the profile has every layer on the card, its own spelling of that is kept.
-    all_layers = profile.flags.value(_GPU_LAYERS_FLAG) or ""
+    all_layers = profile.flags.value(GPU_LAYERS_FLAG) or ""
     if not (all_layers == "all" or (all_layers.isdecimal() and int(all_layers) > layer_count)):
         all_layers = str(_ALL_LAYERS)
 
     gpu_layers = Sweep("ngl", ())
     cpu_experts = Sweep("n-cpu-moe", ())
     layer_values = [all_layers, *map(str, range(layer_count, 0, -1))]
-    if _CPU_EXPERTS_FLAG in binary_flags and model_header.has_tensor(r"blk\.\d+\.ffn_\w+_(ch)?exps"):
+    if CPU_EXPERTS_FLAG in binary_flags and model_header.has_tensor(r"blk\.\d+\.ffn_\w+_(ch)?exps"):
         choices = [[(gpu_layers, all_layers), (cpu_experts, str(count))] for count in range(layer_count)]
         choices += [[(gpu_layers, value), (cpu_experts, str(layer_count))] for value in layer_values]
     else:
@@ -286,9 +356,9 @@ def _is_offload_axis(axis: SweepAxis, binary_flags: BinaryFlags) -> bool:
 
 def _offload_level(sweep: Sweep, value: str, binary_flags: BinaryFlags) -> int | None:
     """Return a number that grows as a value leaves more on the CPU, or None for a sweep of something else."""
-    if sweep_settings.sets_option(sweep, _GPU_LAYERS_FLAG, binary_flags):
+    if sweep_settings.sets_option(sweep, GPU_LAYERS_FLAG, binary_flags):
         return -int(value) if value.isdecimal() else -_ALL_LAYERS
-    if sweep_settings.sets_option(sweep, _CPU_EXPERTS_FLAG, binary_flags):
+    if sweep_settings.sets_option(sweep, CPU_EXPERTS_FLAG, binary_flags):
         if not value.isdecimal():
             raise UsageError(
                 f"--sweep {sweep.name}: '{value}' is not a number.",

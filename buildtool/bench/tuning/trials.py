@@ -36,7 +36,7 @@ class BudgetSpent(Exception):
 
 
 class _SavedEstimate(Document):
-    """An arm's estimated VRAM as it is saved, which is None if its server gave no estimate."""
+    """An arm's estimated memory as it is saved, which is None if its server gave no estimate."""
 
     mib: float | None
 
@@ -60,6 +60,7 @@ class _TrialMeasurement:
     score: float | None = None
     first_token_s: float | None = None
     reason: str | None = None
+    decode_tps: float | None = None
 
 
 class TriedArm(NamedTuple):
@@ -77,25 +78,37 @@ class TrialRunner:
     saved_runs: SavedRuns
     budget: TuningBudget
     done: dict[str, TriedArm] = field(default_factory=dict)  # by the arm's digest, in the order of trying
-    # The budget counts only once this is set, so that every start of the command gets at least one trial further.
-    _has_run_trial: bool = False
+    _at_other_depths: dict[tuple[str, int], TuningTrial] = field(default_factory=dict)  # by digest and depth
+    _keys_run_now: set[object] = field(default_factory=set)  # those of the trials that this command has run
+
+    @property
+    def _has_run_trial(self) -> bool:
+        """Whether the budget counts. It doesn't at first, so that every start of the command gets one trial further."""
+        return bool(self._keys_run_now)
 
     def fastest_first(self) -> list[TriedArm]:
         """Return the arms that served the request, with their trials, fastest first."""
         served = [tried for tried in self.done.values() if tried.trial.score]
         return sorted(served, key=lambda tried: tried.trial.score or 0)
 
+    def list_trials(self) -> list[TuningTrial]:
+        """Return each arm's trial at the goal's depth, and then the trials at other depths."""
+        return [*(tried.trial for tried in self.done.values()), *self._at_other_depths.values()]
+
     def estimate_vram_mib(self, arm: Arm) -> float | None:
         """Return llama.cpp's estimate of the MiB of VRAM that an arm's buffers take, or None if it gives none."""
-        if not arm.build.cuda:
-            return None
+        return self.estimate_memory_mib(arm) if arm.build.cuda else None
+
+    def estimate_memory_mib(self, arm: Arm) -> float | None:
+        """Return that estimate for a CUDA build, and the estimate of the host's memory for any other."""
         key = "estimate", run_store.digest_arm(arm)
         saved_estimate = self.saved_runs.read(key, _SavedEstimate)
         if saved_estimate is None:
             if self._is_out_of_time():
                 raise BudgetSpent
             memory = estimate.estimate_memory(arm)
-            saved_estimate = _SavedEstimate(mib=memory.mib if memory and memory.is_vram else None)
+            mib = memory.mib if memory and memory.is_vram == arm.build.cuda else None
+            saved_estimate = _SavedEstimate(mib=mib)
             self.saved_runs.write(key, saved_estimate)
         return saved_estimate.mib
 
@@ -122,13 +135,22 @@ class TrialRunner:
             if best and best.score:
                 max_seconds = _TOO_SLOW_FACTOR * best.score + 1
                 needed_seconds += best.duration_s
-            trial = self._load_or_run(arm, 0, max_seconds=max_seconds, needed_seconds=needed_seconds)
+            trial = self._load_or_run(
+                arm, 0, self.goal.depth, max_seconds=max_seconds, needed_seconds=needed_seconds
+            )
             self.done[digest] = TriedArm(arm, trial)
         return self.done[digest].trial
 
+    def try_at_depth(self, arm: Arm, depth: int) -> TuningTrial:
+        """Return an arm's trial with a prompt of another length. It is not given up for being slow."""
+        key = run_store.digest_arm(arm), depth
+        if key not in self._at_other_depths:
+            self._at_other_depths[key] = self._load_or_run(arm, 0, depth, max_seconds=None, needed_seconds=0)
+        return self._at_other_depths[key]
+
     def repeat_trial(self, arm: Arm, round_number: int) -> TuningTrial:
         """Return a further trial of an arm, with other filler text. If it fails, the arm counts as failed."""
-        trial = self._load_or_run(arm, round_number, max_seconds=None, needed_seconds=0)
+        trial = self._load_or_run(arm, round_number, self.goal.depth, max_seconds=None, needed_seconds=0)
         if trial.score is None:
             self.done[run_store.digest_arm(arm)] = TriedArm(arm, trial)
         return trial
@@ -137,13 +159,16 @@ class TrialRunner:
         return self._has_run_trial and not self.budget.seconds_left()
 
     def _load_or_run(
-        self, arm: Arm, round_number: int, *, max_seconds: float | None, needed_seconds: float
+        self, arm: Arm, round_number: int, depth: int, *, max_seconds: float | None, needed_seconds: float
     ) -> TuningTrial:
         """Return the saved trial of a round. If there is none, run it, provided that `needed_seconds` are left."""
-        key = "trial", run_store.digest_arm(arm), round_number
+        key: tuple[object, ...] = "trial", run_store.digest_arm(arm), round_number
+        if depth != self.goal.depth:
+            key += (depth,)
         saved_trial = self.saved_runs.read(key, TuningTrial)
         if saved_trial:
-            events.note("Carrying on from earlier trials; --fresh starts again.")
+            if key not in self._keys_run_now:
+                events.note("Carrying on from earlier trials; --fresh starts again.")
             return saved_trial
         if self._has_run_trial and self.budget.seconds_left() <= needed_seconds:
             raise BudgetSpent
@@ -151,20 +176,24 @@ class TrialRunner:
         candidate = self.describe_arm(arm)
         start = time.monotonic()
         log = store.create_log(f"tune-{arm.profile.name}")
-        measurement = self._start_and_measure(arm, round_number, max_seconds, log)
+        measurement = self._start_and_measure(arm, round_number, depth, max_seconds, log)
         trial = TuningTrial(
-            **dict(candidate), **vars(measurement), log=str(log), duration_s=time.monotonic() - start
+            **dict(candidate),
+            **vars(measurement),
+            depth=depth,
+            log=str(log),
+            duration_s=time.monotonic() - start,
         )
         self.saved_runs.write(key, trial)
-        self._has_run_trial = True
+        self._keys_run_now.add(key)
 
         round_label = f"round {round_number}, " if round_number else ""
         result = f"{trial.score:.2f} s" if trial.score else trial.status
-        events.note(f"  {round_label}{trial.name}: {result}")
+        events.detail(f"  {round_label}{trial.name}: {result}")
         return trial
 
     def _start_and_measure(
-        self, arm: Arm, round_number: int, max_seconds: float | None, log: Path
+        self, arm: Arm, round_number: int, depth: int, max_seconds: float | None, log: Path
     ) -> _TrialMeasurement:
         """Start an arm's server and serve the request. A failure of the server is part of the result."""
         settings = self.goal.settings
@@ -172,7 +201,7 @@ class TrialRunner:
             settings = settings.replace(timeout=min(settings.timeout, self.budget.seconds_left() + 1))
         try:
             with timed_server.start(arm, settings, log) as server:
-                return self._measure(server, round_number, max_seconds)
+                return self._measure(server, round_number, depth, max_seconds)
         except SmokeError as error:
             if self._is_out_of_time():
                 raise BudgetSpent from error
@@ -181,13 +210,13 @@ class TrialRunner:
             return _TrialMeasurement(status, reason=redaction.redact(error.message))
 
     def _measure(
-        self, server: TimedServer, round_number: int, max_seconds: float | None
+        self, server: TimedServer, round_number: int, depth: int, max_seconds: float | None
     ) -> _TrialMeasurement:
         """Serve the request on a running server, and give it up after `max_seconds`."""
         settings = self.goal.settings
-        if reason := self._why_request_cannot_fit(server):
+        if reason := self._why_request_cannot_fit(server, depth):
             return _TrialMeasurement("failed", reason=reason)
-        if self.goal.depth > 4 * _WARM_UP_DEPTH:
+        if depth > 4 * _WARM_UP_DEPTH:
             filler = DepthPromptMaker(server.client, _WARM_UP_SEED, chat=False).make_prompt(
                 "", _WARM_UP_DEPTH, 0
             )
@@ -195,7 +224,7 @@ class TrialRunner:
         if over_limit := self._check_vram_limit(server, "once it was loaded"):
             return over_limit
 
-        stream_prompts = self._make_prompts(server, round_number)
+        stream_prompts = self._make_prompts(server, round_number, depth)
         server.evict_from_cache(stream_prompts)
         time_limits = [max_seconds] if max_seconds else []
         if self._has_run_trial:
@@ -228,24 +257,25 @@ class TrialRunner:
             peak_mib,
             score=timed_server.wall_seconds(replies),
             first_token_s=max(reply.seconds_to_first_token for reply in replies),
+            decode_tps=timed_server.decode_rate(replies),
         )
 
-    def _why_request_cannot_fit(self, server: TimedServer) -> str | None:
+    def _why_request_cannot_fit(self, server: TimedServer, depth: int) -> str | None:
         """Return the reason if the server has too little context or too few slots for the request."""
         settings = self.goal.settings
         context_size = server.client.context_size()
-        if context_size < self.goal.depth + settings.tokens:
+        if context_size < depth + settings.tokens:
             return f"A slot's context of {context_size:,} tokens can't hold the request."
         if server.slot_count < settings.streams:
             return f"It has slots for {server.slot_count} of {settings.streams} streams."
         return None
 
-    def _make_prompts(self, server: TimedServer, round_number: int) -> StreamPrompts:
+    def _make_prompts(self, server: TimedServer, round_number: int, depth: int) -> StreamPrompts:
         """Return each stream's prompt. Every stream of every round has filler text of its own."""
         settings = self.goal.settings
         seeds = range(round_number * settings.streams, (round_number + 1) * settings.streams)
         prompt_makers = [DepthPromptMaker(server.client, seed, chat=settings.chat) for seed in seeds]
-        return [maker.make_prompt(self.goal.prompt.text, self.goal.depth) for maker in prompt_makers]
+        return [maker.make_prompt(self.goal.prompt.text, depth) for maker in prompt_makers]
 
     def _check_vram_limit(self, server: TimedServer, when: str) -> _TrialMeasurement | None:
         """Return an `over-limit` result if the server has taken more VRAM than the goal allows, or else None."""

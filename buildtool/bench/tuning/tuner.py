@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from buildtool import events
-from buildtool.bench import run_store, stats
+from buildtool.bench import meter, run_store
 from buildtool.bench.arms import Arm
 from buildtool.bench.bench_report import BenchMachine
+from buildtool.bench.tuning.confirmation import run_paired_rounds
 from buildtool.bench.tuning.search import SettingsSearch
 from buildtool.bench.tuning.search_space import SearchPoint, SearchSpace
 from buildtool.bench.tuning.trials import BudgetSpent, TrialRunner, TriedArm
@@ -15,8 +16,8 @@ from buildtool.bench.tuning.tuning_report import (
     TuningConfirmation,
     TuningReport,
     TuningTrial,
+    TuningVerdict,
 )
-from buildtool.system import gpu
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,10 @@ class _TuningWinner:
 
 
 def tune(space: SearchSpace, trials: TrialRunner) -> tuple[TuningReport, Arm | None]:
-    """Search for the fastest settings. Return the report, and the winner if any settings served the request."""
-    goal = trials.goal
+    """Search for the fastest settings. Return the report, and the winner if any settings served the request.
+
+    The winner is the starting point, unless other settings were shown to be faster.
+    """
     budget_seconds = trials.budget.seconds_left()
 
     def run_trial(point: SearchPoint) -> TuningTrial:
@@ -43,12 +46,12 @@ def tune(space: SearchSpace, trials: TrialRunner) -> tuple[TuningReport, Arm | N
     search = SettingsSearch(
         offload=space.offload,
         others=space.others,
-        limit_mib=_usable_vram_mib(space, trials),
+        limit_mib=usable_vram_mib(space.origin, trials),
         estimate_mib=lambda point: trials.estimate_vram_mib(space.arm_at(point)),
         run_trial=run_trial,
     )
     is_search_finished = True
-    with events.step(f"Tune {space.origin.profile.name} at a depth of {goal.depth:,}") as advance:
+    with events.step(f"Tune {space.origin.profile.name} at a depth of {trials.goal.depth:,}") as advance:
         try:
             trials.try_arm(space.origin)
             if space.arm_at(space.start).profile == space.origin.profile:
@@ -58,32 +61,74 @@ def tune(space: SearchSpace, trials: TrialRunner) -> tuple[TuningReport, Arm | N
         except BudgetSpent:
             is_search_finished = False
         winner = _confirm_winner(trials)
-    report = TuningReport(
+    is_finished = is_search_finished and winner.is_finished
+    report = make_report(
+        space.origin,
+        trials,
+        verdict=_judge(winner, space.origin, trials, is_finished=is_finished),
+        is_finished=is_finished,
+        points=space.size,
+        best=next((trial for arm, trial in trials.fastest_first() if arm == winner.arm), None),
+        confirmation=winner.confirmation,
+    )
+    return report.replace(skipped=tuple(_list_skipped(space, search, trials))), winner.arm
+
+
+def make_report(
+    origin: Arm,
+    trials: TrialRunner,
+    *,
+    verdict: TuningVerdict,
+    is_finished: bool,
+    points: int,
+    best: TuningTrial | None,
+    confirmation: TuningConfirmation | None,
+) -> TuningReport:
+    """Return the report of a search that started from `origin`, with all its trials."""
+    goal = trials.goal
+    return TuningReport(
         format=TUNING_VERSION,
-        profile=space.origin.profile.name,
+        profile=origin.profile.name,
         machine=BenchMachine.of_this_machine(),
         vram_limit_mib=goal.limit_mib,
         depth=goal.depth,
         streams=goal.settings.streams,
         tokens=goal.settings.tokens,
-        finished=is_search_finished and winner.is_finished,
-        points=space.size,
-        best=next((trial for arm, trial in trials.fastest_first() if arm == winner.arm), None),
-        confirmation=winner.confirmation,
-        trials=tuple(tried.trial for tried in trials.done.values()),
-        skipped=tuple(_list_skipped(space, search, trials)),
+        finished=is_finished,
+        verdict=verdict,
+        points=points,
+        best=best,
+        confirmation=confirmation,
+        trials=tuple(trials.list_trials()),
+        skipped=(),
         written=None,
+        serve_command=None,
     )
-    return report, winner.arm
 
 
-def _usable_vram_mib(space: SearchSpace, trials: TrialRunner) -> float | None:
-    """Return the VRAM that a trial can have: the limit, or what is free if that is less. None means any amount."""
-    if not space.origin.build.cuda:
+def usable_vram_mib(origin: Arm, trials: TrialRunner) -> float | None:
+    """Return the VRAM that a trial can have: the limit, or what is free on its cards if that is less.
+
+    None means any amount.
+    """
+    if not origin.build.cuda:
         return None
-    free_mib = sum(card.free_mib for card in gpu.read_memory_per_card())
+    free_mib = sum(card.free_mib for card in meter.read_cards_of(origin.profile))
     limits = [mib for mib in (trials.goal.limit_mib, free_mib) if mib]
     return min(limits, default=None)
+
+
+def _judge(winner: _TuningWinner, origin: Arm, trials: TrialRunner, *, is_finished: bool) -> TuningVerdict:
+    """Return what the search and the paired rounds have shown."""
+    baseline = _find_baseline(trials)
+    if baseline is None:
+        return "nothing fits" if is_finished else "unknown"
+    if baseline.arm != origin:
+        return "fits"
+    if winner.arm != origin:
+        return "faster"
+    is_in_doubt = winner.confirmation is not None and winner.confirmation.change.verdict == "not separated"
+    return "unchanged" if is_finished and not is_in_doubt else "unknown"
 
 
 def _find_baseline(trials: TrialRunner) -> TriedArm | None:
@@ -101,7 +146,7 @@ def _seconds_to_confirm(trials: TrialRunner) -> float:
 
 
 def _confirm_winner(trials: TrialRunner) -> _TuningWinner:
-    """Run the fastest settings against the baseline in paired rounds, and return whichever is faster there.
+    """Run the fastest settings against the baseline in paired rounds. They win only if they are separated from it.
 
     Settings that fail in a round give way to the next in line.
     """
@@ -109,40 +154,14 @@ def _confirm_winner(trials: TrialRunner) -> _TuningWinner:
         fastest = trials.fastest_first()[0].arm
         if fastest == baseline.arm:
             return _TuningWinner(fastest, confirmation=None, is_finished=True)
-        scores, is_finished = _run_paired_rounds(trials, fastest, baseline.arm)
+        paired_rounds = run_paired_rounds(trials, fastest, baseline.arm)
         working_arms = [tried.arm for tried in trials.fastest_first()]
         if fastest not in working_arms or baseline.arm not in working_arms:
             continue
-        if not scores:
-            return _TuningWinner(fastest, confirmation=None, is_finished=is_finished)
-        change = stats.paired_change([baseline_seconds / seconds for seconds, baseline_seconds in scores])
-        confirmation = TuningConfirmation(
-            trial=fastest.name, against=baseline.arm.name, scores=tuple(scores), change=change
-        )
-        return _TuningWinner(fastest if change.delta > 0 else baseline.arm, confirmation, is_finished)
+        confirmation = paired_rounds.confirmation
+        is_faster = confirmation is not None and confirmation.change.verdict == "faster"
+        return _TuningWinner(fastest if is_faster else baseline.arm, confirmation, paired_rounds.is_finished)
     return _TuningWinner(None, confirmation=None, is_finished=True)
-
-
-def _run_paired_rounds(
-    trials: TrialRunner, fastest: Arm, baseline: Arm
-) -> tuple[list[tuple[float, float]], bool]:
-    """Return the seconds of both arms in each round until either fails, and whether the budget lasted."""
-    scores: list[tuple[float, float]] = []
-    try:
-        for round_number in range(1, trials.goal.settings.rounds + 1):
-            # The arms take turns to go first, so that drift favours neither.
-            if round_number % 2:
-                fastest_seconds = trials.repeat_trial(fastest, round_number).score
-                baseline_seconds = trials.repeat_trial(baseline, round_number).score
-            else:
-                baseline_seconds = trials.repeat_trial(baseline, round_number).score
-                fastest_seconds = trials.repeat_trial(fastest, round_number).score
-            if not (fastest_seconds and baseline_seconds):
-                break
-            scores.append((fastest_seconds, baseline_seconds))
-    except BudgetSpent:
-        return scores, False
-    return scores, True
 
 
 def _list_skipped(space: SearchSpace, search: SettingsSearch, trials: TrialRunner) -> list[TuningCandidate]:

@@ -8,6 +8,8 @@ from buildtool.formats.document import Document
 TUNING_VERSION = 1
 
 TrialStatus = Literal["measured", "too-slow", "over-limit", "out-of-memory", "failed"]
+TuningVerdict = Literal["faster", "larger", "fits", "unchanged", "unknown", "nothing fits"]
+"""What was shown of other settings, compared with the profile. `fits` means that the profile itself does not."""
 
 
 class TuningCandidate(Document):
@@ -31,6 +33,8 @@ class TuningTrial(TuningCandidate):
     reason: str | None
     log: str | None
     duration_s: float  # including the time to load the models
+    depth: int | None = None  # the tokens of each prompt
+    decode_tps: float | None = None  # of all streams, from the first token on
 
     @property
     def lacks_memory(self) -> bool:
@@ -45,6 +49,14 @@ class TuningConfirmation(Document):
     against: str
     scores: tuple[tuple[float, float], ...]  # the seconds of `trial` and of `against`, in each round
     change: PairedChange  # in speed
+
+
+class FittingContext(Document):
+    """The most context that a stream can have under one combination of settings."""
+
+    settings: str
+    context: int
+    trial: TuningTrial  # the request that filled it
 
 
 class TuningReport(Document):
@@ -64,3 +76,16 @@ class TuningReport(Document):
     trials: tuple[TuningTrial, ...]  # the profile itself is the first
     skipped: tuple[TuningCandidate, ...]  # not tried, because the estimate said that they would not fit
     written: str | None = None  # the name of the profile that was added
+    serve_command: str | None = None  # the command that serves that profile
+    verdict: TuningVerdict = "unknown"
+    summary: str = ""  # the finding in one sentence
+    # The rest is only for --largest-context. Contexts are those of one stream.
+    context: int | None = None  # the profile's own
+    trained_context: int | None = None
+    largest_context: FittingContext | None = None
+    contexts: tuple[FittingContext, ...] = ()  # for each combination that holds more than those before it
+
+    @property
+    def has_winner(self) -> bool:
+        """Whether other settings than the profile's were shown to be better."""
+        return self.verdict in ("faster", "larger", "fits")
