@@ -6,7 +6,7 @@ import shlex
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -119,7 +119,7 @@ def start_server(
     """
     with spawn_server(binary, args, env, capture, log, timeout) as (child, client):
         try:
-            _wait_until_ready(client, child, timeout)
+            wait_until_ready(client.is_ready, lambda: child.poll() is not None, timeout)
             if capture:
                 # The tap starts to record once the file exists.
                 capture.path.touch()
@@ -192,11 +192,11 @@ def _prepare_tap(capture: TapCapture, scratch: Path, other_preloads: str) -> dic
     return {"LD_PRELOAD": preloads} | capture.prepare()
 
 
-def _wait_until_ready(client: ServerClient, child: subprocess.Popen[bytes], timeout: float) -> None:
-    """Wait until the server answers. Raise `ServerFailure` if it ends first, or takes too long."""
+def wait_until_ready(is_ready: Callable[[], bool], has_ended: Callable[[], bool], timeout: float) -> None:
+    """Wait until a server answers. Raise `ServerFailure` if it ends first, or takes too long."""
     deadline = time.monotonic() + timeout
-    while not client.is_ready():
-        if child.poll() is not None:
+    while not is_ready():
+        if has_ended():
             raise ServerFailure("did not load")
         if time.monotonic() > deadline:
             raise ServerTimeout(f"was not ready within {timeout:g} s")

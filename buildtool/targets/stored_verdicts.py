@@ -6,6 +6,8 @@ from dataclasses import replace
 from buildtool import events
 from buildtool.release.archives.published_checks import PublishedChecks
 from buildtool.release.archives.release_manifests import ReleaseManifest
+from buildtool.server import machine_options
+from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import ServerBuild
 from buildtool.state import store
 from buildtool.targets import profiles, resolve
@@ -14,13 +16,16 @@ from buildtool.targets.resolve import BuildOrigin
 from buildtool.verify import judge
 from buildtool.verify.judge import CheckResults, Verdict, VerdictPolicy
 from buildtool.verify.storage import evidence_store
-from buildtool.verify.storage.evidence import Evidence
+from buildtool.verify.storage.evidence import Evidence, ProfileFacts
 
 
-def stored_verdict(origin: BuildOrigin, release_record: ReleaseManifest | None = None) -> Verdict:
+def stored_verdict(
+    origin: BuildOrigin, release_record: ReleaseManifest | None = None, *, served: ServerProfile | None = None
+) -> Verdict:
     """Judge a build's known differences together with its published evidence, or else with this machine's.
 
-    If `release_record` is given, it is used instead of the one that was published with the build.
+    If `release_record` is given, it is used instead of the one that was published with the build. With `served`,
+    the verdict is a pass only if the build was checked with that profile's models, flags and variables.
     """
     build = resolve.resolve(origin)
     if release_record is None:
@@ -29,7 +34,10 @@ def stored_verdict(origin: BuildOrigin, release_record: ReleaseManifest | None =
         results = release_record.results
         policy = release_record.settings.policy
     else:
+        release_record = None
         results, policy = _results_on_this_machine(origin, build)
+    if served:
+        results += _results_of_served_profile(build, served, release_record)
     differences = evidence_store.known_differences(build, results.cases, policy.require)
     results = results + CheckResults(
         known=tuple(difference.as_known_difference() for difference in differences)
@@ -65,6 +73,30 @@ def _results_on_this_machine(origin: BuildOrigin, build: ServerBuild) -> tuple[C
         settings = origin.recipe.verify
         policy = replace(policy, require=settings.require, reach=settings.reach or policy.reach)
     return CheckResults.from_evidence(evidence, unchecked_profiles), policy
+
+
+def _results_of_served_profile(
+    build: ServerBuild, served: ServerProfile, release_record: ReleaseManifest | None
+) -> CheckResults:
+    """Return what a served profile adds to a build's results: its own evidence, or the lack of any."""
+    facts = ProfileFacts.from_profile(served)
+    if release_record and release_record.settings.has_profile_like(facts, release_record.contents):
+        return CheckResults()
+    evidence = [
+        entry
+        for entry in _evidence_that_counts(build, evidence_store.load_finished_evidence(build))
+        if _has_same_files(entry.profile, facts)
+        and machine_options.compute_the_same(entry.profile.flags, facts.flags)
+    ]
+    if not evidence:
+        return CheckResults(unchecked=(f"{served.name} with these flags and models",))
+    # Without a release, the build's results already have all of this machine's evidence.
+    return CheckResults.from_evidence(evidence) if release_record else CheckResults()
+
+
+def _has_same_files(first: ProfileFacts, second: ProfileFacts) -> bool:
+    has_same_models = [model.sha256 for model in first.models] == [model.sha256 for model in second.models]
+    return has_same_models and dict(first.files) == dict(second.files)
 
 
 def _unchecked_profiles(origin: BuildOrigin, evidence: Sequence[Evidence]) -> list[str]:

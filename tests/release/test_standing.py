@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support import with_flags
 
 pytestmark = pytest.mark.compile
 
@@ -217,3 +218,46 @@ def test_a_quick_plan_is_named_wherever_its_verdict_is_shown(cli, recipe, patche
         cli("deploy", "--prefix", "opt").exits(0).said,
     ):
         assert "2 of 2 cases of a quick plan" in shown
+
+
+def test_a_changed_profile_is_not_shown_as_verified(cli, recipe, patches, tmp_path):
+    def verdicts(*words):
+        commands = (
+            ("serve", path, "--print"),
+            ("serve", "--prefix", "opt", "--print"),
+            ("deploy", "--prefix", "opt", "--force"),
+        )
+        return {cli(*command, *words).exits(0)["verdict"] for command in commands}
+
+    patches.harmless()
+    path = recipe(**with_flags("-c 1024 -ub 64"))
+    cli("install", cli("publish", path).exits(0)["artifacts"][0]["path"], "--prefix", "opt").exits(0)
+    assert verdicts() == {"identical"}
+    machine = (
+        "--env",
+        "CUDA_VISIBLE_DEVICES=1",
+        "--",
+        "--api-key",
+        "k",
+        "--port",
+        9,
+        "--alias",
+        "a",
+        "-c",
+        1024,
+    )
+    assert verdicts(*machine) == {"identical"}
+    for change in (
+        ("--", "-ub", 32),
+        ("--env", "A=1"),
+        ("--target", "fixture:dense", "--", "-c", 1024, "-ub", 64),
+    ):
+        assert verdicts(*change) == {"unverified"}
+
+    added = with_flags("-c 1024 -ub 64")
+    added["profiles"]["later"] = {"target": "small", "args": "-ub 16"}
+    answer = cli("deploy", recipe("added", **added), "--prefix", "opt", "--profile", "later", "--force")
+    assert (answer["verdict"], "on profile later" in answer.said) == ("unverified", True)
+
+    cli("verify", path, "--", "-ub", 32).exits(0)
+    assert verdicts("--", "-ub", 32) == {"identical"}

@@ -10,13 +10,11 @@ from buildtool.formats.document import Document, Json
 from buildtool.privacy import redaction
 from buildtool.recipe.schema import Model, Profile, Recipe, Verify
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.server import flags
+from buildtool.server import flags, machine_options
 from buildtool.state import store
 from buildtool.verify.judge import VerdictPolicy
-from buildtool.verify.storage.evidence import Evidence, ModelFacts, RecordedSettings
+from buildtool.verify.storage.evidence import Evidence, ModelFacts, ProfileFacts, RecordedSettings
 
-# These options are for one machine, such as its port or its API key, so they are not published.
-_LOCAL_OPTIONS = (*(name for override in flags.ACCESS_OVERRIDES for name in override.remove), "--log-file")
 _NAME_RECIPE_HINT = "Name the recipe too, as in `verify RECIPE --binary ARCHIVE`, or give --target."
 
 
@@ -29,11 +27,19 @@ class PublishedProfile(Document):
     args: tuple[str, ...]
     env: dict[str, str] = Field(default_factory=dict)
 
+    @property
+    def flags(self) -> ServerFlags:
+        """The flags and variables, in which each path is only a file's name and each secret is hidden."""
+        return ServerFlags.parse(self.args, self.env)
+
+    @property
+    def model_names(self) -> list[str]:
+        """The names of the profile's models, in the order in which `contents` lists their files."""
+        return [name for name in (self.target, self.draft, self.projector) if name]
+
     def matches_flags(self, checked_flags: ServerFlags) -> bool:
         """Return whether a check whose server had `checked_flags` ran this profile's settings."""
-        expected_flags = flags.apply_overrides(
-            ServerFlags.parse(self.args, self.env), flags.ACCESS_AND_LOGGING_OVERRIDES
-        )
+        expected_flags = flags.apply_overrides(self.flags, flags.ACCESS_AND_LOGGING_OVERRIDES)
         return expected_flags.args == checked_flags.args and expected_flags.env == checked_flags.env
 
 
@@ -101,8 +107,9 @@ class PublishedChecks(Document):
         """
         described_profiles = []
         for name, profile in self.profiles.items():
-            model_names = [model_name for model_name in (profile.target, profile.draft) if model_name]
-            files = contents.get(name) or [self._identify_model(model_name) for model_name in model_names]
+            files = contents.get(name) or [
+                self._identify_model(model_name) for model_name in profile.model_names
+            ]
             described_profiles.append([name, profile.args, profile.env, files])
         return store.digest_json(described_profiles)
 
@@ -144,16 +151,29 @@ class PublishedChecks(Document):
         published_profile = self.profiles.get(checked_profile.name)
         if published_profile is None or not published_profile.matches_flags(checked_profile.flags):
             return False
-        if contents is None:
-            if not self._is_same_model(checked_profile.target, published_profile.target):
-                return False
-            if not self._is_same_model(checked_profile.draft, published_profile.draft):
-                return False
-            if not self._is_same_model(checked_profile.projector, published_profile.projector):
-                return False
-        elif checked_profile.contents != contents:
-            return False
-        return self._covers_workload(evidence)
+        return self._has_files_of(checked_profile, published_profile, contents) and self._covers_workload(
+            evidence
+        )
+
+    def has_profile_like(self, served: ProfileFacts, contents: Mapping[str, tuple[str, ...]]) -> bool:
+        """Return whether some published profile, of any name, has the flags and the files of a served profile."""
+        return any(
+            machine_options.compute_the_same_as_published(served.flags, profile.flags)
+            and self._has_files_of(served.to_publishable(), profile, contents.get(name))
+            for name, profile in self.profiles.items()
+        )
+
+    def _has_files_of(
+        self, facts: ProfileFacts, published_profile: PublishedProfile, contents: tuple[str, ...] | None
+    ) -> bool:
+        """Return whether a profile has the published `contents` or, if none were recorded, the published models."""
+        if contents is not None:
+            return facts.contents == contents
+        return (
+            self._is_same_model(facts.target, published_profile.target)
+            and self._is_same_model(facts.draft, published_profile.draft)
+            and self._is_same_model(facts.projector, published_profile.projector)
+        )
 
     def _is_same_model(self, checked_model: ModelFacts | None, published_name: str | None) -> bool:
         """Return whether a check used the published model of that name, or neither side has a model."""
@@ -197,12 +217,12 @@ def _find_used_models(profiles: Mapping[str, Profile], models: Mapping[str, Mode
 
 def _without_local_options(profile: Profile) -> Json:
     """Return a profile as JSON, without the flags and variables that are for one machine."""
-    kept_flags = profile.flags.without(*_LOCAL_OPTIONS)
+    kept_flags = profile.flags.without(*machine_options.UNPUBLISHED_OPTIONS)
     kept_profile = profile.model_copy(update={"env": kept_flags.env})
     return kept_profile.model_dump(mode="json", exclude_defaults=True) | {"args": list(kept_flags.args)}
 
 
 def _list_local_options(profile: Profile) -> list[str]:
     """Return the names of the options that a profile sets and that are not published."""
-    local_settings = profile.flags.settings_of(*_LOCAL_OPTIONS)
+    local_settings = profile.flags.settings_of(*machine_options.UNPUBLISHED_OPTIONS)
     return sorted({setting.option.name for setting in local_settings if setting.values != ("",)})

@@ -10,11 +10,11 @@ from buildtool.verify.plan import preflight
 
 
 def check_before_serving(origin: BuildOrigin, build: ServerBuild, profile: ServerProfile) -> Verdict:
-    """Refuse a profile that is certain not to load, warn if the build is not verified, and return its verdict."""
+    """Refuse a profile that is certain not to load, warn unless it was verified, and return its verdict."""
     kernel_needs.require_kernels(build.binary, profile, {})
     certain_failures = preflight.find_unusable_profiles([profile], None)
     if certain_failures:
         raise certain_failures[0].as_error()
-    verdict = stored_verdict(origin)
+    verdict = stored_verdict(origin, served=profile)
     warn_if_unverified(verdict)
     return verdict
