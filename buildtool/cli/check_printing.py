@@ -8,7 +8,7 @@ from buildtool.verify.explain import wording
 from buildtool.verify.reporting.summary import VerifySummary
 from buildtool.verify.result_types import BASIC, CaseOutcome, CaseResult, RowDifference, SmokeResult
 
-_VERDICT_COLOURS = {"identical": "green", "differs": "red"}
+_VERDICT_COLOURS = {"identical": "green", "skipped": "green", "differs": "red"}
 _MAX_VARIABLES_IN_TABLE = 3
 _MAX_MISSED_PER_PATCH = 5
 _EQUALITY_WORDS = {True: "equal", False: "differ", None: None}
@@ -50,7 +50,7 @@ def print_verification(output: Output, summary: VerifySummary) -> None:
             "so neither is compared with a build that has all kernels."
         )
     for result in summary.results:
-        if result.verdict != "identical":
+        if result.verdict not in ("identical", "skipped"):
             _print_difference(output, result)
     _print_patch_effects(output, summary)
     _print_coverage(output, summary)
@@ -67,7 +67,7 @@ def _comparison_row(result: CaseResult) -> list[object]:
         _EQUALITY_WORDS[result.tokens_equal],
         _EQUALITY_WORDS[result.drafted_equal] if result.drafted else None,
         _EQUALITY_WORDS[result.text_equal],
-        result.verdict,
+        "same build" if result.verdict == "skipped" else result.verdict,
     ]
 
 
@@ -162,6 +162,8 @@ def _print_verdict(output: Output, summary: VerifySummary) -> None:
         for description in summary.known_differences:
             output.say(f"An earlier check saw this build {description}.")
     line = f"{summary.verdict}: {summary.rows_compared:,} rows of logits compared"
+    if summary.verdict == "skipped" and summary.passed:
+        line = f"passed: the build is its own reference, and repeats its {summary.rows_compared:,} rows of logits"
     if summary.passed and summary.verdict == "differs":
         line += f", and passed under require: {summary.require}"
     output.say(f"{line}; {summary.reached}", fg=_VERDICT_COLOURS.get(summary.verdict, "yellow"), bold=True)

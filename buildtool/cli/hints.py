@@ -4,8 +4,11 @@ A step that fails deep down can only say `buildtool lock`. Typed like that, the 
 and not on the recipe that the user had named.
 """
 
+import os
 import re
 import shlex
+import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +41,15 @@ class ParsedCommand:
     def name_of_option(self, option: str) -> str | None:
         """Return the name of the parameter that an option or an argument sets, or None if the command lacks it."""
         return next((parameter.name for parameter in self.command.params if option in parameter.opts), None)
+
+
+def find_program_name() -> str:
+    """Return how the user can start buildtool again. After `./run` or `python -m`, it may not be on the PATH."""
+    if shutil.which("buildtool"):
+        return "buildtool"
+    if sys.argv[0].endswith("__main__.py"):
+        return shlex.join([sys.executable, "-m", "buildtool"])
+    return shlex.quote(os.path.abspath(sys.argv[0]))
 
 
 def parse_command(root: click.Group, words: Sequence[str]) -> ParsedCommand:
@@ -94,4 +106,7 @@ def _find_missing_words(suggested: ParsedCommand, typed: ParsedCommand) -> list[
             values = typed_values.get(typed.name_of_option(option) or "", [])
             for value in [values] if isinstance(values, str) else values:
                 words += [option, value]
+    # The user goes into the checkout between two commands of `patch`.
+    if suggested.path[0] == "patch":
+        return [os.path.abspath(word) if os.path.exists(word) else word for word in words]
     return words

@@ -13,6 +13,7 @@ from typing import NoReturn
 import click
 
 from buildtool import __version__, events
+from buildtool.cli import hints
 from buildtool.cli.output import Output
 from buildtool.cli.usage_errors import OptionsError
 from buildtool.errors import BuildError, BuildtoolError, DamagedStoreError, UsageError
@@ -100,21 +101,27 @@ def main() -> NoReturn:
         # A signal that is ignored, as under nohup, stays ignored.
         if signal.getsignal(signal_number) != signal.SIG_IGN:
             signal.signal(signal_number, _raise_on_signal)
-    exit_code = run(sys.argv[1:])
+    exit_code = run(sys.argv[1:], hints.find_program_name())
     # This spares the garbage collections at exit.
     gc.freeze()
     sys.exit(exit_code)
 
 
-def run(argv: Sequence[str]) -> int:
-    """Run a command line, print its result or its failure, and return the exit code."""
+def run(argv: Sequence[str], program: str = "buildtool") -> int:
+    """Run a command line, print its result or its failure, and return the exit code.
+
+    `program` is what the commands that messages suggest start with.
+    """
     own_words, server_flags = _split_off_server_flags(list(argv))
+    arguments = [word for word in own_words if word not in ("--json", "--verbose", "--debug")]
     output = Output(
-        as_json="--json" in own_words, server_flags=tuple(server_flags), verbose="--verbose" in own_words
+        as_json="--json" in own_words,
+        server_flags=tuple(server_flags),
+        verbose="--verbose" in own_words,
+        complete_hints=lambda message: hints.complete_commands(message, _root, arguments, program),
     )
     try:
         with events.reporting_to(output):
-            arguments = [word for word in own_words if word not in ("--json", "--verbose", "--debug")]
             return _invoke_with_repair(arguments, output)
     except (Exception, _StoppedBySignal) as error:
         if "--debug" in own_words:

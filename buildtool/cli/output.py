@@ -6,7 +6,7 @@ Secrets are redacted from everything that is printed. Rich is imported only when
 import json
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,11 +27,20 @@ _WIDTH_WITHOUT_TERMINAL = 400
 class Output(ProgressListener):
     """Prints the notes, the progress and the result of one command."""
 
-    def __init__(self, *, as_json: bool, server_flags: tuple[str, ...] = (), verbose: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        as_json: bool,
+        server_flags: tuple[str, ...] = (),
+        verbose: bool = False,
+        complete_hints: Callable[[str], str] = str,
+    ) -> None:
         self.as_json = as_json
         self.verbose = verbose
         # The words that followed `--` on the command line.
         self.server_flags = server_flags
+        # Returns a message with the user's recipe and folders added to the commands that it suggests.
+        self._complete_hints = complete_hints
         self._printed_messages: set[str] = set()
 
     def note(self, message: str) -> None:
@@ -50,7 +59,7 @@ class Output(ProgressListener):
     def _print_once(self, message: str) -> None:
         if message not in self._printed_messages:
             self._printed_messages.add(message)
-            self._print_to_stderr(message)
+            self._print_to_stderr(self._complete_hints(message))
 
     def _print_to_stderr(self, message: str) -> None:
         click.echo(redact(message), file=sys.stderr)
@@ -102,7 +111,7 @@ class Output(ProgressListener):
 
     def say(self, line: str = "", **style: Any) -> None:
         """Print a line of the result for people, with click's `style`. With --json it goes to standard error."""
-        line = redact(line)
+        line = redact(self._complete_hints(line))
         if style:
             line = click.style(line, **style)
         click.echo(line, err=self.as_json)
@@ -148,8 +157,8 @@ class Output(ProgressListener):
 
     def print_failure(self, error: BuildtoolError) -> None:
         """Print an error's message, hint and log, and then the JSON object if --json is set."""
-        message = redact(error.message)
-        hint = redact(error.hint)
+        message = redact(self._complete_hints(error.message))
+        hint = redact(self._complete_hints(error.hint))
         self._print_to_stderr(f"{click.style('error:', fg='red', bold=True)} {message}")
         self._print_to_stderr(f"hint: {hint}")
         if error.log:

@@ -98,7 +98,7 @@ def _commits_after(base: str, head: Commit, checkout: SeriesCheckout) -> list[Co
         if len(commit.parents) != 1 or commit.hexsha in cut_off_commits:
             raise UsageError(
                 f"The history in {checkout.folder} is not a straight line on the tag `base`.",
-                "Run `git rebase base` there. To move the pin, use `buildtool patch rebase --onto`.",
+                "Run `git rebase base` there. To move the pin, use `buildtool patch rebase --onto REF`.",
                 id="checkout-history-not-linear",
             )
         commits.append(commit)

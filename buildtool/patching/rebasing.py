@@ -24,7 +24,7 @@ class RebaseConflictError(PatchError):
         super().__init__(
             f"{patch_name or 'A patch'} {problem}.",
             f"Resolve the conflicts in {folder}, `git add` the files, and run `buildtool patch rebase --continue`; "
-            "or give up with --abort. The recipe and its patches are unchanged.",
+            "or give up with `buildtool patch rebase --abort`. The recipe and its patches are unchanged.",
             id="rebase-conflict",
             data={"path": str(folder), "patch": patch_name, "conflicts": conflicts},
         )
@@ -72,7 +72,7 @@ def begin_rebase(git: GitStore, checkout: SeriesCheckout, rebase: Rebase) -> Non
     if not checkout.is_saved():
         raise UsageError(
             f"{checkout.folder} has work that is not saved, or a rebase under way.",
-            "Run `buildtool patch save`, or `buildtool patch rebase` with --continue or --abort.",
+            "Run `buildtool patch save`, `buildtool patch rebase --continue`, or `buildtool patch rebase --abort`.",
             id="checkout-not-saved",
         )
     with checkout.running_job("fetch"):

@@ -80,13 +80,13 @@ def _require_savable(
     if checkout.state.rebase and not is_rebased:
         raise UsageError(
             "`patch rebase` is under way.",
-            "End it with `buildtool patch rebase --continue` or --abort.",
+            "End it with `buildtool patch rebase --continue` or `buildtool patch rebase --abort`.",
             id="patch-rebase-under-way",
         )
     if checkout.state.base != base.head and not is_rebased:
         raise UsageError(
             f"The recipe's source has changed since {checkout.folder} was made.",
-            "Put the old pin back and save, then move it with `buildtool patch rebase --onto`.",
+            "Put the old pin back and save, then move it with `buildtool patch rebase --onto REF`.",
             id="source-changed-since-checkout",
         )
     if checkout.is_rebasing():

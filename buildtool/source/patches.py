@@ -42,7 +42,9 @@ def read_patches(entries: Sequence[Path]) -> tuple[Patch, ...]:
     for folder in filter(Path.is_dir, entries):
         lines = read_series_lines(folder)
         stray_patches.refuse_strays(folder, lines, contents)
-        if lines is None and not any(path.is_relative_to(folder) for path in contents):
+        # A project starts with a folder that has only a README. Other files suggest that it is the wrong folder.
+        has_other_files = any(not path.name.startswith((".", "README")) for path in folder.iterdir())
+        if lines is None and has_other_files and not any(path.is_relative_to(folder) for path in contents):
             events.warn(f"{folder} holds no file that ends in {', '.join(_SUFFIXES)}.")
     return patches
 

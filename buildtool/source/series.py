@@ -215,8 +215,8 @@ def _apply_to_index(git: GitStore, index: _PatchedIndex, patch: Patch) -> PatchS
         raise _Rejection(reason, hint, id="patch-needs-strip")
     raise _Rejection(
         "; ".join([reason, *conflict_hints.describe_moved_code(git, index.tree, index.files, diffs, paths)]),
-        "No fuzz is used. Pin the commit that it was written for and run `buildtool patch rebase --onto`, "
-        "or take it out of the series and add it with `buildtool patch import`.",
+        "No fuzz is used. Pin the commit that it was written for and run `buildtool patch rebase --onto REF`, "
+        "or take it out of the series and add it with `buildtool patch import PATCH`.",
         id="patch-conflict",
         is_conflict=True,
     )
@@ -308,7 +308,7 @@ def _is_already_upstream(
         return True
     raise _Rejection(
         "can't be applied safely: the code has moved, and may already hold the change",
-        "Go back to the old pin and run `buildtool patch rebase --onto`, which can tell. "
+        "Go back to the old pin and run `buildtool patch rebase --onto REF`, which can tell. "
         "Or drop the patch, or give it more context.",
         id="patch-ambiguous",
         is_conflict=True,

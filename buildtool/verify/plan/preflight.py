@@ -10,7 +10,7 @@ from buildtool.models.gguf_header import GgufHeader
 from buildtool.models.model_loading_code import ADAPTERS_FILE, ModelLoadingCode
 from buildtool.recipe import serverflags
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.server import environment, settings_check
+from buildtool.server import environment, settings_check, tree_flags
 from buildtool.server.profile import ServerProfile
 from buildtool.source.gitstore import GitStore
 from buildtool.verify.result_types import SmokeResult
@@ -29,9 +29,11 @@ def find_unusable_profiles(
         events.warn(f"Servers don't see {names} from the shell; a profile's env sets them.")
 
     loading_code = ModelLoadingCode(*source) if source else None
+    known_flags = tree_flags.read_tree_flags(*source) if source else None
     failed_results = []
     for profile in profiles:
         profile_findings = inspect_profile(profile, loading_code)
+        profile_findings += tree_flags.check_flags(profile.name, profile.flags, known_flags)
         for finding in profile_findings:
             if finding.level == "warning":
                 events.warn(finding.message)
