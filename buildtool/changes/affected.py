@@ -12,7 +12,7 @@ from buildtool.changes.architectures import MODELS_FOLDER, ArchitectureIndex
 from buildtool.changes.change_set import ChangedToken, ChangeSet, Kernel
 from buildtool.changes.dispatch import BackEnd, Dispatch
 from buildtool.changes.enumerations import GgmlEnumerations, ggml_type_name
-from buildtool.changes.references import SourceIndex
+from buildtool.changes.references import SourceIndex, Symbol
 from buildtool.changes.syntax import text_of
 from buildtool.models import fixtures
 from buildtool.source.gitstore import GitStore
@@ -30,6 +30,19 @@ _CPU_CODE = (
 _MOST_TYPES = 4
 # An operator that is changed for more types is tested for all.
 _MOST_TYPES_OF_AN_OPERATOR = 10
+# ggml's own files make the tensors of every back end, place them on a device and copy them there.
+_GGML_CORE_FOLDERS = (PurePath("ggml/src"), PurePath("ggml/include"))
+# Code that handles positions, the cache or its mask is written in these types of libllama.
+_CACHE_AND_POSITION_TYPES = (
+    b"llama_pos",
+    b"llama_memory_t",
+    b"llama_memory_i",
+    b"llama_memory_context_i",
+    b"llama_kv_cache",
+    b"llama_kv_cells",
+)
+# These operators take positions, write to the cache, or read the cache through the mask.
+_CACHE_AND_POSITION_OPERATORS = ("ROPE", "SET_ROWS", "FLASH_ATTN_EXT")
 # No label marks the code for several GPUs, so it is known by these words in its names.
 _SEVERAL_GPUS_TERMS = (
     "allreduce",
@@ -68,6 +81,10 @@ class AffectedParts:
     operators: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Whether code is changed outside the GPUs' back ends and the files of single architectures and types.
     shared_host_code: bool = False
+    # Whether a kernel, the CUDA back end's host code or ggml's core is changed.
+    device_code: bool = False
+    # Whether host code is changed that handles positions, the cache or its mask.
+    cache_or_positions: bool = False
     several_gpus: bool = False  # whether code that spreads a model over several GPUs is changed
     switches: frozenset[str] = frozenset()  # the variables that the series' own lines read with getenv
     changes_kernels: bool = False  # whether any CUDA kernel has other machine code
@@ -117,6 +134,8 @@ def find_parts_affected_by(
         tensor_types=cpu_types | cuda_types,
         operators={device: names for device, names in operators_by_device.items() if names},
         shared_host_code=any(_is_shared_host_code(site.file) for site in host_sites),
+        device_code=bool(kernels) or any(_is_device_code(site.file) for site in sites),
+        cache_or_positions=_handles_cache_or_positions(files, host_sites, cpu),
         several_gpus=any(_has_term(name, _SEVERAL_GPUS_TERMS) for name in changed_names),
         changes_kernels=bool(kernels),
         operator_code=tuple(dict.fromkeys([*cpu.operator_code, *cuda.operator_code])),
@@ -205,6 +224,24 @@ def _is_shared_host_code(path: str) -> bool:
     is_in_back_end = path.startswith("ggml/src/ggml-") and path.count("/") > 2
     is_in_gpu_back_end = is_in_back_end and not path.startswith("ggml/src/ggml-cpu/")
     return not is_in_gpu_back_end and not path.startswith(("ggml/src/ggml-quants.", MODELS_FOLDER))
+
+
+def _is_device_code(path: str) -> bool:
+    """Return whether a file belongs to the CUDA back end, or to the core of ggml that drives every back end."""
+    return path.startswith(_CUDA_CODE) or PurePath(path).parent in _GGML_CORE_FOLDERS
+
+
+def _handles_cache_or_positions(
+    files: Mapping[str, bytes], sites: Iterable[ChangedToken], cpu: _BackEndChanges
+) -> bool:
+    """Return whether changed host code leads to an operator on the cache, or is in a file that uses its types.
+
+    The whole file counts, since a position or a cell's index is often passed on as a plain integer.
+    """
+    if any(code.operator in _CACHE_AND_POSITION_OPERATORS for code in cpu.operator_code):
+        return True
+    source = SourceIndex({site.file: files[site.file] for site in sites if site.file in files})
+    return any(source.find_mentions(Symbol(name)) for name in _CACHE_AND_POSITION_TYPES)
 
 
 def _names_near_changes(

@@ -236,7 +236,7 @@ with_scenario_options = options.group_options(
         metavar="SECONDS",
         help="Stop after this long. What is left makes the verdict inconclusive, and the next run carries on.",
     ),
-    click.option("--depth", metavar="N", help="The longest prompt, in tokens. [default: 90% of the context]"),
+    click.option("--depth", metavar="N", help="The longest prompt, in tokens. [default: all the context]"),
     click.option(
         "--prompt", "prompts", multiple=True, metavar="FILE", help="A prompt of your own; may be repeated."
     ),

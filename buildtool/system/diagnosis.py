@@ -64,6 +64,11 @@ def diagnose(log: str) -> Diagnosis:
     return Diagnosis(_find_first_error(log)[:_MAX_CAUSE_LENGTH], None)
 
 
+def describe_vram_shortage() -> str:
+    """Return the words with which a diagnosis, and any message that quotes it, says that VRAM ran out."""
+    return next(known_error.cause for known_error in load_known_errors() if known_error.id == "gpu-memory")
+
+
 def _find_first_error(log: str) -> str:
     """Return the first error in a log, or its last line if none looks like an error."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]

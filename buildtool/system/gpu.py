@@ -145,6 +145,11 @@ def _list_visible_uuids(visible_devices: str | None, device_order: str | None) -
     return tuple(result.output.split()) if result.ok else None
 
 
+def read_least_free_mib(server_env: Mapping[str, str]) -> int:
+    """Return the free memory of the fullest card that a server with these variables sees, or 0 if it sees none."""
+    return min((card.free_mib for card in read_memory_of_visible_cards(server_env)), default=0)
+
+
 def _read_usage(nvml: Any, handle: Any) -> CardMemoryUse:
     memory_info = nvml.nvmlDeviceGetMemoryInfo(handle)
     gpu_processes = []

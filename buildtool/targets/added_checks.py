@@ -7,12 +7,15 @@ from buildtool import events
 from buildtool.builder.build_store import StoredBuild
 from buildtool.changes.affected import AffectedParts
 from buildtool.models import model_store
+from buildtool.models.model_loading_code import ModelLoadingCode
 from buildtool.server import kernel_needs, launch
 from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import SERVER_PROGRAM
 from buildtool.source.gitstore import GitStore
-from buildtool.verify.plan import feature_checks, host_checks
+from buildtool.targets import thin_checks
+from buildtool.verify.plan import feature_checks, host_checks, size_checks
 from buildtool.verify.plan.feature_checks import FeatureCheck
+from buildtool.verify.plan.host_checks import HostCheck
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.runners import tree_programs
 from buildtool.verify.runners.tree_programs import TreeProgramUnavailable
@@ -68,8 +71,15 @@ class AddedChecks:
             return checks
         if self.candidate.arch.sms and self.changes.several_gpus:
             checks += self._multi_gpu_checks()
+        # These two kinds take the longest, so they begin first and the others run beside them.
+        if self.candidate.arch.sms and self.changes.device_code:
+            checks += self._thin_checks()
+        if self.changes.cache_or_positions:
+            why = "The series changes code for the cache, its mask or positions."
+            checks += self._host_checks([size_checks.DEEP_HOST_CHECK], why)
         if self.changes.shared_host_code:
-            checks += self._host_checks()
+            why = "The series changes host code that every model shares."
+            checks += self._host_checks(host_checks.HOST_CHECKS, why)
         checks += self._feature_checks()
         return checks
 
@@ -218,8 +228,18 @@ class AddedChecks:
             own_scenarios=check.scenarios,
         )
 
-    def _host_checks(self) -> Iterator[ProfileCheck]:
-        """Yield each host check whose flags the reference knows."""
+    def _thin_checks(self) -> Iterator[ProfileCheck]:
+        """Yield a check of each thin profile, unless it is certain that the builds can't serve it."""
+        loading_code = ModelLoadingCode(self.git, self.reference.record.tree)
+        for thin_profile in size_checks.THIN_PROFILES:
+            reason = thin_checks.why_cannot_run(thin_profile, self.candidate, self.reference, loading_code)
+            if reason:
+                self._leave_out(f"the profile {thin_profile.name}", reason)
+            else:
+                yield thin_checks.make_thin_check(thin_profile, self.own_checks[0])
+
+    def _host_checks(self, wanted_checks: Iterable[HostCheck], why: str) -> Iterator[ProfileCheck]:
+        """Yield each of these host checks whose flags the reference knows."""
         first_check = self.own_checks[0]
         settings = first_check.settings.model_copy(
             update={"prompts": (), "long_prompt": None, "tokens": _HOST_CHECK_TOKENS}
@@ -228,7 +248,7 @@ class AddedChecks:
         default_template = host_checks.choose_chat_template(
             self.git, self.reference.record.tree, own_profiles
         )
-        for host_check in host_checks.HOST_CHECKS:
+        for host_check in wanted_checks:
             if not self._reference_has_flags(host_check.name, host_check.flags):
                 continue
 
@@ -243,7 +263,7 @@ class AddedChecks:
             yield ProfileCheck.from_profile(
                 _on_cpu(profile),
                 settings,
-                "The series changes host code that every model shares.",
+                why,
                 is_added=True,
                 switches=first_check.switches,
                 own_scenarios=host_check.scenarios,

@@ -11,7 +11,7 @@ from buildtool.server.server_build import ServerBuild
 from buildtool.source import proofs
 from buildtool.source.proofs import Proof
 from buildtool.system import gpu
-from buildtool.targets import profiles
+from buildtool.targets import profiles, thin_checks
 from buildtool.targets.added_checks import AddedChecks
 from buildtool.targets.project import Project
 from buildtool.targets.verify_request import VerifyRequest
@@ -43,7 +43,8 @@ def gather_plan_request(
     if not pair.is_same_files:
         plan_request = _with_cases_from_changes(plan_request, request, pair)
     repeated_checks = repeats.checks_to_repeat(to_repeat, plan_request.checks)
-    return replace(plan_request, checks=[*plan_request.checks, *repeated_checks])
+    stand_ins = thin_checks.make_stand_ins(plan_request.checks) if pair.candidate.cuda else ()
+    return replace(plan_request, checks=[*plan_request.checks, *repeated_checks, *stand_ins])
 
 
 def differences_to_repeat(request: VerifyRequest, pair: BuildPair) -> list[StoredDifference]:

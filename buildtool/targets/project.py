@@ -168,10 +168,15 @@ class Project:
         if self._builds_all_kernels:
             return None
         needed = KernelSelection()
+        variants = [variant.env for variant in self.recipe.verify.variants]
         for profile in [*self.prepare_profiles(), *profiles.prepare_hybrids(self.recipe, cuda=True)]:
-            needed |= kernel_needs.find_needed_kernels(
-                profile, [variant.env for variant in self.recipe.verify.variants]
-            )
+            needed |= kernel_needs.find_needed_kernels(profile, variants)
+        # Only the builds show whether a patch changes device code, and `verify` then runs the thin models on both.
+        if self.checkout or self.recipe.patches:
+            # It brings the verifier, which is slow to import.
+            from buildtool.targets import thin_checks
+
+            needed |= thin_checks.find_kernels_of_thin_models(variants)
         return needed
 
     def prune_kernels(self, source: Series, arch: Arch) -> PrunedTree | None:

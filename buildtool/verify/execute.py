@@ -3,14 +3,16 @@
 import itertools
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from buildtool import events
+from buildtool.system import diagnosis
 from buildtool.verify.cases.request_session import WorkStopped
 from buildtool.verify.plan.verify_plan import CaseGroup, GroupBatch, VerifyPlan
+from buildtool.verify.runners import vram_shortage
 from buildtool.verify.runners.choose_runner import open_runner
 from buildtool.verify.runners.protocol import AFTER_FAILURE, GroupOutcome, Runner, RunSetup
 from buildtool.verify.runners.server_steps import outcome_of_crash
@@ -19,6 +21,7 @@ from buildtool.verify.runners.smoke_test import run_smoke_test
 from buildtool.verify.storage.outcome_store import OutcomeStore
 
 _AFTER_DEADLINE = "the deadline had passed"
+_SWITCHES_FIT = "the switches fit the card on the profile itself"
 
 
 class Deadline:
@@ -94,20 +97,35 @@ def execute(plan: VerifyPlan, setup: RunSetup, outcome_store: OutcomeStore | Non
         setup.checkpoint()
 
     cancellable_setup = replace(setup, checkpoint=checkpoint)
-    # Scenarios depend on what the basic cases show, so all basic cases end before anything else begins.
-    for _, batches in itertools.groupby(plan.batches, key=lambda batch: batch[0].kind == "basic"):
-        jobs = _make_jobs(execution, cancellable_setup, batches)
-        with closing(run_jobs(jobs, cancel)) as finished_groups:
+    for _, batches in itertools.groupby(plan.batches, key=_stage_of):
+        with closing(_run_stage(execution, cancellable_setup, batches, cancel)) as finished_groups:
             for group, outcome in finished_groups:
                 execution.outcomes[group.id] = outcome
                 if not outcome.passes(group.check.settings.require):
                     cancel.set()
                     continue
-                if outcome_store:
+                if outcome_store and not _depends_on_free_vram(group, outcome):
                     outcome_store.save_outcome(group, outcome)
-                if group.kind != "basic":
+                if group.kind != "basic" and not _is_unneeded_stand_in(group, outcome):
                     events.note(f"{execution.completed_case_count:,} of {len(plan.cases):,} cases are done.")
     return execution
+
+
+def _stage_of(batch: GroupBatch) -> tuple[bool, bool]:
+    """Return a key that is equal for neighbouring batches which may run at the same time.
+
+    Scenarios depend on what the basic cases show, and a stand-in on what fitted the profile that it stands in for.
+    """
+    return batch[0].kind == "basic", batch[0].check.stands_in_for is not None
+
+
+def _is_unneeded_stand_in(group: CaseGroup, outcome: GroupOutcome) -> bool:
+    return group.check.stands_in_for is not None and outcome.cases[0].reason == _SWITCHES_FIT
+
+
+def _depends_on_free_vram(group: CaseGroup, outcome: GroupOutcome) -> bool:
+    """Return whether a group might have another outcome on the same card with more or less of its memory free."""
+    return vram_shortage.has_run_out_of_vram(outcome) or _is_unneeded_stand_in(group, outcome)
 
 
 def _take_stored_outcomes(execution: Execution, outcome_store: OutcomeStore) -> None:
@@ -123,23 +141,41 @@ def _take_stored_outcomes(execution: Execution, outcome_store: OutcomeStore) -> 
         events.note(f"Using the stored outcomes of {len(case_ids):,} of {len(execution.plan.cases):,} cases.")
 
 
-def _make_jobs(
-    execution: Execution, setup: RunSetup, batches: Iterable[GroupBatch]
-) -> list[ParallelJob[tuple[CaseGroup, GroupOutcome]]]:
-    """Return a job for each batch. When it is run, a job yields the batch's groups with their outcomes."""
-    jobs = []
-    for batch in batches:
-        share = share_of_machine(batch[0], has_cuda=setup.pair.candidate.cuda)
-        jobs.append(ParallelJob(share, partial(_run_batch, execution, setup, batch)))
-    return jobs
+def _run_stage(
+    execution: Execution, setup: RunSetup, batches: Iterable[GroupBatch], cancel: threading.Event
+) -> Generator[tuple[CaseGroup, GroupOutcome], None, None]:
+    """Run batches side by side as far as the machine allows, and yield each group with its outcome.
+
+    A batch that runs out of VRAM beside others carries on afterwards, with the card to itself.
+    """
+    crowded_out: list[GroupBatch] = []
+
+    def run_beside_others(batch: GroupBatch) -> Iterator[tuple[CaseGroup, GroupOutcome]]:
+        with closing(_run_batch(execution, setup, batch)) as finished_groups:
+            for group, outcome in finished_groups:
+                if vram_shortage.has_run_out_of_vram(outcome):
+                    crowded_out.append(batch)
+                    return
+                yield group, outcome
+
+    def make_job(batch: GroupBatch, share: float) -> ParallelJob[tuple[CaseGroup, GroupOutcome]]:
+        if share < 1:
+            return ParallelJob(share, partial(run_beside_others, batch))
+        return ParallelJob(share, partial(_run_batch, execution, setup, batch, is_alone=True))
+
+    # The shares follow from the VRAM that is free before any server has started.
+    has_cuda = setup.pair.candidate.cuda
+    jobs = [make_job(batch, share_of_machine(batch[0], has_cuda=has_cuda)) for batch in batches]
+    yield from run_jobs(jobs, cancel)
+    yield from run_jobs([make_job(batch, 1) for batch in crowded_out], cancel)
 
 
 def _run_batch(
-    execution: Execution, setup: RunSetup, batch: GroupBatch
-) -> Iterator[tuple[CaseGroup, GroupOutcome]]:
+    execution: Execution, setup: RunSetup, batch: GroupBatch, *, is_alone: bool = False
+) -> Generator[tuple[CaseGroup, GroupOutcome], None, None]:
     """Run the groups of a batch that have no outcome yet, and yield each with its outcome.
 
-    The batch ends early if a group fails or the work is stopped.
+    The batch ends early if a group fails or the work is stopped. `is_alone` says that nothing runs beside it.
     """
     first_group = batch[0]
     basic_outcome = execution.outcomes.get(execution.plan.basic_group(first_group.check).id)
@@ -148,6 +184,19 @@ def _run_batch(
     # The profile's basic case was stopped, and every other case builds on it.
     if basic_outcome is None and first_group.kind != "basic":
         return
+    if first_group.check.stands_in_for:
+        own_outcomes = [
+            execution.outcomes.get(group.id)
+            for group in execution.plan.groups
+            if group.check is first_group.check.stands_in_for
+        ]
+        # The work was stopped, so it is not known whether the switches fit.
+        if None in own_outcomes:
+            return
+        if not any(vram_shortage.has_run_out_of_vram(outcome) for outcome in own_outcomes if outcome):
+            for group in batch:
+                yield group, GroupOutcome.without_comparison(group, "not applicable", _SWITCHES_FIT)
+            return
 
     basic_result = basic_outcome.result if basic_outcome else None
     outcome_without_variant = None
@@ -161,6 +210,8 @@ def _run_batch(
                         outcome = _run_group(setup, runner, group)
                     except WorkStopped:
                         return
+                if is_alone:
+                    outcome = _excuse_lack_of_vram(group, outcome)
                 yield group, outcome
             if not outcome.passes(group.check.settings.require):
                 return
@@ -168,6 +219,17 @@ def _run_batch(
                 outcome_without_variant = outcome
                 if basic_outcome is None:
                     basic_outcome = outcome
+
+
+def _excuse_lack_of_vram(group: CaseGroup, outcome: GroupOutcome) -> GroupOutcome:
+    """Return `not applicable` if the candidate had no VRAM for what buildtool itself chose, or else the outcome."""
+    if not (outcome.has_crashed and vram_shortage.has_run_out_of_vram(outcome)):
+        return outcome
+    if vram_shortage.is_bound_to_fit(group):
+        return outcome
+    reason = diagnosis.describe_vram_shortage()
+    events.warn(f"Not compared: {group.title}, since {reason}.")
+    return GroupOutcome.without_comparison(group, "not applicable", reason)
 
 
 def _outcome_if_not_applicable(

@@ -67,7 +67,11 @@ def test_the_largest_context_is_filled_and_written(cli, binary, card):
     Path("r.yaml").write_text(RECIPE.replace("-c 1024", "-c 512"))
     load_ = ("--depth", 100, "--tokens", 4, "--vram", "900M", "--largest-context", "--write")
     answer = cli("tune", "r.yaml", "--binary", binary, *load_).exits(0)
-    assert (answer["verdict"], answer["largest_context"]["context"], answer["best"]["depth"]) == ("larger", 768, 732)
+    assert (answer["verdict"], answer["largest_context"]["context"], answer["best"]["depth"]) == (
+        "larger",
+        768,
+        732,
+    )
     assert answer["confirmation"]["change"]["rounds"] >= 3
     assert loading.load_recipe("r.yaml").recipe.profiles["chat-tuned"].flags.number("-c") == 768
 

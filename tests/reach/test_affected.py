@@ -189,6 +189,7 @@ def test_the_operator_and_type_of_a_kernel(name, operator, types):
         operators={"CUDA0": (operator,)},
         tensor_types=dict.fromkeys(types, True),
         changes_kernels=True,
+        device_code=True,
         operator_code=(
             affected.OperatorCode(f"the kernel {name}", "symbol", operator_name, tensor_type or None),
         ),
@@ -209,7 +210,7 @@ def test_the_architectures_of_a_line():
 
 
 def test_code_for_several_gpus():
-    assert changing("across_cards") == AffectedParts(several_gpus=True)
+    assert changing("across_cards") == AffectedParts(several_gpus=True, device_code=True)
     assert changing("scheduled", "ggml_backend_sched_compute_splits").several_gpus
     assert changing("LLAMA_SPLIT_MODE_ROW").several_gpus
     assert not changing("speer").several_gpus

@@ -62,7 +62,7 @@ def test_plan_lists_the_cases_that_verify_runs_and_the_manifest_records(cli, ful
     assert planned["whole_plan"] and planned["estimated_seconds"] > 0
     assert all(case["why"] and case["size"] > 0 for case in planned["cases"])
     assert manifest["planned"] == manifest["completed"] == planned["planned"] == 9
-    assert planned["cases"][-1]["size"] == manifest["evidence"][0]["results"][0]["cases"][-1]["depth"] == 1844
+    assert planned["cases"][-1]["size"] == manifest["evidence"][0]["results"][0]["cases"][-1]["depth"] == 2024
 
 
 @pytest.mark.compile

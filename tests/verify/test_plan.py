@@ -56,14 +56,14 @@ def test_variants_that_differ_only_in_a_folder_are_separate_cases():
 @pytest.mark.parametrize(
     ("args", "depth"),
     [
-        ("-c 80000", 72000),
-        ("-c 160000 -np 2", 72000),
-        ("-c 160000 -np 2 --kv-unified", 144000),
-        ("-c 160000 -np 2 --kv-unified --no-kv-unified", 72000),
-        ("--kv-unified-per-slot 160000 -np 2 --kv-unified", 144000),
+        ("-c 80000", 79976),
+        ("-c 160000 -np 2", 79976),
+        ("-c 160000 -np 2 --kv-unified", 159976),
+        ("-c 160000 -np 2 --kv-unified --no-kv-unified", 79976),
+        ("--kv-unified-per-slot 160000 -np 2 --kv-unified", 159976),
     ],
 )
-def test_depth_is_nine_tenths_of_a_slots_context(args, depth):
+def test_depth_goes_to_the_end_of_a_slots_context(args, depth):
     assert {case.name: case.size for case in plan_of(check(args=args)).cases}["depth"] == depth
 
 

@@ -54,7 +54,7 @@ def test_a_harmless_patch_passes_every_scenario_that_the_server_can_do(cli, serv
     assert "does not follow the grammar" in cases(answer)["grammar"]["reason"]
     assert "does not follow the grammar" in answer.said
     assert "10 of 10 cases, 2 of them not applicable" in answer["reached"]
-    assert (cases(answer)["depth"]["depth"], cases(answer)["depth"]["profile"]) == (1844, "served")
+    assert (cases(answer)["depth"]["depth"], cases(answer)["depth"]["profile"]) == (2024, "served")
     (result,) = answer["results"]
     assert (
         answer["rows_compared"] == result["rows_compared"] == sum(c["rows_compared"] for c in answer["cases"])
@@ -234,7 +234,7 @@ def test_a_race_at_depth_is_not_cleared_by_a_run_that_stops_short(cli, served, p
 def test_a_weaker_requirement_runs_on_past_a_difference_that_it_allows(cli, served, patches):
     patches.after_each_row("bit", FLIP)
     answer = cli("verify", served(), "--require", "tokens", "--no-blame").exits(0)
-    assert (cases(answer)["depth"]["depth"], answer["results"][0]["class"]) == (1844, "logits only")
+    assert (cases(answer)["depth"]["depth"], answer["results"][0]["class"]) == (2024, "logits only")
     patches.after_each_row("deep", "if (pos > 1800) row[best + 1] += 3;")
     answer = cli("verify", served(), "--require", "tokens", "--no-blame").exits(7)
     assert (answer["results"][0]["class"], answer["results"][0]["flips"][0]["request"]) == (

@@ -20,7 +20,6 @@ from buildtool.verify.cases.scenario_driver import ScenarioDriver, ScenarioNotSh
 DEPTH = "depth"
 DRAFTS = "drafts"
 
-_DEFAULT_DEPTH_SHARE_OF_CONTEXT = 0.9
 _ROUGH_CHARACTERS_PER_TOKEN = 4
 _MICRO_BATCH_WIDTHS = range(1, 10)
 
@@ -28,8 +27,14 @@ _MICRO_BATCH_WIDTHS = range(1, 10)
 _SHORT_REPLY = 4
 _USUAL_REPLY = 12
 _LONG_REPLY = 32
-# A deep prompt grows by at least this many tokens at a time.
+# The length of a prompt that is long, and of which a batch still holds several.
+_LONG_TURN = 200
+# A deep prompt stops at each power of two from this one on, and between two of them every so many tokens or more.
+_FIRST_POWER_OF_TWO = 256
 _SMALLEST_DEPTH_STEP = 512
+_MOST_STEPS_TO_DOUBLE = 4
+# The cells that a slot needs for a short prompt, its reply and a draft.
+_ROOM_FOR_A_SHORT_TURN = 64
 # For a model with a recurrent state, the server decodes this many tokens last, after a checkpoint.
 _HELD_BACK_TOKENS = 4
 
@@ -77,13 +82,7 @@ def make_standard_scenarios(context: int, micro_batch: int, depth: int | None) -
             why="Narrow batches take kernels of their own.",
             size=micro_batch + max(_MICRO_BATCH_WIDTHS),
         ),
-        Scenario(
-            name=DEPTH,
-            play=partial(_play_depth, wanted_depth=depth),
-            why="Some faults show only deep in the context.",
-            size=depth_goal(context, depth),
-            settings=(depth,),
-        ),
+        depth_scenario(context, depth),
     ]
 
 
@@ -101,6 +100,17 @@ def resumed_turn_scenario(context: int) -> Scenario:
 def slots_scenario(context: int) -> Scenario:
     """Return the scenario in which every slot has a conversation at the same time."""
     return _conversation("slots", _play_slots, "One batch holds several conversations.", context)
+
+
+def depth_scenario(context: int, depth: int | None) -> Scenario:
+    """Return the scenario in which one conversation grows to `depth` tokens, or else to the end of the context."""
+    return Scenario(
+        name=DEPTH,
+        play=partial(_play_depth, wanted_depth=depth),
+        why="Some faults show only deep in the context.",
+        size=depth_goal(context, depth),
+        settings=(depth,),
+    )
 
 
 def drafts_scenario(context: int) -> Scenario:
@@ -127,8 +137,7 @@ def user_prompt_scenarios(settings: Verify) -> list[Scenario]:
 
 def depth_goal(context: int, wanted_depth: int | None) -> int:
     """Return the tokens to which the `depth` scenario grows its conversation, in a slot with this context size."""
-    depth = wanted_depth or math.ceil(_DEFAULT_DEPTH_SHARE_OF_CONTEXT * context)
-    return min(depth, context - 2 * _USUAL_REPLY)
+    return min(wanted_depth or context, context - 2 * _USUAL_REPLY)
 
 
 def _conversation(name: str, play: Callable[[ScenarioDriver], object], why: str, context: int) -> Scenario:
@@ -223,6 +232,23 @@ def _send_on_all_slots(driver: ScenarioDriver) -> None:
     driver.send(second_prompts[0], reply_length, parallel_prompts=second_prompts[1:])
 
 
+def _play_long_slots(driver: ScenarioDriver) -> None:
+    """Send a long prompt on every slot at once, so that a micro-batch holds many tokens of each."""
+    if driver.slot_count == 1:
+        raise ScenarioNotShown("the server has one slot")
+    if driver.context_size < 2 * _LONG_TURN * driver.slot_count:
+        raise ScenarioNotShown(f"a context of {driver.context_size:,} tokens has no room for the prompts")
+    prompts = [driver.new_prompt(_LONG_TURN - slot % 8 * 7) for slot in range(driver.slot_count)]
+    exchanges = driver.send(prompts[0], _USUAL_REPLY, parallel_prompts=prompts[1:])
+    batches = driver.decoded_batches(exchanges[0])
+    if not any(batch.sequences > 1 and batch.tokens > _LONG_TURN for batch in batches):
+        raise ScenarioNotShown("no batch held the prompts of two slots")
+
+
+# CUDA takes other kernels for the delta net once each sequence of a micro-batch has 64 tokens.
+LONG_SLOTS = Scenario("long slots", _play_long_slots, "One batch holds several long prompts.", _LONG_TURN)
+
+
 def _play_drafts(driver: ScenarioDriver) -> None:
     """Generate with speculation, and require that drafted tokens are both accepted and rejected."""
     passage = driver.more_tokens(driver.turn_length // 2)
@@ -277,32 +303,55 @@ def _play_depth(driver: ScenarioDriver, wanted_depth: int | None) -> str | None:
     Return a remark if the context is too small for the wanted depth.
     """
     goal = depth_goal(driver.context_size, wanted_depth)
+    # The slots may share their cells, so the other slots have their turn while there is still room.
+    room_for_others = (driver.slot_count - 1) * _ROOM_FOR_A_SHORT_TURN
+    edit_depth = max(goal // 2, min(goal, depth_goal(driver.context_size, None) - room_for_others))
+
     prompt = driver.new_prompt(1)
     reply = Tokens()
-    while len(prompt) < goal:
+    for length in sorted({*_depth_stops(goal), edit_depth, goal}):
         driver.session.advance(len(prompt), goal)
-        step = max(_SMALLEST_DEPTH_STEP, len(prompt) // 4)
-        length = min(goal, len(prompt) + step)
-        grown_prompt = prompt + reply + driver.more_tokens(length - len(prompt))
-        prompt = grown_prompt[:length]
+        prompt = (prompt + reply + driver.more_tokens(length - len(prompt)))[:length]
         reply_length = _USUAL_REPLY if length == goal else _SHORT_REPLY
         (exchange,) = driver.send(prompt, reply_length, cache=True)
-        reply = exchange.reply.tokens
-    _edit_deep_prompt(driver, prompt)
+        # A reply that crossed a power of two is dropped, so that the next prompt crosses it too.
+        has_crossed = length.bit_length() < (length + _SHORT_REPLY).bit_length()
+        reply = Tokens() if has_crossed else exchange.reply.tokens
+        if length == edit_depth:
+            prompt, reply = _edit_deep_prompt(driver, prompt)
 
     if wanted_depth and wanted_depth > goal:
         return f"depth {goal:,} of {wanted_depth:,} tokens, since the context holds {driver.context_size:,}"
     return None
 
 
-def _edit_deep_prompt(driver: ScenarioDriver, prompt: Tokens) -> None:
-    """Replace the end of a deep prompt, and send a short prompt on each other slot that the context has room for."""
-    free_context = driver.context_size - len(prompt) - 2 * _USUAL_REPLY
-    other_slots = min(driver.slot_count - 1, free_context // (3 * _USUAL_REPLY))
+def _depth_stops(goal: int) -> list[int]:
+    """Return the lengths below `goal` at which a deep prompt is answered.
+
+    Narrowed integers and capped grids fail at a power of two, so a reply begins just before each.
+    """
+    stops = []
+    power = _FIRST_POWER_OF_TWO
+    while power - _SHORT_REPLY // 2 < goal:
+        stops.append(power - _SHORT_REPLY // 2)
+        step = max(_SMALLEST_DEPTH_STEP, power // _MOST_STEPS_TO_DOUBLE)
+        stops += range(power + step, min(2 * power, goal), step)
+        power *= 2
+    return stops
+
+
+def _edit_deep_prompt(driver: ScenarioDriver, prompt: Tokens) -> tuple[Tokens, Tokens]:
+    """Replace the end of a deep prompt, and return the new prompt with its reply.
+
+    Each other slot that the context has room for gets a short prompt at the same time.
+    """
+    free_context = depth_goal(driver.context_size, None) - len(prompt)
+    other_slots = min(driver.slot_count - 1, free_context // _ROOM_FOR_A_SHORT_TURN)
     edit_length = min(driver.turn_length, len(prompt)) // 8
     edited_prompt = prompt[: len(prompt) - edit_length] + driver.more_tokens(edit_length)
     short_prompts = [driver.new_prompt(_USUAL_REPLY) for _ in range(other_slots)]
-    driver.send(edited_prompt, _USUAL_REPLY, cache=True, parallel_prompts=short_prompts)
+    exchanges = driver.send(edited_prompt, _USUAL_REPLY, cache=True, parallel_prompts=short_prompts)
+    return edited_prompt, exchanges[0].reply.tokens
 
 
 def _play_user_prompt(driver: ScenarioDriver, prompt: str, reply_length: int) -> None:

@@ -33,6 +33,9 @@ def estimate_seconds(plan: VerifyPlan, *, cores: int, on_a_card: bool) -> float:
     total_seconds = 0.0
     for batch in plan.batches:
         first_group = batch[0]
+        # A stand-in runs only in place of cases that did not fit the card.
+        if first_group.check.stands_in_for:
+            continue
         reference_runs = 1
         runs_per_variant = 2 if first_group.kind == "basic" else 1
         candidate_runs = len(batch) * runs_per_variant

@@ -46,10 +46,13 @@ class _CaseTemplate:
 def make_plan(request: PlanRequest) -> VerifyPlan:
     """Return the plan: the basic cases, then the cases that the changes add, then the recipe's own scenarios.
 
-    Within each part, the profiles whose models use the changed code come first.
+    Within each part, the profiles whose models use the changed code come first. Stand-ins come last of all,
+    since the other cases show whether they are needed.
     """
     first_check = request.checks[0]
-    checks = sorted(request.checks, key=lambda check: not _uses_changed_code(check, request.changes))
+    stand_ins = [check for check in request.checks if check.stands_in_for]
+    checks = [check for check in request.checks if not check.stands_in_for]
+    checks.sort(key=lambda check: not _uses_changed_code(check, request.changes))
 
     batches = [_basic_batch(request, check) for check in checks]
     batches += _operator_test_batches(request, first_check)
@@ -60,6 +63,9 @@ def make_plan(request: PlanRequest) -> VerifyPlan:
     for check in checks:
         if not check.is_added:
             batches += _scenario_batches(request, check)
+    batches += [_basic_batch(request, check) for check in stand_ins]
+    for check in stand_ins:
+        batches += _scenario_batches(request, check)
     return VerifyPlan(
         arch=request.arch,
         batches=tuple(batches),
@@ -158,6 +164,8 @@ def _scenarios_by_server(check: ProfileCheck) -> list[list[Scenario]]:
     )
     if outline.flags.number("--parallel") == 1:
         standard_scenarios = [scenario for scenario in standard_scenarios if scenario.name != "slots"]
+    elif check.is_thin:
+        standard_scenarios.insert(0, scenarios.LONG_SLOTS)
     if check.own_scenarios:
         shared_scenarios += check.own_scenarios
     else:

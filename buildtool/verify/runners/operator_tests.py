@@ -13,7 +13,7 @@ from buildtool.builder.build_store import StoredBuild
 from buildtool.coverage import launches
 from buildtool.source.gitstore import GitStore
 from buildtool.state import store
-from buildtool.system import gpu, process
+from buildtool.system import diagnosis, gpu, process
 from buildtool.verify.cases.request_session import Checkpoint, never_stop
 from buildtool.verify.runners.tree_programs import compile_operator_tests, program_environment
 
@@ -55,6 +55,8 @@ class OperatorRun:
     last_case_by_crashed_process: dict[int, int]
     # The symbols of the CUDA kernels that ran.
     launched: frozenset[str]
+    # Whether a process ran out of VRAM on a card that has less free than one process may need.
+    lacked_vram: bool = False
 
     def has_crashed_before(self, case_number: int, ticket: int) -> bool:
         """Return whether the process that had this case ended before it gave an output for the case."""
@@ -130,8 +132,7 @@ class OperatorSuite:
         """Return how many processes share the cases. No output depends on this number."""
         count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
         if self.device != "CPU":
-            free_mib = min((card.free_mib for card in gpu.read_memory_per_card()), default=0)
-            count = min(count, free_mib // _VRAM_FOR_A_PROCESS_MIB)
+            count = min(count, gpu.read_least_free_mib({}) // _VRAM_FOR_A_PROCESS_MIB)
         return max(count, 1)
 
     def _wait_for_child(self, child: subprocess.Popen[bytes], log: Path) -> None:
@@ -155,6 +156,7 @@ class OperatorSuite:
         outputs_by_number: dict[int, OperatorOutput] = {}
         last_case_by_crashed_process = {}
         launched: set[str] = set()
+        lacked_vram = False
         for index in range(process_count):
             log_text = (folder / f"output-{index}").read_text(errors="replace")
             case_number = 0
@@ -172,11 +174,14 @@ class OperatorSuite:
                 last_case_by_crashed_process[index] = case_number
             if self.device != "CPU":
                 launched |= launches.read_launched_kernels(folder / f"kernels-{index}")
+                if gpu.read_least_free_mib({}) < _VRAM_FOR_A_PROCESS_MIB:
+                    lacked_vram |= diagnosis.diagnose(log_text).cause == diagnosis.describe_vram_shortage()
         return OperatorRun(
             outputs_by_number=dict(sorted(outputs_by_number.items())),
             process_count=process_count,
             last_case_by_crashed_process=last_case_by_crashed_process,
             launched=frozenset(launched),
+            lacked_vram=lacked_vram,
         )
 
 
@@ -187,6 +192,8 @@ class OperatorBaseline:
         # These operators are not compared, since the reference does not repeat its own outputs for them.
         self.unsteady_operators: set[str] = set()
         self.has_crashed = False
+        # Whether either arm lost cases for lack of VRAM. Only the outputs that both gave are compared then.
+        self.lacked_vram = False
         # Once the reference has run, the suite passes over the cases that aborted there.
         self.suite = suite
         self._expected_outputs: dict[int, OperatorOutput] = {}
@@ -200,6 +207,7 @@ class OperatorBaseline:
         self.record()
         with events.step(f"Run the candidate's operator tests on {self.suite.device}"):
             candidate_run = self.suite.run(candidate, env)
+        self.lacked_vram |= candidate_run.lacked_vram
         if self._compare(candidate, candidate_run).difference:
             with events.step(f"Run the reference's operator tests on {self.suite.device} twice more"):
                 self._drop_unsteady_operators()
@@ -209,6 +217,8 @@ class OperatorBaseline:
     def describe(self) -> str:
         """Return a text that says which operators were asked for, and what was left out."""
         clauses = [", ".join(self.suite.operators)]
+        if self.lacked_vram:
+            clauses.append(f"but for cases in which {diagnosis.describe_vram_shortage()}")
         if self.has_crashed:
             clauses.append("as far as the reference ran them before it crashed")
         if self.unsteady_operators:
@@ -232,6 +242,7 @@ class OperatorBaseline:
         # On a cut build they are most of the suite, and making their inputs takes most of its time.
         self.suite = replace(self.suite, skipped_cases=self.suite.skipped_cases | aborted_cases)
         self.has_crashed = bool(reference_run.last_case_by_crashed_process)
+        self.lacked_vram = reference_run.lacked_vram
         self._is_recorded = True
 
     def _drop_unsteady_operators(self) -> None:
@@ -257,6 +268,8 @@ class OperatorBaseline:
         compared = 0
         for number, expected in self._expected_outputs.items():
             output = candidate_run.outputs_by_number.get(number)
+            if candidate_run.lacked_vram and (output is None or output.digest == _ABORTED):
+                continue
             if output is None and candidate_run.has_crashed_before(number, expected.ticket):
                 return SuiteFinding(
                     compared + 1, f"the operator tests ended at or before {expected.case_name}"

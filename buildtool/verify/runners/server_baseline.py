@@ -15,6 +15,7 @@ from buildtool.errors import SmokeError
 from buildtool.server.server_build import ServerBuild
 from buildtool.server.tap import TapCapture
 from buildtool.state import store
+from buildtool.system import diagnosis
 from buildtool.verify.cases.record_replay import ReplayWorkload
 from buildtool.verify.cases.request_session import Checkpoint, RequestSession, never_stop
 from buildtool.verify.cases.server_case import ServerCase
@@ -130,10 +131,7 @@ class ServerBaseline:
             return CaseRuns(whole_reference_run, whole_reference_run)
         if not case.is_basic:
             case = replace(case, workload=ReplayWorkload(whole_reference_run.exchanges, should_stop))
-        may_change_kernels = candidate.cuda and bool(candidate.patches or not candidate.built)
-        candidate_run = self._run_arm(
-            candidate, "candidate", case, list_kernels=may_change_kernels, checkpoint=self._checkpoint
-        )
+        candidate_run = self._run_candidate_first(candidate, case)
         reference_run = whole_reference_run.only_first(len(candidate_run.exchanges))
         differs = not compare_runs(reference_run, candidate_run).is_equal
         if not differs and not case.is_basic:
@@ -149,6 +147,20 @@ class ServerBaseline:
         if differs or not runs_agree(candidate_run, candidate_again):
             self._repeat_reference(reference_run, replace(case, variant={}), reference_floats)
         return CaseRuns(reference_run, candidate_run, self._second_run, candidate_again)
+
+    def _run_candidate_first(self, candidate: ServerBuild, case: ServerCase) -> ServerRun:
+        """Run a candidate with the kernel tracer, unless it changes no kernel or fits the card only without."""
+        may_change_kernels = candidate.cuda and bool(candidate.patches or not candidate.built)
+        try:
+            return self._run_arm(
+                candidate, "candidate", case, list_kernels=may_change_kernels, checkpoint=self._checkpoint
+            )
+        except SmokeError as error:
+            if not (may_change_kernels and diagnosis.describe_vram_shortage() in error.message):
+                raise
+        untraced_run = self._run_arm(candidate, "candidate", case, checkpoint=self._checkpoint)
+        events.warn(f"The kernel tracer did not fit the card, so no kernel counts as run on {case.title}.")
+        return untraced_run
 
     def _repeat_reference(
         self, first_run: ServerRun, case: ServerCase, floats_to_keep: frozenset[str]

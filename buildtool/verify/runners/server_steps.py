@@ -5,12 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from buildtool.errors import SmokeError
+from buildtool.server import flags
 from buildtool.server.server_build import ServerBuild
 from buildtool.server.tap import TapCapture
 from buildtool.source import proofs
 from buildtool.state import store
 from buildtool.verify.cases.basic_requests import BasicWorkload
 from buildtool.verify.cases.server_case import ServerCase
+from buildtool.verify.plan.profile_check import ProfileOutline
 from buildtool.verify.plan.verify_plan import CaseGroup
 from buildtool.verify.result_types import CaseOutcome, SmokeResult
 from buildtool.verify.runners.protocol import GroupOutcome, RunSetup
@@ -23,7 +25,7 @@ def make_basic_case(setup: RunSetup, group: CaseGroup) -> ServerCase:
     variant_variables: set[str] = set()
     for variant in check.variants:
         variant_variables.update(variant)
-    return ServerCase(
+    case = ServerCase(
         check.profile,
         BasicWorkload(check.settings.tokens, check.settings.long_prompt),
         variant=group.variant,
@@ -31,6 +33,19 @@ def make_basic_case(setup: RunSetup, group: CaseGroup) -> ServerCase:
         must_prove=group.variant not in check.switches,
         watched_variables=setup.patch_switches & variant_variables,
     )
+    return replace(case, overrides=case.overrides + _context_of_one_slot(check.outline))
+
+
+def _context_of_one_slot(outline: ProfileOutline) -> tuple[flags.FlagOverride, ...]:
+    """Return the override that gives the basic case's only slot no more context than each slot of the profile has.
+
+    With the cells of all slots, its mask would take more VRAM than serving the profile does.
+    """
+    if outline.slot_context >= (outline.flags.number("--ctx-size") or outline.trained_context or 0):
+        return ()
+    if outline.flags.settings_of("--kv-unified-per-slot"):
+        return ()
+    return (flags.FlagOverride("context", ("--ctx-size",), ("-c", str(outline.slot_context))),)
 
 
 def outcome_of_crash(candidate: ServerBuild, group: CaseGroup, error: SmokeError) -> GroupOutcome:

@@ -10,13 +10,10 @@ from typing import Generic, TypeVar
 from buildtool import events
 from buildtool.system import gpu, process
 from buildtool.verify.plan.verify_plan import CaseGroup
+from buildtool.verify.runners import vram_shortage
 
 Item = TypeVar("Item")
 
-# A server of a larger model has the machine to itself.
-_SMALL_MODEL_BYTES = 2**30
-# This includes the model's caches and CUDA's own context, with room to spare.
-_VRAM_FOR_A_SMALL_MODEL_MIB = 4096
 _CORES_FOR_A_GPU_SERVER = 2
 
 
@@ -42,15 +39,17 @@ def share_of_machine(group: CaseGroup, *, has_cuda: bool) -> float:
 
     The share follows from the profile's flags, which are never changed to make a server fit.
     """
-    outline = group.check.outline
-    if group.tests or outline.model_bytes is None or outline.model_bytes > _SMALL_MODEL_BYTES:
+    check = group.check
+    outline = check.outline
+    # A server of a model that is neither small nor thin has the machine to itself.
+    ample_vram_mib = vram_shortage.ample_vram_mib(check)
+    if group.tests or ample_vram_mib is None:
         return 1
 
     cores = len(os.sched_getaffinity(0))
-    if has_cuda and not group.check.profile.cpu_only:
-        free_mib = min((card.free_mib for card in gpu.read_memory_per_card()), default=0)
+    if has_cuda and (check.is_thin or not check.profile.cpu_only):
         share_of_cores = _CORES_FOR_A_GPU_SERVER / cores
-        share_of_vram = _VRAM_FOR_A_SMALL_MODEL_MIB / max(free_mib, 1)
+        share_of_vram = ample_vram_mib / max(gpu.read_least_free_mib(outline.flags.env), 1)
         return min(1, max(share_of_cores, share_of_vram))
 
     threads = outline.flags.number("--threads") or cores

@@ -47,12 +47,13 @@ class OperatorRunner:
         except TreeProgramUnavailable as reason:
             return GroupOutcome.without_comparison(group, "not applicable", str(reason))
 
-        # Equal outputs say too little where the reference never came to some of the cases.
-        outcome_if_equal: OutcomeKind = "not applicable" if baseline.has_crashed else "identical"
+        # Equal outputs say too little where an arm never came to some of the cases.
+        is_partial = baseline.has_crashed or baseline.lacked_vram
+        outcome_if_equal: OutcomeKind = "not applicable" if is_partial else "identical"
         outcome = _outcome_of_finding(
             self._setup, candidate, group, finding, outcome_if_equal, baseline.describe()
         )
-        if not finding.compared or baseline.unsteady_operators or baseline.has_crashed:
+        if not finding.compared or baseline.unsteady_operators or is_partial:
             return outcome
         return outcome.replace(
             kernels=finding.launched, shows_coverage=True, skipped_operator_cases=baseline.suite.skipped_cases

@@ -10,6 +10,7 @@ from buildtool.verify.execute import Execution
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.plan.verify_plan import CaseGroup
 from buildtool.verify.result_types import CaseOutcome, CaseResult, PlanSummary, SmokeResult
+from buildtool.verify.runners import vram_shortage
 from buildtool.verify.runners.conclude import merge_results
 from buildtool.verify.storage.evidence import Evidence, ReferenceFacts, current_conditions
 
@@ -29,12 +30,14 @@ def list_case_outcomes(execution: Execution) -> tuple[CaseOutcome, ...]:
 
 
 def summarize_plan(execution: Execution) -> PlanSummary:
-    """Return the summary of the executed plan, with the cases that turned out not to apply."""
+    """Return the summary of the executed plan, with the cases that turned out not to apply or not to fit."""
     not_applicable_ids = set()
     for case in list_case_outcomes(execution):
         if case.id and case.outcome == "not applicable":
             not_applicable_ids.add(case.id)
-    return execution.plan.summary(not_applicable_ids)
+    summary = execution.plan.summary(not_applicable_ids)
+    did_not_fit = vram_shortage.list_what_did_not_fit(execution.plan, execution.outcomes)
+    return summary.replace(left_out=(*summary.left_out, *dict.fromkeys(did_not_fit)))
 
 
 def assemble_evidence(

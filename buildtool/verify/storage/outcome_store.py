@@ -74,7 +74,8 @@ class OutcomeStore:
         key = [
             self._conditions,
             [case.to_json() for case in group.cases],
-            ProfileFacts.from_profile(check.profile).to_json(),
+            # The cases' ids already digest the flags of a thin profile, and what its models are made from.
+            None if check.is_thin else ProfileFacts.from_profile(check.profile).to_json(),
             [variant.model_dump(mode="json") for variant in check.settings.variants if variant.log],
             [check.is_added, group.variant in check.switches],
             None if side_build is None else str(side_build),

@@ -38,6 +38,11 @@ def _build_checks(request: VerifyRequest, candidate: ServerBuild) -> None:
     series_changes.plan_coverage(request.origin, pair)
     plan = make_plan(planning.gather_plan_request(request, pair, affected_parts, []))
 
+    for check in plan.checks:
+        # A stand-in is seldom needed.
+        if check.is_thin and not check.stands_in_for:
+            check.load_profile()
+
     reference = pair.reference.built
     if not (isinstance(request.origin, Project) and candidate.built and reference):
         return
