@@ -19,6 +19,7 @@ class GitHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.releases, self.assets, self.faults, self.requests = [], {}, [], []
         self.ids, self.digests, self.immutable = itertools.count(1), True, False
+        self.before = lambda line: None
 
     def content(self):
         return {asset["name"]: asset["content"] for asset in self.assets.values()}
@@ -29,6 +30,7 @@ class _Handler(BaseHTTPRequestHandler):
         line, hub = f"{self.command} {self.path}", self.server
         hub.requests.append(line)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub.before(line)
         fault = next((fault for fault in hub.faults if re.search(fault[0], line)), None)
         if fault:
             hub.faults.remove(fault)
@@ -114,6 +116,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return missing
             case "GET", ["assets", number] if self.headers["Accept"] == "application/octet-stream":
                 return 302, {"Location": f"{hub.url}/storage/{number}"}, b""
+            case "GET", ["assets", number]:
+                return 200, {}, self.shown(int(number))
             case "PATCH", ["assets", number]:
                 hub.assets[int(number)]["name"] = json.loads(self.body)["name"]
                 return 200, {}, self.shown(int(number))

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -128,14 +129,14 @@ def inspect(image, *options):
 
 
 class Base:
-    """An image that holds sh and grep with their libraries, and /lib as a link into /usr, as Debian has it."""
+    """An image that holds sh, bash and grep with their libraries, and /lib as a link into /usr, as Debian has it."""
 
     def __init__(self, folder):
         self.image, root = f"{folder}/layout:base", folder / "root"
         for name in ("bin", "lib", "lib64"):
             (root / "usr" / name).mkdir(parents=True)
             (root / name).symlink_to(f"usr/{name}")
-        for path in ("/bin/sh", "/bin/grep"):
+        for path in ("/bin/sh", "/bin/bash", "/bin/grep"):
             for each in (path, *re.findall(r"/\S+", run("ldd", path))):
                 _copy(each, root)
         self.libc = next(root.glob("usr/lib/**/libc.so.6")).relative_to(root)
@@ -171,17 +172,58 @@ class Container:
         run(program("umoci"), "unpack", *_ROOTLESS, "--image", f"{folder}/layout:it", folder / "bundle")
         self.root = folder / "bundle/rootfs"
         self.process = json.loads((folder / "bundle/config.json").read_text())["process"]
+        self.config = inspect(image, "--config", "--raw")["config"]
 
-    def command(self, *words, model=None, entrypoint=None):
-        """The command that runs it with none of the host's files or variables, but for `model` as /model.gguf."""
-        variables = [word for each in self.process["env"] for word in ("--setenv", *each.split("=", 1))]
+    def command(self, *words, models=None, entrypoint=None, **env):
+        """The command that runs it as `docker run -v MODELS:/models:ro -e ... IMAGE WORDS` would.
+
+        It has none of the host's other files or variables.
+        """
+        env = dict(each.split("=", 1) for each in self.process["env"]) | env
+        variables = [word for each in env.items() for word in ("--setenv", *each)]
         user = ["--uid", self.process["user"]["uid"], "--gid", self.process["user"]["gid"]]
         mounts = ["--bind", self.root, "/", "--proc", "/proc", "--dev", "/dev"]
-        if model:
-            mounts += ["--ro-bind", model, "/model.gguf"]
-        apart = ["--unshare-all", "--share-net", "--die-with-parent", "--clearenv", "--chdir", "/"]
+        mounts += ["--ro-bind", models, "/models"] if models else ["--dir", "/models"]
+        apart = [
+            "--unshare-all",
+            "--share-net",
+            "--die-with-parent",
+            "--clearenv",
+            "--chdir",
+            self.process["cwd"],
+        ]
         start = [program("bwrap"), *apart, *user, *variables, *mounts, "--remount-ro", "/"]
-        return [str(word) for word in (*start, *(entrypoint or self.process["args"]), *words)]
+        arguments = [*(entrypoint or self.config["Entrypoint"]), *(words or self.config["Cmd"])]
+        return [str(word) for word in (*start, *arguments)]
+
+    def serve(self, body, *, models=None, host="127.0.0.1"):
+        """Start it with no flag, in a network of its own. Give the answer to a completion at port 8080.
+
+        The image's health check must fail before the start, and the request is sent as soon as it passes.
+        """
+        kind, check_program, *check_words = self.config["Healthcheck"]["Test"]
+        assert kind == "CMD"
+        commands = [self.command(models=models), self.command(*check_words, entrypoint=[check_program])]
+        network = [program("bwrap"), "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
+        return json.loads(run(*network, sys.executable, "-c", _SERVE, json.dumps([*commands, host, body])))
+
+
+_SERVE = """
+import http.client, json, subprocess, sys, time
+start, check, host, body = json.loads(sys.argv[1])
+assert subprocess.call(check) == 1
+with subprocess.Popen(start, stdout=sys.stderr) as server:
+    try:
+        deadline = time.monotonic() + 60
+        while subprocess.call(check):
+            assert server.poll() is None and time.monotonic() < deadline
+            time.sleep(0.02)
+        connection = http.client.HTTPConnection(host, 8080)
+        connection.request("POST", "/completion", json.dumps(body))
+        print(connection.getresponse().read().decode())
+    finally:
+        server.kill()
+"""
 
 
 def certificate(folder):

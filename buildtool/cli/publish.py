@@ -13,6 +13,7 @@ from buildtool.cli.run_options import ScenarioOptions
 from buildtool.cli.usage_errors import OptionsError
 from buildtool.release import destinations
 from buildtool.release.oci.base_images import DEFAULT_BASE_IMAGE
+from buildtool.release.publishing import pruning
 from buildtool.targets.verify_request import VerifyRequest
 from buildtool.verify import judge
 from buildtool.workflows.publish import publish
@@ -41,6 +42,12 @@ from buildtool.workflows.publish_from import republish
 )
 @click.option("--allow-unverified", is_flag=True, help="Also publish a build that this machine can't run.")
 @click.option("--with-runtime", is_flag=True, help="Add the CUDA runtime and cuBLAS as a second archive.")
+@click.option(
+    "--keep",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Delete all but the last N releases of each recipe and arch, and its last verified one.",
+)
 @run_options.with_scenario_options
 @options.timeout_option
 @options.with_pause_option
@@ -53,6 +60,7 @@ def command(
     copy_from: str | None,
     allow_unverified: bool,
     with_runtime: bool,
+    keep: int | None,
     scenario_options: ScenarioOptions,
     timeout: float,
 ) -> None:
@@ -60,18 +68,19 @@ def command(
     destination = destinations.open_destination(to, base_image)
     destination.require_writable()
 
-    if copy_from:
-        _refuse_options_with_from(build_options, scenario_options, with_runtime=with_runtime)
-        artifacts = republish(copy_from, destination, allow_unverified=allow_unverified)
-    else:
-        request = scenario_options.apply_to(VerifyRequest.for_project(build_options.to_project(), timeout))
-        artifacts = publish(
-            request,
-            destination,
-            partial(print_verification, output),
-            allow_unverified=allow_unverified,
-            with_runtime=with_runtime,
-        )
+    with pruning.keeping_only(destination, keep):
+        if copy_from:
+            _refuse_options_with_from(build_options, scenario_options, with_runtime=with_runtime)
+            artifacts = republish(copy_from, destination, allow_unverified=allow_unverified)
+        else:
+            project = build_options.to_project()
+            artifacts = publish(
+                scenario_options.apply_to(VerifyRequest.for_project(project, timeout)),
+                destination,
+                partial(print_verification, output),
+                allow_unverified=allow_unverified,
+                with_runtime=with_runtime,
+            )
 
     for artifact in artifacts:
         output.say(f"Published {artifact.release} ({artifact.verdict}; {artifact.reached})")

@@ -4,6 +4,7 @@ import threading
 import time
 from pathlib import Path
 
+import overlap
 import pytest
 import requests
 from github import TOKEN, GitHub
@@ -98,6 +99,41 @@ def test_a_run_that_stops_while_it_replaces_the_index_loses_nothing(cli, publish
     published(PLACE, "three")
     assert len(json.loads(hub.content()["index.json"])["builds"]) == 3
     assert len(hub.assets) == 8
+
+
+@pytest.mark.compile
+def test_two_state_folders_that_publish_at_once_are_both_listed(published, hub, tmp_path):
+    names = [published("one", "one")["name"], published("two", "two")["name"]]
+    overlap.publish_overlapping(hub, PLACE, "POST .*name=index.json", tmp_path)
+    assert [entry["name"] for entry in json.loads(hub.content()["index.json"])["builds"]] == names
+    assert (len(hub.assets), len(hub.content()["SHA256SUMS"].splitlines())) == (6, 4)
+
+
+@pytest.mark.compile
+def test_the_lease_of_a_killed_run_is_taken_over(published, hub):
+    published(PLACE, "one")
+    hub.assets[999] = {"name": "buildtool-lease", "state": "uploaded", "content": b""}
+    published(PLACE, "two")
+    assert (sum(hub.waits), len(hub.assets)) == (30, 6)
+
+
+@pytest.mark.compile
+def test_with_keep_a_release_never_fills_up(cli, published, hub, monkeypatch):
+    def carry(title, *words):
+        return cli("publish", "--from", title, "--to", PLACE, *words)
+
+    artifacts = {title: published(title, title) for title in ("one", "two", "three")}
+    carry("one").exits(0), carry("two").exits(0)
+    hub.assets[999] = {"name": "mine.tar.gz", "state": "uploaded", "content": b""}
+    monkeypatch.setattr("buildtool.release.destinations.github._MAX_ASSETS", 10)
+    assert "--keep" in carry("three").exits(9).error
+    for title in ("three", "one", "two"):
+        carry(title, "--keep", 1).exits(0)
+        files = {Path(artifacts[title][key]).name for key in ("path", "manifest")}
+        assert set(hub.content()) == files | {"index.json", "SHA256SUMS", "mine.tar.gz"}
+        assert set(hub.content()["SHA256SUMS"].decode().split()[1::2]) == files
+        assert len(json.loads(hub.content()["index.json"])["builds"]) == 1
+    cli("install", PLACE).exits(0)
 
 
 def test_access_is_checked_before_anything_is_built(cli, recipe, hub, monkeypatch):

@@ -4,19 +4,27 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import time
 from dataclasses import replace
 from pathlib import Path
 
+import overlap
 import pytest
 import registries
 import requests
 from registries import PASSWORD, USER, Base, Container, Fault, basic, inspect, skopeo
-from support import free_port, program, run, service, sha256
+from support import Series, free_port, program, run, sha256
 
 from buildtool.errors import UsageError
 from buildtool.net import http_client
+from buildtool.recipe.schema import Model, Profile, Verify
+from buildtool.release import destinations
+from buildtool.release.archives.published_checks import PublishedChecks
+from buildtool.release.archives.release_manifests import parse_release_manifest
+from buildtool.release.oci import container_start
 from buildtool.release.oci.address import ImageAddress
+from buildtool.release.publishing import fetching, publisher
 
 DIGEST = f"sha256:{'0' * 64}"
 
@@ -52,6 +60,13 @@ def has_tags(registry, place):
 @pytest.mark.services
 @pytest.mark.publishes_afresh
 def test_an_image_holds_the_verified_files_and_runs_on_its_own(cli, published, repository, base, tmp_path):
+    # Like llama-server, it then takes its port from a variable, and has a default that is not 8080.
+    series = Series(tmp_path / "patches-harmless")
+    source = series.read("server/main.c").replace(
+        "/* before each request */", 'if (getenv("never")) abort();'
+    )
+    port = 'port = port ?: atoi(getenv("LLAMA_ARG_PORT") ?: "9931");'
+    series.write("port", "server/main.c", source.replace("/* before loading */", port))
     artifact = published(repository)
     assert artifact["verified"]
     facts = inspect(artifact["image"])
@@ -63,9 +78,88 @@ def test_an_image_holds_the_verified_files_and_runs_on_its_own(cli, published, r
     assert "llama-server" in hashes
     assert {name: sha256(folder / name) for name in hashes} == hashes
     assert container.process["user"]["uid"] == 65534
-    with service(container.command("--port", port := free_port()), port):
-        body = {"prompt": "hello", "n_predict": 4}
-        assert len(requests.post(f"http://127.0.0.1:{port}/completion", json=body).json()["tokens"]) == 4
+    assert len(container.serve({"prompt": "hello", "n_predict": 4})["tokens"]) == 4
+
+
+@pytest.mark.services
+def test_each_profile_of_each_release_has_an_image_and_the_tags_follow_the_publisher(
+    cli, published, repository, tmp_path
+):
+    def publish(micro_batch):
+        profiles = {
+            "keyed": {"target": "m", "args": "-c 512 --api-key hunter2 --host 0.0.0.0"},
+            "default": {"target": "m", "args": f"-c 512 -ub {micro_batch}", "env": {"SWITCH": "1"}},
+        }
+        return published(repository, models={"m": {"fixture": "dense"}}, profiles=profiles)
+
+    def config(tag):
+        return inspect(f"{repository.removeprefix('oci://')}:{tag}", "--config", "--raw")["config"]
+
+    first, second, kind = publish(64), publish(32), f"demo-cpu-{os.uname().machine}"
+    assert config(first["release"])["Cmd"] == ["-m", "/models/m.gguf", "-c", "512", "-ub", "64"]
+    assert "SWITCH=1" in config(first["release"])["Env"]
+    assert config(kind) == config(first["name"]) == config(second["release"]) != config(first["release"])
+    assert inspect(first["image"])["Layers"] == inspect(second["image"])["Layers"]
+    assert fetching.fetch_build(f"oci://{first['image']}").release_manifest.release == first["release"]
+    assert publish(64) == first
+    assert config(kind) == config(first["name"]) == config(first["release"])
+
+    keyed = Container(f"{repository.removeprefix('oci://')}:{kind}.keyed", tmp_path / "container")
+    assert keyed.config["Labels"]["buildtool.release"] == first["release"]
+    assert "hunter2" not in json.dumps(keyed.config)
+    refusal = subprocess.run(keyed.command("--help", LLAMA_API_KEY=""), capture_output=True, text=True)
+    assert (refusal.returncode, refusal.stdout, "-e LLAMA_API_KEY" in refusal.stderr) == (1, "", True)
+    assert "--port" in run(*keyed.command("--help", LLAMA_API_KEY="secret"))
+
+
+def test_a_profile_finds_its_files_in_the_models_folder():
+    models = {
+        "a": Model(path="/home/me/big/model.gguf"),
+        "b": Model(url="https://example.invalid/small/model.gguf?download=1"),
+        "c": Model(hf="me/repo/q4/eyes%.gguf"),
+    }
+    args = "--chat-template-file /home/me/chat.jinja --hf-token hunter2 --port 1"
+    env = {"CUDA_VISIBLE_DEVICES": "2", "MY_TOKEN": "hunter2"}
+    profile = Profile(target="a", draft="b", projector="c", args=args, env=env)
+    settings = PublishedChecks.from_recipe_sections({"p": profile}, models, Verify())
+    (command,) = container_start.list_profile_commands(settings)
+    assert command.files == ("a/model.gguf", "b/model.gguf", "eyes%.gguf", "chat.jinja")
+    assert (" ".join(command.args), command.env) == (
+        "-m /models/a/model.gguf -md /models/b/model.gguf --mmproj /models/eyes%.gguf --chat-template-file chat.jinja",
+        {},
+    )
+
+
+@pytest.mark.services
+def test_a_base_of_nvidias_demands_no_newer_driver_than_the_build(local, repository, tmp_path):
+    """A CPU build whose manifest names a CUDA version stands in for a CUDA build."""
+    made = Base(tmp_path / "base")
+    for name in ("compat/libcuda.so.570.86.10", "lib64/libcudart.so.12"):
+        made.insert(local["manifest"], f"/usr/local/cuda-12.8/{name}")
+    demand = "NVIDIA_REQUIRE_CUDA=cuda>=12.8 brand=tesla,driver>=535,driver<536"
+    run("umoci", "config", "--image", made.image, "--config.env", demand)
+    place = destinations.open_destination(
+        repository, made.push(f"{repository.removeprefix('oci://')}/base:1")
+    )
+    manifest = parse_release_manifest(Path(local["manifest"]).read_bytes(), "")
+    manifest = manifest.replace(requires=manifest.requires.replace(cuda="12.8.1"))
+    release = publisher.PreparedRelease(manifest, {manifest.archive.name: Path(local["path"])})
+    container = Container(publisher.publish_release(place, release).image, tmp_path / "container")
+    assert [each for each in container.process["env"] if "REQUIRE" in each] == [
+        "NVIDIA_REQUIRE_CUDA=cuda>=12.0"
+    ]
+    assert [path.name for path in container.root.glob("usr/local/cuda-12.8/*/*")] == ["libcudart.so.12"]
+
+
+@pytest.mark.services
+def test_two_state_folders_that_publish_at_once_are_both_listed(cli, published, proxy, repository, tmp_path):
+    first, second = published("one", "one"), published("two", "two")
+    # The second run starts just as the first is about to write the index.
+    overlap.publish_overlapping(proxy, proxy.place, "PUT .*/manifests/index.json", tmp_path)
+    cli("publish", "--from", repository, "--to", "back").exits(0)
+    listed = json.loads(Path("back/index.json").read_text())["builds"]
+    assert [entry["release"] for entry in listed] == [first["release"], second["release"]]
+    assert second["name"] in inspect(f"{repository[6:]}:demo-cpu-{os.uname().machine}")["Labels"].values()
 
 
 @pytest.mark.services
@@ -220,7 +314,9 @@ def test_a_run_that_is_cut_off_at_any_tag_is_finished_by_the_next(cli, local, re
     for cut in range(1, count + 1):
         written.clear()
         place = f"{repository}/{cut}"
-        assert "cut off" in carry(cli, place).exits(9).error
+        answer = carry(cli, place)
+        # The last write only frees the lease.
+        assert "cut off" in answer.exits(9).error if cut < count else answer.exits(0)
         assert carry(cli, place).exits(0)["artifacts"][0]["image"].endswith(whole)
         assert sorted(tags(place)) == expected
 

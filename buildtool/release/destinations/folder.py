@@ -98,3 +98,7 @@ class FolderDestination:
         """Copy a file into the folder, where it appears under `name` in one step."""
         with store.atomic_write(self.path / name) as partial:
             shutil.copyfile(file, partial)
+
+    def delete(self, name: str) -> None:
+        """Delete a file, if it exists."""
+        (self.path / name).unlink(missing_ok=True)

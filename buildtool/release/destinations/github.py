@@ -11,8 +11,11 @@ from urllib.parse import quote
 from buildtool import events
 from buildtool.errors import PublishError, UsageError
 from buildtool.net import retrying
+from buildtool.net.write_lease import WriteLease
+from buildtool.release.archives import tarballs
 from buildtool.release.destinations import github_api, web
 from buildtool.release.destinations.github_api import GitHubUnavailableError, parse_json
+from buildtool.release.destinations.github_lease import LEASE_ASSET_NAME, LeaseAsset
 from buildtool.state import store
 
 _DEFAULT_TAG = "builds"
@@ -43,6 +46,7 @@ class GitHubRelease:
         self._location = f"github:{repository}@{self._tag}"
         self._releases_url = f"{self._api.base_url}/repos/{repository}/releases"
         self._new_tag_hint = f"Publish under a new tag, with --to github:{repository}@TAG."
+        self._lease = WriteLease(LeaseAsset(self._api, lambda: self._release), self._location)
 
     @cached_property
     def _release(self) -> dict[str, Any] | None:
@@ -52,10 +56,13 @@ class GitHubRelease:
         if response.ok:
             return dict(parse_json(response))
         # A draft has no tag yet, and shows only in the list of all releases.
-        for release in self._api.iter_listing(self._releases_url):
-            if release["tag_name"] == self._tag:
-                return release
-        return None
+        drafts = [
+            release
+            for release in self._api.iter_listing(self._releases_url)
+            if release["tag_name"] == self._tag
+        ]
+        # Runs that each created a draft at the same time all choose the first.
+        return min(drafts, key=lambda release: release["id"], default=None)
 
     @cached_property
     def _assets(self) -> dict[str, dict[str, Any]]:
@@ -63,7 +70,8 @@ class GitHubRelease:
         if not self._release:
             return {}
         assets_url = f"{self._releases_url}/{self._release['id']}/assets"
-        return {asset["name"]: asset for asset in self._api.iter_listing(assets_url)}
+        assets = self._api.iter_listing(assets_url)
+        return {asset["name"]: asset for asset in assets if asset["name"] != LEASE_ASSET_NAME}
 
     def _forget_release(self) -> None:
         """Have the next use of `_release` ask GitHub again."""
@@ -101,10 +109,24 @@ class GitHubRelease:
 
     def read(self, name: str) -> bytes | None:
         """Return the content of a small file, or None if there is no such file."""
-        asset = self._find_asset(name)
-        if asset is None:
-            return None
-        return self._api.request("GET", asset["url"], headers=_DOWNLOAD_HEADERS).content
+
+        def attempt() -> bytes | None:
+            asset = self._find_asset(name)
+            if asset is None:
+                return None
+            response = self._api.request(
+                "GET", asset["url"], headers=_DOWNLOAD_HEADERS, allowed_statuses=(404,)
+            )
+            if response.ok:
+                return response.content
+            self._forget_assets()
+            raise GitHubUnavailableError(
+                f"{name} of {self._location} was replaced while it was read.",
+                "Run again.",
+                id="github-asset-replaced",
+            )
+
+        return retrying.call_with_retries(attempt)
 
     def fetch(self, name: str, sha256: str | None) -> Path:
         """Download a large file, and return its path on this machine."""
@@ -116,7 +138,7 @@ class GitHubRelease:
         return web.download_file(asset["url"], sha256, self._api.headers | _DOWNLOAD_HEADERS)
 
     def require_writable(self) -> None:
-        """Raise `PublishError` if the token is missing or refused, or the release is immutable or full."""
+        """Raise `PublishError` if the token is missing or refused, or the release is immutable."""
         if not self._api.token:
             raise PublishError(
                 "Publishing to GitHub needs a token.",
@@ -125,34 +147,45 @@ class GitHubRelease:
             )
         # This request fails if the token is not valid, or can't see the repository.
         self._api.request("GET", f"{self._releases_url}?per_page=1")
-        if self._release and self._release.get("immutable"):
+        if self.is_immutable():
             raise PublishError(
                 f"{self._location} is an immutable release, so nothing in it can be added or changed.",
                 f"{self._new_tag_hint} If you create that release as a draft, "
                 "builds and evidence can be added to it until you publish it.",
                 id="github-release-immutable",
             )
-        self.require_room(())
+
+    def is_immutable(self) -> bool:
+        """Return whether the release exists, and nothing in it can be changed."""
+        return bool(self._release and self._release.get("immutable"))
+
+    def is_nearly_full(self) -> bool:
+        """Return whether a run that publishes many builds might pass GitHub's limit on the number of assets."""
+        return len(self._assets) > _MAX_ASSETS // 2
 
     def require_room(self, names: Sequence[str]) -> None:
         """Raise `PublishError` if adding these files would pass GitHub's limit on the number of assets."""
-        # While an asset is being replaced, the release holds one asset more.
-        if len({*self._assets, *names}) + 1 > _MAX_ASSETS:
+        # While an asset is being replaced, the release holds its replacement and the lease too.
+        if len({*self._assets, *names}) + 2 > _MAX_ASSETS:
             raise PublishError(
                 f"{self._location} has {len(self._assets):,} assets, "
                 f"and GitHub allows {_MAX_ASSETS:,} in a release.",
-                f"{self._new_tag_hint} Or delete the assets of old builds.",
+                f"Add --keep N, to delete all but the last N releases of each kind. {self._new_tag_hint}",
                 id="github-release-full",
             )
 
     @contextmanager
     def lock_for_writing(self) -> Iterator[None]:
-        """Keep out the other runs that share this state folder, and create the release if it is missing."""
+        """Keep out the other runs, and create the release if it is missing.
+
+        Use this only in a function that is `restarted_for_lease`.
+        """
         with store.named_lock(f"github-{store.digest_json(self._location)[:16]}", self._location):
             if self._release is None:
                 self._create_draft()
-            self._forget_assets()
-            yield
+            with self._lease.hold_if_needed():
+                self._forget_assets()
+                yield
 
     def _create_draft(self) -> None:
         """Create the release if it is missing. Only a draft takes assets where releases are immutable."""
@@ -167,11 +200,14 @@ class GitHubRelease:
             response = self._api.request_once(
                 "POST", self._releases_url, json=fields, allowed_statuses=(422,)
             )
-            if response.ok:
-                self._release = parse_json(response)
-                return
             self._forget_release()
-            if not self._release:
+            if response.ok:
+                created_release = parse_json(response)
+                if self._release is None:
+                    self._release = created_release
+                elif self._release["id"] != created_release["id"]:
+                    self._api.request("DELETE", created_release["url"], allowed_statuses=(404,))
+            elif not self._release:
                 raise PublishError(
                     f"Can't create {self._location}: {response.text[:300]}",
                     "Check the tag's name.",
@@ -218,6 +254,9 @@ class GitHubRelease:
 
     def put(self, name: str, file: Path) -> None:
         """Upload a file. An asset that it replaces is deleted only after the upload has finished."""
+        # An archive's name stands for its content, so its long upload needs no lease.
+        if not name.endswith(tarballs.SUFFIX):
+            self._lease.require()
         old_asset = self._find_asset(name)
         if old_asset is None:
             self._upload_asset(name, file)
@@ -228,7 +267,14 @@ class GitHubRelease:
             self._rename_asset(replacement_name, name)
         self._delete_asset(replacement_name)
         self._upload_asset(replacement_name, file)
+        self._lease.require()
         self._rename_asset(replacement_name, name)
+
+    def delete(self, name: str) -> None:
+        """Delete a file, if it exists."""
+        self._lease.require()
+        self._delete_asset(name + _REPLACEMENT_SUFFIX)
+        self._delete_asset(name)
 
     def _delete_asset(self, name: str) -> None:
         """Delete an asset, if it exists."""
@@ -266,7 +312,7 @@ class GitHubRelease:
         try:
             with events.step(f"Upload {name}"):
                 response = self._api.request_once(
-                    "POST", url, file=file, headers=_UPLOAD_HEADERS, allowed_statuses=(422,)
+                    "POST", url, body=file, headers=_UPLOAD_HEADERS, allowed_statuses=(422,)
                 )
         except GitHubUnavailableError:
             self._forget_assets()

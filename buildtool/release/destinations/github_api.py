@@ -51,21 +51,21 @@ class GitHubApi:
         url: str,
         *,
         allowed_statuses: tuple[int, ...] = (),
-        file: Path | None = None,
+        body: bytes | Path | None = None,
         **options: Any,
     ) -> "Response":
-        """Send a request once, and return the response. `file` is sent as its body.
+        """Send a request once, and return the response. `body` may be a file.
 
         Raises `PublishError` for an error status that is not among `allowed_statuses`.
         """
         headers = self.headers | options.pop("headers", {})
-        response = _send(method, url, headers, file, options)
+        response = _send(method, url, headers, body, options)
         wait_seconds = _rate_limit_wait_seconds(response)
         if wait_seconds is not None:
             raise self._rate_limit_error(wait_seconds)
         if response.ok or response.status_code in allowed_statuses:
             return response
-        raise self._status_error(_describe_request(method, url), response)
+        raise self.make_status_error(_describe_request(method, url), response)
 
     def iter_listing(self, url: str) -> Iterator[dict[str, Any]]:
         """Yield every item of a paged list. A page is requested only when its items are needed."""
@@ -86,7 +86,7 @@ class GitHubApi:
         error.requested_pause_seconds = wait_seconds
         return error
 
-    def _status_error(self, request_description: str, response: "Response") -> PublishError:
+    def make_status_error(self, request_description: str, response: "Response") -> PublishError:
         """Return the error for a response with an error status. The token is masked if GitHub echoes it."""
         status = response.status_code
         body = " ".join(response.text[:300].split())
@@ -114,17 +114,17 @@ def parse_json(response: "Response") -> Any:
 
 
 def _send(
-    method: str, url: str, headers: dict[str, str], file: Path | None, options: dict[str, Any]
+    method: str, url: str, headers: dict[str, str], body: bytes | Path | None, options: dict[str, Any]
 ) -> "Response":
     """Send a request, and return the response. Raises `PublishError` if none comes."""
     try:
         with ExitStack() as stack:
-            body = stack.enter_context(file.open("rb")) if file else None
+            data = stack.enter_context(body.open("rb")) if isinstance(body, Path) else body
             return http_client.send_request(
                 method,
                 url,
                 headers=headers,
-                data=body,
+                data=data,
                 # Without an `auth`, an entry of ~/.netrc would replace the token.
                 auth=lambda prepared: prepared,
                 timeout=(15, 300),

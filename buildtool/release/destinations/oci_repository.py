@@ -12,17 +12,18 @@ from functools import cached_property
 from pathlib import Path
 
 from buildtool.errors import PublishError
+from buildtool.net.write_lease import WriteLease
 from buildtool.release import stored_formats
 from buildtool.release.archives import tarballs
 from buildtool.release.destinations import web
 from buildtool.release.oci import spec
 from buildtool.release.oci.address import SCHEME, TAG_PATTERN, ImageAddress
+from buildtool.release.oci.lease_tags import LeaseTags
 from buildtool.release.oci.registry import RegistryClient
 from buildtool.release.oci.spec import Descriptor, EncodedManifest, OciManifest
 from buildtool.state import store
 
 _FILE_ARTIFACT_TYPE = "application/vnd.buildtool.file.v1"
-_EMPTY_CONFIG = b"{}"
 
 
 def tag_for_name(name: str) -> str:
@@ -46,6 +47,7 @@ class TaggedArchive:
     name: str
     sha256: str
     lower_layer_hashes: tuple[str, ...] | None  # None if the manifest is not an image's
+    release: str | None  # the name of the release that an image starts
 
 
 class OciRepository:
@@ -55,6 +57,7 @@ class OciRepository:
         """`requested_base` is the base image that the user asked for with --base-image."""
         self.registry = RegistryClient(address)
         self.requested_base = requested_base
+        self._lease = WriteLease(LeaseTags(self.registry), str(self.registry.address))
 
     @cached_property
     def _tags(self) -> set[str]:
@@ -107,7 +110,9 @@ class OciRepository:
                 "Leave out the tag. `publish --from` copies builds between repositories.",
                 id="registry-reference-not-a-build",
             )
-        return TaggedArchive(name, layers[-1].sha256, lower_layer_hashes)
+        return TaggedArchive(
+            name, layers[-1].sha256, lower_layer_hashes, annotations.get(spec.RELEASE_ANNOTATION)
+        )
 
     def locate(self, name: str) -> str:
         """Return the oci:// address of a file."""
@@ -130,9 +135,12 @@ class OciRepository:
 
     @contextmanager
     def lock_for_writing(self) -> Iterator[None]:
-        """Keep out the other runs that share this state folder."""
+        """Keep out the other runs. Use this only in a function that is `restarted_for_lease`."""
         address = str(self.registry.address)
-        with store.named_lock(f"oci-{store.digest_json(address)[:16]}", address):
+        with (
+            store.named_lock(f"oci-{store.digest_json(address)[:16]}", address),
+            self._lease.hold_if_needed(),
+        ):
             # Another run may have added tags since they were listed.
             vars(self).pop("_tags", None)
             yield
@@ -166,10 +174,14 @@ class OciRepository:
 
     def put(self, name: str, file: Path) -> None:
         """Upload a file, and then point the tag for `name` at it."""
-        config = Descriptor.from_content(spec.EMPTY_TYPE, _EMPTY_CONFIG)
+        # An archive's name stands for its content, so its long upload needs no lease.
+        needs_lease = not name.endswith(tarballs.SUFFIX)
+        if needs_lease:
+            self._lease.require()
+        config = Descriptor.from_content(spec.EMPTY_TYPE, spec.EMPTY_CONTENT)
         layer = Descriptor.from_content("application/octet-stream", file)
         layer = layer.replace(annotations={spec.TITLE_ANNOTATION: name})
-        self.registry.put_blob(config, _EMPTY_CONFIG)
+        self.registry.put_blob(config, spec.EMPTY_CONTENT)
         self.registry.put_blob(layer, file)
         created = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
         artifact = OciManifest(
@@ -180,15 +192,20 @@ class OciRepository:
             layers=(layer,),
             annotations={spec.TITLE_ANNOTATION: name, spec.CREATED_ANNOTATION: created},
         )
-        self.registry.put_manifest(tag_for_name(name), EncodedManifest.from_manifest(artifact))
+        write_tag = self.move_tag if needs_lease else self.registry.put_manifest
+        write_tag(tag_for_name(name), EncodedManifest.from_manifest(artifact))
         self._tags.add(tag_for_name(name))
+
+    def move_tag(self, tag: str, encoded: EncodedManifest) -> None:
+        """Point a tag that other runs write too at a manifest."""
+        self.registry.put_manifest(tag, encoded, before_attempt=self._lease.require)
 
     def attach_to_image(self, name: str, image: Descriptor) -> None:
         """Make an existing file one of an image's referrers."""
         artifact = self._require_artifact(name)
         referrer = EncodedManifest.from_manifest(artifact.replace(subject=image))
         if artifact.subject != image or not self.registry.is_listed_as_referrer(referrer):
-            self.registry.put_manifest(tag_for_name(name), referrer)
+            self.move_tag(tag_for_name(name), referrer)
 
 
 def _is_file_artifact(oci_manifest: OciManifest) -> bool:

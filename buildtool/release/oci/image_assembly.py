@@ -1,26 +1,27 @@
-"""Assembling a container image from a base image and a build.
+"""Assembling the container images of a release from a base image and a build.
 
 The build's archives become layers unchanged, so the image holds exactly the bytes that were verified.
 """
 
 import gzip
 import hashlib
+import json
+import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool import events
-from buildtool.release.archives import cuda_runtime, tarballs
+from buildtool.release.archives import tarballs
 from buildtool.release.archives.release_manifests import ReleaseManifest
-from buildtool.release.oci import layer_files, missing_libraries, spec
+from buildtool.release.oci import container_start, layer_files, missing_libraries, spec
 from buildtool.release.oci.base_images import BaseImage
-from buildtool.release.oci.layer_files import LayeredFileSystem
+from buildtool.release.oci.container_start import BaseAbilities, ProfileCommand
 from buildtool.release.oci.spec import ContainerConfig, Descriptor, EncodedManifest, ImageConfig, OciManifest
 from buildtool.server.server_build import SERVER_PROGRAM
 from buildtool.state import store
 
 _FIXED_CREATION_TIME = "1970-01-01T00:00:00Z"
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Some clusters mount the NVIDIA driver's libraries here.
 _MOUNTED_DRIVER_FOLDER = "/usr/local/nvidia/lib64"
 _NOTICE = (
@@ -29,24 +30,26 @@ _NOTICE = (
 
 
 @dataclass(frozen=True)
-class AssembledImage:
-    """An image that is ready to push: its manifest, and the descriptor and the content of each blob."""
+class AssembledImages:
+    """The images of a release, ready to push."""
 
-    manifest: EncodedManifest
+    manifests: tuple[EncodedManifest, ...]  # one for each profile, the default first
     blobs: tuple[tuple[Descriptor, bytes | Path], ...]
 
 
-def assemble_image(
+def assemble_images(
     release_manifest: ReleaseManifest,
     release_files: Mapping[str, Path],
     base_image: BaseImage,
     base_layers: Sequence[Path],
     scratch: Path,
-) -> AssembledImage:
-    """Return the image of a release on a base image, whose downloaded layers are `base_layers`.
+) -> AssembledImages:
+    """Return the image of each profile of a release on a base image, whose downloaded layers are `base_layers`.
 
     A blob may lie in `scratch`. Raises `PublishError` if the build could not run on that base image.
     """
+    commands = container_start.list_profile_commands(release_manifest.settings)
+    needs_gpu = bool(release_manifest.requires.cuda)
     added_layers = {}
     for published_file in (release_manifest.runtime, release_manifest.archive):
         if published_file:
@@ -56,30 +59,49 @@ def assemble_image(
         libraries = missing_libraries.find_libraries_to_add(
             build_files, base_image, base_files, release_manifest.requires.machine
         )
-        gpu_guard = _choose_gpu_guard(release_manifest, base_files)
+        needs_key = any(command.needs_key for command in commands)
+        abilities = container_start.find_base_abilities(base_files, needs_gpu=needs_gpu, needs_key=needs_key)
+        driver_replacements = container_start.find_driver_replacements(base_files) if needs_gpu else []
     if libraries:
         events.note(f"The base image lacks {', '.join(libraries)}, so this machine's copies are added.")
         library_layer = _pack_libraries(libraries, scratch)
         added_layers = {library_layer.name: library_layer, **added_layers}
-
     top_folders = [f"/{name.removesuffix(tarballs.SUFFIX)}" for name in reversed(added_layers)]
-    container_config = _make_container_config(release_manifest, base_image, top_folders, gpu_guard)
-    config_content = spec.encode_document(_make_image_config(base_image, added_layers, container_config))
-    config_descriptor = Descriptor.from_content(spec.CONFIG_TYPE, config_content)
+    added_layers = _pack_deletions(driver_replacements, scratch) | added_layers
+
     added_descriptors = [
         Descriptor.from_content(spec.GZIP_LAYER_TYPE, path) for path in added_layers.values()
     ]
-    image_manifest = OciManifest(
-        schema_version=2,
-        media_type=spec.MANIFEST_TYPE,
-        config=config_descriptor,
-        layers=(*base_image.layers, *added_descriptors),
-        annotations=_make_labels(release_manifest, base_image),
+    layers = (*base_image.layers, *added_descriptors)
+    blobs: list[tuple[Descriptor, bytes | Path]] = list(
+        zip(layers, [*base_layers, *added_layers.values()], strict=True)
     )
-    layer_paths = [*base_layers, *added_layers.values()]
-    blobs: list[tuple[Descriptor, bytes | Path]] = list(zip(image_manifest.layers, layer_paths, strict=True))
-    blobs.append((config_descriptor, config_content))
-    return AssembledImage(EncodedManifest.from_manifest(image_manifest), tuple(blobs))
+    shared_config = _make_image_config(base_image, added_layers)
+    manifests = []
+    for command in commands:
+        labels = _make_labels(release_manifest, base_image, command, commands)
+        container_config = _make_container_config(
+            release_manifest, base_image, top_folders, abilities, command
+        )
+        config_content = spec.encode_document(
+            shared_config.replace(config=container_config.replace(labels=labels))
+        )
+        config_descriptor = Descriptor.from_content(spec.CONFIG_TYPE, config_content)
+        blobs.append((config_descriptor, config_content))
+        image_manifest = OciManifest(
+            schema_version=2,
+            media_type=spec.MANIFEST_TYPE,
+            config=config_descriptor,
+            layers=layers,
+            annotations=labels,
+        )
+        manifests.append(EncodedManifest.from_manifest(image_manifest))
+        if command.files:
+            events.note(
+                f"The image of profile {command.profile_name} reads {', '.join(command.files)} "
+                f"in {container_start.MODELS_FOLDER}."
+            )
+    return AssembledImages(tuple(manifests), tuple(blobs))
 
 
 def _unpack_layers(layers: Mapping[str, Path], folder: Path) -> list[Path]:
@@ -89,17 +111,15 @@ def _unpack_layers(layers: Mapping[str, Path], folder: Path) -> list[Path]:
     return [path for path in sorted(folder.glob("*/*")) if not path.is_dir()]
 
 
-def _choose_gpu_guard(release_manifest: ReleaseManifest, base_files: LayeredFileSystem) -> list[str]:
-    """Return the words before the entry point that stop a CUDA build with no GPU, if the base can run them."""
-    if not release_manifest.requires.cuda:
-        return []
-    grep_paths = [f"{folder}/grep" for folder in _DEFAULT_PATH.split(":")]
-    if base_files.has("/bin/sh") and any(map(base_files.has, grep_paths)):
-        return cuda_runtime.GPU_GUARD
-    events.warn(
-        "The base image lacks sh or grep, so nothing stops a container that finds no GPU from using the CPU."
-    )
-    return []
+def _pack_deletions(paths: Sequence[str], folder: Path) -> dict[str, Path]:
+    """Pack in `folder` a layer that deletes each of these paths of the base image. Return the layers by name."""
+    layers = {}
+    for number, path in enumerate(paths):
+        parent, name = posixpath.split(path)
+        layer = folder / f"deletion-{number}{tarballs.SUFFIX}"
+        tarballs.pack_files(layer, parent.lstrip("/"), {layer_files.WHITEOUT_PREFIX + name: b""}, links={})
+        layers[f"without {path}"] = layer
+    return layers
 
 
 def _pack_libraries(libraries: dict[str, Path], folder: Path) -> Path:
@@ -112,32 +132,56 @@ def _pack_libraries(libraries: dict[str, Path], folder: Path) -> Path:
 
 
 def _make_container_config(
-    release_manifest: ReleaseManifest, base_image: BaseImage, top_folders: list[str], gpu_guard: list[str]
+    release_manifest: ReleaseManifest,
+    base_image: BaseImage,
+    top_folders: list[str],
+    abilities: BaseAbilities,
+    command: ProfileCommand,
 ) -> ContainerConfig:
-    """Return the settings that start the server. `top_folders` are those of the added layers, the build's first."""
+    """Return the settings that start a profile. `top_folders` are those of the added layers, the build's first."""
     build_folder = top_folders[0]
-    env = base_image.config.read_environment()
+    # The server must get no setting from the base, since it was verified with none.
+    env = {
+        name: value
+        for name, value in base_image.config.read_environment().items()
+        if not name.startswith(("LLAMA_", "GGML_"))
+    }
     library_folders = list(top_folders)
     if env.get("LD_LIBRARY_PATH"):
         library_folders.append(env["LD_LIBRARY_PATH"])
-    if release_manifest.requires.cuda:
+    if cuda_version := release_manifest.requires.cuda:
         env = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} | env
+        # NVIDIA's images refuse a GeForce whose driver is older than their toolkit, although the build runs there.
+        env["NVIDIA_REQUIRE_CUDA"] = f"cuda>={cuda_version.partition('.')[0]}.0"
         library_folders.append(_MOUNTED_DRIVER_FOLDER)
-    env["PATH"] = f"{build_folder}:{env.get('PATH', _DEFAULT_PATH)}"
+    env |= command.env
+    env["PATH"] = f"{build_folder}:{env.get('PATH', container_start.DEFAULT_PATH)}"
     env["LD_LIBRARY_PATH"] = ":".join(library_folders)
     # A port on a container's own loopback address can't be published.
     env["LLAMA_ARG_HOST"] = "0.0.0.0"
-    return ContainerConfig(
+    # The server's own default differs between versions.
+    env["LLAMA_ARG_PORT"] = str(container_start.PORT)
+    key_guard = abilities.key_guard if command.needs_key else ()
+    container_config = ContainerConfig(
         env=tuple(f"{name}={value}" for name, value in env.items()),
-        entrypoint=(*gpu_guard, f"{build_folder}/{SERVER_PROGRAM}"),
+        entrypoint=(*key_guard, *abilities.gpu_guard, f"{build_folder}/{SERVER_PROGRAM}"),
+        cmd=command.args,
+        working_dir=container_start.MODELS_FOLDER,
         user="65534:65534",
-        exposed_ports={"8080/tcp": {}},
-        labels=_make_labels(release_manifest, base_image),
+        exposed_ports={f"{container_start.PORT}/tcp": {}},
     )
+    if abilities.health_check:
+        return container_config.replace(healthcheck=abilities.health_check)
+    return container_config
 
 
-def _make_labels(release_manifest: ReleaseManifest, base_image: BaseImage) -> dict[str, str]:
-    """Return the image's labels, which depend only on the build and the base image.
+def _make_labels(
+    release_manifest: ReleaseManifest,
+    base_image: BaseImage,
+    command: ProfileCommand,
+    all_commands: Sequence[ProfileCommand],
+) -> dict[str, str]:
+    """Return the labels of a profile's image, which depend only on the release and the base image.
 
     They say nothing of the evidence, since evidence can be added later and would change the image's digest.
     """
@@ -147,12 +191,14 @@ def _make_labels(release_manifest: ReleaseManifest, base_image: BaseImage) -> di
         spec.REVISION_ANNOTATION: release_manifest.origin.commit,
         spec.BASE_NAME_ANNOTATION: str(base_image.address.repository_only),
         spec.BASE_DIGEST_ANNOTATION: str(base_image.address.digest),
+        spec.RELEASE_ANNOTATION: release_manifest.release,
+        spec.PROFILE_ANNOTATION: command.profile_name,
+        spec.PROFILES_ANNOTATION: " ".join(other.profile_name for other in all_commands),
+        spec.FILES_ANNOTATION: json.dumps(command.files),
     }
 
 
-def _make_image_config(
-    base_image: BaseImage, added_layers: Mapping[str, Path], container_config: ContainerConfig
-) -> ImageConfig:
+def _make_image_config(base_image: BaseImage, added_layers: Mapping[str, Path]) -> ImageConfig:
     """Return the configuration of an image that has `added_layers` on top of the base image's layers."""
     base_config = base_image.config
     diff_ids = (*base_config.rootfs.diff_ids, *map(_uncompressed_digest, added_layers.values()))
@@ -160,7 +206,6 @@ def _make_image_config(
         os=base_config.os,
         architecture=base_config.architecture,
         created=_FIXED_CREATION_TIME,
-        config=container_config,
         rootfs=spec.Rootfs(type="layers", diff_ids=diff_ids),
     )
     # A history must have a step for every layer, so there can be none if the base image has none.

@@ -12,7 +12,7 @@ from buildtool.errors import PublishError
 from buildtool.release.oci.base_images import OTHER_BASE_HINT, BaseImage
 
 # A layer deletes a file of the layers below it with an entry whose name has this prefix.
-_WHITEOUT_PREFIX = ".wh."
+WHITEOUT_PREFIX = ".wh."
 # An entry of this name deletes all that the layers below have in its folder.
 _OPAQUE_WHITEOUT = ".wh..wh..opq"
 _MAX_LINKS_FOLLOWED = 40
@@ -38,6 +38,11 @@ class LayeredFileSystem:
                 self._apply_whiteout(path)
             self._members_by_path.update(layer_members)
 
+    @property
+    def paths(self) -> list[str]:
+        """The absolute path of every entry."""
+        return list(self._members_by_path)
+
     def has(self, path: str) -> bool:
         """Return whether an absolute path leads to a file."""
         return self._find_file(path) is not None
@@ -53,12 +58,12 @@ class LayeredFileSystem:
     def _apply_whiteout(self, path: str) -> None:
         """If `path` is a whiteout, remove what it deletes from the layers that are indexed so far."""
         folder, name = posixpath.split(path)
-        if not name.startswith(_WHITEOUT_PREFIX):
+        if not name.startswith(WHITEOUT_PREFIX):
             return
         if name == _OPAQUE_WHITEOUT:
             emptied_path = folder
         else:
-            emptied_path = posixpath.join(folder, name.removeprefix(_WHITEOUT_PREFIX))
+            emptied_path = posixpath.join(folder, name.removeprefix(WHITEOUT_PREFIX))
             self._members_by_path.pop(emptied_path, None)
         deleted_prefix = posixpath.join(emptied_path, "")
         self._members_by_path = {

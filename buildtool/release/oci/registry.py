@@ -4,8 +4,10 @@ Docker Hub counts each GET of a manifest as a pull. So a manifest is looked up w
 is fetched only if the state folder doesn't have the content of that digest.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urljoin
 
 from buildtool import events
@@ -17,6 +19,9 @@ from buildtool.release.oci.address import ImageAddress
 from buildtool.release.oci.registry_session import RERUN_HINT, RegistrySession, RegistryUnavailableError
 from buildtool.release.oci.spec import Descriptor, EncodedManifest, OciManifest
 from buildtool.state import store
+
+if TYPE_CHECKING:
+    from requests import Response
 
 _MANIFEST_TYPES = (spec.MANIFEST_TYPE, spec.INDEX_TYPE, spec.DOCKER_MANIFEST_TYPE, spec.DOCKER_INDEX_TYPE)
 _MANIFEST_HEADERS = {"Accept": ", ".join(_MANIFEST_TYPES)}
@@ -82,6 +87,14 @@ class RegistryClient:
         what = f"The manifest {reference} of {self.address}"
         return EncodedManifest(spec.parse_document(content, OciManifest, what), content)
 
+    def find_digest(self, tag: str) -> str | None:
+        """Return the digest of the manifest that has a tag, or None if there is none."""
+        stated_digest = self._look_up_manifest(tag)
+        if stated_digest != "":
+            return stated_digest
+        encoded = self.get_manifest(tag)
+        return encoded.descriptor.digest if encoded else None
+
     def _look_up_manifest(self, reference: str) -> str | None:
         """Return a manifest's digest, an empty string if the registry states none, or None if it is missing."""
         response = self._session.request(
@@ -95,10 +108,22 @@ class RegistryClient:
             return None
         return response.headers.get(_DIGEST_HEADER, "")
 
-    def put_manifest(self, tag: str, encoded: EncodedManifest) -> None:
-        """Upload a manifest under a tag. If it has a subject, it is listed among the subject's referrers."""
+    def put_manifest(
+        self, tag: str, encoded: EncodedManifest, *, before_attempt: Callable[[], None] = lambda: None
+    ) -> None:
+        """Upload a manifest under a tag. If it has a subject, it is listed among the subject's referrers.
+
+        `before_attempt` may raise, to keep a retry from writing what has become out of date.
+        """
         headers = {"Content-Type": encoded.manifest.media_type}
-        response = self._session.request("PUT", f"manifests/{tag}", headers=headers, body=encoded.content)
+
+        def attempt() -> "Response":
+            before_attempt()
+            return self._session.request_once(
+                "PUT", f"manifests/{tag}", headers=headers, body=encoded.content
+            )
+
+        response = retrying.call_with_retries(attempt)
         _remember_manifest(encoded.content)
         has_referrers_api = "OCI-Subject" in response.headers
         if encoded.manifest.subject and not has_referrers_api:

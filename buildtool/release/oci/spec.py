@@ -18,6 +18,7 @@ MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 INDEX_TYPE = "application/vnd.oci.image.index.v1+json"
 CONFIG_TYPE = "application/vnd.oci.image.config.v1+json"
 EMPTY_TYPE = "application/vnd.oci.empty.v1+json"
+EMPTY_CONTENT = b"{}"
 PLAIN_LAYER_TYPE = "application/vnd.oci.image.layer.v1.tar"
 GZIP_LAYER_TYPE = f"{PLAIN_LAYER_TYPE}+gzip"
 DOCKER_MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
@@ -25,11 +26,18 @@ DOCKER_INDEX_TYPE = "application/vnd.docker.distribution.manifest.list.v2+json"
 DOCKER_LAYER_TYPE = "application/vnd.docker.image.rootfs.diff.tar.gzip"
 
 TITLE_ANNOTATION = "org.opencontainers.image.title"
+DESCRIPTION_ANNOTATION = "org.opencontainers.image.description"
 CREATED_ANNOTATION = "org.opencontainers.image.created"
 VERSION_ANNOTATION = "org.opencontainers.image.version"
 REVISION_ANNOTATION = "org.opencontainers.image.revision"
 BASE_NAME_ANNOTATION = "org.opencontainers.image.base.name"
 BASE_DIGEST_ANNOTATION = "org.opencontainers.image.base.digest"
+RELEASE_ANNOTATION = "buildtool.release"
+PROFILE_ANNOTATION = "buildtool.profile"  # the profile that an image starts
+PROFILES_ANNOTATION = (
+    "buildtool.profiles"  # all the release's profiles with spaces between, the default first
+)
+FILES_ANNOTATION = "buildtool.files"  # the files that the profile reads, as a JSON list
 
 _Digest = Annotated[str, Field(pattern=f"^{DIGEST_PATTERN}$")]
 _Model = TypeVar("_Model", bound=Document)
@@ -106,6 +114,15 @@ class EncodedManifest:
         return Descriptor.from_content(self.manifest.media_type, self.content)
 
 
+class HealthCheck(Document):
+    """The command by which Docker tells whether a container serves. This is Docker's addition to OCI's keys."""
+
+    model_config = ConfigDict(alias_generator=to_pascal)
+
+    test: tuple[str, ...] | None = None
+    start_period: int | None = None  # in nanoseconds
+
+
 class ContainerConfig(Document):
     """The settings with which a container of an image starts."""
 
@@ -113,6 +130,9 @@ class ContainerConfig(Document):
 
     env: tuple[str, ...] | None = None
     entrypoint: tuple[str, ...] | None = None
+    cmd: tuple[str, ...] | None = None
+    working_dir: str | None = None
+    healthcheck: HealthCheck | None = None
     user: str | None = None
     exposed_ports: dict[str, dict[str, str]] | None = None
     labels: dict[str, str] | None = None

@@ -118,12 +118,12 @@ def read_listed_manifest(source: ReleaseSource, entry: IndexEntry) -> ReleaseMan
     return release_manifest
 
 
-def _find_last_manifest(source: ReleaseSource, archive_name: str) -> str:
-    """Return the file name of the manifest of the release that was published last of an archive."""
+def _find_last_manifest(source: ReleaseSource, archive_name: str, release: str | None = None) -> str:
+    """Return the file name of the manifest of an archive's `release`, or else of its last published release."""
     # An archive may lie beside the index.json of some other program, or in a place that has no index.
     with suppress(PublishError):
         for entry in reversed(build_index.read_entries(source)):
-            if entry.archive.name == archive_name:
+            if entry.archive.name == archive_name and release in (None, entry.release):
                 return entry.manifest.name
     if isinstance(source, FolderDestination):
         manifest_names = [
@@ -234,8 +234,14 @@ def _fetch_tagged_archive(
 ) -> PublishedArchive:
     """Fetch a build and check it against its image's layers, so that the image's digest covers all of it."""
     stated_hashes = {"--sha256": sha256, "the image": tagged_archive.sha256}
-    manifest_name = _find_last_manifest(source, tagged_archive.name)
+    manifest_name = _find_last_manifest(source, tagged_archive.name, tagged_archive.release)
     fetched = _fetch_archive(source, tagged_archive.name, manifest_name, None, stated_hashes)
+    if fetched.release_manifest and tagged_archive.release not in (None, fetched.release_manifest.release):
+        raise PublishError(
+            f"That image starts {tagged_archive.release}, which the index doesn't list.",
+            "Publish that release again, or name another.",
+            id="image-release-not-listed",
+        )
     runtime_file = fetched.release_manifest.runtime if fetched.release_manifest else None
     layer_hashes = tagged_archive.lower_layer_hashes
     if runtime_file and layer_hashes is not None and runtime_file.sha256 not in layer_hashes:

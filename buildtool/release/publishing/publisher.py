@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from buildtool.errors import PublishError
+from buildtool.net import write_lease
 from buildtool.release import destinations
 from buildtool.release.archives import release_manifests
 from buildtool.release.archives.release_manifests import PublishedFile, ReleaseManifest
@@ -42,6 +43,7 @@ class PublishedArtifact:
     image: str | None = None  # the address of its image in a registry, with the digest
 
 
+@write_lease.restarted_for_lease
 def publish_release(
     destination: Destination,
     release: PreparedRelease,
@@ -90,7 +92,8 @@ def publish_release(
 
         artifact = _describe_artifact(destination, release_manifest, manifest_name)
         if isinstance(destination, OciRepository):
-            artifact = replace(artifact, image=_finish_image(destination, release_manifest, manifest_name))
+            image_address = registry_images.finish_images(destination, release_manifest, manifest_name)
+            artifact = replace(artifact, image=image_address)
         return artifact
 
 
@@ -210,20 +213,3 @@ def _describe_artifact(
         verdict=release_manifest.verdict,
         reached=release_manifest.reached,
     )
-
-
-def _finish_image(
-    repository: OciRepository, release_manifest: ReleaseManifest, manifest_name: str
-) -> str | None:
-    """Attach a release manifest to its image, and update the moving tag for that kind of build.
-
-    Return the image's address, or None if the build has no image.
-    """
-    moving_tag = registry_images.moving_tag_for(release_manifest.name, release_manifest.origin.commit)
-    verified_names = []
-    for entry in build_index.read_entries(repository):
-        if entry.verified and registry_images.moving_tag_for(entry.name, entry.commit) == moving_tag:
-            verified_names.append(entry.name)
-    image_address = registry_images.attach_release_manifest(repository, release_manifest.name, manifest_name)
-    registry_images.update_moving_tag(repository, moving_tag, verified_names)
-    return image_address
