@@ -131,6 +131,11 @@ SOURCES = {
             }
         }
     """,
+    "src/llama-cells.cpp": """
+        void shift(llama_pos by) {}
+        int index_of(int cell) { return a_plain_integer(cell); }
+    """,
+    "src/llama-sampler.cpp": "void sample(int llama_position) { sampled(); } // no llama_pos here",
     "src/models/models.h": """
         struct base { void layer(); };
         struct model_one { struct graph : base { graph(); }; };
@@ -214,6 +219,15 @@ def test_code_for_several_gpus():
     assert changing("scheduled", "ggml_backend_sched_compute_splits").several_gpus
     assert changing("LLAMA_SPLIT_MODE_ROW").several_gpus
     assert not changing("speer").several_gpus
+
+
+def test_device_code_and_code_for_the_cache_or_positions():
+    words = ("speer", "scheduled", "round_up", "after_uneven_branches", "a_plain_integer", "sampled", "own_graph")
+    assert [word for word in words if changing(word).device_code] == ["speer", "scheduled"]
+    assert [word for word in words if changing(word).cache_or_positions] == [
+        "after_uneven_branches",
+        "a_plain_integer",
+    ]
 
 
 def test_the_switches_that_some_lines_read():
