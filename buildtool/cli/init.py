@@ -21,6 +21,7 @@ from buildtool.workflows.init import WORKFLOW_PATH, NewProject, init_project
     is_flag=True,
     help="Also write a GitHub Actions workflow. In an existing project, write only that.",
 )
+@click.option("--runner", metavar="LABEL", help="Run the workflow on your own runner, which has your models.")
 @click.option(
     "--from",
     "sources",
@@ -43,6 +44,7 @@ def command(
     folder: Path,
     arch: tuple[str, ...],
     workflow: bool,
+    runner: str | None,
     sources: tuple[str, ...],
     branches: str | None,
     profile_names: tuple[str, ...],
@@ -53,11 +55,18 @@ def command(
     for option, value in (("branches", branches), ("profile", profile_names), ("base", base)):
         if value and not sources:
             raise OptionsError(f"--{option} needs --from.", id=f"{option}-needs-from")
+    if runner is not None and not workflow:
+        raise OptionsError("--runner needs --workflow.", id="runner-needs-workflow")
     branch_numbers = _parse_branch_numbers(branches) if branches else None
     adoption = AdoptionRequest(sources, branch_numbers, profile_names, base) if sources else None
 
     project = init_project(
-        folder, adoption, arch_names=arch, with_shipped_patches=shipped_patches, with_workflow=workflow
+        folder,
+        adoption,
+        arch_names=arch,
+        with_shipped_patches=shipped_patches,
+        with_workflow=workflow,
+        runner_label=runner,
     )
 
     print_adoption_notes(output, project)

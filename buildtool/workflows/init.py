@@ -26,6 +26,7 @@ from buildtool.source.gitstore import GitStore
 from buildtool.source.patches import Patch
 from buildtool.state import store
 from buildtool.system import gpu
+from buildtool.workflows.steps import runner_files
 
 WORKFLOW_PATH = ".github/workflows/buildtool.yml"
 _COMMON_ARCHES = ("86", "89", "120")
@@ -56,12 +57,13 @@ def init_project(
     with_shipped_patches: bool = False,
     only_needed_kernels: bool = False,
     with_workflow: bool = False,
+    runner_label: str | None = None,
 ) -> NewProject:
     """Write the files of a new project into `folder`, all or none. No file that exists is replaced.
 
     `adoption` names what the recipe is made from. With `with_shipped_patches`, the source is fetched, and the
     recipe lists those shipped patches that apply to it. If the folder has recipes already and nothing is adopted,
-    `with_workflow` writes only the workflow.
+    `with_workflow` writes only the workflow. That runs on the runner with `runner_label`, or else on GitHub's.
 
     A recipe that exists is refused, unless it is the very one that would be written. So a caller that was
     stopped can simply call this again.
@@ -88,10 +90,11 @@ def init_project(
 
     contents = {} if is_only_workflow else _render_project(folder, skeleton)
     if with_workflow:
+        runner_files.require_usable_runner(folder, existing_recipes, skeleton, runner_label)
         recipe_arches = [] if arch_names else _arches_named_in(existing_recipes)
         workflow_arches = recipe_arches or skeleton.arches or _COMMON_ARCHES
         contents[folder / WORKFLOW_PATH] = _render_workflow(
-            folder, existing_recipes, workflow_arches
+            folder, existing_recipes, workflow_arches, runner_label
         ).encode()
     written_paths = _write_new_files(folder, contents)
 
@@ -184,7 +187,9 @@ def _arches_named_in(yaml_paths: Sequence[Path]) -> list[str]:
     return [str(arch) for arch in parsed_arches if arch]
 
 
-def _render_workflow(folder: Path, existing_recipes: list[Path], arch_names: Sequence[str]) -> str:
+def _render_workflow(
+    folder: Path, existing_recipes: list[Path], arch_names: Sequence[str], runner_label: str | None
+) -> str:
     """Return the GitHub Actions workflow for a folder's recipes, or for the new recipe if it has none."""
     for path in existing_recipes:
         if "${{" in path.name:
@@ -202,6 +207,7 @@ def _render_workflow(folder: Path, existing_recipes: list[Path], arch_names: Seq
         "recipes": [str(path.relative_to(folder)) for path in built_recipes],
         "followed": [str(path.relative_to(folder)) for path in followed_recipes],
         "arches": list(dict.fromkeys(arch_names)),
+        "runner": runner_label,
     }
     return templating.render_template("workflow.yml", variables)
 

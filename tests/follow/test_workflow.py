@@ -1,13 +1,15 @@
 """The nightly workflow's scripts, run by bash with real git. Only `gh` and the actions are stood in for."""
 
 import os
+import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import yaml
-from support import Repo, run
+from support import Repo, run, write_recipe
 
 BRANCH = "buildtool/follow-main"
 # It knows one pull request, whose body it keeps in a file.
@@ -126,3 +128,68 @@ def test_a_name_that_github_would_evaluate_is_refused(cli):
     Path("recipes/${{ github.token }}.yaml").write_text("extends: upstream\n")
     assert cli("init", "--workflow").exits(2).error_id == "recipe-name-is-github-expression"
     assert not Path(".github").exists()
+
+
+def arguments_of(job, tmp_path, **variables):
+    """The arguments with which a job's script calls buildtool."""
+    script, *_ = [step["run"] for step in job["steps"] if re.search(r"(?m)^buildtool ", step.get("run", ""))]
+    (tmp_path / "move").mkdir(exist_ok=True)
+    env = {"PATH": os.defpath, "RUNNER_TEMP": str(tmp_path), "RECIPE": "r.yaml", "ARCH": "86", **variables}
+    return run("bash", "-c", f'buildtool() {{ printf "%s\\n" "$@"; }}\n{script}', env=env).splitlines()
+
+
+def test_the_jobs_pause_the_service_ship_the_runtime_and_never_fill_the_release(cli, tmp_path):
+    Path("recipes").mkdir()
+    for number in range(9):
+        Path(f"recipes/{number}.yaml").write_text("extends: upstream\n")
+    (path,) = cli("init", "--workflow", "--arch", "86,89,120").exits(0)["files"]
+    jobs = yaml.safe_load(Path(path).read_text())["jobs"]
+    for name in ("follow", "build"):
+        assert jobs[name]["env"]["PAUSE"] == "${{ vars.BUILDTOOL_PAUSE }}"
+        assert "--pause" not in arguments_of(jobs[name], tmp_path, PAUSE="")
+        assert ("--pause", "a b") in pairwise(arguments_of(jobs[name], tmp_path, PAUSE="a b"))
+    assert "--with-runtime" in arguments_of(jobs["build"], tmp_path)
+    kept = int(dict(pairwise(arguments_of(jobs["publish"], tmp_path)))["--keep"])
+    # Each kind also has its last verified release and tonight's, and each release has up to four files.
+    assert kept > 0 and 9 * 3 * (kept + 2) * 4 < 998
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"models": {"m": {"path": "/srv/m.gguf"}}, "profiles": {"p": {"target": "m"}}},
+        {"models": {"m": {"path": "large.gguf"}}, "profiles": {"p": {"target": "m"}}},
+        {
+            "models": {"m": {"fixture": "dense"}},
+            "profiles": {"p": {"target": "m", "args": "--lora /srv/a.gguf"}},
+        },
+    ],
+)
+def test_files_that_a_hosted_runner_lacks_need_a_runner_of_ones_own(cli, keys):
+    with open("large.gguf", "wb") as file:
+        file.truncate(2**30)
+    write_recipe(Path("recipe.yaml"), extends="upstream", **keys)
+    answer = cli("init", "--workflow").exits(2)
+    assert (answer.error_id, Path(".github").exists()) == ("workflow-needs-local-files", False)
+    assert (
+        cli("init", "--workflow", "--runner", "a' || secrets.X").exits(2).error_id == "runner-label-invalid"
+    )
+    (path,) = cli("init", "--workflow", "--runner", "my-3090").exits(0)["files"]
+    jobs = yaml.safe_load(Path(path).read_text())["jobs"]
+    assert {jobs[name]["runs-on"] for name in ("follow", "build")} == {
+        "${{ vars.BUILDTOOL_RUNNER || 'my-3090' }}"
+    }
+
+
+def test_an_adopted_local_model_is_refused_too_but_no_file_of_the_project_or_key_file(cli):
+    Path("run.sh").write_text("llama-server -m /srv/m.gguf\n")
+    assert cli("init", "--from", "run.sh", "--workflow").exits(2).error_id == "workflow-needs-local-files"
+    Path("run.sh").write_text("llama-server -hf a/b -hff c.gguf --lora /srv/a.gguf\n")
+    assert "/srv/a.gguf" in cli("init", "--from", "run.sh", "--workflow").exits(2).error
+    assert not Path("recipe.yaml").exists()
+    Path("chat.jinja").write_text("")
+    profile = {"target": "m", "args": "--chat-template-file chat.jinja --api-key-file /etc/keys"}
+    write_recipe(
+        Path("recipe.yaml"), extends="upstream", models={"m": {"hf": "a/b/c.gguf"}}, profiles={"p": profile}
+    )
+    cli("init", "--workflow").exits(0)
