@@ -240,7 +240,10 @@ class ScenarioRunner:
             result = None
             if scenario_runs.candidate.exchanges:
                 result = result_of_runs(candidate, reference, self._make_case(group), scenario_runs)
-                results.append(result)
+                if scenario.not_shown and _is_only_equal_refusals(result):
+                    result = None
+                else:
+                    results.append(result)
 
             # A part of a scenario can show a failure, but it can't show that the builds are identical.
             has_failed = result is not None and result.verdict != "identical"
@@ -294,6 +297,13 @@ class ScenarioRunner:
 def _all_pass(results: Sequence[CaseResult], group: CaseGroup) -> bool:
     """Return whether every result passes under the group's requirement."""
     return all(judge.accepts_result(result, group.check.settings.require) for result in results)
+
+
+def _is_only_equal_refusals(result: CaseResult) -> bool:
+    """Return whether both servers gave the same answers without computing anything, as when they refuse an image."""
+    return (
+        result.verdict == "inconclusive" and result.is_equal and not (result.rows_compared or result.tokens)
+    )
 
 
 def _scenario_outcome(scenario: PlayedScenario, result: CaseResult | None) -> tuple[OutcomeKind, str | None]:
