@@ -140,10 +140,10 @@ class _LaunchReader:
         start = replace(start, locate=around.locate)
         for command in shell_interpreter.list_commands(script, start, self._route, self._files):
             self._read_command(command, around)
-        for document in shell_lexer.list_here_documents(script.text):
-            if re.search(r"llama-server|\.gguf", document.text):
+        for token in shell_lexer.tokenize(script.text):
+            if token.kind == "document" and re.search(r"llama-server|\.gguf", token.text):
                 self.skeleton.note_not_carried(
-                    f"the text that {script.name} writes from line {document.line} on: if that starts the server, "
+                    f"the text that {script.name} writes from line {token.line} on: if that starts the server, "
                     "give the file that it makes"
                 )
 

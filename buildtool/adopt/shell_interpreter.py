@@ -11,7 +11,7 @@ from pathlib import Path
 
 from buildtool.adopt import shell_parser
 from buildtool.adopt.launch_files import LaunchFile, LaunchFiles, resolve_path
-from buildtool.adopt.shell_lexer import SUBSTITUTION, tokenize
+from buildtool.adopt.shell_lexer import find_closing, tokenize
 from buildtool.adopt.shell_parser import (
     ASSIGNMENT,
     DECLARING_COMMANDS,
@@ -32,9 +32,8 @@ _MAX_STEPS = 20_000
 _MAX_EXPANDED_CHARACTERS = 2**24
 # Matches the next piece of a word: a substitution, an escape, a quote, a variable or one character.
 _WORD_PIECE = re.compile(
-    rf"""(?P<computed>{SUBSTITUTION}) | \\(?P<escaped>.) | (?P<quote>['"])
-    | \$'(?P<ansi>(?:\\.|[^'\\])*)'
-    | \$(?P<name>[A-Za-z_]\w*|[0-9@*]) | \$\{{(?P<braced>(?:[^{{}}]|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})*)\}} | .""",
+    r"""(?P<opening>\$[({] | `) | \\(?P<escaped>.) | (?P<quote>['"])
+    | \$'(?P<ansi>(?:\\.|[^'\\])*)' | \$(?P<name>[A-Za-z_]\w*|[0-9@*]) | .""",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -118,8 +117,15 @@ def list_commands(
 ) -> list[ShellCommand]:
     """Return the commands that a script runs on this route, with those of the files that it sources."""
     interpreter = _ShellInterpreter(start, route, files)
-    with suppress(*_JUMPS.values()):
-        interpreter.follow(files.parse_script(script))
+    try:
+        with suppress(*_JUMPS.values()):
+            interpreter.follow(files.parse_script(script))
+    except RecursionError as error:
+        raise UsageError(
+            f"{script.name} nests its variables past the limit.",
+            "Simplify the script.",
+            id="script-nested-too-deep",
+        ) from error
     return interpreter.commands
 
 
@@ -328,9 +334,8 @@ class _ShellInterpreter:
             self.follow(self._files.parse_script(file))
         self._variables["BASH_SOURCE"] = outer_source
 
-    def _substitute(self, substitution: str) -> str:
-        """Return what $(...) prints if it only works on paths, as scripts do to find their own folder."""
-        text = substitution[2:-1] if substitution.startswith("$") else substitution[1:-1]
+    def _substitute(self, text: str) -> str:
+        """Return what $(TEXT) prints if it only works on paths, as scripts do to find their own folder."""
         steps: list[list[str]] = [[]]
         for token in tokenize(_DISCARDED_OUTPUT.sub("", text)):
             # What follows || is for a failure.
@@ -390,6 +395,10 @@ class _ShellInterpreter:
         position = 0
         while piece := _WORD_PIECE.match(word, position):
             position = piece.end()
+            enclosed = ""
+            if piece["opening"]:
+                position = find_closing(word, position, piece["opening"]) or len(word)
+                enclosed = word[piece.end() : position - 1]
             if piece["quote"] == "'" and not is_in_double_quotes and "'" in word[position:]:
                 end = word.index("'", position)
                 words[-1] += word[position:end]
@@ -403,12 +412,12 @@ class _ShellInterpreter:
                 words[-1] += (
                     piece["ansi"].encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
                 )
-            elif piece["computed"]:
-                words[-1] += self._substitute(piece[0])
+            elif piece["opening"] in ("$(", "`"):
+                words[-1] += self._substitute(enclosed)
             elif piece["escaped"] and (not is_in_double_quotes or piece["escaped"] in '$`"\\\n'):
                 words[-1] += piece["escaped"].strip("\n")
-            elif piece["name"] or piece["braced"]:
-                values = self._expand_variable(piece["name"] or piece["braced"])
+            elif piece["name"] or piece["opening"]:
+                values = self._expand_variable(piece["name"] or enclosed)
                 self._expanded_length += sum(map(len, values)) + len(values)
                 if self._expanded_length > _MAX_EXPANDED_CHARACTERS:
                     raise UsageError(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from buildtool.adopt.shell_lexer import SUBSTITUTION, ShellToken, tokenize
+from buildtool.adopt.shell_lexer import ShellToken, tokenize
 from buildtool.errors import UsageError
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
@@ -87,7 +87,7 @@ class _ShellParser:
     def __init__(self, text: str, name: str, branches: list[ScriptBranch]) -> None:
         self.branches = branches
         self._name = name
-        self._tokens = list(tokenize(text))
+        self._tokens = [token for token in tokenize(text) if token.kind != "document"]
         self._position = 0
         self._depth = 0
         self._enclosing_branch: ScriptBranch | None = None
@@ -130,7 +130,7 @@ class _ShellParser:
     def _words_until(self, *ends: str) -> list[str]:
         """Return the text of each token before one of `ends`, and move past that ending token."""
         words = []
-        while self._peek().kind != "end" and not self._accept(*ends):
+        while self._peek().kind not in ("end", "unclosed") and not self._accept(*ends):
             words.append(self._advance().text)
         return words
 
@@ -284,7 +284,7 @@ class _ShellParser:
         nodes: list[ShellNode] = []
         choice = None
         self._skip_line_ends()
-        while self._peek().kind != "end" and not self._accept("esac"):
+        while self._peek().kind not in ("end", "unclosed") and not self._accept("esac"):
             line = self._peek().line
             self._accept("(")
             pattern = "".join(self._words_until(")"))
@@ -349,7 +349,7 @@ class _ShellParser:
                     target = self._advance().text
                     if token.text == "<":
                         command.input = target
-            elif token.kind == "unreadable" or (token.text == "(" and command.words):
+            elif token.kind == "unclosed" or (token.text == "(" and command.words):
                 raise UsageError(
                     f"{self._name}, line {token.line}: a shell would stop at this {token.text}.",
                     "Close the quote, or put quotes around a value that has brackets.",
@@ -380,7 +380,7 @@ def _is_step(pipeline: list[ShellNode]) -> bool:
     words = [word for word in command.words if not ASSIGNMENT.fullmatch(word) and word != "sudo"]
     if not words:
         # An assignment fails if a command in it does.
-        return not re.search(SUBSTITUTION, " ".join(command.words))
+        return not re.search(r"\$\(|`", " ".join(command.words))
     if {"--check", "--dry-run"}.intersection(words):
         return False
     if words[0] == "git":

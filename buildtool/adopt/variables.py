@@ -35,6 +35,8 @@ def interpolate(text: str, variables: Mapping[str, str], nesting: int = 0) -> st
     while start := _REFERENCE_START.search(text, position):
         result += text[position : start.start()]
         position = start.end()
+        if len(result) > MAX_BYTES or nesting > _MAX_NESTING:
+            raise _too_large_error()
         if start["dollar"]:
             result += "$"
         elif start["name"]:
@@ -43,13 +45,17 @@ def interpolate(text: str, variables: Mapping[str, str], nesting: int = 0) -> st
             end = _find_closing_brace(text, position)
             result += _evaluate(text[position:end], variables, nesting)
             position = end + 1
-        if len(result) > MAX_BYTES or nesting > _MAX_NESTING:
-            raise UsageError(
-                f"A variable expands past the limit of 1 MiB, or of {_MAX_NESTING} nested defaults.",
-                "Simplify the variables.",
-                id="script-variables-too-large",
-            )
+    if len(result) > MAX_BYTES:
+        raise _too_large_error()
     return result + text[position:]
+
+
+def _too_large_error() -> UsageError:
+    return UsageError(
+        f"A variable expands past the limit of 1 MiB, or of {_MAX_NESTING} nested defaults.",
+        "Simplify the variables.",
+        id="script-variables-too-large",
+    )
 
 
 def _find_closing_brace(text: str, position: int) -> int:

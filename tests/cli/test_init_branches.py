@@ -73,5 +73,11 @@ def test_answers_and_scripts_that_are_refused(init):
     assert init(choice, "--branches", "1,2").exits(2).error_id == "script-branches-exclusive"
     assert "no branch 3" in init(choice, "--branches", "3").exits(2).error
     assert "give numbers" in init(choice, "--branches", "first").exits(2).error
-    for endless in ("f() { f; }; f", "(" * 500, "a || b\n" * 500, "A=xx\n" + "A=$A$A\n" * 40):
+    for endless in (
+        "f() { f; }; f",
+        "(" * 500,
+        "A=" + "${B:-" * 900 + "}" * 900,
+        "a || b\n" * 500,
+        "A=xx\n" + "A=$A$A\n" * 40,
+    ):
         assert "limit" in init(endless).exits(2).error

@@ -34,6 +34,7 @@ def adopt(cli, monkeypatch):
         "cat >/dev/null <<'END'\nit's show time\nEND\nexport X=1 Y; true && show a#b $X 2>&1",
         'A=1; f() { local A=2; shift; B="$A $1"; }; f x y; (A=3); E=; show $A "$B" "$E" ${A:+-c $A} ${E:+no}',
         'for n in 1 2; do A+=($n); done; set -- "${A[@]}" 3; go() { show "$@"; return; show no; }; go "$@"',
+        """N=$(echo "a (b" | sed 's/\\(x\\)/)/'); M=$((($(echo 1) + 1) / 2)); show "c \\`d\\`" == e""",
         'cd /usr; D=$(cd "$(dirname bin/x)" >/dev/null && pwd); show "$D" $(basename "$D") $PWD $\'a\\tb\' "5$\'"',
         ': ${A:=1}; E=(); F=("a b"); (( 1 < 2 )); '
         'show $A ${E[@]+"${E[@]}"} ${F[@]+"${F[@]}"} ${X:-${Y:-${Z:-z}}} a\\\nb',
