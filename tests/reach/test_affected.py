@@ -222,7 +222,15 @@ def test_code_for_several_gpus():
 
 
 def test_device_code_and_code_for_the_cache_or_positions():
-    words = ("speer", "scheduled", "round_up", "after_uneven_branches", "a_plain_integer", "sampled", "own_graph")
+    words = (
+        "speer",
+        "scheduled",
+        "round_up",
+        "after_uneven_branches",
+        "a_plain_integer",
+        "sampled",
+        "own_graph",
+    )
     assert [word for word in words if changing(word).device_code] == ["speer", "scheduled"]
     assert [word for word in words if changing(word).cache_or_positions] == [
         "after_uneven_branches",

@@ -52,7 +52,9 @@ def with_switch(recipe, patches, add_checks):
     """Writes a recipe whose patch declares the switch BIG, which runs out of VRAM under a condition."""
 
     def write(runs_out, in_each_row="", **verify):
-        code = f'if (getenv("BIG") && ({runs_out})) {RUN_OUT}\nif (getenv("BIG")) fputs("big is on\\n", stderr);'
+        code = (
+            f'if (getenv("BIG") && ({runs_out})) {RUN_OUT}\nif (getenv("BIG")) fputs("big is on\\n", stderr);'
+        )
         path = patches.folder / patches.insert("big", *BEFORE_LOADING, code)
         path.write_text(f"Subject: big\n\nProof-Log: big is on\nProof-When: BIG=1\n---\n{path.read_text()}")
         if in_each_row:
@@ -81,7 +83,9 @@ def test_a_switch_that_does_not_fit_is_checked_on_a_thin_copy(cli, with_switch):
 
 @pytest.mark.compile
 def test_the_thin_copy_finds_a_fault_of_the_switch(cli, with_switch):
-    answer = cli("verify", with_switch(f"!{IS_THIN_COPY}", f'if (getenv("BIG")) {FLIP}'), "--no-blame").exits(7)
+    answer = cli("verify", with_switch(f"!{IS_THIN_COPY}", f'if (getenv("BIG")) {FLIP}'), "--no-blame").exits(
+        7
+    )
     assert outcomes(answer)["p-thin", "BIG"] == "differs"
 
 
@@ -144,7 +148,9 @@ def test_an_added_profile_has_to_fit_only_a_card_with_room(
     assert ("profile added, for lack of VRAM" in answer["reached"]) == (exit_code == 0)
 
 
-@pytest.mark.parametrize(("cause", "attempts"), [("the GPU ran out of memory", [True, False]), ("abort", [True])])
+@pytest.mark.parametrize(
+    ("cause", "attempts"), [("the GPU ran out of memory", [True, False]), ("abort", [True])]
+)
 def test_a_candidate_that_fits_only_without_the_tracer_runs_without(cause, attempts, monkeypatch, tmp_path):
     seen = []
 
@@ -197,6 +203,8 @@ def test_operator_tests_that_run_out_of_a_full_card_are_no_difference(
 def test_the_basic_cases_slot_is_no_larger_than_the_profiles_slots(args, context):
     outline = ProfileOutline("p", ServerFlags.parse(args.split()), False, ())
     group = SimpleNamespace(check=ProfileCheck(outline, lambda: None, Verify(), "why"), variant={})
-    setup = SimpleNamespace(pair=SimpleNamespace(candidate=SimpleNamespace(proofs=())), patch_switches=frozenset())
+    setup = SimpleNamespace(
+        pair=SimpleNamespace(candidate=SimpleNamespace(proofs=())), patch_switches=frozenset()
+    )
     added = {override.what: override.add for override in make_basic_case(setup, group).overrides}
     assert added.get("context") == context

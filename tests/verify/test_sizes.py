@@ -42,7 +42,9 @@ def add_to_plan(monkeypatch):
         git = SimpleNamespace(list_files=lambda *paths: [], read_files=lambda tree, paths: {})
         record = SimpleNamespace(tree="tree", kernels=kernels and SimpleNamespace(selection=kernels))
         build = SimpleNamespace(arch=SimpleNamespace(sms=sms), record=record, bin_dir=Path())
-        added = added_checks.AddedChecks(git, build, build, AffectedParts(device_code=device_code), [OWN_CHECK])
+        added = added_checks.AddedChecks(
+            git, build, build, AffectedParts(device_code=device_code), [OWN_CHECK]
+        )
         checks = [OWN_CHECK, *added.make_checks()]
         return make_plan(PlanRequest("86", checks, whole_recipe=True, left_out=added.left_out))
 
@@ -82,7 +84,9 @@ def test_a_thin_profile_that_cannot_run_is_named(add_to_plan):
     assert thin_checks_of(add_to_plan(kernels=KernelSelection())) == []
 
 
-def test_a_cut_build_has_the_kernels_of_the_thin_models_if_its_recipe_has_patches(add_to_plan, patches, tmp_path):
+def test_a_cut_build_has_the_kernels_of_the_thin_models_if_its_recipe_has_patches(
+    add_to_plan, patches, tmp_path
+):
     def kernels_of(**keys):
         path = write_recipe(
             tmp_path / "cut.yaml",
@@ -95,7 +99,9 @@ def test_a_cut_build_has_the_kernels_of_the_thin_models_if_its_recipe_has_patche
         return Project(loading.load_recipe(path)).find_needed_kernels()
 
     patches.harmless()
-    assert len(thin_checks_of(add_to_plan(kernels=kernels_of(patches=[patches.folder])))) == len(THIN_PROFILES)
+    assert len(thin_checks_of(add_to_plan(kernels=kernels_of(patches=[patches.folder])))) == len(
+        THIN_PROFILES
+    )
     assert kernels_of().describe_missing(thin_checks.find_kernels_of_thin_models([])) == [
         *("Q4_K matrices", "Q5_K matrices", "Q6_K matrices", "Q2_0 matrices"),
         *("head size 256 with GQA ratio 6", "head size 256 with GQA ratio 8"),

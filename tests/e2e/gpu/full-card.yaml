@@ -1,0 +1,16 @@
+# A profile for full_card.py. The default recipe's variants are dropped, so `verify` turns the switches on by itself.
+# The profile calls no kernel that the default recipe lacks, so the two recipes share their cut builds.
+extends: fastfork
+models:
+  full: {fixture: 27b-q2_0+vocab=65536+layers=16}
+  full-draft: {fixture: 27b_dflash2-q4_k+vocab=65536+layers=2}
+profiles:
+  full:
+    target: full
+    draft: full-draft
+    args: >-
+      -c 8192 -np 1 -t 2 -ngl 99 -ngld 99 -fa on -ctk q4_0 -ctv q4_0 --fit off --presence-penalty 1.5
+      --spec-type draft-dflash --spec-draft-n-max 4
+verify:
+  tokens: 12
+  variants: []
