@@ -21,6 +21,8 @@ _LEASE_SECONDS = 10
 # A write that begins at the end of a lease has the difference to finish.
 _TAKEOVER_SECONDS = 30
 _POLL_SECONDS = 2
+# No run loses this many contests. A place that fails so often does not show what was just written to it.
+_MAX_FAILED_TAKINGS = 20
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -94,14 +96,23 @@ class WriteLease:
         """Wait until the lease is free or has been left by a killed run, and take it."""
         seen_token = None
         unchanged_seconds = 0
+        failed_takings = 0
         has_noted = False
         while True:
             token = self._record.read()
             if token != seen_token:
                 seen_token = token
                 unchanged_seconds = 0
-            if (token is None or unchanged_seconds >= _TAKEOVER_SECONDS) and self._try_take(token):
-                return
+            if token is None or unchanged_seconds >= _TAKEOVER_SECONDS:
+                if self._try_take(token):
+                    return
+                failed_takings += 1
+            if failed_takings == _MAX_FAILED_TAKINGS:
+                raise PublishError(
+                    f"{self._place_name} doesn't show what was just written to it, so writers can't take turns.",
+                    "Publish to its own address, and not through a cache or a mirror.",
+                    id="lease-not-obtained",
+                )
             if not has_noted:
                 events.note(f"Waiting for another run that is writing to {self._place_name}.")
                 has_noted = True

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from buildtool.errors import PublishError
 from buildtool.net import write_lease
 from buildtool.release.oci.lease_tags import LeaseTags
 from buildtool.release.publishing import pruning
@@ -81,6 +82,21 @@ def test_a_run_that_was_slow_reads_again_only_if_its_lease_was_taken_over(clock,
     publish()
     assert steps == ["read"] * (3 if is_taken_over else 2) + ["write"]
     assert record.read() is None
+
+
+def test_a_registry_that_never_shows_a_new_tag_is_not_waited_for_for_ever():
+    tags = Tags({})
+    tags.step = tags.digests.clear
+    lease = write_lease.WriteLease(LeaseTags(tags), "the place")
+
+    @write_lease.restarted_for_lease
+    def publish():
+        with lease.hold_if_needed():
+            lease.require()
+
+    with pytest.raises(PublishError) as failure:
+        publish()
+    assert failure.value.id == "lease-not-obtained"
 
 
 def test_pruning_keeps_the_last_of_each_kind_the_last_verified_and_any_that_failed():
