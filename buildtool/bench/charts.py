@@ -148,10 +148,12 @@ def acceptance(group: BenchGroup) -> list[BarChart]:
 
     The bars of one prompt lie together, and each bar's style is its arm's name.
     """
-    prompts = [*dict.fromkeys(row.prompt for row in group.rows), ALL_PROMPTS]
+    prompts = list(dict.fromkeys(row.prompt for row in group.rows))
+    if len(prompts) > 1:
+        prompts.append(ALL_PROMPTS)
     charts = []
     for depth in dict.fromkeys(row.depth for row in group.acceptance):
-        rows = [row for row in group.acceptance if row.depth == depth]
+        rows = [row for row in group.acceptance if row.depth == depth and row.prompt in prompts]
         rows.sort(key=lambda row: prompts.index(row.prompt))
         rate_bars = [(row.prompt, row.arm, 100 * row.rate, f"{row.rate:.1%}") for row in rows]
         caption = f"Rate{_depth_suffix(depth)}"

@@ -144,15 +144,17 @@ def _describe_group(report: BenchReport, group: BenchGroup) -> list[str]:
 
 
 def _describe_sweep(group: BenchGroup, depth: int | None) -> str | None:
-    """Name the fastest arm of a sweep if it is separated from the next. Return None unless two arms are ranked."""
+    """Name the fastest arm of a sweep if it is separated from the rest. Return None unless two arms are ranked."""
     ranks = [rank for rank in group.ranking if rank.depth == depth]
-    if len(ranks) < 2 or ranks[1].behind is None:
+    if len(ranks) < 2:
         return None
-    first, second = ranks[:2]
-    rates = f"{tables.format_number(first.rate)} against {tables.format_number(second.rate)} tok/s"
-    if ranks[1].behind.verdict == "slower":
-        return f"{first.arm} is the fastest of {len(ranks)} arms, ahead of {second.arm} at {rates}"
-    return f"no arm is shown to be the fastest: {first.arm} is not separated from {second.arm}, at {rates}"
+    first, *others = ranks
+    close_ranks = [rank for rank in others if rank.behind and rank.behind.verdict != "slower"]
+    rival = (close_ranks or others)[0]
+    rates = f"{tables.format_number(first.rate)} against {tables.format_number(rival.rate)} tok/s"
+    if close_ranks:
+        return f"no arm is shown to be the fastest: {first.arm} is not separated from {rival.arm}, at {rates}"
+    return f"{first.arm} is the fastest of {len(ranks)} arms, ahead of {rival.arm} at {rates}"
 
 
 def _describe_main_comparison(group: BenchGroup, depth: int | None) -> str:

@@ -59,7 +59,9 @@ def run_rounds(
 
     profile_names = ", ".join(dict.fromkeys(plan.arms[0].profile.name for plan in plans))
     arm_count = sum(len(plan.arms) for plan in plans)
-    with events.step(f"Bench {profile_names}: {arm_count} arms, {settings.rounds} rounds") as advance:
+    arms_text = "1 arm" if arm_count == 1 else f"{arm_count} arms"
+    rounds_text = "1 round" if settings.rounds == 1 else f"{settings.rounds} rounds"
+    with events.step(f"Bench {profile_names}: {arms_text}, {rounds_text}") as advance:
         run_count = 0
         waiting = list(_runs_still_needed(waiting, outcomes))
         while waiting:

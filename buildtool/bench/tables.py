@@ -322,11 +322,12 @@ def method(report: BenchReport) -> str:
     cache = "no prompt cache"
     if settings.depths:
         cache = "first token and end-to-end with the time to fill the context"
+    rounds = f"Medians of {settings.rounds} interleaved rounds" if settings.rounds > 1 else "One round"
     states = "Fresh is the first time that a server sees a prompt" + (
         "" if settings.fresh_only else ", warm the second"
     )
     return (
-        f"{hardware}. Medians of {settings.rounds} interleaved rounds, "
+        f"{hardware}. {rounds}, "
         f"{settings.tokens} tokens a request{streams}, temperature {temperatures}, {cache}. "
         f"{states}."
     )

@@ -9,6 +9,7 @@ from buildtool.bench import bench_prompts, context_depth, sweep_parsing, tables
 from buildtool.bench.bench_report import BenchSettings
 from buildtool.bench.tuning.tuning_report import TuningReport, TuningTrial
 from buildtool.cli import options, run_options
+from buildtool.cli.options import BuildOptions
 from buildtool.cli.output import Output
 from buildtool.cli.run_options import CheckOptions
 from buildtool.formats import byte_sizes
@@ -126,10 +127,24 @@ def command(
 
     report, error = tune(request, tune_options, write=write, fresh=fresh)
 
+    build_words = _spell_build_options(check_options.build_options)
+    if report.written:
+        serve_words = ["buildtool", "deploy", *build_words, "--profile", report.written, "--now"]
+        report = report.replace(serve_command=shlex.join(serve_words))
     _print_trials(output, report)
-    _print_next_step(output, report, write=write)
+    _print_next_step(output, report, build_words, write=write)
     output.say(report.summary, bold=True)
     output.finish(report.to_json(), error)
+
+
+def _spell_build_options(build_options: BuildOptions) -> list[str]:
+    """Return the words with which another command gets the same recipe and the same build of it."""
+    words = [build_options.recipe] if build_options.recipe else []
+    for arch in build_options.arch:
+        words += ["--arch", arch]
+    if build_options.kernels:
+        words += ["--kernels", build_options.kernels]
+    return [*words, "--locked"] if build_options.locked else words
 
 
 def _parse_mib(size: str) -> float:
@@ -163,6 +178,7 @@ def _choose_main_trials(report: TuningReport) -> list[TuningTrial]:
     """Return the profile's own trial, and then those that filled the largest contexts or else the fastest."""
     if report.context or report.contexts:
         others = [fitting.trial for fitting in report.contexts]
+        others += [trial for trial in report.trials[1:] if trial.status == "failed"][-1:]
     else:
         served = [trial for trial in report.trials[1:] if trial.score]
         others = sorted(served, key=lambda trial: trial.score or 0)[:_TRIALS_IN_BRIEF]
@@ -183,10 +199,18 @@ def _trial_row(trial: TuningTrial, *, with_estimate: bool) -> dict[str, str]:
     }
 
 
-def _print_next_step(output: Output, report: TuningReport, *, write: bool) -> None:
+def _print_next_step(output: Output, report: TuningReport, build_words: list[str], *, write: bool) -> None:
     """Print how to serve the winner, or how to get an answer if there is none yet."""
     if report.written:
-        output.say(f"Added the profile {report.written} to the recipe. To serve it:")
+        # The profile that was written may have less context than the one that it came from.
+        depth = min(report.depth, report.best.depth or report.depth) if report.best else report.depth
+        bench_words = ["buildtool", "bench", *build_words, "--profile", report.written]
+        bench_words += ["--depth", str(depth), "--tokens", str(report.tokens)]
+        if report.streams > 1:
+            bench_words += ["--streams", str(report.streams)]
+        output.say(f"Added the profile {report.written} to the recipe. To compare it with {report.profile}:")
+        output.say(f"  {shlex.join(bench_words)}")
+        output.say("To serve it:")
         output.say(f"  {report.serve_command}")
     elif report.has_winner and report.best:
         draft_args = ["-md", report.best.draft] if report.best.draft else []

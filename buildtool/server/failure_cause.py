@@ -50,7 +50,7 @@ def explain_failure(log: str, ending: str, profile: ServerProfile) -> tuple[Diag
     if explanation.id == "gpu-memory":
         causes = [explanation.cause]
         holder_pids: list[int] = []
-        for card in gpu.read_memory_per_card():
+        for card in gpu.read_memory_of_visible_cards(profile.env):
             holder_pids += card.holder_pids
             if card.holders:
                 causes.append(f"{card.name} is also used by {', '.join(card.holders)}")

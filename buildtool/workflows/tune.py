@@ -1,11 +1,9 @@
 """`tune`: builds, searches for a profile's fastest settings or largest context, and can add them to the recipe."""
 
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import chain, product
-from pathlib import Path
 
 from buildtool import events
 from buildtool.bench import run_store, stats, sweep_settings
@@ -20,7 +18,7 @@ from buildtool.bench.tuning.tuning_report import TuningReport
 from buildtool.errors import BuildtoolError, InconclusiveError, SmokeError, UsageError
 from buildtool.models import draft_compatibility, presence
 from buildtool.models.model_store import ModelFile
-from buildtool.recipe import profile_writer, recipe_paths, schema
+from buildtool.recipe import profile_writer, schema
 from buildtool.server import launch
 from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import ServerBuild
@@ -100,8 +98,7 @@ def tune(
             report = report.replace(summary=findings.describe_largest_context(report))
 
         if write and project and winner and report.has_winner:
-            name = _add_profile_to_recipe(project, original_profile, winner.profile)
-            report = report.replace(written=name, serve_command=_make_serve_command(project, name))
+            report = report.replace(written=_add_profile_to_recipe(project, original_profile, winner.profile))
         saved_trials.write(_LAST_REPORT, report)
     return report, _find_failure(report)
 
@@ -137,19 +134,6 @@ def _require_generating_server(profile: ServerProfile) -> None:
             "Name another profile with --profile, or a model with --target.",
             id="tune-profile-does-not-generate",
         )
-
-
-def _make_serve_command(project: Project, profile_name: str) -> str:
-    """Return the command that, in the present folder, installs the recipe's build and serves one of its profiles."""
-    recipe_path = project.file.path
-    if recipe_path.is_relative_to(Path.cwd()):
-        recipe_path = recipe_path.relative_to(Path.cwd())
-    recipe_words = [str(recipe_path)]
-    if recipe_path == Path(recipe_paths.LOCAL_RECIPE):
-        recipe_words = []
-    elif recipe_words[0].startswith("-"):
-        recipe_words = [f"./{recipe_path}"]
-    return shlex.join(["buildtool", "deploy", *recipe_words, "--profile", profile_name, "--now"])
 
 
 def _with_single_profile(request: VerifyRequest) -> VerifyRequest:

@@ -1,5 +1,6 @@
 """`tune` on the miniature server, patched so that its flags decide whether it works."""
 
+import shlex
 from pathlib import Path
 
 import pytest
@@ -79,22 +80,12 @@ def test_failures_are_results_and_the_winner_is_confirmed_written_and_compared(c
     assert path.read_text().startswith(before)
     written = loading.load_recipe(path).recipe.profiles[answer["written"]]
     assert (list(written.args), written.keys_checked_by) == (answer["best"]["args"], "llama-swap")
-    assert answer["serve_command"] == "buildtool deploy demo.yaml --profile qwen3.8-tuned --now"
+    assert answer["serve_command"] == f"buildtool deploy {path} --profile qwen3.8-tuned --now"
     assert answer.said.splitlines()[-2:] == [f"  {answer['serve_command']}", answer["summary"]]
     assert "ub=64" not in answer.said
 
-    words = (
-        "--profile",
-        answer["written"],
-        "--rounds",
-        1,
-        "--tokens",
-        4,
-        "--raw",
-        "--no-verify",
-        "--fresh-only",
-    )
-    measured = cli("bench", path, *words).exits(0)
+    _, *hinted_words = shlex.split(answer.said.splitlines()[-4])
+    measured = cli(*hinted_words, "--rounds", 1, "--raw", "--no-verify", "--fresh-only").exits(0)
     (group,) = measured["groups"]
     assert {"arm": "candidate", "against": "profile qwen3.8", "kind": "profile"} in group["pairs"]
     assert group["arms"][-1]["args"] == ["-c", "2048", "-ub", "16", "-ctk", "q8_0"]

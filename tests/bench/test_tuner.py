@@ -239,6 +239,16 @@ def test_the_largest_context_is_one_that_was_filled(machine, is_full_fatal):
     assert sum(depth > 3000 for _, depth in machine.started) == (10 if is_full_fatal else 8)
 
 
+def test_a_context_that_fails_for_another_reason_is_not_called_too_large(machine, monkeypatch):
+    measure = machine.measure
+    timed_out = trials._TrialMeasurement("failed", reason="It did not answer within 600 s.")
+    monkeypatch.setattr(machine, "measure", lambda *words: timed_out if words[2] > 8000 else measure(*words))
+    report, _ = machine.find_largest(make_profile("-c 4096 -np 1"))
+    assert findings.describe_largest_context(report).startswith(
+        "A larger context failed with no sign of lacking VRAM"
+    )
+
+
 @pytest.mark.parametrize(
     ("context", "other_mib", "budget", "verdict", "largest"),
     [

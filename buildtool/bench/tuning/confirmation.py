@@ -20,22 +20,22 @@ class PairedRounds:
     is_finished: bool  # False if the budget ran out
 
 
-def run_paired_rounds(trials: TrialRunner, challenger: Arm, baseline: Arm) -> PairedRounds:
+def challenge_baseline(trials: TrialRunner, challenger: Arm, baseline: Arm) -> PairedRounds:
     """Run two arms in turns for the goal's rounds, and for more if the challenger leads but is not separated.
 
     The rounds end early if either arm fails, which `trials` then records.
     """
     round_count = trials.goal.settings.rounds
-    first_look = _run_rounds(trials, challenger, baseline, round_count)
+    first_look = run_paired_rounds(trials, challenger, baseline, round_count)
     if first_look.confirmation is None:
         return first_look
     change = first_look.confirmation.change
     if change.rounds < round_count or change.verdict != "not separated" or change.delta <= 0:
         return first_look
-    return _run_rounds(trials, challenger, baseline, _SECOND_LOOK_FACTOR * round_count)
+    return run_paired_rounds(trials, challenger, baseline, _SECOND_LOOK_FACTOR * round_count)
 
 
-def _run_rounds(trials: TrialRunner, challenger: Arm, baseline: Arm, round_count: int) -> PairedRounds:
+def run_paired_rounds(trials: TrialRunner, challenger: Arm, baseline: Arm, round_count: int) -> PairedRounds:
     """Return the outcome of the first rounds. Those that have been run before are read from the store."""
     scores: list[tuple[float, float]] = []
     is_finished = True

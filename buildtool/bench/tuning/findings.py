@@ -40,17 +40,20 @@ def describe_largest_context(report: TuningReport) -> str:
     largest = report.largest_context
     if largest is None:
         if report.finished:
-            return f"No context fits under the profile {report.profile}."
+            return f"The profile {report.profile} could not fill a context of any size."
         return f"The largest context is not known: the budget ran out after {_count_trials(report)}."
 
     size = f"{largest.context:,} tokens" + (" a stream" if report.streams > 1 else "")
     if largest.context == report.trained_context:
         sentence = f"All of the model's trained context fits, {size}"
+    elif any(trial.status == "failed" for trial in report.trials[1:]):
+        sentence = f"A larger context failed with no sign of lacking VRAM, but the server held {size}"
     elif report.finished:
         sentence = f"The largest context that fits is {size}"
     else:
         sentence = f"Before the budget ran out, a context of {size} was shown to fit"
-    sentence += f" with {largest.settings}"
+    if largest.settings != report.trials[0].name:
+        sentence += f" with {largest.settings}"
     if report.context and report.context != largest.context:
         sentence += f", in place of {report.context:,}"
     sentence += f"; {_describe_full_speed(largest)}"

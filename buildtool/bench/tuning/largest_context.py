@@ -150,7 +150,7 @@ def find_largest_context(
 
         cost = confirmation.PairedRounds(None, is_finished=True)
         if winner and verdict == "larger" and trials.try_arm(origin).score:
-            cost = confirmation.run_paired_rounds(trials, winner, origin)
+            cost = confirmation.run_paired_rounds(trials, winner, origin, goal.settings.rounds)
 
     report = tuner.make_report(
         origin,

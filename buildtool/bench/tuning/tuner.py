@@ -6,7 +6,7 @@ from buildtool import events
 from buildtool.bench import meter, run_store
 from buildtool.bench.arms import Arm
 from buildtool.bench.bench_report import BenchMachine
-from buildtool.bench.tuning.confirmation import run_paired_rounds
+from buildtool.bench.tuning.confirmation import challenge_baseline
 from buildtool.bench.tuning.search import SettingsSearch
 from buildtool.bench.tuning.search_space import SearchPoint, SearchSpace
 from buildtool.bench.tuning.trials import BudgetSpent, TrialRunner, TriedArm
@@ -154,7 +154,7 @@ def _confirm_winner(trials: TrialRunner) -> _TuningWinner:
         fastest = trials.fastest_first()[0].arm
         if fastest == baseline.arm:
             return _TuningWinner(fastest, confirmation=None, is_finished=True)
-        paired_rounds = run_paired_rounds(trials, fastest, baseline.arm)
+        paired_rounds = challenge_baseline(trials, fastest, baseline.arm)
         working_arms = [tried.arm for tried in trials.fastest_first()]
         if fastest not in working_arms or baseline.arm not in working_arms:
             continue
