@@ -206,9 +206,11 @@ def start(arm: Arm, settings: BenchSettings, log: Path) -> Iterator[TimedServer]
     kernel_needs.require_kernels(binary, profile, {})
     server_flags = _flags_for_measuring(arm, settings)
     args = [*profile.model_args(), *server_flags.args]
+    # A binary from elsewhere has no known arch, and may have CUDA linked into it with no library to show that.
+    may_use_cuda = arm.build.cuda or arm.build.arch is None
     try:
         with (
-            meter.watch_gpus(profile, cuda=arm.build.cuda) as gpu_meter,
+            meter.watch_gpus(profile, cuda=may_use_cuda) as gpu_meter,
             launch.start_server(binary, args, server_flags.env, None, log, settings.timeout) as launched,
         ):
             server_run.check_libraries(environment.read_loaded_libraries(launched.pid), arm.build, log)

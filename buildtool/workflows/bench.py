@@ -115,8 +115,8 @@ def measure_before_and_after(
 
     The profile is the first that the request names, or else the recipe's default. Without `present_binary`, the
     request's reference stands for today's server. `depth` is lowered to what a stream's context holds. Parity is not
-    checked, and an interrupted run carries on. Raises `SmokeError` if the build can't be measured. If today's server
-    can't, the result says why.
+    checked, and an interrupted run carries on. Raises `SmokeError` if the build can't be measured, or if
+    `present_binary` is no server that starts. If that only fails under the profile, the result says why.
     """
     if present_binary:
         request = replace(request, reference_name=str(present_binary))
