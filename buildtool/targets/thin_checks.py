@@ -98,7 +98,8 @@ def make_stand_ins(checks: Sequence[ProfileCheck]) -> Iterator[ProfileCheck]:
             continue
         target = check.profile.target.header
         layers = thin_copy.count_thin_layers(target)
-        if layers >= target.trunk_layers:
+        can_copy = all(thin_copy.has_layers(model.header) for model in check.profile.models)
+        if not can_copy or layers >= target.trunk_layers:
             continue
 
         name = f"{check.outline.name}-thin"

@@ -63,7 +63,7 @@ def serve_to_the_end_of_the_context(binary, has_served):
 
 
 def measure_peak_bytes(card, binary):
-    """Return the most VRAM that serving the profile takes. The card is asked from this thread, which has its context."""
+    """Return the most VRAM that serving the profile takes. Only this thread has a context to ask the card in."""
     idle_free = card.free_bytes()
     least_free = idle_free
     has_served = threading.Event()
