@@ -64,8 +64,8 @@ def verdicts(answer):
 def test_with_no_fault_every_scenario_does_what_it_is_for(verify):
     answer = verify("none", "--spec-type draft-dflash", draft="hybrid_dflash2").exits(0)
     assert set(verdicts(answer).values()) == {"identical"}
-    assert len(answer["cases"]) == 10
-    assert answer["cases"][-1]["depth"] == 461
+    assert len(answer["cases"]) == 13
+    assert max(case["depth"] for case in answer["cases"]) == 488
 
 
 @pytest.mark.parametrize(

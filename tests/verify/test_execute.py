@@ -47,6 +47,11 @@ def stop_after(monkeypatch):
     return arm
 
 
+def depth_case(cases):
+    (case,) = [case for case in cases if case["name"] == "depth"]
+    return case
+
+
 def completed(answer):
     return {case["id"] for case in answer["cases"] if case["outcome"] != "not run"}
 
@@ -61,19 +66,20 @@ def test_plan_lists_the_cases_that_verify_runs_and_the_manifest_records(cli, ful
     assert planned["cases"] == manifest["cases"] == before_building["cases"]
     assert planned["whole_plan"] and planned["estimated_seconds"] > 0
     assert all(case["why"] and case["size"] > 0 for case in planned["cases"])
-    assert manifest["planned"] == manifest["completed"] == planned["planned"] == 9
-    assert planned["cases"][-1]["size"] == manifest["evidence"][0]["results"][0]["cases"][-1]["depth"] == 2024
+    assert manifest["planned"] == manifest["completed"] == planned["planned"] == 11
+    evidence_cases = manifest["evidence"][0]["results"][0]["cases"]
+    assert depth_case(planned["cases"])["size"] == depth_case(evidence_cases)["depth"] == 2024
 
 
 @pytest.mark.compile
 def test_a_deadline_makes_no_pass_and_the_next_run_finds_the_fault(cli, full, patches):
     patches.after_each_row("deep", f"if (pos > 1500)\n{FLIP}")
     stopped = cli("verify", full(budget=0)).exits(8)
-    assert (stopped["verdict"], stopped["completed"], stopped["planned"]) == ("inconclusive", 0, 9)
-    assert "0 of 9 cases" in stopped.said
+    assert (stopped["verdict"], stopped["completed"], stopped["planned"]) == ("inconclusive", 0, 11)
+    assert "0 of 11 cases" in stopped.said
     cli("publish", full(budget=0), "--allow-unverified").exits(9)
     answer = cli("verify", full(), "--no-blame").exits(7)
-    assert answer["cases"][-1]["outcome"] == "differs"
+    assert depth_case(answer["cases"])["outcome"] == "differs"
 
 
 @pytest.mark.compile

@@ -74,7 +74,7 @@ def test_an_id_digests_what_decides_its_case_and_the_cases_before_it(tmp_path):
         other = ids(plan_of(check(**keys)))
         return {name for name in plain if other[name] != plain[name]}
 
-    assert changed(depth=600) == {"depth"}
+    assert changed(depth=600) == {"depth", "joining", "hang-ups"}
     assert changed(tokens=64) == {"basic"}
     assert changed(args="-c 2048 -ub 64") == changed(contents=("another",)) == set(plain)
     (tmp_path / "mine.txt").write_text("It goes first on the scenarios' server.")

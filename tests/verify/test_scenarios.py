@@ -6,6 +6,8 @@ FLIP = "((uint32_t *)row)[1] ^= 1;"
 REQUEST = "/* before each request */"
 DRAFTING = {"target": "m", "draft": "m", "args": "-ub 128 -np 3 --spec-type draft-simple"}
 WITHOUT_DRAFT = {"target": "m", "args": "-ub 128 -np 3"}
+OVERLAPS = ["joining", "hang-ups", "deep slots"]
+NO_OVERLAPS = "overlapping requests on served, since the tap can't hold this server"
 
 
 @pytest.fixture
@@ -43,6 +45,16 @@ def with_verdict(answer, verdict):
 
 
 @pytest.mark.compile
+def test_a_reference_that_turns_out_not_to_be_held_fails_nothing(cli, served, patches, monkeypatch):
+    monkeypatch.setattr("buildtool.server.overlap.can_follow_requests", lambda server, capture: True)
+    patches.harmless()
+    answer = cli("verify", served(profiles={"served": WITHOUT_DRAFT})).exits(0)
+    assert {cases(answer)[name]["outcome"] for name in OVERLAPS} == {"not applicable"}
+    assert "in a way that the tap can't see" in cases(answer)["joining"]["reason"]
+    assert (cases(answer)["depth"]["outcome"], answer["left_out"]) == ("identical", [NO_OVERLAPS])
+
+
+@pytest.mark.compile
 def test_a_harmless_patch_passes_every_scenario_that_the_server_can_do(cli, served, patches):
     patches.harmless()
     answer = cli("verify", served()).exits(0)
@@ -50,10 +62,12 @@ def test_a_harmless_patch_passes_every_scenario_that_the_server_can_do(cli, serv
         *("basic", "drafts", "sampling", "second turn", "edited turn", "slots", "widths", "depth")
     ]
     # The miniature server knows no grammar, and forgets a conversation when another takes its slot.
-    assert with_verdict(answer, "not-run") == ["grammar", "resumed turn"]
+    # It also serves one request at a time.
+    assert with_verdict(answer, "not-run") == ["grammar", "resumed turn", *OVERLAPS]
+    assert answer["left_out"] == [NO_OVERLAPS]
     assert "does not follow the grammar" in cases(answer)["grammar"]["reason"]
     assert "does not follow the grammar" in answer.said
-    assert "10 of 10 cases, 2 of them not applicable" in answer["reached"]
+    assert "13 of 13 cases, 5 of them not applicable" in answer["reached"]
     assert (cases(answer)["depth"]["depth"], cases(answer)["depth"]["profile"]) == (2024, "served")
     (result,) = answer["results"]
     assert (

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from buildtool.changes.affected import AffectedParts
 from buildtool.privacy import redaction
 from buildtool.state import store
-from buildtool.verify.cases import basic_requests, scenarios
+from buildtool.verify.cases import basic_requests, overlap_scenarios, scenarios
 from buildtool.verify.cases.scenarios import Scenario
 from buildtool.verify.plan import features
 from buildtool.verify.plan.profile_check import ProfileCheck
@@ -129,7 +129,7 @@ def _scenario_batches(request: PlanRequest, check: ProfileCheck) -> Iterator[Gro
     # A build can differ from itself only by a race, which the basic case looks for, or under a variant.
     if request.is_own_reference:
         variants = variants[1:]
-    for server_scenarios in _scenarios_by_server(check):
+    for server_scenarios in _scenarios_by_server(check, request.arch):
         if not server_scenarios or not variants:
             continue
         templates = [
@@ -144,7 +144,7 @@ def _scenario_batches(request: PlanRequest, check: ProfileCheck) -> Iterator[Gro
         )
 
 
-def _scenarios_by_server(check: ProfileCheck) -> list[list[Scenario]]:
+def _scenarios_by_server(check: ProfileCheck, arch: str | None) -> list[list[Scenario]]:
     """Return a profile's scenarios, as one list for each server."""
     outline = check.outline
     # Each model of a router has a profile of its own.
@@ -170,6 +170,9 @@ def _scenarios_by_server(check: ProfileCheck) -> list[list[Scenario]]:
         shared_scenarios += check.own_scenarios
     else:
         shared_scenarios += standard_scenarios
+        shared_scenarios += overlap_scenarios.make_overlap_scenarios(
+            outline.flags, context, check.settings.depth, on_cpu=arch == "cpu"
+        )
 
     # The `drafts` scenario has a server of its own, which may have to accept drafted tokens at random.
     if outline.uses_speculation:
