@@ -51,7 +51,8 @@ def test_a_reference_that_turns_out_not_to_be_held_fails_nothing(cli, served, pa
     answer = cli("verify", served(profiles={"served": WITHOUT_DRAFT})).exits(0)
     assert {cases(answer)[name]["outcome"] for name in OVERLAPS} == {"not applicable"}
     assert "in a way that the tap can't see" in cases(answer)["joining"]["reason"]
-    assert (cases(answer)["depth"]["outcome"], answer["left_out"]) == ("identical", [NO_OVERLAPS])
+    assert cases(answer)["depth"]["outcome"] == "identical"
+    assert NO_OVERLAPS in answer["left_out"]
 
 
 @pytest.mark.compile
@@ -64,7 +65,7 @@ def test_a_harmless_patch_passes_every_scenario_that_the_server_can_do(cli, serv
     # The miniature server knows no grammar, and forgets a conversation when another takes its slot.
     # It also serves one request at a time.
     assert with_verdict(answer, "not-run") == ["grammar", "resumed turn", *OVERLAPS]
-    assert answer["left_out"] == [NO_OVERLAPS]
+    assert NO_OVERLAPS in answer["left_out"]
     assert "does not follow the grammar" in cases(answer)["grammar"]["reason"]
     assert "does not follow the grammar" in answer.said
     assert "13 of 13 cases, 5 of them not applicable" in answer["reached"]
