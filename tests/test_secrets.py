@@ -21,7 +21,6 @@ S = {place: f"s3cr3t{number:02}x" for number, place in enumerate(PLACES.split())
 # The server repeats what it is given, and gives other bits if it has OTHER_TOKEN.
 ECHO = 'for (char **each = environ; *each; each++) fprintf(stderr, "has %s\\n", *each);'
 FLIP = 'const char *other = getenv("OTHER_TOKEN");\nif (other && state % 16 == 0)\nrow[best + 1] += 0.06f;'
-DEPLOYED = ("llama-swap.yaml", "docker-run.sh")
 
 
 def leaked(data):
@@ -114,12 +113,13 @@ def test_no_secret_is_shown_or_stored(
     said(0, "serve", demo, "--print", *more)
     said(6, "serve", demo, *more)
     said(6, "smoke", demo, "--target", "fixture:dense", *more)
-    (environment_file,) = said(0, "deploy", demo, "--prefix", "opt", *more)["secret_files"]
-    private = [Path(environment_file), *(tmp_path / "deploy" / name for name in DEPLOYED)]
+    kinds = [word for kind in ("wsl", "llama-swap", "docker", "compose") for word in ("--kind", kind)]
+    (environment_file,) = said(0, "deploy", demo, "--prefix", "opt", *kinds, *more)["secret_files"]
+    private = [Path(environment_file)]
     said(7, "verify", demo, "--no-blame", "--variant", f"OTHER_TOKEN={S['variant-command-line']}")
 
     ours = {demo, config, *others, tmp_path / "keys", *private}
-    written = [path for path in tmp_path.rglob("*") if path.is_file() and path not in ours]
+    written = [path for path in tmp_path.rglob("*") if path.is_file() and path.resolve() not in ours]
     contents = {str(path): path.read_bytes() for path in written} | hub.content()
     for name, data in contents.items():
         assert not leaked(gzip.decompress(data) if name.endswith(".gz") else data), name

@@ -13,6 +13,7 @@ from support import program, run
 from buildtool.system import process
 
 SERVICE, JOB, TIMER = "llama-server.service", "llama-server-update.service", "llama-server-update.timer"
+SECOND_SERVICE = "second.service"
 
 
 def wait_for(condition, seconds=120):
@@ -31,9 +32,14 @@ def show(unit, name):
     return systemctl("show", "--value", f"--property={name}", unit).strip()
 
 
-def running():
+def running(unit=SERVICE):
     """The name of the build that the service's process runs."""
-    return Path(os.readlink(f"/proc/{show(SERVICE, 'MainPID')}/exe")).parent.name
+    return Path(os.readlink(f"/proc/{show(unit, 'MainPID')}/exe")).parent.name
+
+
+def command_line(unit=SERVICE):
+    """The flags of the service's process, with spaces between them."""
+    return Path(f"/proc/{show(unit, 'MainPID')}/cmdline").read_text().replace("\0", " ")
 
 
 def run_job():
@@ -44,7 +50,7 @@ def run_job():
 
 @contextmanager
 def manager(deployed, monkeypatch):
-    """Load the units of a folder. Gives the file that gets their output."""
+    """Load the units of a folder, and any that the test installs. Gives the file that gets their output."""
     program("systemd-analyze")
     with tempfile.TemporaryDirectory() as name:  # a socket's path must be short
         folder = Path(name)
@@ -52,13 +58,18 @@ def manager(deployed, monkeypatch):
         for target in ("default", "basic", "timers"):
             (units / f"{target}.target").write_text("[Unit]\n")
         # Plain folders stand in for control groups, so that the machine's own stay as they are.
-        for group in ("", "init.scope", "app.slice", f"app.slice/{SERVICE}", f"app.slice/{JOB}"):
+        for group in (
+            "",
+            "init.scope",
+            "app.slice",
+            *(f"app.slice/{unit}" for unit in (SERVICE, SECOND_SERVICE, JOB)),
+        ):
             (folder / "groups" / group).mkdir()
             (folder / "groups" / group / "cgroup.procs").symlink_to(os.devnull)
         (folder / "own-group").write_text("1:name=systemd:/\n")
         monkeypatch.setenv("XDG_RUNTIME_DIR", name)
         monkeypatch.delenv("DBUS_SESSION_BUS_ADDRESS", raising=False)
-        env = {"SYSTEMD_UNIT_PATH": str(units)}
+        env = {"SYSTEMD_UNIT_PATH": f"{os.environ['XDG_CONFIG_HOME']}/systemd/user:{units}"}
         env |= {f"SYSTEMD_{kind}GENERATOR_PATH": str(folder / "none") for kind in ("", "ENVIRONMENT_")}
         mounts = ["--dev-bind", "/", "/", "--tmpfs", "/run", "--dir", "/run/systemd/system"]
         mounts += ["--tmpfs", "/sys/fs/cgroup", "--bind", folder / "groups", "/sys/fs/cgroup/systemd"]
@@ -75,5 +86,5 @@ def manager(deployed, monkeypatch):
             try:
                 yield log
             finally:
-                for units in ([TIMER, JOB], [SERVICE]):
+                for units in ([TIMER, JOB], [SERVICE], [SECOND_SERVICE]):
                     subprocess.run(["systemctl", "--user", "stop", *units], capture_output=True)

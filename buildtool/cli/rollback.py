@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from buildtool.cli import options
+from buildtool.cli import options, service_moves
 from buildtool.cli.output import Output
 from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.workflows.rollback import roll_back
@@ -12,13 +12,16 @@ from buildtool.workflows.rollback import roll_back
 
 @click.command("rollback")
 @options.prefix_option
+@service_moves.service_option
 @click.option(
-    "--to", metavar="NAME", help="Switch to this installed version, in place of the previous version."
+    "--to", metavar="NAME", help="Switch to this installed release or build, in place of the previous one."
 )
+@options.timeout_option
 @click.pass_obj
-def command(output: Output, prefix: Path | None, to: str | None) -> None:
-    """Go back to the version that was installed before the current one."""
+def command(
+    output: Output, prefix: Path | None, service_name: str | None, to: str | None, timeout: float
+) -> None:
+    """Go back to the release before the current one. A running service is restarted, and checked."""
     install_prefix = InstallPrefix.from_option(prefix)
-    verdict = roll_back(install_prefix, to)
-    output.say(f"{install_prefix.current_link} is now {install_prefix.current}. Restart what runs from it.")
-    output.finish(install_prefix.summary() | {"verdict": verdict.status, "reached": verdict.reached})
+    outcome = roll_back(install_prefix, service_name, to, timeout)
+    service_moves.print_move(output, install_prefix, outcome)

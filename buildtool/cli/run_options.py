@@ -26,8 +26,7 @@ from buildtool.server.profile import ServerProfile
 from buildtool.server.service import ServiceAddress
 from buildtool.targets import resolve
 from buildtool.targets.project import Project
-from buildtool.targets.resolve import BuildOrigin
-from buildtool.targets.served_profiles import prepare_served_profiles
+from buildtool.targets.served_profiles import ProfileChoice
 from buildtool.targets.verify_request import VerifyRequest, published_recipe
 
 # The spaces before the next NAME= of a --variant such as "A=1 B=2".
@@ -182,30 +181,21 @@ class ServiceOptions:
     model_options: ModelOptions
     profile_name: str | None
 
-    def to_profiles(
-        self, output: Output, build_options: BuildOptions, origin: BuildOrigin, *, with_others: bool = False
-    ) -> list[ServerProfile]:
-        """Return the profile to serve: the command line's, or a recipe's, or one published with the build.
+    def to_profile_choice(self, output: Output, project: Project | None) -> ProfileChoice:
+        """Return what the command line says about the profile to serve. `project` is the recipe at hand, if any."""
+        return ProfileChoice(
+            name=self.profile_name,
+            command_line_profile=self.model_options.to_profile(output),
+            project=project,
+            overrides=self.model_options.to_server_flags(output),
+        )
 
-        If `with_others` is set and no profile is named, all the other profiles follow it.
-        """
-        command_line_profile = self.model_options.to_profile(output)
-        if command_line_profile:
-            return [command_line_profile]
 
-        project = None
-        if isinstance(origin, Project):
-            project = origin
-        elif build_options.recipe or Path(recipe_paths.LOCAL_RECIPE).is_file():
-            project = build_options.to_project()
-        served_profiles = prepare_served_profiles(origin, project, self.profile_name, with_others=with_others)
-        if not served_profiles:
-            raise OptionsError(
-                "Nothing says which models this build serves: name a RECIPE, or give --target.",
-                id="no-profile-to-serve",
-            )
-        server_flags = self.model_options.to_server_flags(output)
-        return [profile.overridden_by(server_flags) for profile in served_profiles]
+def open_recipe_at_hand(build_options: BuildOptions) -> Project | None:
+    """Return the recipe that is named or lies in the current folder, or None. The default recipe doesn't count."""
+    if build_options.recipe or Path(recipe_paths.LOCAL_RECIPE).is_file():
+        return build_options.to_project()
+    return None
 
 
 binary_option = click.option(

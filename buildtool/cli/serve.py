@@ -14,7 +14,10 @@ from buildtool.privacy import redaction
 from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.release.publishing import build_locations
 from buildtool.targets import resolve
+from buildtool.targets.project import Project
+from buildtool.targets.release_profiles import MachinePlaces
 from buildtool.targets.resolve import BuildOrigin
+from buildtool.targets.served_profiles import prepare_served_profiles
 from buildtool.workflows.serve import serve
 
 
@@ -43,7 +46,9 @@ def command(
             id="print-with-archive",
         )
     origin = _choose_origin(build_options, prefix, binary)
-    profile = service_options.to_profiles(output, build_options, origin)[0]
+    project = origin if isinstance(origin, Project) else run_options.open_recipe_at_hand(build_options)
+    choice = service_options.to_profile_choice(output, project)
+    (profile,) = prepare_served_profiles(origin, choice, MachinePlaces(), with_others=False)
 
     definition, verdict = serve(origin, profile, service_options.address, _print_log_line, dry_run=only_print)
 
@@ -68,7 +73,7 @@ def _choose_origin(build_options: BuildOptions, prefix: Path | None, binary: str
         raise OptionsError("Give --prefix or --binary, not both.", id="prefix-with-binary")
     if prefix:
         build_options.refuse_with("--prefix")
-        return InstallPrefix.from_option(prefix)
+        return InstallPrefix.from_option(prefix).require_current()
     if binary:
         build_options.refuse_with("--binary")
         return resolve.open_binary_or_archive(binary)

@@ -30,8 +30,12 @@ from buildtool.state import versioned
 MANIFEST_FORMAT = 1  # manifest.json in an archive, and NAME.manifest.json beside it
 INDEX_FORMAT = 2  # index.json in a destination
 BASE_PIN_FORMAT = 1  # base.json in a registry
-INSTALL_FORMAT = 1  # install.json in a prefix
-UPDATE_FORMAT = 1  # update.json in a prefix
+INSTALL_FORMAT = 2  # install.json in a prefix
+UPDATE_FORMAT = 2  # update.json in a prefix, and in each of its services
+SERVICE_FORMAT = 1  # service.json in a service's launch
+
+# The id of the error for a document that a later buildtool wrote, which must never be taken for a damaged one.
+LATER_FORMAT_ID = "unsupported-format"
 
 MAX_DOCUMENT_BYTES = 64 * 2**20
 

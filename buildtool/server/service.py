@@ -84,22 +84,18 @@ class Service:
         """Return the masked API keys on the command line, where they are if the server reads no key variable."""
         return apikeys.inline_keys(ServerFlags.parse(self.args))
 
-    def with_key_file(self, path: Path) -> tuple[Self, str]:
-        """Return the service with its keys in a file in place of the flags, which `ps` shows to every user.
-
-        Also return the content that the caller must give that file. It is empty if no key is among the flags.
-        """
-        if not self.keys_in_flags:
-            return self, ""
-        keys = [vault.unmask(key) for key in self.keys_in_flags]
-        if any(key.startswith("#") for key in keys):
+    def require_keys_fit_file(self) -> None:
+        """Raise `UsageError` if a key among the flags would mean something else in the file that it moves to."""
+        if any(re.search("^#|,", vault.unmask(key)) for key in self.keys_in_flags):
             raise UsageError(
-                "This server gets its API keys in a file, where a key that starts with # would be a comment.",
+                "This server gets its API keys in a file, where a key can't start with # or hold a comma.",
                 "Choose another key.",
                 id="api-key-starts-with-hash",
             )
-        settings = self.flags.without("--api-key").with_added(["--api-key-file", str(path)])
-        return replace(self, flags=settings), "".join(f"{key}\n" for key in keys)
+
+    def without_keys_in_flags(self) -> Self:
+        """Return the service without its `keys_in_flags`, which `ps` shows to every user. They go into a file."""
+        return replace(self, flags=self.flags.without("--api-key")) if self.keys_in_flags else self
 
 
 def define_service(binary: Path, profile: ServerProfile, address: ServiceAddress) -> Service:
@@ -222,11 +218,15 @@ def run_in_foreground(service: Service, on_line: Callable[[str], None]) -> proce
     """
     last_lines: deque[str] = deque(maxlen=_KEPT_OUTPUT_LINES)
     with store.scratch_folder("serve") as empty_folder, store.scratch_folder("keys") as private_folder:
-        key_file = private_folder / "api-keys"
-        service, key_file_text = service.with_key_file(key_file)
-        key_file.touch(0o600)
-        key_file.write_bytes(os.fsencode(key_file_text))
-        command = [vault.unmask(word) for word in service.command]
+        command = [vault.unmask(word) for word in service.without_keys_in_flags().command]
+        if service.keys_in_flags:
+            service.require_keys_fit_file()
+            key_file = private_folder / "api-keys"
+            key_file.touch(0o600)
+            key_file.write_bytes(
+                os.fsencode("".join(f"{vault.unmask(key)}\n" for key in service.keys_in_flags))
+            )
+            command += ["--api-key-file", str(key_file)]
         env = environment.clean_environment(service.binary, empty_folder) | vault.unmask_env(service.env)
         with process.spawn(command, output=subprocess.PIPE, env=env) as child:
             assert child.stdout is not None

@@ -10,7 +10,7 @@ from buildtool.recipe.cuda_arch import Arch
 from buildtool.release.archives import machine_requirements
 from buildtool.release.archives.build_manifests import BuildManifest
 from buildtool.release.archives.release_manifests import ReleaseManifest
-from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.installing.prefix import InstalledRelease
 from buildtool.release.publishing import build_locations, fetching
 from buildtool.release.publishing.fetching import UnpackedArchive
 from buildtool.server import environment
@@ -19,7 +19,7 @@ from buildtool.source import proofs
 from buildtool.targets import archives
 from buildtool.targets.project import Project
 
-BuildOrigin = Project | StoredBuild | UnpackedArchive | InstallPrefix | Path
+BuildOrigin = Project | StoredBuild | UnpackedArchive | InstalledRelease | Path
 """A recipe, a stored build, an archive, an install or a bare binary."""
 
 
@@ -43,8 +43,8 @@ def resolve(origin: BuildOrigin, arch: Arch | None = None) -> ServerBuild:
             return _from_stored_build(origin)
         case UnpackedArchive():
             return _from_manifest(origin.folder, origin.manifest)
-        case InstallPrefix():
-            folder = origin.version_folder(origin.require_current()).resolve()
+        case InstalledRelease():
+            folder = origin.folder.resolve()
             if release_record := published_record(origin):
                 return _from_manifest(folder, release_record)
             return resolve(folder / SERVER_PROGRAM)
@@ -64,9 +64,9 @@ def build_candidates(origin: BuildOrigin) -> list[ServerBuild]:
 
 
 def published_record(origin: BuildOrigin) -> ReleaseManifest | None:
-    """Return the manifest that was published beside an archive or an install's current version, if any."""
-    if isinstance(origin, InstallPrefix):
-        return origin.read_release_manifest(origin.require_current())
+    """Return the manifest that was published beside an archive or an installed release, if any."""
+    if isinstance(origin, InstalledRelease):
+        return origin.read_manifest()
     return origin.archive.release_manifest if isinstance(origin, UnpackedArchive) else None
 
 

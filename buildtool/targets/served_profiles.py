@@ -1,32 +1,54 @@
 """Chooses the profiles that `serve` and `deploy` run."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from buildtool.errors import UsageError
+from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server.profile import ServerProfile
-from buildtool.targets import profiles, resolve
+from buildtool.targets import profiles, release_profiles, resolve
 from buildtool.targets.project import Project
+from buildtool.targets.release_profiles import MachinePlaces
 from buildtool.targets.resolve import BuildOrigin
-from buildtool.targets.verify_request import published_recipe
+
+
+@dataclass(frozen=True)
+class ProfileChoice:
+    """What a command line says about the profile to serve."""
+
+    name: str | None
+    # The profile of --target, and the recipe that was named or lies in the current folder.
+    command_line_profile: ServerProfile | None
+    project: Project | None
+    # The flags after `--`, and the variables of --env.
+    overrides: ServerFlags
 
 
 def prepare_served_profiles(
-    origin: BuildOrigin, project: Project | None, profile_name: str | None, *, with_others: bool
+    origin: BuildOrigin, choice: ProfileChoice, places: MachinePlaces, *, with_others: bool
 ) -> list[ServerProfile]:
-    """Return the named or the default profile, with its models on disk.
+    """Return the profile to serve, with its models on disk: the command line's, a recipe's or the release's own.
 
-    It is the project's, or else one that was published with the build; with neither, the list is empty.
-    If `with_others` is set and no profile is named, all the other profiles follow it.
+    If `with_others` is set and no profile is named, all the other profiles follow the default one.
     """
-    release_record = None if project else resolve.published_record(origin)
-    if not (project or release_record):
-        return []
-    recipe = project.recipe if project else published_recipe(origin, with_profiles=True)
+    if choice.command_line_profile:
+        return [choice.command_line_profile]
+    release_manifest = resolve.published_record(origin)
+    if choice.project:
+        recipe = choice.project.recipe
+    elif release_manifest:
+        recipe = release_manifest.settings.replace(portable=True).to_recipe(with_profiles=True)
+    else:
+        raise UsageError(
+            "Nothing says which models this build serves.",
+            "Name a RECIPE, or give --target.",
+            id="no-profile-to-serve",
+        )
 
-    names = [profile_name or profiles.default_profile_name(recipe)]
-    if with_others and not profile_name:
+    names = [choice.name or profiles.default_profile_name(recipe)]
+    if with_others and not choice.name:
         names += [name for name in recipe.profiles if name not in names]
-    prepared = project.prepare_profiles(names) if project else profiles.prepare_profiles(recipe, names)
-
-    # Publishing drops some options of a profile, such as its API key.
-    dropped_options = release_record.settings.left_out if release_record else {}
-    return [replace(profile, left_out=dropped_options.get(profile.name, ())) for profile in prepared]
+    if choice.project:
+        return [profile.overridden_by(choice.overrides) for profile in choice.project.prepare_profiles(names)]
+    assert release_manifest
+    places = replace(places, overrides=places.overrides.overridden_by(choice.overrides))
+    return release_profiles.prepare_release_profiles(release_manifest, names, places)

@@ -1,26 +1,86 @@
-"""`rollback`: makes an earlier installed version current again."""
+"""`rollback`: takes a service, or a prefix that has none, back to an earlier release."""
 
-from buildtool import events
-from buildtool.errors import PublishError
-from buildtool.release.installing import installer, updates
-from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.errors import PublishError, UsageError
+from buildtool.release.installing import installed_service, updates
+from buildtool.release.installing.installed_service import InstalledService
+from buildtool.release.installing.prefix import InstalledRelease, InstallPrefix
+from buildtool.release.installing.updates import ReleaseTrack
+from buildtool.release.services.systemd import SystemdService
 from buildtool.targets.stored_verdicts import stored_verdict, warn_if_unverified
-from buildtool.verify.judge import Verdict
+from buildtool.workflows.steps import launching
+from buildtool.workflows.steps.installing import MoveOutcome
+from buildtool.workflows.steps.release_trial import ServiceMover
+
+_REASON = "it was rolled back by hand"
 
 
-def roll_back(prefix: InstallPrefix, version_name: str | None) -> Verdict:
-    """Switch to the named version, or else to the version before the current one. Return the verdict on it.
+def roll_back(prefix: InstallPrefix, service_name: str | None, to: str | None, timeout: float) -> MoveOutcome:
+    """Switch to the release or the build called `to`, or else to the release before the current one.
 
-    The version that is left is marked as rejected, so that `update` doesn't install it again.
+    A running service is restarted and checked. The release that is left is held back from `update`.
     """
-    abandoned_version = prefix.require_current()
-    installer.rollback(prefix, version_name)
-    if prefix.current != abandoned_version:
-        try:
-            updates.reject_build(prefix, abandoned_version, "it was rolled back by hand")
-        except PublishError as error:
-            # The rollback itself is done, so this is no failure.
-            events.warn(f"{error.message} {error.hint}")
-    verdict = stored_verdict(prefix)
+    service = _choose_service(prefix, service_name)
+    if service:
+        mover = ServiceMover.for_unit(prefix, SystemdService(service.name, is_system=False), timeout)
+        if mover.track == service:
+            return _roll_back_service(service, mover, to)
+
+    abandoned_release = prefix.require_current().name
+    with prefix.lock_for_writing():
+        prefix.repair_history()
+        release = _choose_release(prefix, prefix, to)
+        prefix.switch_to(release.name, remember=to is not None)
+    if release.name != abandoned_release:
+        updates.reject_release(prefix, abandoned_release, _REASON)
+    verdict = stored_verdict(release)
     warn_if_unverified(verdict)
-    return verdict
+    return MoveOutcome(prefix, verdict)
+
+
+def _choose_service(prefix: InstallPrefix, name: str | None) -> InstalledService | None:
+    if name:
+        return installed_service.require_service(prefix, name)
+    services = installed_service.list_services(prefix)
+    if len(services) > 1:
+        raise UsageError(
+            f"{prefix.path} has several services: {', '.join(service.name for service in services)}.",
+            "Name the one to roll back with --service.",
+            id="service-not-named",
+        )
+    return services[0] if services else None
+
+
+def _roll_back_service(service: InstalledService, mover: ServiceMover, to: str | None) -> MoveOutcome:
+    prefix = service.prefix
+    abandoned_release = service.current
+    with mover.take_control() as undone_trial:
+        history = service.read_history()
+        if undone_trial and to is None:
+            # Undoing the move of a killed run has already taken the service one step back.
+            release = prefix.release(history[-1])
+        else:
+            release = _choose_release(prefix, service, to)
+            history = launching.history_with(history, release) if to else history[:-1]
+        as_deployed = release.name == service.read_record().settings.deployed_release
+        launch = launching.write_launch_for_move(service, release, history, as_deployed=as_deployed)
+        was_restarted = mover.move(release, launch.name)
+        if abandoned_release and abandoned_release != release.name:
+            updates.reject_release(service, abandoned_release, _REASON)
+        mover.let_prefix_follow(remember=to is not None)
+    return MoveOutcome(service, launch.verdict, was_restarted)
+
+
+def _choose_release(prefix: InstallPrefix, track: ReleaseTrack, to: str | None) -> InstalledRelease:
+    """Return the release to go back to, once its files are checked. A build stands for its last current release."""
+    history = track.read_history()
+    installed_names = prefix.list_releases()
+    hint = f"--to can name one of: {', '.join(installed_names)}."
+    if to is None and len(history) < 2:
+        raise PublishError(f"No release came before {track.current}.", hint, id="no-previous-version")
+    wanted_name = to or history[-2]
+    for name in (*reversed(history), *installed_names):
+        release = prefix.release(name)
+        if name in installed_names and wanted_name in (name, release.build_name):
+            release.check_files()
+            return release
+    raise PublishError(f"{wanted_name} is not installed in {prefix.path}.", hint, id="version-not-installed")

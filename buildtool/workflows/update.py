@@ -1,25 +1,26 @@
-"""`update`: moves a running service to the newest verified build, or leaves it on the build that it has.
+"""`update`: moves a running service to the release that was published last, or leaves it on the one that it has."""
 
-The new build is on trial from its install until its server has generated. The prefix records an open trial, so
-that the next run can undo a trial whose run was killed.
-"""
-
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from buildtool import events
 from buildtool.errors import PublishError
+from buildtool.privacy import redaction
 from buildtool.release import destinations
 from buildtool.release.destinations import ReleaseSource
-from buildtool.release.installing import updates
-from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.installing import installer, update_choice, updates
+from buildtool.release.installing.installed_service import InstalledService
+from buildtool.release.installing.prefix import InstalledRelease
+from buildtool.release.installing.updates import IndexSighting
 from buildtool.release.publishing import build_index, build_locations, fetching
 from buildtool.release.publishing.build_index import IndexEntry
-from buildtool.release.services import health
-from buildtool.release.services.systemd import SystemdService
-from buildtool.server.client import ServerFailure
-from buildtool.system import gpu
+from buildtool.state import store
+from buildtool.targets.stored_verdicts import stored_verdict
+from buildtool.verify.judge import Verdict, VerdictCause
+from buildtool.workflows.steps import launching
 from buildtool.workflows.steps.installing import install_archive
+from buildtool.workflows.steps.release_trial import ServiceMover
 
 
 @dataclass(frozen=True)
@@ -27,148 +28,175 @@ class UpdateOutcome:
     """What `update` did."""
 
     status: Literal["current", "updated", "rolled-back", "held", "stopped"]
-    # The name of the newer build, and why that build doesn't serve.
-    build: str | None = None
+    # The name of the newer release, and why that release doesn't serve.
+    release: str | None = None
     reason: str | None = None
-    # How the old build failed too, once it was back.
-    fallback_failure: str | None = None
+    error: PublishError | None = None  # if it was rolled back
+    # Whether the release that is current in the end is known to give other bits than its reference.
+    differs: bool = False
 
 
-def update(
-    location: str, prefix: InstallPrefix, service: SystemdService, timeout: float, *, retry: bool
-) -> tuple[UpdateOutcome, PublishError | None]:
-    """Try the newest verified build at `location`. Return the outcome, and an error if it was rolled back.
+def update(location: str, mover: ServiceMover, *, retry: bool) -> UpdateOutcome:
+    """Try the verified release that was published last at `location`. One that was rolled back needs `retry`.
 
-    A build that was rolled back earlier is tried only with `retry`.
+    If the current release is known to differ, an earlier release will do too.
     """
-    prefix.require_current()
-    with updates.lock_out_other_updates(prefix):
-        _recover_from_killed_run(prefix, service)
+    if mover.track.current is None:
+        mover.prefix.require_current()
+    with mover.take_control():
+        # 1. Read the index, and learn what has become known about the current release since it was installed.
+        current = mover.prefix.release(str(mover.track.current))
         place = build_locations.open_whole_source(location)
-        newer_entry = updates.find_newer_build(prefix, build_index.read_entries(place))
-        if newer_entry is None:
-            return UpdateOutcome("current"), None
-        if not retry:
-            rejection_reason = updates.read_state(prefix).rejected.get(newer_entry.name)
-            if rejection_reason:
-                return UpdateOutcome("held", newer_entry.name, rejection_reason), None
-        if service.read_state().is_stopped:
-            return UpdateOutcome("stopped", newer_entry.name, f"{service.unit} is stopped"), None
-        outcome = _try_build(place, newer_entry, prefix, service, timeout)
-        updates.prune_old_versions(prefix)
-    if outcome.status == "rolled-back":
-        return outcome, _rollback_error(outcome, prefix, service)
-    return outcome, None
-
-
-def _recover_from_killed_run(prefix: InstallPrefix, service: SystemdService) -> None:
-    """Undo the trial of a run that was killed. This needs no network."""
-    open_trial = updates.read_state(prefix).trial
-    if not open_trial:
-        return
-    events.warn(f"The update to {open_trial.name} did not finish, so {open_trial.fallback} comes back first.")
-    if prefix.current == open_trial.name:
-        updates.record_interruption(prefix, open_trial.name)
-    _undo_open_trial(prefix, service)
-
-
-def _try_build(
-    place: ReleaseSource, entry: IndexEntry, prefix: InstallPrefix, service: SystemdService, timeout: float
-) -> UpdateOutcome:
-    """Install a build and restart the service on it. Unless its server generates, bring back the old build."""
-    _require_control_of_service(prefix, service)
-    published_archive = fetching.fetch_listed_build(place, entry)
-    updates.begin_trial(prefix, entry.name)
-    try:
-        install_archive(published_archive, prefix, force=False, system_runtime=False, only_verified=True)
-        # An update runs unattended, so nobody is there to remove the download with `gc`.
-        if not isinstance(place, destinations.FolderDestination):
-            published_archive.path.unlink()
-        failure = _restart_and_check(entry, prefix, service, timeout)
-        if failure is None:
-            updates.end_trial(prefix)
-            return UpdateOutcome("updated", entry.name)
-        updates.reject_build(prefix, entry.name, failure)
-    finally:
-        _undo_open_trial(prefix, service)
-
-    try:
-        with events.step(f"Check {prefix.current} again"):
-            health.wait_until_healthy(prefix.current_link, service.read_state().pid, timeout)
-    except ServerFailure as error:
-        # The old build fails too, so the new build may not be at fault, and gets another chance.
-        updates.clear_rejection(prefix, entry.name)
-        return UpdateOutcome("rolled-back", entry.name, failure, f"its server {error}")
-    return UpdateOutcome("rolled-back", entry.name, failure)
-
-
-def _require_control_of_service(prefix: InstallPrefix, service: SystemdService) -> None:
-    """Refuse, before anything changes, what would fail a trial through no fault of the build."""
-    pid = service.read_state().pid
-    if pid and not health.find_server_process(prefix.path, pid):
-        raise PublishError(
-            f"{service.unit} runs no build of {prefix.path}.",
-            "Check --service and --prefix, and run this as the user that the service runs as.",
-            id="service-runs-other-build",
+        place_digest = store.digest_json(redaction.redact(location))[:16]
+        entries = update_choice.select_similar_entries(
+            build_index.read_entries(place), current.read_build_manifest()
         )
-    service.forget_failures()
+        entries = [_learn_from_entry(place, entry, current) for entry in entries]
+        differs = _warn_if_known_to_differ(current, stored_verdict(current))
 
-
-def _restart_and_check(
-    entry: IndexEntry, prefix: InstallPrefix, service: SystemdService, timeout: float
-) -> str | None:
-    """Restart the service. Return why the new build doesn't serve, or None if it does."""
-    old_server = health.find_server_process(prefix.path, service.read_state().pid)
-    memory_before = gpu.read_total_memory()
-    with events.step(f"Restart {service.unit} and check it"):
-        try:
-            service.restart()
-        except PublishError as error:
-            return error.message.rstrip(".")
-        restart = health.RestartMemory(
-            old_server.pid if old_server else None, memory_before, gpu.read_total_memory()
+        # 2. Try the last release that can replace it.
+        candidates = entries if differs else _select_later_entries(entries, place_digest, mover, current)
+        outcome = _try_last_candidate(
+            place, candidates, mover, retry=retry, must_leave=current if differs else None
         )
-        try:
-            new_server = health.wait_until_healthy(
-                prefix.version_folder(entry.name), service.read_state().pid, timeout
-            )
-            if entry.requires.cuda and new_server.wants_gpu:
-                health.require_gpu(new_server.pid, restart, gpu.read_total_memory())
-        except ServerFailure as error:
-            return f"its server {error}"
+
+        # 3. Remember this index, so that an outdated copy of it can't take the service back.
+        if outcome.status in ("current", "updated"):
+            _record_sighting(entries, place_digest, mover)
+            mover.let_prefix_follow()
+    if outcome.status in ("updated", "rolled-back"):
+        updates.prune_old_versions(mover.prefix)
+    return replace(outcome, differs=differs and outcome.status != "updated")
+
+
+def _learn_from_entry(place: ReleaseSource, entry: IndexEntry, current: InstalledRelease) -> IndexEntry:
+    """Keep the evidence of an entry of the current build in the prefix, and return the entry with its release."""
+    if entry.name != current.build_name:
+        return entry
+    listed_manifest = fetching.read_listed_manifest(place, entry)
+    with current.prefix.lock_for_writing():
+        installer.add_evidence(current, listed_manifest)
+    return entry.replace(release=listed_manifest.release)
+
+
+def _warn_if_known_to_differ(release: InstalledRelease, verdict: Verdict) -> bool:
+    """Return whether a release gives other bits than its recipe allows, and say so if it does."""
+    if verdict.error and verdict.cause is VerdictCause.DIFFERS:
+        events.warn(f"{release.name} is known to differ from its reference. {verdict.error.message}")
+        return True
+    return False
+
+
+def _read_sighting(mover: ServiceMover, place_digest: str) -> str | None:
+    """Return the time that a place last gave for the current release, if it has given any."""
+    sighting = updates.read_state(mover.track).sighting
+    if sighting and (sighting.place, sighting.release) == (place_digest, mover.track.current):
+        return sighting.published
     return None
 
 
-def _undo_open_trial(prefix: InstallPrefix, service: SystemdService) -> None:
-    """If a trial is open, bring back the build before it. The trial stays open while its server runs."""
-    open_trial = updates.read_state(prefix).trial
-    if open_trial is None:
-        return
-    with prefix.lock_for_writing():
-        if prefix.current == open_trial.name:
-            prefix.switch_to(open_trial.fallback, remember=False)
-    if not health.find_server_process(prefix.current_link, service.read_state().pid):
-        try:
-            service.restart()
-        except PublishError as error:
-            if health.find_server_process(prefix.version_folder(open_trial.name), service.read_state().pid):
-                raise
-            events.warn(error.message)
-    updates.end_trial(prefix)
+def _record_sighting(entries: Sequence[IndexEntry], place_digest: str, mover: ServiceMover) -> None:
+    for entry in entries:
+        if entry.release and entry.published and entry.release == mover.track.current:
+            published = max(entry.published, _read_sighting(mover, place_digest) or "")
+            sighting = IndexSighting(place=place_digest, release=entry.release, published=published)
+            updates.record_sighting(mover.track, sighting)
 
 
-def _rollback_error(outcome: UpdateOutcome, prefix: InstallPrefix, service: SystemdService) -> PublishError:
-    """Return the error that says why a build was rolled back, and what serves now."""
-    if outcome.fallback_failure:
-        present_state = (
-            f"{prefix.current} is back, but {outcome.fallback_failure}, so the machine may be at fault."
-        )
-        next_try = "The next run tries again."
-    else:
-        present_state = f"{prefix.current} serves again."
-        next_try = "That build is tried again only with --retry."
-    return PublishError(
-        f"{outcome.build} is rolled back: {outcome.reason}. {present_state}",
-        f"See {service.journal_command}. {next_try}",
-        id="update-rolled-back",
+def _select_later_entries(
+    entries: Sequence[IndexEntry], place_digest: str, mover: ServiceMover, current: InstalledRelease
+) -> list[IndexEntry]:
+    own_entry = next((entry for entry in entries if entry.release == current.name), None)
+    release_manifest = current.read_manifest()
+    if release_manifest is None:
+        # A build that was installed without its manifest stands where its releases begin.
+        own_entries = [entry for entry in entries if entry.name == current.build_name]
+        if own_entries:
+            return list(entries[entries.index(own_entries[0]) :])
+    return update_choice.select_later_entries(
+        entries,
+        own_entry,
+        sighted=_read_sighting(mover, place_digest),
+        date=release_manifest.date if release_manifest else None,
     )
+
+
+def _try_last_candidate(
+    place: ReleaseSource,
+    candidates: Sequence[IndexEntry],
+    mover: ServiceMover,
+    *,
+    retry: bool,
+    must_leave: InstalledRelease | None,
+) -> UpdateOutcome:
+    """Try the last candidate that is verified and fits. Only a service that `must_leave` looks past a held one."""
+    outcome = UpdateOutcome("current")
+    for entry in reversed(candidates):
+        if (must_leave and entry.name == must_leave.build_name) or not update_choice.can_be_taken(entry):
+            continue
+        name = entry.release or fetching.read_listed_manifest(place, entry).release
+        is_installed = name in mover.prefix.list_releases()
+        if is_installed and stored_verdict(mover.prefix.release(name)).cause is VerdictCause.DIFFERS:
+            events.note(f"{name} is skipped: it is known to differ from its reference.")
+            continue
+        rejection_reason = None if retry else updates.read_state(mover.track).why_rejected(name)
+        if rejection_reason:
+            outcome = UpdateOutcome("held", name, rejection_reason)
+            if must_leave:
+                continue
+            return outcome
+        if mover.unit.read_state().is_stopped:
+            return UpdateOutcome("stopped", name, f"{mover.unit.unit.name} is stopped")
+        mover.require_control()
+        if release := _install_entry(place, entry, mover):
+            return _try_release(release, mover)
+    return outcome
+
+
+def _install_entry(place: ReleaseSource, entry: IndexEntry, mover: ServiceMover) -> InstalledRelease | None:
+    """Add a listed release to the prefix. Return None if this machine knows that it differs."""
+    published_archive = fetching.fetch_listed_build(place, entry)
+    updates.record_download(mover.prefix, entry.name)
+    try:
+        release, _ = install_archive(published_archive, mover.prefix, only_verified=True)
+    except PublishError as error:
+        if error.id != "install-failed-build":
+            raise
+        events.note(f"{error.message} It is skipped.")
+        return None
+    finally:
+        # An update runs unattended, so nobody is there to remove the download with `gc`.
+        if not isinstance(place, destinations.FolderDestination):
+            published_archive.path.unlink()
+    return release
+
+
+def _try_release(release: InstalledRelease, mover: ServiceMover) -> UpdateOutcome:
+    """Restart the service on a release's own profile. Raises `PublishError` if it would run any other."""
+    launch = None
+    if isinstance(mover.track, InstalledService):
+        _require_profiles_of_service(release, mover.track)
+        history = launching.history_with(mover.track.read_history(), release)
+        launch = launching.write_launch_for_move(mover.track, release, history, as_deployed=False).name
+    elif mover.has_other_flags_than(release):
+        raise PublishError(
+            f"{mover.unit.unit.name} stays on {mover.track.current}: it has flags, variables or models of its own, "
+            f"and {release.name} was not verified with those.",
+            "Run `buildtool deploy --now` once, with the options that the unit was deployed with. "
+            "Its new unit starts each release's own profile.",
+            id="unit-has-own-flags",
+        )
+    failure = mover.try_release(release, launch)
+    if failure:
+        return UpdateOutcome("rolled-back", release.name, failure.reason, mover.make_error(failure))
+    return UpdateOutcome("updated", release.name)
+
+
+def _require_profiles_of_service(release: InstalledRelease, service: InstalledService) -> None:
+    missing_names = launching.find_missing_profiles(release, service.read_record().settings)
+    if missing_names:
+        raise PublishError(
+            f"{service.name} stays on {service.current}: {release.name} has no profile {', '.join(missing_names)}.",
+            "Publish the recipe with that profile, or deploy the service with another --profile.",
+            id="release-lacks-profile",
+        )

@@ -1,11 +1,9 @@
-"""The timer's job on real llama-server, under a real systemd."""
-
-from pathlib import Path
+"""`deploy --now`, the timer's job and `rollback` on real llama-server, under a real systemd."""
 
 import pytest
 import usermanager
 from support import free_port
-from usermanager import SERVICE, run_job, running, systemctl, wait_for
+from usermanager import command_line, run_job, running, systemctl
 
 from buildtool.server.client import GenerationRequest, ServerClient
 
@@ -19,39 +17,44 @@ FAULT = """        case LLAMA_PROCESS_TYPE_DECODE: {
         }"""
 
 
-def test_a_build_that_starts_but_cannot_generate(cli, recipe, patches, tmp_path, monkeypatch):
-    def publish():
-        keys = {
-            "models": {"m": {"fixture": "draft"}},
-            "profiles": {"p": {"target": "m", "args": "-c 1024 -t 1"}},
-        }
-        (artifact,) = cli("publish", recipe(**keys), "--quick", "--to", "site").exits(0)["artifacts"]
+def test_a_service_follows_its_releases(cli, recipe, patches, tmp_path, monkeypatch):
+    def write_recipe(flags):
+        profile = {"target": "m", "args": f"-c 1024 -t 1 {flags} --port {port} --api-key hunter2"}
+        return recipe(models={"m": {"fixture": "draft"}}, profiles={"p": profile}, verify={"quick": True})
+
+    def publish(flags):
+        (artifact,) = cli("publish", write_recipe(flags)).exits(0)["artifacts"]
         assert artifact["verified"]
-        return artifact["name"]
+        return artifact
 
     def tokens():
-        wait_for(client.is_ready)
         return client.generate(GenerationRequest("served", "Hello", 8)).tokens
 
-    old, port = publish(), free_port()
+    port = free_port()
     client = ServerClient(port, "hunter2", 60)
-    cli("install", "site", "--prefix", "opt").exits(0)
-    options = ("--port", port, "--env", "FAULT=1", "--update-from", "site", "--", "--api-key", "hunter2")
-    cli("deploy", "--prefix", "opt", "--kind", "systemd", *options).exits(0)
-    patches.replace("fault", "src/llama-context.cpp", DECODE, FAULT)
-    new = publish()
-    with usermanager.manager(tmp_path / "deploy", monkeypatch) as log:
-        systemctl("start", SERVICE)
+    (tmp_path / "no-units").mkdir()
+    monkeypatch.setenv("FAULT", "1")  # which systemd passes on, and no check does
+    with usermanager.manager(tmp_path / "no-units", monkeypatch) as log:
+        old = cli("deploy", write_recipe("-ub 64"), "--now", "--update-from", "artifacts").exits(0)["release"]
+        systemctl("stop", usermanager.TIMER)
         before = tokens()
+        assert "-ub 64" in command_line() and "hunter2" not in command_line()
+
+        publish("-ub 32")
+        assert run_job() == 0
+        assert "-ub 32" in command_line()
+        assert cli("rollback").exits(0)["release"] == old
+        assert "-ub 64" in command_line()
+
+        patches.replace("fault", "src/llama-context.cpp", DECODE, FAULT)
+        new = publish("-ub 64")
         assert run_job() == 9
-        assert f"{new} is rolled back: its server answered /completion with 500" in log.read_text()
+        assert f"{new['release']} is rolled back: its server answered /completion with 500" in log.read_text()
         assert f"{old} serves again" in log.read_text()
-        assert running() == Path("opt/current").resolve().name == old
+        assert old.startswith(running())
         assert tokens() == before
 
-        # Without the fault, the same build is taken.
-        unit = Path(usermanager.show(SERVICE, "FragmentPath"))
-        unit.write_text(unit.read_text().replace("FAULT=", "OTHER="))
-        systemctl("daemon-reload")
-        assert cli("update", "site", "--prefix", "opt", "--retry").exits(0)["status"] == "updated"
-        assert (running(), tokens()) == (new, before)
+        # Without the fault, the same release is taken.
+        systemctl("unset-environment", "FAULT")
+        assert cli("update", "artifacts", "--retry").exits(0)["status"] == "updated"
+        assert (running(), tokens()) == (new["name"], before)

@@ -49,7 +49,8 @@ def test_a_state_folder_a_lock_a_site_and_a_prefix(cli, run_release, fresh_home,
     locked_tree = run_release("patch", "check", good, "--locked")["tree"]
     (artifact,) = run_release("publish", good, "--to", "site")["artifacts"]
     run_release("install", "site", "--prefix", "opt")
-    run_release("deploy", "--prefix", "opt", "--kind", "systemd", "--port", free_port())
+    port = free_port()
+    run_release("deploy", "--prefix", "opt", "--kind", "systemd", "--port", port)
     run_release("verify", bad, "--variant", "SWITCH=1", "--no-blame", exits=7)
 
     (build,) = cli("build", good, "--locked").exits(0)["builds"]
@@ -66,8 +67,10 @@ def test_a_state_folder_a_lock_a_site_and_a_prefix(cli, run_release, fresh_home,
         tmp_path / "newer", repo, "small", tour.HARMLESS.format(2), **tour.ONE_SMALL_PROFILE
     )
     (newer_artifact,) = cli("publish", newer, "--quick", "--to", "site").exits(0)["artifacts"]
+    assert "Upgrade buildtool" in run_release("install", "site", "--prefix", "old", exits=9)["error"]["hint"]
     with usermanager.manager(tmp_path / "deploy", monkeypatch):
         check_update_and_rollback(cli, artifact["name"], newer_artifact["name"])
+        check_that_the_unit_moves_to_the_releases_own_flags(cli, newer, port)
     cli("deploy", "--prefix", "opt", "--out", "deployed-again").exits(0)
 
 
@@ -107,3 +110,18 @@ def check_update_and_rollback(cli, old_name, new_name):
     assert usermanager.running() == new_name
     rolled_back = cli("rollback", "--prefix", "opt").exits(0)
     assert (rolled_back["current"], rolled_back["verdict"]) == (old_name, "identical")
+
+
+def check_that_the_unit_moves_to_the_releases_own_flags(cli, recipe, port):
+    """The release's unit has its flags in itself, until the changelog's step replaces it."""
+    recipe.write_text(recipe.read_text().replace("target: small", "target: small\n    args: -ub 32"))
+    cli("publish", recipe, "--quick", "--to", "site").exits(0)
+    pid = usermanager.show(usermanager.SERVICE, "MainPID")
+    assert cli("update", "site", "--prefix", "opt").exits(9).error_id == "unit-has-own-flags"
+    assert usermanager.show(usermanager.SERVICE, "MainPID") == pid
+
+    old_release = cli("deploy", "--now", "--prefix", "opt", "--port", port).exits(0)["release"]
+    assert cli("update", "site", "--prefix", "opt").exits(0)["status"] == "updated"
+    assert "-ub 32" in usermanager.command_line()
+    assert cli("rollback", "--prefix", "opt").exits(0)["release"] == old_release
+    assert "-ub" not in usermanager.command_line()

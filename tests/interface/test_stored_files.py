@@ -89,7 +89,9 @@ def test_an_install_and_its_manifest(cli, recipe, release, tmp_path):
     newest = cli("publish", small).exits(0)["artifacts"][0]
     assert cli("install", newest["path"], "--prefix", "opt").exits(0)["previous"] == second
     history = json.loads((tmp_path / "opt/install.json").read_text())["history"]
-    assert history == [first, second, newest["name"]]
+    # A build that has its manifest is now listed as the release that it is.
+    assert history[0].startswith(f"{first}-p")
+    assert history[1:] == [second, newest["release"]]
 
 
 @for_each_release

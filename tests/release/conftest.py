@@ -3,6 +3,18 @@ import json
 import pytest
 from support import Series
 
+from buildtool.release.services import systemd
+
+
+@pytest.fixture(autouse=True)
+def only_own_systemd(tmp_path, monkeypatch):
+    """Hides the machine's systemd, so that a test reaches none but the one that it starts."""
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "run"))
+    is_running = systemd.is_manager_running
+    monkeypatch.setattr(
+        systemd, "is_manager_running", lambda is_system: not is_system and is_running(is_system=False)
+    )
+
 
 @pytest.fixture(scope="session")
 def archives():

@@ -1,8 +1,7 @@
 """A deployment gives no secret away, is no more open than its profile, and replaces no file of the user's."""
 
-import json
 import os
-import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,7 +9,8 @@ from pathlib import Path
 import pytest
 import usermanager
 import yaml
-from support import Repo, free_port, run
+from launches import START, arguments_given_to, started_by
+from support import Repo, free_port
 from usermanager import SERVICE, show, systemctl, wait_for
 
 from buildtool.release.services import health
@@ -18,6 +18,7 @@ from buildtool.server.client import ServerFailure
 
 KEY = "hunter2-key"
 OPEN = ("--host", "0.0.0.0")  # only ever written into files or printed
+SWAP = ("--kind", "llama-swap")
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +38,6 @@ def deploy(cli, published, installed_once, tmp_path):
         cli("install", artifact["path"], "--prefix", installed_once).exits(0)
     shutil.copytree(installed_once, tmp_path / "opt", symlinks=True)
     return lambda *words: cli("deploy", "--prefix", "opt", *words)
-
-
-def arguments_given_to(program, script):
-    """Runs a script with a stand-in for a program that CI lacks."""
-    Path(program).write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")
-    Path(program).chmod(0o755)
-    return run(script, env={"PATH": f"{Path.cwd()}:{os.defpath}"}).split("\0")[:-1]
 
 
 @pytest.mark.compile
@@ -69,23 +63,32 @@ def test_a_key_file_with_no_key_is_no_key(cli, deploy, content):
 @pytest.mark.compile
 def test_a_service_does_not_start_once_its_key_is_gone(deploy):
     Path("keys").write_text(f"# my key\n{KEY}\n")
-    deploy(*OPEN, "--", "--api-key-file", "keys").exits(0)
-    assert "ExecStartPre=" in Path("deploy", SERVICE).read_text()
-    assert "run" in arguments_given_to("docker", "deploy/docker-run.sh")
+    deploy(*OPEN, *SWAP, "--profile", "default", "--", "--api-key-file", "keys").exits(0)
+    assert "--api-key-file" in started_by(Path("opt", START))[0]
     Path("keys").write_text("# my key\n\n")
-    for script in ("deploy/docker-run.sh", "deploy/llama-swap-run.sh"):
-        stopped = subprocess.run(
-            script, capture_output=True, text=True, env={"PATH": f"{Path.cwd()}:{os.defpath}"}
-        )
+    for script in (Path("opt", START), "deploy/llama-swap-run.sh"):
+        stopped = subprocess.run(script, capture_output=True, text=True, env={"PATH": os.defpath})
         assert (stopped.returncode, "finds no API key" in stopped.stderr) == (1, True)
 
-    deploy(*OPEN, "--force", "--", "--api-key", KEY).exits(0)
-    entry_point = json.loads(
-        re.search(r"^ENTRYPOINT (.*)", Path("deploy/Dockerfile").read_text(), re.MULTILINE)[1]
-    )
-    command = [*entry_point[:-1], "/bin/true"]
-    assert subprocess.run(command, env={}, capture_output=True).returncode != 0
-    run(*command, env={"LLAMA_API_KEY": KEY})
+    (secrets,) = deploy(*OPEN, "--force", "--", "--api-key", KEY).exits(0)["secret_files"]
+    assert started_by(Path("opt", START))[1]["LLAMA_API_KEY"] == KEY
+    Path(secrets).unlink()
+    with pytest.raises(AssertionError, match="missing from the secrets"):
+        started_by(Path("opt", START))
+
+
+@pytest.mark.compile
+def test_a_service_keeps_its_settings_until_others_are_given(deploy):
+    deploy(*OPEN, "--port", 9000, "--", "--api-key", KEY, "-c", 64).exits(0)
+    started = started_by(Path("opt", START))[0]
+    deploy().exits(0)
+    words, env = started_by(Path("opt", START))
+    assert (words, env["LLAMA_API_KEY"]) == (started, KEY)
+
+    assert deploy("--out", "other", "--port", 9000).exits(2).error_id == "deploy-settings-differ"
+    deploy("--force", "--port", 9000).exits(0)
+    assert started_by(Path("opt", START))[0][3:] == ["--host", "127.0.0.1", "--port", "9000"]
+    assert not list(Path("opt").glob("services/*/secrets-*"))
 
 
 @pytest.mark.compile
@@ -97,9 +100,12 @@ def test_a_published_profile_does_not_lose_its_tls(deploy):
 
 @pytest.mark.compile
 def test_llama_swap_listens_where_the_profile_does(deploy, tmp_path):
-    deploy("--port", 9000).exits(0)
+    entry = (*SWAP, "--profile", "default")
+    deploy(*entry, "--port", 9000).exits(0)
     assert arguments_given_to("llama-swap", "deploy/llama-swap-run.sh")[2:] == ["--listen", "127.0.0.1:9000"]
-    deploy("--force", *OPEN, "--", "--api-key", KEY, "--ssl-key-file", "k", "--ssl-cert-file", "c").exits(0)
+    deploy(
+        *entry, "--force", *OPEN, "--", "--api-key", KEY, "--ssl-key-file", "k", "--ssl-cert-file", "c"
+    ).exits(0)
     assert arguments_given_to("llama-swap", "deploy/llama-swap-run.sh")[2:] == [
         *("--listen", "0.0.0.0:8080"),
         *("--tls-key-file", str(tmp_path / "k"), "--tls-cert-file", str(tmp_path / "c")),
@@ -113,7 +119,7 @@ def test_llama_swap_keeps_checking_the_keys_that_it_checked(deploy, recipe):
     deploy(path, "--kind", "llama-swap").exits(0)
     config = yaml.safe_load(Path("deploy/llama-swap.yaml").read_text())
     assert config["apiKeys"] == [KEY]
-    assert KEY not in str(config["models"])
+    assert "LLAMA_API_KEY" not in started_by(*shlex.split(config["models"]["a"]["cmd"]))[1]
 
 
 @pytest.mark.compile
@@ -132,12 +138,15 @@ def test_git_stages_no_secret(deploy, tmp_path, out):
 
 
 @pytest.mark.compile
-def test_no_secret_goes_into_a_file_that_git_tracks(deploy, tmp_path):
+def test_no_secret_goes_into_a_file_that_git_tracks(deploy, recipe, tmp_path):
     repo = Repo.at(tmp_path)
     repo.git("init", "-q")
-    deploy().exits(0)
+    path = recipe(
+        models={"m": {"fixture": "draft"}}, profiles={"a": {"target": "m", "keys_checked_by": "llama-swap"}}
+    )
+    deploy(path, *SWAP).exits(0)
     repo.git("add", "deploy")
-    assert "git rm --cached" in deploy("--force", "--", "--api-key", KEY).exits(2).error
+    assert "git rm --cached" in deploy(path, *SWAP, "--force", "--", "--api-key", KEY).exits(2).error
     assert repo.git("diff", "--stat") == ""
 
 
@@ -174,17 +183,16 @@ def test_systemd_gives_the_server_its_secrets(cli, deploy, tmp_path, monkeypatch
 
 
 @pytest.mark.services
-def test_a_system_unit_writes_its_own_key_file(deploy, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "buildtool.server.flags.ignores_variable", lambda flag, knows: True
-    )  # as some forks do
-    deploy("--kind", "systemd", "--run-as", "nobody", "--", "--api-key", f"{KEY},second").exits(0)
-    unit = Path("deploy", SERVICE)
-    assert KEY not in unit.read_text()
-    # A test has only a user manager, and `cat` shows what the server would read.
-    key_file = re.search(r"--api-key-file (\S+)", unit.read_text())[1]
-    head = unit.read_text().replace("User=nobody\n", "").partition("ExecStart=")[0]
-    unit.write_text(f"{head}ExecStart=/bin/cat {key_file}\n")
+def test_a_system_unit_gives_its_keys_in_a_file(deploy, tmp_path, monkeypatch):
+    # Some forks read no variable for their keys.
+    monkeypatch.setattr("buildtool.server.flags.ignores_variable", lambda flag, knows: True)
+    answer = deploy("--kind", "systemd", "--run-as", "nobody", "--", "--api-key", f"{KEY},second").exits(0)
+    unit, script = Path("deploy", SERVICE), Path("opt", START)
+    assert KEY not in unit.read_text() + script.read_text()
+    # A test has only a user manager, whose service can read every file. `cat` shows what the server would read.
+    unit.write_text(unit.read_text().replace("User=nobody\n", ""))
+    unreadable = script.read_text().replace(answer["secret_files"][0], "/nowhere")
+    script.write_text(unreadable.replace('exec "$@"', 'shift $(($# - 1)); exec cat "$1"'))
     with usermanager.manager(tmp_path / "deploy", monkeypatch) as log:
         systemctl("start", SERVICE)
         wait_for(lambda: f"{KEY}\nsecond\n" in log.read_text(), 30)
@@ -193,12 +201,13 @@ def test_a_system_unit_writes_its_own_key_file(deploy, tmp_path, monkeypatch):
 @pytest.mark.compile
 def test_force_replaces_only_what_deploy_made(deploy):
     Path("Dockerfile").write_text("FROM mine\n")
-    assert "did not make them: Dockerfile" in deploy("--out", ".", "--force").exits(2).error
+    kinds = ("--kind", "systemd", "--kind", "docker")
+    assert "did not make them: Dockerfile" in deploy(*kinds, "--out", ".", "--force").exits(2).error
     assert Path("Dockerfile").read_text() == "FROM mine\n"
     assert not Path(SERVICE).exists()
+    assert not Path("opt", START).exists()
 
-    deploy().exits(0)
+    deploy(*kinds).exits(0)
     Path("deploy/.buildtool-deploy").unlink()  # Earlier releases kept no such record.
-    Path("deploy/llama-swap-run.sh").unlink()
-    deploy("--force", "--port", 9).exits(0)
-    assert "--port 9" in Path("deploy", SERVICE).read_text()
+    deploy(*kinds, "--force", "--run-as", "nobody").exits(0)
+    assert "User=nobody" in Path("deploy", SERVICE).read_text()

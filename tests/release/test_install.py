@@ -10,7 +10,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import free_port, run, run_watched, service
+from support import free_port, run, run_watched, service, with_flags
 
 from buildtool.release.archives import machine_requirements, tarballs
 from buildtool.release.archives.build_manifests import MachineRequirements
@@ -35,7 +35,7 @@ def killed_at(step, *words):
 
 def current(prefix="opt"):
     run(f"{prefix}/current/llama-server", "--version")
-    return Path(os.readlink(f"{prefix}/current")).name
+    return Path(prefix, "current").resolve().name
 
 
 @pytest.mark.publishes_afresh
@@ -190,7 +190,7 @@ def test_a_kill_at_any_step_leaves_the_old_version_working(cli, published, tmp_p
         assert (code.returncode, current()) == (-9, old["name"])
     assert step > 10
     assert current() == new["name"]
-    assert set(os.listdir("opt")) - {".lock"} == {"current", "install.json", "versions"}
+    assert set(os.listdir("opt")) - {".lock"} == {"current", "install.json", "releases", "versions"}
     assert len(os.listdir("opt/versions")) == 2
     assert cli("rollback", "--prefix", "opt").exits(0)["current"] == old["name"]
 
@@ -220,3 +220,30 @@ def test_what_a_machine_must_have(published, monkeypatch, changes, card, said):
     monkeypatch.setattr(gpu, "list_cards", lambda: (card,) if card else ())
     reasons = machine_requirements.list_unmet_requirements(MachineRequirements(**requires | changes))
     assert [said in reason for reason in reasons] == [True] * bool(said)
+
+
+@pytest.mark.parametrize("content", ["", "\0" * 40, '{"format": 2, "history": 3}'])
+def test_a_damaged_history_is_recovered(cli, published, content):
+    one, two = (published("out", title) for title in ("one", "two"))
+    cli("install", one["path"], "--prefix", "opt").exits(0)
+    Path("opt/install.json").write_text(content)
+    answer = cli("install", "out", "--prefix", "opt").exits(0)
+    assert (answer["release"], answer["previous_release"]) == (two["release"], one["release"])
+    assert "install.json was damaged" in answer.said
+
+    Path("opt/install.json").write_text('{"format": 3}')
+    assert cli("install", one["path"], "--prefix", "opt").exits(9).error_id == "unsupported-format"
+    assert current() == two["name"]
+
+
+def test_releases_of_one_build_share_its_files_and_are_rolled_back(cli, published):
+    def served_flags():
+        return " ".join(cli("serve", "--prefix", "opt", "--print").exits(0)["command"])
+
+    for flags in ("-ub 64", "-ub 32"):
+        artifact = published("out", **with_flags(flags))
+        answer = cli("install", "out", "--prefix", "opt").exits(0)
+        assert flags in served_flags()
+    assert (answer["versions"], len(answer["releases"])) == ([artifact["name"]], 2)
+    cli("rollback", "--prefix", "opt").exits(0)
+    assert "-ub 64" in served_flags()

@@ -2,20 +2,19 @@
 
 import csv
 import json
-import os
-import re
-import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
-import yaml
-from support import CHECKOUT, program, run
+from launches import arguments_given_to, started_by
+from support import CHECKOUT
 
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.release.archives import release_manifests
-from buildtool.release.services import deployment_templates
-from buildtool.release.services.deployment_spec import Deployment, SecretFiles, ServiceNames
+from buildtool.release.installing.installed_service import InstalledService
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.services import deployment_templates, llama_swap, start_scripts
+from buildtool.release.services.deployment_spec import Deployment, ServiceNames
 from buildtool.server.service import Service
 from buildtool.verify.storage import evidence_store
 
@@ -23,18 +22,25 @@ RELEASED = (CHECKOUT / "tests/interface/released/51f2d25/manifest.json").read_by
 
 
 def rendered(words="", *, binary="/opt/llama-server", cuda=None, **env):
+    """Writes a service's scripts and its files of every kind into the current folder, and gives their content."""
     manifest = release_manifests.parse_release_manifest(RELEASED, "the record")
     manifest = manifest.replace(requires=manifest.requires.replace(cuda=cuda))
     service = Service(Path(binary), ServerFlags.parse(words.split(), env).with_absolute_paths(Path.cwd()))
-    wanted = Deployment(ServiceNames("llm", None, "Ubuntu"), service, manifest, [], [])
+    wanted = Deployment(service, manifest, [], [])
+    installed = InstalledService(InstallPrefix(Path.cwd()), "llm")
+    kinds = list(deployment_templates.TEMPLATES_BY_KIND)
     files = deployment_templates.render_deployment(
-        wanted, list(deployment_templates.TEMPLATES_BY_KIND), None, SecretFiles(Path("/opt/secrets/llm"))
+        installed, ServiceNames("llm", None, "Ubuntu"), {"p": wanted}, kinds, None, None
     )
-    return {name: file.content for name, file in files.items()}
-
-
-def swap_entry(files):
-    return yaml.safe_load(files["llama-swap.yaml"])["models"]["llm"]
+    contents = {name: file.content for name, file in files.items()}
+    for name, deployment in (("start", wanted), ("entry", llama_swap.put_behind_proxy(wanted))):
+        contents[name] = start_scripts.render_start_script(
+            deployment, Path.cwd(), None, is_swap_entry=name == "entry"
+        )
+    for name, content in contents.items():
+        Path(name).write_text(content)
+        Path(name).chmod(0o755)
+    return contents
 
 
 @pytest.mark.compile
@@ -93,10 +99,8 @@ def test_what_the_release_recorded_of_variables_for_access_still_counts():
 
 def test_the_container_gets_every_path(tmp_path):
     words = "--slot-save-path ./kv/ --log-file logs/a.log --media-path media --alias docker"
-    (tmp_path / "docker").write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")  # CI has no Docker engine
-    (tmp_path / "docker").chmod(0o755)
-    script = rendered(words, LLAMA_ARG_API_KEY_FILE="keys")["docker-run.sh"]
-    given = run("sh", "-c", script, env={"PATH": f"{tmp_path}:{os.defpath}"}).split("\0")
+    rendered(words, LLAMA_ARG_API_KEY_FILE="keys")
+    given = arguments_given_to("docker", "./docker-run.sh")
     mounts = csv.reader(word for word in given if word.startswith("type=bind"))
     found = {fields[1].removeprefix(f"source={tmp_path}/"): "readonly" in fields for fields in mounts}
     assert found == {"kv": False, "logs": False, "media": True, "keys": True}
@@ -104,14 +108,14 @@ def test_the_container_gets_every_path(tmp_path):
 
 
 def test_llama_swap_reaches_the_server_where_it_looks():
-    files = rendered("-c 9 --api-prefix /llm --ssl-key-file k", LLAMA_ARG_SSL_CERT_FILE="c", A="1")
-    entry = swap_entry(files)
-    assert shlex.split(entry["cmd"])[1:] == ["-c", "9", "--host", "127.0.0.1", "--port", "${PORT}"]
-    assert entry["env"] == ["A=1"]
-    assert all(word in files["llm.service"] for word in ("/llm", "--ssl-key-file", "LLAMA_ARG_SSL_CERT_FILE"))
+    rendered("-c 9 --api-prefix /llm --ssl-key-file k", LLAMA_ARG_SSL_CERT_FILE="c", A="1")
+    words, env = started_by("entry", 77)
+    assert words[1:] == ["-c", "9", "--host", "127.0.0.1", "--port", "77"]
+    assert (env["A"], "LLAMA_ARG_SSL_CERT_FILE" in env) == ("1", False)
+    words, env = started_by("start")
+    assert {"/llm", "--ssl-key-file", "LLAMA_ARG_SSL_CERT_FILE"} <= {*words, *env}
 
 
-@pytest.mark.services
 @pytest.mark.parametrize(
     ("devices", "starts"),
     [("  CUDA0: a card", True), ("  (none)", False), ("error: unknown argument: --list-devices", True)],
@@ -121,21 +125,12 @@ def test_a_cuda_service_starts_only_with_a_gpu(tmp_path, devices, starts):
     server.write_text(f'#!/bin/sh\n[ "$1" = --list-devices ] && echo "{devices}" || echo "serving $1"\n')
     server.chmod(0o755)
     files = rendered("-c 9", binary=server, cuda="12.8.1")
-    unit = tmp_path / "llm.service"
-    unit.write_text(files["llm.service"])
     assert "NoNewPrivileges=" not in files["llm.service"]
-    assert "NVIDIA_DISABLE_REQUIRE" not in str(files)
-    dump = run(program("systemd-analyze"), "verify", "--man=no", unit, env={"SYSTEMD_LOG_LEVEL": "debug"})
-    line = re.search(r"Command Line: (.*llama-server.*)", dump)[1]
-    entry_point = json.loads(re.search(r"^ENTRYPOINT (.*)", files["Dockerfile"], re.MULTILINE)[1])
-    for command in (
-        run("sh", "-c", f"printf '%s\\0' {line}").replace("$$", "$").split("\0")[:-1],
-        shlex.split(swap_entry(files)["cmd"]),
-        [*entry_point[:-1], server, "-c"],
-    ):
+    assert "nvidia/cuda" not in files["Dockerfile"]
+    for command in (["./start"], ["./entry", "77"]):
         result = subprocess.run(command, capture_output=True, text=True)
         expected = (0, "serving -c\n", "") if starts else (1, "", "llama-server finds no CUDA device\n")
         assert (result.returncode, result.stdout, result.stderr) == expected
+    assert "NoNewPrivileges=true" in rendered()["llm.service"]
     for without in (rendered(), rendered("-dev none", cuda="12.8.1")):
-        assert "NoNewPrivileges=true" in without["llm.service"]
         assert "--list-devices" not in str(without)

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shlex
+import shutil
+import socket
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,7 +17,7 @@ from support import BUILDTOOL, Series, free_port, program, run
 from usermanager import JOB, SERVICE, TIMER, run_job, running, show, systemctl, wait_for
 
 from buildtool.release.installing import updates
-from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.installing.prefix import InstalledRelease, InstallPrefix
 from buildtool.release.services import health
 from buildtool.release.services.systemd import SystemdService
 from buildtool.server.client import ServerFailure
@@ -47,7 +49,7 @@ class Site:
     def deploy(self, *words):
         self.first = self.publish("one")
         self.cli("install", self.place, "--prefix", "opt").exits(0)
-        options = ("--port", self.port, "--env", f"FAULT={self.hanging}", "--update-from", self.place)
+        options = ("--port", self.port, "--update-from", self.place)
         return self.cli("deploy", "--prefix", "opt", "--kind", "systemd", *options, *words)
 
     def update(self, *words):
@@ -76,6 +78,7 @@ def start(site, tmp_path, monkeypatch):
 
     def started(*words):
         site.deploy(*words).exits(0)
+        monkeypatch.setenv("FAULT", str(site.hanging))  # which systemd passes on, and no check does
         log = stack.enter_context(usermanager.manager(tmp_path / "deploy", monkeypatch))
         systemctl("start", SERVICE)
         assert site.serves(site.first)
@@ -106,7 +109,7 @@ def test_a_build_that_starts_but_cannot_generate_leaves_the_old_one_serving(site
     log = start()
     broken = site.publish("crash")
     assert run_job() == 9
-    assert f"{broken} is rolled back: its server dropped the request" in log.read_text()
+    assert re.search(f"{broken}\\S+ is rolled back: its server dropped the request", log.read_text())
     assert site.serves(site.first)
 
     pid, held = show(SERVICE, "MainPID"), site.update().exits(0)
@@ -115,7 +118,7 @@ def test_a_build_that_starts_but_cannot_generate_leaves_the_old_one_serving(site
     assert site.update("--retry").exits(9)["status"] == "rolled-back"
 
     site.publish("quit")
-    assert "ended before it was ready" in site.update().exits(9).error
+    assert "its server did not load" in site.update().exits(9).error
     assert site.serves(site.first)
     mended = site.publish("two")
     assert site.update().exits(0)["previous"] == site.first
@@ -170,6 +173,54 @@ def test_only_a_verified_build_of_the_same_recipe_is_taken(site, start):
 
 
 @pytest.mark.services
+def test_a_revert_arrives_and_no_bad_copy_of_the_index_undoes_it(site, start, web):
+    def serve_files(**replaced):
+        web.files = {f"/{path.name}": path.read_bytes() for path in Path(site.place).iterdir()}
+        web.files |= {f"/{name}.json": content for name, content in replaced.items()}
+        return site.cli("update", web.url, "--prefix", "opt")
+
+    start()
+    second = site.publish("two")
+    outdated_index = Path(site.place, "index.json").read_bytes()
+    assert serve_files().exits(0)["current"] == second
+    site.publish("one")
+    assert serve_files().exits(0)["status"] == "updated"
+    assert site.serves(site.first)
+
+    pid = show(SERVICE, "MainPID")
+    assert serve_files(index=outdated_index).exits(0)["status"] == "current"
+    for damaged in (b"", outdated_index[:900]):
+        assert serve_files(index=damaged).exits(9).error_id == "index-damaged"
+    assert show(SERVICE, "MainPID") == pid
+
+
+@pytest.mark.services
+def test_a_build_that_is_known_to_differ_is_said_and_replaced(site, start, home):
+    start()
+    series = Series(site.folder / "patches-switch")
+    series.after_each_row("switch", 'if (getenv("SWITCH"))\n((uint32_t *)row)[1] ^= 1;')
+    faulty = site.publish("switch")
+    assert site.update().exits(0)["current"] == faulty
+    site.cli("verify", "demo.yaml", "--variant", "SWITCH=1", "--no-blame").exits(7)
+
+    alone = Path("alone")
+    shutil.copytree(site.place, alone)
+    index = json.loads((alone / "index.json").read_text())
+    (alone / "index.json").write_text(json.dumps(index | {"builds": index["builds"][1:]}, indent=2))
+    answer = site.cli("update", alone, "--prefix", "opt").exits(0)
+    assert (answer["status"], answer["differs"], "is known to differ" in answer.said) == (
+        "current",
+        True,
+        True,
+    )
+
+    answer = site.update().exits(0)
+    assert (answer["status"], answer["differs"], "SWITCH=1" in answer.said) == ("updated", False, True)
+    assert site.serves(site.first)
+    assert site.update().exits(0)["status"] == "current"
+
+
+@pytest.mark.services
 def test_what_a_person_did_is_respected(site, start):
     start()
     second = site.publish("two")
@@ -183,9 +234,14 @@ def test_what_a_person_did_is_respected(site, start):
     site.cli("rollback", "--prefix", "opt").exits(0)
     assert site.update().exits(0)["reason"] == "it was rolled back by hand"
 
-    Path("opt/update.json").write_text("{")
-    assert "Delete it" in site.update().exits(9).error
+    assert site.serves(site.first)
     assert site.cli("rollback", "--prefix", "opt", "--to", second).exits(0)["current"] == second
+    site.cli("rollback", "--prefix", "opt").exits(0)
+
+    for path in ("opt/services/llama-server/update.json", "opt/install.json"):
+        Path(path).write_text("")
+    answer = site.update().exits(0)
+    assert (answer["current"], "update.json was damaged" in answer.said) == (second, True)
 
 
 @pytest.mark.services
@@ -204,7 +260,7 @@ def test_an_old_version_that_holds_a_file_of_the_users_stays(cli, published):
     prefix = InstallPrefix.from_option(Path("opt"))
     first, second = (published("out", title) for title in ("one", "two"))
     cli("install", first["path"], "--prefix", "opt").exits(0)
-    updates.begin_trial(prefix, second["name"])
+    updates.record_download(prefix, second["name"])
     cli("install", second["path"], "--prefix", "opt").exits(0)
     Path("opt/current/model.gguf").write_text("mine")
     for name in ("a", "b", "c"):
@@ -220,28 +276,27 @@ def test_a_build_is_not_held_if_the_old_one_fails_too(site, start, tmp_path):
     start()
     site.publish("two")
     systemctl("stop", SERVICE)
-    unit = Path(show(SERVICE, "FragmentPath"))
-    unit.write_text(unit.read_text().replace("--port", "--unknown"))
-    systemctl("daemon-reload")
+    # Every release now fails, since another program has the port.
+    occupant = socket.create_server(("127.0.0.1", site.port))
     systemctl("start", "--no-block", SERVICE)
     wait_for(lambda: show(SERVICE, "SubState") == "auto-restart")
     for _ in range(2):
         answer = site.update().exits(9)
         assert "the machine may be at fault" in answer.error
         assert answer["current"] == site.first
+    occupant.close()
 
 
 @pytest.mark.services
 def test_a_cuda_build_that_generates_on_the_cpu_is_rolled_back(site, start, monkeypatch):
-    def as_cuda(*given):  # a stand-in, since a test can't take a card away from a build
-        entry = newer(*given)
-        return entry.replace(requires=entry.requires.replace(cuda="13.0.0"))
+    def as_cuda(release):  # a stand-in, since a test can't take a card away from a build
+        manifest = release.read_manifest()
+        return manifest.replace(requires=manifest.requires.replace(cuda="13.0.0"))
 
     start()
     site.publish("two")
-    newer = updates.find_newer_build
-    monkeypatch.setattr(updates, "find_newer_build", as_cuda)
-    assert site.update().exits(9)["reason"] == "its server generated without the GPU"
+    monkeypatch.setattr(InstalledRelease, "read_build_manifest", as_cuda)
+    assert site.update().exits(9)["reason"] == "its server answered without the GPU"
     assert site.serves(site.first)
 
 
@@ -258,9 +313,11 @@ def test_a_cuda_build_that_generates_on_the_cpu_is_rolled_back(site, start, monk
     ],
 )
 def test_whether_a_server_is_on_the_gpu(before, between, now, failure):
-    restart = health.RestartMemory(1, gpu.TotalGpuMemoryUse(*before), gpu.TotalGpuMemoryUse(*between))
+    restart = health.RestartMemory([1], gpu.TotalGpuMemoryUse(*before), gpu.TotalGpuMemoryUse(*between))
     with pytest.raises(ServerFailure, match=failure) if failure else ExitStack():
-        health.require_gpu(2, restart, gpu.TotalGpuMemoryUse(*now))
+        health.require_gpu([2], restart, gpu.TotalGpuMemoryUse(*now), is_comparable=True)
+    if failure and "held only" in failure:
+        health.require_gpu([2], restart, gpu.TotalGpuMemoryUse(*now), is_comparable=False)
 
 
 @pytest.mark.services

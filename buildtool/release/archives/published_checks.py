@@ -52,6 +52,8 @@ class PublishedChecks(Document):
     verify: RecordedSettings
     # For each profile, the names of the options that it had for one machine, such as a port or a key.
     left_out: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    # For each profile, the flags and variables whose values have lost a folder or a secret.
+    altered: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
     @classmethod
     def from_recipe_sections(
@@ -75,6 +77,9 @@ class PublishedChecks(Document):
         )
         public_sections = redaction.make_publishable(sections)
         is_portable = public_sections == sections and not has_converted_model
+        for name, profile in profiles.items():
+            if altered_settings := _list_altered_settings(profile):
+                public_sections.setdefault("altered", {})[name] = altered_settings
         return cls(portable=is_portable, **public_sections)
 
     def to_recipe(self, *, with_profiles: bool) -> Recipe:
@@ -226,3 +231,13 @@ def _list_local_options(profile: Profile) -> list[str]:
     """Return the names of the options that a profile sets and that are not published."""
     local_settings = profile.flags.settings_of(*machine_options.UNPUBLISHED_OPTIONS)
     return sorted({setting.option.name for setting in local_settings if setting.values != ("",)})
+
+
+def _list_altered_settings(profile: Profile) -> list[str]:
+    """Return the names of a profile's published flags and variables whose values publishing changes."""
+    settings = profile.flags.without(*machine_options.UNPUBLISHED_OPTIONS).settings
+    return [
+        setting.name
+        for setting in settings
+        if redaction.make_publishable(setting.values) != list(setting.values)
+    ]

@@ -71,7 +71,7 @@ class ReleaseManifest(BuildManifest):
     @property
     def release(self) -> str:
         """The name of the release, which changes with the build and with anything that a profile runs."""
-        return f"{self.name}-p{self.settings.digest_profiles(self.contents)[:8]}"
+        return name_release(self.name, self.settings.digest_profiles(self.contents))
 
     @property
     def differing_evidence(self) -> list[Evidence]:
@@ -144,6 +144,11 @@ def _digest_run_and_outcomes(evidence: Evidence) -> str:
     outcomes = [(result.variant, result.verdict, result.kind, result.reason) for result in evidence.results]
     planned_cases = evidence.plan.planned if evidence.plan else None
     return store.digest_json([evidence.digest(), outcomes, planned_cases])
+
+
+def name_release(build_name: str, profiles_digest: str) -> str:
+    """Return the name of the release that a build makes with the profiles of this digest."""
+    return f"{build_name}-p{profiles_digest[:8]}"
 
 
 def build_name_of(release_name: str) -> str:

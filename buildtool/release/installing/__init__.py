@@ -1,1 +1,1 @@
-"""Installing published builds in a prefix, rolling back, and choosing updates."""
+"""Installing published releases in a prefix, keeping what each service runs, and choosing updates."""

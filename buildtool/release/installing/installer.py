@@ -1,11 +1,10 @@
-"""Installing a published build in a prefix, and rolling back.
+"""Installing a published release in a prefix.
 
-A build is unpacked into a staging folder, and becomes current only once it is complete and its server starts.
+A build is unpacked into a staging folder, and enters the prefix only once it is complete and its server starts.
 """
 
 import os
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +12,10 @@ from buildtool import events
 from buildtool.errors import PublishError, SmokeError
 from buildtool.models import gguf_header
 from buildtool.models.model_store import ModelFile
-from buildtool.release.archives import build_manifests, cuda_runtime, machine_requirements, tarballs
+from buildtool.release.archives import cuda_runtime, machine_requirements, tarballs
 from buildtool.release.archives.build_manifests import MachineRequirements
 from buildtool.release.archives.release_manifests import ReleaseManifest
-from buildtool.release.installing.prefix import RELEASE_MANIFEST_NAME, InstallPrefix
+from buildtool.release.installing.prefix import InstalledRelease, InstallPrefix, write_flushed
 from buildtool.release.publishing.fetching import PublishedArchive, UnpackedArchive
 from buildtool.server import launch
 from buildtool.server.profile import ServerProfile
@@ -26,21 +25,44 @@ from buildtool.state import store
 FORCE_HINT = "--force installs it all the same."
 
 
-def merge_release_manifests(staged: UnpackedArchive, prefix: InstallPrefix) -> ReleaseManifest | None:
-    """Return a build's release manifest merged with that of an earlier install, so that no failure is forgotten.
+def merge_with_installed(
+    prefix: InstallPrefix, build_name: str, fetched_manifest: ReleaseManifest | None
+) -> ReleaseManifest | None:
+    """Return a release's manifest with all that the prefix knows of its build, so that no failure is forgotten.
 
-    If only one of the two exists it is returned as it is, and if neither exists the result is None.
+    A build that was fetched without a manifest keeps the one that it was installed with, if any.
     """
-    fetched_manifest = staged.archive.release_manifest
-    installed_manifest = None
-    # A damaged manifest of an earlier install is simply replaced.
-    with suppress(PublishError):
-        installed_manifest = prefix.read_release_manifest(staged.manifest.name)
-    if fetched_manifest is None:
-        return installed_manifest
-    if installed_manifest is None:
-        return fetched_manifest
-    return fetched_manifest.merged_with_earlier(installed_manifest)
+    installed_releases = [prefix.release(name) for name in prefix.list_releases()]
+    own_releases = [release for release in installed_releases if release.build_name == build_name]
+    own_releases.sort(key=lambda release: release.name == prefix.current)
+    installed_manifests = [manifest for release in own_releases if (manifest := release.read_manifest())]
+    if fetched_manifest is None and not installed_manifests:
+        return None
+    merged = fetched_manifest or installed_manifests[-1]
+    for installed_manifest in installed_manifests:
+        if installed_manifest.release == merged.release:
+            merged = merged.merged_with_earlier(installed_manifest)
+        else:
+            merged = merged.with_evidence(installed_manifest.differing_evidence)
+    return merged
+
+
+def add_evidence(release: InstalledRelease, published_manifest: ReleaseManifest) -> None:
+    """Keep what a manifest of the same build says about an installed release. The caller holds the lock."""
+    installed_manifest = release.read_manifest()
+    if published_manifest.release == release.name:
+        merged = merge_with_installed(release.prefix, release.build_name, published_manifest)
+    elif installed_manifest:
+        merged = installed_manifest.with_evidence(published_manifest.differing_evidence)
+    else:
+        return
+    if merged and merged != installed_manifest:
+        _write_manifest(release, merged)
+
+
+def _write_manifest(release: InstalledRelease, release_manifest: ReleaseManifest) -> None:
+    release.manifest_path.parent.mkdir(exist_ok=True)
+    write_flushed(release.manifest_path, release_manifest.to_text())
 
 
 def prepare_staged_build(
@@ -139,27 +161,32 @@ def _rename_unless_present(staging_folder: Path, final_folder: Path) -> None:
         staging_folder.rename(final_folder)
 
 
-def make_current(staged: UnpackedArchive, prefix: InstallPrefix, libraries: dict[str, Path]) -> None:
-    """Move a prepared build to its version's folder, or repair that folder if it exists, and switch to it."""
-    name = staged.manifest.name
-    release_manifest = merge_release_manifests(staged, prefix)
-    folder = prefix.version_folder(name)
-    if folder.exists():
-        _repair_version(staged, folder, libraries)
-    else:
-        staged.folder.rename(folder)
+def add_release(
+    staged: UnpackedArchive,
+    release_manifest: ReleaseManifest | None,
+    prefix: InstallPrefix,
+    libraries: dict[str, Path],
+) -> InstalledRelease:
+    """Move a prepared build to its folder, or repair that folder if it exists, and keep the release's manifest."""
+    release = InstalledRelease(prefix, release_manifest.release if release_manifest else staged.manifest.name)
+    # The manifest comes first, since it counts only once its build is there.
     if release_manifest:
-        store.write_json(folder / RELEASE_MANIFEST_NAME, release_manifest.to_json())
-    prefix.switch_to(name, remember=True)
+        _write_manifest(release, release_manifest)
+    if release.folder.exists():
+        _repair_version(staged, release, libraries)
+    else:
+        staged.folder.rename(release.folder)
+    return release
 
 
-def _repair_version(staged: UnpackedArchive, folder: Path, libraries: dict[str, Path]) -> None:
+def _repair_version(staged: UnpackedArchive, release: InstalledRelease, libraries: dict[str, Path]) -> None:
     """Restore the files of an installed version if any is damaged, and renew its links to CUDA libraries.
 
     Files that the user has put into the folder stay, including their own copies of CUDA libraries.
     """
+    folder = release.folder
     libraries_to_link = {name: path for name, path in libraries.items() if not _is_plain_file(folder / name)}
-    if not _is_intact(folder):
+    if not release.is_intact():
         for name in staged.manifest.file_names():
             (folder / name).parent.mkdir(exist_ok=True)
             (staged.folder / name).replace(folder / name)
@@ -168,31 +195,6 @@ def _repair_version(staged: UnpackedArchive, folder: Path, libraries: dict[str, 
 
 def _is_plain_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
-
-
-def _is_intact(folder: Path) -> bool:
-    """Return whether every file of an installed version matches its build manifest."""
-    try:
-        build_manifests.check_unpacked_build(folder, folder.name)
-    except PublishError:
-        return False
-    return True
-
-
-def rollback(prefix: InstallPrefix, to: str | None) -> None:
-    """Make the version called `to` current or, if `to` is None, the version that the current version replaced."""
-    prefix.require_current()
-    with prefix.lock_for_writing():
-        name = to or prefix.previous
-        installed_versions = prefix.list_versions()
-        hint = f"--to can name one of: {', '.join(installed_versions)}."
-        if name is None:
-            raise PublishError(f"No version came before {prefix.current}.", hint, id="no-previous-version")
-        if name not in installed_versions:
-            raise PublishError(f"{name} is not installed in {prefix.path}.", hint, id="version-not-installed")
-        folder = prefix.version_folder(name)
-        build_manifests.check_unpacked_build(folder, str(folder))
-        prefix.switch_to(name, remember=to is not None)
 
 
 def with_models_in_prefix(profile: ServerProfile, prefix: InstallPrefix) -> ServerProfile:

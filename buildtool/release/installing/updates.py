@@ -1,12 +1,12 @@
-"""The state that `update` keeps in a prefix, and its choice of the next build.
+"""The state that `update` keeps in a prefix: its open trials, the releases that it holds back, and its downloads.
 
-An update is a trial: the new build becomes current, and the old build comes back unless the new build serves.
+A move is a trial: the new release becomes current, and the old release comes back unless the new release serves.
+Each service has a state of its own. The prefix's state is for the units that run PREFIX/current themselves.
 """
 
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Self
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from pydantic import Field
 
@@ -14,22 +14,36 @@ from buildtool import events
 from buildtool.errors import PublishError
 from buildtool.formats.document import Document
 from buildtool.release import stored_formats
-from buildtool.release.archives import build_manifests, machine_requirements
-from buildtool.release.archives.build_manifests import BuildManifest, FileName
-from buildtool.release.archives.release_manifests import ReleaseManifest
-from buildtool.release.installing.prefix import InstallPrefix
-from buildtool.release.publishing.build_index import IndexEntry
+from buildtool.release.archives.build_manifests import FileName
+from buildtool.release.archives.release_manifests import build_name_of
+from buildtool.release.installing.installed_service import InstalledService, list_services
+from buildtool.release.installing.prefix import InstallPrefix, read_state_file, write_flushed
 from buildtool.state import locks
 
+ReleaseTrack = InstallPrefix | InstalledService
+"""Something that has a current release and a history: a service, or the link `current` of a prefix."""
+
 _STATE_NAME = "update.json"
+_LOCK_NAME = ".update.lock"
 _KEPT_VERSIONS = 3
 
 
 class UpdateTrial(Document):
-    """A build that may have become current, and has not yet shown that it serves."""
+    """A release that may have become current, and has not yet shown that it serves."""
 
     name: FileName
-    fallback: FileName  # the build that was current before
+    fallback: FileName  # the release that was current before
+    # These are set for a service.
+    launch: FileName | None = None
+    fallback_launch: FileName | None = None
+
+
+class IndexSighting(Document):
+    """When a place said that it had published a release. An index that says less is an outdated copy."""
+
+    place: str  # a digest of its address
+    release: FileName
+    published: str
 
 
 class UpdateState(Document):
@@ -37,160 +51,146 @@ class UpdateState(Document):
 
     format: int
     trial: UpdateTrial | None = None
-    rejected: dict[FileName, str] = Field(default_factory=dict)  # the reason for each build not to try again
-    interrupted: FileName | None = None  # the last build during whose trial a run was killed
-    installed: tuple[FileName, ...] = ()  # the builds that `update` installed, and may therefore delete
+    rejected: dict[FileName, str] = Field(
+        default_factory=dict
+    )  # the reason for each release not to try again
+    interrupted: FileName | None = None  # the last release during whose trial a run was killed
+    sighting: IndexSighting | None = None  # of the current release
+    # The builds that `update` installed, and may therefore delete. Only the prefix's state lists them.
+    installed: tuple[FileName, ...] = ()
 
-    def without_rejection(self, name: str) -> Self:
-        """Return a copy in which a build is not rejected."""
-        rejected = dict(self.rejected)
-        rejected.pop(name, None)
-        return self.replace(rejected=rejected)
-
-
-def read_state(prefix: InstallPrefix) -> UpdateState:
-    """Return the update state of a prefix, which is empty at first. Raises `PublishError` if it can't be read."""
-    path = prefix.path / _STATE_NAME
-    if not path.exists():
-        return UpdateState(format=stored_formats.UPDATE_FORMAT)
-    try:
-        return stored_formats.parse_document(
-            path.read_bytes(), str(path), UpdateState, stored_formats.UPDATE_FORMAT
-        )
-    except PublishError as error:
-        raise PublishError(
-            error.message, "Delete it to forget which builds were rolled back.", id="update-state-unreadable"
-        ) from None
+    def why_rejected(self, release_name: str) -> str | None:
+        """Return why a release is held back, or None. Format 1 held back a build, with all its releases."""
+        return self.rejected.get(release_name) or self.rejected.get(build_name_of(release_name))
 
 
-def _write_state(prefix: InstallPrefix, state: UpdateState) -> None:
-    prefix.write_state_file(_STATE_NAME, state)
+def read_state(track: ReleaseTrack) -> UpdateState:
+    """Return the update state of a service or a prefix. It is empty at first, and if its file is damaged."""
+    state = read_state_file(track.path / _STATE_NAME, UpdateState, stored_formats.UPDATE_FORMAT)
+    return state or UpdateState(format=stored_formats.UPDATE_FORMAT)
+
+
+def _write_state(track: ReleaseTrack, state: UpdateState) -> None:
+    write_flushed(track.path / _STATE_NAME, state.replace(format=stored_formats.UPDATE_FORMAT).to_text())
+
+
+def _change_state(track: ReleaseTrack, **changes: object) -> None:
+    with track.lock_for_writing():
+        _write_state(track, read_state(track).replace(**changes))
+
+
+def repair_state(track: ReleaseTrack) -> None:
+    """Replace a damaged update.json with an empty state, and say what that forgets."""
+    path = track.path / _STATE_NAME
+    if path.exists() and not read_state_file(path, UpdateState, stored_formats.UPDATE_FORMAT):
+        events.warn(f"{path} was damaged, so the releases that were rolled back are no longer held back.")
+        _change_state(track)
 
 
 @contextmanager
-def lock_out_other_updates(prefix: InstallPrefix) -> Iterator[None]:
-    """Keep other updates of a prefix out for the block. Raises `PublishError` if an update is running.
+def lock_out_other_moves(track: ReleaseTrack) -> Iterator[None]:
+    """Keep other runs from moving a service for the block. Raises `PublishError` if one is moving it.
 
-    This is not the prefix's own lock, so that `install` and `rollback` need not wait for a whole trial.
+    This is not the prefix's own lock, so that other services need not wait for a whole trial.
     """
-    with locks.try_exclusive_lock(prefix.path / ".update.lock") as is_locked:
+    with ExitStack() as stack:
+        # `prune_old_versions` takes every service's lock for a moment, while it holds the prefix's.
+        with track.lock_for_writing():
+            track.path.mkdir(parents=True, exist_ok=True)
+            is_locked = stack.enter_context(locks.try_exclusive_lock(track.path / _LOCK_NAME))
         if not is_locked:
             raise PublishError(
-                f"Another update of {prefix.path} is running.", "Let it finish.", id="update-already-running"
+                f"Another update of {track.path} is running.", "Let it finish.", id="update-already-running"
             )
         yield
 
 
-def begin_trial(prefix: InstallPrefix, name: str) -> None:
-    """Record the trial of a build before anything changes, so that a later run can undo the trial."""
-    with prefix.lock_for_writing():
-        state = read_state(prefix)
-        trial = UpdateTrial(name=name, fallback=prefix.require_current())
-        if name not in prefix.list_versions():
-            installed = dict.fromkeys((*state.installed, name))
-            state = state.replace(installed=tuple(installed))
-        _write_state(prefix, state.without_rejection(name).replace(trial=trial))
+def begin_trial(track: ReleaseTrack, trial: UpdateTrial) -> None:
+    """Record a trial before anything changes, so that a later run can undo the trial."""
+    _change_state(track, trial=trial)
 
 
-def end_trial(prefix: InstallPrefix) -> None:
+def end_trial(track: ReleaseTrack) -> None:
     """Record that no trial is open any more."""
-    with prefix.lock_for_writing():
-        _write_state(prefix, read_state(prefix).replace(trial=None))
+    _change_state(track, trial=None)
 
 
-def reject_build(prefix: InstallPrefix, name: str, reason: str) -> None:
-    """Keep later runs from trying a build again."""
+def reject_release(track: ReleaseTrack, name: str, reason: str) -> None:
+    """Keep later runs from trying a release again."""
+    with track.lock_for_writing():
+        state = read_state(track)
+        _write_state(track, state.replace(rejected=state.rejected | {name: reason}))
+
+
+def clear_rejection(track: ReleaseTrack, name: str) -> None:
+    """Let the next run try a rejected release again."""
+    with track.lock_for_writing():
+        state = read_state(track)
+        own_names = (name, build_name_of(name))
+        rejected = {other: reason for other, reason in state.rejected.items() if other not in own_names}
+        _write_state(track, state.replace(rejected=rejected))
+
+
+def record_interruption(track: ReleaseTrack, name: str) -> None:
+    """Record that a run was killed during the trial of a release, and reject the release the second time.
+
+    After two such trials, the release itself may be what brings the machine down.
+    """
+    if read_state(track).interrupted == name:
+        reject_release(track, name, "two runs were killed while they tried it")
+    _change_state(track, interrupted=name)
+
+
+def record_sighting(track: ReleaseTrack, sighting: IndexSighting) -> None:
+    """Remember when a place published the current release."""
+    if read_state(track).sighting != sighting:
+        _change_state(track, sighting=sighting)
+
+
+def record_download(prefix: InstallPrefix, build_name: str) -> None:
+    """Record that `update` is about to install a build, unless the prefix has it already."""
     with prefix.lock_for_writing():
         state = read_state(prefix)
-        _write_state(prefix, state.replace(rejected=state.rejected | {name: reason}))
-
-
-def clear_rejection(prefix: InstallPrefix, name: str) -> None:
-    """Let the next run try a rejected build again."""
-    with prefix.lock_for_writing():
-        _write_state(prefix, read_state(prefix).without_rejection(name))
-
-
-def record_interruption(prefix: InstallPrefix, name: str) -> None:
-    """Record that a run was killed during the trial of a build, and reject the build the second time.
-
-    After two such trials, the build itself may be what brings the machine down.
-    """
-    if read_state(prefix).interrupted == name:
-        reject_build(prefix, name, "two runs were killed while they tried it")
-    with prefix.lock_for_writing():
-        _write_state(prefix, read_state(prefix).replace(interrupted=name))
+        if build_name not in (*prefix.list_versions(), *state.installed):
+            _write_state(prefix, state.replace(installed=(*state.installed, build_name)))
 
 
 def prune_old_versions(prefix: InstallPrefix) -> None:
-    """Delete the versions that `update` installed, except for the last few that were current.
+    """Delete the builds that `update` installed, except for those of each service's last few releases.
 
-    A version into which the user has put a file is left to the user.
+    A build into whose folder the user has put a file is left to the user. While any service is being moved,
+    nothing is deleted.
     """
-    with prefix.lock_for_writing():
+    with prefix.lock_for_writing(), ExitStack() as stack:
+        tracks: list[ReleaseTrack] = [prefix, *list_services(prefix)]
+        needed_releases = []
+        for track in tracks:
+            if not stack.enter_context(locks.try_exclusive_lock(track.path / _LOCK_NAME)):
+                return
+            try:
+                needed_releases += track.read_history()[-_KEPT_VERSIONS:]
+            except PublishError as error:
+                events.warn(f"No old version is deleted. {error.message} {error.hint}")
+                return
+            if trial := read_state(track).trial:
+                needed_releases += [trial.name, trial.fallback]
+        needed_builds = set(map(build_name_of, needed_releases))
         state = read_state(prefix)
-        recent_versions = prefix.read_history()[-_KEPT_VERSIONS:]
         for name in state.installed:
-            if name not in recent_versions and name in prefix.list_versions():
+            if name not in needed_builds and name in prefix.list_versions():
                 _delete_unless_user_has_files(prefix, name)
-        still_installed = tuple(name for name in state.installed if name in recent_versions)
+        still_installed = tuple(name for name in state.installed if name in needed_builds)
         _write_state(prefix, state.replace(installed=still_installed))
 
 
-def _delete_unless_user_has_files(prefix: InstallPrefix, name: str) -> None:
-    user_files = prefix.list_user_files(name)
+def _delete_unless_user_has_files(prefix: InstallPrefix, build_name: str) -> None:
+    user_files = prefix.list_user_files(build_name)
     if user_files:
-        events.note(f"The old version {name} stays, since it holds {', '.join(user_files[:8])}.")
+        events.note(f"The old version {build_name} stays, since it holds {', '.join(user_files[:8])}.")
         return
-    events.note(f"Deleting the old version {name}.")
+    events.note(f"Deleting the old version {build_name}.")
     # The folder is renamed first, so that a killed run leaves no half-deleted version.
-    renamed_folder = prefix.version_folder(name).rename(prefix.new_staging_path("versions"))
+    renamed_folder = prefix.version_folder(build_name).rename(prefix.new_staging_path("versions"))
     shutil.rmtree(renamed_folder)
-
-
-def find_newer_build(prefix: InstallPrefix, index_entries: Sequence[IndexEntry]) -> IndexEntry | None:
-    """Return the newest verified build that was published after the current build and can replace it, or None.
-
-    Such a build has the same recipe, and fits this machine. A CUDA build is replaced only by a CUDA build, and a
-    CPU build only by a CPU build.
-    """
-    current_name = prefix.require_current()
-    build_manifest = build_manifests.check_unpacked_build(
-        prefix.version_folder(current_name), str(prefix.current_link)
-    )
-    release_manifest = prefix.read_release_manifest(current_name)
-    similar_entries = [
-        entry for entry in index_entries if _has_same_recipe_and_backend(entry, build_manifest)
-    ]
-    if not similar_entries:
-        raise PublishError(
-            f"No published build has the same recipe and backend as the installed build, {current_name}.",
-            f"Give the place that the recipe {build_manifest.recipe} is published to, for this kind of machine.",
-            id="no-similar-build-published",
-        )
-    for entry in reversed(_entries_published_after(current_name, release_manifest, similar_entries)):
-        if not entry.verified:
-            events.note(f"{entry.name} is skipped: its verdict is {entry.verdict}.")
-        elif reasons := machine_requirements.list_unmet_requirements(entry.requires):
-            events.note(f"{entry.name} is skipped: {reasons[0]}.")
-        else:
-            return entry
-    return None
-
-
-def _has_same_recipe_and_backend(entry: IndexEntry, build_manifest: BuildManifest) -> bool:
-    is_cuda_entry = bool(entry.requires.sms)
-    is_cuda_build = bool(build_manifest.requires.sms)
-    return entry.recipe == build_manifest.recipe and is_cuda_entry == is_cuda_build
-
-
-def _entries_published_after(
-    name: str, release_manifest: ReleaseManifest | None, index_entries: list[IndexEntry]
-) -> list[IndexEntry]:
-    """Return the entries that follow a build in the index or, if it isn't listed, those of its date or later."""
-    names = [entry.name for entry in index_entries]
-    if name in names:
-        return index_entries[names.index(name) + 1 :]
-    if release_manifest is None or not release_manifest.date:
-        return index_entries
-    return [entry for entry in index_entries if entry.date and entry.date >= release_manifest.date]
+    for path in prefix.path.glob(f"releases/{build_name}*"):
+        path.unlink()

@@ -192,7 +192,7 @@ def place_entry(
         return [entry for entry in entries if entry.recipe == new_entry.recipe]
 
     in_new_order = sorted(in_old_order, key=position_in_batch)
-    if old_entry and of_same_recipe(in_new_order) == of_same_recipe(in_old_order):
+    if old_entry and old_entry.published and of_same_recipe(in_new_order) == of_same_recipe(in_old_order):
         return in_old_order
     now = _choose_publication_time(index_entries)
     return [

@@ -32,7 +32,6 @@ class PublishedArchive:
     name: str  # of the archive, in its source
     path: Path  # of the archive, on this machine
     release_manifest: ReleaseManifest | None
-    published: str | None = None  # the time that the source's index gives for the release
 
     def unpack(self, folder: Path) -> "UnpackedArchive":
         """Unpack the archive into a new folder, and check every file against the build manifest.
@@ -278,7 +277,7 @@ def _fetch_archive(
         events.warn(
             f"No checksum of {name} was found beside it, so it is checked only against its own manifest."
         )
-    return PublishedArchive(source, name, path, release_manifest, entry.published if entry else None)
+    return PublishedArchive(source, name, path, release_manifest)
 
 
 def _read_release_manifest(

@@ -15,6 +15,10 @@ from buildtool.system import process
 _DEPLOYED_LIST_NAME = ".buildtool-deploy"
 # A file that is not in that list counts as deployed if it holds one of these sentences of the shipped templates.
 _TEMPLATE_SENTENCES = (
+    b"# The script has the flags of the service's current release, so no release changes this file.",
+    b"# This image has only the system's libraries. The container mounts the prefix,",
+    b"# Builds the image, and runs the service's current release in it.",
+    b"# `docker compose up --detach` starts the service's current release.",
     b"# After `buildtool install` or `buildtool rollback`, restart it.",
     b"# llama-swap chooses the port, and it alone reaches the server.",
     b"# The context is an installed build's folder. docker-run.sh builds the image and starts it.",
@@ -22,7 +26,7 @@ _TEMPLATE_SENTENCES = (
     b"WSL stops a distribution that no Windows process uses.",
     b"# Keeps WSL awake, from now and from each logon, and starts the service.",
     b"# Stops the service and lets WSL sleep again, until wsl-start.ps1 is run.",
-    b"-update.timer starts this. It installs the newest verified build",
+    b"-update.timer starts this. It installs the newest verified ",
     b"# This catches up on a missed run, and undoes one that lost power.",
     b"# Lets the update restart the service, so that it need not run as root.",
 )

@@ -1,19 +1,18 @@
-"""The description of a service that deployment files are written from: its names, its command and its secrets."""
+"""The description of a service that deployment files are written from: its names and its command."""
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Self
 
 from buildtool.errors import UsageError
 from buildtool.privacy import vault
 from buildtool.release.archives.build_manifests import BuildManifest
-from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.server import apikeys
 from buildtool.server.service import Service
-from buildtool.state import store
+
+DEFAULT_SERVICE_NAME = "llama-server"
 
 # This command fails unless one of the files that follow it holds an API key.
 _KEY_FILE_CHECK = [
@@ -63,16 +62,16 @@ def require_printable(words: Iterable[str]) -> None:
 
 @dataclass(frozen=True)
 class Deployment:
-    """One profile of an installed build, as a service."""
+    """One profile of an installed release, as a service."""
 
-    unit: ServiceNames
     service: Service
     manifest: BuildManifest  # of the installed build
-    models: Sequence[Path]  # every shard of every model
+    read_paths: Sequence[Path]  # what the server reads besides the paths in its flags, such as every shard
     aliases: Sequence[str]
 
     def __post_init__(self) -> None:
         require_printable((*self.service.command, *self.service.env.values(), *self.aliases))
+        self.service.require_keys_fit_file()
 
     @property
     def writable_folders(self) -> list[Path]:
@@ -88,12 +87,18 @@ class Deployment:
 
     @property
     def readonly_paths(self) -> list[Path]:
-        """The files and folders that the server only reads."""
-        paths = list(self.models)
-        paths += [
-            named_path.path for named_path in self.service.flags.named_paths if not named_path.is_written
-        ]
-        return [path for path in dict.fromkeys(paths) if path not in self.writable_folders]
+        """The files and folders that the server only reads, without those that lie in one of the folders."""
+        named_paths = [named.path for named in self.service.flags.named_paths if not named.is_written]
+        paths = [*self.read_paths, *named_paths]
+        folders = [path for path in paths if path.is_dir()]
+        outermost_paths = []
+        for path in dict.fromkeys(paths):
+            if not any(folder in path.parents for folder in folders):
+                outermost_paths.append(path)
+            elif path.is_symlink():
+                # The folder has only the link, as in Hugging Face's cache.
+                outermost_paths.append(path.resolve())
+        return [path for path in dict.fromkeys(outermost_paths) if path not in self.writable_folders]
 
     @property
     def needs_gpu(self) -> bool:
@@ -110,38 +115,3 @@ class Deployment:
         if self.service.listener.is_local or apikeys.inline_keys(flags) or not apikeys.is_protected(flags):
             return []
         return [*_KEY_FILE_CHECK, *map(str, apikeys.key_files(flags))]
-
-
-@dataclass
-class SecretFiles:
-    """Collects the files that hold a service's secrets. Each file's path is `stem` followed by a suffix."""
-
-    stem: Path
-    contents: dict[Path, str] = field(default_factory=dict)
-
-    @classmethod
-    def in_prefix(cls, prefix: InstallPrefix, unit: ServiceNames, out: Path) -> Self:
-        """Return an empty collection in the prefix's secrets/, for a deployment into the folder `out`.
-
-        Deployments into different folders get different files, so that one can't change another's key.
-        """
-        folder_digest = store.digest_json(str(out.resolve()))
-        return cls(prefix.path / "secrets" / f"{unit.name}-{folder_digest[:8]}")
-
-    def path_for(self, suffix: str) -> Path:
-        """Return the path of the file with a suffix, whether or not that file has been added."""
-        return Path(f"{self.stem}{suffix}")
-
-    def add(self, suffix: str, content: str) -> str | None:
-        """Add a file, and return its path. If the content is empty, add nothing and return None."""
-        if not content:
-            return None
-        path = self.path_for(suffix)
-        self.contents[path] = content
-        return str(path)
-
-    def move_keys_to_file(self, deployment: Deployment, suffix: str) -> Deployment:
-        """Return a deployment with no API key among its flags, and add the file that holds its keys instead."""
-        service, key_file_content = deployment.service.with_key_file(self.path_for(suffix))
-        self.add(suffix, key_file_content)
-        return replace(deployment, service=service)

@@ -1,11 +1,11 @@
-"""Checking that a running service generates tokens, and that it uses the GPU.
+"""Checking that a running service gives a real answer, and that it uses the GPU.
 
 The server's address and API key are read from its own process.
 """
 
 import secrets
-import time
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,23 +14,19 @@ import psutil
 
 from buildtool.privacy import vault
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.server import apikeys
-from buildtool.server.client import GenerationRequest, ServerClient, ServerFailure, ServerRefusal
+from buildtool.server import apikeys, launch, real_answer
+from buildtool.server.client import ServerClient, ServerFailure, ServerRefusal
 from buildtool.system import gpu
 
-_HEALTH_REQUEST = GenerationRequest(
-    "health", "The quick brown fox jumps over the lazy dog, and then", tokens=16
-)
 _MIN_VRAM_MIB = 64  # less than a CUDA context takes
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class HealthyServer:
-    """A server that has generated tokens."""
+    """A server that has answered."""
 
-    pid: int
+    pids: Sequence[int]  # its own, and those of the servers that a router has started
     wants_gpu: bool  # whether its flags let it use a GPU
 
 
@@ -38,11 +34,10 @@ class HealthyServer:
 class RestartMemory:
     """The use of VRAM around a restart of the service."""
 
-    old_pid: int | None
+    old_pids: Sequence[int]
     before: gpu.TotalGpuMemoryUse
-    between: (
-        gpu.TotalGpuMemoryUse
-    )  # once the old server is gone, and before the new server has loaded its model
+    # This is measured once the old server is gone, and before the new server has loaded its model.
+    between: gpu.TotalGpuMemoryUse
 
 
 class _ServiceClient(ServerClient):
@@ -69,64 +64,104 @@ def find_server_process(folder: Path, main_pid: int | None) -> psutil.Process | 
     return None
 
 
+def belongs_to(prefix: Path, main_pid: int) -> bool:
+    """Return whether a service runs a program of a prefix, or is still in one of the prefix's start scripts."""
+    # The script is looked for first, since it turns into the server.
+    with suppress(psutil.Error):
+        main_process = psutil.Process(main_pid)
+        names_script = any(Path(word).is_relative_to(prefix) for word in main_process.cmdline())
+        if names_script and Path(main_process.exe()) == Path("/bin/sh").resolve():
+            return True
+    return find_server_process(prefix, main_pid) is not None
+
+
+def list_family(server: psutil.Process) -> list[int]:
+    """Return the ids of a server's process and of all its descendants."""
+    with suppress(psutil.Error):
+        return [server.pid, *(child.pid for child in server.children(recursive=True))]
+    return [server.pid]
+
+
+def read_variable(pid: int | None, name: str) -> str | None:
+    """Return an environment variable of a process, or None if it lacks the variable or has ended."""
+    with suppress(psutil.Error):
+        return psutil.Process(pid).environ().get(name) if pid else None
+    return None
+
+
 def wait_until_healthy(folder: Path, main_pid: int | None, timeout: float) -> HealthyServer:
-    """Wait up to `timeout` seconds for a service to load the build in `folder`, and have it generate tokens.
+    """Wait up to `timeout` seconds for a service to load the build in `folder`, and ask it for a real answer.
 
     Raises `ServerFailure` if the service ends, is not ready in time, or fails the check.
     """
     from urllib3.exceptions import InsecureRequestWarning
 
-    deadline = time.monotonic() + timeout
+    def is_ready() -> bool:
+        connection = _connect(folder, main_pid, timeout)
+        return connection is not None and connection.client.is_ready()
+
     with warnings.catch_warnings(action="ignore", category=InsecureRequestWarning):
-        while main_pid and _is_alive(main_pid):
-            # A process that is ending raises psutil's errors.
-            with suppress(psutil.Error):
-                server = find_server_process(folder, main_pid)
-                healthy_server = _check_if_ready(server, timeout) if server else None
-                if healthy_server:
-                    return healthy_server
-            if time.monotonic() > deadline:
-                raise ServerFailure(f"was not ready within {timeout:g} s")
-            time.sleep(_POLL_SECONDS)
-    raise ServerFailure("ended before it was ready")
+        launch.wait_until_ready(is_ready, lambda: not (main_pid and _is_alive(main_pid)), timeout)
+        connection = _connect(folder, main_pid, timeout)
+        if connection is None:
+            raise ServerFailure("ended as soon as it was ready")
+        real_answer.ask_for_answer(connection.client, connection.flags)
+        if apikeys.all_keys(connection.flags):
+            # A new build may have stopped reading the variable or the file that holds the key.
+            with suppress(ServerRefusal):
+                stranger = _ServiceClient(connection.url, secrets.token_hex(16), timeout)
+                real_answer.ask_for_answer(stranger, connection.flags)
+                raise ServerFailure("answered a request with the wrong API key")
+    return HealthyServer(
+        list_family(connection.server), wants_gpu=connection.flags.value("--device") != "none"
+    )
 
 
-def _check_if_ready(server: psutil.Process, timeout: float) -> HealthyServer | None:
-    """Have a server generate, and check that it refuses a wrong API key. Return None if it is not ready yet."""
-    flags = _read_flags(server)
-    url = _find_listening_url(server, flags)
+@dataclass(frozen=True)
+class _ServiceConnection:
+    """A service's server that listens, with a client that has its key."""
+
+    server: psutil.Process
+    flags: ServerFlags
+    url: str
+    client: ServerClient
+
+
+def _connect(folder: Path, main_pid: int | None, timeout: float) -> _ServiceConnection | None:
+    """Return the way to a service's server, or None while the service runs none that listens."""
+    server = find_server_process(folder, main_pid)
+    if server is None:
+        return None
+    try:
+        flags = _read_flags(server)
+        url = _find_listening_url(server, flags)
+    except psutil.Error:
+        # The process is ending.
+        return None
     if url is None:
         return None
     keys = apikeys.all_keys(flags)
     key = vault.unmask(keys[0]) if keys else "none"
-    client = _ServiceClient(url, key, timeout)
-    if not client.is_ready():
-        return None
-    if not client.generate(_HEALTH_REQUEST).generated:
-        raise ServerFailure("generated no token")
-    if keys:
-        # A new build may have stopped reading the variable or the file that holds the key.
-        with suppress(ServerRefusal):
-            _ServiceClient(url, secrets.token_hex(16), timeout).generate(_HEALTH_REQUEST)
-            raise ServerFailure("answered a request with the wrong API key")
-    return HealthyServer(server.pid, wants_gpu=flags.value("--device") != "none")
+    return _ServiceConnection(server, flags, url, _ServiceClient(url, key, timeout))
 
 
-def require_gpu(pid: int, restart: RestartMemory, memory_now: gpu.TotalGpuMemoryUse) -> None:
-    """Raise `ServerFailure` unless a server holds VRAM, and at least half as much as the previous server held.
+def require_gpu(
+    pids: Sequence[int], restart: RestartMemory, memory_now: gpu.TotalGpuMemoryUse, *, is_comparable: bool
+) -> None:
+    """Raise `ServerFailure` unless a server holds VRAM and, if `is_comparable`, half of what the previous one held.
 
-    A build that has left its layers on the CPU still generates, and still holds a CUDA context.
+    A build that has left its layers on the CPU still answers, and still holds a CUDA context.
     """
-    if pid in memory_now.by_process or restart.old_pid in restart.before.by_process:
-        new_mib = memory_now.by_process.get(pid, 0)
-        old_mib = restart.before.by_process.get(restart.old_pid or 0, 0)
+    if set(pids) & set(memory_now.by_process) or set(restart.old_pids) & set(restart.before.by_process):
+        new_mib = sum(memory_now.by_process.get(pid, 0) for pid in pids)
+        old_mib = sum(restart.before.by_process.get(pid, 0) for pid in restart.old_pids)
     else:
         # Under WSL2 and in containers, the driver doesn't say which process holds the memory.
         new_mib = memory_now.used_mib - restart.between.used_mib
         old_mib = restart.before.used_mib - restart.between.used_mib
     if new_mib < _MIN_VRAM_MIB:
-        raise ServerFailure("generated without the GPU")
-    if new_mib < old_mib / 2:
+        raise ServerFailure("answered without the GPU")
+    if is_comparable and new_mib < old_mib / 2:
         raise ServerFailure(
             f"held only {new_mib:,} MiB of VRAM, where the previous server held {old_mib:,} MiB"
         )

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from buildtool import events
 from buildtool.errors import UsageError
-from buildtool.privacy import vault
 from buildtool.recipe.serverflags import ListenAddress
 from buildtool.release.services.deployment_spec import Deployment, require_printable
 from buildtool.server import apikeys, flags
@@ -16,36 +15,37 @@ class LlamaSwapEntry:
     """One of the models in llama-swap's configuration."""
 
     name: str
+    profile_name: str
     aliases: Sequence[str]
     deployment: Deployment
 
 
-def make_entries(main: Deployment, profiles: Mapping[str, Deployment]) -> list[LlamaSwapEntry]:
-    """Return an entry for each profile, starting with the entry of the `main` deployment.
+def make_entries(unit_name: str, deployments: Mapping[str, Deployment]) -> list[LlamaSwapEntry]:
+    """Return an entry for each profile's deployment, of which the first is the service's own.
 
-    A single entry has the unit's name. Several entries have the names of their profiles, and the main entry
-    answers to the unit's name too.
+    A single entry has the unit's name. Several entries have the names of their profiles, and the first answers to
+    the unit's name too.
     """
-    if len(profiles) < 2:
-        profiles = {main.unit.name: main}
-    entries = []
-    for name, deployment in profiles.items():
-        aliases = _choose_aliases(main, name, profiles) if deployment is main else []
-        entries.append(LlamaSwapEntry(name, aliases, deployment))
-    return sorted(entries, key=lambda entry: entry.deployment is not main)
-
-
-def _choose_aliases(main: Deployment, entry_name: str, profiles: Mapping[str, Deployment]) -> list[str]:
-    """Return the other names of the main entry. Raises `UsageError` if an alias belongs to another entry."""
+    (main_name, main), *others = deployments.items()
+    entry_names = list(deployments) if others else [unit_name]
     for alias in main.aliases:
-        if alias in profiles and alias != entry_name:
+        if alias in entry_names[1:]:
             raise UsageError(
                 f"The alias {alias} is the name of another profile.",
                 "Choose another alias.",
                 id="alias-names-other-profile",
             )
-    names = dict.fromkeys((*main.aliases, main.unit.name))
-    return [name for name in names if name not in profiles]
+        if "${" in alias:
+            raise UsageError(
+                "llama-swap would read the ${ in an alias as a macro.",
+                "Remove it.",
+                id="llama-swap-macro-in-value",
+            )
+    if any(deployment.service.listener.prefix for deployment in deployments.values()):
+        events.warn("The llama-swap entry has no --api-prefix: clients see only llama-swap's own paths.")
+    aliases = [name for name in dict.fromkeys((*main.aliases, unit_name)) if name not in entry_names]
+    main_entry = LlamaSwapEntry(entry_names[0], main_name, aliases, main)
+    return [main_entry, *(LlamaSwapEntry(name, name, [], deployment) for name, deployment in others)]
 
 
 def collect_api_keys(entries: Sequence[LlamaSwapEntry]) -> list[str]:
@@ -99,14 +99,6 @@ def make_arguments(main: Deployment, entries: Sequence[LlamaSwapEntry]) -> list[
 def put_behind_proxy(deployment: Deployment) -> Deployment:
     """Return a deployment whose server is started by llama-swap, and reached only through it."""
     service = deployment.service
-    if any("${" in vault.unmask(value) for value in (*service.env.values(), *deployment.aliases)):
-        raise UsageError(
-            "llama-swap would read the ${ in a variable or an alias as a macro.",
-            "Remove it.",
-            id="llama-swap-macro-in-value",
-        )
-    if service.listener.prefix:
-        events.warn("The llama-swap entry has no --api-prefix: clients see only llama-swap's own paths.")
     if service.keys_checked_by == "llama-swap":
         # llama-swap doesn't pass the client's key on to the server.
         service = replace(service, flags=service.flags.without(*flags.API_KEY_OPTIONS))

@@ -73,15 +73,25 @@ def format_writable_mount(path: str) -> str:
     return f'type=bind,"source={escaped}","target={escaped}"'
 
 
-def format_command_lines(words: Sequence[str], quote: str) -> list[str]:
-    """Return a command as lines, each with one flag and its values. `quote` names the filter for each word."""
+def quote_compose(value: str) -> str:
+    """Quote a value in a Compose file, in which $ starts a variable."""
+    return json.dumps(value.replace("$", "$$"), ensure_ascii=False)
+
+
+def group_into_lines(words: Sequence[str]) -> list[list[str]]:
+    """Return the words of a command in groups, each of one flag and its values."""
     lines: list[list[str]] = []
     for word in words:
         is_flag = re.match(r"--?[a-zA-Z]", word)
         if not lines or is_flag:
             lines.append([])
-        lines[-1].append(FILTERS[quote](word))
-    return [" ".join(line) for line in lines]
+        lines[-1].append(word)
+    return lines
+
+
+def format_command_lines(words: Sequence[str], quote: str) -> list[str]:
+    """Return a command as lines, each with one flag and its values. `quote` names the filter for each word."""
+    return [" ".join(map(FILTERS[quote], line)) for line in group_into_lines(words)]
 
 
 def _escape_with_backslash(character_class: str, value: str) -> str:
@@ -106,5 +116,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "dockerfile": _for_any_value(quote_dockerfile),
     "docker_mount": _for_any_value(format_readonly_mount),
     "docker_writable_mount": _for_any_value(format_writable_mount),
+    "compose": _for_any_value(quote_compose),
     "powershell": _for_any_value(quote_powershell),
 }
