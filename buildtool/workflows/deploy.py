@@ -124,6 +124,7 @@ def deploy(prefix: InstallPrefix, sources: ReleaseSources, options: DeployOption
         )
     if options.now:
         deployment_templates.require_tcp_address(main_deployment, "--now")
+        _require_start_script_in_unit(files[f"{service.name}.service"])
     settings, secret_files = _separate_secrets(settings, service, earlier)
     if options.update_timer:
         secret_files |= deployment_templates.render_timer_secrets(options.update_timer, service, options.unit)
@@ -349,6 +350,15 @@ def _require_same_settings(
             f"Nothing is written, since {service.name} is deployed from {service.prefix.path} with other settings.",
             "--force replaces them; --name makes another service.",
             id="deploy-settings-differ",
+        )
+
+
+def _require_start_script_in_unit(unit_file: DeploymentFile) -> None:
+    if f"/current/{installed_service.START_SCRIPT}" not in unit_file.content:
+        raise UsageError(
+            "--now needs a unit that runs the service's start script, and your template's unit doesn't.",
+            "Take the ExecStart line of the shipped template, or leave out --now.",
+            id="unit-template-lacks-start",
         )
 
 

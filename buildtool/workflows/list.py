@@ -22,6 +22,8 @@ class ListedBuild(Document):
     date: str
     verdict: VerdictStatus
     reached: str
+    # The verdict holds for these profiles, with the flags that they had when they were checked.
+    profile_verdicts: dict[str, VerdictStatus]
     # The id of the build's last benchmark, and the speeds that it measured.
     bench: str | None
     speeds: tuple[FreshSpeed, ...]
@@ -46,6 +48,7 @@ def _describe_build(built: StoredBuild) -> ListedBuild:
         date=time.strftime("%Y-%m-%d %H:%M", time.localtime(built.stored_time)),
         verdict=verdict.status,
         reached=verdict.reached,
+        profile_verdicts=verdict.profiles,
         bench=benchmark.id if benchmark else None,
         speeds=tuple(benchmark_store.list_fresh_speeds(benchmark.report, key=built.key)) if benchmark else (),
     )

@@ -16,6 +16,7 @@ from support import Series, free_port, run_watched, with_flags
 from usermanager import SECOND_SERVICE, SERVICE, TIMER, command_line, running, show, wait_for
 
 from buildtool.errors import UsageError
+from buildtool.release.installing import updates
 from buildtool.release.installing.installed_service import InstalledService
 from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.release.services import systemd, unit_installation
@@ -74,7 +75,9 @@ def test_flags_and_code_move_together(cli, recipe, patches, manager):
 
 
 @pytest.mark.services
-def test_a_deployment_that_does_not_answer_is_undone(cli, published, manager, tmp_path):
+def test_a_deployment_that_does_not_answer_is_undone(cli, published, manager, tmp_path, monkeypatch):
+    # This systemd has no journal, and writes its units' output to a file.
+    monkeypatch.setattr(systemd.SystemdService, "read_log", lambda self, invocation: manager.read_text()[-200:])
     port = free_port()
     good = published("good", **with_flags("-ub 64"))
     publish_crash(published, tmp_path)
@@ -89,12 +92,15 @@ def test_a_deployment_that_does_not_answer_is_undone(cli, published, manager, tm
     (UNITS / SERVICE).write_text(unit_text)
     refusal = cli("deploy", "--now", "--port", free_port(), "--", "--no-such-flag", 1).exits(9)
     assert f"{good['release']} serves again" in refusal.error
+    assert "--no-such-flag" in refusal.error
     assert answers(port) and "-ub 64" in command_line()
     assert (UNITS / SERVICE).read_text() == unit_text
 
     assert cli("install", "site").exits(9).error_id == "update-rolled-back"
     assert answers(port) and running() == good["name"]
 
+    Path("systemd.service.j2").write_text("[Service]\nExecStart={{ command | join(' ') }}\n")
+    assert cli("deploy", "--now", "--templates", ".").exits(2).error_id == "unit-template-lacks-start"
     (UNITS / SERVICE).write_text("[Service]\nExecStart=/bin/true\n")
     (UNITS / ".buildtool-deploy").unlink()
     assert cli("deploy", "--now").exits(2).error_id == "deploy-would-replace-user-files"
@@ -150,6 +156,19 @@ def test_who_runs_the_unit(tmp_path, monkeypatch, user_id, managers, run_as, exp
     except UsageError as error:
         outcome = error.id
     assert outcome == expected
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_what_root_adds_to_a_users_prefix_stays_the_users_to_update(tmp_path):
+    prefix = InstallPrefix(tmp_path / "opt")
+    (prefix.path / "roots-own").mkdir(parents=True)
+    os.chown(prefix.path, 65534, 65534)
+    service = InstalledService(prefix, "llm")
+    with updates.lock_out_other_moves(service), prefix.lock_for_writing():
+        (service.path / "secrets-1.env").touch()
+    owners = {str(path.relative_to(prefix.path)): path.stat().st_uid for path in prefix.path.rglob("*")}
+    assert {name for name, owner in owners.items() if owner == 0} == {"roots-own", "services/llm/secrets-1.env"}
+    assert owners["services/llm/.update.lock"] == owners[".lock"] == 65534
 
 
 def run_and_kill_at(step, words):
