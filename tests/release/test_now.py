@@ -77,7 +77,9 @@ def test_flags_and_code_move_together(cli, recipe, patches, manager):
 @pytest.mark.services
 def test_a_deployment_that_does_not_answer_is_undone(cli, published, manager, tmp_path, monkeypatch):
     # This systemd has no journal, and writes its units' output to a file.
-    monkeypatch.setattr(systemd.SystemdService, "read_log", lambda self, invocation: manager.read_text()[-200:])
+    monkeypatch.setattr(
+        systemd.SystemdService, "read_log", lambda self, invocation: manager.read_text()[-200:]
+    )
     port = free_port()
     good = published("good", **with_flags("-ub 64"))
     publish_crash(published, tmp_path)
@@ -167,7 +169,10 @@ def test_what_root_adds_to_a_users_prefix_stays_the_users_to_update(tmp_path):
     with updates.lock_out_other_moves(service), prefix.lock_for_writing():
         (service.path / "secrets-1.env").touch()
     owners = {str(path.relative_to(prefix.path)): path.stat().st_uid for path in prefix.path.rglob("*")}
-    assert {name for name, owner in owners.items() if owner == 0} == {"roots-own", "services/llm/secrets-1.env"}
+    assert {name for name, owner in owners.items() if owner == 0} == {
+        "roots-own",
+        "services/llm/secrets-1.env",
+    }
     assert owners["services/llm/.update.lock"] == owners[".lock"] == 65534
 
 

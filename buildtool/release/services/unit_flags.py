@@ -22,8 +22,14 @@ def runs_profile_of(
     release_manifest: ReleaseManifest, server: psutil.Process, unit_variables: Sequence[str]
 ) -> bool:
     """Return whether a running server has the flags, the variables and the files of a profile of a release."""
-    names = set(unit_variables).union(*(profile.env for profile in release_manifest.settings.profiles.values()))
-    env = {name: value for name, value in server.environ().items() if name in names or re.match(r"(LLAMA|GGML)_", name)}
+    names = set(unit_variables).union(
+        *(profile.env for profile in release_manifest.settings.profiles.values())
+    )
+    env = {
+        name: value
+        for name, value in server.environ().items()
+        if name in names or re.match(r"(LLAMA|GGML)_", name)
+    }
     running = ServerFlags.parse(server.cmdline()[1:], env).with_absolute_paths(Path(server.cwd()))
     known_flags = launch.read_flags_if_it_starts(Path(server.exe()))
     for name, profile in release_manifest.settings.profiles.items():
