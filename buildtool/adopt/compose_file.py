@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +37,10 @@ _SUPERVISION_KEYS = (
 # When services are merged, these lists grow. Any other value but the environment is replaced.
 _APPENDED_KEYS = ("volumes", "ports", "env_file")
 _MAX_EXTENDS = 10
+_COMMAND_TOKEN = re.compile(
+    r"""(?P<word>(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|\$\([^()]*\)|[^\s'"\\;&|<>()])++)|\S""", re.DOTALL
+)
+_QUOTED_PIECE = re.compile(r"""'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)"|(?P<escape>\\.)""", re.DOTALL)
 _Service = dict[str, Any]
 
 
@@ -80,6 +83,13 @@ def read_services(
 
 def _load(file: LaunchFile) -> dict[str, Any]:
     return load_yaml_map(file, "Compose file", "invalid-compose-file")
+
+
+def _unquote(piece: re.Match[str]) -> str:
+    """Return a quoted or escaped piece of a word. Unlike a shell, Compose drops every backslash in double quotes."""
+    if piece["single"] is not None:
+        return piece["single"]
+    return re.sub(r"(?s)\\(.)", r"\1", piece["double"] or piece["escape"] or "")
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -151,9 +161,9 @@ class _ComposeProject:
         container = stage.container
 
         if service.get("entrypoint") is not None:
-            container.set_entrypoint(self._split_command(service["entrypoint"]))
+            container.set_entrypoint(self._split_command(service["entrypoint"], omissions))
         if service.get("command") is not None:
-            container.command = self._split_command(service["command"])
+            container.command = self._split_command(service["command"], omissions)
         container.folder = self._fill(service.get("working_dir") or container.folder)
         container.env |= self._read_env_files(service["env_file"], omissions)
         container.env |= self._fill_map(service["environment"])
@@ -190,11 +200,22 @@ class _ComposeProject:
             omissions.append(f"the image's {path.name}, which was not found: give it too")
         return BuildStage(Container.of_image(self._fill(service.get("image") or "the image")))
 
-    def _split_command(self, command: str | list[str]) -> list[str]:
-        """Return the words of `command` or `entrypoint`. No shell reads a string: it is only split at blanks."""
+    def _split_command(self, command: str | list[str], omissions: list[str]) -> list[str]:
+        """Return the words of `command` or `entrypoint`. No shell reads a string: Compose only splits it."""
         if isinstance(command, list):
             return [self._fill(word) for word in command]
-        return shlex.split(re.sub(r"\\\s", " ", self._fill(command)))
+        # A backslash that stands alone is left over from a shell's command line.
+        text = re.sub(r"(?<=\s)\\(?=\s)", "", self._fill(command))
+        words = []
+        for token in _COMMAND_TOKEN.finditer(text):
+            if token["word"]:
+                words.append(_QUOTED_PIECE.sub(_unquote, token["word"]))
+            elif token[0] in ";&|<>":
+                omissions.append(f"what follows {token[0]} in the command, since Compose drops it too")
+                break
+            else:
+                raise ValueError(f"Compose refuses a command with a bare {token[0]}")
+        return words
 
     def _read_env_files(self, entries: list[Any], omissions: list[str]) -> dict[str, str]:
         """Return the variables of `env_file`, in which a later file overrules an earlier one."""

@@ -71,6 +71,9 @@ def read_unit(file: LaunchFile, files: LaunchFiles, skeleton: RecipeSkeleton) ->
         elif not value.startswith("-") or os.path.exists(path):
             skeleton.note_not_carried(f"the variables in {path}, which can't be read: give a copy of it too")
 
+    if not re.match(r"-?[/~%]", settings.get("WorkingDirectory", ["/"])[-1]):
+        problem = "WorkingDirectory must be an absolute path, with no quotes around it"
+        raise invalid_file_error(file, "systemd unit", problem, "invalid-systemd-unit")
     folder = _find_working_folder(settings, specifiers, unit)
     commands = []
     for value in settings.get("ExecStart", []):

@@ -20,4 +20,4 @@ services:
       - /models/ranker.gguf
       - --reranking
       - -c
-      - 4096   # enough for a page
+      - "4096"   # enough for a page

@@ -12,7 +12,7 @@ services:
       --host 0.0.0.0
       --port 8080
       -ngl 60
-      -ot .ffn_(up|down)_exps.=CPU
+      -ot ".ffn_(up|down)_exps.=CPU"
       --no-context-shift
     deploy:
       resources:

@@ -13,3 +13,5 @@ services:
             NVIDIA_VISIBLE_DEVICES: all
         volumes:
             - ${WEIGHTS_DIR}:/weights:ro
+networks:
+    inner: {}
