@@ -33,6 +33,7 @@ from buildtool.adopt.server_launch import (
 )
 from buildtool.adopt.shell_interpreter import ScriptRoute, ScriptStart, ShellCommand
 from buildtool.errors import UsageError
+from buildtool.recipe.router_presets import is_router
 from buildtool.recipe.serverflags import ServerFlags, ServerSetting
 
 # These change nothing that a recipe holds.
@@ -337,7 +338,7 @@ class _LaunchReader:
             other_variables=ServerFlags.parse(env=env).without(*own_variables).env,
             unit=around.unit,
         )
-        if not router_presets.is_router(launch.flags):
+        if not is_router(launch.flags):
             self._add_launch(launch, around)
             return True
         presets = None

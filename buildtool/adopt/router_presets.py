@@ -1,38 +1,27 @@
-"""Reading the models that llama-server's router offers, by the rules of llama.cpp's common/preset.cpp."""
+"""Turning the models of a user's router into profiles. Its files may be named as a container sees them."""
 
 import re
 from pathlib import Path
 
 from buildtool.adopt.launch_files import LaunchFile, invalid_file_error
 from buildtool.adopt.recipe_skeleton import RecipeSkeleton
-from buildtool.recipe import retired_flags, serveroptions
-from buildtool.recipe.serverflags import ServerFlags
-from buildtool.recipe.serveroptions import OptionKind
-
-ROUTER_OPTIONS = (
-    "--models-dir",
-    "--models-preset",
-    "--models-max",
-    "--models-memory-margin",
-    "--models-autoload",
+from buildtool.recipe import serveroptions
+from buildtool.recipe.router_presets import (
+    MODEL_OPTIONS,
+    ROUTER_ONLY_KEYS,
+    ROUTER_OPTIONS,
+    flag_for_file,
+    flag_for_key,
+    words_for_key,
 )
-_MODEL_OPTIONS = ("--model", "--model-url", "--hf-repo", "--docker-repo")
+from buildtool.recipe.serverflags import ServerFlags
+
 # The router sets these for its servers, so a preset's own values have no effect.
 _RESERVED_OPTIONS = ("--host", "--port", "--api-key", "--api-key-file", "--ssl-key-file", "--ssl-cert-file")
-_ROUTER_ONLY_KEYS = ("load-on-startup", "stop-timeout", "dedup-cache-models")
-_FALSE_VALUES = ("off", "disabled", "false", "0")
-_DRAFT_PREFIXES = ("mtp-", "dspark-", "dflash-")
 # A ; or a # starts a comment even in the middle of a value, and quotes are part of the value.
 _LINE = re.compile(
     r"(?:\[\s*(?P<section>[^\]]+?)\s*\]|(?P<key>[A-Za-z_][\w.-]*)\s*=\s*(?P<value>[^;#]*))?\s*([;#].*)?"
 )
-
-
-def is_router(flags: ServerFlags) -> bool:
-    """Return whether a server with these settings has no model of its own, and offers those of a file or a folder."""
-    return not flags.settings_of(*_MODEL_OPTIONS) and bool(
-        flags.settings_of("--models-preset", "--models-dir")
-    )
 
 
 def list_router_models(
@@ -58,7 +47,7 @@ def list_router_models(
         flags = flags.overridden_by(folder_models.get(name, ServerFlags()))
         flags = flags.overridden_by(_as_flags(sections.get(name, {}), skeleton)).overridden_by(command_line)
         # A section with no model of its own is named after a download in the router's cache.
-        if not flags.settings_of(*_MODEL_OPTIONS) and re.fullmatch(r"[\w.-]+/[\w.-]+(:\w+)?", name):
+        if not flags.settings_of(*MODEL_OPTIONS) and re.fullmatch(r"[\w.-]+/[\w.-]+(:\w+)?", name):
             flags = flags.with_added(["--hf-repo", name])
         aliases = dict.fromkeys([name, *flags.values("--alias")])
         models[name] = flags.overridden_by(ServerFlags.parse(["--alias", ",".join(aliases)]))
@@ -76,18 +65,11 @@ def list_models_in_folder(host_folder: Path, folder_as_named: str) -> dict[str, 
         args = {}
         for path in sorted(entry.glob("*.gguf")) if is_folder else [entry]:
             if path.suffix == ".gguf" and not re.search(r"-(?!00001)\d{5}-of-", path.name):
-                args[_role_of_file(path.name)] = f"{folder_as_named}/{path.relative_to(host_folder)}"
+                args[flag_for_file(path.name)] = f"{folder_as_named}/{path.relative_to(host_folder)}"
         if "--model" in args:
             words = [word for flag_and_path in args.items() for word in flag_and_path]
             models[entry.name if is_folder else entry.stem] = ServerFlags.parse(words)
     return models
-
-
-def _role_of_file(name: str) -> str:
-    """Return the flag with which the router passes a file of this name."""
-    if "mmproj" in name:
-        return "--mmproj"
-    return "--spec-draft-model" if name.startswith(_DRAFT_PREFIXES) else "--model"
 
 
 def _parse_sections(file: LaunchFile) -> dict[str, dict[str, str]]:
@@ -112,36 +94,9 @@ def _as_flags(section: dict[str, str], skeleton: RecipeSkeleton) -> ServerFlags:
     """Return the keys of a section as the flags that the router passes."""
     args = []
     for key, value in section.items():
-        flag = _flag_for_key(key)
-        if key in _ROUTER_ONLY_KEYS or serveroptions.find_option(flag).name in _RESERVED_OPTIONS:
+        flag = flag_for_key(key)
+        if key in ROUTER_ONLY_KEYS or serveroptions.find_option(flag).name in _RESERVED_OPTIONS:
             skeleton.note_not_carried(f"the presets' key {key}, which is the router's own")
         else:
-            args += _words_for_key(flag, value)
+            args += words_for_key(flag, value)
     return ServerFlags.parse(args)
-
-
-def _flag_for_key(key: str) -> str:
-    """Return the flag for a key, which is a long or short flag without its dashes, or a variable's name."""
-    options = serveroptions.load_options()
-    if key in options:
-        return options[key].name
-    is_short_flag = f"-{key}" in options or (len(key) <= 3 and f"--{key}" not in options)
-    return f"-{key}" if is_short_flag else f"--{key}"
-
-
-def _words_for_key(flag: str, value: str) -> list[str]:
-    """Return the words for a flag and its value. A switch that is false becomes its opposite, if it has one."""
-    option = serveroptions.find_option(flag)
-    is_unknown_switch = option.kind == OptionKind.UNKNOWN and value in ("true", "false")
-    if option.kind != OptionKind.SWITCH and not is_unknown_switch:
-        return [flag, value]
-    if value not in _FALSE_VALUES:
-        return [flag]
-    if is_unknown_switch:
-        opposite = flag.replace("--no-", "--") if "--no-" in flag else flag.replace("--", "--no-")
-        return [opposite] if retired_flags.advice_for(opposite) else []
-    # Some short flags, such as -nkvo, are negations with no "no" in them.
-    is_negation = flag.startswith("-n") or "-no-" in flag
-    opposites = [name for name in option.names if name.startswith("--") and ("-no-" in name) != is_negation]
-    has_negation = any(name.startswith("--no-") for name in option.names)
-    return opposites[:1] if has_negation else []

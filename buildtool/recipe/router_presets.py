@@ -10,23 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool.errors import UsageError
-from buildtool.recipe import serveroptions
+from buildtool.recipe import retired_flags, serveroptions
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.recipe.serveroptions import OptionKind
 
 _SOURCE_FLAGS = ("--models-dir", "--models-preset")
+ROUTER_OPTIONS = (*_SOURCE_FLAGS, "--models-max", "--models-memory-margin", "--models-autoload")
+MODEL_OPTIONS = ("--model", "--model-url", "--hf-repo", "--docker-repo")
 # A router does not pass these options on to the servers that it starts.
-_ROUTER_ONLY_FLAGS = (
-    *_SOURCE_FLAGS,
-    "--models-max",
-    "--models-memory-margin",
-    "--models-autoload",
-    "--mcp-servers-config",
-    "--mmproj",
-    "--alias",
-)
+_NOT_INHERITED_OPTIONS = (*ROUTER_OPTIONS, "--mcp-servers-config", "--mmproj", "--alias")
 # These keys of a preset stand for no flag.
-_PRESET_ONLY_KEYS = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models")
+ROUTER_ONLY_KEYS = ("load-on-startup", "stop-timeout", "dedup-cache-models")
 _SHARED_SECTION = "*"
 _UNNAMED_SECTION = "default"
 _DRAFT_PREFIXES = ("mtp-", "dspark-", "dflash-")
@@ -55,7 +49,7 @@ class RouterModel:
 
 def is_router(flags: ServerFlags) -> bool:
     """Return whether these settings make a router: they say where its models are, and load none themselves."""
-    return bool(flags.settings_of(*_SOURCE_FLAGS)) and not flags.settings_of("--model", "--hf-repo")
+    return bool(flags.settings_of(*_SOURCE_FLAGS)) and not flags.settings_of(*MODEL_OPTIONS)
 
 
 def list_router_models(flags: ServerFlags) -> list[RouterModel]:
@@ -68,7 +62,7 @@ def list_router_models(flags: ServerFlags) -> list[RouterModel]:
     preset_file = flags.value("--models-preset")
     presets_of_file = _read_presets(Path(preset_file)) if preset_file else {}
     shared_preset = presets_of_file.pop(_SHARED_SECTION, {})
-    inherited_flags = flags.without(*_ROUTER_ONLY_FLAGS)
+    inherited_flags = flags.without(*_NOT_INHERITED_OPTIONS)
 
     models = []
     for name in sorted({*presets_of_folder, *presets_of_file}):
@@ -90,7 +84,7 @@ def _scan_folder(folder: Path) -> Iterator[tuple[str, _Preset]]:
             preset = _scan_subfolder(entry)
             if "model" in preset:
                 yield entry.name, preset
-        elif entry.is_file() and entry.suffix == ".gguf" and _key_of_file(entry) == "model":
+        elif entry.is_file() and entry.suffix == ".gguf" and flag_for_file(entry.name) == "--model":
             yield entry.name.replace(".gguf", ""), {"model": str(entry)}
 
 
@@ -98,14 +92,14 @@ def _scan_subfolder(folder: Path) -> _Preset:
     """Return the model, the projector and the draft in a subfolder. A first shard wins over any other model."""
     files = [path for path in sorted(folder.glob("*.gguf")) if path.is_file()]
     files.sort(key=lambda path: "-00001-of-" in path.name)
-    return {_key_of_file(path): str(path) for path in files}
+    return {flag_for_file(path.name).removeprefix("--"): str(path) for path in files}
 
 
-def _key_of_file(path: Path) -> str:
-    """Return the key of a preset that names a file of this kind, which the router tells from the file's name."""
-    if "mmproj" in path.name:
-        return "mmproj"
-    return "model-draft" if path.name.startswith(_DRAFT_PREFIXES) else "model"
+def flag_for_file(name: str) -> str:
+    """Return the flag with which the router passes a file of this name."""
+    if "mmproj" in name:
+        return "--mmproj"
+    return "--spec-draft-model" if name.startswith(_DRAFT_PREFIXES) else "--model"
 
 
 def _read_presets(path: Path) -> dict[str, _Preset]:
@@ -123,7 +117,7 @@ def _read_presets(path: Path) -> dict[str, _Preset]:
             section = header[1]
             presets[section] = {}
         elif entry:
-            if entry[1] not in _PRESET_ONLY_KEYS:
+            if entry[1] not in ("version", *ROUTER_ONLY_KEYS):
                 presets.setdefault(section, {})[entry[1]] = entry[2]
         elif text:
             raise UsageError(
@@ -136,25 +130,32 @@ def _read_presets(path: Path) -> dict[str, _Preset]:
 
 def _with_preset_value(flags: ServerFlags, key: str, value: str) -> ServerFlags:
     """Return the settings with one line of a preset in place of any earlier setting of its option."""
-    known_options = serveroptions.load_options()
-    if key in known_options:
-        return flags.without(key).with_added(env={key: value})
-    flag = f"-{key}" if f"-{key}" in known_options else f"--{key}"
-    kind = serveroptions.find_option(flag).kind
-    is_switch = kind == OptionKind.SWITCH or (kind == OptionKind.UNKNOWN and value in ("true", "false"))
-    if not is_switch:
-        words = [flag, value]
-    elif value in _FALSE_VALUES:
-        words = _opposite_switch(flag)
-    else:
-        words = [flag]
-    return flags.without(flag).with_added(words)
+    flag = flag_for_key(key)
+    return flags.without(flag).with_added(words_for_key(flag, value))
 
 
-def _opposite_switch(flag: str) -> list[str]:
-    """Return the switch that undoes another in a list, which is empty if the option has no such switch."""
+def flag_for_key(key: str) -> str:
+    """Return the flag for a key, which is a long or short flag without its dashes, or a variable's name."""
+    options = serveroptions.load_options()
+    if key in options:
+        return options[key].name
+    is_short_flag = f"-{key}" in options or (len(key) <= 3 and f"--{key}" not in options)
+    return f"-{key}" if is_short_flag else f"--{key}"
+
+
+def words_for_key(flag: str, value: str) -> list[str]:
+    """Return the words for a flag and its value. A switch that is false becomes its opposite, if it has one."""
     option = serveroptions.find_option(flag)
-    # A short switch is negated by an n, as -kvo is by -nkvo.
-    is_negation = "-no-" in flag or (flag.startswith("-n") and f"-{flag[2:]}" in option.names)
-    long_names = [name for name in option.names if name.startswith("--")]
-    return [name for name in long_names if ("-no-" in name) != is_negation][:1]
+    is_unknown_switch = option.kind == OptionKind.UNKNOWN and value in ("true", "false")
+    if option.kind != OptionKind.SWITCH and not is_unknown_switch:
+        return [flag, value]
+    if value not in _FALSE_VALUES:
+        return [flag]
+    if is_unknown_switch:
+        opposite = flag.replace("--no-", "--") if "--no-" in flag else flag.replace("--", "--no-")
+        return [opposite] if retired_flags.advice_for(opposite) else []
+    # Some short flags, such as -nkvo, are negations with no "no" in them.
+    is_negation = flag.startswith("-n") or "-no-" in flag
+    opposites = [name for name in option.names if name.startswith("--") and ("-no-" in name) != is_negation]
+    has_negation = any(name.startswith("--no-") for name in option.names)
+    return opposites[:1] if has_negation else []
