@@ -181,8 +181,7 @@ class AddedChecks:
             profile = _on_cpu(feature_check.make_profile("host"))
             yield self._check_of_features(feature_check, profile, "host")
 
-        changes_cuda_files = any(path.startswith("ggml/src/ggml-cuda/") for path in self.changes.files)
-        if not (self.candidate.arch.sms and (self.changes.changes_kernels or changes_cuda_files)):
+        if not (self.candidate.arch.sms and self.changes.device_code):
             return
         built_kernels = self.candidate.record.kernels
         for feature_check in self._known_to_reference(feature_checks.FOR_DEVICE_CODE):

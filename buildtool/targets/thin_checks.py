@@ -98,13 +98,15 @@ def make_stand_ins(checks: Sequence[ProfileCheck]) -> Iterator[ProfileCheck]:
             continue
         target = check.profile.target.header
         layers = thin_copy.count_thin_layers(target)
-        can_copy = all(thin_copy.has_layers(model.header) for model in check.profile.models)
+        # A projector fits a thin copy as it is.
+        copied_models = [model for model in check.profile.models if model is not check.profile.projector]
+        can_copy = all(thin_copy.has_layers(model.header) for model in copied_models)
         if not can_copy or layers >= target.trunk_layers:
             continue
 
         name = f"{check.outline.name}-thin"
         model_bytes = 0
-        for model in check.profile.models:
+        for model in copied_models:
             copied_tensors = thin_copy.plan_thin_copy(model.header, layers).tensors
             model_bytes += sum(tensor.original.room for tensor in copied_tensors)
         outline = replace(
@@ -138,7 +140,9 @@ def _copy_profile(profile: ServerProfile, name: str, layers: int) -> ServerProfi
 
     flags = profile.flags.without(*_OPTIONS_FOR_ALL_LAYERS)
     draft = copy_model(profile.draft) if profile.draft else None
-    return ServerProfile(name, copy_model(profile.target), draft, flags.args, flags.env)
+    return ServerProfile(
+        name, copy_model(profile.target), draft, flags.args, flags.env, projector=profile.projector
+    )
 
 
 def _make_profile(thin_profile: ThinProfile, get_model: Callable[[str], ModelFile]) -> ServerProfile:
