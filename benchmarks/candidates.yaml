@@ -17,6 +17,10 @@ patches:
   - candidates/0012-llama-pin-the-experts-that-are-in-host-memory.patch
   - candidates/0013-cuda-copy-experts-while-they-are-multiplied.patch
   - candidates/0014-llama-reserve-a-DFlash2-drafts-buffer-for-a-block.patch
+  - candidates/0015-ggml-limit-the-memory-for-attentions-FP16-copy.patch
+  - candidates/0016-llama-keep-uploaded-experts-in-idle-compute-memory.patch
+  - candidates/0017-ggml-lay-out-a-graph-while-the-one-before-it-runs.patch
+  - candidates/0018-llama-queue-a-DFlash-injection-behind-the-target.patch
 models:
   hybrid-moe: {fixture: hybrid_moe}
   hybrid-draft: {fixture: hybrid_dflash2}
