@@ -21,6 +21,7 @@ patches:
   - candidates/0016-llama-keep-uploaded-experts-in-idle-compute-memory.patch
   - candidates/0017-ggml-lay-out-a-graph-while-the-one-before-it-runs.patch
   - candidates/0018-llama-queue-a-DFlash-injection-behind-the-target.patch
+  - candidates/0019-llama-keep-a-DFlash2-blocks-graph-between-steps.patch
 models:
   hybrid-moe: {fixture: hybrid_moe}
   hybrid-draft: {fixture: hybrid_dflash2}

@@ -1,15 +1,14 @@
 """Measure the shipped patches against the unpatched pin on large hybrid models with a draft. Needs a GPU.
 
-python benchmarks/hybrid_speed.py --work DIR [--cupti /usr/local/cuda/extras/CUPTI]
+python benchmarks/hybrid_speed.py --work DIR [--as-card rtx3090] [--cupti /usr/local/cuda/extras/CUPTI]
 
 The arms take turns to start a server. In each turn they answer the same seeded requests, so they accept the same
-drafts, and the run fails if an arm's tokens differ from the reference's. A figure is the median of the server
-starts, with their range. The generated models take 50 GB in the state folder.
+drafts. The run fails if an arm's tokens differ from the reference's, or its logits in one more, untimed answer at
+the greatest depth. A figure is the median of the server starts, with their range. The generated models take 50 GB
+in the state folder.
 """
 
 import argparse
-import itertools
-import json
 import math
 import random
 import re
@@ -30,8 +29,12 @@ import pynvml
 import yaml
 
 from buildtool.models import fixtures, ggml_types, gguf_header
-from buildtool.server import launch
+from buildtool.recipe import cuda_arch
+from buildtool.server import launch, layout
 from buildtool.server.client import ServerClient
+from buildtool.server.server_build import SERVER_PROGRAM, ServerBuild
+from buildtool.server.tap import TapCapture
+from buildtool.targets.project_loading import open_project
 
 RECIPE = Path(__file__).with_suffix(".yaml")
 DEPTHS = {
@@ -41,8 +44,10 @@ DEPTHS = {
     "two-streams": (100_000,),
 }
 LONGEST_FRESH_PROMPT = 4096  # a longer one is prefilled once, and each round continues it
-TRACED_PROMPT_TOKENS = 2048
-TOP_KERNELS = 6
+TRACED_PROMPT_TOKENS = 4096  # for each stream
+DIGESTED_TOKENS = 16
+TOP_KERNELS = 8
+COPY_PREFIX = "copy_"  # kernel_times.c gives copies of memory a name that begins so
 TIMEOUT_SECONDS = 1800
 
 
@@ -82,10 +87,11 @@ class Timing:
 
 @dataclass(frozen=True)
 class Trace:
-    """The GPU's time for one unit of work. Time in which kernels overlap counts for the earlier one."""
+    """The GPU's time for one unit of work. Time in which kernels or copies overlap counts for the earlier one."""
 
     kernel_ms: dict[str, float]
     launches: float
+    wall_ms: float
 
 
 @dataclass
@@ -118,6 +124,14 @@ class Measurements:
 class ServerStart:
     by_depth: dict[int, Measurements]
     peak_mib: int
+    digests: list[str]  # of the target's and the draft's outputs in the last answer
+
+    def describe_difference(self, reference: "ServerStart") -> str | None:
+        """Return what this start computed otherwise than the reference's, if anything."""
+        for depth, measurements in self.by_depth.items():
+            if measurements.outputs != reference.by_depth[depth].outputs:
+                return f"other tokens at depth {depth:,}"
+        return None if self.digests == reference.digests else "other logits"
 
 
 class Conversations:
@@ -168,7 +182,8 @@ class Conversations:
 @contextmanager
 def vram_readings() -> Iterator[list[int]]:
     """The bytes in use on the first card, read 20 times a second while the block runs."""
-    card, done = pynvml.nvmlDeviceGetHandleByIndex(0), threading.Event()
+    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    done = threading.Event()
     readings = [pynvml.nvmlDeviceGetMemoryInfo(card).used]
 
     def watch() -> None:
@@ -183,7 +198,8 @@ def vram_readings() -> Iterator[list[int]]:
 
 
 def compile_tracer(cupti: Path, work: Path) -> Path:
-    library, source = work / "kernel_times.so", RECIPE.with_name("kernel_times.c")
+    library = work / "kernel_times.so"
+    source = RECIPE.with_name("kernel_times.c")
     includes = [f"-I{folder}/include" for folder in (cupti, cupti.parent.parent)]
     linking = [f"-L{cupti}/lib64", f"-Wl,-rpath,{cupti}/lib64", "-lcupti", "-pthread"]
     subprocess.run(["cc", "-shared", "-fPIC", *includes, source, "-o", library, *linking], check=True)
@@ -210,7 +226,8 @@ def trace_request(request: Callable[[], Timing], folder: Path) -> Trace:
         nanoseconds[function_name(name)] += max(0, end - max(start, busy_until))
         busy_until = max(busy_until, end)
     per_unit = {name: total / 1e6 / traced.work for name, total in nanoseconds.most_common()}
-    return Trace(per_unit, len(timed) / traced.work)
+    launches = sum(not name.startswith(COPY_PREFIX) for _, _, name in timed)
+    return Trace(per_unit, launches / traced.work, traced.ms / traced.work)
 
 
 def function_name(mangled: str) -> str:
@@ -230,6 +247,16 @@ def measure_depth(conversations: Conversations, depth: int, args: argparse.Names
     return measurements
 
 
+def digest_answer(conversations: Conversations, capture: TapCapture) -> list[str]:
+    """Start the tap, and return the digests of one more answer. They depend on all that the caches hold."""
+    capture.path.touch()
+    conversations.decode(DIGESTED_TOKENS)
+    digests = [row.digest for row in capture.read_rows((0, capture.size()))]
+    if not digests:
+        sys.exit(f"The tap recorded no logits in {capture.path}.")
+    return digests
+
+
 def start_server(
     profile: Profile, arm: Arm, depths: Sequence[int], turn: int, args: argparse.Namespace
 ) -> ServerStart:
@@ -243,11 +270,18 @@ def start_server(
     if is_traced:
         env |= {"CUDA_INJECTION64_PATH": str(compile_tracer(args.cupti, folder)), "KERNEL_TIMES": str(folder)}
 
+    batch_layout = layout.detect_batch_layout(ServerBuild(arm.server, cuda=True)).layout
+    capture = TapCapture(folder / "logits", kept_bytes=0, layout=batch_layout)
+
     with (
         vram_readings() as readings,
-        launch.start_server(arm.server, flags, env, None, folder / "server.log", TIMEOUT_SECONDS) as server,
+        launch.start_server(arm.server, flags, env, capture, folder / "server.log", TIMEOUT_SECONDS) as server,
     ):
-        warm_up = Conversations(server.client, profile.streams, "warm-up")  # loads the kernels
+        # Digests take time, and the tap makes none until it finds its file.
+        capture.path.unlink()
+
+        # The first requests load the kernels.
+        warm_up = Conversations(server.client, profile.streams, "warm-up")
         warm_up.prefill(600)
         warm_up.decode(64)
         by_depth = {}
@@ -261,7 +295,8 @@ def start_server(
             deepest = by_depth[max(depths)]
             deepest.decode_trace = trace_request(lambda: conversations.decode(args.tokens), folder)
             deepest.prefill_trace = trace_request(lambda: conversations.prefill(TRACED_PROMPT_TOKENS), folder)
-    return ServerStart(by_depth, peak_mib)
+        digests = digest_answer(conversations, capture)
+    return ServerStart(by_depth, peak_mib, digests)
 
 
 def step_bytes(profile: Profile, depth: int) -> float:
@@ -345,7 +380,7 @@ def describe_rates(rates: Sequence[float], reference_rates: Sequence[float]) -> 
 def describe_kernels(trace: Trace, scale: int) -> str:
     largest = list(trace.kernel_ms.items())[:TOP_KERNELS]
     total = scale * sum(trace.kernel_ms.values())
-    return f"kernels {total:.2f} ms: " + ", ".join(f"{name} {scale * ms:.2f}" for name, ms in largest)
+    return f"kernels and copies {total:.2f} ms: " + ", ".join(f"{name} {scale * ms:.2f}" for name, ms in largest)
 
 
 def report(
@@ -370,7 +405,11 @@ def report(
                 f"    a step: GPU idle {idle:.0%}, {trace.launches:.0f} launches, {describe_kernels(trace, 1)}"
             )
         if trace := measured[-1].prefill_trace:
-            print(f"    1,000 more tokens of a prompt: {describe_kernels(trace, 1000)}")
+            idle = 1 - sum(trace.kernel_ms.values()) / trace.wall_ms
+            print(
+                f"    1,000 more tokens of a prompt: {1000 * trace.wall_ms:.0f} ms as traced, GPU idle {idle:.0%}, "
+                f"{describe_kernels(trace, 1000)}"
+            )
     sys.stdout.flush()
 
 
@@ -381,12 +420,9 @@ def compare_arms(profile: Profile, arms: list[Arm], depths: Sequence[int], args:
         first = turn % len(arms)  # the arms rotate, so that none always follows the same other
         for arm in arms[first:] + arms[:first]:
             starts[arm.name].append(start_server(profile, arm, depths, turn, args))
-        for arm, depth in itertools.product(arms, depths):
-            if (
-                starts[arm.name][turn].by_depth[depth].outputs
-                != reference_starts[turn].by_depth[depth].outputs
-            ):
-                sys.exit(f"{profile.name} at depth {depth}: {arm.name} gave other tokens than the reference.")
+        for arm in arms:
+            if difference := starts[arm.name][turn].describe_difference(reference_starts[turn]):
+                sys.exit(f"{profile.name}: {arm.name} gave {difference} than the reference.")
     for arm in arms:
         report(profile, arm, starts[arm.name], reference_starts)
 
@@ -406,20 +442,16 @@ def load_profile(name: str, recipe_path: Path, *, with_draft: bool) -> Profile:
     )
 
 
-def build(recipe: Path) -> Path:
-    command = [sys.executable, "-m", "buildtool", "--json", "build", str(recipe)]
-    answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    return Path(answer["builds"][0]["bin_dir"]) / "llama-server"
+def build_servers(recipe: Path, **choices: Any) -> tuple[Path, Path]:
+    """Return the unpatched server and the patched one, for this machine's card. `choices` are fields of `Project`."""
+    project = open_project(str(recipe), **choices)
+    (arch,) = project.arches
+    return project.build(arch, 0).bin_dir / SERVER_PROGRAM, project.build(arch).bin_dir / SERVER_PROGRAM
 
 
 def choose_arms(args: argparse.Namespace) -> list[Arm]:
     """The reference comes first."""
-    if args.servers:
-        reference, patched = args.servers
-    else:
-        unpatched = args.work / "unpatched.yaml"
-        unpatched.write_text(json.dumps(yaml.safe_load(args.recipe.read_text()) | {"patches": []}))
-        reference, patched = build(unpatched), build(args.recipe)
+    reference, patched = args.servers or build_servers(args.recipe, as_card=args.as_card)
     arms = [Arm("reference", reference), Arm("patched", patched)]
     for mode in args.load_mode:
         arms.append(Arm(f"reference with --load-mode {mode}", reference, flags=("--load-mode", mode)))
@@ -445,7 +477,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="answers at each depth in a server start")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--cupti", type=absolute, help="CUPTI's folder, to trace kernels and idle time")
-    parser.add_argument("--servers", type=absolute, nargs=2, help="reference and patched, in place of builds")
+    builds = parser.add_mutually_exclusive_group()
+    builds.add_argument("--as-card", choices=cuda_arch.IMITATED_CARDS, help="take this card's code paths")
+    builds.add_argument("--servers", type=absolute, nargs=2, help="reference and patched, in place of builds")
     args = parser.parse_args()
 
     args.work.mkdir(parents=True, exist_ok=True)
