@@ -27,12 +27,28 @@ models:
   hybrid-draft: {fixture: hybrid_dflash2}
 profiles:
   # With 56 tokens, the products of these experts fill the waves of cards with 82, 84, 128, 132 or 170 multiprocessors.
+  # The long context leaves the compute buffers with idle memory for the experts.
   experts-on-host:
     target: hybrid-moe
     draft: hybrid-draft
     args: >-
-      -c 2048 -t 1 -np 2 --kv-unified -ub 56 -fa on -ngl 99 -ngld 99 --n-cpu-moe 2 -ctk q8_0 -ctv q8_0
+      -c 32768 -t 1 -np 2 --kv-unified -ub 56 -fa on -ngl 99 -ngld 99 --n-cpu-moe 2 -ctk q8_0 -ctv q8_0
       --repeat-penalty 1.1 --repeat-last-n 256 --spec-type draft-dflash --spec-draft-n-max 4
-    env: {LLAMA_PIN_EXPERTS: "1", GGML_CUDA_MMQ_EXPERTS: "1", LLAMA_DFLASH_RESERVE: "1"}
+    env:
+      LLAMA_PIN_EXPERTS: "1"
+      GGML_CUDA_MMQ_EXPERTS: "1"
+      LLAMA_DFLASH_RESERVE: "1"
+      LLAMA_EXPERT_STASH: "1"
+      GGML_SCHED_EARLY_LAYOUT: "1"
+      LLAMA_DFLASH_QUEUE: "1"
+      LLAMA_DFLASH_KEEP_GRAPH: "1"
+  # Attention's FP16 copy of this context is larger than the room for it, so a deep prompt reads the cache in place.
+  limited-scratch:
+    target: hybrid-moe
+    draft: hybrid-draft
+    args: >-
+      -c 32768 -t 1 -np 1 -ub 40 -fa on -ngl 99 -ngld 99 -ctk q8_0 -ctv q8_0
+      --spec-type draft-dflash --spec-draft-n-max 4
+    env: {GGML_SCHED_LIMIT_SCRATCH: "1"}
 verify:
   reach: any  # the default recipe's profiles reach the rest

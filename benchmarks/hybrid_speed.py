@@ -3,9 +3,9 @@
 python benchmarks/hybrid_speed.py --work DIR [--as-card rtx3090] [--cupti /usr/local/cuda/extras/CUPTI]
 
 The arms take turns to start a server. In each turn they answer the same seeded requests, so they accept the same
-drafts. The run fails if an arm's tokens differ from the reference's, or its logits in one more, untimed answer at
-the greatest depth. A figure is the median of the server starts, with their range. The generated models take 50 GB
-in the state folder.
+drafts. The run fails if an arm's tokens differ from the reference's, or any bit of its probabilities in one more
+answer at the greatest depth. A figure is the median of the server starts, with their range. The generated models
+take 50 GB in the state folder.
 """
 
 import argparse
@@ -30,10 +30,9 @@ import yaml
 
 from buildtool.models import fixtures, ggml_types, gguf_header
 from buildtool.recipe import cuda_arch
-from buildtool.server import launch, layout
+from buildtool.server import launch
 from buildtool.server.client import ServerClient
-from buildtool.server.server_build import SERVER_PROGRAM, ServerBuild
-from buildtool.server.tap import TapCapture
+from buildtool.server.server_build import SERVER_PROGRAM
 from buildtool.targets.project_loading import open_project
 
 RECIPE = Path(__file__).with_suffix(".yaml")
@@ -45,7 +44,8 @@ DEPTHS = {
 }
 LONGEST_FRESH_PROMPT = 4096  # a longer one is prefilled once, and each round continues it
 TRACED_PROMPT_TOKENS = 4096  # for each stream
-DIGESTED_TOKENS = 16
+PROBED_TOKENS = 8
+PROBABILITIES_PER_TOKEN = 100
 TOP_KERNELS = 8
 COPY_PREFIX = "copy_"  # kernel_times.c gives copies of memory a name that begins so
 TIMEOUT_SECONDS = 1800
@@ -124,14 +124,14 @@ class Measurements:
 class ServerStart:
     by_depth: dict[int, Measurements]
     peak_mib: int
-    digests: list[str]  # of the target's and the draft's outputs in the last answer
+    log_probabilities: list[float]
 
     def describe_difference(self, reference: "ServerStart") -> str | None:
         """Return what this start computed otherwise than the reference's, if anything."""
         for depth, measurements in self.by_depth.items():
             if measurements.outputs != reference.by_depth[depth].outputs:
                 return f"other tokens at depth {depth:,}"
-        return None if self.digests == reference.digests else "other logits"
+        return None if self.log_probabilities == reference.log_probabilities else "other probabilities"
 
 
 class Conversations:
@@ -148,26 +148,41 @@ class Conversations:
     def prefill(self, length: int) -> Timing:
         """Add this many tokens to each stream, timed by the clock on the wall."""
         started = time.perf_counter()
-        tokens, timings = self._request(prompt_length=length, answer_length=1)
+        answers = self._request(prompt_length=length, answer_length=1)
         elapsed_ms = 1e3 * (time.perf_counter() - started)
-        return Timing(tokens, sum(timing["prompt_n"] for timing in timings), elapsed_ms)
+        prompt_tokens = sum(answer["timings"]["prompt_n"] for answer in answers)
+        return Timing(_generated_tokens(answers), prompt_tokens, elapsed_ms)
 
     def decode(self, length: int) -> Timing:
         """Generate this many tokens in each stream, timed by the stream that takes longest."""
-        tokens, timings = self._request(prompt_length=16, answer_length=length)
-        slowest = max(timings, key=lambda timing: timing["predicted_ms"])
+        answers = self._request(prompt_length=16, answer_length=length)
+        timings = [answer["timings"] for answer in answers]
         steps = max(timing["predicted_n"] - 1 - timing.get("draft_n_accepted", 0) for timing in timings)
-        return Timing(tokens, steps, slowest["predicted_ms"])
+        return Timing(_generated_tokens(answers), steps, max(timing["predicted_ms"] for timing in timings))
 
-    def _request(
-        self, prompt_length: int, answer_length: int
-    ) -> tuple[tuple[int, ...], list[dict[str, Any]]]:
+    def probe(self) -> list[float]:
+        """Return the likeliest tokens' log probabilities in one more answer. They depend on all that is cached.
+
+        The logits tap would tell more, but it costs time for each token of a prompt even while it records nothing.
+        """
+        answers = self._request(
+            prompt_length=16, answer_length=PROBED_TOKENS, n_probs=PROBABILITIES_PER_TOKEN
+        )
+        positions = [position for answer in answers for position in answer["completion_probabilities"]]
+        log_probabilities = [token["logprob"] for position in positions for token in position["top_logprobs"]]
+        if not log_probabilities:
+            sys.exit("The server returned no probabilities to compare.")
+        return log_probabilities
+
+    def _request(self, prompt_length: int, answer_length: int, n_probs: int = 0) -> list[dict[str, Any]]:
+        """Continue each stream, and return the server's answer for each."""
         prompts = [
             history + self._random.choices(range(300, 2000), k=prompt_length) for history in self._histories
         ]
         request = {
             "prompt": prompts,
             "n_predict": answer_length,
+            "n_probs": n_probs,
             "seed": self._random.randrange(2**31),
             "ignore_eos": True,
             "return_tokens": True,
@@ -175,8 +190,11 @@ class Conversations:
         reply = self._client.call("/completion", request)
         answers = reply if isinstance(reply, list) else [reply]
         self._histories = [prompt + answer["tokens"] for prompt, answer in zip(prompts, answers, strict=True)]
-        tokens = tuple(token for answer in answers for token in answer["tokens"])
-        return tokens, [answer["timings"] for answer in answers]
+        return answers
+
+
+def _generated_tokens(answers: list[dict[str, Any]]) -> tuple[int, ...]:
+    return tuple(token for answer in answers for token in answer["tokens"])
 
 
 @contextmanager
@@ -247,16 +265,6 @@ def measure_depth(conversations: Conversations, depth: int, args: argparse.Names
     return measurements
 
 
-def digest_answer(conversations: Conversations, capture: TapCapture) -> list[str]:
-    """Start the tap, and return the digests of one more answer. They depend on all that the caches hold."""
-    capture.path.touch()
-    conversations.decode(DIGESTED_TOKENS)
-    digests = [row.digest for row in capture.read_rows((0, capture.size()))]
-    if not digests:
-        sys.exit(f"The tap recorded no logits in {capture.path}.")
-    return digests
-
-
 def start_server(
     profile: Profile, arm: Arm, depths: Sequence[int], turn: int, args: argparse.Namespace
 ) -> ServerStart:
@@ -270,16 +278,10 @@ def start_server(
     if is_traced:
         env |= {"CUDA_INJECTION64_PATH": str(compile_tracer(args.cupti, folder)), "KERNEL_TIMES": str(folder)}
 
-    batch_layout = layout.detect_batch_layout(ServerBuild(arm.server, cuda=True)).layout
-    capture = TapCapture(folder / "logits", kept_bytes=0, layout=batch_layout)
-
     with (
         vram_readings() as readings,
-        launch.start_server(arm.server, flags, env, capture, folder / "server.log", TIMEOUT_SECONDS) as server,
+        launch.start_server(arm.server, flags, env, None, folder / "server.log", TIMEOUT_SECONDS) as server,
     ):
-        # Digests take time, and the tap makes none until it finds its file.
-        capture.path.unlink()
-
         # The first requests load the kernels.
         warm_up = Conversations(server.client, profile.streams, "warm-up")
         warm_up.prefill(600)
@@ -289,14 +291,14 @@ def start_server(
             conversations = Conversations(server.client, profile.streams, f"{depth} {turn}")
             by_depth[depth] = measure_depth(conversations, depth, args)
         peak_mib = (max(readings) - readings[0]) // 2**20
+        log_probabilities = conversations.probe()
 
         # Tracing takes VRAM and slows the server, so it comes last, at the greatest depth.
         if is_traced:
             deepest = by_depth[max(depths)]
             deepest.decode_trace = trace_request(lambda: conversations.decode(args.tokens), folder)
             deepest.prefill_trace = trace_request(lambda: conversations.prefill(TRACED_PROMPT_TOKENS), folder)
-        digests = digest_answer(conversations, capture)
-    return ServerStart(by_depth, peak_mib, digests)
+    return ServerStart(by_depth, peak_mib, log_probabilities)
 
 
 def step_bytes(profile: Profile, depth: int) -> float:
@@ -380,7 +382,9 @@ def describe_rates(rates: Sequence[float], reference_rates: Sequence[float]) -> 
 def describe_kernels(trace: Trace, scale: int) -> str:
     largest = list(trace.kernel_ms.items())[:TOP_KERNELS]
     total = scale * sum(trace.kernel_ms.values())
-    return f"kernels and copies {total:.2f} ms: " + ", ".join(f"{name} {scale * ms:.2f}" for name, ms in largest)
+    return f"kernels and copies {total:.2f} ms: " + ", ".join(
+        f"{name} {scale * ms:.2f}" for name, ms in largest
+    )
 
 
 def report(
