@@ -40,7 +40,9 @@ _MAX_EXTENDS = 10
 _COMMAND_TOKEN = re.compile(
     r"""(?P<word>(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|\$\([^()]*\)|[^\s'"\\;&|<>()])++)|\S""", re.DOTALL
 )
-_QUOTED_PIECE = re.compile(r"""'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)"|(?P<escape>\\.)""", re.DOTALL)
+_QUOTED_PIECE = re.compile(
+    r"""'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)"|(?P<escape>\\.)""", re.DOTALL
+)
 _Service = dict[str, Any]
 
 

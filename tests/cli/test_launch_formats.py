@@ -8,7 +8,9 @@ from buildtool.adopt import variables
 from buildtool.recipe import loading
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
-SERVICE = "services:\n  a:\n    image: llama.cpp:server\n    network_mode: host\n    command: |\n      -m /a.gguf "
+SERVICE = (
+    "services:\n  a:\n    image: llama.cpp:server\n    network_mode: host\n    command: |\n      -m /a.gguf "
+)
 IMAGE = "FROM llama.cpp:server\nCOPY a.gguf /a.gguf\n"
 
 
@@ -24,19 +26,44 @@ def init(cli):
 @pytest.mark.parametrize(
     ("text", "args", "told"),
     [
-        (SERVICE + r"""-ot b\.1=CPU -a x\ y --tags 'c\d' -r "x\y$$z" """, ["-ot", "b.1=CPU", "-a", "x y", "--tags", r"c\d", "-r", "xy$z"], ""),
+        (
+            SERVICE + r"""-ot b\.1=CPU -a x\ y --tags 'c\d' -r "x\y$$z" """,
+            ["-ot", "b.1=CPU", "-a", "x y", "--tags", r"c\d", "-r", "xy$z"],
+            "",
+        ),
         (SERVICE + "-c 1 | tee log", ["-c", "1"], "what follows |"),
         (SERVICE + "-c ${UNSET_A-1}${UNSET_B:+2}", ["-c", "1"], ""),
-        ("[Service]\nEnvironment=A='1 -t 2'\nExecStart=@/x/llama-server name -m /a -c $A -a x$A", ["-c", "1", "-t", "2", "-a", "x$A"], ""),
+        (
+            "[Service]\nEnvironment=A='1 -t 2'\nExecStart=@/x/llama-server name -m /a -c $A -a x$A",
+            ["-c", "1", "-t", "2", "-a", "x$A"],
+            "",
+        ),
         ("[Service]\nExecStart=/bin/sh -c 'exec llama-server -m /a -a \"$$0\\x41\"'", ["-a", "shA"], ""),
-        ("[Service]\nExecStart=/x/llama-server -m /a -c 1\n  --jinja", ["-c", "1"], "--jinja (the line before"),
+        (
+            "[Service]\nExecStart=/x/llama-server -m /a -c 1\n  --jinja",
+            ["-c", "1"],
+            "--jinja (the line before",
+        ),
         (IMAGE + 'ENV N=1\nCMD ["-m", "/a.gguf", "-a", "$N"]', ["-a", "$N"], ""),
         (IMAGE + 'CMD ["-c", "1"]\nENTRYPOINT ["/app/llama-server", "-m", "/a.gguf"]', ["-c", "1"], ""),
-        (IMAGE + 'ARG N=1\nENV M=$N\nENV M=2 O=$M\nCMD ["-t", "9"]\nENTRYPOINT llama-server -m /a.gguf -c $M -b $O', ["-c", "2", "-b", "1"], ""),
+        (
+            IMAGE
+            + 'ARG N=1\nENV M=$N\nENV M=2 O=$M\nCMD ["-t", "9"]\nENTRYPOINT llama-server -m /a.gguf -c $M -b $O',
+            ["-c", "2", "-b", "1"],
+            "",
+        ),
         ("tmux new -d -s llama-server 'llama-server -m a.gguf -c 1'", ["-c", "1"], ""),
         ("taskset -c 0-3 ./fast -m a.gguf -c 1", ["-c", "1"], "./fast is llama-server"),
-        ("llama-server --version\nllama-cli -m b.gguf -c 2\nllama serve -m a.gguf -c 1", ["-c", "1"], "llama-cli"),
-        ("docker run --rm --name llama-server llama.cpp:full --server -m /a.gguf -c 1", ["-c", "1"], "where /a.gguf"),
+        (
+            "llama-server --version\nllama-cli -m b.gguf -c 2\nllama serve -m a.gguf -c 1",
+            ["-c", "1"],
+            "llama-cli",
+        ),
+        (
+            "docker run --rm --name llama-server llama.cpp:full --server -m /a.gguf -c 1",
+            ["-c", "1"],
+            "where /a.gguf",
+        ),
         ("LLAMA_ARG_MODEL=a.gguf\nLLAMA_ARG_CTX_SIZE=1", [], ""),
     ],
 )
@@ -51,7 +78,11 @@ def test_words_are_split_by_the_rules_of_the_format(init, text, args, told):
     [
         (SERVICE + "-ot .ffn_(up|down)=CPU", "invalid-compose-file", "bare ("),
         ("services:\n\ta: {environment: [KEY=hunter2]}", "invalid-compose-file", "line 2"),
-        ('[Service]\nWorkingDirectory="/a"\nExecStart=/x/llama-server -m a', "invalid-systemd-unit", "no quotes"),
+        (
+            '[Service]\nWorkingDirectory="/a"\nExecStart=/x/llama-server -m a',
+            "invalid-systemd-unit",
+            "no quotes",
+        ),
         ("[Service]\nExecStart=/x/llama-server -m 'a", "invalid-systemd-unit", "quote"),
         ('[a]\nmodel = "/a.gguf"', "invalid-presets-file", "quotes"),
         ("[a]\nModel = /a.gguf", "invalid-presets-file", "lower case"),
@@ -74,7 +105,9 @@ def test_each_tool_reads_a_file_of_variables_in_its_own_way():
 
 def test_a_dockerfile_is_read_once_as_the_image_of_a_run(cli):
     Path("Dockerfile").write_text('FROM debian\nENV GGML_A=1\nENTRYPOINT ["llama-server", "-c", "1"]')
-    Path("run.sh").write_text("docker run --gpus device=1,3 -e CUDA_VISIBLE_DEVICES=1 -v /w:/m mine -m /m/a.gguf")
+    Path("run.sh").write_text(
+        "docker run --gpus device=1,3 -e CUDA_VISIBLE_DEVICES=1 -v /w:/m mine -m /m/a.gguf"
+    )
     cli("init", "--from", "Dockerfile", "--from", "run.sh").exits(0)
     recipe = loading.load_recipe(".").recipe
     (profile,) = recipe.profiles.values()
