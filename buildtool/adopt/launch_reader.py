@@ -139,6 +139,8 @@ class _LaunchReader:
 
     def _read_script(self, script: LaunchFile, start: ScriptStart, around: _Surroundings) -> None:
         start = replace(start, locate=around.locate)
+        if around.unit is None and around.container is None:
+            start = replace(start, inherited_names={name for name, value in os.environ.items() if value})
         for command in shell_interpreter.list_commands(script, start, self._route, self._files):
             self._read_command(command, around)
         for token in shell_lexer.tokenize(script.text):

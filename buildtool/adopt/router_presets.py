@@ -15,6 +15,7 @@ from buildtool.recipe.router_presets import (
     words_for_key,
 )
 from buildtool.recipe.serverflags import ServerFlags
+from buildtool.recipe.serveroptions import OptionKind
 
 # The router sets these for its servers, so a preset's own values have no effect.
 _RESERVED_OPTIONS = ("--host", "--port", "--api-key", "--api-key-file", "--ssl-key-file", "--ssl-cert-file")
@@ -86,8 +87,25 @@ def _parse_sections(file: LaunchFile) -> dict[str, dict[str, str]]:
             # A section that is repeated starts afresh.
             sections[section] = {}
         elif parts["key"] and parts["key"] != "version":
-            sections.setdefault(section, {})[parts["key"]] = parts["value"].rstrip()
+            value = parts["value"].rstrip()
+            if mistake := _find_mistake(parts["key"], value):
+                raise invalid_file_error(
+                    file, "file of presets", f"line {number}: {mistake}", "invalid-presets-file"
+                )
+            sections.setdefault(section, {})[parts["key"]] = value
     return sections
+
+
+def _find_mistake(key: str, value: str) -> str | None:
+    """Return why the router would not read a line as other INI files suggest, or None if it would."""
+    kind = serveroptions.find_option(flag_for_key(key)).kind
+    if kind == OptionKind.UNKNOWN and flag_for_key(key.lower()) in serveroptions.load_options():
+        return f"the router knows {key} only in lower case"
+    if kind != OptionKind.TEXT and value.lower() in ("true", "false") and not value.islower():
+        return f"the router knows {value} only in lower case"
+    if kind not in (OptionKind.TEXT, OptionKind.SECRET) and re.fullmatch(r"\".*\"|'.*'", value):
+        return "the router takes the quotes as a part of the value"
+    return None
 
 
 def _as_flags(section: dict[str, str], skeleton: RecipeSkeleton) -> ServerFlags:

@@ -110,6 +110,8 @@ class ScriptStart:
     arguments: Sequence[str] | None = None  # None if they are not known
     # Returns the path on this machine for a path that the script names, which differs in a container.
     locate: Callable[[Path], Path] = Path
+    # The variables that the script gets from the user's shell. They stay references, and overrule its defaults.
+    inherited_names: Collection[str] = ()
 
 
 def list_commands(
@@ -138,6 +140,7 @@ class _ShellInterpreter:
         self._jumps = route.jumps
         self._files = files
         self._locate = start.locate
+        self._inherited_names = start.inherited_names
         self._folder = start.folder
         self._earlier_folders: list[Path] = []
         self._variables = {name: [value] for name, value in start.env.items()}
@@ -443,6 +446,8 @@ class _ShellInterpreter:
             return [COMPUTED]
         name, operator, default = parts.groups()
         values = [str(self._folder)] if name == "PWD" else self._variables.get(name)
+        if values is None and name in self._inherited_names:
+            return [f"${{{name}}}"]
         if name in ("@", "*"):
             values = self._arguments or []
         elif name.isdecimal() and name != "0" and self._arguments is not None:

@@ -125,3 +125,10 @@ def test_branches_are_numbered_across_scripts(cli):
     cli(*words, "--branches", "1,3,4").exits(0)
     recipe = loading.load_recipe(".").recipe
     assert (recipe.source.tag, recipe.profiles["default"].args) == ("b1", ("-c", "3", "-t", "4"))
+
+
+def test_the_shell_overrules_a_default_of_a_script(init, monkeypatch):
+    monkeypatch.setenv("MY_CONTEXT", "7")
+    answer = init("llama-server -m a.gguf -c ${MY_CONTEXT:-1} -b ${MY_BATCH:-2}").exits(0)
+    assert loading.load_recipe(".").recipe.profiles["default"].args == ("-c", "7", "-b", "2")
+    assert "${MY_CONTEXT} is exported" in answer["assumed"][0]
