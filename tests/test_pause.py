@@ -44,11 +44,9 @@ def history(tmp_path, monkeypatch):
     )
     (units / PROXY).write_text(f"[Unit]\nRequires={SERVICE}\n[Service]\nExecStart=/bin/sleep 600\n")
     with usermanager.manager(units, monkeypatch):
-        for unit in (GUARD, PROXY):
-            group = Path(os.environ["XDG_RUNTIME_DIR"], "groups/app.slice", unit)
-            group.mkdir(exist_ok=True)
-            with suppress(FileExistsError):
-                (group / "cgroup.procs").symlink_to(os.devnull)
+        group = Path(os.environ["XDG_RUNTIME_DIR"], "groups/app.slice", PROXY)
+        group.mkdir()
+        (group / "cgroup.procs").symlink_to(os.devnull)
         systemctl("start", SERVICE)
         path.write_text("")
         yield path

@@ -62,7 +62,7 @@ def manager(deployed, monkeypatch):
             "",
             "init.scope",
             "app.slice",
-            *(f"app.slice/{unit}" for unit in (SERVICE, SECOND_SERVICE, JOB)),
+            *(f"app.slice/{unit}" for unit in (SERVICE, SECOND_SERVICE, JOB, f"buildtool-pause-{SERVICE}")),
         ):
             (folder / "groups" / group).mkdir()
             (folder / "groups" / group / "cgroup.procs").symlink_to(os.devnull)

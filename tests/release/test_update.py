@@ -21,7 +21,7 @@ from buildtool.release.installing.prefix import InstalledRelease, InstallPrefix
 from buildtool.release.services import health
 from buildtool.release.services.systemd import SystemdService
 from buildtool.server.client import ServerFailure
-from buildtool.system import gpu, process
+from buildtool.system import gpu, pausing, process
 
 PLACE = """a b'c"d%h$HOME"""
 # What a verified build does only as it is deployed, with FAULT set.
@@ -102,6 +102,19 @@ def test_the_timer_moves_the_service_to_a_newer_build(site, start, repository):
     pid = show(SERVICE, "MainPID")
     assert site.update().exits(0)["status"] == "current"
     assert show(SERVICE, "MainPID") == pid
+
+
+@pytest.mark.services
+def test_the_job_waits_for_a_pause_to_end_and_then_updates(site, start):
+    log = start()
+    second = site.publish("two")
+    with pausing.pause_units([SERVICE]):
+        pausing.stop_units()
+        systemctl("start", "--no-block", JOB)
+        wait_for(lambda: "Waiting for another run that pauses" in log.read_text(), 60)
+        assert show(SERVICE, "ActiveState") == "inactive"
+    wait_for(lambda: show(JOB, "ActiveState") != "activating")
+    assert site.serves(second), log.read_text()
 
 
 @pytest.mark.services

@@ -18,7 +18,13 @@ DEFAULT_SCHEDULE = "*-*-* 04:00"
 UPDATE_FROM_VARIABLE = "BUILDTOOL_UPDATE_FROM"
 
 # These variables say where things are. A unit doesn't inherit them from the shell, so they are written into it.
-_COPIED_VARIABLES = ("BUILDTOOL_HOME", "DOCKER_CONFIG", "GITHUB_API_URL", "SSL_CERT_FILE")
+_COPIED_VARIABLES = (
+    "BUILDTOOL_HOME",
+    "DOCKER_CONFIG",
+    "REGISTRY_AUTH_FILE",
+    "GITHUB_API_URL",
+    "SSL_CERT_FILE",
+)
 
 
 @dataclass(frozen=True)
