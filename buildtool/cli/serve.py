@@ -46,7 +46,9 @@ def command(
             id="print-with-archive",
         )
     origin = _choose_origin(build_options, prefix, binary)
-    project = origin if isinstance(origin, Project) else run_options.open_recipe_at_hand(build_options)
+    project = origin if isinstance(origin, Project) else None
+    if project is None and not service_options.model_options.target:
+        project = run_options.open_recipe_at_hand(build_options)
     choice = service_options.to_profile_choice(output, project)
     (profile,) = prepare_served_profiles(origin, choice, MachinePlaces(), with_others=False)
 

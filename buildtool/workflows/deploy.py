@@ -148,6 +148,9 @@ def deploy(prefix: InstallPrefix, sources: ReleaseSources, options: DeployOption
                 service.switch_to_launch(new_launch.name)
             paths = list(files_by_path)
         mover.let_prefix_follow()
+    # A timer may fire at once, and its update needs the service's lock.
+    if options.now:
+        unit_installation.enable_units(unit, paths)
     if "compose" in options.kinds:
         _make_writable_folders(main_deployment)
     return DeployOutcome(
@@ -396,7 +399,6 @@ def _install_and_start(
     restore_units = partial(unit_installation.restore_installed_files, unit, earlier_contents)
     if failure := mover.try_release(release, launch_name, restore_units):
         raise mover.make_error(failure)
-    unit_installation.enable_units(unit, units)
     return [*units, *other_files]
 
 

@@ -73,7 +73,13 @@ def _learn_from_entry(place: ReleaseSource, entry: IndexEntry, current: Installe
     """Keep the evidence of an entry of the current build in the prefix, and return the entry with its release."""
     if entry.name != current.build_name:
         return entry
-    listed_manifest = fetching.read_listed_manifest(place, entry)
+    try:
+        listed_manifest = fetching.read_listed_manifest(place, entry)
+    except PublishError as error:
+        # The publisher may have deleted an old release's files.
+        if error.id == "release-manifest-missing":
+            return entry
+        raise
     with current.prefix.lock_for_writing():
         installer.add_evidence(current, listed_manifest)
     return entry.replace(release=listed_manifest.release)

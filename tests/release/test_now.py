@@ -20,6 +20,7 @@ from buildtool.release.installing import updates
 from buildtool.release.installing.installed_service import InstalledService
 from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.release.services import systemd, unit_installation
+from buildtool.system.systemd_units import SystemdUnit
 
 UNITS = Path("config/systemd/user")
 
@@ -68,6 +69,14 @@ def test_flags_and_code_move_together(cli, recipe, patches, manager):
     assert cli("install", "artifacts").exits(0)["restarted"]
     assert "-ub 32" in command_line()
     assert not cli("install", "artifacts").exits(0)["restarted"]
+
+    # A service of the same name in another prefix is not this unit's.
+    pid = show(SERVICE, "MainPID")
+    cli("deploy", "--prefix", "apart", "--kind", "systemd", "--update-from", "artifacts").exits(0)
+    assert not cli("install", "artifacts", "--name", first["release"], "--prefix", "apart").exits(0)[
+        "restarted"
+    ]
+    assert show(SERVICE, "MainPID") == pid
 
     cli("deploy", "demo.yaml", "--now", "--update-from", "artifacts").exits(0)
     assert show(TIMER, "ActiveState") == "active"
@@ -150,6 +159,7 @@ def test_who_runs_the_unit(tmp_path, monkeypatch, user_id, managers, run_as, exp
     monkeypatch.setattr(
         systemd, "is_manager_running", lambda is_system: ("system" if is_system else "user") in managers
     )
+    monkeypatch.setattr(SystemdUnit, "read_properties", lambda unit, *names: dict.fromkeys(names, ""))
     tmp_path.chmod(0o700)
     try:
         outcome = unit_installation.choose_unit_user(

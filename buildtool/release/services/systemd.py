@@ -22,6 +22,7 @@ class SystemdState:
     pid: int | None  # of the main process
     # A unit of an earlier buildtool, or from a template of the user's, has the server's flags in itself instead.
     runs_start_script: bool
+    command: str  # as systemd shows it
     variable_names: tuple[str, ...]  # those that the unit sets
     invocation: str  # the id of its latest start
 
@@ -65,6 +66,7 @@ class SystemdService:
             # A MainPID of 0 means that there is no process.
             pid=int(properties["MainPID"]) or None,
             runs_start_script=f"/services/{self.name}/current/{START_SCRIPT}" in properties["ExecStart"],
+            command=properties["ExecStart"].replace("$$", "$"),
             variable_names=tuple(re.findall(r'(?:^| )"?(\w+)=', properties["Environment"])),
             invocation=properties["InvocationID"],
         )

@@ -21,12 +21,13 @@ _LINGERING_USERS = Path("/var/lib/systemd/linger")
 def choose_unit_user(run_as: str | None, service: InstalledService) -> str | None:
     """Return the user of a system unit, or None for a user unit. Raises `UsageError` if neither could be started.
 
-    Root gets a system unit if it can, since a user unit ends with its user's session. A user unit that it has stays.
+    Root gets a system unit if it can, since a user unit ends with its user's session. An installed unit keeps its user.
     """
     is_root = os.geteuid() == 0
     if run_as is None and is_root and systemd.is_manager_running(is_system=True):
         has_user_unit = SystemdService(service.name, is_system=False).find_state() is not None
-        run_as = None if has_user_unit else "root"
+        installed_user = SystemdService(service.name, is_system=True).unit.read_properties("User")["User"]
+        run_as = None if has_user_unit else installed_user or "root"
     if run_as is not None and not is_root:
         raise UsageError(
             "Only root can install a system unit.",

@@ -89,8 +89,9 @@ class ServiceMover:
         Raises `PublishError` if the trial fails.
         """
         state = self.unit.find_state()
-        is_other_prefix = bool(state and state.pid and not health.belongs_to(self.prefix.path, state.pid))
-        if state is None or state.is_stopped or not state.runs_start_script or is_other_prefix:
+        # A unit of this name may belong to another prefix.
+        is_own_unit = state and state.runs_start_script and str(self.track.path) in state.command
+        if state is None or state.is_stopped or not is_own_unit:
             self._switch_to(release.name, launch, remember=True)
             return False
         self.require_control()
