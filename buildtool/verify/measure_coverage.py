@@ -27,6 +27,7 @@ from buildtool.verify.storage.outcome_store import OutcomeStore
 
 # The priority of the basic case of a recipe's own profile, without a variant.
 _FIRST_PRIORITY = 0
+_DEEP_TOKENS = 2**16
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,11 @@ def _counting_priority(group: CaseGroup) -> int:
     if group.kind == "basic" and not group.check.is_added:
         return _FIRST_PRIORITY + 1 if group.variant else _FIRST_PRIORITY
     priority = {"basic": 2, "operators": 3, "scenarios": 4}[group.kind]
-    return priority + 3 if group.variant else priority
+    if group.variant:
+        priority += 3
+    # Thin models and the added case of full depth take the longest by far.
+    is_added_and_deep = group.check.is_added and any(case.size > _DEEP_TOKENS for case in group.cases)
+    return priority + 6 if group.check.is_thin or is_added_and_deep else priority
 
 
 def _reaches_that_can_grow(

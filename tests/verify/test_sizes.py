@@ -5,15 +5,18 @@ from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
+import oddfiles
 import pytest
 from support import write_recipe
 
 from buildtool.builder.kernels.selection import KernelSelection
 from buildtool.changes.affected import AffectedParts
+from buildtool.models import model_store
 from buildtool.recipe import loading
 from buildtool.recipe.schema import Verify
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server import launch
+from buildtool.server.profile import ServerProfile
 from buildtool.system import gpu
 from buildtool.targets import added_checks, thin_checks
 from buildtool.targets.project import Project
@@ -117,6 +120,29 @@ def test_thin_models_share_a_card_as_far_as_its_memory_allows(add_to_plan, monke
     group = plan.basic_group(thin_checks_of(plan)[0])
     unloadable = replace(group, check=replace(group.check, load_profile=None))
     assert int(1 / share_of_machine(unloadable, has_cuda=True)) == at_once
+
+
+def test_a_stand_in_keeps_the_flags_and_the_projector_but_no_adapter(tmp_path):
+    def obtain(file, name):
+        return model_store.obtain_named_model(str(file.write(tmp_path / name)))
+
+    adapter = oddfiles.adapter().write(tmp_path / "lora.gguf")
+    profile = ServerProfile(
+        "p",
+        obtain(oddfiles.model(layers=8), "model.gguf"),
+        args=("-c", "512", "--lora", str(adapter)),
+        projector=obtain(oddfiles.projector(), "mmproj.gguf"),
+    )
+    settings = Verify.model_validate({"variants": [{"MINE": "1"}, {"SWITCH": "1"}]})
+    check = ProfileCheck.from_profile(profile, settings, "why", switches=({"SWITCH": "1"},))
+    (stand_in,) = thin_checks.make_stand_ins([check, replace(check, switches=())])
+    assert stand_in.variants == [{}, {"SWITCH": "1"}]
+    copy = stand_in.profile
+    assert (copy.args, copy.projector, copy.target.header.trunk_layers) == (
+        ("-c", "512"),
+        profile.projector,
+        5,
+    )
 
 
 class RecordingDriver:
