@@ -1,32 +1,34 @@
-"""Plant mechanical faults at seeded random places of the default pin, and count how `verify` ends on each.
+"""Plant faults in the default pin, and count how `verify` ends on each.
 
 python benchmarks/planted_faults.py --work DIR --faults 40
 python benchmarks/planted_faults.py --work DIR --faults 10 --area cuda --arch 90 --jobs 5
+python benchmarks/planted_faults.py --work DIR --realistic
+python benchmarks/planted_faults.py --work DIR --realistic --arch 90 --jobs 10
 
-Faults lie in the lines that run when the four deployments are served, or with --anywhere in any that is compiled.
+Mechanical faults lie at seeded random places: in the lines that run when the four deployments are served, or with
+--anywhere in any that is compiled. Realistic faults are those of realistic_faults.yaml: the host's with --arch cpu,
+and CUDA's with a card's. Each is first shown to change an answer, and their harmless twins are verified as one series.
 The recipe that is verified names no model. Each result is kept in DIR, so an interrupted run carries on.
 """
 
 import argparse
-import difflib
-import json
 import random
-import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 
+import realistic_faults
 import served_lines
+from fault_catalog import make_patch, read_faults
+from fault_verification import Ending, verify_patches
 from tree_sitter import Node
 
 from buildtool.changes import syntax
 from buildtool.recipe import loading
 from buildtool.targets.project import Project
-from buildtool.verify.reporting.summary import VerifySummary
 
 AREAS = {
     "src": "src/",
@@ -40,16 +42,6 @@ FLIPPED |= {b"<=": b">", b">=": b"<", b"!=": b"==", b"&&": b"||", b"||": b"&&", 
 REMARKS = (b"LOG", b"LLAMA_LOG", b"GGML_LOG", b"SRV_", b"SLT_", b"GGML_ASSERT", b"GGML_UNUSED", b"assert")
 
 
-class Ending(StrEnum):
-    DIFFERS = "differs"
-    CRASHES = "fails the smoke test"
-    SAME_CODE = "changes no machine code"
-    NOT_REACHED = "named as not reached"
-    INCONCLUSIVE = "otherwise inconclusive"
-    SURVIVES = "ran, and is identical"
-    NO_BUILD = "doesn't compile"  # another fault is drawn in its place
-
-
 @dataclass(frozen=True)
 class Fault:
     kind: str
@@ -61,9 +53,7 @@ class Fault:
 
     def patch(self, text: bytes) -> bytes:
         planted = text[: self.start] + self.replacement + text[self.end :]
-        old, new = text.splitlines(keepends=True), planted.splitlines(keepends=True)
-        name = self.path.encode()
-        return b"".join(difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name))
+        return make_patch(self.path, text, planted)
 
 
 def mutation(node: Node) -> tuple[str, Node, bytes] | None:
@@ -105,31 +95,9 @@ def drawn(area: str, sources: dict[str, bytes], args: argparse.Namespace) -> Ite
     return iter(faults)
 
 
-def ending(answer: dict[str, object], code: int) -> Ending:
-    if code in (5, 6, 7):
-        return {5: Ending.NO_BUILD, 6: Ending.CRASHES, 7: Ending.DIFFERS}[code]
-    if code not in (0, 8):
-        sys.exit(f"verify failed: {answer['error']}")
-    reach = VerifySummary.model_validate(answer).reach
-    if code == 8:
-        return Ending.NOT_REACHED if reach and not reach[0].any_ran else Ending.INCONCLUSIVE
-    return Ending.SURVIVES if reach[0].changes_code else Ending.SAME_CODE
-
-
 def verify(fault: Fault, text: bytes, args: argparse.Namespace) -> Ending:
     folder = args.work / f"{Path(fault.path).name}-{fault.start}-{fault.kind}"
-    result = folder / "result.json"
-    if not result.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "fault.patch").write_bytes(fault.patch(text))
-        (folder / "recipe.yaml").write_text(json.dumps({"extends": "upstream", "patches": ["fault.patch"]}))
-        command = [sys.executable, "-m", "buildtool", "--json", "verify", str(folder), "--no-blame"]
-        command += ["--arch", args.arch, "--kernels", "models", "--timeout", "120"]
-        with (folder / "log").open("wb") as log:
-            done = subprocess.run(command, stdout=subprocess.PIPE, stderr=log)
-        answer = json.loads(done.stdout)
-        result.write_text(json.dumps({"ending": ending(answer, done.returncode), "answer": answer}))
-    return Ending(json.loads(result.read_text())["ending"])
+    return verify_patches(folder, {"fault.patch": fault.patch(text)}, args.arch)
 
 
 def plant_next(queue: Iterator[Fault], sources: dict[str, bytes], args: argparse.Namespace) -> Ending:
@@ -142,18 +110,25 @@ def plant_next(queue: Iterator[Fault], sources: dict[str, bytes], args: argparse
     sys.exit("An area has too few places for that many faults.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--work", type=Path, required=True, help="a folder for the patches and results")
-    parser.add_argument("--faults", type=int, default=40, help="shared evenly among the areas")
-    parser.add_argument("--area", action="append", choices=AREAS, help="by default all but cuda")
-    parser.add_argument("--anywhere", action="store_true", help="also in lines that no deployment runs")
-    parser.add_argument("--arch", default="cpu")
-    parser.add_argument("--seed", default="1")
-    parser.add_argument(
-        "--jobs", type=int, default=1, help="faults that are verified at once, on a large card"
-    )
-    args = parser.parse_args()
+def plant_realistic(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Plant the chosen realistic faults, and print their table."""
+    is_cuda = args.arch != "cpu"
+    if args.one_build and is_cuda:
+        parser.error("--one-build needs --arch cpu")
+    if args.area or args.anywhere:
+        parser.error("--area and --anywhere are for mechanical faults; choose realistic ones with --only")
+    faults = {fault.name: fault for fault in read_faults() if fault.file.startswith(AREAS["cuda"]) == is_cuda}
+    if unknown := set(args.only or ()) - faults.keys():
+        parser.error(
+            f"arch {args.arch} has no fault {', '.join(sorted(unknown))}. It has: {', '.join(faults)}"
+        )
+    chosen = [fault for name, fault in faults.items() if not args.only or name in args.only]
+    batch = realistic_faults.FaultBatch(chosen, args.work.resolve(), args.arch, is_switched=args.one_build)
+    batch.run(jobs=args.jobs, verifies=not args.no_verify)
+
+
+def plant_mechanical(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Plant a seeded draw of mechanical faults, and print how many ended in each way."""
     areas = args.area or [area for area in AREAS if area != "cuda"]
     if any((area == "cuda") == (args.arch == "cpu") for area in areas):
         parser.error("the area cuda needs a card's --arch, and the others need --arch cpu")
@@ -171,6 +146,37 @@ def main() -> None:
     print("\n| ending | faults |\n| --- | --- |")
     for found, count in counts.most_common():
         print(f"| {found} | {count} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--work", type=Path, required=True, help="a folder for the patches and results")
+    parser.add_argument("--faults", type=int, default=40, help="shared evenly among the areas")
+    parser.add_argument("--area", action="append", choices=AREAS, help="by default all but cuda")
+    parser.add_argument("--anywhere", action="store_true", help="also in lines that no deployment runs")
+    parser.add_argument("--arch", default="cpu")
+    parser.add_argument("--seed", default="1")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="faults that are verified at once, on a large card"
+    )
+    realistic = parser.add_argument_group("realistic faults")
+    realistic.add_argument("--realistic", action="store_true", help="plant these, and no mechanical ones")
+    realistic.add_argument(
+        "--only", action="append", metavar="NAME", help="plant this fault; may be repeated"
+    )
+    realistic.add_argument("--no-verify", action="store_true", help="run only the demonstrations")
+    realistic.add_argument(
+        "--one-build",
+        action="store_true",
+        help="run the demonstrations on one CPU build, in which a variable chooses the fault",
+    )
+    args = parser.parse_args()
+    if args.realistic:
+        plant_realistic(parser, args)
+    elif args.only or args.no_verify or args.one_build:
+        parser.error("--only, --no-verify and --one-build need --realistic")
+    else:
+        plant_mechanical(parser, args)
 
 
 if __name__ == "__main__":
