@@ -70,7 +70,7 @@ def _explain_refused_flag(log: str, profile: ServerProfile) -> Diagnosis | None:
     is_unknown = bool(refusal and refusal[1])
     flag = (refusal[1] or refusal[2]) if refusal else ""
     if advice := retired_flags.advice_for(flag):
-        return Diagnosis(f"this llama-server has no flag {flag}", advice)
+        return Diagnosis(f"this llama-server doesn't know the flag {flag}", advice)
 
     option = serveroptions.find_option(flag)
     is_from_default_pin = is_unknown and option.kind != OptionKind.UNKNOWN

@@ -69,7 +69,8 @@ def check_flags(profile_name: str, settings: ServerFlags, tree: TreeFlags | None
                 yield ModelFinding(
                     "warning", f"This source doesn't read {setting.name}, so it has no effect."
                 )
-        elif not setting.is_stray:
+        # A word such as `-t 1` is the value of a fork's flag, though it starts like a flag.
+        elif not setting.is_stray and " " not in setting.name:
             advice_by_flag |= _find_refusal(setting, tree)
     if advice_by_flag:
         yield ModelFinding(

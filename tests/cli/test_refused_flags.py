@@ -15,6 +15,7 @@ add({"-c", "--ctx-size"}, "N", "the context");
 add({"-fa", "--flash-attn"}, "[on|off|auto]", "attention");
 add({"--load-mode"}, "MODE", "loading").set_env("LLAMA_ARG_LOAD_MODE");
 add({"--spec-type"}, "TYPES", "drafting"); add({"--spec-draft-n-max"}, "N", "length");
+if (arg == "--draft-params") {}
 add({"--old", "--older"}, "N",
     "the argument has been removed. use --new");
 kinds = {{"draft-simple", 1}, {"ngram-mod", 2}};
@@ -61,7 +62,9 @@ def test_all_refused_flags_are_named_before_a_build(cli, recipe_with, fresh_home
 @pytest.mark.compile
 def test_a_variable_that_is_not_read_is_only_a_warning(cli, recipe_with):
     path = recipe_with(
-        "--ctx_size 9 -fa on --spec-type ngram-mod", LLAMA_ARG_MLOCK=1, LLAMA_ARG_LOAD_MODE="none"
+        "--ctx_size 9 --draft-params '-t 1' -fa on --spec-type ngram-mod",
+        LLAMA_ARG_MLOCK=1,
+        LLAMA_ARG_LOAD_MODE="none",
     )
     said = cli("plan", path).exits(0).said
     assert "doesn't read LLAMA_ARG_MLOCK" in said and "doesn't read LLAMA_ARG_LOAD_MODE" not in said

@@ -166,18 +166,22 @@ def test_a_dflash2_draft_on_a_dflash1_tree_is_refused_before_any_build(cli, reci
 
 
 @pytest.mark.parametrize(
-    ("flag", "words"),
+    ("flag", "from_the_source", "from_the_server"),
     [
-        ("--draft-max 4", "--draft-max: the argument has been removed"),
-        ("-fa", "-fa takes a value"),
-        ("-ctr f16", "-ctr"),
+        ("--draft-max 4", "--draft-max: Write --spec-draft-n-max", "Write --spec-draft-n-max"),
+        ("-fa", "Write -fa on", "-fa takes a value"),
+        ("-ctr f16", "-ctr: Remove it", "flag -ctr"),
+        ("--no-mmap", "--load-mode none", "--load-mode none"),
     ],
 )
-def test_flags_that_the_real_server_refuses(cli, flag, words):
-    answer = cli(
-        "smoke", "upstream", "--arch", "cpu", "--target", "fixture:dense", "--", *flag.split()
-    ).exits(6)
-    assert words in answer.error
+def test_flags_that_the_real_server_refuses(cli, flag, from_the_source, from_the_server):
+    words = ("--target", "fixture:dense", "--", *flag.split())
+    answer = cli("smoke", "upstream", "--arch", "cpu", *words).exits(6)
+    assert from_the_source in answer.error and answer["error"]["log"] is None
+
+    bin_dir = cli("build", "upstream", "--arch", "cpu").exits(0)["builds"][0]["bin_dir"]
+    answer = cli("smoke", "--binary", Path(bin_dir, "llama-server"), *words).exits(6)
+    assert from_the_server in answer.error
     assert "loaded meta data" not in Path(answer["error"]["log"]).read_text()
 
 

@@ -113,9 +113,7 @@ class SystemdService:
             command.insert(1, "--user")
         elif os.geteuid() != 0:
             command = ["sudo", "--non-interactive", *command]
-            hint += (
-                " Run this as root, or install the sudoers file that `buildtool deploy --update-from` writes."
-            )
+            hint += " Run this as root, or install the sudoers file that `buildtool deploy --update-from PLACE` writes."
         result = systemd_units.run_systemd_tool(command)
         if not result.ok:
             output = " ".join(result.output.split())
