@@ -17,7 +17,7 @@ import click
 
 SUGGESTED_COMMAND = re.compile(r"`buildtool ([^`]+)`")
 # These options say what a command works on. They mean the same in every command that has them.
-_CARRIED_OPTIONS = ("--arch", "--prefix", "--worktree", "--binary", "--target", "--draft")
+_CARRIED_OPTIONS = ("--arch", "--as-card", "--prefix", "--worktree", "--binary", "--target", "--draft")
 # These mean the same only among the subcommands of one group.
 _CARRIED_IN_GROUP = ("--dir",)
 

@@ -64,7 +64,7 @@ def hang_ups_scenario(flags: ServerFlags, context: int, depth: int | None) -> Sc
 def deep_slots_scenario(flags: ServerFlags, context: int, depth: int | None) -> Scenario:
     """Return the scenario in which two slots generate side by side, both as deep as they can be."""
     why = "Two deep conversations share their batches."
-    size = _depth_of_each_slot(flags, context, depth)
+    size = max(_USUAL_PROMPT, _depth_of_each_slot(flags, context, depth))
     return Scenario(DEEP_SLOTS, partial(_play_deep_slots, wanted_depth=depth), why, size, (depth,))
 
 
