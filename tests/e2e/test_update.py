@@ -33,6 +33,7 @@ def test_a_service_follows_its_releases(cli, recipe, patches, tmp_path, monkeypa
     port = free_port()
     client = ServerClient(port, "hunter2", 60)
     (tmp_path / "no-units").mkdir()
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     with usermanager.manager(tmp_path / "no-units", monkeypatch) as log:
         systemctl("set-environment", "FAULT=1")  # which only the service gets, and no check
         old = cli("deploy", write_recipe("-ub 64"), "--now", "--update-from", "artifacts").exits(0)["release"]
