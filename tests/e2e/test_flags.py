@@ -15,8 +15,10 @@ from buildtool.recipe import serveroptions
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.recipe.serveroptions import OptionKind
 from buildtool.release.archives import release_manifests
-from buildtool.release.services import deployment_templates, health
-from buildtool.release.services.deployment_spec import Deployment, SecretFiles, ServiceNames
+from buildtool.release.installing.installed_service import InstalledService
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.services import deployment_templates, health, llama_swap, start_scripts
+from buildtool.release.services.deployment_spec import Deployment, ServiceNames
 from buildtool.server import launch
 from buildtool.server.profile import ServerProfile
 from buildtool.server.service import ServiceAddress, define_service
@@ -92,18 +94,21 @@ def test_the_entry_for_llama_swap_is_healthy_where_it_says(server):
     profile = ServerProfile("p", model_store.obtain_named_model("fixture:draft")).with_flags(given)
     defined = define_service(server, profile, ServiceAddress(None, None, ()))
     wanted = Deployment(
-        ServiceNames("llm", None, "x"),
-        defined,
-        release_manifests.parse_release_manifest(RELEASED.read_bytes(), "it"),
-        [],
-        [],
+        defined, release_manifests.parse_release_manifest(RELEASED.read_bytes(), "it"), [], []
     )
-    port = free_port()
+    installed = InstalledService(InstallPrefix(Path.cwd()), "llm")
     content = deployment_templates.render_deployment(
-        wanted, ["llama-swap"], None, SecretFiles(Path("secrets"))
+        installed, ServiceNames("llm", None, "x"), {"p": wanted}, ["llama-swap"], None, None
     )["llama-swap.yaml"].content
+    port = free_port()
     entry = yaml.safe_load(content.replace("${PORT}", str(port)))["models"]["llm"]
-    with service(shlex.split(entry["cmd"]), port, **dict(each.split("=", 1) for each in entry["env"])):
+    command = shlex.split(entry["cmd"])
+    script = Path(command[0])
+    script.parent.mkdir(parents=True)
+    proxied = llama_swap.put_behind_proxy(wanted)
+    script.write_text(start_scripts.render_start_script(proxied, script.parent, None, is_swap_entry=True))
+    script.chmod(0o755)
+    with service(command, port):
         assert get(entry["proxy"] + entry["checkEndpoint"]).status_code == 200
         assert get(f"{entry['proxy']}/props").status_code == 401
 
