@@ -5,6 +5,8 @@ from typing import Any
 from buildtool.recipe.schema import Recipe
 
 FILE_NAME = "recipe.schema.json"
+# The loader reads `extends` itself, so the model has no field for it.
+EXTENDS_DESCRIPTION = "A recipe to start from, by its path or its shipped name."
 
 # An editor's YAML parser guesses the type of a scalar, where the loader takes its text.
 _SCALAR = ["string", "number", "boolean"]
@@ -25,7 +27,7 @@ _SHORT_FORMS: dict[str, Any] = {
 def generate_json_schema() -> dict[str, Any]:
     """Return the JSON Schema of a recipe."""
     schema = _widen(Recipe.model_json_schema())
-    schema["properties"]["extends"] = {"type": "string", "description": "A recipe's path, or a shipped name."}
+    schema["properties"]["extends"] = {"type": "string", "description": EXTENDS_DESCRIPTION}
     for name, short_form in _SHORT_FORMS.items():
         schema["$defs"][name] = {"anyOf": [schema["$defs"][name], short_form]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "buildtool recipe"}

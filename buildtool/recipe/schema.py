@@ -1,6 +1,7 @@
 """The recipe format. YAML scalars arrive as text, and each field converts the text to its own type.
 
-The names and docstrings of the sections are part of the JSON Schema that `buildtool schema` prints.
+The names and docstrings of the sections, and the descriptions of the fields, are part of the JSON Schema that
+`buildtool schema` prints. docs/recipe-keys.md is made from the descriptions, by `./run docs`.
 """
 
 import posixpath
@@ -80,9 +81,17 @@ class RecipeSection(BaseModel):
 class Mirror(RecipeSection):
     """Another git remote, or a Python source distribution that carries the git objects."""
 
-    repo: Remote | None = None
-    pypi: Annotated[str, _must_match(_PYPI_RELEASE, "of the form NAME==VERSION")] | None = None
-    sha256: Sha256 | None = None
+    repo: Remote | None = Field(
+        default=None, description="A git URL or a path. It may stand alone as the whole entry."
+    )
+    pypi: Annotated[str, _must_match(_PYPI_RELEASE, "of the form NAME==VERSION")] | None = Field(
+        default=None,
+        description=(
+            "A Python source distribution, as `NAME==VERSION`. Only the git objects under its "
+            "`.git/modules` are taken."
+        ),
+    )
+    sha256: Sha256 | None = Field(default=None, description="The hash of that source distribution.")
 
     @model_validator(mode="before")
     @classmethod
@@ -99,11 +108,25 @@ class Mirror(RecipeSection):
 class Pin(RecipeSection):
     """A commit of a repository."""
 
-    repo: Remote = "https://github.com/ggml-org/llama.cpp"
-    commit: Commit | None = None
-    tag: RefName | None = None
-    branch: RefName | None = None
-    pr: Annotated[int, BeforeValidator(_strip_hash_sign), Field(gt=0)] | None = None
+    repo: Remote = Field(
+        default="https://github.com/ggml-org/llama.cpp",
+        description=(
+            "A git URL or a local path. Uncommitted changes are not built. A merge defaults to the "
+            "source's repo."
+        ),
+    )
+    commit: Commit | None = Field(
+        default=None,
+        description=(
+            "A commit's hash. Give all 40 digits for a remote, since a shorter hash takes its whole "
+            "history to resolve. Beside `tag`, `branch` or `pr`, it pins one commit of that name."
+        ),
+    )
+    tag: RefName | None = Field(default=None, description="A tag to build.")
+    branch: RefName | None = Field(default=None, description="A branch to build.")
+    pr: Annotated[int, BeforeValidator(_strip_hash_sign), Field(gt=0)] | None = Field(
+        default=None, description="The number of a pull request on GitHub, or of a merge request on GitLab."
+    )
 
     @model_validator(mode="after")
     def _check_one_selector(self) -> Self:
@@ -134,11 +157,35 @@ class Pin(RecipeSection):
 class Source(Pin):
     """Where the source of llama.cpp comes from: a commit with any merges, or an archive."""
 
-    archive: str | None = None
-    sha256: Sha256 | None = None
-    subdir: Annotated[str, AfterValidator(_normalize_subdir)] | None = None
-    merge: tuple[Pin, ...] = ()
-    mirrors: Annotated[tuple[Mirror, ...], Listed] = ()
+    archive: str | None = Field(
+        default=None,
+        description=(
+            "A tarball in place of a repository: a URL, a path, or `pypi:NAME==VERSION` for a Python "
+            "source distribution."
+        ),
+    )
+    sha256: Sha256 | None = Field(default=None, description="The hash of the archive.")
+    subdir: Annotated[str, AfterValidator(_normalize_subdir)] | None = Field(
+        default=None,
+        description=(
+            "The folder of the archive that holds the tree, such as `vendor/llama.cpp`. A folder that "
+            "wraps the whole archive may be left out."
+        ),
+    )
+    merge: tuple[Pin, ...] = Field(
+        default=(),
+        description=(
+            "Pull requests, branches or commits to merge in order, as in `[{pr: 27342}, {repo: URL, "
+            "branch: fix}]`."
+        ),
+    )
+    mirrors: Annotated[tuple[Mirror, ...], Listed] = Field(
+        default=(),
+        description=(
+            "Places to try in order when `repo` can't supply the commit. They need no trust, since the "
+            "commit's hash proves the content."
+        ),
+    )
 
     @model_validator(mode="after")
     def _check_archive_keys(self) -> Self:
@@ -165,14 +212,41 @@ class Source(Pin):
 class Build(RecipeSection):
     """How the source is configured and compiled."""
 
-    arch: Annotated[tuple[str, ...], Listed] = ()
-    cpu: Annotated[Literal["portable", "native", "all-variants"], Lowered] = "portable"
-    cuda_graphs: bool = True
-    cuda_toolkit: Annotated[str, _must_match(r"\d+(\.\d+)?|managed", "a version, or 'managed'")] | None = None
-    kernels: Annotated[Literal["all", "models"], Lowered] = "all"
-    programs: Annotated[tuple[Name, ...], Listed, Field(min_length=1)] = ("llama-server",)
-    cmake: dict[Variable, str] = {}
-    web_ui: bool = False
+    arch: Annotated[tuple[str, ...], Listed] = Field(
+        default=(),
+        description=(
+            "One build is made for each entry: `86`, `86+120` for one build with both, `native` or `cpu`. "
+            "The default is the cards present, or else `cpu`."
+        ),
+    )
+    cpu: Annotated[Literal["portable", "native", "all-variants"], Lowered] = Field(
+        default="portable",
+        description="A portable build needs AVX2 on x86-64. `all-variants` chooses its code at run time.",
+    )
+    cuda_graphs: bool = Field(default=True, description="Whether the build uses CUDA graphs.")
+    cuda_toolkit: Annotated[str, _must_match(r"\d+(\.\d+)?|managed", "a version, or 'managed'")] | None = (
+        Field(
+            default=None,
+            description=(
+                "A version such as `12.8`, or `managed` for a toolkit that buildtool sets up. The default is "
+                "the best one found."
+            ),
+        )
+    )
+    kernels: Annotated[Literal["all", "models"], Lowered] = Field(
+        default="all", description="`models` compiles only the CUDA kernels that the profiles call."
+    )
+    programs: Annotated[tuple[Name, ...], Listed, Field(min_length=1)] = Field(
+        default=("llama-server",), description="The CMake targets to build. The checks need `llama-server`."
+    )
+    cmake: dict[Variable, str] = Field(
+        default={},
+        description=(
+            "Further CMake options. An option is refused if the tree lacks it, another key decides it, or "
+            "it makes the build download something. A retired option draws a warning."
+        ),
+    )
+    web_ui: bool = Field(default=False, description="Whether to build and embed the tree's chat page.")
 
     @field_validator("arch")
     @classmethod
@@ -185,17 +259,46 @@ class Build(RecipeSection):
 class Model(RecipeSection):
     """A model, given by a path, a URL, a Hugging Face repository or the name of a generated fixture."""
 
-    path: Path | None = None
-    fixture: str | None = None
-    url: Annotated[str, _must_match(r"https?://\S+", "an http:// or https:// address")] | None = None
+    path: Path | None = Field(
+        default=None,
+        description="A GGUF file. For a split model, name the first shard, also in `url` and `hf`.",
+    )
+    fixture: str | None = Field(
+        default=None, description="The name of a generated model, such as `moe-q2_0`."
+    )
+    url: Annotated[str, _must_match(r"https?://\S+", "an http:// or https:// address")] | None = Field(
+        default=None, description="The address of a GGUF file, which is downloaded into the state folder."
+    )
     hf: (
         Annotated[str, _must_match(r"\w[\w.-]*/\w[\w.-]*(/.+\.gguf)?", "OWNER/NAME or OWNER/NAME/FILE.gguf")]
         | None
-    ) = None
-    revision: RefName | None = None
-    quant: Variable | None = None
-    part: Annotated[Literal["model", "projector"], Lowered] = "model"
-    sha256: Sha256 | None = None
+    ) = Field(
+        default=None,
+        description=(
+            "`OWNER/NAME/FILE.gguf` on Hugging Face, or `OWNER/NAME` for a safetensors repository to convert."
+        ),
+    )
+    revision: RefName | None = Field(
+        default=None,
+        description="The revision of `hf`. A branch is resolved only once, so give a commit to move it.",
+    )
+    quant: Variable | None = Field(
+        default=None,
+        description=(
+            "The type to convert to, which may be any that `llama-quantize` knows. The default is `Q8_0`, "
+            "and `F16` for a projector."
+        ),
+    )
+    part: Annotated[Literal["model", "projector"], Lowered] = Field(
+        default="model",
+        description=(
+            "`projector` takes the multimodal projector of a repository to convert, or generates one for "
+            "a fixture."
+        ),
+    )
+    sha256: Sha256 | None = Field(
+        default=None, description="The hash that the file, or its first shard, must have."
+    )
 
     @model_validator(mode="after")
     def _check_one_location(self) -> Self:
@@ -222,9 +325,15 @@ class Model(RecipeSection):
 class Expect(RecipeSection):
     """What a smoke test must show, apart from generating tokens."""
 
-    loader: dict[str, str] = {}
-    log: Annotated[tuple[str, ...], Listed] = ()
-    min_acceptance: Annotated[float, Field(ge=0, le=1)] | None = None
+    loader: dict[str, str] = Field(
+        default={}, description="Values that the smoke test's log must report as `NAME = VALUE`."
+    )
+    log: Annotated[tuple[str, ...], Listed] = Field(
+        default=(), description="Text that the smoke test's log must hold."
+    )
+    min_acceptance: Annotated[float, Field(ge=0, le=1)] | None = Field(
+        default=None, description="The least share of drafted tokens that the smoke test must see accepted."
+    )
 
 
 KeyChecker = Literal["server", "llama-swap"]  # which program checks API keys in a llama-swap deployment
@@ -233,13 +342,25 @@ KeyChecker = Literal["server", "llama-swap"]  # which program checks API keys in
 class Profile(RecipeSection):
     """One way to start llama-server: its models, its flags and its environment variables."""
 
-    target: str
-    draft: str | None = None
-    projector: str | None = None
-    args: Annotated[tuple[str, ...], BeforeValidator(args_splitting.split_args)] = ()
-    env: Environment = {}
-    expect: Expect = Field(default_factory=Expect)
-    keys_checked_by: Annotated[KeyChecker, Lowered] = "server"
+    target: str = Field(description="The main model, by its name in `models`.")
+    draft: str | None = Field(default=None, description="The draft model, by its name in `models`.")
+    projector: str | None = Field(
+        default=None,
+        description=(
+            "The projector, by its name in `models`. A file can also be given to `--mmproj` in `args`."
+        ),
+    )
+    args: Annotated[tuple[str, ...], BeforeValidator(args_splitting.split_args)] = Field(
+        default=(), description="llama-server's own flags, as a string or a list. No shell sees them."
+    )
+    env: Environment = Field(
+        default={},
+        description="The server's variables. It gets no `GGML_*` or `LLAMA_*` variable from your shell.",
+    )
+    expect: Expect = Field(default_factory=Expect, description="What the smoke test must also show.")
+    keys_checked_by: Annotated[KeyChecker, Lowered] = Field(
+        default="server", description="The program that checks the API keys in a llama-swap deployment."
+    )
 
     @property
     def model_names(self) -> dict[str, str]:
@@ -256,8 +377,10 @@ class Profile(RecipeSection):
 class Reference(RecipeSection):
     """What a build is compared with. With neither key, that is the recipe's source without its patches."""
 
-    recipe: Path | None = None
-    binary: Path | None = None
+    recipe: Path | None = Field(default=None, description="Another recipe, whose build is the reference.")
+    binary: Path | None = Field(
+        default=None, description="A llama-server or an archive that is the reference."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -281,9 +404,18 @@ class Variant(RecipeSection):
     Write just the variables, or `env` and the `log` line that shows their effect.
     """
 
-    env: Environment
-    log: str | None = None
-    backend: Annotated[Literal["any", "cuda"], Lowered] = "any"
+    env: Environment = Field(
+        description=(
+            "Variables that the patched build gets and the reference doesn't. They may stand alone as the "
+            "whole entry."
+        )
+    )
+    log: str | None = Field(
+        default=None, description="Text that a server must log, to prove that the variant had an effect."
+    )
+    backend: Annotated[Literal["any", "cuda"], Lowered] = Field(
+        default="any", description="With `cuda`, only a CUDA build has to log that text."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -312,16 +444,57 @@ ReachRule = Literal["any", "functions", "lines"]  # from the weakest to the stri
 class Verify(RecipeSection):
     """What `verify` compares a build with, and how strictly."""
 
-    reference: Reference = Field(default_factory=Reference)
-    require: Annotated[Requirement, Lowered] = "bitwise"
-    reach: Annotated[ReachRule, Lowered] | None = None
-    variants: tuple[Variant, ...] = ()
-    tokens: Annotated[int, Field(ge=8, le=16384)] = 32
-    long_prompt: Annotated[int, Field(ge=16, le=2**20)] | None = None
-    quick: bool = False
-    budget: Annotated[float, Field(ge=0, le=10**7)] | None = None
-    depth: Annotated[int, Field(ge=16, le=2**24), BeforeValidator(_parse_thousands)] | None = None
-    prompts: Annotated[tuple[Path, ...], Listed] = ()
+    reference: Reference = Field(
+        default_factory=Reference,
+        description=(
+            "What the build is compared with. The default, `unpatched`, is the source with no patch but "
+            "its build fixes."
+        ),
+    )
+    require: Annotated[Requirement, Lowered] = Field(
+        default="bitwise", description="What has to equal the reference's for a pass."
+    )
+    reach: Annotated[ReachRule, Lowered] | None = Field(
+        default=None,
+        description=(
+            "How much of each patch has to run. The default is `functions`, and `any` in a quick plan."
+        ),
+    )
+    variants: tuple[Variant, ...] = Field(
+        default=(), description="Environments in which the patched build must match the reference too."
+    )
+    tokens: Annotated[int, Field(ge=8, le=16384)] = Field(
+        default=32, description="The tokens to generate for each request."
+    )
+    long_prompt: Annotated[int, Field(ge=16, le=2**20)] | None = Field(
+        default=None,
+        description=(
+            "The tokens in the basic case's long prompt, as far as the context allows. The default is 3 "
+            "micro-batches and 17 tokens."
+        ),
+    )
+    quick: bool = Field(
+        default=False,
+        description=(
+            "Whether to run only the quick plan and `prompts`. The flag `--quick` leaves out the prompts too."
+        ),
+    )
+    budget: Annotated[float, Field(ge=0, le=10**7)] | None = Field(
+        default=None,
+        description="A deadline in seconds. Cases that are left make the verdict `inconclusive`.",
+    )
+    depth: Annotated[int, Field(ge=16, le=2**24), BeforeValidator(_parse_thousands)] | None = Field(
+        default=None,
+        description=(
+            "The tokens in the deepest prompt, where `16k` is 16,000. The default is a slot's whole context."
+        ),
+    )
+    prompts: Annotated[tuple[Path, ...], Listed] = Field(
+        default=(),
+        description=(
+            "Text files, each of which is sent to every profile. A manifest holds only their hashes."
+        ),
+    )
 
     @property
     def reach_rule(self) -> ReachRule:
@@ -341,19 +514,43 @@ def _parse_percentage(value: Any) -> Any:
 class Bench(RecipeSection):
     """How long `bench` measures, and how much of a slowdown it accepts."""
 
-    rounds: Annotated[int, Field(ge=1, le=1000)] = 5
-    tokens: Annotated[int, Field(ge=2, le=2**20)] = 256
-    max_slowdown: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_parse_percentage)] | None = None
+    rounds: Annotated[int, Field(ge=1, le=1000)] = Field(
+        default=5, description="How often each server is started and measured."
+    )
+    tokens: Annotated[int, Field(ge=2, le=2**20)] = Field(
+        default=256, description="The tokens to generate for each request."
+    )
+    max_slowdown: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_parse_percentage)] | None = Field(
+        default=None, description="The largest slowdown that `bench` and `follow` accept, such as `3%`."
+    )
 
 
 class Recipe(RecipeSection):
     """What to build, and how to check and run it."""
 
-    version: int = Field(SCHEMA_VERSION, alias="schema")
-    source: Source
-    patches: Annotated[tuple[Path, ...], Listed] = ()
-    build: Build = Field(default_factory=Build)
-    models: dict[Name, Model] = {}
-    profiles: dict[Name, Profile] = {}
-    verify: Verify = Field(default_factory=Verify)
-    bench: Bench = Field(default_factory=Bench)
+    version: int = Field(SCHEMA_VERSION, alias="schema", description="The number of the recipe's format.")
+    source: Source = Field(description="The llama.cpp to build. This is the only required key.")
+    patches: Annotated[tuple[Path, ...], Listed] = Field(
+        default=(), description="Patch files, folders and shipped sets, which are applied in order."
+    )
+    build: Build = Field(default_factory=Build, description="How the source is configured and compiled.")
+    models: dict[Name, Model] = Field(
+        default={},
+        description=(
+            "The models, each under a name of your choice. A model has one of `path`, `url`, `hf` and "
+            "`fixture`."
+        ),
+    )
+    profiles: dict[Name, Profile] = Field(
+        default={},
+        description=(
+            "The ways to start llama-server, each under a name of your choice. The checks run all of "
+            "them, unless `--profile` names some."
+        ),
+    )
+    verify: Verify = Field(
+        default_factory=Verify, description="What `verify` compares a build with, and how strictly."
+    )
+    bench: Bench = Field(
+        default_factory=Bench, description="How long `bench` measures, and how much of a slowdown it accepts."
+    )

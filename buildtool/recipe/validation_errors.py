@@ -11,7 +11,7 @@ from buildtool.errors import UsageError
 from buildtool.recipe.schema import Recipe
 from buildtool.recipe.yaml_reader import KeyPath, YamlDocument
 
-DOCS_HINT = "docs/recipes.md describes every key."
+DOCS_HINT = "docs/recipe-keys.md describes every key."
 
 # Pydantic's own messages for these name Python's types.
 _REASON_BY_ERROR_TYPE = {

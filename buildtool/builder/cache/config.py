@@ -36,12 +36,34 @@ def _url_validator(*schemes: str) -> AfterValidator:
 class CacheSettings(RecipeSection):
     """The `cache` section, which chooses the compiler cache and a shared cache."""
 
-    engine: Literal["auto", "ccache", "sccache", "none"] = "auto"
-    size: Annotated[int, BeforeValidator(byte_sizes.parse_size)] = 5 * 2**30
-    remote: Annotated[str, _url_validator("redis", "rediss", "http", "https", "s3")] | None = None
-    password: str | None = None  # for Redis or HTTP, with no URL escapes
-    endpoint: Annotated[str, _url_validator("http", "https")] | None = None  # of an S3 service other than AWS
-    region: str | None = None
+    engine: Literal["auto", "ccache", "sccache", "none"] = Field(
+        default="auto",
+        description=(
+            "`auto` takes ccache if it is installed. It takes sccache for TLS, S3, distributed compiles, "
+            "and a password with characters that a URL must escape."
+        ),
+    )
+    size: Annotated[int, BeforeValidator(byte_sizes.parse_size)] = Field(
+        default=5 * 2**30, description="The size of the local cache. The default is `5G`."
+    )
+    remote: Annotated[str, _url_validator("redis", "rediss", "http", "https", "s3")] | None = Field(
+        default=None,
+        description=(
+            "A shared cache: `redis://`, `rediss://`, `http://` or `https://` for WebDAV, or "
+            "`s3://BUCKET/PREFIX`. A user name goes in the URL."
+        ),
+    )
+    password: str | None = Field(
+        default=None, description="The password for Redis or HTTP, with no URL escapes."
+    )
+    endpoint: Annotated[str, _url_validator("http", "https")] | None = Field(
+        default=None,
+        description=(
+            "The URL of an S3 service other than AWS. Credentials come from the usual `AWS_*` variables "
+            "and files."
+        ),
+    )
+    region: str | None = Field(default=None, description="The region of the S3 bucket.")
 
     @property
     def address(self) -> str | None:
@@ -52,17 +74,27 @@ class CacheSettings(RecipeSection):
 class DistributedSettings(RecipeSection):
     """The `distributed` section, which names an sccache-dist cluster to compile on."""
 
-    scheduler: Annotated[str, _url_validator("http", "https")]
-    token: str
-    jobs: Annotated[int, Field(gt=0)] | None = None
+    scheduler: Annotated[str, _url_validator("http", "https")] = Field(
+        description="The URL of an sccache-dist scheduler."
+    )
+    token: str = Field(description="The scheduler's token for clients.")
+    jobs: Annotated[int, Field(gt=0)] | None = Field(
+        default=None, description="The compiles to have in flight. The default is the cluster's cores."
+    )
 
 
 class UserConfig(RecipeSection):
     """The content of the user's config.yaml."""
 
-    version: int = Field(CONFIG_VERSION, alias="schema", ge=1, le=CONFIG_VERSION)
-    cache: CacheSettings = Field(default_factory=CacheSettings)
-    distributed: DistributedSettings | None = None
+    version: int = Field(
+        CONFIG_VERSION,
+        alias="schema",
+        ge=1,
+        le=CONFIG_VERSION,
+        description="The number of the configuration's format.",
+    )
+    cache: CacheSettings = Field(default_factory=CacheSettings, description="The compiler cache.")
+    distributed: DistributedSettings | None = Field(default=None, description="A cluster to compile on.")
 
     @model_validator(mode="after")
     def _check_engine_can_distribute(self) -> Self:
@@ -102,6 +134,5 @@ def load_user_config() -> UserConfig:
         return UserConfig.model_validate(expand_variables(document.data, ()))
     except ValidationError as error:
         explained = validation_errors.explain_validation_error(error, [document], UserConfig)
-        hint = explained.hint.replace("recipes.md", "caching.md")
         # The error is not chained, since pydantic's own text quotes the values, which may be secrets.
-        raise UsageError(explained.message, hint, id="invalid-user-config") from None
+        raise UsageError(explained.message, explained.hint, id="invalid-user-config") from None
