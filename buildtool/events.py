@@ -3,9 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import NamedTuple
 
 ProgressCallback = Callable[[int, int], None]
 """Updates a step's progress bar. It takes the number of completed units, and the total."""
+
+
+class StageForecast(NamedTuple):
+    """Rough estimates, in seconds, for one stage of a long job and for all the stages after it."""
+
+    seconds: float
+    seconds_after: float
 
 
 class ProgressListener:
@@ -24,6 +32,10 @@ class ProgressListener:
         """Return a context that lasts as long as a step, and yields the function that reports its progress."""
         return nullcontext(lambda completed, total: None)
 
+    def stage(self, title: str, forecast: StageForecast) -> AbstractContextManager[object]:
+        """Return a context that lasts as long as one stage of a long job."""
+        return self.step(title)
+
 
 _listener: ContextVar[ProgressListener] = ContextVar("listener", default=ProgressListener())  # noqa: B039 (stateless)
 
@@ -41,7 +53,7 @@ def reporting_to(listener: ProgressListener) -> Iterator[None]:
 class WorkerThreadListener(ProgressListener):
     """Forwards a worker thread's reports to the listener of the thread that created this object.
 
-    A step becomes a note, since only one progress bar can be shown at a time.
+    A step becomes a detail, since the step that started the thread is the one that is shown.
     """
 
     def __init__(self) -> None:
@@ -57,7 +69,7 @@ class WorkerThreadListener(ProgressListener):
         self._listener.warn(message)
 
     def step(self, title: str) -> AbstractContextManager[ProgressCallback]:
-        self._listener.note(title)
+        self._listener.detail(title)
         return super().step(title)
 
 
@@ -77,5 +89,13 @@ def warn(message: str) -> None:
 
 
 def step(title: str) -> AbstractContextManager[ProgressCallback]:
-    """Return a context that shows a step as running, and yields the function that reports its progress."""
+    """Return a context that shows a step as running, and yields the function that reports its progress.
+
+    A step that begins inside another is shown as a part of that, and gets a line of its own only with --verbose.
+    """
     return _listener.get().step(title)
+
+
+def stage(title: str, forecast: StageForecast) -> AbstractContextManager[object]:
+    """Return a context that shows one stage of a long job, with the time that is left of the whole job."""
+    return _listener.get().stage(title, forecast)

@@ -103,9 +103,11 @@ def no_gpu(monkeypatch):
 
 @pytest.fixture
 def cli(capfd):
-    def call(*words):
+    """Runs a command. It is verbose unless `quiet` is set, so that a test can tell which steps ran."""
+
+    def call(*words, quiet=False):
         capfd.readouterr()
-        code = main.run(["--json", *map(str, words)])
+        code = main.run(["--json", *([] if quiet else ["--verbose"]), *map(str, words)])
         out, said = capfd.readouterr()
         return Answer(code, json.loads(out), said)
 

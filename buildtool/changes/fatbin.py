@@ -19,6 +19,7 @@ from elftools.elf.elffile import ELFFile
 from buildtool.errors import BuildError
 
 _ELF_MAGIC = b"\x7fELF"
+_FATBIN_SECTION = ".nv_fatbin"
 
 # A container's magic number, its version, the size of this header, and the size of its entries.
 _CONTAINER_HEADER = struct.Struct("<IHHQ")
@@ -59,11 +60,20 @@ def read_cubins(binary: Path) -> Iterator[Cubin]:
         ) from error
 
 
+def has_device_code(binary: Path) -> bool:
+    """Return whether a file holds CUDA kernels. A file that can't be read, or is no ELF file, holds none."""
+    try:
+        with binary.open("rb") as file:
+            return ELFFile(file).get_section_by_name(_FATBIN_SECTION) is not None
+    except (OSError, ELFError):
+        return False
+
+
 def _read_fatbin_section(binary: Path) -> memoryview:
     """Return the section that holds a file's device code, which is empty if the file has none."""
     with binary.open("rb") as file:
         is_elf = file.read(len(_ELF_MAGIC)) == _ELF_MAGIC
-        section = ELFFile(file).get_section_by_name(".nv_fatbin") if is_elf else None
+        section = ELFFile(file).get_section_by_name(_FATBIN_SECTION) if is_elf else None
         return memoryview(section.data() if section else b"")
 
 

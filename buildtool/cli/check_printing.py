@@ -9,6 +9,8 @@ from buildtool.verify.reporting.summary import VerifySummary
 from buildtool.verify.result_types import BASIC, CaseOutcome, CaseResult, RowDifference, SmokeResult
 
 _VERDICT_COLOURS = {"identical": "green", "skipped": "green", "differs": "red"}
+_EQUAL_VERDICTS = ("identical", "skipped")
+_MAX_NAMED_PROFILES = 4
 _MAX_VARIABLES_IN_TABLE = 3
 _MAX_MISSED_PER_PATCH = 5
 _EQUALITY_WORDS = {True: "equal", False: "differ", None: None}
@@ -31,30 +33,56 @@ def _smoke_row(result: SmokeResult) -> list[object]:
 
 
 def print_verification(output: Output, summary: VerifySummary) -> None:
-    """Print the smoke tests, the comparisons, any difference, the coverage of each patch, and the verdict."""
-    print_smoke_results(output, summary.smoke)
+    """Print what was compared, whatever went wrong, and the verdict. With --verbose, print all that went well too."""
+    if output.verbose or not summary.results:
+        print_smoke_results(output, summary.smoke)
+    elif unpassed_smoke := [result for result in summary.smoke if result.status != "passed"]:
+        print_smoke_results(output, unpassed_smoke)
     if not summary.results:
         if summary.planned:
             output.say(f"{summary.verdict}: nothing was compared; {summary.reached}", fg="yellow", bold=True)
         return
 
-    output.say()
-    headings = ("arch", "profile", "variant", "rows", "differing", "tokens", "drafts", "text", "verdict")
-    output.print_table(headings, map(_comparison_row, summary.results))
-    output.say()
-    _print_scenarios(output, summary.cases)
-    output.say(f"Overridden in the basic case: {', '.join(summary.overridden)}.")
+    unequal_results = [result for result in summary.results if result.verdict not in _EQUAL_VERDICTS]
+    if output.verbose:
+        _print_comparisons(output, summary.results, summary.cases)
+        output.say(f"Overridden in the basic case: {', '.join(summary.overridden)}.")
+    else:
+        output.say(_describe_scope(summary))
+        unequal_cases = [case for case in summary.cases if case.verdict in ("differs", "inconclusive")]
+        if unequal_results:
+            _print_comparisons(output, unequal_results, unequal_cases)
     if any("all" not in result.kernels.values() for result in summary.results):
         output.say(
             "Both builds have only the CUDA kernels that their models need, "
             "so neither is compared with a build that has all kernels."
         )
-    for result in summary.results:
-        if result.verdict not in ("identical", "skipped"):
-            _print_difference(output, result)
+    for result in unequal_results:
+        _print_difference(output, result)
     _print_patch_effects(output, summary)
-    _print_coverage(output, summary)
+    # Coverage is measured only when every comparison has passed, so it is a likely cause of any failure then.
+    if output.verbose or not summary.passed:
+        _print_coverage(output, summary)
     _print_verdict(output, summary)
+
+
+def _describe_scope(summary: VerifySummary) -> str:
+    """Return a sentence on how many profiles were compared, and how deep."""
+    profile_names = list(dict.fromkeys(result.profile for result in summary.results))
+    profiles = f"{len(profile_names):,} profiles"
+    if len(profile_names) <= _MAX_NAMED_PROFILES:
+        profiles = ", ".join(profile_names)
+    depth = max((case.depth for case in summary.cases), default=0)
+    with_depth = f", with prompts of up to {depth:,} tokens" if depth else ""
+    return f"Compared on {profiles}{with_depth}."
+
+
+def _print_comparisons(output: Output, results: Sequence[CaseResult], cases: Sequence[CaseOutcome]) -> None:
+    output.say()
+    headings = ("arch", "profile", "variant", "rows", "differing", "tokens", "drafts", "text", "verdict")
+    output.print_table(headings, map(_comparison_row, results))
+    output.say()
+    _print_scenarios(output, cases)
 
 
 def _comparison_row(result: CaseResult) -> list[object]:
@@ -127,11 +155,15 @@ def _describe_scenarios(cases: Sequence[CaseOutcome]) -> list[str]:
 
 
 def _print_patch_effects(output: Output, summary: VerifySummary) -> None:
-    """Print the patches that don't change a build, and whether each patch's declared proof was seen."""
+    """Print the patches that don't change a build, and each declared proof that is missing, or all of them."""
     for arch, patch_names in summary.no_effect.items():
-        if patch_names:
+        if len(patch_names) > 1 and not output.verbose:
+            output.say(f"{len(patch_names)} patches have no effect on the build for {arch}.")
+        elif patch_names:
             output.say(f"No effect on the build for {arch}: {', '.join(patch_names)}.")
     for proof in summary.proofs:
+        if proof.status != "missing" and not output.verbose:
+            continue
         status = "no sign that it ran" if proof.status == "missing" else proof.status
         output.say(f"Code of {proof.name} on {proof.arch}: {status}.")
 

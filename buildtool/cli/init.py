@@ -57,7 +57,7 @@ def command(
             raise OptionsError(f"--{option} needs --from.", id=f"{option}-needs-from")
     if runner is not None and not workflow:
         raise OptionsError("--runner needs --workflow.", id="runner-needs-workflow")
-    branch_numbers = _parse_branch_numbers(branches) if branches else None
+    branch_numbers = parse_branch_numbers(branches) if branches else None
     adoption = AdoptionRequest(sources, branch_numbers, profile_names, base) if sources else None
 
     project = init_project(
@@ -105,7 +105,8 @@ def print_adoption_notes(output: Output, project: NewProject) -> None:
             output.say(f"Left out: {reason}")
 
 
-def _parse_branch_numbers(branches: str) -> list[int]:
+def parse_branch_numbers(branches: str) -> list[int]:
+    """Return the numbers in the value of --branches."""
     if branches == "none":
         return []
     numbers = branches.replace(",", " ").split()

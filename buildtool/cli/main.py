@@ -3,6 +3,7 @@
 import errno
 import gc
 import importlib
+import itertools
 import os
 import signal
 import sys
@@ -13,41 +14,17 @@ from typing import NoReturn
 import click
 
 from buildtool import __version__, events
-from buildtool.cli import hints
+from buildtool.cli import help_pages, hints
 from buildtool.cli.output import Output
 from buildtool.cli.usage_errors import OptionsError
 from buildtool.errors import BuildError, BuildtoolError, DamagedStoreError, UsageError
 from buildtool.privacy.redaction import redact
 from buildtool.state import store
 
-# Each is a module of this package with a click command called `command`. `--help` lists them in this order.
-_COMMAND_NAMES = (
-    "init",
-    "doctor",
-    "inspect",
-    "plan",
-    "lock",
-    "patch",
-    "build",
-    "smoke",
-    "verify",
-    "follow",
-    "bisect",
-    "bench",
-    "tune",
-    "list",
-    "compare",
-    "serve",
-    "publish",
-    "install",
-    "rollback",
-    "update",
-    "deploy",
-    "fixture",
-    "schema",
-    "gc",
-)
-_COMMANDS_WITH_SERVER_FLAGS = ("smoke", "verify", "bench", "tune", "serve", "deploy")
+_COMMAND_NAMES = tuple(itertools.chain(*help_pages.COMMANDS_BY_JOB.values()))
+# Each command is the `command` of this package's module of the same name, unless Python reserves that name.
+_MODULE_NAMES = {"try": "tryout"}
+_COMMANDS_WITH_SERVER_FLAGS = ("try", "smoke", "verify", "bench", "tune", "serve", "deploy")
 
 
 class _LazyCommandGroup(click.Group):
@@ -59,8 +36,13 @@ class _LazyCommandGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMAND_NAMES:
             return None
-        command: click.Command = importlib.import_module(f"buildtool.cli.{cmd_name}").command
+        module = importlib.import_module(f"buildtool.cli.{_MODULE_NAMES.get(cmd_name, cmd_name)}")
+        command: click.Command = module.command
+        help_pages.add_examples(command, cmd_name)
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        help_pages.write_commands_by_job(self, ctx, formatter)
 
 
 @click.group(
@@ -68,12 +50,14 @@ class _LazyCommandGroup(click.Group):
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=(
         "Every command takes --json (one JSON object on standard output), --verbose (more detail) "
-        "and --debug (tracebacks)."
+        "and --debug (tracebacks). The --help of each command has its options and an example."
     ),
 )
 @click.version_option(__version__, prog_name="buildtool")
 def _root() -> None:
     """Build patched llama.cpp from a recipe, and prove its logits bit-identical to a reference.
+
+    To see what it gains you, give `try` the script that starts your llama-server.
 
     RECIPE is a path or a shipped name; by default ./recipe.yaml, or else fastfork.
     """
@@ -118,6 +102,7 @@ def run(argv: Sequence[str], program: str = "buildtool") -> int:
         as_json="--json" in own_words,
         server_flags=tuple(server_flags),
         verbose="--verbose" in own_words,
+        program=program,
         complete_hints=lambda message: hints.complete_commands(message, _root, arguments, program),
     )
     try:
@@ -164,7 +149,11 @@ def _as_buildtool_error(error: BaseException) -> BuildtoolError:
         return error
     if isinstance(error, click.exceptions.NoArgsIsHelpError):
         click.echo(error.format_message(), err=True)
-        return UsageError("No command was given.", "`buildtool publish` runs the whole job.", id="no-command")
+        return UsageError(
+            "No command was given.",
+            "Start with `buildtool try SCRIPT`, for the script that starts your server.",
+            id="no-command",
+        )
     if isinstance(error, click.ClickException):
         context = getattr(error, "ctx", None)
         command_path = context.command_path if context else "buildtool"

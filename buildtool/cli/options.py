@@ -46,6 +46,13 @@ timeout_option = click.option(
 prefix_option = click.option(
     "--prefix", type=PATH, metavar="DIR", help="The folder of installs.  [default: ~/.local/share/buildtool]"
 )
+jobs_option = click.option("--jobs", "-j", type=click.IntRange(1), help="Compilers to run at once.")
+pause_option = click.option(
+    "--pause",
+    multiple=True,
+    metavar="UNIT",
+    help="Stop this systemd service once the building is done, and start it again at the end.",
+)
 
 
 def with_pause_option(command: CommandFunction) -> CommandFunction:
@@ -56,12 +63,7 @@ def with_pause_option(command: CommandFunction) -> CommandFunction:
         with pausing.pause_units(pause):
             command(*args, **values)
 
-    return click.option(
-        "--pause",
-        multiple=True,
-        metavar="UNIT",
-        help="Stop this systemd service once the building is done, and start it again at the end.",
-    )(call_with_pause)
+    return pause_option(call_with_pause)
 
 
 def group_options(
@@ -132,7 +134,7 @@ _RECIPE_BUILD_OPTIONS = (
     recipe_argument,
     arch_option,
     click.option("--kernels", type=click.Choice(["all", "models"]), help="Which CUDA kernels to compile."),
-    click.option("--jobs", "-j", type=click.IntRange(1), help="Compilers to run at once."),
+    jobs_option,
     locked_option,
 )
 with_build_options = group_options("build_options", BuildOptions, *_RECIPE_BUILD_OPTIONS)

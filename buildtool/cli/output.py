@@ -5,20 +5,17 @@ Secrets are redacted from everything that is printed. Rich is imported only when
 
 import json
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import click
 
+from buildtool.cli.progress import LogDisplay, TerminalDisplay
 from buildtool.errors import BuildtoolError
-from buildtool.events import ProgressCallback, ProgressListener
+from buildtool.events import ProgressCallback, ProgressListener, StageForecast
 from buildtool.privacy.redaction import redact, redact_json
 
-# In a log, only a step that takes this long gets a line when it ends.
-_LONG_STEP_SECONDS = 10
-_SECONDS_BETWEEN_PROGRESS_LINES = 30
 _COLUMN_GAP = 2
 # A table in a file or a pipe may be this many characters wide.
 _WIDTH_WITHOUT_TERMINAL = 400
@@ -33,15 +30,20 @@ class Output(ProgressListener):
         as_json: bool,
         server_flags: tuple[str, ...] = (),
         verbose: bool = False,
+        program: str = "buildtool",
         complete_hints: Callable[[str], str] = str,
     ) -> None:
         self.as_json = as_json
         self.verbose = verbose
+        # How the user starts buildtool, as a shell reads it.
+        self.program = program
         # The words that followed `--` on the command line.
         self.server_flags = server_flags
         # Returns a message with the user's recipe and folders added to the commands that it suggests.
         self._complete_hints = complete_hints
         self._printed_messages: set[str] = set()
+        display_class = TerminalDisplay if sys.stderr.isatty() else LogDisplay
+        self._progress = display_class(self._print_to_stderr, verbose=verbose)
 
     def note(self, message: str) -> None:
         """Print a note on standard error, unless it has been printed before."""
@@ -62,59 +64,24 @@ class Output(ProgressListener):
             self._print_to_stderr(self._complete_hints(message))
 
     def _print_to_stderr(self, message: str) -> None:
-        click.echo(redact(message), file=sys.stderr)
+        with self._progress.making_room():
+            click.echo(redact(message), file=sys.stderr)
 
-    @contextmanager
-    def step(self, title: str) -> Iterator[ProgressCallback]:
-        """Show the progress of a step while the block runs, and yield the function that reports that progress."""
-        start_time = time.monotonic()
-        display = self._progress_bar(title) if sys.stderr.isatty() else self._progress_lines(title)
-        with display as advance:
-            yield advance
-        seconds = time.monotonic() - start_time
-        if seconds >= _LONG_STEP_SECONDS or sys.stderr.isatty():
-            self._print_to_stderr(f"{title}: done in {seconds:.1f} s")
+    def step(self, title: str) -> AbstractContextManager[ProgressCallback]:
+        """Return a context that shows the progress of a step, and yields the function that reports that progress."""
+        return self._progress.show_step(title)
 
-    @contextmanager
-    def _progress_bar(self, title: str) -> Iterator[ProgressCallback]:
-        """Show progress on a terminal, as a bar that disappears when the step ends."""
-        from rich import console, progress
-
-        columns = (
-            progress.SpinnerColumn(),
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TimeRemainingColumn(),
-        )
-        terminal = console.Console(file=sys.stderr)
-        with progress.Progress(*columns, console=terminal, transient=True, refresh_per_second=4) as bar:
-            task = bar.add_task(redact(title), total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
-
-    @contextmanager
-    def _progress_lines(self, title: str) -> Iterator[ProgressCallback]:
-        """Show progress in a log or a pipe, as a line when the step starts and a line every half minute."""
-        self._print_to_stderr(title)
-        start_time = time.monotonic()
-        last_line_time = start_time
-
-        def advance(done: int, total: int) -> None:
-            nonlocal last_line_time
-            now = time.monotonic()
-            if now - last_line_time >= _SECONDS_BETWEEN_PROGRESS_LINES:
-                last_line_time = now
-                self._print_to_stderr(f"  {_describe_progress(done, total, now - start_time)}")
-
-        yield advance
+    def stage(self, title: str, forecast: StageForecast) -> AbstractContextManager[object]:
+        """Return a context that shows a stage of a long job, with the time that is left of the whole job."""
+        return self._progress.show_step(title, forecast)
 
     def say(self, line: str = "", **style: Any) -> None:
         """Print a line of the result for people, with click's `style`. With --json it goes to standard error."""
         line = redact(self._complete_hints(line))
         if style:
             line = click.style(line, **style)
-        click.echo(line, err=self.as_json)
+        with self._progress.making_room():
+            click.echo(line, err=self.as_json)
 
     def print_table(
         self, headings: Sequence[str], rows: Iterable[Sequence[object]], *, keys: int = 0
@@ -145,7 +112,8 @@ class Output(ProgressListener):
             part = table.Table(*columns, box=None, pad_edge=False)
             for cells in cell_rows:
                 part.add_row(*(text.Text(cells[index]) for index in column_indexes))
-            terminal.print(part, new_line_start=part_number > 0)
+            with self._progress.making_room():
+                terminal.print(part, new_line_start=part_number > 0)
 
     def finish(self, json_result: dict[str, Any], error: BuildtoolError | None = None) -> None:
         """End the command: print its JSON object if --json is set, or raise `error`, which then carries the object."""
@@ -166,16 +134,6 @@ class Output(ProgressListener):
         log = str(error.log) if error.log else None
         details = {"id": error.id, "message": message, "hint": hint, "log": log}
         self.finish(error.data | {"error": details})
-
-
-def _describe_progress(done: int, total: int, elapsed_seconds: float) -> str:
-    """Return progress as a percentage, since steps count in different units, with an estimate of the time left."""
-    if total <= 0:
-        return f"still running after {elapsed_seconds:,.0f} s"
-    description = f"{100 * done // total}% done"
-    if 0 < done < total:
-        description += f", about {elapsed_seconds * (total - done) / done:,.0f} s left"
-    return description
 
 
 def _narrowest_column_widths(headings: Sequence[str], cell_rows: Sequence[Sequence[str]]) -> list[int]:

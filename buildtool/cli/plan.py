@@ -43,7 +43,11 @@ def _print_source(output: Output, recipe_plan: RecipePlan) -> None:
     for merged in patched_source.base.merges:
         _print_labelled(output, "merge", f"{merged.name} at {merged.commit[:9]}: {merged.status}")
     for step in patched_source.steps:
-        _print_labelled(output, "patch", f"{step.name}: {step.status}")
+        if output.verbose or step.status != "applies":
+            _print_labelled(output, "patch", f"{step.name}: {step.status}")
+    applied_count = sum(step.status == "applies" for step in patched_source.steps)
+    if applied_count and not output.verbose:
+        _print_labelled(output, "patches", f"{applied_count} applied")
     _print_labelled(output, "tree", patched_source.tree)
 
 
@@ -56,7 +60,8 @@ def _print_builds(output: Output, builds: list[PlannedBuild]) -> None:
         definitions = [f"-D{name}={value}" for name, value in build.options.items()]
         _print_labelled(output, "build", f"{build.arch}: {', '.join(build.programs)}, {state}")
         _print_labelled(output, "", ", ".join(versions))
-        _print_labelled(output, "", shlex.join(definitions))
+        if output.verbose:
+            _print_labelled(output, "", shlex.join(definitions))
         awaited_models |= build.awaited_models
 
     if builds[0].web_ui:
@@ -66,7 +71,7 @@ def _print_builds(output: Output, builds: list[PlannedBuild]) -> None:
     pruning = builds[-1].kernels
     if pruning:
         _print_labelled(output, "kernels", f"only for {'; '.join(pruning.selection.describe())}")
-        for launcher in pruning.left_out:
+        for launcher in pruning.left_out if output.verbose else ():
             _print_labelled(output, "", f"without {launcher}")
 
 
@@ -74,16 +79,17 @@ def _print_checks(output: Output, recipe_plan: RecipePlan) -> None:
     """Print the profiles, the reference and the variants."""
     for name, profile in recipe_plan.profiles.items():
         models = " with ".join(filter(None, (profile.target, profile.draft, profile.projector)))
-        _print_labelled(output, "profile", f"{name}: {models} {shlex.join(profile.args)}")
+        flags = shlex.join(profile.args) if output.verbose else ""
+        _print_labelled(output, "profile", f"{name}: {models} {flags}".rstrip())
     settings = recipe_plan.verify_settings
     reference = settings.reference.recipe or settings.reference.binary or "the unpatched source"
     _print_labelled(output, "verify", f"{settings.require}, against {reference}")
-    for variant in settings.variants:
+    for variant in settings.variants if output.verbose else ():
         _print_labelled(output, "", f"also with {variant}")
 
 
 def _print_cases(output: Output, verification: PlannedVerification) -> None:
-    """Print each case once, with the number of variants in which it runs again."""
+    """Print the size of the plan. With --verbose, print each case once, with the number of its variants."""
     verify_plan = verification.plan
     rows = []
     for batch in verify_plan.batches:
@@ -92,13 +98,15 @@ def _print_cases(output: Output, verification: PlannedVerification) -> None:
         for case in batch[0].cases:
             rows.append([case.id, case.profile, case.name, f"{case.size:,} {case.unit}", repeats, case.why])
     output.say()
-    output.print_table(("id", "profile", "case", "size", "variants", "why"), rows)
+    if output.verbose:
+        output.print_table(("id", "profile", "case", "size", "variants", "why"), rows)
 
     kind = "quick" if verify_plan.quick else "full"
     minutes = max(1, round(verification.estimated_seconds / 60))
     output.say(
         f"The {kind} plan for {verify_plan.arch} has {len(verify_plan.cases):,} cases, "
         f"and takes roughly {minutes:,} min once both builds are there."
+        + ("" if output.verbose else " --verbose lists the cases.")
     )
     if not verification.is_whole:
         output.say(

@@ -22,6 +22,11 @@ class ModelFile:
     header: GgufHeader
     place: str  # where the recipe says that it comes from, such as fixture:dense
 
+    @property
+    def is_generated(self) -> bool:
+        """Whether this is a fixture, wherever it has been copied to."""
+        return str(self.header.metadata.get("general.name")).startswith("buildtool fixture ")
+
     def shard_hashes(self) -> tuple[str, ...]:
         """Return the sha256 of each shard."""
         return tuple(store.cached_sha256(path) for path in self.header.shards)

@@ -84,8 +84,8 @@ class AddedChecks:
         return checks
 
     def _leave_out(self, description: str, reason: object) -> None:
-        """Tell the user that a profile is not run, and record it in `left_out`."""
-        events.note(f"{description[0].upper()}{description[1:]} is not run, since {reason}.")
+        """Record in `left_out`, which the verdict shows, that a profile is not run."""
+        events.detail(f"{description[0].upper()}{description[1:]} is not run, since {reason}.")
         self.left_out.append(description)
 
     def _basic_check(self, profile: ServerProfile, why: str) -> ProfileCheck:

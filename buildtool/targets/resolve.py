@@ -50,10 +50,8 @@ def resolve(origin: BuildOrigin, arch: Arch | None = None) -> ServerBuild:
             return resolve(folder / SERVER_PROGRAM)
         case Path():
             binary = origin.resolve()
-            libraries = environment.find_own_libraries(binary)
-            has_cuda = any(path.name.startswith("libggml-cuda.so") for path in libraries)
             imitation = card_imitation.read_label(binary)
-            return ServerBuild(binary, cuda=has_cuda, arch=str(imitation) if imitation else None)
+            return ServerBuild(binary, cuda=_has_cuda(binary), arch=str(imitation) if imitation else None)
 
 
 def build_candidates(origin: BuildOrigin) -> list[ServerBuild]:
@@ -106,6 +104,17 @@ def why_cannot_run(built: StoredBuild) -> SmokeError | None:
         "Run the checks on a machine with that card, or build for this one.",
         id="build-cannot-run-here",
     )
+
+
+def _has_cuda(binary: Path) -> bool:
+    """Return whether a bare binary has the CUDA back end, as a library or linked into itself or another library."""
+    # This brings pyelftools, which is slow to import.
+    from buildtool.changes import fatbin
+
+    libraries = environment.find_own_libraries(binary)
+    if any(path.name.startswith("libggml-cuda.so") for path in libraries):
+        return True
+    return any(fatbin.has_device_code(path) for path in (binary, *libraries))
 
 
 def _read_proofs(project: Project, arch: Arch) -> tuple[proofs.Proof, ...]:

@@ -1,16 +1,18 @@
 """Executing a plan. Only this module reads the clock: a deadline stops the work, and never shrinks a case."""
 
 import itertools
+import os
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from buildtool import events
 from buildtool.system import diagnosis
 from buildtool.verify.cases.request_session import WorkStopped
+from buildtool.verify.plan.estimate import estimate_group_seconds
 from buildtool.verify.plan.verify_plan import CaseGroup, GroupBatch, VerifyPlan
 from buildtool.verify.runners import vram_shortage
 from buildtool.verify.runners.choose_runner import open_runner
@@ -97,18 +99,43 @@ def execute(plan: VerifyPlan, setup: RunSetup, outcome_store: OutcomeStore | Non
         setup.checkpoint()
 
     cancellable_setup = replace(setup, checkpoint=checkpoint)
-    for _, batches in itertools.groupby(plan.batches, key=_stage_of):
-        with closing(_run_stage(execution, cancellable_setup, batches, cancel)) as finished_groups:
-            for group, outcome in finished_groups:
-                execution.outcomes[group.id] = outcome
-                if not outcome.passes(group.check.settings.require):
-                    cancel.set()
-                    continue
-                if outcome_store and not _depends_on_free_vram(group, outcome):
-                    outcome_store.save_outcome(group, outcome)
-                if group.kind != "basic" and not _is_unneeded_stand_in(group, outcome):
-                    events.note(f"{execution.completed_case_count:,} of {len(plan.cases):,} cases are done.")
+    with _showing_progress(execution) as report_progress:
+        for _, batches in itertools.groupby(plan.batches, key=_stage_of):
+            with closing(_run_stage(execution, cancellable_setup, batches, cancel)) as finished_groups:
+                for group, outcome in finished_groups:
+                    execution.outcomes[group.id] = outcome
+                    report_progress()
+                    if not outcome.passes(group.check.settings.require):
+                        cancel.set()
+                    elif outcome_store and not _depends_on_free_vram(group, outcome):
+                        outcome_store.save_outcome(group, outcome)
     return execution
+
+
+@contextmanager
+def _showing_progress(execution: Execution) -> Iterator[Callable[[], None]]:
+    """Show an execution as one step, and yield the function to call when a group has ended.
+
+    Groups count by their estimated times, since one may take a hundred times as long as another.
+    """
+    plan = execution.plan
+    seconds_by_id = estimate_group_seconds(
+        plan, cores=len(os.sched_getaffinity(0)), on_a_card=execution.setup.pair.candidate.cuda
+    )
+    milliseconds_by_id = {
+        group_id: round(1000 * seconds)
+        for group_id, seconds in seconds_by_id.items()
+        if group_id not in execution.reused
+    }
+    noun = "case" if len(plan.cases) == 1 else "cases"
+    with events.step(f"Compare both builds in {len(plan.cases):,} {noun}") as advance:
+
+        def report_progress() -> None:
+            done = sum(milliseconds_by_id.get(group_id, 0) for group_id in execution.outcomes)
+            advance(done, sum(milliseconds_by_id.values()))
+
+        report_progress()
+        yield report_progress
 
 
 def _stage_of(batch: GroupBatch) -> tuple[bool, bool]:
@@ -228,7 +255,8 @@ def _excuse_lack_of_vram(group: CaseGroup, outcome: GroupOutcome) -> GroupOutcom
     if vram_shortage.is_bound_to_fit(group):
         return outcome
     reason = diagnosis.describe_vram_shortage()
-    events.warn(f"Not compared: {group.title}, since {reason}.")
+    # The verdict names what was left out for this reason.
+    events.detail(f"Not compared: {group.title}, since {reason}.")
     return GroupOutcome.without_comparison(group, "not applicable", reason)
 
 

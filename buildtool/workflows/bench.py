@@ -35,6 +35,7 @@ from buildtool.bench.tuning import profile_settings
 from buildtool.coverage import launches
 from buildtool.errors import BuildtoolError, SlowdownError, SmokeError, UsageError
 from buildtool.recipe import profile_writer, recipe_paths
+from buildtool.recipe.serverflags import ServerFlags
 from buildtool.release.publishing import build_locations
 from buildtool.server import launch
 from buildtool.server.profile import ServerProfile
@@ -47,9 +48,8 @@ from buildtool.workflows.steps import building_ahead
 from buildtool.workflows.steps.verification import Verification
 from buildtool.workflows.verify import verify
 
-_COMPARISON_DEPTH = (
-    4096  # enough tokens for several micro-batches, and few enough for a card to read in seconds
-)
+# This is enough tokens for several micro-batches, and few enough for a card to read in seconds.
+COMPARISON_DEPTH = 4096
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,10 @@ class Experiment:
     variants: Sequence[Mapping[str, str]]
     # The profile that every other is compared with. By default a tuned profile has the one that it came from.
     baseline_profile: str | None = None
+    # The flags of the reference's arm, if it needs them spelled otherwise than the profile has them.
+    reference_flags: ServerFlags | None = None
+    # Whether the rounds stay stored once the build is measured, so that the same experiment is not run again.
+    keeps_rounds: bool = False
 
 
 def bench(
@@ -99,7 +103,9 @@ def bench(
         verification = verify(request, find_culprit=False, reuse=True) if will_verify else None
         report = _make_report(request, settings, groups, verification)
         benchmark_store.store_report(report)
-        finished_rounds.discard()
+        is_build_measured = all(any(row.arm == group.arms[0].name for row in group.rows) for group in groups)
+        if not (experiment.keeps_rounds and is_build_measured):
+            finished_rounds.discard()
     return report, _find_failure(report, verification.verdict if verification else None)
 
 
@@ -107,15 +113,18 @@ def measure_before_and_after(
     request: VerifyRequest,
     present_binary: Path | None,
     *,
+    present_flags: ServerFlags | None = None,
+    fresh: bool = False,
     rounds_each: int = stats.MIN_ROUNDS,
-    depth: int = _COMPARISON_DEPTH,
+    depth: int = COMPARISON_DEPTH,
     streams: int = 1,
 ) -> BeforeAndAfter:
     """Measure the request's build beside the server that is used today, under one profile, in a few minutes.
 
     The profile is the first that the request names, or else the recipe's default. Without `present_binary`, the
     request's reference stands for today's server. `depth` is lowered to what a stream's context holds. Parity is not
-    checked, and an interrupted run carries on. Raises `SmokeError` if the build can't be measured, or if
+    checked. Today's server gets `present_flags`, if it spells the profile's flags otherwise. Unless `fresh` is set, no
+    round of an earlier run is repeated. Raises `SmokeError` if the build can't be measured, or if
     `present_binary` is no server that starts. If that only fails under the profile, the result says why.
     """
     if present_binary:
@@ -132,7 +141,8 @@ def measure_before_and_after(
         rounds=max(rounds_each, stats.MIN_ROUNDS), streams=streams, depths=(depth,), fresh_only=True
     )
     experiment = Experiment(settings, bench_prompts.load_prompts(settings.prompts), ["reference"], (), ())
-    report, _ = bench(request, experiment, check_parity=False)
+    experiment = replace(experiment, reference_flags=present_flags, keeps_rounds=True)
+    report, _ = bench(request, experiment, check_parity=False, fresh=fresh)
     return before_and_after.from_report(report)
 
 
@@ -235,6 +245,14 @@ def _plan_arms(request: VerifyRequest, candidate: ServerBuild, experiment: Exper
         )
         for profile in request.prepare_profiles()
     ]
+    if reference and experiment.reference_flags:
+        for plan in plans:
+            plan.arms = [
+                replace(arm, profile=arm.profile.with_flags(experiment.reference_flags))
+                if arm.build is reference
+                else arm
+                for arm in plan.arms
+            ]
     if experiment.settings.kernel_times:
         _require_kernels_to_compare(candidate, plans)
     return plans

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +58,7 @@ def init_project(
     only_needed_kernels: bool = False,
     with_workflow: bool = False,
     runner_label: str | None = None,
+    write_files: Callable[[Path, dict[Path, bytes]], list[Path]] | None = None,
 ) -> NewProject:
     """Write the files of a new project into `folder`, all or none. No file that exists is replaced.
 
@@ -66,7 +67,7 @@ def init_project(
     `with_workflow` writes only the workflow. That runs on the runner with `runner_label`, or else on GitHub's.
 
     A recipe that exists is refused, unless it is the very one that would be written. So a caller that was
-    stopped can simply call this again.
+    stopped can simply call this again. A caller with other rules gives `write_files`, in place of `write_new_files`.
     """
     recipe_path = folder / recipe_paths.LOCAL_RECIPE
     possible_recipes = (recipe_path, *sorted(folder.glob("recipes/*.yaml")))
@@ -96,7 +97,7 @@ def init_project(
         contents[folder / WORKFLOW_PATH] = _render_workflow(
             folder, existing_recipes, workflow_arches, runner_label
         ).encode()
-    written_paths = _write_new_files(folder, contents)
+    written_paths = (write_files or write_new_files)(folder, contents)
 
     secrets = {}
     for secret, variable in skeleton.secret_variables.items():
@@ -128,7 +129,7 @@ def _add_shipped_patches(recipe_path: Path, skeleton: RecipeSkeleton) -> Shipped
     return choice
 
 
-def _write_new_files(folder: Path, contents: dict[Path, bytes]) -> list[Path]:
+def write_new_files(folder: Path, contents: dict[Path, bytes]) -> list[Path]:
     """Write the files that don't exist yet, and return their paths."""
     for path, content in contents.items():
         # The user may keep their own version of any other file.

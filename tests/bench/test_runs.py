@@ -20,7 +20,9 @@ BRIEF = ("--rounds", 1, "--tokens", 8, "--raw", "--no-verify", "--against", "non
 
 @pytest.fixture
 def bench(cli, recipe):
-    return lambda *words, profile="fixture": cli("bench", recipe(), "--profile", profile, *BRIEF, *words)
+    return lambda *words, profile="fixture", quiet=False: cli(
+        "bench", recipe(), "--profile", profile, *BRIEF, *words, quiet=quiet
+    )
 
 
 @pytest.fixture
@@ -182,7 +184,7 @@ def test_a_released_result_is_still_read():
 
 @pytest.mark.compile
 def test_fresh_only_skips_the_repeat_and_a_passing_run_is_short(bench, sent):
-    answer = bench("--fresh-only").exits(0)
+    answer = bench("--fresh-only", quiet=True).exits(0)
     assert [sample["state"] for sample in answer["groups"][0]["samples"]] == ["fresh"] * 2
     assert len(sent) == 3  # with the warm-up
     assert answer.said.splitlines()[-1] == answer["summary"]

@@ -63,7 +63,7 @@ def steady_clock(monkeypatch):
 @pytest.mark.compile
 def test_failures_are_results_and_the_winner_is_confirmed_written_and_compared(cli, path, steady_clock):
     before = path.read_text()
-    answer = cli("tune", path, *LOAD, "--write").exits(0)
+    answer = cli("tune", path, *LOAD, "--write", quiet=True).exits(0)
     assert [(each["name"], each["status"]) for each in answer["trials"]] == [
         ("the profile", "measured"),
         ("ub=32", "measured"),

@@ -82,9 +82,17 @@ def test_a_server_that_drafts_only_with_the_prompt_cache(cli, recipe, patches):
 
 
 @pytest.mark.compile
-def test_a_draft_that_is_never_accepted_is_warned_of(cli, recipe, patches):
+def test_a_draft_that_is_never_accepted_is_warned_of_unless_it_is_generated(cli, recipe, patches, tmp_path):
     patches.replace("never", "server/main.c", "result.drafted, result.accepted", "result.drafted, 0")
-    assert "accepted none of its" in cli("smoke", recipe(**profile())).exits(0).said
+    assert "accepted none" not in cli("smoke", recipe(**profile())).exits(0).said
+
+    own_models = {}
+    for name, model in MODELS.items():
+        content = Path(cli("fixture", model["fixture"])["path"]).read_bytes()
+        (tmp_path / name).write_bytes(content.replace(b"buildtool fixture ", b"a model of my own "))
+        own_models[name] = {"path": tmp_path / name}
+    answer = cli("smoke", recipe(**profile() | {"models": own_models}), quiet=True).exits(0)
+    assert "accepted none of its" in answer.said
 
 
 @pytest.mark.compile

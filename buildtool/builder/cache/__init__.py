@@ -51,7 +51,7 @@ def report_stats(cache_engine: CacheEngine) -> CacheStats | None:
         return None
     if stats.hits + stats.misses:
         elsewhere = f", {stats.distributed} steps on other machines" if stats.distributed else ""
-        events.note(f"{stats.engine}: {stats.hits} hits, {stats.misses} compiled{elsewhere}.")
+        events.detail(f"{stats.engine}: {stats.hits} hits, {stats.misses} compiled{elsewhere}.")
     if stats.remote_errors:
         events.warn(f"The cache failed {stats.remote_errors} times; check cache.remote and its password.")
     return stats

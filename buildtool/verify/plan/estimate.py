@@ -30,19 +30,22 @@ _SECONDS_FOR_A_TEST = 15
 
 def estimate_seconds(plan: VerifyPlan, *, cores: int, on_a_card: bool) -> float:
     """Return about how many seconds both arms take for the whole plan, with nothing stored."""
-    total_seconds = 0.0
+    return sum(estimate_group_seconds(plan, cores=cores, on_a_card=on_a_card).values())
+
+
+def estimate_group_seconds(plan: VerifyPlan, *, cores: int, on_a_card: bool) -> dict[str, float]:
+    """Return about how many seconds each group takes, by its id. A batch's first group also runs the reference."""
+    seconds_by_id = {}
     for batch in plan.batches:
         first_group = batch[0]
         # A stand-in runs only in place of cases that did not fit the card.
-        if first_group.check.stands_in_for:
-            continue
-        reference_runs = 1
-        runs_per_variant = 2 if first_group.kind == "basic" else 1
-        candidate_runs = len(batch) * runs_per_variant
-        total_seconds += (reference_runs + candidate_runs) * _seconds_for_one_run(
-            first_group, cores, on_a_card
-        )
-    return total_seconds
+        is_stand_in = first_group.check.stands_in_for is not None
+        run_seconds = 0 if is_stand_in else _seconds_for_one_run(first_group, cores, on_a_card)
+        candidate_runs = 2 if first_group.kind == "basic" else 1
+        for group in batch:
+            reference_runs = 1 if group is first_group else 0
+            seconds_by_id[group.id] = (reference_runs + candidate_runs) * run_seconds
+    return seconds_by_id
 
 
 def _seconds_for_one_run(group: CaseGroup, cores: int, on_a_card: bool) -> float:
@@ -52,6 +55,15 @@ def _seconds_for_one_run(group: CaseGroup, cores: int, on_a_card: bool) -> float
 
     prompt_tokens, generated_tokens = _count_tokens(group)
     model_bytes = group.check.outline.model_bytes or _ASSUMED_MODEL_BYTES
+    return estimate_server_seconds(
+        model_bytes, prompt_tokens, generated_tokens, cores=cores, on_a_card=on_a_card
+    )
+
+
+def estimate_server_seconds(
+    model_bytes: int, prompt_tokens: int, generated_tokens: int, *, cores: int, on_a_card: bool
+) -> float:
+    """Return about how many seconds a server takes to load its models, read prompts and generate."""
     cost = _COST_ON_A_CARD if on_a_card else _COST_ON_A_CORE
     seconds_per_gib = prompt_tokens * cost.in_prompt + generated_tokens * cost.generated
     computing_seconds = model_bytes / 2**30 * seconds_per_gib

@@ -114,7 +114,8 @@ def _warn_if_long_prompt_was_cut(check: ProfileCheck, result: CaseResult) -> Non
     wanted_length = check.settings.long_prompt
     if not wanted_length:
         wanted_length = 2 * micro_batch_size(check.outline.flags) + 1
-    if 0 < result.long_prompt < wanted_length:
+    # The user can't change the context of a profile that buildtool added.
+    if 0 < result.long_prompt < wanted_length and not check.is_added:
         events.warn(
             f"The context leaves room for a long prompt of only {result.long_prompt} tokens, not {wanted_length}."
         )

@@ -102,7 +102,7 @@ class ServerBaseline:
         stored_run = reference_store.load_run(self._store_file, TapCapture(self._folder / "stored"))
         self._is_first_run_from_store = stored_run is not None
         if self._is_first_run_from_store:
-            events.note(f"Using the stored run of the reference on {self._case.title}.")
+            events.detail(f"Using the stored run of the reference on {self._case.title}.")
         return stored_run
 
     def _store_run(self, reference_run: ServerRun) -> None:

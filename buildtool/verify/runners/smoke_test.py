@@ -34,7 +34,9 @@ def run_smoke_test(
     except SmokeError as error:
         return SmokeResult.from_error(build.arch, profile.name, error)
 
-    if profile.must_draft and not server_run.accepted:
+    # A generated model has untrained weights, so its drafts are seldom accepted.
+    has_generated_model = any(model.is_generated for model in profile.models)
+    if profile.must_draft and not server_run.accepted and not has_generated_model:
         events.warn(
             f"Profile '{profile.name}' accepted none of its {server_run.drafted} drafted tokens, so the draft "
             "only slows it down. Check that the draft was made for this target."

@@ -32,7 +32,7 @@ class PublishingSteps:
 
 def obtain_release(project: Project, prefix: InstallPrefix, steps: PublishingSteps) -> InstalledRelease:
     """Return a recipe's release for this machine, after publishing and installing it unless the prefix has it."""
-    request = VerifyRequest.for_project(_for_this_machine(project), steps.timeout)
+    request = VerifyRequest.for_project(narrow_to_this_machine(project), steps.timeout)
     if steps.quick:
         request = request.with_verify_settings(quick=True, prompts=())
     if installed := _find_installed_release(request, prefix):
@@ -49,7 +49,7 @@ def obtain_release(project: Project, prefix: InstallPrefix, steps: PublishingSte
     return release
 
 
-def _for_this_machine(project: Project) -> Project:
+def narrow_to_this_machine(project: Project) -> Project:
     """Return a project with one arch: the first of its own that a card here can run, or else its CPU build."""
     if len(project.arches) == 1:
         return project

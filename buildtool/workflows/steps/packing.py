@@ -102,7 +102,7 @@ def _smoke_test_archive(
     This shows that the build doesn't depend on the folder that it was packed from. Raises `PublishError` if a test
     fails.
     """
-    events.note("Smoke-testing the archive, unpacked elsewhere.")
+    events.detail("Smoke-testing the archive, unpacked elsewhere.")
     packed = PublishedArchive(FolderDestination(archive_path.parent), archive_path.name, archive_path, None)
     unpacked_build = resolve.resolve(
         archives.unpack_to_run(packed, cuda_runtime.find_linked_libraries(built))
