@@ -74,6 +74,8 @@ def _time_verify(checkout: Path) -> tuple[float, float]:
         "--arch",
         "cpu",
         "--quick",
+        # Without this, a step gets its line only after it has run for some seconds.
+        "--verbose",
     ]
     start = time.monotonic()
     compile_start = building = 0.0

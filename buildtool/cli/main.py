@@ -57,7 +57,7 @@ class _LazyCommandGroup(click.Group):
 def _root() -> None:
     """Build patched llama.cpp from a recipe, and prove its logits bit-identical to a reference.
 
-    To see what it gains you, give `try` the script that starts your llama-server.
+    To see what it gains you, give `try` the script that starts your server.
 
     RECIPE is a path or a shipped name; by default ./recipe.yaml, or else fastfork.
     """

@@ -38,7 +38,7 @@ _CHANGE_KEYS = {"delta", "mean", "low", "high", "verdict"}
 )
 @click.option("--quick", is_flag=True, help="Verify only the basic cases, and measure in three rounds.")
 @options.pause_option
-@click.option("--profile", "profile_names", multiple=True, help="Take only this server; may be repeated.")
+@click.option("--profile", "profile_names", multiple=True, metavar="NAME", help="Take only this server; may be repeated.")
 @click.option("--branches", metavar="N,N|none", help="The branches that the scripts take.")
 @click.option("--base", metavar="REF", help="What the checkout or the branch among the sources grew from.")
 @click.option(
@@ -64,8 +64,9 @@ def command(
 ) -> None:
     """Build your server with the shipped patches, verify it, and measure it beside the binary that you run.
 
-    A SOURCE is a script, a systemd unit, a Compose file, a Dockerfile, a llama-swap file, presets, a checkout or a
-    branch's URL. Your server's flags can also follow `--`. No file of yours is run or changed, but your binary is run.
+    A SOURCE is a script, a systemd unit, a llama-swap file, a Compose file, a Dockerfile, presets, a checkout or a
+    branch's URL. Your server's flags can also follow `--`. Your files are only read; of them, only the binary is run.
+    If it is stopped, the same command carries on.
     """
     if output.server_flags:
         sources += (shlex.join(output.server_flags),)
@@ -182,7 +183,8 @@ def _print_verdict(output: Output, outcome: TryOutcome) -> None:
             "  That reference was built here. Your own binary's logits were not compared, and may differ."
         )
         if outcome.speed and outcome.speed.own_binary:
-            caveat += f" Its answers in the measurement {'were the same' if outcome.speed.has_same_text else 'differed'}."
+            likeness = "were the same" if outcome.speed.has_same_text else "differed"
+            caveat += f" Its answers in the measurement {likeness}."
         output.say(caveat)
 
 
