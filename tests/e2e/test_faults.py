@@ -132,7 +132,7 @@ def test_a_rerun_carries_on_after_a_kill_at_any_point(cli, job, tmp_path, number
 
     def is_signalled_at(point, from_step=""):
         shutil.rmtree(state)
-        command = [sys.executable, "-c", DYING, str(point), str(int(number)), *job]
+        command = [sys.executable, "-c", DYING, str(point), str(int(number)), "--verbose", *job]
         died = subprocess.run(
             command,
             capture_output=True,
