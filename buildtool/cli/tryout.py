@@ -38,7 +38,13 @@ _CHANGE_KEYS = {"delta", "mean", "low", "high", "verdict"}
 )
 @click.option("--quick", is_flag=True, help="Verify only the basic cases, and measure in three rounds.")
 @options.pause_option
-@click.option("--profile", "profile_names", multiple=True, metavar="NAME", help="Take only this server; may be repeated.")
+@click.option(
+    "--profile",
+    "profile_names",
+    multiple=True,
+    metavar="NAME",
+    help="Take only this server; may be repeated.",
+)
 @click.option("--branches", metavar="N,N|none", help="The branches that the scripts take.")
 @click.option("--base", metavar="REF", help="What the checkout or the branch among the sources grew from.")
 @click.option(
