@@ -8,7 +8,8 @@ from buildtool.formats.document import Document
 from buildtool.system import gpu
 from buildtool.verify.reporting.summary import VerifySummary
 
-RESULTS_VERSION = 1
+# Format 2 added the pair kind `profile`, runs with no warm state, and keys. Format 1 is read as it is.
+RESULTS_VERSION = 2
 ALL_PROMPTS = "all"  # in place of a prompt's name, in a comparison over every prompt
 FRESH = "fresh"  # the state of a request whose prompt the server sees for the first time
 WARM = "warm"  # the state of the request that repeats it

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from buildtool.bench.bench_report import FRESH, RESULTS_VERSION, ArmResult, BenchReport
 from buildtool.errors import UsageError
+from buildtool.formats.document import Document
 from buildtool.state import integrity, store, versioned
 
 
@@ -48,17 +49,25 @@ def store_report(report: BenchReport) -> Path:
     return path
 
 
+class _ReportHeader(Document):
+    """What a report of any format has."""
+
+    format: int
+
+
 def read_report(path: Path) -> BenchReport:
     """Read the JSON that `bench` saved or printed, in this release or an earlier one."""
     hint = "Give a .json file from `buildtool bench --save`."
     try:
-        report = BenchReport.model_validate_json(path.read_bytes())
+        content = path.read_bytes()
+        # The number is read first, since a later format may have values that this release doesn't know.
+        header = _ReportHeader.model_validate_json(content)
+        versioned.require_readable_format(header.format, RESULTS_VERSION, str(path), UsageError)
+        return BenchReport.model_validate_json(content)
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.", hint, id="benchmark-unreadable") from error
     except ValidationError as error:
         raise UsageError(f"{path} is not the result of a benchmark.", hint, id="not-a-benchmark") from error
-    versioned.require_format(report.format, RESULTS_VERSION, str(path), UsageError)
-    return report
 
 
 def list_benchmarks() -> list[StoredBenchmark]:

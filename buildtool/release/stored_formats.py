@@ -5,6 +5,8 @@ they are next written. An older buildtool refuses a higher number, and changes n
 
 - An index of format 1 has one entry for each build, with no `release` and no `published`.
 - install.json and update.json of format 1 name builds, where format 2 names releases.
+- A release manifest of format 1 has no projector among its models. One that needs none is still written in that
+  format, so that an older buildtool can install its archive.
 
 Release 0.1.0 wrote fewer keys under the same numbers. The models read an absent key as its default and leave it
 out again when they write, because an archive's name and checksums depend on the exact content of its manifests.
@@ -27,7 +29,8 @@ from buildtool.formats.document import Document, Json
 from buildtool.source.proofs import Proof
 from buildtool.state import versioned
 
-MANIFEST_FORMAT = 1  # manifest.json in an archive, and NAME.manifest.json beside it
+BUILD_MANIFEST_FORMAT = 1  # manifest.json in an archive
+RELEASE_MANIFEST_FORMAT = 2  # NAME.manifest.json beside it
 INDEX_FORMAT = 2  # index.json in a destination
 BASE_PIN_FORMAT = 1  # base.json in a registry
 INSTALL_FORMAT = 2  # install.json in a prefix
@@ -64,8 +67,7 @@ def parse_document(content: bytes, what: str, model: type[_Model], newest_format
             "Check the path or address, or use another folder.",
             id="release-document-foreign",
         )
-    if not 1 <= document["format"] < newest_format:
-        versioned.require_format(document["format"], newest_format, what, PublishError)
+    versioned.require_readable_format(document["format"], newest_format, what, PublishError)
     try:
         return model.model_validate_json(json_text, strict=True)
     except ValidationError as error:

@@ -28,3 +28,9 @@ def require_format(
             "Upgrade buildtool.",
             id="unsupported-format",
         )
+
+
+def require_readable_format(actual: int, newest: int, what: str, error_class: type[BuildtoolError]) -> None:
+    """Do what `require_format` does, for a document whose earlier formats are all still read."""
+    if not 1 <= actual < newest:
+        require_format(actual, newest, what, error_class)

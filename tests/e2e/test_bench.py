@@ -55,7 +55,7 @@ def test_the_default_arms_in_every_format(cli):
     assert (
         len(list(csv.DictReader(Path("out/b.csv").read_text().splitlines()))) == len(group["samples"]) == 24
     )
-    assert json.loads(Path("out/b.json").read_text())["format"] == 1
+    assert json.loads(Path("out/b.json").read_text())["format"] == 2
     assert "| candidate | reference | all | fresh |" in Path("out/b.md").read_text()
     page = Path("out/b.html").read_text()
     assert ("Parity: identical" in page, "<svg" in page, '="http' in page, "<script" in page) == (

@@ -190,3 +190,12 @@ def test_no_workflow_uses_an_action_on_a_retired_runtime():
         each for path in paths for each in re.findall(r"uses: actions/([\w-]+)\S*@v(\d+)", path.read_text())
     ]
     assert used and [each for each in used if int(each[1]) < first_on_node_24[each[0]]] == []
+
+
+@pytest.mark.compile
+def test_a_draft_that_is_refused_reports_what_was_uploaded(cli, published, hub):
+    artifact = published("out")
+    hub.faults.append((r"PATCH .*/releases/\d+$", 422, {}, None))
+    answer = cli("publish", "--from", "out", "--to", PLACE).exits(9)
+    assert answer.error_id == "github-draft-not-published"
+    assert [uploaded["release"] for uploaded in answer["artifacts"]] == [artifact["release"]]

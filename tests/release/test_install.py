@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support import free_port, run, run_watched, service, with_flags
 
-from buildtool.release.archives import machine_requirements, tarballs
+from buildtool.release.archives import machine_requirements, release_manifests, tarballs
 from buildtool.release.archives.build_manifests import MachineRequirements
 from buildtool.system import gpu
 
@@ -247,3 +247,19 @@ def test_releases_of_one_build_share_its_files_and_are_rolled_back(cli, publishe
     assert (answer["versions"], len(answer["releases"])) == ([artifact["name"]], 2)
     cli("rollback", "--prefix", "opt").exits(0)
     assert "-ub 64" in served_flags()
+
+
+def test_only_a_release_with_a_projector_needs_the_manifests_second_format(cli, published):
+    artifact = published("out", **with_flags("-ub 64"))
+    manifest = release_manifests.parse_release_manifest(Path(artifact["manifest"]).read_bytes(), "it")
+    profile = manifest.settings.profiles["chat"].replace(projector="small")
+    number = release_manifests.choose_format(manifest.settings.replace(profiles={"chat": profile}))
+    assert (manifest.format, number) == (1, 2)
+
+    alone = Path(shutil.copy(artifact["path"], "."))
+    beside = alone.with_name(Path(artifact["manifest"]).name)
+    beside.write_text(manifest.replace(format=3).to_text())
+    assert cli("install", alone).exits(9).error_id == "unsupported-format"
+    beside.write_text(manifest.replace(format=2).to_text())
+    cli("install", alone, "--prefix", "opt").exits(0)
+    assert cli("serve", "--prefix", "opt", "--print").exits(0)["verdict"] == "identical"

@@ -128,7 +128,7 @@ def create_manifest(
         )
     license_files = sorted(built.folder.glob("licenses/*"))
     unnamed_manifest = BuildManifest(
-        format=stored_formats.MANIFEST_FORMAT,
+        format=stored_formats.BUILD_MANIFEST_FORMAT,
         name="unnamed",
         recipe=redaction.make_publishable(recipe_name),
         source=redaction.make_publishable(_describe_source(pin, series)),
@@ -197,7 +197,7 @@ def _short_digest(manifest_json: Json) -> str:
 
 def parse_build_manifest(content: bytes, what: str) -> BuildManifest:
     """Return the manifest in `content`. Raises `PublishError`, naming it `what`, if it can't be read."""
-    return stored_formats.parse_document(content, what, BuildManifest, stored_formats.MANIFEST_FORMAT)
+    return stored_formats.parse_document(content, what, BuildManifest, stored_formats.BUILD_MANIFEST_FORMAT)
 
 
 def check_unpacked_build(folder: Path, what: str, *, exact: bool = False) -> BuildManifest:

@@ -146,6 +146,12 @@ def _digest_run_and_outcomes(evidence: Evidence) -> str:
     return store.digest_json([evidence.digest(), outcomes, planned_cases])
 
 
+def choose_format(settings: PublishedChecks) -> int:
+    """Return the lowest format of a release manifest that can hold these profiles."""
+    has_projector = any(profile.projector for profile in settings.profiles.values())
+    return 2 if has_projector else 1
+
+
 def name_release(build_name: str, profiles_digest: str) -> str:
     """Return the name of the release that a build makes with the profiles of this digest."""
     return f"{build_name}-p{profiles_digest[:8]}"
@@ -175,6 +181,6 @@ def parse_release_manifest(content: bytes, what: str) -> ReleaseManifest:
     Raises `PublishError`, naming the manifest `what`, if it can't be read.
     """
     release_manifest = stored_formats.parse_document(
-        content, what, ReleaseManifest, stored_formats.MANIFEST_FORMAT
+        content, what, ReleaseManifest, stored_formats.RELEASE_MANIFEST_FORMAT
     )
     return release_manifest.with_evidence(())

@@ -88,7 +88,7 @@ class InstalledRelease:
     def read_manifest(self) -> ReleaseManifest | None:
         """Return the manifest that the release was installed with, or None if it had none or that is damaged."""
         for path in (self.manifest_path, self.folder / _EARLIER_MANIFEST_NAME):
-            release_manifest = read_state_file(path, ReleaseManifest, stored_formats.MANIFEST_FORMAT)
+            release_manifest = read_state_file(path, ReleaseManifest, stored_formats.RELEASE_MANIFEST_FORMAT)
             if release_manifest and self.name in (release_manifest.release, self.build_name):
                 return release_manifest.with_evidence(())
         return None

@@ -72,8 +72,8 @@ class UnpackedArchive:
 
 
 def _describe_same_build(release_manifest: ReleaseManifest, build_manifest: BuildManifest) -> bool:
-    """Return whether a release manifest repeats every key of a build manifest."""
-    release_json = release_manifest.to_json()
+    """Return whether a release manifest repeats every key of a build manifest. Each has its own format."""
+    release_json = release_manifest.replace(format=build_manifest.format).to_json()
     return all(release_json.get(key) == value for key, value in build_manifest.to_json().items())
 
 

@@ -7,7 +7,13 @@ from buildtool import __version__, events
 from buildtool.builder.build_store import StoredBuild
 from buildtool.errors import PublishError
 from buildtool.recipe import lockfile
-from buildtool.release.archives import build_manifests, cuda_runtime, machine_requirements, tarballs
+from buildtool.release.archives import (
+    build_manifests,
+    cuda_runtime,
+    machine_requirements,
+    release_manifests,
+    tarballs,
+)
 from buildtool.release.archives.build_manifests import BuildManifest
 from buildtool.release.archives.published_checks import PublishedChecks
 from buildtool.release.archives.release_manifests import PublishedFile, ReleaseManifest
@@ -56,16 +62,17 @@ def pack_release(
         planned_cases = planning.cases_for_another_machine(request, build_pair(request, candidate))
 
     recipe = project.recipe
+    settings = PublishedChecks.from_recipe_sections(
+        profiles.declared_profiles(recipe), profiles.declared_models(recipe), request.recipe.verify
+    )
     release_manifest = ReleaseManifest(
-        **dict(build_manifest),
+        **dict(build_manifest.replace(format=release_manifests.choose_format(settings))),
         buildtool=__version__,
         date=time.strftime("%Y-%m-%d"),
         runtime=PublishedFile.from_path(runtime_path) if runtime_path else None,
         reference=PublishedFile.from_path(reference_path) if reference_path else None,
         archive=PublishedFile.from_path(archive_path),
-        settings=PublishedChecks.from_recipe_sections(
-            profiles.declared_profiles(recipe), profiles.declared_models(recipe), request.recipe.verify
-        ),
+        settings=settings,
         contents={
             profile.name: ProfileFacts.from_profile(profile).contents
             for profile in request.prepare_profiles()
