@@ -50,8 +50,8 @@ def command(
     install_prefix = InstallPrefix.from_option(prefix)
 
     published_archive = fetching.fetch_build(artifact, name=name, sha256=sha256)
-    outcome = install(
+    outcomes = install(
         published_archive, install_prefix, service_name, timeout, force=force, system_runtime=system_runtime
     )
 
-    service_moves.print_move(output, install_prefix, outcome)
+    service_moves.print_moves(output, install_prefix, outcomes)

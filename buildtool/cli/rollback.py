@@ -23,5 +23,5 @@ def command(
 ) -> None:
     """Go back to the release before the current one. A running service is restarted, and checked."""
     install_prefix = InstallPrefix.from_option(prefix)
-    outcome = roll_back(install_prefix, service_name, to, timeout)
-    service_moves.print_move(output, install_prefix, outcome)
+    outcomes = roll_back(install_prefix, service_name, to, timeout)
+    service_moves.print_moves(output, install_prefix, outcomes)

@@ -1,5 +1,7 @@
 """The option and the output that `install`, `update` and `rollback` share."""
 
+from collections.abc import Sequence
+
 import click
 
 from buildtool.cli.output import Output
@@ -26,7 +28,7 @@ service_option = click.option(
     "service_name",
     metavar="NAME",
     callback=parse_service_name,
-    help="The service to move, as `deploy --name` called it.  [default: the prefix's only one]",
+    help="Move only this service, as `deploy --name` called it.",
 )
 
 
@@ -47,21 +49,28 @@ def summarize_track(prefix: InstallPrefix, track: ReleaseTrack) -> Json:
     }
 
 
-def print_move(output: Output, prefix: InstallPrefix, outcome: MoveOutcome) -> None:
-    """Print what `install` or `rollback` has made current, and finish the command."""
-    track = outcome.track
-    described_release = f"{track.current} ({outcome.verdict})"
-    if isinstance(track, InstallPrefix):
-        output.say(f"{prefix.current_link} is now {described_release}. Restart what runs from it.")
-    elif outcome.was_restarted:
-        output.say(f"{track.name} now serves {described_release}.")
-    else:
-        output.say(f"From its next start, {track.name} serves {described_release}.")
+def print_moves(output: Output, prefix: InstallPrefix, outcomes: Sequence[MoveOutcome]) -> None:
+    """Print what `install` or `rollback` has made current, and finish the command.
+
+    Of several services, the JSON describes the first whose profile is not verified, or else the first.
+    """
+    for outcome in outcomes:
+        track = outcome.track
+        described_release = f"{track.current} ({outcome.verdict})"
+        if isinstance(track, InstallPrefix):
+            output.say(f"{prefix.current_link} is now {described_release}. Restart what runs from it.")
+        elif outcome.was_restarted:
+            output.say(f"{track.name} now serves {described_release}.")
+        else:
+            output.say(f"From its next start, {track.name} serves {described_release}.")
+    described = min(outcomes, key=lambda outcome: outcome.verdict.passed)
+    tracks = [outcome.track for outcome in outcomes]
     output.finish(
-        summarize_track(prefix, track)
+        summarize_track(prefix, described.track)
         | {
-            "restarted": outcome.was_restarted,
-            "verdict": outcome.verdict.status,
-            "reached": outcome.verdict.reached,
+            "services": [track.name for track in tracks if isinstance(track, InstalledService)],
+            "restarted": described.was_restarted,
+            "verdict": described.verdict.status,
+            "reached": described.verdict.reached,
         }
     )

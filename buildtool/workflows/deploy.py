@@ -33,7 +33,7 @@ from buildtool.targets.release_profiles import MachinePlaces
 from buildtool.targets.served_profiles import ProfileChoice, prepare_served_profiles
 from buildtool.verify.judge import Verdict
 from buildtool.verify.storage.evidence import ProfileFacts
-from buildtool.workflows.steps import launching, obtaining
+from buildtool.workflows.steps import launching, obtaining, unit_takeover
 from buildtool.workflows.steps.installing import install_archive
 from buildtool.workflows.steps.obtaining import PublishingSteps
 from buildtool.workflows.steps.release_trial import ServiceMover
@@ -102,6 +102,9 @@ def deploy(prefix: InstallPrefix, sources: ReleaseSources, options: DeployOption
     service = InstalledService(prefix, options.unit.name)
     earlier = _read_earlier_settings(service, force=options.force)
     options = _choose_unit_user(options, service, earlier)
+    unit = SystemdService(service.name, is_system=options.unit.run_as is not None)
+    if options.now and earlier is None:
+        options = _keep_settings_of_unit(options, unit, prefix)
 
     # 2. Build, verify, publish and install, as far as that is missing.
     release = _choose_release(service, sources, options)
@@ -118,19 +121,16 @@ def deploy(prefix: InstallPrefix, sources: ReleaseSources, options: DeployOption
         service, options.unit, deployments, options.kinds, options.templates_dir, options.update_timer
     )
     main_deployment = deployments[profiles[0].name]
-    if settings.has_changed_profile and options.update_timer:
-        events.warn(
-            "These flags and models are not the release's own. The next release brings its own in their place."
-        )
+    if options.update_timer:
+        _warn_if_update_will_not_keep(settings, release)
     if options.now:
         deployment_templates.require_tcp_address(main_deployment, "--now")
         _require_start_script_in_unit(files[f"{service.name}.service"])
-    settings, secret_files = _separate_secrets(settings, service, earlier)
+    settings, secret_files = service_secrets.separate_service_secrets(settings, service, earlier)
     if options.update_timer:
         secret_files |= deployment_templates.render_timer_secrets(options.update_timer, service, options.unit)
 
     # 4. Write the launch and the files, and switch the service to the launch.
-    unit = SystemdService(service.name, is_system=options.unit.run_as is not None)
     mover = ServiceMover(prefix, service, unit, sources.publishing.timeout)
     with mover.take_control():
         if earlier and not (options.force or options.now):
@@ -140,7 +140,7 @@ def deploy(prefix: InstallPrefix, sources: ReleaseSources, options: DeployOption
             service, release, settings, launching.load_deployed_profiles(settings), history
         )
         if options.now:
-            paths = _install_and_start(mover, release, new_launch.name, files, secret_files, options)
+            paths = _install_and_start(mover, service, release, new_launch.name, files, secret_files, options)
         else:
             files_by_path = {options.out_dir / name: file for name, file in files.items()}
             deployment_files.write_files(files_by_path | secret_files, force=options.force)
@@ -169,8 +169,8 @@ def _read_earlier_settings(service: InstalledService, *, force: bool) -> Service
 
 
 def _read_earlier_history(service: InstalledService, release: InstalledRelease) -> list[str]:
-    """Return a service's history. A prefix's first service carries on the history of PREFIX/current."""
-    if not installed_service.list_services(service.prefix):
+    """Return a service's history. A new service carries on the history of PREFIX/current."""
+    if not service.launch:
         return [name for name in service.prefix.read_history() if release.has_recipe_of(name)]
     # Settings that are damaged, and that --force replaces, have lost their history.
     with suppress(PublishError):
@@ -192,6 +192,20 @@ def _choose_unit_user(
             )
         run_as = unit_installation.choose_unit_user(run_as, service)
     return replace(options, unit=replace(options.unit, run_as=run_as))
+
+
+def _keep_settings_of_unit(
+    options: DeployOptions, unit: SystemdService, prefix: InstallPrefix
+) -> DeployOptions:
+    """Return the options with the settings of the unit that --now replaces, if that has flags of its own."""
+    replaced = unit_takeover.read_replaced_unit(unit, prefix, has_options=options.describes_service)
+    if replaced is None:
+        return options
+    return replace(
+        options,
+        profile=unit_takeover.keep_settings(replaced, options.profile, no_key=options.address.no_key),
+        model_folders=[*options.model_folders, *replaced.model_folders],
+    )
 
 
 def _keep_earlier_settings(
@@ -319,22 +333,17 @@ def _describe_for_templates(
     return deployments
 
 
-def _separate_secrets(
-    settings: ServiceSettings, service: InstalledService, earlier: ServiceSettings | None
-) -> tuple[ServiceSettings, dict[Path, DeploymentFile]]:
-    """Return the settings without their secrets, and the file that has those.
-
-    Other secrets go into another file, so that going back to the earlier launch brings back its own.
-    """
-    settings, content = service_secrets.move_secrets_to_file(settings)
-    if not content:
-        return settings, {}
-    file_name = f"secrets-{os.urandom(4).hex()}.env"
-    with suppress(OSError):
-        if earlier and earlier.secrets_file and service.secrets_link.read_bytes() == os.fsencode(content):
-            file_name = earlier.secrets_file
-    secret_file = DeploymentFile(content, holds_secret=True)
-    return settings.replace(secrets_file=file_name), {service.path / file_name: secret_file}
+def _warn_if_update_will_not_keep(settings: ServiceSettings, release: InstalledRelease) -> None:
+    """Say what `update` will do to a service whose profile is not its release's own."""
+    if missing_names := launching.find_missing_profiles(release, settings):
+        events.warn(
+            f"`update` takes only a release that was verified with the profile {', '.join(missing_names)}, "
+            "and this one was not. Publish a recipe that has your models and flags, and deploy its profile."
+        )
+    elif settings.has_changed_profile:
+        events.warn(
+            "These flags and models are not the release's own. The next release brings its own in their place."
+        )
 
 
 def _require_same_settings(
@@ -367,6 +376,7 @@ def _require_start_script_in_unit(unit_file: DeploymentFile) -> None:
 
 def _install_and_start(
     mover: ServiceMover,
+    service: InstalledService,
     release: InstalledRelease,
     launch_name: str,
     files: Mapping[str, DeploymentFile],
@@ -385,6 +395,7 @@ def _install_and_start(
             units[installed_path] = file
         else:
             other_files[options.out_dir / name] = file
+    deployment_files.require_writable(units, force=True)
     deployment_files.write_files(other_files, force=options.force)
     # The server's own secrets come and go with its launches.
     timer_secrets = [path for path in secret_files if path.name == deployment_templates.TIMER_SECRETS_NAME]
@@ -393,7 +404,12 @@ def _install_and_start(
     backups.back_up(
         path for path, file in units.items() if earlier_contents[path] not in (None, file.content.encode())
     )
-    deployment_files.write_files(units | dict(secret_files), force=True)
+    deployment_files.write_files(secret_files, force=True)
+    # Even if this run is killed, no unit may name a start script that is not there.
+    if not service.launch:
+        with service.lock_for_writing():
+            service.switch_to_launch(launch_name)
+    deployment_files.write_files(units, force=True)
     unit.systemctl("daemon-reload")
 
     restore_units = partial(unit_installation.restore_installed_files, unit, earlier_contents)

@@ -1,4 +1,4 @@
-"""`install`: checks a published release, and makes it the current release of a prefix and of its service."""
+"""`install`: checks a published release, and makes it the current release of a prefix and of its services."""
 
 from buildtool import events
 from buildtool.release.installing import installed_service
@@ -8,7 +8,7 @@ from buildtool.release.publishing.fetching import PublishedArchive
 from buildtool.targets.stored_verdicts import warn_if_unverified
 from buildtool.workflows.steps import launching
 from buildtool.workflows.steps.installing import MoveOutcome, install_archive
-from buildtool.workflows.steps.release_trial import ServiceMover
+from buildtool.workflows.steps.release_trial import ServiceMover, warn_if_default_unit_has_other_flags
 
 
 def install(
@@ -19,21 +19,32 @@ def install(
     *,
     force: bool,
     system_runtime: bool,
-) -> MoveOutcome:
-    """Install a release, and move the named service to it, or else the prefix and its only service.
+) -> list[MoveOutcome]:
+    """Install a release, and move the named service to it, or else the prefix and each service of its recipe.
 
-    A running service is restarted, and goes back to its old release unless the new one answers.
+    A running service is restarted, and goes back to its old release unless the new one answers. The services
+    after it are then not tried.
     """
     named_service = installed_service.require_service(prefix, service_name) if service_name else None
     release, verdict = install_archive(published_archive, prefix, force=force, system_runtime=system_runtime)
 
-    service = named_service or _find_only_service(release)
-    if service is None:
-        warn_if_unverified(verdict)
-        with prefix.lock_for_writing():
-            prefix.switch_to(release.name, remember=True)
-        return MoveOutcome(prefix, verdict)
+    services = [named_service] if named_service else installed_service.list_services_of_recipe(release)
+    if services:
+        return [_move_service(service, release, timeout) for service in services]
 
+    warn_if_unverified(verdict)
+    with prefix.lock_for_writing():
+        prefix.switch_to(release.name, remember=True)
+    if other_names := [service.name for service in installed_service.list_services(prefix)]:
+        events.warn(
+            f"No service runs this recipe, so none is moved. --service names one to move: {', '.join(other_names)}."
+        )
+    warn_if_default_unit_has_other_flags(release)
+    return [MoveOutcome(prefix, verdict)]
+
+
+def _move_service(service: InstalledService, release: InstalledRelease, timeout: float) -> MoveOutcome:
+    """Move a service to a release's own profile. One that already runs that is not restarted."""
     mover = ServiceMover.for_service(service, timeout)
     with mover.take_control():
         is_unchanged = (
@@ -46,14 +57,3 @@ def install(
             was_restarted = mover.move(release, launch.name)
         mover.let_prefix_follow()
     return MoveOutcome(service, launch.verdict, was_restarted)
-
-
-def _find_only_service(release: InstalledRelease) -> InstalledService | None:
-    """Return the prefix's service if it has just one, and that runs the release's recipe."""
-    services = installed_service.list_services(release.prefix)
-    if len(services) == 1 and services[0].current and release.has_recipe_of(services[0].current):
-        return services[0]
-    if services:
-        names = ", ".join(service.name for service in services)
-        events.note(f"No service is moved. --service names the one to move: {names}.")
-    return None

@@ -1,4 +1,4 @@
-"""`rollback`: takes a service, or a prefix that has none, back to an earlier release."""
+"""`rollback`: takes a prefix's services, or a prefix that has none, back to an earlier release."""
 
 from buildtool.errors import PublishError, UsageError
 from buildtool.release.installing import installed_service, updates
@@ -9,22 +9,50 @@ from buildtool.release.services.systemd import SystemdService
 from buildtool.targets.stored_verdicts import stored_verdict, warn_if_unverified
 from buildtool.workflows.steps import launching
 from buildtool.workflows.steps.installing import MoveOutcome
-from buildtool.workflows.steps.release_trial import ServiceMover
+from buildtool.workflows.steps.release_trial import ServiceMover, warn_if_default_unit_has_other_flags
 
 _REASON = "it was rolled back by hand"
 
 
-def roll_back(prefix: InstallPrefix, service_name: str | None, to: str | None, timeout: float) -> MoveOutcome:
+def roll_back(
+    prefix: InstallPrefix, service_name: str | None, to: str | None, timeout: float
+) -> list[MoveOutcome]:
     """Switch to the release or the build called `to`, or else to the release before the current one.
 
     A running service is restarted and checked. The release that is left is held back from `update`.
     """
-    service = _choose_service(prefix, service_name)
-    if service:
-        mover = ServiceMover.for_unit(prefix, SystemdService(service.name, is_system=False), timeout)
-        if mover.track == service:
-            return _roll_back_service(service, mover, to)
+    services = _choose_services(prefix, service_name)
+    movers = [
+        ServiceMover.for_unit(prefix, SystemdService(service.name, is_system=False), timeout)
+        for service in services
+    ]
+    outcomes = []
+    # A service's unit may still be one that runs PREFIX/current itself.
+    if not movers or any(mover.track == prefix for mover in movers):
+        outcomes.append(_roll_back_prefix(prefix, to))
+    for mover in movers:
+        if isinstance(mover.track, InstalledService):
+            outcomes.append(_roll_back_service(mover.track, mover, to))
+    return outcomes
 
+
+def _choose_services(prefix: InstallPrefix, name: str | None) -> list[InstalledService]:
+    """Return the named service, or else all. Raises `UsageError` unless they made their last move together."""
+    if name:
+        return [installed_service.require_service(prefix, name)]
+    services = installed_service.list_services(prefix)
+    last_moves = {tuple(service.read_history()[-2:]) for service in services}
+    if len(last_moves) > 1:
+        names = ", ".join(service.name for service in services)
+        raise UsageError(
+            f"The services of {prefix.path} have run different releases: {names}.",
+            "Name the one to roll back with --service.",
+            id="service-not-named",
+        )
+    return services
+
+
+def _roll_back_prefix(prefix: InstallPrefix, to: str | None) -> MoveOutcome:
     abandoned_release = prefix.require_current().name
     with prefix.lock_for_writing():
         prefix.repair_history()
@@ -34,20 +62,8 @@ def roll_back(prefix: InstallPrefix, service_name: str | None, to: str | None, t
         updates.reject_release(prefix, abandoned_release, _REASON)
     verdict = stored_verdict(release)
     warn_if_unverified(verdict)
+    warn_if_default_unit_has_other_flags(release)
     return MoveOutcome(prefix, verdict)
-
-
-def _choose_service(prefix: InstallPrefix, name: str | None) -> InstalledService | None:
-    if name:
-        return installed_service.require_service(prefix, name)
-    services = installed_service.list_services(prefix)
-    if len(services) > 1:
-        raise UsageError(
-            f"{prefix.path} has several services: {', '.join(service.name for service in services)}.",
-            "Name the one to roll back with --service.",
-            id="service-not-named",
-        )
-    return services[0] if services else None
 
 
 def _roll_back_service(service: InstalledService, mover: ServiceMover, to: str | None) -> MoveOutcome:

@@ -185,13 +185,7 @@ def _try_release(release: InstalledRelease, mover: ServiceMover) -> UpdateOutcom
         history = launching.history_with(mover.track.read_history(), release)
         launch = launching.write_launch_for_move(mover.track, release, history, as_deployed=False).name
     elif mover.has_other_flags_than(release):
-        raise PublishError(
-            f"{mover.unit.unit.name} stays on {mover.track.current}: it has flags, variables or models of its own, "
-            f"and {release.name} was not verified with those.",
-            "Run `buildtool deploy --now` once, with the options that the unit was deployed with. "
-            "Its new unit starts each release's own profile.",
-            id="unit-has-own-flags",
-        )
+        raise mover.make_other_flags_error(release)
     failure = mover.try_release(release, launch)
     if failure:
         return UpdateOutcome("rolled-back", release.name, failure.reason, mover.make_error(failure))

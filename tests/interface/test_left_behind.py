@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -68,6 +70,9 @@ def test_a_state_folder_a_lock_a_site_and_a_prefix(cli, run_release, fresh_home,
     )
     (newer_artifact,) = cli("publish", newer, "--quick", "--to", "site").exits(0)["artifacts"]
     assert "Upgrade buildtool" in run_release("install", "site", "--prefix", "old", exits=9)["error"]["hint"]
+    assert (
+        run_release("install", newer_artifact["path"], "--prefix", "old")["current"] == newer_artifact["name"]
+    )
     with usermanager.manager(tmp_path / "deploy", monkeypatch):
         check_update_and_rollback(cli, artifact["name"], newer_artifact["name"])
         check_that_the_unit_moves_to_the_releases_own_flags(cli, newer, port)
@@ -110,6 +115,8 @@ def check_update_and_rollback(cli, old_name, new_name):
     assert usermanager.running() == new_name
     rolled_back = cli("rollback", "--prefix", "opt").exits(0)
     assert (rolled_back["current"], rolled_back["verdict"]) == (old_name, "identical")
+    usermanager.systemctl("restart", usermanager.SERVICE)
+    assert usermanager.running() == old_name
 
 
 def check_that_the_unit_moves_to_the_releases_own_flags(cli, recipe, port):
@@ -117,11 +124,15 @@ def check_that_the_unit_moves_to_the_releases_own_flags(cli, recipe, port):
     recipe.write_text(recipe.read_text().replace("target: small", "target: small\n    args: -ub 32"))
     cli("publish", recipe, "--quick", "--to", "site").exits(0)
     pid = usermanager.show(usermanager.SERVICE, "MainPID")
-    assert cli("update", "site", "--prefix", "opt").exits(9).error_id == "unit-has-own-flags"
+    refusal = cli("update", "site", "--prefix", "opt").exits(9)
+    assert refusal.error_id == "unit-has-own-flags"
+    assert "was not verified with those" in cli("install", "site", "--prefix", "opt").exits(0).said
+    assert "was not verified with those" not in cli("rollback", "--prefix", "opt").exits(0).said
     assert usermanager.show(usermanager.SERVICE, "MainPID") == pid
 
-    old_release = cli("deploy", "--now", "--prefix", "opt", "--port", port).exits(0)["release"]
-    assert cli("update", "site", "--prefix", "opt").exits(0)["status"] == "updated"
-    assert "-ub 32" in usermanager.command_line()
+    hinted_words = shlex.split(re.search(r"`.* (deploy --now .*)`", refusal.error)[1])
+    old_release = cli(*hinted_words).exits(0)["release"]
+    assert cli("update", "site", "--prefix", "opt", "--retry").exits(0)["status"] == "updated"
+    assert f"-ub 32 --host 127.0.0.1 --port {port}" in usermanager.command_line()
     assert cli("rollback", "--prefix", "opt").exits(0)["release"] == old_release
     assert "-ub" not in usermanager.command_line()

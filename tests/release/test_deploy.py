@@ -260,6 +260,40 @@ def test_a_machine_keeps_its_own_settings_and_places(cli, recipe, patches, tmp_p
 
 
 @pytest.mark.compile
+def test_services_move_together_unless_one_is_named(cli, published):
+    def micro_batches():
+        scripts = (Path("opt/services", name, "current/start") for name in ("a", "b"))
+        sizes = [started_by(script)[0][4] for script in scripts]
+        return [*sizes, cli("serve", "--prefix", "opt", "--print")["command"][4]]
+
+    published("site", **with_flags("-ub 64"))
+    cli("install", "site", "--prefix", "opt").exits(0)
+    for name in ("a", "b"):
+        cli("deploy", "--prefix", "opt", "--name", name, "--kind", "systemd").exits(0)
+    published("site", **with_flags("-ub 32"))
+    assert cli("install", "site", "--prefix", "opt").exits(0)["services"] == ["a", "b"]
+    assert micro_batches() == ["32", "32", "32"]
+    cli("rollback", "--prefix", "opt").exits(0)
+    assert micro_batches() == ["64", "64", "64"]
+
+    cli("install", "site", "--prefix", "opt", "--service", "b").exits(0)
+    assert cli("rollback", "--prefix", "opt").exits(2).error_id == "service-not-named"
+    assert micro_batches() == ["64", "32", "64"]
+    published("elsewhere", "two", name="other")
+    assert "none is moved" in cli("install", "elsewhere", "--prefix", "opt").exits(0).said
+    assert micro_batches()[:2] == ["64", "32"]
+
+
+@pytest.mark.compile
+def test_a_timer_that_would_drop_or_never_move_a_profile_is_warned_of(cli, published):
+    published("site", **with_flags("-ub 64"))
+    deploy = ("deploy", "--prefix", "opt", "--update-from", "site", "--force")
+    assert "Warning" not in cli(*deploy).exits(0).said
+    assert "brings its own" in cli(*deploy, "--", "-ub", 32).exits(0).said
+    assert "`update` takes only" in cli(*deploy, "--target", "fixture:draft").exits(0).said
+
+
+@pytest.mark.compile
 def test_the_files_for_wsl(deployed):
     task = ElementTree.parse("deploy/wsl-keepalive.xml")
     assert task.findtext(".//{*}Arguments").endswith("--exec sleep infinity")

@@ -1,6 +1,7 @@
 """`deploy --now`, and services that share a prefix, under a real systemd."""
 
 import itertools
+import json
 import os
 import random
 import signal
@@ -11,9 +12,9 @@ import psutil
 import pytest
 import requests
 import usermanager
-from launches import started_by
+from launches import START, started_by
 from support import Series, free_port, run_watched, with_flags
-from usermanager import SECOND_SERVICE, SERVICE, TIMER, command_line, running, show, wait_for
+from usermanager import JOB, SECOND_SERVICE, SERVICE, TIMER, command_line, running, show, systemctl, wait_for
 
 from buildtool.errors import UsageError
 from buildtool.release.installing import updates
@@ -140,6 +141,16 @@ def test_root_gets_a_system_unit(cli, published, manager, tmp_path, monkeypatch)
     assert {"User=root", "WantedBy=multi-user.target"} <= set((UNITS / SERVICE).read_text().splitlines())
     assert "--system" in (UNITS / "llama-server-update.service").read_text()
 
+    # The prefix's owner, whom sudo allows nothing, can still move the service for its next start.
+    systemctl("stop", TIMER, JOB)
+    stand_in.with_name("sudo").symlink_to("/bin/false")
+    monkeypatch.setattr(os, "geteuid", lambda: 65534)
+    published("site", **with_flags("-ub 32"))
+    for words, flags in ((("install", "site"), "-ub 32"), (("rollback",), "-ub 64")):
+        answer = cli(*words).exits(0)
+        assert (answer["restarted"], "sudo systemctl restart" in answer.said) == (False, True)
+        assert flags in " ".join(started_by(Path("data/buildtool", START))[0])
+
 
 @pytest.mark.parametrize(
     ("user_id", "managers", "run_as", "expected"),
@@ -216,9 +227,19 @@ def test_two_services_always_run_a_whole_verified_release(cli, published, manage
         assert artifact["verified"]
         releases[artifact["release"]] = (artifact["name"], flags, artifact["manifest"])
     ports = {SERVICE: free_port(), SECOND_SERVICE: free_port()}
+    # This release has lost its evidence. It is not among `releases`, so no service may ever run it.
+    unverified = Path(published("made/unverified", "two")["manifest"])
+    unverified.write_text(json.dumps(json.loads(unverified.read_text()) | {"evidence": []}))
+    for name in ("index.json", "SHA256SUMS"):
+        unverified.with_name(name).unlink()
+    publish_unverified = ("publish", "--from", unverified, "--to", "site", "--allow-unverified")
 
     def publish(release):
         return ("publish", "--from", releases[release][2], "--to", "site")
+
+    def is_held(unit, release):
+        service = InstalledService(InstallPrefix(Path("opt")), unit.removesuffix(".service"))
+        return bool(updates.read_state(service).why_rejected(release))
 
     def check(unit):
         """Return the release that the unit's process runs, the one that its next start would run, and its pid."""
@@ -252,6 +273,7 @@ def test_two_services_always_run_a_whole_verified_release(cli, published, manage
         words = chance.choice(
             [
                 publish(release),
+                publish_unverified,
                 ("update", "site", *where),
                 ("update", "site", *where, "--retry"),
                 ("install", releases[release][2], *where),
@@ -262,7 +284,7 @@ def test_two_services_always_run_a_whole_verified_release(cli, published, manage
         code = run_and_kill_at(chance.choice([None, chance.randint(1, step_count)]), words)
         kills += code == -signal.SIGKILL
         assert code in (0, -signal.SIGKILL) or (words[0], code) == ("rollback", 9), words
-        if words[0] == "publish":
+        if words == publish(release):
             # A publisher whose run was killed has not said which release is the newest.
             last_published = release if code == 0 else None
         for other_unit in ports:
@@ -271,14 +293,14 @@ def test_two_services_always_run_a_whole_verified_release(cli, published, manage
             states[other_unit] = new_state
         if code == 0 and words[0] != "publish":
             assert states[unit][0] == states[unit][1], words
-        if code == 0 and "--retry" in words and last_published:
-            assert states[unit][0] == last_published
+        if code == 0 and words[0] == "update" and last_published and states[unit][0] != last_published:
+            assert "--retry" not in words and is_held(unit, last_published)
     assert kills
 
     if last_published is None:
         last_published = chance.choice(list(releases))
         cli(*publish(last_published)).exits(0)
+    cli(*publish_unverified).exits(0)
     for unit in ports:
         cli("update", "site", "--prefix", "opt", "--service", unit, "--retry").exits(0)
         assert check(unit)[:2] == (last_published, last_published)
-    assert cli("rollback", "--prefix", "opt").exits(2).error_id == "service-not-named"

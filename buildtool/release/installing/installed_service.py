@@ -19,7 +19,7 @@ from buildtool.recipe.schema import KeyChecker
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.release import stored_formats
 from buildtool.release.archives.build_manifests import FileName
-from buildtool.release.installing.prefix import InstallPrefix, write_flushed
+from buildtool.release.installing.prefix import InstalledRelease, InstallPrefix, write_flushed
 from buildtool.server import machine_options
 from buildtool.state import store
 
@@ -192,6 +192,13 @@ def list_services(prefix: InstallPrefix) -> list[InstalledService]:
     """Return the deployed services of a prefix, sorted by name."""
     services = [InstalledService(prefix, folder.name) for folder in sorted(prefix.path.glob("services/*"))]
     return [service for service in services if service.launch]
+
+
+def list_services_of_recipe(release: InstalledRelease) -> list[InstalledService]:
+    """Return the services of a release's prefix whose current releases come from the same recipe."""
+    return [
+        service for service in list_services(release.prefix) if release.has_recipe_of(str(service.current))
+    ]
 
 
 def require_service(prefix: InstallPrefix, name: str) -> InstalledService:

@@ -3,7 +3,8 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,15 +46,25 @@ def write_files(files: Mapping[Path, DeploymentFile], *, force: bool) -> None:
 
     A file with other content is replaced only with `force`, and only if `deploy` made it.
     """
-    secret_paths = [path for path, file in files.items() if file.holds_secret]
-    public_paths = [path for path, file in files.items() if not file.holds_secret]
-    try:
+    require_writable(files, force=force)
+    # The secrets come first, so that no unit names a file that is not there.
+    with _explaining_os_errors():
+        for path in sorted(files, key=lambda path: not files[path].holds_secret):
+            _write_file(path, files[path])
+
+
+def require_writable(files: Mapping[Path, DeploymentFile], *, force: bool) -> None:
+    """Raise the `UsageError` with which `write_files` would refuse these files, if any."""
+    with _explaining_os_errors():
         paths_to_replace = [path for path, file in files.items() if _exists_with_other_content(path, file)]
         _require_replaceable(paths_to_replace, force=force)
-        _require_untracked(secret_paths)
-        # The secrets come first, so that no unit names a file that is not there.
-        for path in (*secret_paths, *public_paths):
-            _write_file(path, files[path])
+        _require_untracked([path for path, file in files.items() if file.holds_secret])
+
+
+@contextmanager
+def _explaining_os_errors() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UsageError(
             f"Can't write {error.filename or 'the deployment'}: {error.strerror}.",

@@ -14,6 +14,7 @@ import psutil
 
 from buildtool.privacy import vault
 from buildtool.recipe.serverflags import ServerFlags
+from buildtool.release.services import unit_flags
 from buildtool.server import apikeys, launch, real_answer
 from buildtool.server.client import ServerClient, ServerFailure, ServerRefusal
 from buildtool.system import gpu
@@ -133,7 +134,7 @@ def _connect(folder: Path, main_pid: int | None, timeout: float) -> _ServiceConn
     if server is None:
         return None
     try:
-        flags = _read_flags(server)
+        flags = unit_flags.read_running_flags(server, ())
         url = _find_listening_url(server, flags)
     except psutil.Error:
         # The process is ending.
@@ -172,12 +173,6 @@ def _is_alive(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def _read_flags(server: psutil.Process) -> ServerFlags:
-    """Return the settings of a running server, with relative paths resolved in its working folder."""
-    env = {name: value for name, value in server.environ().items() if name.startswith("LLAMA_")}
-    return ServerFlags.parse(server.cmdline()[1:], env).with_absolute_paths(Path(server.cwd()))
 
 
 def _find_listening_url(server: psutil.Process, flags: ServerFlags) -> str | None:

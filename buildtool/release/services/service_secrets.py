@@ -5,12 +5,14 @@ Whoever moves the service to another release thus needs no right to read its sec
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from buildtool.errors import UsageError
 from buildtool.privacy import vault
-from buildtool.release.installing.installed_service import ServiceSettings
+from buildtool.release.installing.installed_service import InstalledService, ServiceSettings
 from buildtool.release.services import quoting
+from buildtool.release.services.deployment_files import DeploymentFile
 
 _ASSIGNMENT = re.compile(r'^SECRET_(\d+)="(.*)"$', re.MULTILINE)
 
@@ -25,7 +27,25 @@ def _make_numbered_placeholder(number: int) -> str:
     return f"{vault.HIDDEN}{number:016}"
 
 
-def move_secrets_to_file(settings: ServiceSettings) -> tuple[ServiceSettings, str]:
+def separate_service_secrets(
+    settings: ServiceSettings, service: InstalledService, earlier: ServiceSettings | None
+) -> tuple[ServiceSettings, dict[Path, DeploymentFile]]:
+    """Return the settings without their secrets, and the file that has those.
+
+    Secrets that differ from the `earlier` ones get a new file, so that the earlier launch can come back with its own.
+    """
+    settings, content = _number_secrets(settings)
+    if not content:
+        return settings, {}
+    file_name = f"secrets-{os.urandom(4).hex()}.env"
+    with suppress(OSError):
+        if earlier and earlier.secrets_file and service.secrets_link.read_bytes() == os.fsencode(content):
+            file_name = earlier.secrets_file
+    secret_file = DeploymentFile(content, holds_secret=True)
+    return settings.replace(secrets_file=file_name), {service.path / file_name: secret_file}
+
+
+def _number_secrets(settings: ServiceSettings) -> tuple[ServiceSettings, str]:
     """Return the settings with their secrets numbered, and the content of the file that has those secrets.
 
     Both systemd and sh can read the file.

@@ -1,10 +1,10 @@
-"""Checking a unit that has the server's flags in itself, as the units of earlier releases of buildtool have.
+"""Reading a unit that has the server's flags in itself, as the units of earlier releases of buildtool have.
 
 Such a unit keeps its flags whatever release it runs, so it may run only a release that was verified with them.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import psutil
@@ -18,19 +18,32 @@ from buildtool.state import store
 _MODEL_OPTIONS = ("--model", "--spec-draft-model")
 
 
-def runs_profile_of(
-    release_manifest: ReleaseManifest, server: psutil.Process, unit_variables: Sequence[str]
-) -> bool:
-    """Return whether a running server has the flags, the variables and the files of a profile of a release."""
-    names = set(unit_variables).union(
-        *(profile.env for profile in release_manifest.settings.profiles.values())
-    )
+def read_running_flags(server: psutil.Process, variable_names: Collection[str]) -> ServerFlags:
+    """Return a running server's flags with absolute paths, llama.cpp's own variables, and the named variables."""
     env = {
         name: value
         for name, value in server.environ().items()
-        if name in names or re.match(r"(LLAMA|GGML)_", name)
+        if name in variable_names or re.match(r"(LLAMA|GGML)_", name)
     }
-    running = ServerFlags.parse(server.cmdline()[1:], env).with_absolute_paths(Path(server.cwd()))
+    return ServerFlags.parse(server.cmdline()[1:], env).with_absolute_paths(Path(server.cwd()))
+
+
+def list_read_files(running: ServerFlags) -> list[Path]:
+    """Return every shard of a running server's models, and the other files that its flags name for reading."""
+    paths = [named_path.path for named_path in running.named_paths if not named_path.is_written]
+    for setting in running.settings_of(*_MODEL_OPTIONS):
+        paths += gguf_header.read_header(Path(setting.values[0])).shards
+    return [path for path in paths if path.is_file()]
+
+
+def find_running_profile(
+    release_manifest: ReleaseManifest, server: psutil.Process, unit_variables: Sequence[str]
+) -> str | None:
+    """Return the name of the release's profile whose flags, variables and files a running server has, if any."""
+    variable_names = set(unit_variables)
+    for profile in release_manifest.settings.profiles.values():
+        variable_names.update(profile.env)
+    running = read_running_flags(server, variable_names)
     known_flags = launch.read_flags_if_it_starts(Path(server.exe()))
     for name, profile in release_manifest.settings.profiles.items():
         model_options = (*_MODEL_OPTIONS, "--mmproj") if profile.projector else _MODEL_OPTIONS
@@ -39,16 +52,13 @@ def runs_profile_of(
         if (
             has_its_models
             and machine_options.compute_the_same_as_published(running.without(*model_options), published)
-            and _reads_files(running, model_options, release_manifest.contents.get(name, ()))
+            and _reads_files(running, release_manifest.contents.get(name, ()))
         ):
-            return True
-    return False
+            return name
+    return None
 
 
-def _reads_files(running: ServerFlags, model_options: Sequence[str], contents: Sequence[str]) -> bool:
+def _reads_files(running: ServerFlags, contents: Sequence[str]) -> bool:
     """Return whether a server reads a file with each of these hashes. A fixture is listed without its hash."""
-    paths = [named_path.path for named_path in running.named_paths if not named_path.is_written]
-    for setting in running.settings_of(*model_options):
-        paths += gguf_header.read_header(Path(setting.values[0])).shards
-    hashes = {store.cached_sha256(path) for path in paths if path.is_file()}
+    hashes = set(map(store.cached_sha256, list_read_files(running)))
     return all(identifier in hashes or identifier.startswith("fixture:") for identifier in contents)

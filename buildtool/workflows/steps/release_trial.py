@@ -4,6 +4,7 @@
 that the next command can undo a trial whose run was killed.
 """
 
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from buildtool.release.installing.installed_service import InstalledService
 from buildtool.release.installing.prefix import InstalledRelease, InstallPrefix
 from buildtool.release.installing.updates import ReleaseTrack, UpdateTrial
 from buildtool.release.services import health, unit_flags
+from buildtool.release.services.deployment_spec import DEFAULT_SERVICE_NAME
 from buildtool.release.services.systemd import SystemdService
 from buildtool.server.client import ServerFailure, ServerRefusal
 from buildtool.system import diagnosis, gpu, pausing
@@ -84,19 +86,36 @@ class ServiceMover:
             self.track.delete_launches_except([trial.fallback_launch] if trial else [])
 
     def move(self, release: InstalledRelease, launch: str) -> bool:
-        """Make a launch current, on trial if its unit is running. Return whether the unit was restarted.
+        """Make a launch current, on trial if its unit runs and may be restarted. Return whether it was restarted.
 
         Raises `PublishError` if the trial fails.
         """
-        state = self.unit.find_state()
-        # A unit of this name may belong to another prefix.
-        is_own_unit = state and state.runs_start_script and str(self.track.path) in state.command
-        if state is None or state.is_stopped or not is_own_unit:
+        if not self._can_be_tried():
             self._switch_to(release.name, launch, remember=True)
+            self.warn_if_unit_has_other_flags(release)
             return False
-        self.require_control()
         if failure := self.try_release(release, launch):
             raise self.make_error(failure)
+        return True
+
+    def _can_be_tried(self) -> bool:
+        """Return whether the service has a unit that is not stopped, and that this user can restart and check."""
+        state = self.unit.find_state()
+        if state is None or state.is_stopped:
+            return False
+        # A unit of this name may belong to another prefix.
+        if not (state.runs_start_script and str(self.track.path) in state.command):
+            return False
+        try:
+            self.require_control()
+        except PublishError:
+            if not self.unit.is_system:
+                raise
+            events.warn(
+                f"You lack the rights to restart and check {self.unit.unit.name}. "
+                f"Restart it with `sudo systemctl restart {self.unit.unit.name}`."
+            )
+            return False
         return True
 
     def require_control(self) -> None:
@@ -112,12 +131,33 @@ class ServiceMover:
 
     def has_other_flags_than(self, release: InstalledRelease) -> bool:
         """Return whether the unit has flags of its own, and runs a server with no profile of this release."""
-        state = self.unit.read_state()
+        state = self.unit.find_state()
+        if state is None or state.runs_start_script:
+            return False
         server = health.find_server_process(self.prefix.path, state.pid)
         release_manifest = release.read_manifest()
-        if state.runs_start_script or server is None or release_manifest is None:
+        if server is None or release_manifest is None:
             return False
-        return not unit_flags.runs_profile_of(release_manifest, server, state.variable_names)
+        return unit_flags.find_running_profile(release_manifest, server, state.variable_names) is None
+
+    def make_other_flags_error(self, release: InstalledRelease) -> PublishError:
+        """Return the error for a release that `has_other_flags_than` is true of."""
+        command = (
+            f"buildtool deploy --now --prefix {shlex.quote(str(self.prefix.path))} --name {self.unit.name}"
+        )
+        as_whom = " as root" if self.unit.is_system else ""
+        return PublishError(
+            f"{self.unit.unit.name} has flags, variables or models of its own, "
+            f"and {release.name} was not verified with those.",
+            f"Run `{command}` once{as_whom}. Its new unit starts each release's own profile.",
+            id="unit-has-own-flags",
+        )
+
+    def warn_if_unit_has_other_flags(self, release: InstalledRelease) -> None:
+        """Warn if the unit's next start would run a release on flags that the release was not verified with."""
+        if self.has_other_flags_than(release):
+            error = self.make_other_flags_error(release)
+            events.warn(f"{error.message} {error.hint}")
 
     def try_release(
         self, release: InstalledRelease, launch: str | None, restore_units: Callable[[], None] = lambda: None
@@ -126,7 +166,9 @@ class ServiceMover:
 
         `restore_units` undoes the caller's own changes to the unit before it is restarted on the old release.
         """
-        fallback = self.track.current
+        # A service's first launch is current already, and there is nothing to go back to.
+        is_first_launch = isinstance(self.track, InstalledService) and self.track.launch == launch
+        fallback = None if is_first_launch else self.track.current
         was_stopped = self.unit.read_state().is_stopped
         if fallback:
             trial = UpdateTrial(name=release.name, fallback=fallback)
@@ -253,14 +295,24 @@ class ServiceMover:
         )
 
     def let_prefix_follow(self, *, remember: bool = True) -> None:
-        """Have PREFIX/current follow the prefix's only service within a recipe, or any service if it is not set."""
+        """Move PREFIX/current to the service's release, once all the services of its recipe have that release.
+
+        A prefix that has no current release follows any service.
+        """
         current = self.track.current
         prefix_current = self.prefix.current
         if current is None or current == prefix_current:
             return
-        is_only_service = installed_service.list_services(self.prefix) == [self.track]
-        if prefix_current is None or (
-            is_only_service and self.prefix.release(current).has_recipe_of(prefix_current)
-        ):
+        release = self.prefix.release(current)
+        services = installed_service.list_services_of_recipe(release)
+        have_all_moved = all(service.current == current for service in services)
+        if prefix_current is None or (have_all_moved and release.has_recipe_of(prefix_current)):
             with self.prefix.lock_for_writing():
                 self.prefix.switch_to(current, remember=remember)
+
+
+def warn_if_default_unit_has_other_flags(release: InstalledRelease) -> None:
+    """Warn if a unit of the default name runs PREFIX/current with flags that its release was not verified with."""
+    for is_system in (False, True):
+        unit = SystemdService(DEFAULT_SERVICE_NAME, is_system)
+        ServiceMover(release.prefix, release.prefix, unit, timeout=0).warn_if_unit_has_other_flags(release)
