@@ -145,3 +145,10 @@ def edition(session: nox.Session) -> None:
     """Record a change to the shipped patches or pins, so that existing locks keep their trees."""
     _install(session)
     session.run("python", "scripts/record_edition.py")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Write the manual's generated tables, and the recipe's JSON Schema."""
+    _install(session)
+    session.run("python", "scripts/generate_docs.py")

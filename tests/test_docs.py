@@ -74,7 +74,9 @@ def test_links_and_anchors_exist(page):
 
 def test_a_missing_page_or_heading_is_a_broken_link(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("# What `it` doesn't do\n[a](#what-it-doesnt-do) [b](#comment) [c](gone.md)\n```\n# comment\n```\n")
+    page.write_text(
+        "# What `it` doesn't do\n[a](#what-it-doesnt-do) [b](#comment) [c](gone.md)\n```\n# comment\n```\n"
+    )
     assert find_broken_links(page) == ["page.md#comment", "gone.md#"]
 
 
@@ -85,7 +87,13 @@ def test_the_readme_links_to_every_page():
 
 def test_the_pages_that_messages_and_comments_name_exist():
     names = set()
-    for pattern in ("buildtool/**/*.py", "buildtool/templates/*", "benchmarks/*.*", "recipes/*", "scripts/*.py"):
+    for pattern in (
+        "buildtool/**/*.py",
+        "buildtool/templates/*",
+        "benchmarks/*.*",
+        "recipes/*",
+        "scripts/*.py",
+    ):
         for path in CHECKOUT.glob(pattern):
             names.update(re.findall(r"(?<![\w/])docs/([\w/-]+\.md)", path.read_text()))
     assert names
@@ -94,7 +102,9 @@ def test_the_pages_that_messages_and_comments_name_exist():
 
 def test_every_shipped_recipe_and_patch_is_described():
     recipes_page = (DOCS / "recipes.md").read_text()
-    assert [path.name for path in CHECKOUT.glob("recipes/*.yaml") if f"`{path.stem}`" not in recipes_page] == []
+    assert [
+        path.name for path in CHECKOUT.glob("recipes/*.yaml") if f"`{path.stem}`" not in recipes_page
+    ] == []
     patches_page = (DOCS / "patches.md").read_text()
     numbers = re.findall(r"\d{4}", " ".join(re.findall(r"^\| ([\d, ]+) \|", patches_page, re.MULTILINE)))
     # The set `ik` is a fork's build fix, which forks.md describes.

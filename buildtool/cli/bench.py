@@ -58,7 +58,11 @@ _with_load_options = options.group_options(
         help="How often each server is started and measured.  [default: 5]",
     ),
     click.option("--streams", type=click.IntRange(1, 256), default=1, help="Requests to send at once."),
-    click.option("--temperature", type=click.FloatRange(0, 100), help="[default: the profile's, else 0]"),
+    click.option(
+        "--temperature",
+        type=click.FloatRange(0, 100),
+        help="The sampling temperature.  [default: the profile's, else 0]",
+    ),
     click.option(
         "--depth",
         metavar="N,N",

@@ -11,7 +11,13 @@ from buildtool.workflows.gc import collect_garbage
 
 @click.command("gc")
 @click.option(
-    "--max-size", "max_bytes", type=byte_sizes.parse_size, default="20G", show_default=True, metavar="SIZE"
+    "--max-size",
+    "max_bytes",
+    type=byte_sizes.parse_size,
+    default="20G",
+    show_default=True,
+    metavar="SIZE",
+    help="The size to shrink to.",
 )
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @click.pass_obj

@@ -252,8 +252,12 @@ _with_model_options = options.group_options(
 _with_address_options = options.group_options(
     "address",
     ServiceAddress,
-    click.option("--host", help="[default: the profile's, else 127.0.0.1]"),
-    click.option("--port", type=click.IntRange(1, 65535), help="[default: the profile's, else 8080]"),
+    click.option("--host", help="The address to listen on.  [default: the profile's, else 127.0.0.1]"),
+    click.option(
+        "--port",
+        type=click.IntRange(1, 65535),
+        help="The port to listen on.  [default: the profile's, else 8080]",
+    ),
     click.option(
         "--alias", "aliases", multiple=True, help="A name for the model in the API; may be repeated."
     ),

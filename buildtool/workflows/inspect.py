@@ -1,4 +1,29 @@
-"""`inspect`: says what a GGUF file holds and whether it will load, from its header alone."""
+"""`inspect`: says what a GGUF file holds and whether it will load, from its header alone.
+
+`smoke`, `verify` and `bench` make the same checks, under the profile's --spec-type and --override-kv. These are
+refused from the headers and the flags:
+
+- a Git LFS pointer, a web page, a cut-off file, a repeated key or tensor, and shards that are missing, mixed or
+  joined by `cat`;
+- a projector, adapter, control vector, importance matrix, bare vocabulary or draft head as the target, and the
+  wrong kind of file or architecture for --lora or --mmproj;
+- under draft-simple, another kind of vocabulary, other tokens from the sixth on, sizes more than 128 apart, or
+  another BOS or EOS being added;
+- a DFlash, EAGLE-3 or MTP head that has another hidden size, reads a layer that the target lacks, or lacks more
+  than 128 of its words;
+- a --spec-type that can't run the draft, and draft-mtp with no MTP block.
+
+These are refused from the tree's source:
+
+- an architecture, tokenizer, pre-tokenizer, tensor type or --spec-type that it lacks, and a type whose blocks have
+  another size there;
+- tensors that its loader doesn't name, a missing key or tensor that it always requires, and a token table of
+  another size than the vocabulary;
+- a DFlash or EAGLE-3 draft for an architecture that gives no hidden states.
+
+Warnings cover a lone file's role, a head with other tokens, a draft that no --spec-type uses, a draft length that
+the block will clamp, and on old trees a short vocabulary or an EAGLE-3 head's hidden size.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, replace

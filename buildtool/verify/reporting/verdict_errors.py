@@ -48,7 +48,7 @@ def inconclusive_result_error(result: CaseResult) -> InconclusiveError:
     return InconclusiveError(
         f"Parity is inconclusive on profile {result.profile}: {reason.rstrip('.')}.",
         "Nothing is proven until both builds give logits that can be read and that are the same on every run. "
-        "See docs/parity.md.",
+        "See docs/verdicts.md.",
         id="comparison-inconclusive",
     )
 
