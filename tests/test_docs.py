@@ -2,11 +2,15 @@
 
 import importlib.util
 import re
+import shlex
 import shutil
 from urllib.parse import unquote
 
+import click
 import pytest
 from support import CHECKOUT
+
+from buildtool.cli import main
 
 DOCS = CHECKOUT / "docs"
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
@@ -78,6 +82,31 @@ def test_a_missing_page_or_heading_is_a_broken_link(tmp_path):
         "# What `it` doesn't do\n[a](#what-it-doesnt-do) [b](#comment) [c](gone.md)\n```\n# comment\n```\n"
     )
     assert find_broken_links(page) == ["page.md#comment", "gone.md#"]
+
+
+def parse_command_line(line):
+    """Parse a line of an example as buildtool does, without running the command."""
+    words = shlex.split(line.split(" | ")[0], comments=True)[1:]
+    own_words, _ = main._split_off_server_flags(words)
+    arguments = [word for word in own_words if word not in ("--json", "--verbose", "--debug")]
+    command = main._root
+    while isinstance(command, click.Group):
+        command = command.get_command(click.Context(command), arguments[0])
+        assert command, line
+        arguments = arguments[1:]
+    command.make_context(line, arguments)
+
+
+def test_the_examples_use_only_commands_and_options_that_exist():
+    lines = []
+    for page in DOCS.glob("*.md"):
+        for block in CODE_BLOCK.findall(page.read_text().replace("\\\n", "")):
+            lines += re.findall(r"^buildtool .*", block, re.MULTILINE)
+    assert lines
+    for line in lines:
+        parse_command_line(line)
+    with pytest.raises(click.NoSuchOption):
+        parse_command_line("buildtool patch rebase --unto master")
 
 
 def test_the_readme_links_to_every_page():
