@@ -54,6 +54,10 @@ def find_activity(present: PresentServer, paused_names: Sequence[str]) -> Server
     if pid:
         possible_units = filter(None, [*named_units, systemd_units.find_service_of_process(pid)])
         own_unit = next((unit for unit in possible_units if _consists_of(unit, pid)), None)
+    elif present.unit and present.binary and not _is_listened_on(port):
+        # The input's own unit is stopped now, but would take the port again at the next boot.
+        input_name = f"{str(present.unit.name).removesuffix('.service')}.service"
+        own_unit = next((unit for unit in named_units if unit.name == input_name), None)
     other_units = tuple(unit for unit in named_units if unit != own_unit)
     return ServerActivity(pid, port if _is_listened_on(port) else None, own_unit, other_units)
 
@@ -91,7 +95,7 @@ def _find_server_process(flags: ServerFlags) -> int | None:
 
 
 def _consists_of(unit: SystemdUnit, pid: int) -> bool:
-    """Return whether a unit's main process is a server, or the shell of the script that started the server.
+    """Return whether a unit's main process is a server, or the shell of a script that started only this server.
 
     A terminal, cron and llama-swap are services too, and do much besides.
     """
@@ -101,7 +105,8 @@ def _consists_of(unit: SystemdUnit, pid: int) -> bool:
     with suppress(psutil.Error, IndexError):
         parent = psutil.Process(pid).parent()
         if parent and main_pid == str(parent.pid):
-            return os.path.basename(parent.cmdline()[0]) in _SHELLS
+            servers = [child for child in parent.children() if find_server_command(child.cmdline())]
+            return os.path.basename(parent.cmdline()[0]) in _SHELLS and len(servers) == 1
     return False
 
 

@@ -15,6 +15,7 @@ from buildtool.cli.usage_errors import OptionsError
 from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.release.services import deployment_spec, deployment_templates
 from buildtool.release.services.update_timer import DEFAULT_SCHEDULE, UpdateTimer
+from buildtool.system import pausing
 from buildtool.workflows.deploy import DeployOptions, ReleaseSources, deploy
 from buildtool.workflows.steps.obtaining import PublishingSteps
 
@@ -45,6 +46,12 @@ _with_unit_options = options.group_options(
     "--now",
     is_flag=True,
     help="Install the unit, start it, and go back to what ran before unless it answers.",
+)
+@click.option(
+    "--replace",
+    "replaced_name",
+    metavar="UNIT",
+    help="With --now: stop this service of yours, and disable it once the new one answers.",
 )
 @options.prefix_option
 @click.option(
@@ -91,12 +98,13 @@ _with_unit_options = options.group_options(
 )
 @run_options.quick_option
 @options.timeout_option
-@options.with_pause_option
+@options.pause_option
 @click.pass_obj
 def command(
     output: Output,
     build_options: BuildOptions,
     now: bool,
+    replaced_name: str | None,
     prefix: Path | None,
     kinds: tuple[str, ...],
     out: Path,
@@ -110,6 +118,7 @@ def command(
     to: str,
     quick: bool,
     timeout: float,
+    pause: tuple[str, ...],
 ) -> None:
     """Make a recipe a service: build, verify, publish and install it, and write the files that start it.
 
@@ -119,6 +128,8 @@ def command(
     install_prefix = InstallPrefix.from_option(prefix)
     if schedule and not update_from:
         raise OptionsError("--schedule needs --update-from.", id="schedule-needs-update-from")
+    if replaced_name and not now:
+        raise OptionsError("--replace needs --now.", id="replace-needs-now")
     has_build_option = build_options != BuildOptions(build_options.recipe)
     project = (
         build_options.to_project() if has_build_option else run_options.open_recipe_at_hand(build_options)
@@ -141,9 +152,12 @@ def command(
         templates_dir=templates,
         force=force,
         now=now,
+        replaced_unit=pausing.find_unit(replaced_name) if replaced_name else None,
     )
 
-    outcome = deploy(install_prefix, sources, deploy_options)
+    # The unit that is replaced may fill the card, which the checks need.
+    with pausing.pause_units([*pause, replaced_name] if replaced_name else pause):
+        outcome = deploy(install_prefix, sources, deploy_options)
 
     for path in (*outcome.paths, *outcome.secret_paths):
         output.say(f"Wrote {path}")

@@ -22,6 +22,7 @@ EXAMPLES = {
     },
     "deploy": {
         "--now": "Make ./recipe.yaml a running service.",
+        "--now --replace llama": "The same, in place of your own llama.service.",
         "--kind compose --port 8080": "Write a Compose file for it.",
     },
     "verify": {

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Without --verbose, a step that is over sooner leaves no line behind.
 _NOTICEABLE_SECONDS = 3
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 60
+_SECONDS_BETWEEN_LOOKS = 1
 # The pace of a step says little until it has run for this long.
 _SECONDS_TO_KNOW_PACE = 5
 _BAR_WIDTH = 20
@@ -111,11 +112,11 @@ class LogDisplay(ProgressDisplay):
     def _keep_showing(self) -> Iterator[None]:
         has_ended = threading.Event()
 
-        def report_every_second() -> None:
-            while not has_ended.wait(1):
+        def report_until_end() -> None:
+            while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
                 self.report_if_due()
 
-        thread = threading.Thread(target=report_every_second, daemon=True)
+        thread = threading.Thread(target=report_until_end, daemon=True)
         thread.start()
         try:
             yield

@@ -31,7 +31,7 @@ _SYSTEM_LOCKS = Path("/run/lock")
 _POLL_SECONDS = 0.05
 _RESUME_TIMEOUT_SECONDS = 30
 # systemd stops the units that these properties name together with a unit, but doesn't start them with it.
-_DEPENDENT_PROPERTIES = ("RequiredBy", "BoundBy", "ConsistsOf")
+DEPENDENT_PROPERTIES = ("RequiredBy", "BoundBy", "ConsistsOf")
 # Such a name needs no quoting, for systemd or for sudo.
 PLAIN_UNIT_NAME = re.compile(r"\w[\w:.@-]{0,199}", re.ASCII)
 
@@ -176,7 +176,7 @@ def _find_running_dependents(unit: SystemdUnit) -> list[str]:
     names = {unit.name}
     unvisited = [unit]
     while unvisited:
-        properties = unvisited.pop().read_properties(*_DEPENDENT_PROPERTIES)
+        properties = unvisited.pop().read_properties(*DEPENDENT_PROPERTIES)
         for name in " ".join(properties.values()).split():
             dependent = SystemdUnit(name, unit.is_system)
             if name not in names and PLAIN_UNIT_NAME.fullmatch(name) and dependent.is_running():

@@ -35,7 +35,7 @@ def pause_units(names: Sequence[str]) -> Iterator[None]:
     """
     global _pause
     # Runs that pause the same units take their locks in the same order.
-    units = sorted(set(map(_find_unit, names)), key=lambda unit: unit.name)
+    units = sorted(set(map(find_unit, names)), key=lambda unit: unit.name)
     for unit in units:
         pause_guard.require_right_to_pause(unit)
     _pause = _Pause(units)
@@ -96,11 +96,11 @@ def suggest_freeing_card(holder_pids: Sequence[int]) -> str:
     return ""
 
 
-def _find_unit(name: str) -> SystemdUnit:
+def find_unit(name: str) -> SystemdUnit:
     """Return the service of this name. If the user and the system both have one, it is the one that runs."""
     if not pause_guard.PLAIN_UNIT_NAME.fullmatch(name):
         raise UsageError(
-            f"--pause {name[:200]!r} is not the name of a systemd service.",
+            f"{name[:200]!r} is not the name of a systemd service.",
             "Write it as systemctl does, such as llama-server.",
             id="pause-unit-invalid",
         )

@@ -18,6 +18,7 @@ from buildtool.release.services import (
     deployment_templates,
     service_secrets,
     unit_installation,
+    unit_replacement,
 )
 from buildtool.release.services.deployment_files import DeploymentFile
 from buildtool.release.services.deployment_spec import Deployment, ServiceNames
@@ -28,6 +29,7 @@ from buildtool.server.profile import ServerProfile
 from buildtool.server.server_build import SERVER_PROGRAM
 from buildtool.server.service import ServiceAddress
 from buildtool.state import backups
+from buildtool.system.systemd_units import SystemdUnit
 from buildtool.targets.project import Project
 from buildtool.targets.release_profiles import MachinePlaces
 from buildtool.targets.served_profiles import ProfileChoice, prepare_served_profiles
@@ -61,6 +63,8 @@ class DeployOptions:
     force: bool
     # Whether to install the unit and start it.
     now: bool
+    # The unit of the user's own whose place the service takes, with `now`.
+    replaced_unit: SystemdUnit | None
 
     @property
     def describes_service(self) -> bool:
@@ -102,6 +106,8 @@ def deploy(prefix: InstallPrefix, sources: ReleaseSources, options: DeployOption
     service = InstalledService(prefix, options.unit.name)
     earlier = _read_earlier_settings(service, force=options.force)
     options = _choose_unit_user(options, service, earlier)
+    if options.replaced_unit:
+        unit_replacement.require_replaceable(options.replaced_unit, service.name)
     unit = SystemdService(service.name, is_system=options.unit.run_as is not None)
     if options.now and earlier is None:
         options = _keep_settings_of_unit(options, unit, prefix)
@@ -140,7 +146,10 @@ def deploy(prefix: InstallPrefix, sources: ReleaseSources, options: DeployOption
             service, release, settings, launching.load_deployed_profiles(settings), history
         )
         if options.now:
-            paths = _install_and_start(mover, service, release, new_launch.name, files, secret_files, options)
+            with unit_replacement.making_way(options.replaced_unit):
+                paths = _install_and_start(
+                    mover, service, release, new_launch.name, files, secret_files, options
+                )
         else:
             files_by_path = {options.out_dir / name: file for name, file in files.items()}
             deployment_files.write_files(files_by_path | secret_files, force=options.force)
@@ -151,6 +160,8 @@ def deploy(prefix: InstallPrefix, sources: ReleaseSources, options: DeployOption
     # A timer may fire at once, and its update needs the service's lock.
     if options.now:
         unit_installation.enable_units(unit, paths)
+    if options.replaced_unit:
+        unit_replacement.retire(options.replaced_unit, unit.unit)
     if "compose" in options.kinds:
         _make_writable_folders(main_deployment)
     return DeployOutcome(

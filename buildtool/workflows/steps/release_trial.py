@@ -283,7 +283,7 @@ class ServiceMover:
                 f"{current} is back, but {failure.fallback_failure}, so the machine may be at fault."
             )
         elif failure.was_stopped:
-            present_state = "Nothing was running before, so the service is stopped."
+            present_state = "The service was not running before, so it is stopped."
         else:
             present_state = f"{current} serves again."
         if updates.read_state(self.track).why_rejected(failure.release):

@@ -1,14 +1,19 @@
 """What it takes to put the build of `try` in the place of the user's server: a `deploy`, and what must go before."""
 
+import itertools
 import os
-import re
+import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from buildtool.adopt.running_server import ServerActivity
-from buildtool.errors import UsageError
-from buildtool.release.services import deployment_spec, systemd
+from buildtool.errors import PublishError, UsageError
+from buildtool.release.installing import installed_service
+from buildtool.release.installing.prefix import InstallPrefix
+from buildtool.release.services import systemd, unit_replacement
+from buildtool.release.services.deployment_spec import DEFAULT_SERVICE_NAME
 from buildtool.server import service
 from buildtool.server.profile import ServerProfile
 from buildtool.server.service import ServiceAddress
@@ -52,12 +57,15 @@ def plan_handover(
         handover.words += ["--arch", name]
     if quick and has_systemd:
         handover.words.append("--quick")
+    service_name = _choose_service_name(tried.project.file.name, profile.name) if has_systemd else None
+    if service_name and service_name != DEFAULT_SERVICE_NAME:
+        handover.words += ["--name", service_name]
     if tried.secrets_file:
         handover.earlier_commands.append([".", _as_path_word(tried.secrets_file)])
 
     with exporting_secrets(tried.adopted.secrets):
         _check_access(handover, profile, binary)
-    _make_way(handover, activity)
+    _make_way(handover, activity, service_name)
     return handover
 
 
@@ -81,17 +89,35 @@ def _check_access(handover: Handover, profile: ServerProfile, binary: Path) -> N
             handover.remarks.append(f"{error.message} {error.hint}")
 
 
-def _make_way(handover: Handover, activity: ServerActivity) -> None:
-    """Add what frees the port and the card from the user's present server."""
+def _choose_service_name(recipe_name: str, profile_name: str) -> str:
+    """Return the service that serves this profile of this recipe already, or else the first name that is free."""
+    prefix = InstallPrefix.from_option(None)
+    services = installed_service.list_services(prefix)
+    for installed in services:
+        with suppress(PublishError):
+            served_recipe = prefix.release(str(installed.current)).read_build_manifest().recipe
+            served_profile = next(iter(installed.read_record().settings.profiles), None)
+            if (served_recipe, served_profile) == (recipe_name, profile_name):
+                return installed.name
+
+    def is_free(name: str) -> bool:
+        units = [SystemdUnit(f"{name}.service", is_system) for is_system in (False, True)]
+        is_deployed = any(installed.name == name for installed in services)
+        return not (is_deployed or any(unit.is_loaded() for unit in units))
+
+    numbered_names = (f"{DEFAULT_SERVICE_NAME}-{number}" for number in itertools.count(2))
+    return next(filter(is_free, itertools.chain([DEFAULT_SERVICE_NAME], numbered_names)))
+
+
+def _make_way(handover: Handover, activity: ServerActivity, service_name: str | None) -> None:
+    """Add what frees the port and the card from the user's present server, for a service or for `serve`."""
     unit = activity.own_unit
-    if unit and _can_be_replaced(unit):
-        name = unit.name.removesuffix(".service")
-        if name != deployment_spec.DEFAULT_SERVICE_NAME:
-            handover.words += ["--name", name]
-        handover.words += ["--pause", name]
-        handover.remarks.append(
-            f"This replaces {unit.name} and keeps a backup. The old one comes back unless the new one answers."
-        )
+    if unit and unit.name == f"{service_name}.service":
+        # `deploy` restarts its own service, which may fill the card during the checks before that.
+        handover.words += ["--pause", str(service_name)]
+    elif unit and service_name and not unit_replacement.why_cannot_replace(unit):
+        handover.words += ["--replace", unit.name.removesuffix(".service")]
+        handover.remarks.append(f"{unit.name} is disabled once the new service answers, and else comes back.")
     elif unit:
         handover.earlier_commands.append(_spell_disabling(unit))
     elif activity.pid and not activity.other_units:
@@ -99,20 +125,8 @@ def _make_way(handover: Handover, activity: ServerActivity) -> None:
     elif activity.taken_port and not activity.other_units:
         handover.remarks.append(f"First stop the server that listens on port {activity.taken_port}.")
     for other_unit in activity.other_units:
-        handover.remarks.append(
-            f"If {other_unit.name} needs the same card or port, first run `{' '.join(_spell_disabling(other_unit))}`."
-        )
-
-
-def _can_be_replaced(unit: SystemdUnit) -> bool:
-    """Return whether `deploy --now` can write its own unit under this unit's name, and so have the last word."""
-    if unit.is_system or not re.fullmatch(r"\w[\w.-]*", unit.name, re.ASCII):
-        return False
-    # A transient unit outranks every file, and a drop-in with a command of its own would go on starting the old server.
-    properties = unit.read_properties("Transient", "DropInPaths")
-    drop_ins = [Path(path) for path in properties["DropInPaths"].split()]
-    has_own_command = any(path.is_file() and b"ExecStart" in path.read_bytes() for path in drop_ins)
-    return properties["Transient"] != "yes" and not has_own_command
+        command = shlex.join(_spell_disabling(other_unit))
+        handover.remarks.append(f"If {other_unit.name} needs the same card or port, first run `{command}`.")
 
 
 def _spell_disabling(unit: SystemdUnit) -> list[str]:

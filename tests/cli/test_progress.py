@@ -1,0 +1,86 @@
+"""What a run prints while it works, and how little it prints when it passes."""
+
+import json
+import time
+
+import pytest
+
+from buildtool.cli.progress import LogDisplay, format_duration
+from buildtool.events import StageForecast
+
+
+@pytest.fixture
+def lines():
+    return []
+
+
+@pytest.fixture
+def display(lines, clock, monkeypatch):
+    """A log that reports only when the test asks it to."""
+    monkeypatch.setattr("buildtool.cli.progress._SECONDS_BETWEEN_LOOKS", None)
+    return LogDisplay(lines.append, verbose=False)
+
+
+def pass_time(display, seconds):
+    time.sleep(seconds)
+    display.report_if_due()
+
+
+def test_only_a_step_that_takes_a_while_gets_a_line(display, lines):
+    with display.show_step("Brief"):
+        pass_time(display, 1)
+    with display.show_step("Long"), display.show_step("Inner") as advance:
+        pass_time(display, 10)
+        advance(1, 4)
+        pass_time(display, 20)
+        assert lines == ["Long"]
+        pass_time(display, 50)
+    assert lines == ["Long", "  Inner: 25% done, 80 s so far, about 4 min left"]
+
+
+def test_a_stage_tells_the_time_left_of_the_whole_job(display, lines):
+    with display.show_step("Build", StageForecast(seconds=600, seconds_after=300)):
+        pass_time(display, 120)
+        with display.show_step("Compile") as advance:
+            advance(1, 2)
+            pass_time(display, 60)
+    assert lines == [
+        "Build (about 15 min left in all)",
+        "  2 min so far, about 13 min left in all",
+        "  Compile: 50% done, 3 min so far, about 6 min left in all",
+    ]
+
+
+def test_verbose_names_every_step(lines):
+    display = LogDisplay(lines.append, verbose=True)
+    with display.show_step("Outer"), display.show_step("Inner"):
+        pass
+    assert lines == ["Outer", "Inner"]
+
+
+def test_durations_have_units():
+    assert list(map(format_duration, (0.2, 99, 100, 3599, 3900))) == [
+        "1 s",
+        "99 s",
+        "2 min",
+        "1 h 0 min",
+        "1 h 5 min",
+    ]
+
+
+@pytest.mark.compile
+def test_a_pass_is_short_and_a_failure_has_its_detail(cli, recipe, patches):
+    patch_name = patches.harmless()
+    verbose = cli("verify", recipe()).exits(0)
+    quiet = cli("verify", recipe(), quiet=True).exits(0)
+    assert quiet.said.splitlines()[-1] == verbose.said.splitlines()[-1]
+    assert quiet.said.splitlines()[-1].startswith("identical: ")
+    assert len(quiet.said.splitlines()) <= 5
+    assert (
+        patch_name in verbose.said and patch_name not in quiet.said and patch_name in json.dumps(quiet.data)
+    )
+
+    faulty_name = patches.after_each_row("flip", "((uint32_t *)row)[1] ^= 1;")
+    failure = cli("verify", recipe(), quiet=True).exits(7)
+    assert faulty_name in failure.said and "differing" in failure.said
+    assert any(line.startswith("differs:") for line in failure.said.splitlines())
