@@ -22,6 +22,9 @@ patches:
   - candidates/0017-ggml-lay-out-a-graph-while-the-one-before-it-runs.patch
   - candidates/0018-llama-queue-a-DFlash-injection-behind-the-target.patch
   - candidates/0019-llama-keep-a-DFlash2-blocks-graph-between-steps.patch
+  - candidates/0020-cuda-compute-a-gate-with-one-kernel.patch
+  - candidates/0021-cuda-compute-a-sum-and-its-norm-with-one-kernel.patch
+  - candidates/0022-cuda-fuse-a-DFlash2-drafts-convolution.patch
 models:
   hybrid-moe: {fixture: hybrid_moe}
   hybrid-draft: {fixture: hybrid_dflash2}
@@ -42,6 +45,9 @@ profiles:
       GGML_SCHED_EARLY_LAYOUT: "1"
       LLAMA_DFLASH_QUEUE: "1"
       LLAMA_DFLASH_KEEP_GRAPH: "1"
+      GGML_CUDA_GATE_FUSION: "1"
+      GGML_CUDA_ADD_NORM_FUSION: "1"
+      GGML_CUDA_DFLASH_CONV_FUSION: "1"
   # Attention's FP16 copy of this context is larger than the room for it, so a deep prompt reads the cache in place.
   limited-scratch:
     target: hybrid-moe
