@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import run
+from support import run, with_flags
 
 from buildtool.errors import SmokeError
 from buildtool.release.archives.release_manifests import parse_release_manifest
@@ -111,7 +111,7 @@ def test_a_build_is_not_its_own_evidence(cli, recipe, unverified, patches):
 def test_a_patch_must_show_that_it_ran_in_an_archive_too(cli, unverified, patches):
     path = patches.folder / patches.harmless()
     path.write_text(f"Proof-Log: never said\n\n{path.read_text()}")
-    artifact = unverified()
+    artifact = unverified(**with_flags("-ub 64"))
     assert cli("verify", artifact["path"], "--attach").exits(8)["attached"] is None
 
 
@@ -175,7 +175,7 @@ def test_an_attach_that_is_killed_is_finished_by_the_next(
     cli, unverified, patches, tmp_path, monkeypatch, writes
 ):
     patches.harmless()
-    words = ("verify", unverified()["path"], "--attach")
+    words = ("verify", unverified(**with_flags("-ub 64"))["path"], "--attach")
     put, left = FolderDestination.put, iter(range(writes))
 
     def dying(self, name, file):
@@ -200,7 +200,7 @@ def test_a_failed_check_is_never_published_as_unverified(cli, recipe, patches):
 
 
 def test_a_check_that_did_not_end_is_no_evidence(cli, recipe, patches):
-    patches.after_each_row("allowed", "((uint32_t *)row)[1] ^= 1;")
+    patches.after_each_row("bit", FLIP)
     artifact = cli("publish", recipe(verify={"require": "tokens"})).exits(0)["artifacts"][0]
     whole = parse_release_manifest(Path(artifact["manifest"]).read_bytes(), "the record")
     first, second = whole.evidence

@@ -159,11 +159,11 @@ def test_a_container_starts_the_current_release_with_only_its_mounts(cli, publis
     for source in ("/usr", "/bin", "/lib", "/lib64", *(volume["source"] for volume in compose["volumes"])):
         command += ["--ro-bind-try", source, source]
 
-    newer = published("site", "two", **with_flags("-ub 32"))
+    newer = published("site", "two", **with_flags("-ub 16"))
     cli("install", "site", "--prefix", "opt").exits(0)
     with service([*command, *compose["entrypoint"]], port):
         server = health.find_server_process(Path("opt/versions", newer["name"]), os.getpid())
-        assert "-ub 32" in " ".join(server.cmdline())
+        assert "-ub 16" in " ".join(server.cmdline())
         assert Path(f"/proc/{server.pid}/root", server.cmdline()[2].lstrip("/")).is_file()
 
 

@@ -27,7 +27,6 @@ def hub(monkeypatch, retry_pauses):
 
 @pytest.mark.compile
 @pytest.mark.parametrize("digests", [True, False])
-@pytest.mark.publishes_afresh
 def test_publish_twice_and_install(cli, published, hub, monkeypatch, digests):
     hub.digests = digests
     one, two = published(PLACE, "one"), published(PLACE, "two")
@@ -46,12 +45,14 @@ def test_publish_twice_and_install(cli, published, hub, monkeypatch, digests):
 
 
 @pytest.mark.compile
-@pytest.mark.publishes_afresh
 def test_other_bytes_are_never_replaced(cli, published, hub):
     published(PLACE)
     next(asset for asset in hub.assets.values() if asset["name"].endswith(".tar.gz"))["content"] = b"other"
     before = hub.content()
-    assert cli("publish", "demo.yaml", "--to", PLACE).exits(9).error_id == "published-with-other-bytes"
+    assert (
+        cli("publish", "--from", published()["path"], "--to", PLACE).exits(9).error_id
+        == "published-with-other-bytes"
+    )
     assert hub.content() == before
 
 
@@ -159,7 +160,6 @@ def test_an_immutable_release_is_filled_as_a_draft_and_then_refused_before_any_b
 
 
 @pytest.mark.compile
-@pytest.mark.publishes_afresh
 def test_a_draft_of_the_users_stays_one_and_takes_no_more_than_github_allows(
     cli, published, hub, monkeypatch
 ):

@@ -234,7 +234,7 @@ def test_a_tag_of_the_base_is_looked_up_once(cli, published, local, repository, 
     old = made.push(tag, "--format", "v2s2")
     assert base_of("--base-image", tag) == old
     new = made.insert(local["manifest"], "/etc/note").push(tag)
-    published("artifacts", "next")
+    published("artifacts", "one")
     assert base_of("--base-image", tag) == base_of() == old != new
     assert base_of("--base-image", new) == base_of("--base-image", tag) == new
 
@@ -469,6 +469,11 @@ def test_a_registry_that_takes_tokens(cli, local, repository, tmp_path, monkeypa
 @pytest.mark.services
 def test_a_registry_with_tls(cli, local, repository, tmp_path, monkeypatch):
     tls = registries.certificate(tmp_path)
+    # Loading the usual authorities anew for each request would take most of this test's time.
+    (tmp_path / "unrelated").mkdir()
+    monkeypatch.setenv(
+        "REQUESTS_CA_BUNDLE", str(registries.certificate(tmp_path / "unrelated")["certificate"])
+    )
     with registries.registry(tmp_path / "tls", tls=tls) as secure:
         place = f"oci://{secure.host}/llama"
         assert "certificate was refused" in carry(cli, place).exits(9).error

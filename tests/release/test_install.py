@@ -38,11 +38,9 @@ def current(prefix="opt"):
     return Path(prefix, "current").resolve().name
 
 
-@pytest.mark.publishes_afresh
-def test_install_and_roll_back_with_the_state_gone(cli, published, fresh_home, copy_models, tmp_path):
-    copy_models(fresh_home)
+def test_install_and_roll_back_with_the_state_gone(cli, published, tmp_path, monkeypatch):
     one, two, three = (published("out", title) for title in ("one", "two", "three"))
-    shutil.rmtree(fresh_home)
+    monkeypatch.setenv("BUILDTOOL_HOME", str(tmp_path / "empty"))
     assert cli("rollback", "--prefix", "opt").exits(9).error_id == "nothing-installed"
     for artifact in (one, two, two, three):
         cli("install", artifact["path"], "--prefix", "opt").exits(0)

@@ -220,7 +220,7 @@ def run_and_kill_at(step, words):
 )
 def test_two_services_always_run_a_whole_verified_release(cli, published, manager, seed, moves):
     # No release has the flag of another build, so a mixture of two releases shows.
-    contents = [("one", "-ub 64"), ("one", "-ub 32"), ("two", "-ub 16")]
+    contents = [("harmless", "-ub 64"), ("harmless", "-ub 32"), ("two", "-ub 16")]
     releases = {}
     for title, flags in contents:
         artifact = published(f"made/{title}{flags}", title, **with_flags(flags))

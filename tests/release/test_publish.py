@@ -19,7 +19,10 @@ pytestmark = pytest.mark.compile
 FLIP = "((uint32_t *)row)[1] ^= 1;"
 
 
-def test_an_archive_runs_elsewhere_and_carries_its_evidence(cli, recipe, patches, tmp_path, fresh_home):
+def test_an_archive_runs_elsewhere_and_carries_its_evidence(
+    cli, recipe, patches, tmp_path, fresh_home, copy_models
+):
+    copy_models(fresh_home)
     name = patches.harmless()
     (tmp_path / "template.jinja").touch()
     env = {
@@ -53,6 +56,9 @@ def test_an_archive_runs_elsewhere_and_carries_its_evidence(cli, recipe, patches
     assert evidence["candidate"]["key"] == manifest["build"]["key"]
 
     shutil.rmtree(fresh_home)
+    cli("install", archive, "--prefix", "opt").exits(0)
+    run("opt/current/llama-server", "--version")
+    copy_models(fresh_home)
     with tarfile.open(archive) as tar:
         assert {Path(member).parts[0] for member in tar.getnames()} == {manifest["name"]}
     run("tar", "xf", archive)
@@ -63,7 +69,7 @@ def test_an_archive_runs_elsewhere_and_carries_its_evidence(cli, recipe, patches
 
 
 def test_a_rerun_is_safe_and_other_bytes_are_never_replaced(cli, recipe, patches):
-    patches.harmless("published")
+    patches.harmless()
     first = cli("publish", recipe(), "--to", "out").exits(0)
     again = cli("publish", recipe(), "--to", "out").exits(0)
     assert again["artifacts"] == first["artifacts"]
@@ -130,14 +136,16 @@ def test_a_build_that_works_only_in_the_store_is_refused(cli, recipe, patches, t
     assert not (tmp_path / "artifacts").exists()
 
 
-@pytest.mark.publishes_afresh
 def test_files_that_are_not_ours_are_left_alone(cli, published, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/index.html").write_text("mine")
     published("site")
     assert (tmp_path / "site/index.html").read_text() == "mine"
     (tmp_path / "site/index.json").write_text("[1]")
-    assert cli("publish", "demo.yaml", "--to", "site").exits(9).error_id == "release-document-foreign"
+    assert (
+        cli("publish", "--from", published("out")["path"], "--to", "site").exits(9).error_id
+        == "release-document-foreign"
+    )
     assert (tmp_path / "site/index.json").read_text() == "[1]"
 
 

@@ -15,14 +15,18 @@ RACE = "row[1] += getpid() % 4096 / 8192.0f;"
 
 
 @pytest.fixture
-def fault(patches, tmp_path):
-    """Plants code that runs only while the returned file exists, and only with ON set if `switched`."""
+def fault(patches, tmp_path_factory):
+    """Plants code that runs only while the returned file exists, and only with ON set if `switched`.
+
+    The file is the same for all tests, so that those with the same fault share its build.
+    """
+    switch = tmp_path_factory.getbasetemp() / "fault"
 
     def plant(code, *, switched=False):
-        condition = f'!access("{tmp_path}/fault", 0)' + ' && getenv("ON")' * switched
+        condition = f'!access("{switch}", 0)' + ' && getenv("ON")' * switched
         patches.after_each_row("fault", f"rand();\nif ({condition})\n{code}")
-        (tmp_path / "fault").touch()
-        return tmp_path / "fault"
+        switch.touch()
+        return switch
 
     return plant
 
@@ -148,27 +152,29 @@ def test_the_mark_of_a_race_that_the_first_release_left(cli, recipe, patches, ho
     cli("publish", recipe()).exits(0)
 
 
-@pytest.mark.parametrize("change", ["code", "cores", "libraries", "tokens", "model"])
-def test_a_stored_verdict_is_not_taken_after_any_change(cli, recipe, patches, model, monkeypatch, change):
+def test_a_stored_verdict_is_not_taken_after_any_change(cli, recipe, patches, model, monkeypatch):
+    def count_evidence_after_new_run():
+        answer = cli("publish", recipe(**keys)).exits(0)
+        assert "stored outcomes" not in answer.said
+        return len(json.loads(Path(answer["artifacts"][0]["manifest"]).read_text())["evidence"])
+
     patches.harmless()
     keys = model("dense")
-    cli("publish", recipe(**keys)).exits(0)
+    assert count_evidence_after_new_run() == 1
+    # The code holds the prompts.
+    monkeypatch.setattr("buildtool.verify.storage.code_version.comparing_code_digest", lambda: "another")
+    assert count_evidence_after_new_run() == 2
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(1000)))
+    assert count_evidence_after_new_run() == 3
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/nowhere")
+    assert count_evidence_after_new_run() == 4
+    keys["verify"] = {"tokens": 33}
+    assert count_evidence_after_new_run() == 5
+    # None of those settings keeps an outcome from being stored, so each run above was due to its own change.
     assert "stored outcomes" in cli("publish", recipe(**keys)).exits(0).said
-    if change == "code":  # which holds the prompts
-        monkeypatch.setattr("buildtool.verify.storage.code_version.comparing_code_digest", lambda: "another")
-    elif change == "cores":
-        monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(1000)))
-    elif change == "libraries":
-        monkeypatch.setenv("LD_LIBRARY_PATH", "/nowhere")
-    elif change == "tokens":
-        keys["verify"] = {"tokens": 33}
-    else:
-        model("draft")
-    answer = cli("publish", recipe(**keys)).exits(0)
-    assert "stored outcomes" not in answer.said
     # Another model makes another release, which has its own evidence.
-    evidence = json.loads(Path(answer["artifacts"][0]["manifest"]).read_text())["evidence"]
-    assert len(evidence) == (1 if change == "model" else 2)
+    model("draft")
+    assert count_evidence_after_new_run() == 1
 
 
 def test_equalling_another_faulty_binary_hides_no_difference(cli, recipe, fault, patches):

@@ -262,7 +262,7 @@ def test_old_versions_that_it_installed_are_deleted(site, start, monkeypatch):
     monkeypatch.setattr(updates, "_KEPT_VERSIONS", 2)
     start()
     names = []
-    for title in ("two", "harmless", "next"):
+    for title in ("two", "harmless", "three"):
         names.append(site.publish(title))
         answer = site.update().exits(0)
     assert answer["versions"] == sorted([site.first, *names[1:]])
