@@ -1,4 +1,4 @@
-# ornith-3090 with the shipped patches for decoding with a draft.
+# ornith-3090 with both shipped sets of patches, as docs/performance.md measures them.
 #
 # They are written for the default pin, which has DFlash2, so it takes the place of the pull request.
 schema: 1
@@ -9,4 +9,5 @@ source:
 build:
   cuda_toolkit: null
 patches:
+  - ../patches/fastfork
   - ../patches/fastdraft

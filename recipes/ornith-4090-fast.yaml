@@ -1,4 +1,4 @@
-# ornith-4090 with the shipped patches for decoding with a draft.
+# ornith-4090 with both shipped sets of patches, as docs/performance.md measures them.
 #
 # They are written for the default pin, which takes the place of the tag. It has no -ctr or -cts, so they are
 # left out, and the server may take more VRAM.
@@ -8,6 +8,7 @@ source:
   repo: https://github.com/ggml-org/llama.cpp
   commit: f5e6915c28f10330885fcb9243a93ae98d3115ab
 patches:
+  - ../patches/fastfork
   - ../patches/fastdraft
 profiles:
   one-stream:

@@ -1,5 +1,6 @@
-# qwen-3090 with the shipped patches for decoding with a draft.
+# qwen-3090 with both shipped sets of patches, as docs/performance.md measures them.
 schema: 1
 extends: qwen-3090.yaml
 patches:
+  - ../patches/fastfork
   - ../patches/fastdraft
