@@ -44,7 +44,11 @@ def read_chosen_route(read: RouteReader, files: LaunchFiles, taken: Collection[i
         if changes_alone or read(ScriptRoute(every_number - {branch.number}, JumpPolicy.NONE)) != with_all:
             deciding.append(branch)
     if deciding or with_all != with_none:
-        raise _which_branches_error(deciding or branches)
+        # An `else` means nothing to the user without the alternatives before it.
+        choices = {branch.choice for branch in deciding if branch.opening == "else"}
+        numbers = {branch.number for branch in deciding}
+        listed = [branch for branch in branches if branch.number in numbers or branch.choice in choices]
+        raise _which_branches_error(listed or branches)
     for omission in with_all.not_carried:
         with_none.note_not_carried(omission)
     return with_none

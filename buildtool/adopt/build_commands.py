@@ -1,9 +1,8 @@
-"""Reading the source, the patches and the build options from a script's git, patch and cmake commands."""
+"""Reading the patches and the build options from a script's patch and cmake commands."""
 
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from buildtool.adopt.launch_files import resolve_path
@@ -15,7 +14,9 @@ from buildtool.privacy import redaction
 from buildtool.recipe import cuda_arch
 from buildtool.recipe.schema import Build
 
-_CLONE_FLAGS_WITH_VALUE = ("-b", "--branch", "--depth", "-o", "--origin", "-j", "--jobs", "--filter")
+PROGRAMS = ("patch", "cmake", "make", "ninja")
+# CMake takes the compilers and their flags from these variables.
+_COMPILER_VARIABLES = ("CC", "CXX", "CUDACXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "CUDAARCHS", "LDFLAGS")
 _CHAT_PAGE_OPTIONS = ("LLAMA_BUILD_UI", "LLAMA_BUILD_WEBUI", "LLAMA_USE_PREBUILT_UI")
 
 # Returns the path on this machine for a path that a command names, which differs in a container.
@@ -23,18 +24,19 @@ PathLocator = Callable[[Path], Path]
 
 
 def read_build_command(command: ShellCommand, locate: PathLocator, skeleton: RecipeSkeleton) -> bool:
-    """Add to the skeleton what a command does to the source or the build, and return whether it is such a command."""
+    """Add to the skeleton what a command does to the tree or the build, and return whether it is such a command."""
     program, *words = command.words
-    if program == "git":
-        _read_git(words, command, locate, skeleton)
-    elif command.words[:3] == ("gh", "pr", "checkout") and words[-1].isdecimal():
-        _clear_pin(skeleton)
-        skeleton.source["pr"] = words[-1]
-    elif program == "patch":
-        _read_patches(words, command, locate, skeleton)
+    if program == "patch":
+        read_patches(words, command, locate, skeleton)
     elif program == "cmake":
         _read_cmake(words, skeleton)
-    elif program in ("make", "ninja"):
+        for name in filter(command.env.get, _COMPILER_VARIABLES):
+            skeleton.note_not_carried(f"the variable {name} of cmake: give it under `build.cmake`")
+        if any(word.startswith(("--preset", "--toolchain", "-C")) for word in words):
+            skeleton.note_not_carried(
+                "the options that cmake reads from a file: give them under `build.cmake`"
+            )
+    elif program in PROGRAMS:
         if any("=" in word for word in words):
             skeleton.note_not_carried(f"the options of {program}: give them under `build`")
     else:
@@ -42,71 +44,7 @@ def read_build_command(command: ShellCommand, locate: PathLocator, skeleton: Rec
     return True
 
 
-def _read_git(
-    words: Sequence[str], command: ShellCommand, locate: PathLocator, skeleton: RecipeSkeleton
-) -> None:
-    """Take the repository, the pin or the patches from the arguments of a git command."""
-    while len(words) > 1 and words[0] in ("-C", "-c"):
-        if words[0] == "-C":
-            command = replace(command, folder=resolve_path(words[1], command.folder))
-        words = words[2:]
-    action, *args = words or [""]
-    args_with_previous = list(zip(["", *args], args, strict=False))
-    operands = [
-        word
-        for previous, word in args_with_previous
-        if not word.startswith("-") and previous not in _CLONE_FLAGS_WITH_VALUE
-    ]
-    pull_request = re.search(r"\bpull/([0-9]+)/head", " ".join(args))
-    if any(COMPUTED in word or "${" in word for word in args) and action not in ("apply", "am"):
-        skeleton.note_not_carried(f"git {action}, whose arguments are not known")
-    elif action == "clone" and operands:
-        url = operands[0]
-        if "llama" in skeleton.source.get("repo", "").lower() and "llama.cpp" not in url.lower():
-            skeleton.note_not_carried(f"the clone of {url}, since a recipe has one source")
-            return
-        if redaction.redact(url) == url:
-            is_relative = url.startswith(".")
-            skeleton.source = {"repo": str(resolve_path(url, command.folder)) if is_relative else url}
-        else:
-            skeleton.note_not_carried("the address of git clone, which holds a secret")
-        for previous, word in args_with_previous:
-            if previous in ("-b", "--branch") or word.startswith("--branch="):
-                _set_pin(word.removeprefix("--branch="), skeleton)
-    elif action == "fetch" and pull_request and "pr" not in skeleton.source:
-        _clear_pin(skeleton)
-        skeleton.source["pr"] = pull_request[1]
-    elif action in ("checkout", "switch", "reset") and _names_a_commit(args, operands):
-        _set_pin(operands[-1], skeleton)
-    elif action in ("apply", "am"):
-        _read_patches(args, command, locate, skeleton)
-    elif action != "fetch" or pull_request:
-        ref = pull_request[0] if pull_request else ""
-        skeleton.note_not_carried(f"git {action} {ref}".strip())
-
-
-def _names_a_commit(words: Sequence[str], operands: Sequence[str]) -> bool:
-    """Return whether a checkout moves to a pin. Other checkouts restore files, or move relative to HEAD."""
-    return bool(operands) and "--" not in words and not re.search(r"^\.|HEAD|[~^]", operands[-1])
-
-
-def _clear_pin(skeleton: RecipeSkeleton) -> None:
-    """Remove all keys of the source but its repository."""
-    skeleton.source = {key: value for key, value in skeleton.source.items() if key == "repo"}
-
-
-def _set_pin(name: str, skeleton: RecipeSkeleton) -> None:
-    """Pin the source to a commit, a tag or a branch, whichever the name looks like."""
-    if re.fullmatch(r"[0-9a-f]{7,40}", name):
-        skeleton.source["commit"] = name
-    # After a pull request was fetched, any other name is just its local branch.
-    elif "pr" not in skeleton.source:
-        _clear_pin(skeleton)
-        selector = "tag" if re.fullmatch(r"b[0-9]+|v[0-9.]+|tags/.*", name) else "branch"
-        skeleton.source[selector] = name.removeprefix("origin/").removeprefix("tags/")
-
-
-def _read_patches(
+def read_patches(
     words: Sequence[str], command: ShellCommand, locate: PathLocator, skeleton: RecipeSkeleton
 ) -> None:
     """Take the patch files from the arguments of `git apply`, `git am` or `patch`."""

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,16 @@ _Service = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class ComposeCall:
+    """What `docker compose up` is given."""
+
+    files: Sequence[LaunchFile]
+    env_files: Sequence[LaunchFile] = ()  # in place of the file .env
+    env: Mapping[str, str] = field(default_factory=dict)
+    service_names: Sequence[str] = ()  # empty for all
+
+
+@dataclass(frozen=True)
 class ComposeService:
     """A service with its image, and the keys that are not carried over."""
 
@@ -60,15 +70,14 @@ def find_default_file(folder: Path, files: LaunchFiles) -> LaunchFile | None:
     return next(filter(None, (files.find(folder / name) for name in _DEFAULT_NAMES)), None)
 
 
-def read_services(
-    compose_files: Sequence[LaunchFile], files: LaunchFiles, skeleton: RecipeSkeleton
-) -> list[ComposeService]:
+def read_services(call: ComposeCall, files: LaunchFiles, skeleton: RecipeSkeleton) -> list[ComposeService]:
     """Return the services of a project. Later files override earlier ones, as with `docker compose -f A -f B`."""
+    compose_files = call.files
     first_file = compose_files[0]
     if len(compose_files) == 1 and first_file.name in _DEFAULT_NAMES:
         override = files.find(first_file.folder / first_file.name.replace(".y", ".override.y"))
         compose_files = [first_file, override] if override else compose_files
-    project = _ComposeProject(first_file.folder, files)
+    project = _ComposeProject(call, files)
     try:
         services: dict[str, _Service] = {}
         for file in compose_files:
@@ -118,14 +127,15 @@ def _merge(base: _Service, override: _Service) -> _Service:
 class _ComposeProject:
     """The folder and the variables that all the services of a project share."""
 
-    def __init__(self, folder: Path, files: LaunchFiles) -> None:
-        self._folder = folder
+    def __init__(self, call: ComposeCall, files: LaunchFiles) -> None:
+        self._folder = call.files[0].folder
         self._files = files
         # The shell overrules the file .env. Its variables stay references, which the recipe fills in when loaded.
-        shell_variables = {name: f"${{{name}}}" for name in os.environ} | {"PWD": str(folder)}
-        env_file = files.find(folder / ".env")
-        self._variables = variables.parse_compose_env_file(env_file.text if env_file else "", shell_variables)
-        self._variables |= shell_variables
+        shell_variables = {name: f"${{{name}}}" for name in os.environ}
+        shell_variables |= {**call.env, "PWD": str(self._folder)}
+        env_files = call.env_files or filter(None, [files.find(self._folder / ".env")])
+        env_text = "\n".join(file.text for file in env_files)
+        self._variables = variables.parse_compose_env_file(env_text, shell_variables) | shell_variables
 
     def _fill(self, value: str) -> str:
         if not isinstance(value, str):

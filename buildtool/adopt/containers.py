@@ -170,7 +170,11 @@ def read_docker_run(
     remaining = list(arguments)
     options = []
     while remaining and remaining[0].startswith("-"):
-        name, has_value, value = remaining.pop(0).partition("=")
+        word = remaining.pop(0)
+        # Short options may share a word with each other and with a value, as in -dp80:80.
+        if short_option := re.fullmatch(r"-[ditPq]*([a-ce-hj-pr-su-z])=?(.*)", word, re.DOTALL):
+            word = f"-{short_option[1]}={short_option[2]}" if short_option[2] else f"-{short_option[1]}"
+        name, has_value, value = word.partition("=")
         if not _RUN_SWITCH.fullmatch(name):
             if not has_value and remaining:
                 value = remaining.pop(0)

@@ -1,13 +1,22 @@
 """Reading the arguments of `init --from`, whichever kinds of input they are, into the skeleton of a recipe."""
 
+import mmap
 import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtool.adopt import branch_choice, git_sources, launch_files, profile_making, systemd_unit
+from buildtool.adopt import (
+    branch_choice,
+    git_commands,
+    git_sources,
+    launch_files,
+    profile_making,
+    systemd_unit,
+)
 from buildtool.adopt.launch_files import INPUT_HINT, LaunchFile, LaunchFiles
 from buildtool.adopt.launch_reader import read_launch_files
 from buildtool.adopt.recipe_skeleton import RecipeSkeleton
@@ -47,6 +56,9 @@ def read_init_input(request: AdoptionRequest, default_pin: Pin) -> RecipeSkeleto
     skeleton = branch_choice.read_chosen_route(
         lambda route: read_launch_files(files, route), files, request.branch_numbers
     )
+    cloned_repo = skeleton.source.get("repo")
+    if cloned_repo and not git_commands.is_named_after_llama_cpp(cloned_repo):
+        skeleton.note_assumed(f"{cloned_repo}, which the files clone, is llama.cpp or a fork of it")
     for url in urls:
         git_sources.read_git_url(url, request.base, default_pin, skeleton)
     for folder in folders:
@@ -76,7 +88,8 @@ def _open_argument(argument: str) -> LaunchFile:
         return launch_files.open_launch_file(path)
     if unit_path := systemd_unit.find_installed_unit(argument):
         return launch_files.open_launch_file(unit_path)
-    if re.search(r"(^|\s)--?[a-zA-Z]", argument):
+    is_script_with_arguments = os.path.isfile(os.path.expanduser(argument.partition(" ")[0]))
+    if is_script_with_arguments or re.search(r"(^|\s)--?[a-zA-Z]", argument):
         return launch_files.decode_launch_file("the command line", os.fsencode(argument))
     raise UsageError(
         f"{masking.mask_script(argument)} is neither a file, a folder, an installed unit nor a URL.",
@@ -126,8 +139,8 @@ def _complete_source(skeleton: RecipeSkeleton, launches: Sequence[ServerLaunch],
         if checkouts:
             assumption += f"; for your own source, give the checkout {checkouts[0]} too"
         skeleton.note_assumed(assumption)
-    elif skeleton.source.keys() == {"repo"}:
-        skeleton.source["branch"] = "master"
+    elif skeleton.source.keys() <= {"repo", "merge"}:
+        skeleton.source = {"branch": "master"} | skeleton.source
         skeleton.note_assumed("the clone's default branch is master")
     skeleton.source = {"repo": default_pin.repo} | skeleton.source
     git_sources.add_release_tag(skeleton)
@@ -145,4 +158,15 @@ def _serves_chat_page(launch: ServerLaunch) -> bool:
         *binary.parent.glob("libllama-server*"),
         *binary.parent.parent.glob("lib*/libllama-server*"),
     ]
-    return any(_CHAT_PAGE_MARK in path.read_bytes() for path in server_files if path.is_file())
+    return any(map(_has_chat_page, server_files))
+
+
+def _has_chat_page(path: Path) -> bool:
+    """Return whether a program or a library holds a chat page. With CUDA linked in, it can be a gigabyte."""
+    with (
+        suppress(OSError, ValueError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        return content.find(_CHAT_PAGE_MARK) >= 0
+    return False

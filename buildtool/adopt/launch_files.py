@@ -28,6 +28,9 @@ _UNSUPPORTED_FORMATS = {
     "a PowerShell script": r"(?m)^\$\w+ *= *\S|[ \t]`[ \t]*$",
     "a Podman Quadlet file": r"(?m)^\[Container\]",
     "an XML file": r"\A<\?xml",
+    "a JSON file": r'\A\s*\{\s*"',
+    "a Python program": r"\A#!.*python|(?m:^(import \w+|from [\w.]+ import )[\w., ]*$)",
+    "a file of supervisord": r"(?m)^\[program:",
 }
 
 
@@ -68,7 +71,9 @@ def decode_launch_file(name: str, data: bytes, path: Path | None = None) -> Laun
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name} is larger than the limit of 1 MiB.", INPUT_HINT, id="adopt-input-too-large")
     text = text_encoding.decode_text(data, name)
-    # A web page or a chat gives no-break spaces to those who copy a command from it.
+    # A web page or a chat gives Markdown's fences and no-break spaces to those who copy a command from it.
+    if text.lstrip().startswith("```"):
+        text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
     return LaunchFile(name, text.replace("\N{NO-BREAK SPACE}", " "), path)
 
 
@@ -80,6 +85,8 @@ def open_launch_file(path: Path) -> LaunchFile:
 
 def detect_format(file: LaunchFile) -> LaunchFormat:
     """Return a file's format, which its content decides. Raise `UsageError` for a format that is not read."""
+    if re.match(r"#!.*\b(fish|t?csh|pwsh)\b", file.text):
+        raise _unsupported_format_error(file, "a script for a shell that is unlike bash")
     if file.is_shell_script:
         return LaunchFormat.SCRIPT
     lines = [line.strip() for line in file.text.split("\n")]
@@ -94,11 +101,7 @@ def detect_format(file: LaunchFile) -> LaunchFormat:
         return LaunchFormat.DOCKERFILE
     for description, pattern in _UNSUPPORTED_FORMATS.items():
         if re.search(pattern, file.text):
-            raise UsageError(
-                f"{file.name} looks like {description}, which is not read.",
-                "Put the server's flags in a text file, and give that.",
-                id="adopt-format-not-supported",
-            )
+            raise _unsupported_format_error(file, description)
     if re.match(r"\[(Unit|Service|Install)\]", first_statement):
         return LaunchFormat.SYSTEMD_UNIT
     starts_like_ini = _INI_SECTION.match(first_statement) or re.match(
@@ -114,6 +117,14 @@ def detect_format(file: LaunchFile) -> LaunchFormat:
     if only_assigns and "LLAMA_ARG_" in file.text:
         return LaunchFormat.VARIABLES
     return LaunchFormat.SCRIPT
+
+
+def _unsupported_format_error(file: LaunchFile, description: str) -> UsageError:
+    return UsageError(
+        f"{file.name} looks like {description}, which is not read.",
+        "Put the server's flags in a text file, and give that.",
+        id="adopt-format-not-supported",
+    )
 
 
 def resolve_path(path: str, folder: Path) -> Path:

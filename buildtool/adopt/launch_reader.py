@@ -12,6 +12,7 @@ from buildtool.adopt import (
     compose_file,
     containers,
     dockerfile,
+    git_commands,
     llama_swap_file,
     router_presets,
     shell_interpreter,
@@ -19,6 +20,7 @@ from buildtool.adopt import (
     systemd_unit,
     variables,
 )
+from buildtool.adopt.compose_file import ComposeCall
 from buildtool.adopt.containers import Container
 from buildtool.adopt.dockerfile import BuildStage
 from buildtool.adopt.launch_files import LaunchFile, LaunchFiles, LaunchFormat, detect_format, resolve_path
@@ -57,11 +59,17 @@ _FILE_TOOLS = (
     *("cp", "mv", "ln", "install", "chmod", "chown", "rm", "ls", "strip", "ldd", "find", "tar", "grep"),
     *("pkill", "killall", "pgrep", "pidof", "type", "systemctl", "journalctl"),
 )
-_WRAPPERS = ("exec", "env", "nohup", "time", "sudo", "setsid", "command", "stdbuf", "tini", "dumb-init")
+# A command that was copied from a page may begin with the prompt.
+_WRAPPERS = ("$", "exec", "env", "nohup", "time", "sudo", "setsid", "command", "stdbuf", "tini", "dumb-init")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
 # These take a whole command line as one word.
 _COMMAND_RUNNERS = ("eval", "tmux", "screen", "su", "runuser")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+# Only the last alternative is captured. The others skip comments and quotes.
+_WORD_WITH_BRACKETS = re.compile(
+    r"""(?<!\S)(?:#.*|'[^']*'|"(?:\\.|[^"\\])*"|(?=[^\s'"$]*[(|;])([^\s'"$]+)(?!\S))"""
+)
+_TYPOGRAPHIC_WORD = re.compile(r"[\u2013\u2014\u2212]-?[a-z]|[\u2018\u201c]")
 _MAX_NESTING = 12
 _MAX_COMMANDS = 50_000
 # The stand-in for the program of an input that has only flags or variables.
@@ -96,7 +104,7 @@ def read_launch_files(files: LaunchFiles, route: ScriptRoute) -> RecipeSkeleton:
         if file not in compose_files:
             reader.read_file(file)
         elif file == compose_files[0]:
-            reader.read_compose_project(compose_files, (), _Surroundings())
+            reader.read_compose_project(ComposeCall(compose_files), _Surroundings())
         reader.skeleton.add_source(earlier_source, file.name)
     return reader.skeleton
 
@@ -108,6 +116,7 @@ class _LaunchReader:
         self.skeleton = RecipeSkeleton()
         self._files = files
         self._route = route
+        self._git = git_commands.GitCommandReader(self.skeleton)
         self._command_count = 0
 
     def read_file(self, file: LaunchFile) -> None:
@@ -131,14 +140,18 @@ class _LaunchReader:
                 env = variables.parse_compose_env_file(file.text, {})
                 self._read_command(ShellCommand((_UNNAMED_SERVER,), env, file.folder), outside)
             case LaunchFormat.FLAGS:
+                # No shell reads this file, so a pattern such as (up|down) needs no quotes.
+                flags = _WORD_WITH_BRACKETS.sub(
+                    lambda word: f"'{word[1]}'" if word[1] else word[0], file.text
+                )
                 # The script's reader takes a line that starts with a flag as part of the command before it.
-                script = replace(file, text=f"'{_UNNAMED_SERVER}' {file.text}")
+                script = replace(file, text=f"'{_UNNAMED_SERVER}' {flags}")
                 self._read_script(script, ScriptStart(file.folder, {}), outside)
             case _:
                 self._read_script(file, ScriptStart(file.folder, {}, str(file.path or "sh")), outside)
 
     def _read_script(self, script: LaunchFile, start: ScriptStart, around: _Surroundings) -> None:
-        start = replace(start, locate=around.locate)
+        start = replace(start, locate=around.locate, note_assumed=self.skeleton.note_assumed)
         if around.unit is None and around.container is None:
             start = replace(start, inherited_names={name for name, value in os.environ.items() if value})
         for command in shell_interpreter.list_commands(script, start, self._route, self._files):
@@ -164,12 +177,16 @@ class _LaunchReader:
         if (
             not command.words
             or command.words[0] in _IGNORED_PROGRAMS
+            or command.words[0].startswith("((")
             or command.words[:2] == ("command", "-v")
         ):
             return
         program = PurePath(command.words[0]).name
+        if program in build_commands.PROGRAMS and self._git.is_in_other_project(command.folder):
+            return
         is_read = program not in _FILE_TOOLS and (
-            build_commands.read_build_command(command, around.locate, self.skeleton)
+            self._git.read_command(command, around.locate)
+            or build_commands.read_build_command(command, around.locate, self.skeleton)
             or self._read_container_command(command, around)
             or self._read_script_call(command, around)
             or self._read_llama_swap_call(command, around)
@@ -184,7 +201,7 @@ class _LaunchReader:
         program, *words = command.words
         is_shell = PurePath(program).name in _SHELLS
         operands = [word for word in words if not word.startswith("-")]
-        start = ScriptStart(command.folder, command.env)
+        start = ScriptStart(command.folder, command.env, arguments=())
         if is_shell and operands and re.fullmatch(r"-[a-z]*c[a-z]*", words[words.index(operands[0]) - 1]):
             # The first word after the command line becomes $0.
             start = replace(start, arguments=words[words.index(operands[0]) + 2 :])
@@ -221,17 +238,35 @@ class _LaunchReader:
             )
             self._read_container(container, around)
         elif "up" in words:
-            paths = [resolve_path(path, command.folder) for path in _option_values(words, "-f", "--file")]
-            compose_files = [self._files.find(path) for path in paths]
-            compose_files = compose_files or [compose_file.find_default_file(command.folder, self._files)]
-            if all(compose_files):
-                wanted_names = [word for word in words[words.index("up") + 1 :] if not word.startswith("-")]
-                self.read_compose_project(list(filter(None, compose_files)), wanted_names, around)
-            else:
-                self.skeleton.note_not_carried("the Compose file, which was not found: give it too")
+            self._read_compose_up(command, around)
         else:
             self.skeleton.note_not_carried(f"the command {' '.join([engine, *words[:1]])}")
         return True
+
+    def _read_compose_up(self, command: ShellCommand, around: _Surroundings) -> None:
+        """Follow `docker compose up` to its files, with the variables that the command gives them."""
+        words = command.words
+
+        def find_files(*options: str) -> list[LaunchFile | None]:
+            paths = _option_values(words, *options)
+            return [self._files.find(resolve_path(path, command.folder)) for path in paths]
+
+        compose_files = find_files("-f", "--file") or [
+            compose_file.find_default_file(command.folder, self._files)
+        ]
+        env_files = find_files("--env-file")
+        if not all(compose_files + env_files):
+            self.skeleton.note_not_carried("a file of docker compose, which was not found: give it too")
+            return
+        option_values = _option_values(words, "--pull", "--scale", "--timeout", "-t", "--wait-timeout")
+        operands = [word for word in words[words.index("up") + 1 :] if not word.startswith("-")]
+        call = ComposeCall(
+            files=list(filter(None, compose_files)),
+            env_files=list(filter(None, env_files)),
+            env=command.env,
+            service_names=[word for word in operands if word not in option_values],
+        )
+        self.read_compose_project(call, around)
 
     def _open_image(self, image: str) -> Container:
         """Return the container of an image. For one that we don't know, a Dockerfile that the user named stands in."""
@@ -247,12 +282,10 @@ class _LaunchReader:
         self._read_image_build(stage, _Surroundings())
         return stage.container
 
-    def read_compose_project(
-        self, compose_files: Sequence[LaunchFile], wanted_names: Sequence[str], around: _Surroundings
-    ) -> None:
-        """Read the services with these names, or all. A service that starts no server is only named."""
-        for service in compose_file.read_services(compose_files, self._files, self.skeleton):
-            if wanted_names and service.name not in wanted_names:
+    def read_compose_project(self, call: ComposeCall, around: _Surroundings) -> None:
+        """Read the services that a call starts. A service that starts no server is only named."""
+        for service in compose_file.read_services(call, self._files, self.skeleton):
+            if call.service_names and service.name not in call.service_names:
                 continue
             # A service is read apart first, so that the details of a database or a proxy stay out of the recipe.
             trial = _LaunchReader(self._files, self._route)
@@ -318,6 +351,7 @@ class _LaunchReader:
                 )
         if server is None:
             return False
+        _require_plain_punctuation(server.args)
         if server.is_recognised_by_flags:
             self.skeleton.note_assumed(f"{server.program} is llama-server, as its settings suggest")
         env = dict(command.env)
@@ -368,14 +402,36 @@ class _LaunchReader:
     def _add_launch(self, launch: ServerLaunch, around: _Surroundings) -> None:
         """Add a launch, with the paths and the address that it has on this machine."""
         if not launch.flags.settings_of(*MODEL_FLAGS["target"]):
-            self.skeleton.note_not_carried(f"the profile {launch.name}, which names no model")
+            self.skeleton.note_not_carried(_describe_launch_without_model(launch, around))
             return
         flags = launch.flags.with_changed_paths(lambda path: make_absolute(path, launch.folder))
         if around.container:
-            flags = around.container.translate_to_host(flags, self.skeleton)
+            notes = RecipeSkeleton()
+            flags = around.container.translate_to_host(flags, notes)
+            launch = replace(launch, assumed=tuple(notes.assumed), not_carried=tuple(notes.not_carried))
         else:
             flags = _with_absolute_paths_of_forks(flags, launch.folder)
         self.skeleton.launches.append(replace(launch, flags=flags))
+
+
+def _describe_launch_without_model(launch: ServerLaunch, around: _Surroundings) -> str:
+    """Return why a launch that names no model is not carried over."""
+    first_word = next(iter(launch.flags.args), "-")
+    if around.container and around.container.entrypoint and not first_word.startswith("-"):
+        return f"the container's command {first_word}: the image's entry point, llama-server, would get it as a flag"
+    subject = "a start of llama-server" if launch.name == "default" else f"the profile {launch.name}"
+    return f"{subject}, which names no model: add -m FILE"
+
+
+def _require_plain_punctuation(words: Sequence[str]) -> None:
+    """Raise `UsageError` if a web page or a word processor has changed the hyphens or the quotes of a command."""
+    for word in words:
+        if " " not in word and _TYPOGRAPHIC_WORD.match(word):
+            raise UsageError(
+                f"The server's flags have the character {word[0]}, which is no hyphen and no quote to a shell.",
+                "Type the command again with plain hyphens and quotes.",
+                id="adopt-typographic-punctuation",
+            )
 
 
 def _without_wrappers(command: ShellCommand) -> ShellCommand:

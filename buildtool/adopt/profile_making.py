@@ -1,5 +1,6 @@
 """Turning the launches that a user's files describe into the models and the profiles of a recipe."""
 
+import glob
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from buildtool.adopt import hub_models
+from buildtool.adopt.launch_files import resolve_path
 from buildtool.adopt.recipe_skeleton import RecipeSkeleton, SkeletonProfile
 from buildtool.adopt.server_launch import ServerLaunch
 from buildtool.adopt.shell_interpreter import COMPUTED
@@ -38,6 +40,11 @@ def make_profiles(skeleton: RecipeSkeleton, wanted_names: Sequence[str], *, is_d
         if launch not in launches.values():
             launches[_unused_name(launch.name, launches)] = launch
     for name, launch in _keep_one_program(_select(launches, wanted_names), skeleton).items():
+        prefix = f"for the profile {name}, " if len(launches) > 1 else ""
+        for assumption in launch.assumed:
+            skeleton.note_assumed(prefix + assumption)
+        for omission in launch.not_carried:
+            skeleton.note_not_carried(omission)
         flags = launch.flags
         if is_default_pin:
             flags, replacements = retired_flags.respell_for_default_pin(flags)
@@ -77,8 +84,11 @@ def _keep_one_program(launches: dict[str, ServerLaunch], skeleton: RecipeSkeleto
 
 def _make_profile(launch: ServerLaunch, flags: ServerFlags, skeleton: RecipeSkeleton) -> SkeletonProfile:
     """Return the profile for a launch with these flags, and add its models to the skeleton."""
-    for variable in launch.other_variables:
-        skeleton.note_not_carried(f"the variable {variable}, which is not the server's own")
+    # A script's own variables have been filled in, and a container's choice of cards is carried over.
+    if names := [name for name in launch.other_variables if not name.startswith("NVIDIA_")]:
+        skeleton.note_not_carried(
+            f"the export of {', '.join(names)}, since a profile has only the server's own variables"
+        )
     target = _add_model(_find_model("target", launch, skeleton), skeleton)
     draft = None
     if flags.settings_of(*MODEL_FLAGS["draft"]):
@@ -129,7 +139,12 @@ def _find_model(role: str, launch: ServerLaunch, skeleton: RecipeSkeleton) -> di
     elif url and not vault.is_masked(url) and COMPUTED not in url:
         return {"url": url}
     elif path and not url and not hub_name and COMPUTED not in path:
-        return {"path": path}
+        if "*" not in path:
+            return {"path": path}
+        # The shell gives the server every match, so only one match makes sense.
+        matches = glob.glob(str(resolve_path(path, launch.folder)))
+        if len(matches) == 1:
+            return {"path": matches[0]}
 
     setting = flags.settings_of(*MODEL_FLAGS[role])[-1]
     stand_in = f"~/models/{stand_in_name}.gguf"
@@ -193,7 +208,9 @@ def _unused_variable(preferred: str, skeleton: RecipeSkeleton) -> str:
 
 def _why_not_carried(setting: ServerSetting) -> str | None:
     """Return a description of a setting that can't go into a recipe, or None if it can."""
-    if COMPUTED in " ".join([setting.name, *setting.values]):
+    if COMPUTED in setting.name:
+        return "flags that come from running something"
+    if COMPUTED in " ".join(setting.values):
         return f"{setting.name}, whose value comes from running something"
     if _ONLY_VARIABLE_REFERENCES.fullmatch(setting.name):
         return f"the flags in {setting.name}, which is not set"

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from buildtool.adopt.server_launch import ServerLaunch
 from buildtool.errors import UsageError
@@ -25,7 +26,8 @@ class SkeletonProfile:
 class RecipeSkeleton:
     """The parts of a new recipe that have been found so far. The template recipe.yaml.j2 writes them out."""
 
-    source: dict[str, str] = field(default_factory=dict)  # empty for the default pin
+    # The keys of `source`, or none for the default pin. All are text, but for the list under `merge`.
+    source: dict[str, Any] = field(default_factory=dict)
     patches: list[str] = field(default_factory=list)
     # The files to write into the project's folder `patches`, by name.
     new_patches: dict[str, bytes] = field(default_factory=dict)
@@ -51,7 +53,7 @@ class RecipeSkeleton:
         """Whether no launch, source or build option has been found."""
         return not (self.launches or self.source or self.arches or self.cmake)
 
-    def add_source(self, source: dict[str, str], origin: str) -> None:
+    def add_source(self, source: dict[str, Any], origin: str) -> None:
         """Add the keys of `source` that one more input gives. Raise `UsageError` if two inputs name other commits."""
         # An input that only names a repository leaves the commit to another.
         if len(source.keys() - {"repo"}) == 0 or len(self.source.keys() - {"repo"}) == 0:
@@ -80,7 +82,7 @@ class RecipeSkeleton:
         _add_once(self.assumed, description)
 
 
-def _describe(source: dict[str, str]) -> str:
+def _describe(source: dict[str, Any]) -> str:
     return " ".join(
         value if key == "repo" else f"{key} {value}" for key, value in source.items() if key != "mirrors"
     )

@@ -48,6 +48,9 @@ class ServerLaunch:
     # The variables that are set for the server and are not its own, such as LD_LIBRARY_PATH.
     other_variables: dict[str, str] = field(default_factory=dict, compare=False)
     unit: ServiceUnit | None = field(default=None, compare=False)
+    # What was assumed or left out for this launch alone. The user is told only if it becomes a profile.
+    assumed: tuple[str, ...] = field(default=(), compare=False)
+    not_carried: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def program(self) -> str | None:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from itertools import takewhile
 from pathlib import Path
 
-from buildtool.adopt import shell_parser
+from buildtool.adopt import shell_operators, shell_parser
 from buildtool.adopt.launch_files import LaunchFile, LaunchFiles, resolve_path
 from buildtool.adopt.shell_lexer import find_closing, tokenize
 from buildtool.adopt.shell_parser import (
@@ -111,7 +111,10 @@ class ScriptStart:
     # Returns the path on this machine for a path that the script names, which differs in a container.
     locate: Callable[[Path], Path] = Path
     # The variables that the script gets from the user's shell. They stay references, and overrule its defaults.
-    inherited_names: Collection[str] = ()
+    # This is None if a service or a container runs the script.
+    inherited_names: Collection[str] | None = None
+    # This is called with each thing that is taken for granted about how the script is run.
+    note_assumed: Callable[[str], None] = lambda description: None
 
 
 def list_commands(
@@ -128,6 +131,10 @@ def list_commands(
             "Simplify the script.",
             id="script-nested-too-deep",
         ) from error
+    if interpreter.reads_unknown_arguments:
+        start.note_assumed(f"{script.name} is run with no arguments; else give it with them, in quotes")
+    if names := ", ".join(dict.fromkeys(interpreter.defaulted_names)):
+        start.note_assumed(f"the defaults in {script.name} hold for {names}")
     return interpreter.commands
 
 
@@ -136,6 +143,9 @@ class _ShellInterpreter:
 
     def __init__(self, start: ScriptStart, route: ScriptRoute, files: LaunchFiles) -> None:
         self.commands: list[ShellCommand] = []
+        self.reads_unknown_arguments = False
+        # The variables that got their default, though the user might set them when they run the script.
+        self.defaulted_names: list[str] = []
         self._taken = route.taken
         self._jumps = route.jumps
         self._files = files
@@ -248,6 +258,9 @@ class _ShellInterpreter:
             return
         assignments = list(takewhile(ASSIGNMENT.fullmatch, words))
         program_words = words[len(assignments) :]
+        if changed_names := _list_computed_variables(program_words):
+            self._variables |= {name: [COMPUTED] for name in changed_names}
+            return
         if not program_words:
             for assignment in assignments:
                 name, value = self._evaluate_assignment(assignment)
@@ -365,6 +378,13 @@ class _ShellInterpreter:
                 output = _PATH_PROGRAMS[program](operand, folder)
         return output
 
+    def _calculate(self, expression: str) -> str:
+        """Return what $(EXPRESSION) gives for an expression in brackets."""
+        value = shell_operators.calculate(
+            self._expand_unsplit(expression), lambda name: " ".join(self._expand_variable(name))
+        )
+        return COMPUTED if value is None else str(value)
+
     def _jump(self, program: str, *, is_successful: bool) -> None:
         """Leave the script, function or loop, unless the jump lies in a branch and is of a kind to ignore."""
         is_followed = self._jumps == JumpPolicy.ALL or (
@@ -415,6 +435,8 @@ class _ShellInterpreter:
                 words[-1] += (
                     piece["ansi"].encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
                 )
+            elif piece["opening"] == "$(" and enclosed.startswith("(") and enclosed.endswith(")"):
+                words[-1] += self._calculate(enclosed)
             elif piece["opening"] in ("$(", "`"):
                 words[-1] += self._substitute(enclosed)
             elif piece["escaped"] and (not is_in_double_quotes or piece["escaped"] in '$`"\\\n'):
@@ -441,13 +463,19 @@ class _ShellInterpreter:
         if if_set := re.fullmatch(r"(\w+):\+(.*)", expression, re.DOTALL):
             return self._expand_if_set(if_set[1], if_set[2])
         expression = expression.replace("BASH_SOURCE[0]", "BASH_SOURCE")
+        if trimming := re.fullmatch(r"(\w+)(##?|%%?)(.*)", expression):
+            return [self._expand_trimmed(*trimming.groups())]
         parts = re.fullmatch(r"(\w+|[@*])(?:\[[@*]\]|:?\?.*|:?([-=])(.*))?", expression, re.DOTALL)
         if parts is None:
             return [COMPUTED]
         name, operator, default = parts.groups()
         values = [str(self._folder)] if name == "PWD" else self._variables.get(name)
-        if values is None and name in self._inherited_names:
+        if values is None and name in (self._inherited_names or ()):
             return [f"${{{name}}}"]
+        if self._arguments is None and re.fullmatch(r"[@*]|[1-9]", name):
+            self.reads_unknown_arguments = True
+        elif values is None and default and name.isidentifier() and self._inherited_names is not None:
+            self.defaulted_names.append(name)
         if name in ("@", "*"):
             values = self._arguments or []
         elif name.isdecimal() and name != "0" and self._arguments is not None:
@@ -461,9 +489,29 @@ class _ShellInterpreter:
             return values
         return [COMPUTED if name.isdecimal() else f"${{{name}}}"]
 
+    def _expand_trimmed(self, name: str, how: str, pattern: str) -> str:
+        """Return what ${NAME#PATTERN} and its like expand to."""
+        value = " ".join(self._expand_variable(name))
+        pattern = self._expand_unsplit(pattern)
+        # A reference at the start, as in ${HOME}/a.gguf, doesn't matter if only the end is kept or cut.
+        known_part = value.removeprefix("${HOME}") if how in ("##", "%") else value
+        trimmed = None if "$" in known_part + pattern else shell_operators.trim(value, how, pattern)
+        return COMPUTED if trimmed is None else trimmed
+
     def _expand_if_set(self, name: str, words: str) -> list[str]:
         """Return what ${NAME:+WORDS} expands to."""
         if name in self._variables:
             return [self._expand_unsplit(words)] if any(self._variables[name]) else []
         # The variable may or may not be set. An API key is kept, so that the server stays protected.
         return [self._expand_unsplit(words)] if words.startswith("--api-key") else [COMPUTED]
+
+
+def _list_computed_variables(words: Sequence[str]) -> list[str]:
+    """Return the variables that a command changes in a way that is not followed, as ((N++)) or A[1]=x does."""
+    program, *arguments = words or [""]
+    if program == "let" or program.startswith("(("):
+        pattern = r"([A-Za-z_]\w*)\s*(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)([A-Za-z_]\w*)"
+        return [before or after for before, after in re.findall(pattern, " ".join(words))]
+    if program == "printf" and arguments[:1] == ["-v"]:
+        return arguments[1:2]
+    return re.findall(r"\A([A-Za-z_]\w*)\[.*\]\+?=", program)

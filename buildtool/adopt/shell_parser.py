@@ -238,8 +238,7 @@ class _ShellParser:
         if token.text == "function" or (token.kind == "word" and has_empty_parentheses):
             return [self._parse_function()]
         if token.kind == "arithmetic":
-            self._advance()
-            return [SimpleCommand(["[["])]
+            return [SimpleCommand([self._advance().text])]
         if self._accept("{"):
             body = self._parse_commands(until=("}",))
             self._advance()

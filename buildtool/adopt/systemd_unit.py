@@ -49,7 +49,7 @@ def read_unit(file: LaunchFile, files: LaunchFiles, skeleton: RecipeSkeleton) ->
     for part in parts:
         _add_service_settings(part.text, settings)
 
-    unit = ServiceUnit(file.name if file.name.endswith(".service") else None, _is_user_unit(file))
+    unit = ServiceUnit(file.name if file.name.endswith(".service") else None, _is_user_unit(file, settings))
     specifiers = _list_specifiers(unit)
 
     def split_words(value: str) -> list[str]:
@@ -70,6 +70,8 @@ def read_unit(file: LaunchFile, files: LaunchFiles, skeleton: RecipeSkeleton) ->
             env |= variables.parse_systemd_env_file(env_file.text)
         elif not value.startswith("-") or os.path.exists(path):
             skeleton.note_not_carried(f"the variables in {path}, which can't be read: give a copy of it too")
+        else:
+            skeleton.note_assumed(f"the unit runs without {path}, which is optional and was not found")
 
     if not re.match(r"-?[/~%]", settings.get("WorkingDirectory", ["/"])[-1]):
         problem = "WorkingDirectory must be an absolute path, with no quotes around it"
@@ -106,10 +108,13 @@ def _add_service_settings(text: str, settings: _Settings) -> None:
             settings.setdefault(f"{line.split()[0]} (the line before it lacks a backslash)", [])
 
 
-def _is_user_unit(file: LaunchFile) -> bool:
-    """Return whether the user's own systemd runs the unit. Its folder says so, or else its [Install] section."""
+def _is_user_unit(file: LaunchFile, settings: _Settings) -> bool:
+    """Return whether the user's own systemd runs the unit. Its folder says so, or else its settings."""
     if kind := re.search(r"systemd/(user|system)\b", str(file.folder)):
         return kind[1] == "user"
+    # Only the system's systemd can run a service as another user.
+    if "User" in settings:
+        return False
     return bool(
         re.search(r"^\s*WantedBy\s*=.*\b(default|graphical-session)\.target", file.text, re.MULTILINE)
     )

@@ -19,6 +19,14 @@ _RENAMED_FLAGS = {
     "--draft-min": "--spec-draft-n-min",
     "--draft-n-min": "--spec-draft-n-min",
 }
+# The retired flag that each of these variables stood for.
+FLAGS_OF_VARIABLES = {
+    "LLAMA_ARG_MLOCK": "--mlock",
+    "LLAMA_ARG_MMAP": "--mmap",
+    "LLAMA_ARG_NO_MMAP": "--no-mmap",
+    "LLAMA_ARG_DRAFT_MAX": "--draft-max",
+    "LLAMA_ARG_DRAFT_MIN": "--draft-min",
+}
 _RECURRENT_CACHE_ADVICE = "Remove it: this tree has no setting for the type of the recurrent state."
 _DEFRAGMENTATION_ADVICE = "Remove it: the cache no longer needs to be defragmented."
 _ADVICE_WITHOUT_REPLACEMENT = {
@@ -50,7 +58,9 @@ def respell_for_default_pin(flags: ServerFlags) -> tuple[ServerFlags, list[str]]
     """Return the settings without their retired flags, and a sentence for the user about each change."""
     settings = []
     changes = []
-    for setting in flags.settings:
+    names_as_written = [setting.name for setting in flags.settings]
+    flags = ServerFlags(tuple(map(_as_flag, flags.settings)))
+    for name, setting in zip(names_as_written, flags.settings, strict=True):
         new_setting: ServerSetting | None = setting
         if setting.name in _RENAMED_FLAGS:
             new_setting = ServerSetting(_RENAMED_FLAGS[setting.name], setting.values)
@@ -64,11 +74,21 @@ def respell_for_default_pin(flags: ServerFlags) -> tuple[ServerFlags, list[str]]
 
         if new_setting and new_setting != setting:
             new_words = " ".join([new_setting.name, *new_setting.values])
-            changes.append(f"{setting.name} means {new_words}, as the default pin spells it")
+            changes.append(f"{name} means {new_words}, as the default pin spells it")
         # Several old flags may add up to one load mode.
         if new_setting and (new_setting == setting or new_setting not in settings):
             settings.append(new_setting)
     return ServerFlags(tuple(settings)), changes
+
+
+def _as_flag(setting: ServerSetting) -> ServerSetting:
+    """Return the flag that a retired variable stands for. Any other setting is returned as it is."""
+    flag = FLAGS_OF_VARIABLES.get(setting.name)
+    if flag in _RENAMED_FLAGS:
+        return ServerSetting(flag, setting.values)
+    if flag and setting.values[0] in ("on", "enabled", "true", "1"):
+        return ServerSetting(flag)
+    return ServerSetting("--no-mmap") if flag == "--mmap" else setting
 
 
 def _choose_load_mode(flags: ServerFlags) -> str:

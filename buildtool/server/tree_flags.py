@@ -65,7 +65,10 @@ def check_flags(profile_name: str, settings: ServerFlags, tree: TreeFlags | None
     for setting in flags.respell_for_binary(settings, known_flags).settings:
         if setting.is_variable:
             is_read = setting.name in tree.names or setting.name.replace("_NO_", "_", 1) in tree.names
-            if setting.name.startswith("LLAMA_ARG_") and not is_read:
+            flag = retired_flags.FLAGS_OF_VARIABLES.get(setting.name)
+            if flag in tree.removed and is_read:
+                advice_by_flag[setting.name] = str(retired_flags.advice_for(flag))
+            elif setting.name.startswith("LLAMA_ARG_") and not is_read:
                 yield ModelFinding(
                     "warning", f"This source doesn't read {setting.name}, so it has no effect."
                 )

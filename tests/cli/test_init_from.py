@@ -36,6 +36,7 @@ def adopt(cli, monkeypatch):
         'for n in 1 2; do A+=($n); done; set -- "${A[@]}" 3; go() { show "$@"; return; show no; }; go "$@"',
         """N=$(echo "a (b" | sed 's/\\(x\\)/)/'); M=$((($(echo 1) + 1) / 2)); show "c \\`d\\`" == e""",
         'cd /usr; D=$(cd "$(dirname bin/x)" >/dev/null && pwd); show "$D" $(basename "$D") $PWD $\'a\\tb\' "5$\'"',
+        'K=4; F=/m/a.b.gguf; show $((K*1024)) "$(( ($K + 3) / 2 ))" $((1<<K)) ${F##*/} ${F%.*} ${F%%.*} ${F#/x}',
         ': ${A:=1}; E=(); F=("a b"); (( 1 < 2 )); '
         'show $A ${E[@]+"${E[@]}"} ${F[@]+"${F[@]}"} ${X:-${Y:-${Z:-z}}} a\\\nb',
     ],
@@ -146,7 +147,7 @@ def test_a_command_line_and_mistakes(cli):
     Path("large").write_text("#" * 2**21)
     Path("empty").write_text("echo llama-server -m a")
     Path("unclosed").write_text("llama-server -m a.gguf \\\n --alias 'a --api-key hunter2")
-    Path("brackets").write_text("-m a.gguf\n-ot .ffn_(up|down)=CPU -c 9")
+    Path("brackets").write_text("\nllama-server -m a.gguf -ot .ffn_(up|down)=CPU -c 9")
     for given, error_id, words in (
         ("none", "adopt-input-not-found", "none"),
         ("large", "adopt-input-too-large", "1 MiB"),

@@ -1,16 +1,20 @@
 """Launch files in the shapes that public ones have, each with the exact recipe or the error that it must give.
 
 A case is a folder of launch_files/. In its expected.yaml, HERE stands for that folder, and a missing `source` or
-`build` for the default pin with a chat page. `mentions` are words that the user must be told.
+`build` for the default pin with a chat page. `mentions` are words that the user must be told. `after` credits the
+GitHub repository and the file whose shape a case has. The case itself is typed anew, with other names and values.
 """
 
 import json
+import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
+from buildtool.adopt.launch_files import detect_format, open_launch_file
 from buildtool.models import hub
 from buildtool.recipe import loading
 
@@ -51,6 +55,7 @@ def test_a_launch_file_gives_its_recipe_or_names_the_cause(
     for path in filter(Path.is_file, folder.rglob("*")) if saved_on_windows else ():
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
 
+    expected.pop("after", None)
     answer = cli("init", "project", *(f"--from={folder / name}" for name in expected.pop("from")))
 
     assert "hunter2" not in answer.said + json.dumps(answer.data)
@@ -66,5 +71,16 @@ def test_a_launch_file_gives_its_recipe_or_names_the_cause(
         "build": {"web_ui": "true"},
     }
     assert as_expected(Path(answer.exits(0)["recipe"])) == defaults | expected
+    for variable in re.findall(r"\$\{(\w+)\}", Path(answer["recipe"]).read_text()):
+        monkeypatch.setenv(variable, os.environ.get(variable, "1"))
     for profile in loading.load_recipe("project").recipe.profiles.values():
         profile.flags.validate()
+
+
+def test_twenty_cases_of_five_formats_are_after_public_files():
+    formats = []
+    for folder in CASES.iterdir():
+        expected = yaml.safe_load((folder / "expected.yaml").read_text())
+        if "after" in expected:
+            formats.append(detect_format(open_launch_file(folder / expected["from"][0])))
+    assert len(formats) >= 20 and len(set(formats)) >= 5

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from buildtool.adopt import variables
+from buildtool.adopt.init_input import AdoptionRequest
 from buildtool.recipe import loading
+from buildtool.workflows.init import init_project
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 SERVICE = (
@@ -64,6 +66,23 @@ def init(cli):
             ["-c", "1"],
             "where /a.gguf",
         ),
+        (
+            "-m a.gguf # it's (mine)\n-ot .ffn_(up|down)=CPU -a 'x (y) z'",
+            ["-ot", ".ffn_(up|down)=CPU", "-a", "x (y) z"],
+            "",
+        ),
+        ("```sh\n$ llama-server -m a.gguf -c 1\n```\n", ["-c", "1"], ""),
+        ("N=1; ((N++)); llama-server -m a.gguf -c $N -b 2", ["-b", "2"], "-c, whose value"),
+        ("N=1; printf -v N %d 2; llama-server -m a.gguf -c $N", [], "-c, whose value"),
+        ("llama-server -m a.gguf -c ${1:-5}", ["-c", "5"], "launch is run with no arguments"),
+        ("llama-server -m a.gguf -c ${UNSET_C:-5}", ["-c", "5"], "the defaults in launch hold for UNSET_C"),
+        ("llama-server -m /none/*.gguf", [], "which file -m /none/*.gguf is"),
+        ("CXXFLAGS=-O1 cmake -B b; llama-server -m a.gguf", [], "CXXFLAGS"),
+        (
+            "docker run -dp 127.0.0.1:81:8080 -v/w:/m llama.cpp:server -m /m/a.gguf",
+            ["--port", "81", "--host", "127.0.0.1"],
+            "",
+        ),
         ("LLAMA_ARG_MODEL=a.gguf\nLLAMA_ARG_CTX_SIZE=1", [], ""),
     ],
 )
@@ -88,6 +107,14 @@ def test_words_are_split_by_the_rules_of_the_format(init, text, args, told):
         ("[a]\nModel = /a.gguf", "invalid-presets-file", "lower case"),
         ("[a]\nmodel = /a.gguf\nmmap = False", "invalid-presets-file", "lower case"),
         ("apiVersion: apps/v1\nkind: Deployment", "adopt-format-not-supported", "Kubernetes"),
+        ("import os\nos.system('llama-server')", "adopt-format-not-supported", "Python"),
+        ("[program:a]\ncommand=llama-server -m a.gguf", "adopt-format-not-supported", "supervisord"),
+        ("#!/usr/bin/fish\nset A 1", "adopt-format-not-supported", "unlike bash"),
+        (
+            "llama-server -m a.gguf \N{EN DASH}api-key hunter2",
+            "adopt-typographic-punctuation",
+            "plain hyphens",
+        ),
     ],
 )
 def test_what_the_format_forbids_is_refused(init, text, error_id, words):
@@ -131,4 +158,71 @@ def test_the_shell_overrules_a_default_of_a_script(init, monkeypatch):
     monkeypatch.setenv("MY_CONTEXT", "7")
     answer = init("llama-server -m a.gguf -c ${MY_CONTEXT:-1} -b ${MY_BATCH:-2}").exits(0)
     assert loading.load_recipe(".").recipe.profiles["default"].args == ("-c", "7", "-b", "2")
-    assert "${MY_CONTEXT} is exported" in answer["assumed"][0]
+    assert "${MY_CONTEXT} is exported" in " ".join(answer["assumed"])
+
+
+@pytest.mark.parametrize(
+    ("commands", "source"),
+    [
+        (
+            "git fetch origin pull/7/head:x; git checkout b5; git merge x",
+            {"tag": "b5", "merge": ({"pr": 7},)},
+        ),
+        ("git pull origin pull/7/head", {"branch": "master", "merge": ({"pr": 7},)}),
+        ("git fetch origin pull/7/head; git checkout -b x FETCH_HEAD", {"pr": 7}),
+        ("git fetch origin pull/7/head:x; git checkout b5", {"tag": "b5"}),
+        ("git fetch origin pull/7/head; git checkout abcdef12", {"pr": 7, "commit": "abcdef12"}),
+        (
+            "git remote add k https://k.example/f; git checkout k/x",
+            {"repo": "https://k.example/f", "branch": "x"},
+        ),
+        ("git checkout b5; git checkout -b x; git checkout src/a.cpp", {"tag": "b5"}),
+        (
+            "git checkout b5; git clone https://k.example/ui; cd ui; git checkout v1; cmake -DUI=1",
+            {"tag": "b5"},
+        ),
+    ],
+)
+def test_git_commands_give_the_source(init, commands, source):
+    init(f"git clone https://a.example/llama.cpp; cd llama.cpp; {commands}").exits(0)
+    recipe = loading.load_recipe(".").recipe
+    written = recipe.source.model_dump(exclude_defaults=True)
+    for merge in written.get("merge", ()):
+        assert merge.pop("repo", recipe.source.repo) == recipe.source.repo
+    assert (written, recipe.build.cmake) == ({"repo": "https://a.example/llama.cpp", **source}, {})
+
+
+@pytest.mark.parametrize(
+    "command", ["N=7 docker compose up --pull never", "docker compose --env-file mine up"]
+)
+def test_compose_gets_the_variables_of_its_command(init, command):
+    Path("compose.yaml").write_text(SERVICE + "-c ${N:-1}")
+    Path("mine").write_text("N=7")
+    init(command).exits(0)
+    assert loading.load_recipe(".").recipe.profiles["a"].args == ("-c", "7")
+
+
+def test_a_script_is_given_with_its_arguments(cli):
+    Path("start.sh").write_text("llama-server -m a.gguf -c ${1:-5}")
+    assert "no arguments" not in cli("init", "--from", "./start.sh 9").exits(0).said
+    assert loading.load_recipe(".").recipe.profiles["default"].args == ("-c", "9")
+
+
+def test_nothing_is_assumed_of_a_server_that_is_left_out(cli):
+    Path("compose.yaml").write_text(
+        "services:\n  open: {image: llama.cpp:server, command: -m /a.gguf, ports: ['81:8080']}\n"
+        "  closed: {image: llama.cpp:server, command: -m /b.gguf}"
+    )
+    assert (
+        "for the profile closed, the server listens on 127" in cli("init", "1", "--from", "compose.yaml").said
+    )
+    said = cli("init", "2", "--from", "compose.yaml", "--profile", "open").exits(0).said
+    assert "127.0.0.1" not in said and "b.gguf" not in said
+
+
+def test_a_unit_with_a_user_is_the_systems():
+    Path("a.service").write_text(
+        "[Service]\nUser=kim\nExecStart=/x/llama-server -m /a\n[Install]\nWantedBy=default.target"
+    )
+    project = init_project(Path("project"), AdoptionRequest(["a.service"]))
+    assert not project.present_servers["default"].unit.is_user_unit

@@ -84,6 +84,13 @@ def test_retired_flags_are_respelled(old, new):
     assert (" ".join(flags.args), bool(changes)) == (new, old != new)
 
 
+def test_retired_variables_are_respelled():
+    env = {"LLAMA_ARG_MLOCK": "true", "LLAMA_ARG_MMAP": "0", "LLAMA_ARG_DRAFT_MAX": "8", "GGML_A": "1"}
+    flags, changes = retired_flags.respell_for_default_pin(ServerFlags.parse(env=env))
+    assert (" ".join(flags.args), flags.env) == ("--load-mode mlock --spec-draft-n-max 8", {"GGML_A": "1"})
+    assert changes[0].startswith("LLAMA_ARG_MLOCK means")
+
+
 @pytest.mark.parametrize(
     ("log", "words"),
     [

@@ -1,0 +1,3 @@
+FROM local/llama.cpp:server-cuda
+COPY fetch-and-serve.sh /app/
+CMD ["/app/fetch-and-serve.sh"]
