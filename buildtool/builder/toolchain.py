@@ -18,7 +18,10 @@ from buildtool.system import diagnosis, gpu, process
 _FIRST_TOOLKIT = {89: "11.8", 90: "11.8", 100: "12.8", 101: "12.8", 120: "12.8", 103: "12.9", 121: "12.9"}
 # The oldest CUDA version that compiles for a family of arches, such as 120f.
 _FIRST_WITH_FAMILIES = (12, 9)
-_TRIAL_SOURCE = "#include <cmath>\n#include <string_view>\nstd::string_view trial;\n"
+# This needs the standard library of C++17.
+_HOST_TRIAL_SOURCE = "#include <cstddef>\nstd::byte trial;\n"
+# nvcc can clash with the system's larger headers.
+_CUDA_TRIAL_SOURCE = "#include <cmath>\n#include <string_view>\nstd::string_view trial;\n"
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ def run_trial_compile(
         compiler = [str(host.cxx.path)]
     flags = ["-std=c++17", "-MD", "-MF", "trial.d", "-c", source_name, "-o", "trial.o"]
     with store.scratch_folder("trial") as scratch:
-        (scratch / source_name).write_text(_TRIAL_SOURCE)
+        (scratch / source_name).write_text(_CUDA_TRIAL_SOURCE if kit else _HOST_TRIAL_SOURCE)
         result = process.run_captured(
             [*launcher, *compiler, *flags],
             env={**compilers.build_environment(), **env},

@@ -70,7 +70,7 @@ class GgufValueReader:
         """Read a key's type and value. Long values, and all arrays of strings, come back as a `SkippedValue`."""
         value_type = self.read_uint32()
         if value_type in SCALAR_CODES:
-            return self._read_scalar(value_type)
+            return self._read_scalars(value_type, 1)[0]
         if value_type == _STRING_TYPE:
             return self._read_string()
         if value_type == _ARRAY_TYPE:
@@ -87,10 +87,9 @@ class GgufValueReader:
         if self.file.seek(count, os.SEEK_CUR) > self.file_size:
             raise EOFError
 
-    def _read_scalar(self, value_type: int) -> Any:
-        code = SCALAR_CODES[value_type]
-        (value,) = struct.unpack(f"<{code}", self._read_bytes(struct.calcsize(code)))
-        return value
+    def _read_scalars(self, value_type: int, count: int) -> list[Any]:
+        layout = f"<{count}{SCALAR_CODES[value_type]}"
+        return list(struct.unpack(layout, self._read_bytes(struct.calcsize(layout))))
 
     def _read_string(self) -> str | SkippedValue:
         length = self.read_count(_MAX_STRING_BYTES, "bytes in a string")
@@ -107,7 +106,7 @@ class GgufValueReader:
         if item_type not in SCALAR_CODES:
             raise MalformedGguf(f"it has an array of unknown type {item_type}")
         if length <= _MAX_KEPT_ARRAY_ITEMS:
-            return [self._read_scalar(item_type) for _ in range(length)]
+            return self._read_scalars(item_type, length)
         self._skip_bytes(length * struct.calcsize(SCALAR_CODES[item_type]))
         return SkippedValue(length)
 

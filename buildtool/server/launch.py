@@ -24,6 +24,9 @@ from buildtool.system import diagnosis, process
 _IDLE_TIMEOUT_SECONDS = 5
 # A server must be seen asleep this often in a row, since one thread can wake another during a poll.
 _IDLE_POLLS = 3
+# The pause between two questions whether a server is ready doubles from the first of these to the second.
+_FIRST_PAUSE_SECONDS = 0.005
+_LONGEST_PAUSE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -195,12 +198,14 @@ def _prepare_tap(capture: TapCapture, scratch: Path, other_preloads: str) -> dic
 def wait_until_ready(is_ready: Callable[[], bool], has_ended: Callable[[], bool], timeout: float) -> None:
     """Wait until a server answers. Raise `ServerFailure` if it ends first, or takes too long."""
     deadline = time.monotonic() + timeout
+    pause_seconds = _FIRST_PAUSE_SECONDS
     while not is_ready():
         if has_ended():
             raise ServerFailure("did not load")
         if time.monotonic() > deadline:
             raise ServerTimeout(f"was not ready within {timeout:g} s")
-        time.sleep(0.03)
+        time.sleep(pause_seconds)
+        pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
 
 
 def _hide_secrets_in_log(log: Path) -> None:

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,10 +37,16 @@ program_outputs_of_command: dict[object, str] = {}
 def home() -> Path:
     """Return the state folder, which is BUILDTOOL_HOME or else lies in the user's cache folder."""
     if configured_home := os.environ.get("BUILDTOOL_HOME"):
-        return Path(configured_home).expanduser().resolve()
+        return _resolve_folder(configured_home)
     import platformdirs
 
-    return platformdirs.user_cache_path("buildtool").resolve()
+    return _resolve_folder(platformdirs.user_cache_dir("buildtool"))
+
+
+@cache
+def _resolve_folder(folder: str) -> Path:
+    """Return a folder's real path. It is kept until `end_command`, since a command asks for it very often."""
+    return Path(folder).expanduser().resolve()
 
 
 def make_folder(*parts: str) -> Path:
@@ -109,6 +116,7 @@ def end_command() -> None:
             if not path.exists():
                 _use_lock_file(path).unlink(missing_ok=True)
         os.close(descriptor)
+    _resolve_folder.cache_clear()
 
 
 def try_lock_unused(path: Path) -> AbstractContextManager[bool]:

@@ -7,7 +7,6 @@ import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -17,7 +16,22 @@ from buildtool.privacy.redaction import redact
 CommandLine = Sequence[str | Path]
 
 _GRACE_SECONDS = 5  # between SIGTERM and SIGKILL
-_WATCHER_SCRIPT = "read group || exit; read _; kill -TERM -$group; sleep 2; kill -KILL -$group"
+# If this process dies before it has sent the group's id, the watcher looks for the process whose standard input
+# is the pipe that the watcher has as its standard output.
+_WATCHER_SCRIPT = """\
+if read -r leader; then
+  targets=-$leader
+  read -r _
+else
+  for process in /proc/[0-9]*; do
+    [ "$process/fd/0" -ef /proc/$$/fd/1 ] && targets="$targets -${process#/proc/}"
+  done
+fi
+[ "$targets" ] || exit
+kill -TERM $targets
+sleep 2
+kill -KILL $targets
+"""
 _DEFAULT_TIMEOUT_SECONDS = 120
 
 # The exit codes that a shell and `timeout` give.
@@ -57,24 +71,26 @@ def spawn(
     If `watched`, the group is stopped even when this process gets SIGKILL.
     """
     with ExitStack() as stack:
-        watcher = stack.enter_context(_start_watcher()) if watched else None
-        report_pid = None
-        if watcher and watcher.stdin:
-            # The child reports its own pid, so that there is no moment at which it runs unwatched.
-            report_pid = partial(_write_own_pid, watcher.stdin.fileno())
+        child_input = subprocess.DEVNULL
+        watcher = None
+        if watched:
+            child_input = stack.enter_context(_open_empty_pipe())
+            watcher = stack.enter_context(_start_watcher(child_input))
+        # A `preexec_fn` would make Python copy this whole process for each child, which is slow.
         child = subprocess.Popen(
             [str(part) for part in command],
-            stdin=subprocess.DEVNULL,
+            stdin=child_input,
             stdout=output,
             stderr=subprocess.STDOUT,
             env=env,
             cwd=cwd,
             start_new_session=True,
-            preexec_fn=report_pid,
         )
         with child:
             try:
                 _running_children.add(child)
+                if watcher and watcher.stdin:
+                    os.write(watcher.stdin.fileno(), b"%d\n" % child.pid)
                 yield child
             finally:
                 _running_children.discard(child)
@@ -83,8 +99,15 @@ def spawn(
                     watcher.kill()
 
 
-def _write_own_pid(descriptor: int) -> None:
-    os.write(descriptor, b"%d\n" % os.getpid())
+@contextmanager
+def _open_empty_pipe() -> Iterator[int]:
+    """Yield a descriptor that reads like /dev/null, and that can be told from every other open file."""
+    reading_end, writing_end = os.pipe()
+    os.close(writing_end)
+    try:
+        yield reading_end
+    finally:
+        os.close(reading_end)
 
 
 def kill_children() -> None:
@@ -104,15 +127,16 @@ def keep_open_while_children_run(descriptor: int) -> Iterator[None]:
         _watcher_descriptors.discard(descriptor)
 
 
-def _start_watcher() -> subprocess.Popen[bytes]:
+def _start_watcher(child_input: int) -> subprocess.Popen[bytes]:
     """Start a shell that reads a process group's id, and kills that group when its input closes.
 
-    The input closes when this process dies, however it dies.
+    The input closes when this process dies, however it dies. `child_input` is the standard input that the
+    group's leader will get, by which the shell finds it if the id never comes.
     """
     return subprocess.Popen(
         ["/bin/sh", "-c", _WATCHER_SCRIPT],
         stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
+        stdout=child_input,
         stderr=subprocess.DEVNULL,
         env={"PATH": os.defpath},
         cwd="/",

@@ -19,7 +19,7 @@ from buildtool.verify.result_types import (
     RunComparison,
     TokenDifference,
 )
-from buildtool.verify.runners.captured_rows import find_sampled_row, is_drafted, rows_of_exchange
+from buildtool.verify.runners.captured_rows import find_sampled_rows, is_drafted, rows_of_exchange
 from buildtool.verify.runners.server_run import ServerRun
 
 # Two logits that are no further apart than this are nearly tied.
@@ -251,8 +251,8 @@ def _rows_that_explain(reference: ServerRun, candidate: ServerRun) -> Iterator[_
 
 def _sampled_rows(pair: _ExchangePair, step: int) -> _RowPair:
     """Return the rows from which the two builds sampled output token number `step`."""
-    reference_row = find_sampled_row(pair.reference_run, pair.reference, step)
-    candidate_row = find_sampled_row(pair.candidate_run, pair.candidate, step)
+    reference_row = find_sampled_rows(pair.reference_run, pair.reference).get(step)
+    candidate_row = find_sampled_rows(pair.candidate_run, pair.candidate).get(step)
     return reference_row, candidate_row
 
 

@@ -12,7 +12,7 @@ from buildtool.verify.cases.record_replay import ReplayWorkload
 from buildtool.verify.cases.request_session import Exchange, RequestSession
 from buildtool.verify.explain.rerun import CaseRerunner, UnexplainedDifference
 from buildtool.verify.result_types import Drift
-from buildtool.verify.runners.captured_rows import find_sampled_row
+from buildtool.verify.runners.captured_rows import find_sampled_rows
 from buildtool.verify.runners.server_run import ServerRun
 
 Logits = NDArray[np.float64]
@@ -131,8 +131,9 @@ def _log_softmax(logits: Logits) -> Logits:
 def _sampled_logits(run: ServerRun) -> Iterator[Logits]:
     """Yield the row from which each output token was sampled."""
     for exchange in run.exchanges:
+        rows_by_step = find_sampled_rows(run, exchange)
         for step in range(len(exchange.reply.tokens)):
-            row = find_sampled_row(run, exchange, step)
+            row = rows_by_step.get(step)
             floats = run.capture.read_floats(row) if row else None
             if floats is None:
                 raise UnexplainedDifference(

@@ -19,19 +19,18 @@ def is_drafted(row: CapturedRow, exchange: Exchange) -> bool:
     return row.role == "target" and row.column > 0 and row.position >= exchange.reply.prompt_tokens
 
 
-def find_sampled_row(run: ServerRun, exchange: Exchange, step: int) -> CapturedRow | None:
-    """Return the row from which output token number `step` was sampled, or None if it was not captured.
+def find_sampled_rows(run: ServerRun, exchange: Exchange) -> dict[int, CapturedRow]:
+    """Return the captured row from which each output token was sampled, by the token's number in the reply.
 
     It is the last row at the right position whose input is the previous output token.
     """
     reply = exchange.reply
-    sampled_row = None
+    rows_by_step = {}
     for row in rows_of_exchange(run.capture, exchange, "target"):
-        if row.position != reply.prompt_tokens - 1 + step:
-            continue
-        if step == 0 or row.token == reply.tokens[step - 1]:
-            sampled_row = row
-    return sampled_row
+        step = row.position - reply.prompt_tokens + 1
+        if step == 0 or (0 < step <= len(reply.tokens) and row.token == reply.tokens[step - 1]):
+            rows_by_step[step] = row
+    return rows_by_step
 
 
 def why_rows_are_missing(run: ServerRun, *, whole_rows: bool) -> str | None:
