@@ -22,6 +22,7 @@ def busy_card(monkeypatch):
         "DeviceGetCount": 1,
         "DeviceGetHandleByIndex": 0,
         "DeviceGetName": "RTX 3090",
+        "DeviceGetUUID": "GPU-1",
         "DeviceGetCudaComputeCapability": (8, 6),
         "SystemGetDriverVersion": "550.1",
         "SystemGetCudaDriverVersion": 12040,
@@ -58,7 +59,7 @@ def test_a_compiler_that_doesnt_work_stops_doctor_and_build(cli, recipe, tmp_pat
     for command in ("doctor", "build"):
         answer = cli(command, recipe()).exits(5)
         assert "trial compile" in answer.error
-        assert "cmath" in answer.error
+        assert "cstddef" in answer.error
 
 
 @pytest.mark.parametrize(
