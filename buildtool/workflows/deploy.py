@@ -106,9 +106,11 @@ def deploy(prefix: InstallPrefix, sources: ReleaseSources, options: DeployOption
     service = InstalledService(prefix, options.unit.name)
     earlier = _read_earlier_settings(service, force=options.force)
     options = _choose_unit_user(options, service, earlier)
+    unit = SystemdService(service.name, is_system=options.unit.run_as is not None)
     if options.replaced_unit:
         unit_replacement.require_replaceable(options.replaced_unit, service.name)
-    unit = SystemdService(service.name, is_system=options.unit.run_as is not None)
+    if options.now:
+        unit_installation.refuse_unit_of_user(unit)
     if options.now and earlier is None:
         options = _keep_settings_of_unit(options, unit, prefix)
 

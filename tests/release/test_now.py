@@ -115,7 +115,28 @@ def test_a_deployment_that_does_not_answer_is_undone(cli, published, manager, tm
     assert cli("deploy", "--now", "--templates", ".").exits(2).error_id == "unit-template-lacks-start"
     (UNITS / SERVICE).write_text("[Service]\nExecStart=/bin/true\n")
     (UNITS / ".buildtool-deploy").unlink()
-    assert cli("deploy", "--now").exits(2).error_id == "deploy-would-replace-user-files"
+    refusal = cli("deploy", "--now").exits(2)
+    assert (refusal.error_id, "--replace" in refusal.error) == ("deploy-would-replace-user-files", True)
+
+
+@pytest.mark.services
+def test_a_unit_with_flags_of_its_own_is_not_replaced_blindly(cli, published, manager):
+    port = free_port()
+    published("site", **with_flags("-ub 64"))
+    cli("install", "site").exits(0)
+    model = cli("fixture", "draft")["path"]
+    UNITS.mkdir(parents=True, exist_ok=True)
+    (UNITS / SERVICE).write_text(
+        "# After `buildtool install` or `buildtool rollback`, restart it.\n[Service]\nType=exec\n"
+        f"ExecStart={Path.cwd()}/data/buildtool/current/llama-server -m {model} -ub 8 --port {port}\n"
+    )
+    systemctl("daemon-reload")
+    assert cli("deploy", "--now").exits(2).error_id == "unit-settings-unknown"
+    systemctl("start", SERVICE)
+    wait_for(lambda: answers(port))
+    assert cli("deploy", "--now").exits(2).error_id == "unit-profile-unknown"
+    assert cli("deploy", "--now", "--profile", "chat").exits(0)["verdict"] == "identical"
+    assert answers(port) and "-ub 64" in command_line()
 
 
 @pytest.mark.services

@@ -81,7 +81,7 @@ def _exists_with_other_content(path: Path, file: DeploymentFile) -> bool:
 
 def _require_replaceable(paths: Sequence[Path], *, force: bool) -> None:
     """Raise `UsageError` if there are files to replace, unless `force` is set and `deploy` made all of them."""
-    user_paths = [str(path) for path in paths if not _was_deployed(path)]
+    user_paths = [str(path) for path in paths if not was_deployed(path)]
     if user_paths:
         raise UsageError(
             f"Nothing is written, since these exist and `deploy` did not make them: {', '.join(user_paths)}.",
@@ -96,7 +96,7 @@ def _require_replaceable(paths: Sequence[Path], *, force: bool) -> None:
         )
 
 
-def _was_deployed(path: Path) -> bool:
+def was_deployed(path: Path) -> bool:
     """Return whether a path is a plain file that an earlier `deploy` wrote."""
     if path.is_symlink() or not path.is_file():
         return False

@@ -9,7 +9,7 @@ from pathlib import Path
 from buildtool import events
 from buildtool.errors import UsageError
 from buildtool.release.installing.installed_service import InstalledService
-from buildtool.release.services import systemd
+from buildtool.release.services import deployment_files, systemd
 from buildtool.release.services.systemd import SystemdService
 from buildtool.state import store
 
@@ -78,6 +78,17 @@ def find_installed_path(service: SystemdService, file_name: str) -> Path | None:
     if service.is_system:
         return _SYSTEM_UNITS / file_name
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd/user", file_name)
+
+
+def refuse_unit_of_user(service: SystemdService) -> None:
+    """Raise `UsageError` if the user has written a unit of the service's name."""
+    path = find_installed_path(service, service.unit.name)
+    if path and path.exists() and not deployment_files.was_deployed(path.resolve()):
+        raise UsageError(
+            f"{path} exists, and `deploy` did not make it.",
+            f"Give the new service another --name. Add --replace {service.name} for it to take that unit's place.",
+            id="deploy-would-replace-user-files",
+        )
 
 
 def read_installed_files(paths: Iterable[Path]) -> dict[Path, bytes | None]:
