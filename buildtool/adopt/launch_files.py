@@ -97,7 +97,7 @@ def detect_format(file: LaunchFile) -> LaunchFormat:
         return LaunchFormat.COMPOSE
     if re.search(r"^models *:", file.text, re.MULTILINE):
         return LaunchFormat.LLAMA_SWAP
-    if re.match(r"(?i)(FROM|ARG)\s", first_statement):
+    if re.match(r"(?i)(FROM|ARG)\s", first_statement) or file.name.lower().endswith("dockerfile"):
         return LaunchFormat.DOCKERFILE
     for description, pattern in _UNSUPPORTED_FORMATS.items():
         if re.search(pattern, file.text):

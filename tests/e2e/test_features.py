@@ -134,6 +134,13 @@ def test_images_that_the_context_has_no_room_for_are_named_in_the_verdict(verify
     assert "images of profile p" in answer["reached"]
 
 
+@pytest.mark.slow
+def test_images_that_are_never_cached_are_named_in_the_verdict(verify):
+    answer = verify("tiny", f"{SMALL} -np 1 --no-cache-prompt", projector="eyes")
+    assert "images" in identical_cases(answer)
+    assert "cached images of profile p" in answer["reached"]
+
+
 @pytest.mark.parametrize(("flag", "scenario"), [("--embeddings", "embeddings"), ("--rerank", "reranking")])
 def test_an_encoder_passes_smoke_and_its_vectors_are_compared(verify, flag, scenario):
     answer = verify("encoder", f"{SMALL} {flag}")

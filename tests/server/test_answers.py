@@ -72,3 +72,15 @@ def test_a_vector_is_one_value_in_which_every_bit_counts(last_value):
     assert [place for place in reference if "embedding" in place] == [".embedding"]
     candidate = values({"embedding": [0.5] * 99 + [last_value]})
     assert answers.find_first_difference(reference, candidate) == ".embedding"
+
+
+def test_the_flags_that_a_router_gives_its_servers_are_compared():
+    def listing(command):
+        return values({"data": [{"status": {"args": command.split()}}]})
+
+    reference = listing("/a/llama-server --port 1 --ctx-size 9")
+    assert answers.find_first_difference(reference, listing("/b/llama serve --port 2 --ctx-size 9")) is None
+    assert (
+        answers.find_first_difference(reference, listing("/a/llama-server --port 1"))
+        == ".data[0].status.args"
+    )

@@ -70,7 +70,7 @@ def _first_turn_with_a_picture() -> Json:
 
 
 def _play_images(driver: ScenarioDriver) -> str | None:
-    """Send images to whichever endpoint the profile is for. Return how the scenario fell short, if it did."""
+    """Send images to whichever endpoint the profile is for. Return what the server didn't use, if anything."""
     profile = driver.session.profile
     if profile.answer_kind == "embedding":
         tall_picture = [_picture_part(_TALL_PICTURE, 2)]
@@ -86,7 +86,10 @@ def _play_images(driver: ScenarioDriver) -> str | None:
 
 
 def _chat_about_images(driver: ScenarioDriver) -> str | None:
-    """Hold a conversation with one image and then two more, and then replace its last image."""
+    """Hold a conversation with one image and then two more, and then replace its last image.
+
+    Return a few words for the verdict if the server took no image from its cache, or drafted nothing after one.
+    """
     turns = [_first_turn_with_a_picture()]
     first_exchange = _send_required(driver, _chat(turns), "a question with an image")
     turns.append({"role": "assistant", "content": "Some boxes."})
@@ -106,14 +109,15 @@ def _chat_about_images(driver: ScenarioDriver) -> str | None:
         content = [_picture_part(_SCREEN_PICTURE, 5), _text_part("What is on this screen?")]
         _send_required(driver, _chat([{"role": "user", "content": content}]), "an image of a whole screen")
 
+    unused_parts = []
     # The picture is most of the first turn.
-    if 2 * _count_in(later_exchanges[0], ".timings.cache_n") < _count_in(
-        first_exchange, ".usage.prompt_tokens"
-    ):
-        return "the server did not take the first image from its cache"
-    if driver.session.profile.must_draft and not _count_in(later_exchanges[0], ".timings.draft_n"):
-        return "the server drafted no token after an image"
-    return None
+    cached_tokens = _count_in(later_exchanges[0], ".timings.cache_n")
+    if 2 * cached_tokens < _count_in(first_exchange, ".usage.prompt_tokens"):
+        unused_parts.append("cached images")
+    drafted_tokens = sum(_count_in(exchange, ".timings.draft_n") for exchange in later_exchanges)
+    if driver.session.profile.must_draft and not drafted_tokens:
+        unused_parts.append("drafts after images")
+    return " and ".join(unused_parts) or None
 
 
 def _play_adapters(driver: ScenarioDriver) -> None:

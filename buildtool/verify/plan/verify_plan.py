@@ -99,10 +99,10 @@ class VerifyPlan:
         return replace(self, batches=((basic_group,), (group,)))
 
     def _features_not_shown(self, not_applicable_ids: Collection[str]) -> list[str]:
-        """Return a few words for each feature of the user's profiles that its scenario turned out not to use."""
+        """Return a few words for each feature that its scenario turned out not to use."""
         descriptions = []
         for group in self.groups:
-            if group.variant or group.check.is_added:
+            if group.variant:
                 continue
             for case in group.cases:
                 if case.name in FEATURE_NAMES and case.id in not_applicable_ids:

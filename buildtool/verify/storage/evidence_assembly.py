@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from buildtool.coverage.coverage_report import PatchCoverage
 from buildtool.server.profile import ServerProfile
 from buildtool.verify import judge
+from buildtool.verify.cases.feature_scenarios import FEATURE_NAMES
 from buildtool.verify.execute import Execution
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.plan.verify_plan import CaseGroup
@@ -32,12 +33,16 @@ def list_case_outcomes(execution: Execution) -> tuple[CaseOutcome, ...]:
 def summarize_plan(execution: Execution) -> PlanSummary:
     """Return the summary of the executed plan, with the cases that turned out not to apply or not to fit."""
     not_applicable_ids = set()
+    unused_parts = []
     for case in list_case_outcomes(execution):
         if case.id and case.outcome == "not applicable":
             not_applicable_ids.add(case.id)
+        # The scenario of a feature that passes gives as its reason the parts that the server didn't use.
+        if case.name in FEATURE_NAMES and case.outcome == "identical" and case.reason and not case.variant:
+            unused_parts.append(f"{case.reason} of profile {case.profile}")
     summary = execution.plan.summary(not_applicable_ids)
     did_not_fit = vram_shortage.list_what_did_not_fit(execution.plan, execution.outcomes)
-    return summary.replace(left_out=(*summary.left_out, *dict.fromkeys(did_not_fit)))
+    return summary.replace(left_out=(*summary.left_out, *unused_parts, *dict.fromkeys(did_not_fit)))
 
 
 def assemble_evidence(
