@@ -2,8 +2,6 @@
 
 import os
 import re
-import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
@@ -20,6 +18,12 @@ from buildtool.adopt import (
     systemd_unit,
     variables,
 )
+from buildtool.adopt.command_words import (
+    find_binary,
+    option_values,
+    require_plain_punctuation,
+    without_wrappers,
+)
 from buildtool.adopt.compose_file import ComposeCall
 from buildtool.adopt.containers import Container
 from buildtool.adopt.dockerfile import BuildStage
@@ -34,6 +38,7 @@ from buildtool.adopt.server_launch import (
     find_server_command,
 )
 from buildtool.adopt.shell_interpreter import ScriptRoute, ScriptStart, ShellCommand
+from buildtool.adopt.shell_parser import ASSIGNMENT
 from buildtool.errors import UsageError
 from buildtool.recipe.router_presets import is_router
 from buildtool.recipe.serverflags import ServerFlags, ServerSetting
@@ -59,17 +64,13 @@ _FILE_TOOLS = (
     *("cp", "mv", "ln", "install", "chmod", "chown", "rm", "ls", "strip", "ldd", "find", "tar", "grep"),
     *("pkill", "killall", "pgrep", "pidof", "type", "systemctl", "journalctl"),
 )
-# A command that was copied from a page may begin with the prompt.
-_WRAPPERS = ("$", "exec", "env", "nohup", "time", "sudo", "setsid", "command", "stdbuf", "tini", "dumb-init")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
 # These take a whole command line as one word.
 _COMMAND_RUNNERS = ("eval", "tmux", "screen", "su", "runuser")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 # Only the last alternative is captured. The others skip comments and quotes.
 _WORD_WITH_BRACKETS = re.compile(
     r"""(?<!\S)(?:#.*|'[^']*'|"(?:\\.|[^"\\])*"|(?=[^\s'"$]*[(|;])([^\s'"$]+)(?!\S))"""
 )
-_TYPOGRAPHIC_WORD = re.compile(r"[\u2013\u2014\u2212]-?[a-z]|[\u2018\u201c]")
 _MAX_NESTING = 12
 _MAX_COMMANDS = 50_000
 # The stand-in for the program of an input that has only flags or variables.
@@ -173,7 +174,7 @@ class _LaunchReader:
                 "Give the file that starts the server itself.",
                 id="script-too-long",
             )
-        command = _without_wrappers(command)
+        command = without_wrappers(command)
         if (
             not command.words
             or command.words[0] in _IGNORED_PROGRAMS
@@ -248,7 +249,7 @@ class _LaunchReader:
         words = command.words
 
         def find_files(*options: str) -> list[LaunchFile | None]:
-            paths = _option_values(words, *options)
+            paths = option_values(words, *options)
             return [self._files.find(resolve_path(path, command.folder)) for path in paths]
 
         compose_files = find_files("-f", "--file") or [
@@ -258,13 +259,13 @@ class _LaunchReader:
         if not all(compose_files + env_files):
             self.skeleton.note_not_carried("a file of docker compose, which was not found: give it too")
             return
-        option_values = _option_values(words, "--pull", "--scale", "--timeout", "-t", "--wait-timeout")
+        values_of_options = option_values(words, "--pull", "--scale", "--timeout", "-t", "--wait-timeout")
         operands = [word for word in words[words.index("up") + 1 :] if not word.startswith("-")]
         call = ComposeCall(
             files=list(filter(None, compose_files)),
             env_files=list(filter(None, env_files)),
             env=command.env,
-            service_names=[word for word in operands if word not in option_values],
+            service_names=[word for word in operands if word not in values_of_options],
         )
         self.read_compose_project(call, around)
 
@@ -318,7 +319,7 @@ class _LaunchReader:
         if not PurePath(command.words[0]).name.startswith("llama-swap"):
             return False
         default_path = "/app/config.yaml" if around.container else "config.yaml"
-        path = [default_path, *_option_values(command.words, "-config", "--config")][-1]
+        path = [default_path, *option_values(command.words, "-config", "--config")][-1]
         if file := self._files.find(around.locate(resolve_path(path, command.folder))):
             self._read_llama_swap(file, command, around)
         else:
@@ -351,13 +352,13 @@ class _LaunchReader:
                 )
         if server is None:
             return False
-        _require_plain_punctuation(server.args)
+        require_plain_punctuation(server.args)
         if server.is_recognised_by_flags:
             self.skeleton.note_assumed(f"{server.program} is llama-server, as its settings suggest")
         env = dict(command.env)
         for word in server.leading_words:
-            if assignment := _ASSIGNMENT.fullmatch(word):
-                env[assignment[1]] = assignment[2]
+            if assignment := ASSIGNMENT.fullmatch(word):
+                env[assignment[1]] = assignment[3]
         if server.leading_words:
             self.skeleton.note_not_carried(f"{PurePath(server.leading_words[0]).name} before the server")
 
@@ -368,7 +369,7 @@ class _LaunchReader:
             ServerFlags.parse(server.args, own_variables).with_added(key_args),
             keys_checked_by="llama-swap" if around.swap_keys else "server",
             folder=command.folder,
-            binary=None if around.container else _find_binary(server.program, command),
+            binary=None if around.container else find_binary(server.program, command),
             subcommand=server.subcommand,
             image=around.container.image if around.container else None,
             other_variables=ServerFlags.parse(env=env).without(*own_variables).env,
@@ -423,47 +424,6 @@ def _describe_launch_without_model(launch: ServerLaunch, around: _Surroundings) 
     return f"{subject}, which names no model: add -m FILE"
 
 
-def _require_plain_punctuation(words: Sequence[str]) -> None:
-    """Raise `UsageError` if a web page or a word processor has changed the hyphens or the quotes of a command."""
-    for word in words:
-        if " " not in word and _TYPOGRAPHIC_WORD.match(word):
-            raise UsageError(
-                f"The server's flags have the character {word[0]}, which is no hyphen and no quote to a shell.",
-                "Type the command again with plain hyphens and quotes.",
-                id="adopt-typographic-punctuation",
-            )
-
-
-def _without_wrappers(command: ShellCommand) -> ShellCommand:
-    """Return the command that `exec`, `env`, `nohup` and the like run, with the variables that they set."""
-    words = list(command.words)
-    env = dict(command.env)
-    while len(words) > 1 and PurePath(words[0]).name in _WRAPPERS:
-        wrapper = PurePath(words.pop(0)).name
-        while words and (words[0].startswith("-") or _ASSIGNMENT.fullmatch(words[0])):
-            word = words.pop(0)
-            if assignment := _ASSIGNMENT.fullmatch(word):
-                env[assignment[1]] = assignment[2]
-            # These options have a value: a variable to unset, a user, a group, or a name for the process.
-            elif word in ("-u", "-g", "-a") and words:
-                value = words.pop(0)
-                if wrapper == "env":
-                    env.pop(value, None)
-    return replace(command, words=tuple(words), env=env)
-
-
-def _option_values(words: Sequence[str], *options: str) -> list[str]:
-    """Return the values of an option, which follow its name as the next word or after an equals sign."""
-    values = []
-    for previous, word in zip(["", *words], words, strict=False):
-        name, has_value, value = word.partition("=")
-        if previous in options:
-            values.append(word)
-        elif has_value and name in options:
-            values.append(value)
-    return values
-
-
 def _record_download(command: ShellCommand, container: Container | None) -> bool:
     """Record where a file of an image comes from if curl or wget fetches it, and return whether the command does."""
     urls = [word for word in command.words if re.match(r"https?://.*\.gguf", word)]
@@ -471,21 +431,9 @@ def _record_download(command: ShellCommand, container: Container | None) -> bool
         return False
     output_options = ("-o", "--output") if command.words[0] == "curl" else ("-O", "--output-document")
     default_name = PurePath(urls[0].partition("?")[0]).name
-    name = [default_name, *_option_values(command.words, *output_options)][-1]
+    name = [default_name, *option_values(command.words, *output_options)][-1]
     container.mounts.setdefault(make_absolute(name, command.folder), urls[0])
     return True
-
-
-def _find_binary(program: str, command: ShellCommand) -> Path | None:
-    """Return the file that a command's program is, or None if that depends on something unknown."""
-    program = os.path.expandvars(program)
-    if "$" in program:
-        return None
-    if "/" in program:
-        return resolve_path(program, command.folder)
-    search_path = os.path.expandvars(command.env.get("PATH", "${PATH}"))
-    binary = shutil.which(program, path=search_path)
-    return Path(binary) if binary else None
 
 
 def _with_absolute_paths_of_forks(flags: ServerFlags, folder: Path) -> ServerFlags:

@@ -10,8 +10,8 @@ from buildtool.recipe.router_presets import (
     MODEL_OPTIONS,
     ROUTER_ONLY_KEYS,
     ROUTER_OPTIONS,
-    flag_for_file,
     flag_for_key,
+    scan_folder,
     words_for_key,
 )
 from buildtool.recipe.serverflags import ServerFlags
@@ -61,15 +61,11 @@ def list_router_models(
 def list_models_in_folder(host_folder: Path, folder_as_named: str) -> dict[str, ServerFlags]:
     """Return the models of --models-dir: each GGUF file, and each folder with a model and its companions."""
     models = {}
-    for entry in sorted(host_folder.glob("*")):
-        is_folder = entry.is_dir()
-        args = {}
-        for path in sorted(entry.glob("*.gguf")) if is_folder else [entry]:
-            if path.suffix == ".gguf" and not re.search(r"-(?!00001)\d{5}-of-", path.name):
-                args[flag_for_file(path.name)] = f"{folder_as_named}/{path.relative_to(host_folder)}"
-        if "--model" in args:
-            words = [word for flag_and_path in args.items() for word in flag_and_path]
-            models[entry.name if is_folder else entry.stem] = ServerFlags.parse(words)
+    for name, files_by_key in scan_folder(host_folder):
+        args = []
+        for key, path in files_by_key.items():
+            args += [f"--{key}", f"{folder_as_named}/{Path(path).relative_to(host_folder)}"]
+        models[name] = ServerFlags.parse(args)
     return models
 
 

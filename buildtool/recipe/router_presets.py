@@ -58,7 +58,7 @@ def list_router_models(flags: ServerFlags) -> list[RouterModel]:
     Raises `UsageError` if the preset file has a line that the router would refuse.
     """
     folder = flags.value("--models-dir")
-    presets_of_folder = dict(_scan_folder(Path(folder))) if folder else {}
+    presets_of_folder = dict(scan_folder(Path(folder))) if folder else {}
     preset_file = flags.value("--models-preset")
     presets_of_file = _read_presets(Path(preset_file)) if preset_file else {}
     shared_preset = presets_of_file.pop(_SHARED_SECTION, {})
@@ -75,7 +75,7 @@ def list_router_models(flags: ServerFlags) -> list[RouterModel]:
     return models
 
 
-def _scan_folder(folder: Path) -> Iterator[tuple[str, _Preset]]:
+def scan_folder(folder: Path) -> Iterator[tuple[str, _Preset]]:
     """Yield the name and the files of each model in a folder. A subfolder holds one model with its companions."""
     if not os.path.isdir(folder):
         return
@@ -84,7 +84,7 @@ def _scan_folder(folder: Path) -> Iterator[tuple[str, _Preset]]:
             preset = _scan_subfolder(entry)
             if "model" in preset:
                 yield entry.name, preset
-        elif entry.is_file() and entry.suffix == ".gguf" and flag_for_file(entry.name) == "--model":
+        elif entry.is_file() and entry.suffix == ".gguf" and _flag_for_file(entry.name) == "--model":
             yield entry.name.replace(".gguf", ""), {"model": str(entry)}
 
 
@@ -92,10 +92,10 @@ def _scan_subfolder(folder: Path) -> _Preset:
     """Return the model, the projector and the draft in a subfolder. A first shard wins over any other model."""
     files = [path for path in sorted(folder.glob("*.gguf")) if path.is_file()]
     files.sort(key=lambda path: "-00001-of-" in path.name)
-    return {flag_for_file(path.name).removeprefix("--"): str(path) for path in files}
+    return {_flag_for_file(path.name).removeprefix("--"): str(path) for path in files}
 
 
-def flag_for_file(name: str) -> str:
+def _flag_for_file(name: str) -> str:
     """Return the flag with which the router passes a file of this name."""
     if "mmproj" in name:
         return "--mmproj"

@@ -43,9 +43,16 @@ def test_every_suggested_command_parses():
             is_only_named = re.search(r"from $|file of $", message[: suggestion.start()])
             try:
                 parser = parsed.command.make_parser(click.Context(parsed.command))
-                _, extra_words, _ = parser.parse_args(parsed.arguments + ["X"] * bool(is_only_named))
+                values, extra_words, _ = parser.parse_args(parsed.arguments + ["X"] * bool(is_only_named))
                 assert parsed.path and not isinstance(parsed.command, click.Group)
                 assert is_only_named or not extra_words
+                for parameter in parsed.command.params:
+                    value = values.get(parameter.name)
+                    is_given = bool(value) and isinstance(value, str | list | tuple)
+                    assert is_given or is_only_named or not parameter.required, f"{parameter.name} is missing"
+                    # The value 1 stands for whatever the message fills in.
+                    if isinstance(parameter.type, click.Choice) and isinstance(value, str):
+                        assert value in (*parameter.type.choices, "1")
             except (click.UsageError, AssertionError) as error:
                 refused[suggestion[0]] = str(error)
     assert count > 30
