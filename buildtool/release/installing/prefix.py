@@ -189,7 +189,7 @@ class InstallPrefix:
         if current is None:
             raise PublishError(
                 f"Nothing is installed in {self.path}.",
-                "Run `buildtool deploy` or `buildtool install` first, or check --prefix.",
+                "Run `buildtool deploy` or `buildtool install ARCHIVE` first, or check --prefix.",
                 id="nothing-installed",
             )
         return InstalledRelease(self, current)
