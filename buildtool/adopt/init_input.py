@@ -1,16 +1,15 @@
 """Reading the arguments of `init --from`, whichever kinds of input they are, into the skeleton of a recipe."""
 
-import mmap
 import os
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from buildtool.adopt import (
     branch_choice,
+    chat_page,
     git_commands,
     git_sources,
     launch_files,
@@ -26,8 +25,6 @@ from buildtool.privacy import masking
 from buildtool.recipe.schema import Pin
 
 _MAX_REASONS = 5
-# A server has this text only if it was built with a chat page.
-_CHAT_PAGE_MARK = b"gzip is not supported by this browser"
 
 
 @dataclass(frozen=True)
@@ -72,8 +69,7 @@ def read_init_input(request: AdoptionRequest, default_pin: Pin) -> RecipeSkeleto
     profile_making.make_profiles(skeleton, request.profile_names, is_default_pin=is_default_pin)
     launches = [profile.launch for profile in skeleton.profiles.values()]
     _complete_source(skeleton, launches, default_pin)
-    if skeleton.builds_chat_page is not False and any(map(_serves_chat_page, launches)):
-        skeleton.build["web_ui"] = "true"
+    _keep_chat_page(skeleton, launches)
     return skeleton
 
 
@@ -146,27 +142,12 @@ def _complete_source(skeleton: RecipeSkeleton, launches: Sequence[ServerLaunch],
     git_sources.add_release_tag(skeleton)
 
 
-def _serves_chat_page(launch: ServerLaunch) -> bool:
-    """Return whether a server shows its own chat page. Most builds have one, so only the binary can show otherwise."""
-    if launch.flags.is_switched_on("--ui") is False or launch.flags.settings_of("--path"):
-        return False
-    if launch.binary is None or not os.access(launch.binary, os.R_OK):
-        return True
-    binary = launch.binary.resolve()
-    server_files = [
-        binary,
-        *binary.parent.glob("libllama-server*"),
-        *binary.parent.parent.glob("lib*/libllama-server*"),
-    ]
-    return any(map(_has_chat_page, server_files))
-
-
-def _has_chat_page(path: Path) -> bool:
-    """Return whether a program or a library holds a chat page. With CUDA linked in, it can be a gigabyte."""
-    with (
-        suppress(OSError, ValueError),
-        path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
-    ):
-        return content.find(_CHAT_PAGE_MARK) >= 0
-    return False
+def _keep_chat_page(skeleton: RecipeSkeleton, launches: Sequence[ServerLaunch]) -> None:
+    """Have the recipe build the chat page if any of the user's servers shows one."""
+    binaries = [launch.binary for launch in launches if chat_page.allows_chat_page(launch)]
+    if not binaries or skeleton.builds_chat_page is False:
+        return
+    if all(map(chat_page.is_built_without_chat_page, dict.fromkeys(binaries))):
+        skeleton.note_assumed(f"no chat page is wanted, since {binaries[0]} has none; else set build.web_ui")
+    else:
+        skeleton.build["web_ui"] = "true"

@@ -244,3 +244,20 @@ def test_input_that_grows_without_end_is_refused(cli, name, text):
     Path(name).write_text(text)
     refusal = cli("init", "--from", name).exits(2)
     assert "limit" in refusal.error
+
+
+@pytest.mark.parametrize(
+    ("content", "keeps_page"),
+    [
+        (b"\x7fELF", False),
+        (b"\x7fELF Cross-Origin-Embedder-Policy", True),
+        (b"\x7fELF libllama-server-impl.so", True),
+        (b"#!/usr/bin/python3", True),
+    ],
+)
+def test_the_chat_page_is_left_out_only_if_the_binary_is_known_to_lack_it(cli, content, keeps_page):
+    Path("bin").mkdir()
+    Path("bin/llama-server").write_bytes(content)
+    said = cli("init", "--from", "bin/llama-server -m a.gguf").exits(0).said
+    assert loading.load_recipe(".").recipe.build.web_ui == keeps_page
+    assert ("no chat page" in said) != keeps_page
