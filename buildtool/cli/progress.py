@@ -22,6 +22,8 @@ _SECONDS_BETWEEN_SIGNS_OF_LIFE = 60
 _SECONDS_BETWEEN_LOOKS = 1
 # The pace of a step says little until it has run for this long.
 _SECONDS_TO_KNOW_PACE = 5
+# A step that has taken this share of its stage's forecast is taken for the main work of that stage.
+_SHARE_OF_MAIN_STEP = 0.1
 _BAR_WIDTH = 20
 
 
@@ -140,7 +142,7 @@ class LogDisplay(ProgressDisplay):
 
 
 class TerminalDisplay(ProgressDisplay):
-    """Draws the running steps in place. An outermost step that took a while leaves a line with its time."""
+    """Draws the running steps in place. A stage, or an outermost step that took a while, leaves a line with its time."""
 
     _live: "Live | None" = None
 
@@ -176,7 +178,8 @@ class TerminalDisplay(ProgressDisplay):
             live.start(refresh=True)
 
     def _on_success(self, step: RunningStep, *, is_outermost: bool) -> None:
-        if self._verbose or (is_outermost and step.elapsed_seconds >= _NOTICEABLE_SECONDS):
+        is_noticeable = is_outermost and step.elapsed_seconds >= _NOTICEABLE_SECONDS
+        if self._verbose or step.forecast or is_noticeable:
             self._print_line(f"{step.title}: done in {format_duration(step.elapsed_seconds)}")
 
     def _draw(self) -> "RenderableType":
@@ -226,11 +229,17 @@ def _describe_progress(steps: tuple[RunningStep, ...]) -> str:
 def _describe_time_left(steps: tuple[RunningStep, ...]) -> str | None:
     """Return the time that is left of the outermost step and of any later stages, or None if nothing tells."""
     measured = _find_measured_step(steps)
-    seconds_left = measured.extrapolate_seconds_left() if measured else None
+    seconds_at_pace = measured.extrapolate_seconds_left() if measured else None
     forecast = steps[0].forecast
     if forecast is None:
-        return None if seconds_left is None else f"about {format_duration(seconds_left)} left"
-    if seconds_left is None:
-        seconds_left = max(0, forecast.seconds - steps[0].elapsed_seconds)
-    seconds_left += forecast.seconds_after
+        return None if seconds_at_pace is None else f"about {format_duration(seconds_at_pace)} left"
+
+    seconds_left = forecast.seconds - steps[0].elapsed_seconds
+    if measured and seconds_at_pace is not None:
+        # A short step is only a small part of its stage, and doesn't tell how long the rest of that takes.
+        is_main_step = measured.elapsed_seconds >= _SHARE_OF_MAIN_STEP * forecast.seconds
+        seconds_left = seconds_at_pace if is_main_step else max(seconds_left, seconds_at_pace)
+    if seconds_left < -_SECONDS_TO_KNOW_PACE:
+        return "longer than estimated"
+    seconds_left = max(0, seconds_left) + forecast.seconds_after
     return f"about {format_duration(seconds_left)} left in all" if seconds_left else None

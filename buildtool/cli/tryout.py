@@ -113,6 +113,10 @@ def _print_recipe(output: Output, tried: TriedRecipe) -> None:
     verb = "Wrote" if path in tried.adopted.written_paths else "Carrying on with"
     output.say(f"{verb} {path}.")
     print_adoption_notes(output, tried.adopted)
+    # The recipe also takes whatever patches the folder had before.
+    shipped_names = tried.adopted.shipped_patches.applied if tried.adopted.shipped_patches else []
+    if own_names := [patch.name for patch in tried.project.patches if patch.name not in shipped_names]:
+        output.say(f"Your own patches are applied first: {', '.join(own_names)}.")
     if tried.secrets_file:
         output.say(f"{tried.secrets_file} exports the secrets. Only you can read it, and git ignores it.")
 

@@ -38,6 +38,7 @@ _STAGE_TITLES = (
 _CORE_SECONDS_TO_BUILD_FOR_CPU = 600
 _CORE_SECONDS_TO_BUILD_FOR_CUDA = 1400
 _SHARE_COMPILED_FOR_REFERENCE = 0.3
+_SHARE_COMPILED_WITH_COUNTERS = 0.2
 _SECONDS_FOR_CASES_THAT_PATCHES_ADD = 300
 
 
@@ -96,7 +97,8 @@ def try_build(options: TryOptions, show_recipe: Callable[[TriedRecipe], None]) -
 
     # 3. Build and verify. The units of --pause are stopped when the building is done.
     rounds = stats.MIN_ROUNDS if options.quick else max(request.recipe.bench.rounds, stats.MIN_ROUNDS)
-    stage_seconds = _estimate_stage_seconds(project, request, profile, rounds)
+    with events.step("Plan the work"):
+        stage_seconds = _estimate_stage_seconds(project, request, profile, rounds)
     with _begin_stage(0, stage_seconds):
         candidate = resolve.resolve(project)
     with _begin_stage(1, stage_seconds):
@@ -186,7 +188,7 @@ def _estimate_stage_seconds(
     build_seconds = 0 if recipe_plan.builds[0].cached else core_seconds / (project.jobs or cores)
 
     (planned,) = recipe_plan.verifications
-    verify_seconds = planned.estimated_seconds
+    verify_seconds = planned.estimated_seconds + _SHARE_COMPILED_WITH_COUNTERS * build_seconds
     if not (planned.is_whole or planned.plan.quick):
         verify_seconds += _SECONDS_FOR_CASES_THAT_PATCHES_ADD
     # In each round, each of two servers reads one deep prompt and answers two requests.

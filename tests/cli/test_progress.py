@@ -40,14 +40,19 @@ def test_only_a_step_that_takes_a_while_gets_a_line(display, lines):
 
 def test_a_stage_tells_the_time_left_of_the_whole_job(display, lines):
     with display.show_step("Build", StageForecast(seconds=600, seconds_after=300)):
-        pass_time(display, 120)
+        time.sleep(110)
+        with display.show_step("Restore") as advance:
+            advance(1, 2)
+            pass_time(display, 10)
         with display.show_step("Compile") as advance:
             advance(1, 2)
-            pass_time(display, 60)
+            pass_time(display, 70)
+        pass_time(display, 530)
     assert lines == [
         "Build (about 15 min left in all)",
-        "  2 min so far, about 13 min left in all",
+        "  Restore: 50% done, 2 min so far, about 13 min left in all",
         "  Compile: 50% done, 3 min so far, about 6 min left in all",
+        "  12 min so far, longer than estimated",
     ]
 
 

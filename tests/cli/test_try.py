@@ -14,8 +14,10 @@ import usermanager
 from support import MINI, Repo, Series, diff, free_port, run, run_watched, service, write_recipe
 from usermanager import SECOND_SERVICE, SERVICE, show, systemctl, wait_for
 
+from buildtool.adopt import running_server
 from buildtool.bench import timed_server
 from buildtool.recipe import recipe_paths
+from buildtool.system import gpu
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 
@@ -28,6 +30,7 @@ STOCK_TIME = "double seconds = 0.5;"
 def upstream(tmp_path_factory):
     repo = Repo(tmp_path_factory.mktemp("try") / "upstream", MINI)
     server = (MINI / "server/main.c").read_text().replace(MEASURED_TIME, STOCK_TIME)
+    server = server.replace("--host HOST", r"--host HOST\n--api-key KEY")
     repo.first = repo.commit({"server/main.c": server, "server/public/index.html": "<p>chat</p>\n"})
     return repo
 
@@ -239,3 +242,38 @@ def test_a_server_that_was_started_by_hand_is_named(cli, script, shipped, port):
     with service([script], port):
         answer = cli("try", script, "--quick").exits(0)
     assert "First stop your server, which runs as process" in answer.said
+
+
+@pytest.mark.compile
+def test_a_key_reaches_only_the_next_command_and_an_open_server_is_named(cli, script, shipped):
+    ship_time(shipped, 0.25)
+    # No server listens there: the checks use loopback, and the next command is not run.
+    edit(script, "-ub 64", "-ub 64 --host 0.0.0.0")
+    assert "--no-key" in cli("try", script, "--quick").exits(0)["next_command"]
+
+    edit(script, "-ub 64", "-ub 64 --api-key 'hunter2 $x'")
+    answer = cli("try", script, "--quick").exits(0)
+    assert "--no-key" not in answer["next_command"]
+    assert "hunter2" not in answer.said + str(answer.data) + Path("recipe.yaml").read_text()
+    assert Path("recipe.secrets.env").stat().st_mode & 0o077 == 0
+    assert "/recipe.secrets.env" in Path(".gitignore").read_text().splitlines()
+    before_buildtool = answer["next_command"].partition("&&")[0]
+    assert "=hunter2 $x\n" in run("sh", "-c", f"{before_buildtool} && env)")
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "mib_by_pid", "is_full"),
+    [
+        (1000, {7: 23000}, True),
+        (16000, {7: 8000}, False),
+        # Under WSL2 the driver names no process.
+        (1000, {}, True),
+        (23500, {}, False),
+    ],
+)
+def test_whether_a_running_server_leaves_room_for_a_second(monkeypatch, free_mib, mib_by_pid, is_full):
+    card = gpu.CardMemoryUse("RTX 3090", free_mib, 24000, ())
+    monkeypatch.setattr(gpu, "read_memory_of_visible_cards", lambda env: (card,))
+    monkeypatch.setattr(gpu, "read_total_memory", lambda: gpu.TotalGpuMemoryUse(24000 - free_mib, mib_by_pid))
+    assert running_server.fills_card(running_server.ServerActivity(pid=7), {}, 17000) is is_full
+    assert not running_server.fills_card(running_server.ServerActivity(), {}, 17000)

@@ -1,5 +1,6 @@
 """What it takes to put the build of `try` in the place of the user's server: a `deploy`, and what must go before."""
 
+import getpass
 import itertools
 import os
 import shlex
@@ -43,10 +44,14 @@ def plan_handover(
     quick: bool,
 ) -> Handover:
     """Return the command that serves a profile of the tried recipe with no further building or verifying."""
-    has_systemd = systemd.is_manager_running(is_system=False) or systemd.is_manager_running(is_system=True)
+    has_user_systemd = systemd.is_manager_running(is_system=False)
+    has_systemd = has_user_systemd or systemd.is_manager_running(is_system=True)
     handover = Handover(["deploy", "--now"] if has_systemd else ["serve"])
     if not has_systemd:
         handover.remarks.append("No systemd runs here, so the server stays in the foreground.")
+    elif not has_user_systemd and os.geteuid() != 0:
+        command = shlex.join(["sudo", "loginctl", "enable-linger", getpass.getuser()])
+        handover.remarks.append(f"First start your own systemd with `{command}`.")
 
     recipe_path = tried.adopted.recipe_path
     if recipe_path.parent.resolve() != Path.cwd():
