@@ -95,12 +95,10 @@ def read_loaded_libraries(pid: int) -> LoadedLibraries:
     """Return what a running server has loaded. If `pid` is a wrapper script, the server is its descendant."""
     import psutil
 
-    parent = psutil.Process(pid)
-    server = parent
-    for candidate in (parent, *parent.children(recursive=True)):
-        if any(_LLAMA_LIBRARY.match(path.name) for path in _read_mapped_files(candidate.pid)):
-            server = candidate
-            break
+    server = psutil.Process(pid)
+    if not _has_llama_library(pid):
+        descendants = server.children(recursive=True)
+        server = next((child for child in descendants if _has_llama_library(child.pid)), server)
 
     program = Path(server.exe())
     mapped_files = sorted(_read_mapped_files(server.pid))
@@ -113,9 +111,14 @@ def read_loaded_libraries(pid: int) -> LoadedLibraries:
     )
 
 
+def _has_llama_library(pid: int) -> bool:
+    return any(_LLAMA_LIBRARY.match(path.name) for path in _read_mapped_files(pid))
+
+
 def _read_mapped_files(pid: int) -> set[Path]:
     lines = Path(f"/proc/{pid}/maps").read_text(errors="surrogateescape").splitlines()
-    return {Path(line[line.index("/") :]) for line in lines if " /" in line}
+    names = {line[line.index("/") :] for line in lines if " /" in line}
+    return set(map(Path, names))
 
 
 def _find_foreign_libraries(program: Path, libraries: list[Path]) -> tuple[Path, ...]:

@@ -9,8 +9,8 @@ from support import Series, run, write_recipe
 
 from buildtool.recipe import loading
 
-# llama.cpp's threads spin, so a server with one for each core crawls beside any other work.
-ALONE = ("test_bench", "test_gpu", "test_gpu_faults", "test_ik", "test_main_job", "test_tune")
+# These need the card, or run servers whose threads spin, which crawl beside any other work.
+ALONE = ("test_bench", "test_gpu", "test_gpu_faults", "test_ik", "test_tune")
 
 
 def pytest_itemcollected(item):

@@ -122,9 +122,9 @@ def test_an_update_finds_the_address_and_the_key_in_the_process(cli, server):
 
 
 def test_a_swept_variable_reaches_the_server(cli, server, home):
-    before = set(home.glob("logs/*"))
+    before = set(home.glob("logs/*-bench-*"))  # another test may be running servers of `verify`
     load = ("--rounds", 1, "--tokens", 2, "--prompt", "realistic", "--prompt-tokens", 64, "--raw")
     words = ("--binary", server, "--target", "fixture:draft", "--sweep", "LLAMA_ARG_UBATCH=32,64")
     cli("bench", *words, *load, "--", *SMALL, "-ub", "128", "-v").exits(0)
-    said = "".join(path.read_text(errors="replace") for path in set(home.glob("logs/*")) - before)
+    said = "".join(path.read_text(errors="replace") for path in set(home.glob("logs/*-bench-*")) - before)
     assert set(re.findall(r"n_ubatch += (\d+)", said)) == {"32", "64"}
