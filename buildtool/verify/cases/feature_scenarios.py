@@ -19,6 +19,9 @@ from buildtool.verify.cases.scenario_driver import ScenarioDriver, ScenarioNotSh
 from buildtool.verify.cases.scenarios import Scenario
 
 _REPLY_LENGTH = 8
+# llama.cpp adds the adapters up in the order of a hash table of their addresses. With three or more, that order,
+# and so the bits, can change with anything that moves the heap, even with a variable that nothing reads.
+_MOST_ACTIVE_ADAPTERS = 2
 _GENERATION_OPTIONS: Json = {"seed": 7, "max_tokens": _REPLY_LENGTH, "ignore_eos": True}
 # These are widths and heights in pixels. The sides of the odd picture are no multiples of any patch.
 _WIDE_PICTURE = (288, 160)
@@ -146,8 +149,14 @@ def _play_adapters(driver: ScenarioDriver) -> None:
         _send_required(driver, ApiCall("/lora-adapters", as_settings(scales)), "new scales for its adapters")
         _send(driver, ApiCall("/lora-adapters"))
 
+    def mix(active_ids: range) -> list[float]:
+        """Return unequal scales for these adapters, and zero for the others."""
+        return [
+            (-1) ** number * (0.75 + number / 2) if number in active_ids else 0.0 for number in adapter_ids
+        ]
+
     zero_scales = [0.0 for _ in adapter_ids]
-    mixed_scales = [(-1) ** number * (0.75 + number / 2) for number in adapter_ids]
+    mixed_scales = mix(adapter_ids[:_MOST_ACTIVE_ADAPTERS])
     # Only a request to generate can bring scales of its own. Each must drop what the scales before it cached.
     if profile.generates:
         answer()
@@ -158,7 +167,7 @@ def _play_adapters(driver: ScenarioDriver) -> None:
         answer()
 
     rows_by_scales = []
-    for scales in (zero_scales, mixed_scales):
+    for scales in (zero_scales, mix(adapter_ids[-_MOST_ACTIVE_ADAPTERS:])):
         set_scales(scales)
         rows_by_scales.append(answer({"cache_prompt": False}))
     set_scales(original_scales)
