@@ -142,7 +142,7 @@ class LogDisplay(ProgressDisplay):
 
 
 class TerminalDisplay(ProgressDisplay):
-    """Draws the running steps in place. A stage, or an outermost step that took a while, leaves a line with its time."""
+    """Draws the running steps in place. A stage, or a step that took a while, leaves a line with its time."""
 
     _live: "Live | None" = None
 
