@@ -96,6 +96,9 @@ def _find_missing_words(suggested: ParsedCommand, typed: ParsedCommand) -> list[
     words = []
     # `patch import` takes [RECIPE] PATCH as one list.
     recipes = [typed_values["recipe"]] if "recipe" in typed_values else typed_values.get("arguments", [])[:-1]
+    # `try` writes its recipe into the folder of --dir.
+    if typed.path == ["try"] and "folder" in typed_values:
+        recipes = [os.path.join(".", typed_values["folder"], "recipe.yaml")]
     if recipes and (suggested.name_of_option("recipe") or suggested.path == ["patch", "import"]):
         words.append(recipes[0])
 

@@ -99,6 +99,7 @@ def test_a_lock_is_written_for_the_recipe_that_was_named(cli, conflict):
         ("verify mine", "gc", "gc"),
         ("patch import mine a.diff", "patch edit", "patch edit mine"),
         ("plan mine", "patch import PATCH", "patch import mine PATCH"),
+        ("try start.sh --dir fast --arch 86", "smoke", "smoke ./fast/recipe.yaml --arch 86"),
         ("frobnicate --x", "doctor", "doctor"),
     ],
 )
