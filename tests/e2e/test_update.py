@@ -110,7 +110,7 @@ def test_a_prefix_and_a_unit_of_99c145e(cli, site, patches, tmp_path, monkeypatc
 
         site.publish("-ub 32")
         assert cli("update", "artifacts").exits(9).error_id == "unit-has-own-flags"
-        assert cli("deploy", "--now").exits(0)["verdict"] == "identical"
+        assert cli("deploy", "--now").exits(0)["release"] == old["release"]
         assert cli("update", "artifacts").exits(0)["status"] == "updated"
         assert running() == new["name"] and "-ub 32 --alias big" in command_line()
         assert site.served_tokens()
