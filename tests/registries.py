@@ -39,7 +39,6 @@ def registry(folder, *, tls=None, **config):
     port = free_port()
     listener = {"addr": f"127.0.0.1:{port}", **({"tls": tls} if tls else {})}
     storage = {"filesystem": {"rootdirectory": folder / "storage"}}
-    config["log"] = {"level": "error", "accesslog": {"disabled": True}}
     path = write_recipe(folder / "registry.yaml", version=0.1, storage=storage, http=listener, **config)
     with service([program("docker-registry"), "serve", path], port):
         yield Registry(listener["addr"], folder / "storage")
