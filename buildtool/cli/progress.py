@@ -144,38 +144,49 @@ class LogDisplay(ProgressDisplay):
 class TerminalDisplay(ProgressDisplay):
     """Draws the running steps in place. A stage, or a step that took a while, leaves a line with its time."""
 
-    _live: "Live | None" = None
+    def __init__(self, print_line: Callable[[str], None], *, verbose: bool) -> None:
+        super().__init__(print_line, verbose=verbose)
+        self._live: Live | None = None
+        # Worker threads print notes too.
+        self._screen_lock = threading.RLock()
 
     @contextmanager
     def _keep_showing(self) -> Iterator[None]:
-        from rich.console import Console
-        from rich.live import Live
+        try:
+            with self._screen_lock:
+                self._start_drawing()
+            yield
+        finally:
+            with self._screen_lock:
+                self._stop_drawing()
 
-        self._live = Live(
-            console=Console(file=sys.stderr),
+    @contextmanager
+    def making_room(self) -> Iterator[None]:
+        with self._screen_lock:
+            was_drawing = self._live is not None
+            self._stop_drawing()
+            yield
+            if was_drawing:
+                self._start_drawing()
+
+    def _start_drawing(self) -> None:
+        from rich import console, live
+
+        # A display that is started again erases as many lines as it had, so each start takes a new one.
+        self._live = live.Live(
+            console=console.Console(file=sys.stderr),
             get_renderable=self._draw,
             transient=True,
             # Rich would send the result to standard error too, even if standard output is a file.
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        try:
-            with self._live:
-                yield
-        finally:
-            self._live = None
+        self._live.start(refresh=True)
 
-    @contextmanager
-    def making_room(self) -> Iterator[None]:
-        live = self._live
-        if live is None:
-            yield
-            return
-        live.stop()
-        try:
-            yield
-        finally:
-            live.start(refresh=True)
+    def _stop_drawing(self) -> None:
+        if self._live:
+            self._live.stop()
+        self._live = None
 
     def _on_success(self, step: RunningStep, *, is_outermost: bool) -> None:
         is_noticeable = is_outermost and step.elapsed_seconds >= _NOTICEABLE_SECONDS

@@ -5,8 +5,11 @@ import time
 
 import pytest
 
+from buildtool.cli.output import Output
 from buildtool.cli.progress import LogDisplay, format_duration
 from buildtool.events import StageForecast
+
+CURSOR_UP = "\x1b[1A"
 
 
 @pytest.fixture
@@ -89,3 +92,15 @@ def test_a_pass_is_short_and_a_failure_has_its_detail(cli, recipe, patches):
     failure = cli("verify", recipe(), quiet=True).exits(7)
     assert faulty_name in failure.said and "differing" in failure.said
     assert any(line.startswith("differs:") for line in failure.said.splitlines())
+
+
+def test_a_terminal_erases_no_note_that_is_printed_during_a_step(capsys, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    output = Output(as_json=False)
+    with output.step("Compile"):
+        output.note("A note.")
+    before_note, _, after_note = capsys.readouterr().err.partition("A note.\n")
+    before_next_drawing, next_drawing, _ = after_note.partition("Compile")
+    assert "Compile" in before_note and next_drawing
+    assert CURSOR_UP not in before_next_drawing
