@@ -1,7 +1,6 @@
 """The options and the output of `buildtool deploy`."""
 
 import os
-from functools import partial
 from pathlib import Path
 
 import click
@@ -16,6 +15,7 @@ from buildtool.release.installing.prefix import InstallPrefix
 from buildtool.release.services import deployment_spec, deployment_templates
 from buildtool.release.services.update_timer import DEFAULT_SCHEDULE, UpdateTimer
 from buildtool.system import pausing
+from buildtool.verify.reporting.summary import VerifySummary
 from buildtool.workflows.deploy import DeployOptions, ReleaseSources, deploy
 from buildtool.workflows.steps.obtaining import PublishingSteps
 
@@ -134,11 +134,17 @@ def command(
     project = (
         build_options.to_project() if has_build_option else run_options.open_recipe_at_hand(build_options)
     )
+    shown_scopes = []
+
+    def show_summary(summary: VerifySummary) -> None:
+        print_verification(output, summary)
+        shown_scopes.append(summary.reached)
+
     sources = ReleaseSources(
         prefers_installed=prefix is not None and not (now or has_build_option),
         update_from=update_from,
         open_default_project=build_options.to_project,
-        publishing=PublishingSteps(to, quick, timeout, partial(print_verification, output)),
+        publishing=PublishingSteps(to, quick, timeout, show_summary),
     )
     deploy_options = DeployOptions(
         profile=service_options.to_profile_choice(output, project),
@@ -161,7 +167,9 @@ def command(
 
     for path in (*outcome.paths, *outcome.secret_paths):
         output.say(f"Wrote {path}")
-    described_release = f"{outcome.release.name} ({outcome.verdict})"
+    # What the verdict covers is not said twice.
+    verdict = outcome.verdict.status if outcome.verdict.reached in shown_scopes else outcome.verdict
+    described_release = f"{outcome.release.name} ({verdict})"
     if now:
         output.say(f"{unit.name} serves {described_release} at {outcome.url}")
     else:
