@@ -117,7 +117,7 @@ def test_an_update_finds_the_address_and_the_key_in_the_process(cli, server):
     words = [server, "-m", cli("fixture", "draft")["path"], *SMALL, "--port", free_port()]
     with process.spawn(words, output=subprocess.DEVNULL, env=tls()) as child:
         assert health.wait_until_healthy(server.parent, child.pid, 120) == health.HealthyServer(
-            child.pid, wants_gpu=True
+            [child.pid], wants_gpu=True
         )
 
 
