@@ -58,7 +58,7 @@ def test_a_compiler_that_doesnt_work_stops_doctor_and_build(cli, recipe, tmp_pat
     monkeypatch.setenv("CXX", str(tmp_path / "cxx"))
     for command in ("doctor", "build"):
         answer = cli(command, recipe()).exits(5)
-        assert "trial compile" in answer.error
+        assert answer.error_id == "trial-compile-failed"
         assert "cstddef" in answer.error
 
 
