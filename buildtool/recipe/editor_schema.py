@@ -44,6 +44,9 @@ def _widen(node: dict[str, Any]) -> dict[str, Any]:
     if "anyOf" in wide:
         wide["anyOf"] = [_widen(choice) for choice in wide["anyOf"]]
     declared_type = wide.get("type", "null")
+    # Some versions of Pydantic give the least length of a list under the keyword for a string.
+    if declared_type == "array" and "minLength" in wide:
+        wide["minItems"] = wide.pop("minLength")
     if declared_type != "null" and "enum" not in wide:
         accepted_types = _ACCEPTED_TYPES.get(declared_type, [declared_type])
         wide["type"] = [*accepted_types, "null"]
