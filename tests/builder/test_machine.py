@@ -56,9 +56,10 @@ def test_a_compiler_that_doesnt_work_stops_doctor_and_build(cli, recipe, tmp_pat
     (tmp_path / "cxx").write_text('#!/bin/sh\nexec g++ -nostdinc++ "$@"\n')
     (tmp_path / "cxx").chmod(0o755)
     monkeypatch.setenv("CXX", str(tmp_path / "cxx"))
-    for command in ("doctor", "build"):
+    for command, error_id in (("doctor", "doctor-check-failed"), ("build", "trial-compile-failed")):
         answer = cli(command, recipe()).exits(5)
-        assert answer.error_id == "trial-compile-failed"
+        assert answer.error_id == error_id
+        assert "trial compile" in answer.error
         assert "cstddef" in answer.error
 
 

@@ -8,10 +8,10 @@ from support import Repo, run, sha256, write_recipe
 TEXT = "".join(f"line {n}\n" for n in range(30))
 
 
-@pytest.fixture
-def repo(tmp_path, fresh_home):
+@pytest.fixture(scope="module")
+def original_repo(tmp_path_factory):
     """Two PRs that left main long ago, so that a shallow fetch holds no common ancestor."""
-    repo = Repo(tmp_path / "upstream")
+    repo = Repo(tmp_path_factory.mktemp("merges") / "upstream")
     repo.root = repo.commit({"file": TEXT})
     for number in (1, 2):
         repo.pull(
@@ -22,6 +22,14 @@ def repo(tmp_path, fresh_home):
     for n in range(40):
         repo.commit({"counter": str(n)})
     return repo
+
+
+@pytest.fixture
+def repo(original_repo, tmp_path, fresh_home):
+    """A copy of `original_repo` that the test may change."""
+    copy = Repo.at(shutil.copytree(original_repo.path, tmp_path / "upstream"))
+    copy.root = original_repo.root
+    return copy
 
 
 @pytest.fixture
