@@ -45,10 +45,15 @@ def test_a_thin_model_differs_from_the_real_size_only_in_its_layers(name):
 
 
 @pytest.mark.parametrize(("layers", "own_layers"), [(1, 1), (4, 4), (8, 6)])
-def test_a_thin_draft_reads_as_many_layers_and_only_those_of_a_thin_target(layers, own_layers):
+def test_a_thin_draft_reads_only_layers_of_a_thin_target_and_none_twice(layers, own_layers):
     draft = predicted(f"35b_a3b_dflash2+layers={layers}")
     target_layers = draft.architecture_value("target_layers")
-    assert (len(target_layers), max(target_layers), draft.trunk_layers) == (8, layers - 1, own_layers)
+    assert (len(target_layers), max(target_layers), draft.trunk_layers) == (
+        min(8, layers),
+        layers - 1,
+        own_layers,
+    )
+    assert target_layers == sorted(set(target_layers))
 
 
 def test_a_fixture_is_written_as_predicted(cli):
