@@ -3,7 +3,7 @@
 # An untrained draft is never right, so --spec-synth-len accepts three tokens a step on average.
 schema: 1
 extends: upstream
-patches: [fastfork, fastdraft]
+patches: [fastfork, fastdraft, fastprompt]
 build:
   kernels: models
 models:

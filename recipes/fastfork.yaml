@@ -1,4 +1,4 @@
-# The default recipe: both shipped sets of patches on the default pin, checked on generated models
+# The default recipe: all shipped sets of patches on the default pin, checked on generated models
 # with each switch on and off. A profile that sets a patch's switch to 1 must show that the patch ran.
 # The patches change no CPU kernel, so each profile has one thread, which lets several run side by side.
 schema: 1
@@ -6,6 +6,7 @@ extends: upstream.yaml
 patches:
   - ../patches/fastfork
   - ../patches/fastdraft
+  - ../patches/fastprompt
 models:
   dense: {fixture: dense}
   draft: {fixture: draft}
@@ -40,6 +41,14 @@ profiles:
       LLAMA_DFLASH_GRAPHS: "1"
       GGML_CUDA_SRC1_REUSE: "1"
       GGML_CUDA_CONV_STATE_FUSION: "1"
+      LLAMA_DFLASH_RESERVE: "1"
+      LLAMA_DFLASH_QUEUE: "1"
+      LLAMA_DFLASH_KEEP_GRAPH: "1"
+      GGML_SCHED_LIMIT_SCRATCH: "1"
+      GGML_SCHED_EARLY_LAYOUT: "1"
+      GGML_CUDA_GATE_FUSION: "1"
+      GGML_CUDA_ADD_NORM_FUSION: "1"
+      GGML_CUDA_DFLASH_CONV_FUSION: "1"
   hybrid-moe-draft:
     target: hybrid-moe
     draft: hybrid-draft
@@ -54,7 +63,13 @@ profiles:
 verify:
   tokens: 24
   variants:
-    - {GGML_CUDA_Q2_SOA: "1", LLAMA_INPUT_OFFLOAD: "1", GGML_SCHED_ASYNC_INPUTS: "1", GGML_CUDA_FA_IN_PLACE: "2"}
+    - GGML_CUDA_Q2_SOA: "1"
+      LLAMA_INPUT_OFFLOAD: "1"
+      GGML_SCHED_ASYNC_INPUTS: "1"
+      GGML_CUDA_FA_IN_PLACE: "2"
+      LLAMA_PIN_EXPERTS: "1"
+      GGML_CUDA_MMQ_EXPERTS: "1"
+      LLAMA_EXPERT_STASH: "1"
     - GGML_CUDA_Q2_SOA: "0"
       LLAMA_INPUT_OFFLOAD: "0"
       GGML_SCHED_ASYNC_INPUTS: "0"
@@ -65,3 +80,14 @@ verify:
       GGML_CUDA_Q2_MMA: "0"
       GGML_CUDA_SRC1_REUSE: "0"
       GGML_CUDA_CONV_STATE_FUSION: "0"
+      LLAMA_PIN_EXPERTS: "0"
+      GGML_CUDA_MMQ_EXPERTS: "0"
+      LLAMA_DFLASH_RESERVE: "0"
+      GGML_SCHED_LIMIT_SCRATCH: "0"
+      LLAMA_EXPERT_STASH: "0"
+      GGML_SCHED_EARLY_LAYOUT: "0"
+      LLAMA_DFLASH_QUEUE: "0"
+      LLAMA_DFLASH_KEEP_GRAPH: "0"
+      GGML_CUDA_GATE_FUSION: "0"
+      GGML_CUDA_ADD_NORM_FUSION: "0"
+      GGML_CUDA_DFLASH_CONV_FUSION: "0"

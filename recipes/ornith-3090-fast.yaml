@@ -1,4 +1,4 @@
-# ornith-3090 with both shipped sets of patches, as docs/performance.md measures them.
+# ornith-3090 with all shipped sets of patches, as docs/performance.md measures them.
 #
 # They are written for the default pin, which has DFlash2, so it takes the place of the pull request.
 schema: 1
@@ -11,3 +11,4 @@ build:
 patches:
   - ../patches/fastfork
   - ../patches/fastdraft
+  - ../patches/fastprompt

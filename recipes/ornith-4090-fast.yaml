@@ -1,4 +1,4 @@
-# ornith-4090 with both shipped sets of patches, as docs/performance.md measures them.
+# ornith-4090 with all shipped sets of patches, as docs/performance.md measures them.
 #
 # They are written for the default pin, which takes the place of the tag. It has no -ctr or -cts, so they are
 # left out, and the server may take more VRAM.
@@ -10,6 +10,7 @@ source:
 patches:
   - ../patches/fastfork
   - ../patches/fastdraft
+  - ../patches/fastprompt
 profiles:
   one-stream:
     args: >-
