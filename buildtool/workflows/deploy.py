@@ -419,7 +419,8 @@ def _install_and_start(
     )
     deployment_files.write_files(secret_files, force=True)
     # Even if this run is killed, no unit may name a start script that is not there.
-    if not service.launch:
+    is_first_launch = not service.launch
+    if is_first_launch:
         with service.lock_for_writing():
             service.switch_to_launch(launch_name)
     deployment_files.write_files(units, force=True)
@@ -427,7 +428,12 @@ def _install_and_start(
 
     restore_units = partial(unit_installation.restore_installed_files, unit, earlier_contents)
     if failure := mover.try_release(release, launch_name, restore_units):
-        raise mover.make_error(failure)
+        error = mover.make_error(failure)
+        # Settings that never served must not carry over to the next `deploy`.
+        if is_first_launch:
+            with service.lock_for_writing():
+                service.forget_current_launch()
+        raise error
     return [*units, *other_files]
 
 

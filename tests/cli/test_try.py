@@ -222,8 +222,8 @@ def test_the_printed_command_replaces_the_users_own_service(
             type_next_command(cli, answer, "--name", "llama-server").exits(2).error_id == "replace-same-name"
         )
 
-        # With --profile, the service drops the flag that it was given above.
-        deployed = type_next_command(cli, answer, "--name", "second", "--profile", "default").exits(0)
+        # The flag that failed above is not kept.
+        deployed = type_next_command(cli, answer, "--name", "second").exits(0)
         assert (deployed["verdict"], deployed["url"]) == ("identical", f"http://127.0.0.1:{port}")
         assert read_program(SECOND_SERVICE).is_relative_to(tmp_path / "data")
         assert requests.get(f"{deployed['url']}/health", timeout=30).ok

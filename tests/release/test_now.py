@@ -98,7 +98,8 @@ def test_a_deployment_that_does_not_answer_is_undone(cli, published, manager, tm
     assert not list(UNITS.glob("llama-server*")) and not answers(port)
 
     cli("install", "good").exits(0)
-    cli("deploy", "--now").exits(0)
+    cli("deploy", "--now", "--port", port, "--", "--no-such-flag", 1).exits(9)
+    cli("deploy", "--now", "--port", port).exits(0)
     assert answers(port)
     unit_text = (UNITS / SERVICE).read_text() + "# mine\n"
     (UNITS / SERVICE).write_text(unit_text)

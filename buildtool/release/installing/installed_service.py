@@ -175,6 +175,10 @@ class InstalledService:
         """Make a launch current. The caller holds the lock."""
         store.atomic_symlink(self.current_link, launch)
 
+    def forget_current_launch(self) -> None:
+        """Make this a service that has not been deployed. The caller holds the lock."""
+        self.current_link.unlink()
+
     def delete_launches_except(self, kept_launches: Iterable[str | None]) -> None:
         """Delete every launch but the current one and these, and the files of secrets that no launch uses."""
         kept_folders = [self.path / launch for launch in (self.launch, *kept_launches) if launch]
