@@ -1,7 +1,6 @@
 """The options and the output of `buildtool try`."""
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -187,8 +186,7 @@ def _print_verdict(output: Output, outcome: TryOutcome) -> None:
         line += f", and passed under require: {summary.require}"
     output.say()
     output.say(line, fg="yellow" if summary.verdict == "differs" else "green", bold=True)
-    reached = _shorten_patch_names(summary.reached, [patch.name for patch in outcome.recipe.project.patches])
-    output.say(f"  {reached[0].upper()}{reached[1:]}.")
+    output.say(f"  {summary.reached[0].upper()}{summary.reached[1:]}.")
 
     named_binary = outcome.recipe.project.recipe.verify.reference.binary
     if outcome.recipe.adopted.present_servers and not named_binary:
@@ -197,15 +195,6 @@ def _print_verdict(output: Output, outcome: TryOutcome) -> None:
             likeness = "were the same" if outcome.speed.has_same_text else "differed"
             caveat += f" Its answers in the measurement {likeness}."
         output.say(caveat)
-
-
-def _shorten_patch_names(text: str, patch_names: Sequence[str]) -> str:
-    """Return a text with each patch's number in place of its name, unless another patch has that number too."""
-    numbers = [name.partition("-")[0] for name in patch_names]
-    for name, number in zip(patch_names, numbers, strict=True):
-        if number.isdigit() and numbers.count(number) == 1:
-            text = text.replace(name, number)
-    return text
 
 
 def _print_advice(output: Output, outcome: TryOutcome, next_command: str | None) -> None:

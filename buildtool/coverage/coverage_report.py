@@ -7,6 +7,9 @@ from typing import Self
 from buildtool.changes.change_set import Coverage, PatchCoveragePlan
 from buildtool.formats.document import Document
 
+# A longer list of patches gives only their numbers.
+_MOST_PATCHES_NAMED_IN_FULL = 2
+
 
 class CoverageCount(Document):
     """How many lines, functions or kernels a patch changed, and how many of them ran."""
@@ -224,14 +227,23 @@ def _describe_totals(coverages: Sequence[PatchCoverage]) -> str | None:
 
 def _describe_uncompiled(coverages: Sequence[PatchCoverage]) -> list[str]:
     """Return a phrase for each arch that names the patches that were not compiled, or only in part."""
+    uncompiled = [entry for entry in coverages if entry.uncompiled]
+    has_many = len({entry.patch for entry in uncompiled}) > _MOST_PATCHES_NAMED_IN_FULL
+    all_names = {entry.patch for entry in coverages}
     patches_by_arch: dict[str | None, list[str]] = {}
-    for entry in coverages:
-        if entry.uncompiled:
-            name = f"part of {entry.patch}" if entry.changes_code else entry.patch
-            patches_by_arch.setdefault(entry.arch, []).append(name)
+    for entry in uncompiled:
+        name = _shorten_patch_name(entry.patch, all_names) if has_many else entry.patch
+        patches_by_arch.setdefault(entry.arch, []).append(f"part of {name}" if entry.changes_code else name)
     has_several_arches = len({entry.arch for entry in coverages}) > 1
     phrases = []
     for arch, names in patches_by_arch.items():
         build = f"the build for {arch}" if has_several_arches else "this build"
         phrases.append(f"not compiled in {build}: {', '.join(names)}")
     return phrases
+
+
+def _shorten_patch_name(name: str, all_names: Iterable[str]) -> str:
+    """Return a patch's number, or its whole name if it has no number or shares that with another patch."""
+    number = name.partition("-")[0]
+    numbers = [other.partition("-")[0] for other in all_names]
+    return number if number.isdigit() and numbers.count(number) == 1 else name

@@ -56,7 +56,7 @@ def warn_if_unverified(verdict: Verdict) -> None:
     elif verdict.imitations:
         events.warn(f"This build was made with --as-card, for checks alone: {verdict}.")
     elif verdict.scope.quick or verdict.scope.cut_by_budget or verdict.scope.left_out:
-        events.note(f"This build is verified only in part: {verdict}.")
+        events.note(f"This build is verified only in part: {'; '.join(verdict.scope.describe())}.")
 
 
 def _results_on_this_machine(origin: BuildOrigin, build: ServerBuild) -> tuple[CheckResults, VerdictPolicy]:

@@ -59,3 +59,12 @@ def test_patches_that_were_not_compiled_are_named_for_their_arch():
     assert "; not compiled in the build for cpu: part of" in coverage_report.describe_coverage(
         [*reaches, launching()]
     )
+
+
+def test_many_patches_that_were_not_compiled_are_given_by_number_where_that_is_clear():
+    names = ["0001-mine.patch", "0001-shipped.patch", "0002-kernel.patch", "plain.patch"]
+    changes = [PatchCoveragePlan(name, uncompiled=("a.cu",)) for name in names]
+    reaches = [PatchCoverage.from_trace("cpu", change, Coverage(frozenset())) for change in changes]
+    assert coverage_report.describe_coverage(reaches).endswith(
+        ": 0001-mine.patch, 0001-shipped.patch, 0002, plain.patch"
+    )
