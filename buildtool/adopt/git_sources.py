@@ -119,6 +119,11 @@ def read_checkout(folder: Path, base: str | None, default_pin: Pin, skeleton: Re
     }
     if source["repo"] != str(checkout.folder):
         source["mirrors"] = str(checkout.folder)
+    else:
+        skeleton.note_assumed(
+            "the checkout is its own upstream, since no remote with a public address has the base; "
+            "set source.repo before you run `follow`"
+        )
     if tags := _ask_checkout(checkout.folder, "tag", "--points-at", base_commit, "--list", "b[0-9]*"):
         source["tag"] = tags[0]
     skeleton.add_source(source, str(folder))
@@ -144,6 +149,8 @@ def _find_remote_with(folder: Path, commit: str) -> str | None:
     for remote in sorted(
         {ref.partition("/")[0] for ref in refs}, key=lambda name: (name != "upstream", name)
     ):
+        # A recipe is shared, so the address as it is written goes before this machine's `insteadOf` of it.
+        urls += _ask_checkout(folder, "config", "--get", f"remote.{remote}.url")
         urls += _ask_checkout(folder, "remote", "get-url", remote)
     public_urls = [url for url in urls if is_git_url(url) and redaction.redact(url) == url]
     upstream_urls = [url for url in public_urls if re.search(r"(ggml-org|ggerganov)/llama\.cpp", url)]

@@ -261,3 +261,14 @@ def test_the_chat_page_is_left_out_only_if_the_binary_is_known_to_lack_it(cli, c
     said = cli("init", "--from", "bin/llama-server -m a.gguf").exits(0).said
     assert loading.load_recipe(".").recipe.build.web_ui == keeps_page
     assert ("no chat page" in said) != keeps_page
+
+
+def test_a_remote_that_this_machine_redirects_keeps_its_public_address(cli, upstream, fork):
+    address = "https://example.org/llama.cpp"
+    fork.git("remote", "set-url", "upstream", address)
+    fork.git("config", f"url.{upstream.path}.insteadOf", address)
+    cli("init", "mine", "--from", fork.path).exits(0)
+    assert f"repo: {address}\n" in Path("mine/recipe.yaml").read_text()
+
+    fork.git("remote", "set-url", "upstream", upstream.path)
+    assert "its own upstream" in cli("init", "local", "--from", fork.path).exits(0)["assumed"][0]
