@@ -108,14 +108,18 @@ def _list_cases(cases: Sequence[CaseOutcome]) -> str:
     return ", ".join(dict.fromkeys(labels))
 
 
-def _tables(report: VerifyReport) -> list[TextTable]:
-    """Return the report's tables, leaving out those that are empty."""
-    tables = [_profile_table(report), make_parity_table(report), make_reach_table(report)]
-    return [table for table in tables if table.rows]
+def _tables(report: VerifyReport) -> dict[str, TextTable]:
+    """Return the report's tables by their titles, leaving out those that are empty."""
+    tables = {
+        "What was run": _profile_table(report),
+        "Logits": make_parity_table(report),
+        "How much of each patch ran": make_reach_table(report),
+    }
+    return {title: table for title, table in tables.items() if table.rows}
 
 
 def _fact_lines(report: VerifyReport) -> list[str]:
-    """Return the lines above the tables: the failure, what was built, the machine and the explanations."""
+    """Return the lines above the tables: the failure, what was built and the machine."""
     lines = []
     if report.failure:
         lines.append(report.failure)
@@ -126,11 +130,17 @@ def _fact_lines(report: VerifyReport) -> list[str]:
     if report.machine:
         cards = [card.name_with_driver for card in report.machine.cards]
         lines.append(f"Machine: {', '.join([*cards, report.machine.cpu])}")
+    return lines
+
+
+def _explanations(report: VerifyReport) -> list[wording.Explanation]:
+    """Return the explanations of all differences, each with its profile and variant before its heading."""
+    explanations = []
     for result in report.results:
         label = f"{result.profile} {result.variant_name}".strip()
         for heading, details in wording.describe_explanations(result):
-            lines.append(f"{label}: {'; '.join([heading, *details])}")
-    return lines
+            explanations.append((f"{label}: {heading}", details))
+    return explanations
 
 
 def _missed_code_lines(report: VerifyReport) -> list[str]:
@@ -175,12 +185,13 @@ def _markdown_bullets(lines: Sequence[str]) -> str:
 
 def _render_markdown(report: VerifyReport) -> str:
     """Return the report as Markdown."""
+    explanation_lines = ["; ".join([heading, *details]) for heading, details in _explanations(report)]
     blocks = [
         f"## Parity of {report_pages.escape_markdown(report.title)}",
         f"**{report_pages.escape_markdown(report.headline)}**",
-        _markdown_bullets(_fact_lines(report)),
+        _markdown_bullets([*_fact_lines(report), *explanation_lines]),
     ]
-    blocks += [report_pages.render_markdown_table(table) for table in _tables(report)]
+    blocks += [report_pages.render_markdown_table(table) for table in _tables(report).values()]
     missed_lines = _missed_code_lines(report)
     if missed_lines:
         bullets = _markdown_bullets(missed_lines)
@@ -195,6 +206,7 @@ def _render_html(report: VerifyReport) -> str:
     values = {
         "report": report,
         "facts": _fact_lines(report),
+        "explanations": _explanations(report),
         "tables": _tables(report),
         "missed": _missed_code_lines(report),
         "diffs": report.diffs,
