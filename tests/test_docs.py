@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 import click
 import pytest
+import transcripts
 from support import CHECKOUT
 
 from buildtool.cli import main
@@ -99,14 +100,25 @@ def parse_command_line(line):
 
 def test_the_examples_use_only_commands_and_options_that_exist():
     lines = []
-    for page in DOCS.glob("*.md"):
+    for page in (transcripts.README, *DOCS.rglob("*.md")):
         for block in CODE_BLOCK.findall(page.read_text().replace("\\\n", "")):
-            lines += re.findall(r"^buildtool .*", block, re.MULTILINE)
+            prompt = r"\$ " if block.startswith("```console") else ""
+            lines += re.findall(rf"^{prompt}(buildtool .*)", block, re.MULTILINE)
     assert lines
     for line in lines:
         parse_command_line(line)
     with pytest.raises(click.NoSuchOption):
         parse_command_line("buildtool patch rebase --unto master")
+
+
+def test_a_shown_session_may_differ_in_its_figures_but_not_in_its_words_or_order():
+    shown_lines = ["identical: 953 rows … f5e6915c2", "…", "Wrote a.html"]
+    verdict = "identical: 1,200 rows compared with 0c1e57098\n"
+    assert transcripts.find_missing_line(shown_lines, f"{verdict}More\nWrote a.html\n") is None
+    assert transcripts.find_missing_line(shown_lines, f"Wrote a.html\n{verdict}") == "Wrote a.html"
+    assert (
+        transcripts.find_missing_line(shown_lines, verdict.replace("identical", "differs")) == shown_lines[0]
+    )
 
 
 def test_the_readme_links_to_every_page():
