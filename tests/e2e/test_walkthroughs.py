@@ -1,6 +1,7 @@
 """Types the commands of the README and the walk-throughs into a shell, with real llama.cpp.
 
 Each page's own words must be printed; its figures may differ. `pytest -s` prints the sessions, to renew a page from.
+The README's `./run publish` is the job of test_main_job.py.
 """
 
 import os
@@ -62,7 +63,9 @@ class Terminal:
 
 
 @pytest.fixture
-def user_home(home, tmp_path, monkeypatch):
+def user_home(cli, tmp_path, monkeypatch):
+    # Fetching the pin may need the settings in the real home folder.
+    cli("patch", "check", "upstream").exits(0)
     path = tmp_path / "home"
     path.mkdir()
     monkeypatch.setenv("HOME", str(path))
@@ -112,9 +115,8 @@ def insert_after(repo, name, marker, code, message):
 
 
 @pytest.fixture
-def checkout(cli, home, user_home):
+def checkout(home, user_home):
     """~/llama.cpp, as a clone of upstream with one commit of the user's."""
-    cli("patch", "check", "upstream").exits(0)
     repo = repo_at_the_pin(user_home / "llama.cpp", home)
     repo.git("remote", "add", "origin", loading.load_recipe("upstream").recipe.source.repo)
     repo.git("update-ref", "refs/remotes/origin/master", "HEAD")
@@ -134,7 +136,6 @@ def moved_upstream(home, user_home, checkout, tmp_path):
     (user_home / ".gitconfig").write_text(f'[url "{mirror.path}"]\ninsteadOf = {address}\n')
 
 
-@pytest.mark.slow
 def test_the_readme(terminal, launch_script):
     terminal.follow(read_commands(README)[2:])
 
