@@ -52,6 +52,8 @@ class FeatureCheck:
     has_projector: bool = False
     # Whether it loads two plain adapters, an activated adapter and two control vectors.
     has_adapters: bool = False
+    # Whether those adapters are all plain and of F32.
+    has_f32_adapters: bool = False
     # A router has the fixture of each of its models, by the model's name.
     routed_fixtures: Mapping[str, str] = field(default_factory=dict)
 
@@ -74,7 +76,9 @@ class FeatureCheck:
             projector = model_store.obtain_model(Model(fixture=self.target, part="projector"))
             profile = replace(profile, projector=projector)
         if self.has_adapters:
-            profile = profile.with_flags(profile.flags.with_added(_adapter_args(target)))
+            profile = profile.with_flags(
+                profile.flags.with_added(_adapter_args(target, self.has_f32_adapters))
+            )
         if self.routed_fixtures:
             folder = _obtain_router_folder(self.routed_fixtures)
             router_args = ("--models-dir", str(folder), "--models-preset", str(folder / _PRESETS_FILE))
@@ -98,6 +102,15 @@ _ADAPTERS = FeatureCheck(
     (ADAPTERS, IMAGES),
     has_projector=True,
     has_adapters=True,
+)
+# This calls only kernels that the thin models call, so a build with pruned kernels can run it.
+_DENSE_ADAPTERS = FeatureCheck(
+    "dense-adapters",
+    "hybrid+layers=2",
+    "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-mtp --spec-draft-n-max 2",
+    (ADAPTERS,),
+    has_adapters=True,
+    has_f32_adapters=True,
 )
 # This model has no M-RoPE, and pools its last token, so that it can embed an input in parts.
 _LANGUAGE_MODEL_VECTORS = FeatureCheck(
@@ -125,7 +138,7 @@ _ROUTER = FeatureCheck(
 )
 FOR_HOST_CODE = (_IMAGES, _ADAPTERS, _LANGUAGE_MODEL_VECTORS, _ENCODER, _RERANKER, _ROUTER)
 # The other profiles launch no kind of kernel that these don't.
-FOR_DEVICE_CODE = (_IMAGES, _ADAPTERS, _ENCODER)
+FOR_DEVICE_CODE = (_IMAGES, _ADAPTERS, _DENSE_ADAPTERS, _ENCODER)
 
 _FIXTURES_BY_ARCHITECTURE = {
     "llama": "biased_draft-q8_0",
@@ -148,10 +161,12 @@ def checks_of_architecture(architecture: str) -> tuple[FeatureCheck, ...]:
     return (replace(_LANGUAGE_MODEL_VECTORS, name=f"features-{architecture}", target=target),)
 
 
-def _adapter_args(target: model_store.ModelFile) -> list[str]:
+def _adapter_args(target: model_store.ModelFile, is_f32: bool) -> list[str]:
     """Return the flags that load a fixture's adapters and control vectors, each in a way of its own."""
 
     def obtain(kind: companions.CompanionKind, seed: int) -> Path:
+        if is_f32 and kind != "control_vector":
+            kind = "f32_adapter"
         return companions.obtain_companion(target.header, kind, seed)
 
     scaled_adapters = [f"{obtain('adapter', 1)}:0.25", f"{obtain('activated_adapter', 2)}:0"]
