@@ -208,3 +208,27 @@ def test_the_basic_cases_slot_is_no_larger_than_the_profiles_slots(args, context
     )
     added = {override.what: override.add for override in make_basic_case(setup, group).overrides}
     assert added.get("context") == context
+
+
+@pytest.mark.parametrize(("add_digest", "difference"), [("a1", None), ("a2", "ADD(a) gives other bits")])
+def test_the_reference_repeats_only_the_operators_that_differ(monkeypatch, tmp_path, add_digest, difference):
+    reference, candidate = (SimpleNamespace(record=SimpleNamespace(kernels=None), arm=arm) for arm in "rc")
+    cases_run = []
+
+    def run(suite, build, env):
+        digests = {"ADD": add_digest if build is candidate else "a1", "MUL": "b", "TOP_K": len(cases_run)}
+        lines = [
+            f"{name}(a): <buildtool {number} {number} {digest}>"
+            for number, (name, digest) in enumerate(digests.items(), 1)
+            if number not in suite.skipped_cases
+        ]
+        cases_run.append(lines)
+        (tmp_path / "output-0").write_text("\n".join([*lines, "<buildtool end>"]))
+        return suite._read_outputs(tmp_path, 1)
+
+    monkeypatch.setattr(OperatorSuite, "run", run)
+    baseline = OperatorBaseline(OperatorSuite(None, reference, "CPU", ["ADD", "MUL", "TOP_K"], 1))
+    finding = baseline.check_candidate(candidate, {})
+    assert finding.difference == (difference and f"the operator test {difference}")
+    assert baseline.unsteady_operators == {"TOP_K"}
+    assert not any(line.startswith("MUL") for lines in cases_run[2:] for line in lines)

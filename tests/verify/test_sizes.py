@@ -15,12 +15,13 @@ from buildtool.models import model_store
 from buildtool.recipe import loading
 from buildtool.recipe.schema import Verify
 from buildtool.recipe.serverflags import ServerFlags
-from buildtool.server import launch
+from buildtool.server import kernel_needs, launch
 from buildtool.server.profile import ServerProfile
 from buildtool.system import gpu
 from buildtool.targets import added_checks, thin_checks
 from buildtool.targets.project import Project
 from buildtool.verify.cases import scenarios
+from buildtool.verify.plan import feature_checks
 from buildtool.verify.plan.make import PlanRequest, make_plan
 from buildtool.verify.plan.profile_check import ProfileCheck, ProfileOutline
 from buildtool.verify.plan.size_checks import THIN_PROFILES
@@ -181,3 +182,30 @@ def test_depth_fills_the_context_and_crosses_each_power_of_two_in_a_reply_and_a_
             assert next_prompt[len(prompt)] != 0
             crossed.append(power)
     assert crossed == [2**exponent for exponent in range(8, (context - 24).bit_length())]
+
+
+@pytest.mark.parametrize(
+    ("kind", "device", "cores", "free_mib", "share"),
+    [
+        ("operators", "CUDA0", 16, 81920, 0.4),
+        ("operators", "CUDA0", 16, 24000, 1),
+        ("operators", "CUDA0", 2, 81920, 1),
+        ("operators", "CPU", 16, 81920, 1),
+        ("unit tests", None, 16, 0, 1 / 16),
+        ("unit tests", None, 2, 0, 1),
+    ],
+)
+def test_the_trees_tests_share_only_a_large_machine(monkeypatch, kind, device, cores, free_mib, share):
+    monkeypatch.setattr(gpu, "read_least_free_mib", lambda env: free_mib)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores))
+    group = SimpleNamespace(kind=kind, device=device, tests=("ADD",))
+    assert share_of_machine(group, has_cuda=True) == share
+
+
+def test_a_cut_build_with_patches_has_the_kernels_for_adapters_on_the_card():
+    (check,) = [check for check in feature_checks.FOR_DEVICE_CODE if check.has_f32_adapters]
+    profile = check.make_profile("card")
+    profile = replace(profile, args=(*profile.args, "-fa", "on"))
+    assert len(profile.other_files) == 5
+    needed = kernel_needs.find_needed_kernels(profile)
+    assert thin_checks.find_kernels_of_thin_models([]).describe_missing(needed) == []

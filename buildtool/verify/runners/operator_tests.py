@@ -28,6 +28,15 @@ _MOST_PROCESSES = 16
 _VRAM_FOR_A_PROCESS_MIB = 2048
 
 
+def ample_vram_mib() -> int:
+    """Return the free VRAM that is ample for as many processes as this machine ever runs the tests in."""
+    return _count_processes_for_cores() * _VRAM_FOR_A_PROCESS_MIB
+
+
+def _count_processes_for_cores() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+
+
 @dataclass(frozen=True)
 class OperatorOutput:
     """The digest of what one case of the operator tests computed."""
@@ -130,7 +139,7 @@ class OperatorSuite:
 
     def _count_processes(self) -> int:
         """Return how many processes share the cases. No output depends on this number."""
-        count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+        count = _count_processes_for_cores()
         if self.device != "CPU":
             count = min(count, gpu.read_least_free_mib({}) // _VRAM_FOR_A_PROCESS_MIB)
         return max(count, 1)
@@ -210,8 +219,8 @@ class OperatorBaseline:
         self.lacked_vram |= candidate_run.lacked_vram
         if self._compare(candidate, candidate_run).difference:
             with events.step(f"Run the reference's operator tests on {self.suite.device} twice more"):
-                self._drop_unsteady_operators()
-                self._drop_unsteady_operators()
+                self._drop_unsteady_operators(candidate_run)
+                self._drop_unsteady_operators(candidate_run)
         return self._compare(candidate, candidate_run)
 
     def describe(self) -> str:
@@ -245,15 +254,31 @@ class OperatorBaseline:
         self.lacked_vram = reference_run.lacked_vram
         self._is_recorded = True
 
-    def _drop_unsteady_operators(self) -> None:
+    def _drop_unsteady_operators(self, candidate_run: OperatorRun) -> None:
         """Run the reference again, and stop comparing each operator for which any case gives other bits.
 
-        The whole operator is dropped, since its other cases may have repeated their bits only by luck.
+        Only the operators for which a candidate's run differs are run. The whole operator is dropped, since its
+        other cases may have repeated their bits only by luck.
         """
+        doubtful_operators = {
+            expected.operator
+            for number, expected in self._expected_outputs.items()
+            if candidate_run.outputs_by_number.get(number) != expected
+        }
+        if not doubtful_operators:
+            return
+        doubtful_outputs = {
+            number: expected
+            for number, expected in self._expected_outputs.items()
+            if expected.operator in doubtful_operators
+        }
+        agreed_cases = self._expected_outputs.keys() - doubtful_outputs.keys()
         # A deadline must not stop the confirmation of a difference that was seen.
-        unstoppable_suite = replace(self.suite, checkpoint=never_stop)
+        unstoppable_suite = replace(
+            self.suite, checkpoint=never_stop, skipped_cases=self.suite.skipped_cases | agreed_cases
+        )
         repeated_run = unstoppable_suite.run(self.suite.reference, {})
-        for number, expected in self._expected_outputs.items():
+        for number, expected in doubtful_outputs.items():
             is_repeated = repeated_run.outputs_by_number.get(number) == expected
             if not is_repeated and not repeated_run.has_crashed_before(number, expected.ticket):
                 self.unsteady_operators.add(expected.operator)

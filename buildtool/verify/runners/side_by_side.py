@@ -10,11 +10,15 @@ from typing import Generic, TypeVar
 from buildtool import events
 from buildtool.system import gpu, process
 from buildtool.verify.plan.verify_plan import CaseGroup
-from buildtool.verify.runners import vram_shortage
+from buildtool.verify.runners import operator_tests, vram_shortage
 
 Item = TypeVar("Item")
 
 _CORES_FOR_A_GPU_SERVER = 2
+# Operator tests on a card run beside servers only if they take no more than this share of its free VRAM.
+_MOST_SHARE_FOR_OPERATOR_TESTS = 0.5
+# With fewer cores, work that can use them all gains nothing by running beside other work.
+MANY_CORES = 8
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,17 @@ def share_of_machine(group: CaseGroup, *, has_cuda: bool) -> float:
 
     The share follows from the profile's flags, which are never changed to make a server fit.
     """
+    cores = len(os.sched_getaffinity(0))
+    if group.tests:
+        return _share_for_tests(group, cores)
+
     check = group.check
     outline = check.outline
     # A server of a model that is neither small nor thin has the machine to itself.
     ample_vram_mib = vram_shortage.ample_vram_mib(check)
-    if group.tests or ample_vram_mib is None:
+    if ample_vram_mib is None:
         return 1
 
-    cores = len(os.sched_getaffinity(0))
     if has_cuda and (check.is_thin or not check.profile.cpu_only):
         share_of_cores = _CORES_FOR_A_GPU_SERVER / cores
         share_of_vram = ample_vram_mib / max(gpu.read_least_free_mib(outline.flags.env), 1)
@@ -55,6 +62,18 @@ def share_of_machine(group: CaseGroup, *, has_cuda: bool) -> float:
     threads = outline.flags.number("--threads") or cores
     batch_threads = outline.flags.number("--threads-batch") or 0
     return min(1, max(threads, batch_threads) / cores)
+
+
+def _share_for_tests(group: CaseGroup, cores: int) -> float:
+    """Return the share of this machine that a group of operator tests or unit tests needs."""
+    if cores < MANY_CORES or group.device == "CPU":
+        return 1
+    # Unit tests are compiled and run one at a time, and see no card.
+    if group.kind == "unit tests":
+        return 1 / cores
+    # Operator tests keep the cores busy and leave the card idle, and servers on the card do the opposite.
+    share_of_vram = operator_tests.ample_vram_mib() / max(gpu.read_least_free_mib({}), 1)
+    return share_of_vram if share_of_vram <= _MOST_SHARE_FOR_OPERATOR_TESTS else 1
 
 
 def run_jobs(jobs: Iterable[ParallelJob[Item]], cancel: threading.Event) -> Generator[Item, None, None]:
