@@ -14,5 +14,11 @@ Once every case has passed, the side build replays them, the cheapest first, unt
 counts the basic case of each of the user's profiles. What any profile or variant reaches counts, and so do loading,
 warming up and shutting down. A `case` label has run when the statements under it have, even by another label.
 
+A variant's basic case adds to the counters of the same case without the variant, so a line may run half in each.
+A constant that device code uses needs no host statement to run if the patch changes a kernel in the constant's file.
+
+No server calls llama.cpp's functions for training, so a patch's lines in them are left out. They are kept if the
+patch has no other lines, or if the series changes any line that names such a function.
+
 Without gcov, or if the side build fails, host code is reported as "can't tell". That passes only the rule `any`.
 """

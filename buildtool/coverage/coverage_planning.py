@@ -1,7 +1,7 @@
 """Making the coverage plan: the side build for a series, and the counters that show each change running."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,13 +25,29 @@ from buildtool.changes.compile_commands import CompileFailure, UnitCompiler
 from buildtool.changes.series_builds import SeriesBuilds
 from buildtool.coverage import counters, instrumented_build
 from buildtool.coverage.counters import CountedLines
+from buildtool.source.gitstore import GitStore
 from buildtool.state import integrity, store
 
 _ALL_CHANGES = "all changes"  # stands for the patches of a binary from elsewhere
+# Only programs that train a model call these functions.
+_TRAINING_FUNCTIONS = frozenset(
+    {
+        "llama_opt_init",
+        "llama_opt_epoch",
+        "llama_context::opt_init",
+        "llama_context::opt_epoch",
+        "llama_context::opt_epoch_iter",
+    }
+)
+_TRAINING_NAMES = "opt_(init|epoch)"
+_SERVER_FOLDERS = ("common", "tools/mtmd", "tools/server")
 
 
-def plan_for_series(builds: SeriesBuilds) -> CoveragePlan:
-    """Return the coverage plan of a series. It is made once, and kept in the folder of the patched build."""
+def plan_for_series(builds: SeriesBuilds, before_storing: Callable[[], None] = lambda: None) -> CoveragePlan:
+    """Return the coverage plan of a series. It is made once, and kept in the folder of the patched build.
+
+    `before_storing` raises if the plan must not be kept, as when the compilers that made it were killed.
+    """
     code_version = series_builds.package_digest(Path(__file__).parent)
     folder = builds.folder / store.digest_json([code_version, builds.key()])[:16]
     with store.named_lock(f"reach-{builds.patched.key}", "the side build"):
@@ -42,6 +58,7 @@ def plan_for_series(builds: SeriesBuilds) -> CoveragePlan:
             staging_folder = scratch / "entry"
             staging_folder.mkdir()
             plan = _make_plan(builds, staging_folder, folder)
+            before_storing()
             # A plan in which something could not be counted is not kept, so that the next run tries again.
             if not any(change.unknown for change in plan.changes):
                 (staging_folder / "plan.json").write_bytes(TypeAdapter(CoveragePlan).dump_json(plan))
@@ -91,6 +108,7 @@ def _make_plan(builds: SeriesBuilds, staging_folder: Path, folder: Path) -> Cove
         change_set = _without_moved_units(survey, change_set)
         counted_lines, why_uncounted = _make_side_build(survey, change_set, gcov, staging_folder)
         uncompiled_branches = uncompiled.find_uncompiled_branches(survey, branches)
+        can_train = _can_server_train(builds.git, builds.trees[0], builds.trees[-1])
         changes = []
         for patch_index, patch in enumerate(change_set.patches):
             uncompiled_files = set(patch.uncompiled)
@@ -98,11 +116,26 @@ def _make_plan(builds: SeriesBuilds, staging_folder: Path, folder: Path) -> Cove
                 branch.file for branch in uncompiled_branches if branch.patch == patch_index
             )
             change = _plan_patch(survey, patch_index, patch, counted_lines, why_uncounted)
+            if not can_train:
+                change = _without_training(change)
             changes.append(replace(change, uncompiled=tuple(sorted(uncompiled_files))))
     plan = CoveragePlan(tuple(changes), sms=builds.patched.record.sms)
     if not counted_lines:
         return plan
     return replace(plan, side_build=folder / "bin", gcov=gcov)
+
+
+def _can_server_train(git: GitStore, unpatched_tree: str, patched_tree: str) -> bool:
+    """Return whether the server's code names a function for training, or a patch changes a line that names one."""
+    if git.grep(patched_tree, _TRAINING_NAMES, *_SERVER_FOLDERS):
+        return True
+    return git.grep(patched_tree, _TRAINING_NAMES) != git.grep(unpatched_tree, _TRAINING_NAMES)
+
+
+def _without_training(change: PatchCoveragePlan) -> PatchCoveragePlan:
+    """Leave out a patch's lines in the functions for training, unless it changes no other line."""
+    served_places = tuple(place for place in change.places if place.function not in _TRAINING_FUNCTIONS)
+    return replace(change, places=served_places) if served_places else change
 
 
 def _without_moved_units(survey: BuildDiff, change_set: ChangeSet) -> ChangeSet:
@@ -154,7 +187,13 @@ def _plan_patch(
     why_uncounted: str | None,
 ) -> PatchCoveragePlan:
     """Return one patch's changed lines, each with the conditions on the counters that show it running."""
-    tokens = patch.sites
+    # The launch of a kernel is a use of the constants that it names, so no host statement has to use them too.
+    kernel_files = {kernel.file for kernel in patch.kernels}
+    tokens = [
+        token
+        for token in patch.sites
+        if not (token.function is None and token.device and token.file in kernel_files)
+    ]
     if not any(token.probes for token in tokens):
         # The patch needs no counters, so it doesn't matter that there are none.
         why_uncounted = None

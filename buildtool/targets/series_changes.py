@@ -15,6 +15,7 @@ from buildtool.system import gpu
 from buildtool.targets.build_fixes import count_build_fixes
 from buildtool.targets.project import Project
 from buildtool.targets.resolve import BuildOrigin
+from buildtool.verify.cases.request_session import Checkpoint, never_stop
 from buildtool.verify.plan.build_pair import BuildPair
 
 
@@ -56,15 +57,18 @@ def require_tracing(origin: BuildOrigin, pair: BuildPair, parts: AffectedParts) 
         launches.require_cupti()
 
 
-def plan_coverage(origin: BuildOrigin, pair: BuildPair) -> CoveragePlan:
-    """Return the code that a check of this pair should reach. For a recipe, this makes the side build."""
+def plan_coverage(origin: BuildOrigin, pair: BuildPair, checkpoint: Checkpoint = never_stop) -> CoveragePlan:
+    """Return the code that a check of this pair should reach. For a recipe, this makes the side build.
+
+    Nothing is stored if the checkpoint raises.
+    """
     candidate = pair.candidate.built
     if not (candidate and isinstance(origin, Project)):
         return coverage_planning.plan_for_binaries(
             _binary_files(pair.reference), _binary_files(pair.candidate)
         )
     builds = _series_builds(origin, candidate)
-    return coverage_planning.plan_for_series(builds) if builds else CoveragePlan()
+    return coverage_planning.plan_for_series(builds, checkpoint) if builds else CoveragePlan()
 
 
 def _series_builds(project: Project, built: StoredBuild) -> SeriesBuilds | None:

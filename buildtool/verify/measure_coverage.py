@@ -6,7 +6,14 @@ run again on the side build, which is the candidate compiled with line counters.
 A trace is the `Coverage` of some runs. A patch's reach is its `PatchCoverage`: the part of its changes in a trace.
 """
 
-from dataclasses import dataclass, field
+import itertools
+import shutil
+import threading
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 
 from buildtool import events
 from buildtool.changes.change_set import Coverage, CoveragePlan, PatchCoveragePlan
@@ -16,13 +23,14 @@ from buildtool.errors import SmokeError
 from buildtool.recipe.schema import ReachRule
 from buildtool.server.server_build import ServerBuild
 from buildtool.state import store
-from buildtool.system import gpu
+from buildtool.system import diagnosis, gpu
 from buildtool.verify import judge
 from buildtool.verify.cases.request_session import WorkStopped
 from buildtool.verify.execute import Execution
 from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.plan.verify_plan import CaseGroup
 from buildtool.verify.runners.choose_runner import open_runner_to_repeat
+from buildtool.verify.runners.side_by_side import ParallelJob, run_jobs, share_of_machine
 from buildtool.verify.storage.outcome_store import OutcomeStore
 
 # The priority of the basic case of a recipe's own profile, without a variant.
@@ -44,29 +52,31 @@ def measure_coverage(
 ) -> MeasuredCoverage:
     """Return how much of each patch ran in an execution that has passed.
 
-    The groups are run on the side build one after another, the cheapest first, until the rule is met. Unless the
+    The groups are run on the side build, the cheapest first, until the rule is met. Unless the
     plan is quick, the basic case of each of the recipe's profiles is counted even after that.
     """
     candidate = execution.setup.pair.candidate
     traces = _traces_of_kernels(coverage_plan, execution)
-    uncounted_groups = [
-        group for group in execution.plan.groups if execution.outcome_of(group).shows_coverage
-    ]
-    uncounted_groups.sort(key=_counting_priority)
+    priorities = _counting_priorities(coverage_plan, execution)
+    uncounted_groups = sorted(priorities, key=lambda group: priorities[group])
+    replays = _SideBuildReplays(coverage_plan, execution, outcome_store)
 
     was_stopped = False
-    while uncounted_groups:
-        group = uncounted_groups[0]
-        growable_reaches = _reaches_that_can_grow(candidate, coverage_plan, sum(traces.values(), Coverage()))
-        is_rule_met = all(judge.meets_reach_rule(reach, rule) for reach in growable_reaches)
-        if is_rule_met and not _is_counted_beyond_rule(execution, group, growable_reaches):
-            break
-        try:
-            traces[group.check] += _count_lines(coverage_plan, execution, group, outcome_store)
-        except WorkStopped:
-            was_stopped = not is_rule_met
-            break
-        uncounted_groups.pop(0)
+    with closing(replays.list_traces(uncounted_groups.copy(), priorities)) as counted_traces:
+        while uncounted_groups:
+            group = uncounted_groups[0]
+            growable_reaches = _reaches_that_can_grow(
+                candidate, coverage_plan, sum(traces.values(), Coverage())
+            )
+            is_rule_met = all(judge.meets_reach_rule(reach, rule) for reach in growable_reaches)
+            if is_rule_met and not _is_counted_beyond_rule(execution, priorities[group], growable_reaches):
+                break
+            try:
+                traces[group.check] += next(counted_traces)
+            except WorkStopped:
+                was_stopped = not is_rule_met
+                break
+            uncounted_groups.pop(0)
 
     partly_counted_checks = {group.check for group in uncounted_groups}
     reach_by_check = {}
@@ -92,16 +102,37 @@ def _traces_of_kernels(coverage_plan: CoveragePlan, execution: Execution) -> dic
     return traces
 
 
-def _counting_priority(group: CaseGroup) -> int:
+def _counting_priorities(coverage_plan: CoveragePlan, execution: Execution) -> dict[CaseGroup, int]:
+    """Return the priority of each group whose lines count as checked, in the plan's order."""
+    changed_kernels = {kernel.symbol for change in coverage_plan.changes for kernel in change.kernels}
+    # Only a variant can lead to the host code that launches one of these.
+    switched_kernels = changed_kernels.difference(
+        *(execution.outcome_of(group).kernels for group in execution.plan.groups if not group.variant)
+    )
+    priorities = {}
+    for group in execution.plan.groups:
+        outcome = execution.outcome_of(group)
+        if outcome.shows_coverage:
+            priorities[group] = _counting_priority(group, bool(outcome.kernels & switched_kernels))
+    return priorities
+
+
+def _counting_priority(group: CaseGroup, launches_switched_kernel: bool) -> int:
     """Return a group's place in the order of counting. Cheap groups, and those likely to run new code, come first."""
     if group.kind == "basic" and not group.check.is_added:
         return _FIRST_PRIORITY + 1 if group.variant else _FIRST_PRIORITY
     priority = {"basic": 2, "operators": 3, "scenarios": 4}[group.kind]
-    if group.variant:
-        priority += 3
-    # Thin models and the added case of full depth take the longest by far.
-    is_added_and_deep = group.check.is_added and any(case.size > _DEEP_TOKENS for case in group.cases)
-    return priority + 6 if group.check.is_thin or is_added_and_deep else priority
+    if group.check.is_added and any(case.size > _DEEP_TOKENS for case in group.cases):
+        # A thin model goes deep on a card, and any other added model on the CPU, which takes the longest by far.
+        priority += 3 if group.check.is_thin else 8
+    elif group.check.is_thin and group.kind == "scenarios":
+        priority += 2
+    # A variant comes after its group without one, whose counters it may build on.
+    if group.variant and launches_switched_kernel:
+        priority += 1
+    elif group.variant:
+        priority += 3 if group.kind == "basic" else 4
+    return priority
 
 
 def _reaches_that_can_grow(
@@ -113,10 +144,10 @@ def _reaches_that_can_grow(
 
 
 def _is_counted_beyond_rule(
-    execution: Execution, group: CaseGroup, growable_reaches: list[PatchCoverage]
+    execution: Execution, priority: int, growable_reaches: list[PatchCoverage]
 ) -> bool:
     """Return whether a group's lines are worth counting although the reach rule is already met."""
-    if execution.plan.quick or _counting_priority(group) != _FIRST_PRIORITY:
+    if execution.plan.quick or priority != _FIRST_PRIORITY:
         return False
     return any(not reach.needs_cuda for reach in growable_reaches)
 
@@ -133,35 +164,130 @@ def _reach_of_change(
     )
 
 
-def _count_lines(
-    coverage_plan: CoveragePlan, execution: Execution, group: CaseGroup, outcome_store: OutcomeStore
-) -> Coverage:
-    """Run a group on the side build, unless its trace is stored, and return the trace of the changed lines.
+class _SideBuildReplays:
+    """Runs groups on the side build, and stores their traces."""
 
-    The trace is empty if the side build's server fails. Raises `WorkStopped`.
-    """
-    assert coverage_plan.side_build is not None
-    stored_trace = outcome_store.load_trace(group, coverage_plan.side_build)
-    if stored_trace is not None:
-        return stored_trace
+    def __init__(
+        self, coverage_plan: CoveragePlan, execution: Execution, outcome_store: OutcomeStore
+    ) -> None:
+        self._coverage_plan = coverage_plan
+        self._execution = execution
+        self._outcome_store = outcome_store
+        self._cancel = threading.Event()
+        # Each folder has the counters of a profile's basic case without a variant.
+        self._basic_counts: dict[ProfileCheck, Path] = {}
 
-    execution.setup.checkpoint()
-    with (
-        store.scratch_folder("counts") as counts_folder,
-        events.step(f"Count the lines that run on {group.title}"),
-        open_runner_to_repeat(execution.setup, group, execution.outcome_of(group)) as runner,
-    ):
-        try:
-            runner.replay_on_side_build(
-                coverage_plan.side_build, group, counters.counting_environment(counts_folder)
-            )
-        except SmokeError as error:
-            store.raise_if_disk_full()
-            events.warn(
-                f"The build with line counters failed on {group.title}, so no line counts as run there. "
-                f"{error.message}"
-            )
-            return Coverage()
-        trace = counters.read_coverage(coverage_plan, counts_folder)
-    outcome_store.save_trace(group, coverage_plan.side_build, trace)
-    return trace
+    def list_traces(
+        self, groups: Sequence[CaseGroup], priorities: Mapping[CaseGroup, int]
+    ) -> Generator[Coverage, None, None]:
+        """Yield the trace of each group in turn. Raises `WorkStopped`.
+
+        Groups of one priority run side by side. Their traces still come in order, so that what is counted does not
+        depend on the machine. Closing the generator ends the runs that are under way.
+        """
+        stored_count = 0
+        for group in groups:
+            stored_trace = self._load_trace(group)
+            if stored_trace is None:
+                break
+            stored_count += 1
+            yield stored_trace
+
+        with events.step("Count the lines that run"), store.scratch_folder("basic-counts") as folder:
+            for number, check in enumerate(self._execution.plan.checks):
+                self._basic_counts[check] = folder / str(number)
+            for _, equals in itertools.groupby(groups[stored_count:], key=lambda group: priorities[group]):
+                yield from self._count_side_by_side(list(equals))
+
+    def _count_side_by_side(self, groups: Sequence[CaseGroup]) -> Iterator[Coverage]:
+        """Yield the traces of groups in turn. A group that runs out of VRAM beside others runs again alone."""
+
+        def count(group: CaseGroup, share: float) -> Iterator[tuple[CaseGroup, Coverage | None]]:
+            yield group, self._count_lines(group, is_alone=share >= 1)
+
+        has_cuda = self._execution.setup.pair.candidate.cuda
+        jobs = []
+        for group in groups:
+            share = share_of_machine(group, has_cuda=has_cuda)
+            jobs.append(ParallelJob(share, partial(count, group, share)))
+
+        awaited_groups = list(groups)
+        traces: dict[CaseGroup, Coverage] = {}
+        with closing(run_jobs(jobs, self._cancel)) as finished_groups:
+            for group, trace in finished_groups:
+                if trace is not None:
+                    traces[group] = trace
+                while awaited_groups and awaited_groups[0] in traces:
+                    yield traces[awaited_groups.pop(0)]
+        for group in awaited_groups:
+            yield traces.get(group) or self._count_lines(group, is_alone=True) or Coverage()
+
+    def _load_trace(self, group: CaseGroup) -> Coverage | None:
+        assert self._coverage_plan.side_build is not None
+        return self._outcome_store.load_trace(group, self._coverage_plan.side_build)
+
+    def _stop_if_cancelled(self) -> None:
+        if self._cancel.is_set():
+            raise WorkStopped
+
+    def _checkpoint(self) -> None:
+        self._stop_if_cancelled()
+        self._execution.setup.checkpoint()
+
+    def _replay(self, group: CaseGroup, counts_folder: Path) -> None:
+        """Run a group on the side build, which adds to the counters in a folder. Raises `SmokeError`."""
+        side_build = self._coverage_plan.side_build
+        assert side_build is not None
+        setup = replace(self._execution.setup, checkpoint=self._checkpoint)
+        with open_runner_to_repeat(setup, group, self._execution.outcome_of(group)) as runner:
+            runner.replay_on_side_build(side_build, group, counters.counting_environment(counts_folder))
+
+    def _add_basic_counts(self, check: ProfileCheck, counts_folder: Path) -> None:
+        """Put the counters of a profile's basic case without a variant in a folder. Raises `SmokeError`.
+
+        A variant adds to them, since no single server runs all of a line such as `env ? atoi(env) : DEFAULT`.
+        """
+        basic_group = self._execution.plan.basic_group(check)
+        if self._basic_counts[check].exists():
+            shutil.copytree(self._basic_counts[check], counts_folder, dirs_exist_ok=True)
+        elif self._execution.outcome_of(basic_group).shows_coverage:
+            self._replay(basic_group, counts_folder)
+
+    def _count_lines(self, group: CaseGroup, *, is_alone: bool) -> Coverage | None:
+        """Run a group on the side build, unless its trace is stored, and return the trace of the changed lines.
+
+        The trace is empty if the side build's server fails, and None if it lacked VRAM beside other servers.
+        Raises `WorkStopped`.
+        """
+        side_build = self._coverage_plan.side_build
+        assert side_build is not None
+        stored_trace = self._load_trace(group)
+        if stored_trace is not None:
+            return stored_trace
+
+        self._checkpoint()
+        with (
+            store.scratch_folder("counts") as counts_folder,
+            events.step(f"Run the build with counters on {group.title}"),
+        ):
+            try:
+                if group.kind == "basic" and group.variant:
+                    self._add_basic_counts(group.check, counts_folder)
+                self._replay(group, counts_folder)
+            except SmokeError as error:
+                self._stop_if_cancelled()
+                store.raise_if_disk_full()
+                if not is_alone and diagnosis.describe_vram_shortage() in error.message:
+                    return None
+                events.warn(
+                    f"The build with line counters failed on {group.title}, so no line counts as run there. "
+                    f"{error.message}"
+                )
+                return Coverage()
+            # A run that was cancelled may have been killed before it wrote its counters.
+            self._stop_if_cancelled()
+            if group.kind == "basic" and not group.variant:
+                shutil.copytree(counts_folder, self._basic_counts[group.check])
+            trace = counters.read_coverage(self._coverage_plan, counts_folder)
+        self._outcome_store.save_trace(group, side_build, trace)
+        return trace

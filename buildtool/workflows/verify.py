@@ -1,5 +1,7 @@
 """`verify`: proves that a build gives the same logits as its reference, or says where it doesn't."""
 
+from functools import partial
+
 from buildtool import events
 from buildtool.changes.affected import AffectedParts
 from buildtool.search.patches import blame_first_difference
@@ -14,6 +16,8 @@ from buildtool.verify.judge import Verdict, VerdictPolicy
 from buildtool.verify.measure_coverage import MeasuredCoverage, measure_coverage
 from buildtool.verify.plan.build_pair import BuildPair
 from buildtool.verify.plan.make import make_plan
+from buildtool.verify.plan.verify_plan import VerifyPlan
+from buildtool.verify.runners import spare_cores
 from buildtool.verify.runners.protocol import RunSetup
 from buildtool.verify.storage import evidence_store
 from buildtool.verify.storage.outcome_store import OutcomeStore
@@ -72,9 +76,9 @@ def _verify_candidate(
 
     # 4. Execute the plan. A case whose outcome is stored is not run again.
     stored_outcomes = OutcomeStore(pair, take_settled=reuse)
-    execution = execute(plan, _start_run(request, pair), stored_outcomes)
+    execution = _execute_beside_side_build(request, pair, plan, stored_outcomes)
 
-    # 5. Measure which of the changed code ran. This compiles a side build with line counters.
+    # 5. Measure which of the changed code ran. This needs a side build with line counters.
     coverage = MeasuredCoverage()
     if execution.has_passed:
         coverage_plan = series_changes.plan_coverage(request.origin, pair)
@@ -91,6 +95,21 @@ def _verify_candidate(
         _explain_outcomes(request, execution, affected_parts, stored_outcomes)
         checked = record_evidence(execution, coverage, stored_outcomes, policy, may_clear_differences=False)
     return checked
+
+
+def _execute_beside_side_build(
+    request: VerifyRequest, pair: BuildPair, plan: VerifyPlan, stored_outcomes: OutcomeStore
+) -> Execution:
+    """Execute a plan. Beside a full plan, spare cores compile the side build, which is given up if a case fails."""
+    setup = _start_run(request, pair)
+    if plan.quick or not (pair.is_built_here and spare_cores.has_cores_to_spare()):
+        return execute(plan, setup, stored_outcomes)
+    with spare_cores.working_ahead(partial(series_changes.plan_coverage, request.origin, pair)) as wait:
+        execution = execute(plan, setup, stored_outcomes)
+        if execution.has_passed:
+            with events.step("Finish the build with counters"):
+                wait()
+    return execution
 
 
 def _start_run(request: VerifyRequest, pair: BuildPair) -> RunSetup:

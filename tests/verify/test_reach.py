@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import pytest
 
+from buildtool.coverage import coverage_planning
+from buildtool.system import process
 from buildtool.verify.execute import Deadline
 from buildtool.verify.measure_coverage import measure_coverage
 
@@ -175,3 +177,57 @@ def test_a_full_plan_needs_every_changed_function_and_a_quick_one_any_line(cli, 
     assert "in spare did not run" in error
     (hinted,) = re.findall(r"`(--variant .*?)`", error)
     cli("verify", path, *shlex.split(hinted)).exits(0)
+
+
+def test_a_line_may_run_half_in_a_variant_and_half_without(cli, one, patches):
+    reading = 'const char *mode = getenv("MODE");\nsrand(mode ? atoi(mode) : DEFAULT_MODE);'
+    changed = patches.read("src/llama.c").replace("/* after each row */", reading)
+    constant = "enum { DEFAULT_MODE = 1 };\nstatic uint32_t mix("
+    patches.write("mode", "src/llama.c", changed.replace("static uint32_t mix(", constant))
+    cli("verify", one(), "--reach", "functions").exits(8)
+    cli("verify", one(), "--reach", "functions", "--variant", "MODE=2").exits(0)
+
+
+@pytest.fixture
+def many_cores(monkeypatch):
+    monkeypatch.setattr("buildtool.verify.runners.spare_cores.has_cores_to_spare", lambda: True)
+    monkeypatch.setattr("buildtool.verify.measure_coverage.share_of_machine", lambda group, has_cuda: 0.25)
+
+
+def test_with_many_cores_the_side_build_is_made_ahead_and_the_same_lines_count(cli, one, patches, many_cores):
+    changed = patches.read("src/llama.c").replace(
+        "/* after each row */", 'if (getenv("B"))\nspare(1);\nrand();'
+    )
+    spare = "int spare(int x) { return x + 1; }\nstatic uint32_t mix("
+    patches.write("two", "src/llama.c", changed.replace("static uint32_t mix(", spare))
+    variants = [{name: "1"} for name in "ABCD"]
+    answer = cli("verify", one(verify={"quick": False, "depth": 64, "variants": variants})).exits(0)
+    assert answer["reach"][0]["functions"] == {"changed": 2, "run": 2}
+    assert COUNTING in answer.said and "Compile the changed units" not in answer.said
+    assert "counters failed" not in answer.said
+
+
+def test_a_side_build_that_is_given_up_is_not_kept(cli, one, patches, many_cores, monkeypatch, home):
+    def make_plan_once_killed(*arguments):
+        plan = make_plan(*arguments)
+        process.run_captured(["tail", "-f", "/dev/null"])
+        return plan
+
+    make_plan = coverage_planning._make_plan
+    monkeypatch.setattr(coverage_planning, "_make_plan", make_plan_once_killed)
+    patches.after_each_row("given-up", FLIP)
+    plans_before = set(home.glob("builds/*/reach/*/plan.json"))
+    cli("verify", one(verify={"quick": False, "depth": 64}), "--no-blame").exits(7)
+    assert set(home.glob("builds/*/reach/*/plan.json")) == plans_before
+
+
+@pytest.mark.parametrize(("remark", "exit_code"), [("trains", 0), ("llama_opt_init", 8)])
+def test_code_for_training_need_not_run_unless_a_patch_names_it(
+    cli, one, patches, monkeypatch, remark, exit_code
+):
+    monkeypatch.setattr(coverage_planning, "_TRAINING_FUNCTIONS", {"spare"})
+    call = f"rand(); /* {remark} */"
+    changed = patches.read("src/llama.c").replace("/* after each row */", call)
+    spare = "int spare(int x) { return x + 1; }\nstatic uint32_t mix("
+    patches.write("train", "src/llama.c", changed.replace("static uint32_t mix(", spare))
+    cli("verify", one(), "--reach", "functions").exits(exit_code)
