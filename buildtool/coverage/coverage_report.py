@@ -231,7 +231,8 @@ def _describe_uncompiled(coverages: Sequence[PatchCoverage]) -> list[str]:
     has_many = len({entry.patch for entry in uncompiled}) > _MOST_PATCHES_NAMED_IN_FULL
     all_names = {entry.patch for entry in coverages}
     patches_by_arch: dict[str | None, list[str]] = {}
-    for entry in uncompiled:
+    # Partly compiled patches go last, or "part of" would seem to apply to the others too.
+    for entry in sorted(uncompiled, key=lambda entry: entry.changes_code):
         name = _shorten_patch_name(entry.patch, all_names) if has_many else entry.patch
         patches_by_arch.setdefault(entry.arch, []).append(f"part of {name}" if entry.changes_code else name)
     has_several_arches = len({entry.arch for entry in coverages}) > 1

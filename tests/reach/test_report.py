@@ -54,9 +54,9 @@ def test_patches_that_were_not_compiled_are_named_for_their_arch():
     changes = (mixed, PatchCoveragePlan("cuda.patch", uncompiled=("b.cu",)))
     reaches = [PatchCoverage.from_trace("cpu", change, Coverage(frozenset([witness]))) for change in changes]
     assert coverage_report.describe_coverage(reaches).endswith(
-        "; not compiled in this build: part of mixed.patch, cuda.patch"
+        "; not compiled in this build: cuda.patch, part of mixed.patch"
     )
-    assert "; not compiled in the build for cpu: part of" in coverage_report.describe_coverage(
+    assert "; not compiled in the build for cpu: cuda.patch" in coverage_report.describe_coverage(
         [*reaches, launching()]
     )
 

@@ -75,7 +75,11 @@ def test_extends_merges_maps_replaces_lists_and_keeps_each_files_paths(tmp_path,
 
 
 def test_shipped_names():
-    assert [folder.name for folder in read("extends: fastfork").patches] == ["fastfork", "fastdraft", "fastprompt"]
+    assert [folder.name for folder in read("extends: fastfork").patches] == [
+        "fastfork",
+        "fastdraft",
+        "fastprompt",
+    ]
     assert read(f"{SOURCE}patches: [fastfork]").patches == (recipe_paths.SHIPPED / "patches/fastfork",)
     assert loading.load_recipe(None).name == "fastfork"
 
