@@ -113,17 +113,12 @@ def read_checkout(folder: Path, base: str | None, default_pin: Pin, skeleton: Re
     checkout = user_checkout.read_user_checkout(git, folder, base, [str(default_pin.commit)])
     checkout.require_known_base()
     base_commit = checkout.series.base.commit
-    source = {
-        "repo": _find_remote_with(checkout.folder, base_commit) or str(checkout.folder),
-        "commit": base_commit,
-    }
-    if source["repo"] != str(checkout.folder):
-        source["mirrors"] = str(checkout.folder)
-    else:
-        skeleton.note_assumed(
-            "the checkout is its own upstream, since no remote with a public address has the base; "
-            "set source.repo before you run `follow`"
-        )
+    # The checkout is only a mirror. As the repo, it would make `follow` take the user's commits for upstream's.
+    repo = _find_remote_with(checkout.folder, base_commit)
+    if repo is None:
+        repo = default_pin.repo
+        skeleton.note_assumed(f"upstream is {repo}, since no remote with a public address has the base")
+    source = {"repo": repo, "commit": base_commit, "mirrors": str(checkout.folder)}
     if tags := _ask_checkout(checkout.folder, "tag", "--points-at", base_commit, "--list", "b[0-9]*"):
         source["tag"] = tags[0]
     skeleton.add_source(source, str(folder))

@@ -271,4 +271,5 @@ def test_a_remote_that_this_machine_redirects_keeps_its_public_address(cli, upst
     assert f"repo: {address}\n" in Path("mine/recipe.yaml").read_text()
 
     fork.git("remote", "set-url", "upstream", upstream.path)
-    assert "its own upstream" in cli("init", "local", "--from", fork.path).exits(0)["assumed"][0]
+    assert "upstream is" in cli("init", "local", "--from", fork.path).exits(0)["assumed"][0]
+    assert loading.load_recipe("local").recipe.source.repo == f"file://{upstream.path}"
