@@ -28,7 +28,9 @@ def difference_error(result: CaseResult) -> DiffersError:
         hint = "Find the race. No setting of verify.require lets a race pass."
         return DiffersError(message, hint, id="build-has-race")
     what_to_fix = "that patch" if result.culprit else "the cause"
-    hint = f"Fix {what_to_fix}. To accept different logits with equal tokens, pass --require tokens."
+    hint = f"Fix {what_to_fix}."
+    if result.kind == "logits only":
+        hint += " To accept different logits with equal tokens, pass --require tokens."
     return DiffersError(message, hint, id="build-differs")
 
 
