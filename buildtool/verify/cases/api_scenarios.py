@@ -134,9 +134,11 @@ def _play_shifts(driver: ScenarioDriver) -> None:
     short_prompt = long_prompt[: 2 * turn]
     prompt_with_cut = short_prompt[:turn] + short_prompt[turn + _REPLY_LENGTH :]
     options = _COMMON_OPTIONS | {"ignore_eos": True, "n_keep": 5}
-    for prompt in (short_prompt, prompt_with_cut, long_prompt, short_prompt):
-        request = options | {"prompt": prompt, "max_tokens": 2 * _REPLY_LENGTH, "id_slot": 0}
-        driver.call_api("/completion", request)
+    # Each slot can have cells of its own, and a fault in finding them doesn't show in the first.
+    for slot in sorted({0, driver.slot_count - 1}):
+        for prompt in (short_prompt, prompt_with_cut, long_prompt, short_prompt):
+            request = options | {"prompt": prompt, "max_tokens": 2 * _REPLY_LENGTH, "id_slot": slot}
+            driver.call_api("/completion", request)
 
 
 def _play_endpoints(driver: ScenarioDriver) -> None:
