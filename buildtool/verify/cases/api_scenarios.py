@@ -8,6 +8,7 @@ from buildtool.verify.cases.scenarios import Scenario
 ALLOWED_ORIGIN = "https://chat.example"
 
 _REPLY_LENGTH = 10
+_PENALIZED_REPLY_LENGTH = 160
 _COMMON_OPTIONS: Json = {"seed": 7, "max_tokens": _REPLY_LENGTH}
 _UNICODE_TEXT = "Zoë's café costs 1,250 €  in\tKøbenhavn.\n\n漢字 🙂 <|im_end|>"
 _SAMPLER_SETTINGS: tuple[Json, ...] = (
@@ -141,6 +142,13 @@ def _play_shifts(driver: ScenarioDriver) -> None:
             driver.call_api("/completion", request)
 
 
+def _play_penalties(driver: ScenarioDriver) -> None:
+    """Generate long replies under a penalty, which goes wrong only once a miscounted token would come again."""
+    options = _COMMON_OPTIONS | {"ignore_eos": True, "temperature": 0, "max_tokens": _PENALIZED_REPLY_LENGTH}
+    for penalty in ("presence_penalty", "frequency_penalty"):
+        driver.call_api("/completion", options | {"prompt": driver.new_prompt(_REPLY_LENGTH), penalty: 1.5})
+
+
 def _play_endpoints(driver: ScenarioDriver) -> None:
     """Send what a client asks besides completions, and then requests that the server must refuse."""
     completion = _COMMON_OPTIONS | {"prompt": _UNICODE_TEXT, "id_slot": 0}
@@ -187,5 +195,6 @@ STOPS = Scenario("stops", _play_stops, "Stop words and split characters end a re
 CHAT = Scenario("chat", _play_chat, "Turns with reasoning are streamed.", 100)
 TOOLS = Scenario("tools", _play_tools, "Tool calls and schemas are parsed in each API.", 800)
 SHIFTS = Scenario("shifts", _play_shifts, "The cache is reused, and the context shifts.", 1500)
+PENALTIES = Scenario("penalties", _play_penalties, "A penalty counts the tokens of accepted drafts.", 200)
 ENDPOINTS = Scenario("endpoints", _play_endpoints, "Every other endpoint answers or refuses.", 1500)
 ACCESS = Scenario("access", _play_access, "Foreign origins and wrong keys are refused.", 50)

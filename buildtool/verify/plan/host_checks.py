@@ -111,6 +111,14 @@ HOST_CHECKS = (
         "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-simple --spec-draft-n-max 2 --spec-draft-p-min 0.19",
         (_EDITED_TURN, _HANG_UPS),
     ),
+    # The target is its own draft, so that most drafts are accepted whole.
+    HostCheck(
+        "host-accepted",
+        "tiny",
+        "tiny",
+        "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-simple --spec-draft-n-max 2 --spec-draft-p-min 0",
+        (api_scenarios.PENALTIES,),
+    ),
     HostCheck(
         "host-dflash",
         "tiny_hybrid",
