@@ -65,14 +65,6 @@ class Execution:
         is_finished = all(group.id in self.outcomes for group in self.plan.groups)
         return is_finished and not self.failed_groups
 
-    @property
-    def completed_case_count(self) -> int:
-        """Return how many distinct cases ran to their end, or were seen not to apply."""
-        completed_ids: set[str | None] = set()
-        for outcome in self.outcomes.values():
-            completed_ids.update(case.id for case in outcome.cases if case.is_completed)
-        return len(completed_ids)
-
     def outcome_of(self, group: CaseGroup) -> GroupOutcome:
         """Return a group's outcome. If the group has none, its cases are listed as not run."""
         if group.id in self.outcomes:
