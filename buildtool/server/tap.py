@@ -143,7 +143,7 @@ class TapCapture:
     watched: frozenset[str] = (
         frozenset()
     )  # environment variables; the tap notes which of them the server reads
-    # These two are only for runs that explain a difference.
+    # These two are only for runs that explain a difference, and for a reference that spills its weights.
     beside: Path | None = None  # another library to preload
     settings: Mapping[str, str] = field(default_factory=dict)  # more variables for the preloaded libraries
 

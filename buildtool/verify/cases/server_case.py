@@ -24,6 +24,8 @@ class ServerCase:
     must_prove: bool = True
     # The tap records which of these environment variables the server reads.
     watched_variables: frozenset[str] = frozenset()
+    # Whether a reference that doesn't fit the card may keep a part of its weights in the host's memory.
+    reference_may_spill: bool = False
 
     @property
     def is_basic(self) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from buildtool import events
 from buildtool.errors import SmokeError
+from buildtool.server import spill
 from buildtool.server.server_build import ServerBuild
 from buildtool.server.tap import TapCapture
 from buildtool.state import store
@@ -59,6 +60,7 @@ class ServerBaseline:
         # The second run never comes from the store. It may cover only the first few requests.
         self._second_run: ServerRun | None = None
         self._failure: ReferenceFailed | None = None
+        self._spill_mib = 0
 
     def reference_run(self) -> ServerRun:
         """Return the reference's run. The first call loads it from the store, or else runs the reference.
@@ -196,12 +198,34 @@ class ServerBaseline:
         checkpoint: Checkpoint = never_stop,
     ) -> ServerRun:
         """Run the reference, and return its run. A failure is remembered, and raised as `ReferenceFailed`."""
-        try:
-            return self._run_arm(self._reference, "reference", case, floats_to_keep, checkpoint=checkpoint)
-        except SmokeError as error:
-            self._delete_stored_run()
-            self._failure = ReferenceFailed(error)
-            raise self._failure from error
+        while True:
+            try:
+                return self._run_arm(
+                    self._reference,
+                    "reference",
+                    case,
+                    floats_to_keep,
+                    spill_mib=self._spill_mib,
+                    checkpoint=checkpoint,
+                )
+            except SmokeError as error:
+                if not self._spill_more(error):
+                    self._delete_stored_run()
+                    self._failure = ReferenceFailed(error)
+                    raise self._failure from error
+
+    def _spill_more(self, error: SmokeError) -> bool:
+        """Give the reference more of the host's memory if it ran out of VRAM, and return whether that was done."""
+        larger_steps = [step for step in spill.SPILL_STEPS_MIB if step > self._spill_mib]
+        has_run_out = diagnosis.describe_vram_shortage() in error.message
+        if not (has_run_out and larger_steps and self._case.reference_may_spill):
+            return False
+        self._spill_mib = larger_steps[0]
+        events.note(
+            f"The reference does not fit the card on {self._case.title}, "
+            f"so it runs again with {self._spill_mib:,} MiB of its weights in the host's memory."
+        )
+        return True
 
     def _run_arm(
         self,
@@ -211,6 +235,7 @@ class ServerBaseline:
         floats_to_keep: frozenset[str] = frozenset(),
         *,
         list_kernels: bool = False,
+        spill_mib: int = 0,
         checkpoint: Checkpoint = never_stop,
     ) -> ServerRun:
         """Run a case on one build, and return the run.
@@ -219,6 +244,8 @@ class ServerBaseline:
         """
         checkpoint()
         capture = TapCapture(self._folder / f"{arm}-{next(self._capture_numbers)}", floats_to_keep)
+        if spill_mib:
+            capture = spill.with_spill(capture, spill_mib)
         with events.step(f"Run the {arm} on {case.title}") as advance:
             return run_case(
                 build,

@@ -32,6 +32,8 @@ def make_basic_case(setup: RunSetup, group: CaseGroup) -> ServerCase:
         proofs=setup.pair.candidate.proofs + proofs.read_variant_proofs(check.settings.variants),
         must_prove=group.variant not in check.switches,
         watched_variables=setup.patch_switches & variant_variables,
+        # A profile that buildtool added need not fit, and is left out if it doesn't.
+        reference_may_spill=not check.is_added,
     )
     return replace(case, overrides=case.overrides + _context_of_one_slot(check.outline))
 

@@ -29,6 +29,7 @@ _RECORDING_SOURCES = (
     "server/overlap.py",
     "server/profile.py",
     "server/real_answer.py",
+    "server/spill.*",
     "server/tap.*",
     "verify/cases/api_scenarios.py",
     "verify/cases/basic_requests.py",
