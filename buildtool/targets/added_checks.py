@@ -44,6 +44,8 @@ _ARCHITECTURES_WITH_MTP_BLOCK = {"qwen35", "qwen35moe"}
 _SERVER_ARGS = ("-c", "1024", "-ub", "32")
 _DRAFT_ARGS = ("--spec-draft-n-max", "4", "--spec-draft-p-min", "0")
 _VIRTUAL_DEVICES_VARIABLE = "GGML_CUDA_DEVICES"
+_PRODUCT_OF_EXPERTS = "MUL_MAT_ID"
+_LACKS_KERNELS = "this build leaves out kernels that it would call"
 _SPLIT_MODES = ("layer", "tensor")
 # The basic case of a host check is short, since its scenarios do the work.
 _HOST_CHECK_TOKENS = 8
@@ -65,8 +67,9 @@ class AddedChecks:
     left_out: list[str] = field(default_factory=list)
 
     def make_checks(self) -> list[ProfileCheck]:
-        """Return the added checks. A quick plan gets only those of changed architectures and tensor types."""
+        """Return the added checks. A quick plan gets only those of changed architectures, types and experts."""
         checks = [*self._architecture_checks(), *self._tensor_type_checks()]
+        checks += self._expert_checks([*self.own_checks, *checks])
         if self.own_checks[0].settings.quick:
             return checks
         if self.candidate.arch.sms and self.changes.several_gpus:
@@ -143,17 +146,36 @@ class AddedChecks:
             model = _obtain_fixture(f"draft-{type_name}")
             profile = ServerProfile(f"changed-{type_name.lower()}", model, None, _SERVER_ARGS)
             why = f"The series changes the kernels of {type_name}."
-            if not is_on_gpu:
-                yield self._basic_check(_on_cpu(profile), why)
-                continue
-            profile = replace(profile, args=(*_SERVER_ARGS, "-ngl", "99", "-fa", "on"))
-            built_kernels = self.candidate.record.kernels
-            if built_kernels and built_kernels.selection.describe_missing(
-                kernel_needs.find_needed_kernels(profile)
-            ):
-                self._leave_out(f"a model of {type_name}", "this build leaves out kernels that it would call")
-            else:
-                yield self._basic_check(profile, why)
+            yield from self._kernel_checks(profile, f"a model of {type_name}", why, is_on_gpu=is_on_gpu)
+
+    def _expert_checks(self, other_checks: Sequence[ProfileCheck]) -> Iterator[ProfileCheck]:
+        """Yield a check of a model with experts, if their product is changed and no other profile has any."""
+        devices = [device for device, names in self.changes.operators.items() if _PRODUCT_OF_EXPERTS in names]
+        if not devices or any(check.outline.has_experts for check in other_checks):
+            return
+        profile = ServerProfile("changed-experts", _obtain_fixture("moe"), None, _SERVER_ARGS)
+        why = "The series changes the product of experts."
+        yield from self._kernel_checks(profile, "a model with experts", why, is_on_gpu=devices != ["CPU"])
+
+    def _kernel_checks(
+        self, profile: ServerProfile, description: str, why: str, *, is_on_gpu: bool
+    ) -> Iterator[ProfileCheck]:
+        """Yield the basic check of a profile on the device whose kernels are changed, if the build can serve it."""
+        if not is_on_gpu:
+            yield self._basic_check(_on_cpu(profile), why)
+            return
+        profile = replace(profile, args=(*profile.args, "-ngl", "99", "-fa", "on"))
+        if self._lacks_kernels_of(profile):
+            self._leave_out(description, _LACKS_KERNELS)
+        else:
+            yield self._basic_check(profile, why)
+
+    def _lacks_kernels_of(self, profile: ServerProfile) -> bool:
+        """Return whether the candidate is a cut build that leaves out kernels which a profile would call."""
+        built_kernels = self.candidate.record.kernels
+        if not built_kernels:
+            return False
+        return bool(built_kernels.selection.describe_missing(kernel_needs.find_needed_kernels(profile)))
 
     def _multi_gpu_checks(self) -> Iterator[ProfileCheck]:
         """Yield the first profile, split in each way over two virtual devices that share one card."""
@@ -183,16 +205,11 @@ class AddedChecks:
 
         if not (self.candidate.arch.sms and self.changes.device_code):
             return
-        built_kernels = self.candidate.record.kernels
         for feature_check in self._known_to_reference(feature_checks.FOR_DEVICE_CODE):
             profile = feature_check.make_profile("card")
             profile = replace(profile, args=(*profile.args, "-ngl", "99", "-ngld", "99", "-fa", "on"))
-            if built_kernels and built_kernels.selection.describe_missing(
-                kernel_needs.find_needed_kernels(profile)
-            ):
-                self._leave_out(
-                    f"the profile {profile.name}", "this build leaves out kernels that it would call"
-                )
+            if self._lacks_kernels_of(profile):
+                self._leave_out(f"the profile {profile.name}", _LACKS_KERNELS)
             else:
                 yield self._check_of_features(feature_check, profile, "CUDA")
 

@@ -40,16 +40,15 @@ ALL_FLAGS = {flag for profile in THIN_PROFILES for flag in profile.flags}
 def add_to_plan(monkeypatch):
     """Returns the plan for a change to device code, and what it leaves out."""
 
-    def add(*, sms=(86,), kernels=None, flags=ALL_FLAGS, device_code=True):
+    def add(*, sms=(86,), kernels=None, flags=ALL_FLAGS, device_code=True, operators=(), own_check=OWN_CHECK):
         monkeypatch.setattr(launch, "read_known_flags", lambda binary: flags)
         monkeypatch.setattr(added_checks.AddedChecks, "_feature_checks", lambda self: [])
         git = SimpleNamespace(list_files=lambda *paths: [], read_files=lambda tree, paths: {})
         record = SimpleNamespace(tree="tree", kernels=kernels and SimpleNamespace(selection=kernels))
         build = SimpleNamespace(arch=SimpleNamespace(sms=sms), record=record, bin_dir=Path())
-        added = added_checks.AddedChecks(
-            git, build, build, AffectedParts(device_code=device_code), [OWN_CHECK]
-        )
-        checks = [OWN_CHECK, *added.make_checks()]
+        changes = AffectedParts(device_code=device_code, operators=dict(operators))
+        added = added_checks.AddedChecks(git, build, build, changes, [own_check])
+        checks = [own_check, *added.make_checks()]
         return make_plan(PlanRequest("86", checks, whole_recipe=True, left_out=added.left_out))
 
     return add
@@ -79,6 +78,24 @@ def test_a_patch_to_device_code_gets_thin_models_with_all_that_people_use(add_to
 
 def test_other_plans_get_none(add_to_plan):
     assert thin_checks_of(add_to_plan(sms=())) == thin_checks_of(add_to_plan(device_code=False)) == []
+
+
+@pytest.mark.parametrize(
+    ("operator", "has_experts", "added_names"),
+    [("MUL_MAT_ID", False, ["changed-experts"]), ("MUL_MAT_ID", True, []), ("MUL_MAT", False, [])],
+)
+def test_a_quick_plan_gets_experts_if_their_product_is_changed(
+    add_to_plan, operator, has_experts, added_names
+):
+    own_check = replace(
+        OWN_CHECK, outline=replace(OWN_CHECK.outline, has_experts=has_experts), settings=Verify(quick=True)
+    )
+    # Every cut build of a recipe with patches has these kernels.
+    kernels = thin_checks.find_kernels_of_thin_models([])
+    plan = add_to_plan(kernels=kernels, operators={"CUDA0": (operator,)}, own_check=own_check)
+    added = [check.outline for check in plan.checks if check.is_added]
+    assert [outline.name for outline in added] == added_names
+    assert all(outline.has_experts and outline.flags.number("--gpu-layers") for outline in added)
 
 
 def test_a_thin_profile_that_cannot_run_is_named(add_to_plan):

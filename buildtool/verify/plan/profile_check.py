@@ -33,6 +33,7 @@ class ProfileOutline:
     model_bytes: int | None = None
     architectures: frozenset[str] = frozenset()
     tensor_types: frozenset[str] = frozenset()
+    has_experts: bool = False
     # The kinds of input that the projector encodes.
     media: tuple[str, ...] = ()
     # This is false if the server only embeds or reranks.
@@ -60,6 +61,7 @@ class ProfileOutline:
             model_bytes=model_bytes,
             architectures=frozenset(header.architecture for header in headers),
             tensor_types=frozenset(tensor_types),
+            has_experts=any(header.architecture_number("expert_count") for header in headers),
             media=profile.media,
             generates=profile.generates,
             unreachable_models=tuple(
