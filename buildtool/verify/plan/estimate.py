@@ -26,6 +26,10 @@ _PROMPTS_IN_A_SCENARIO = 3
 _REQUESTS_IN_THE_BASIC_CASE = 5
 # A test is all the cases of one operator, or one unit test.
 _SECONDS_FOR_A_TEST = 15
+# With this many cores, tests and the servers of small or thin models run side by side on a card.
+_CORES_FOR_SIDE_BY_SIDE = 8
+_SPEED_UP_SIDE_BY_SIDE = 3
+_SMALL_MODEL_BYTES = 2**30
 
 
 def estimate_seconds(plan: VerifyPlan, *, cores: int, on_a_card: bool) -> float:
@@ -41,11 +45,18 @@ def estimate_group_seconds(plan: VerifyPlan, *, cores: int, on_a_card: bool) -> 
         # A stand-in runs only in place of cases that did not fit the card.
         is_stand_in = first_group.check.stands_in_for is not None
         run_seconds = 0 if is_stand_in else _seconds_for_one_run(first_group, cores, on_a_card)
+        if on_a_card and cores >= _CORES_FOR_SIDE_BY_SIDE and _can_share_the_card(first_group):
+            run_seconds /= _SPEED_UP_SIDE_BY_SIDE
         candidate_runs = 2 if first_group.kind == "basic" else 1
         for group in batch:
             reference_runs = 1 if group is first_group else 0
             seconds_by_id[group.id] = (reference_runs + candidate_runs) * run_seconds
     return seconds_by_id
+
+
+def _can_share_the_card(group: CaseGroup) -> bool:
+    model_bytes = group.check.outline.model_bytes or _ASSUMED_MODEL_BYTES
+    return bool(group.tests) or group.check.is_thin or model_bytes <= _SMALL_MODEL_BYTES
 
 
 def _seconds_for_one_run(group: CaseGroup, cores: int, on_a_card: bool) -> float:
