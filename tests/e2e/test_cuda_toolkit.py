@@ -190,7 +190,8 @@ def test_an_unverified_cuda_archive_with_its_runtime(cli, recipe, patches, repos
     shared, own = registries.inspect(image)["Layers"][-2:]
     assert (shared, own) == (f"sha256:{sha256(Path(artifact['runtime']))}", f"sha256:{artifact['sha256']}")
     moving = f"{repository}:cuda-cuda13.0-sm86-{os.uname().machine}"
-    assert "has no cuda-" in cli("install", moving).exits(9).error  # which names only verified builds
+    # That tag names only verified builds.
+    assert cli("install", moving).exits(9).error_id == "registry-reference-missing"
     container = registries.Container(image, tmp_path / "container")
     started = subprocess.run(container.command("--version"), capture_output=True, text=True)
     assert (started.returncode, "finds no CUDA device" in started.stderr) == (1, True)
