@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from buildtool.cli.output import Output
+from buildtool.verify import judge
 from buildtool.verify.cases.scenarios import DEPTH
 from buildtool.verify.explain import wording
 from buildtool.verify.reporting.summary import VerifySummary
@@ -60,9 +61,7 @@ def print_verification(output: Output, summary: VerifySummary) -> None:
     for result in unequal_results:
         _print_difference(output, result)
     _print_patch_effects(output, summary)
-    # Coverage is measured only when every comparison has passed, so it is a likely cause of any failure then.
-    if output.verbose or not summary.passed:
-        _print_coverage(output, summary)
+    _print_coverage(output, summary)
     _print_verdict(output, summary)
 
 
@@ -169,8 +168,13 @@ def _print_patch_effects(output: Output, summary: VerifySummary) -> None:
 
 
 def _print_coverage(output: Output, summary: VerifySummary) -> None:
-    """Print how much of each patch's code ran, and the first few lines and kernels that did not."""
+    """Print how much of a patch's code ran, and the first few lines and kernels that did not.
+
+    Without --verbose, only the patches of which too little ran are printed.
+    """
     for reach in summary.reach:
+        if judge.meets_reach_rule(reach, summary.reach_rule) and not output.verbose:
+            continue
         has_no_effect = reach.patch in summary.no_effect.get(str(reach.arch), ())
         if has_no_effect and not reach.changes_code:
             continue

@@ -148,6 +148,17 @@ def test_an_added_profile_has_to_fit_only_a_card_with_room(
     assert ("profile added, for lack of VRAM" in answer["reached"]) == (exit_code == 0)
 
 
+@pytest.mark.compile
+def test_an_added_profile_that_the_reference_cannot_serve_is_named(cli, recipe, patches, add_checks):
+    def make_checks(checks):
+        profile = replace(checks[0].profile, name="added", args=(*checks[0].profile.args, "--no-such-flag"))
+        return [ProfileCheck.from_profile(profile, checks[0].settings, "why", is_added=True)]
+
+    add_checks(make_checks)
+    patches.harmless()
+    assert "profile added, which the reference can't serve" in cli("verify", recipe()).exits(0)["left_out"]
+
+
 @pytest.mark.parametrize(
     ("cause", "attempts"), [("the GPU ran out of memory", [True, False]), ("abort", [True])]
 )

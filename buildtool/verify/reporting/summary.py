@@ -9,7 +9,7 @@ from buildtool.changes import cubins
 from buildtool.coverage import coverage_report
 from buildtool.coverage.coverage_report import PatchCoverage
 from buildtool.formats.document import Document
-from buildtool.recipe.schema import Requirement
+from buildtool.recipe.schema import ReachRule, Requirement
 from buildtool.server import flags
 from buildtool.verify import judge
 from buildtool.verify.judge import CheckResults, ProofResult, VerdictPolicy, VerdictStatus
@@ -34,6 +34,8 @@ class VerifySummary(Document):
     results: tuple[CaseResult, ...]
     cases: tuple[CaseOutcome, ...] = ()
     reach: tuple[PatchCoverage, ...] = ()
+    # How much of each patch had to run. It only decides what is printed.
+    reach_rule: ReachRule = Field(default="any", exclude=True)
     # The patches that the reference has too.
     fixes: tuple[str, ...] = ()
     # How much of the patches and of the plan ran, in words.
@@ -76,6 +78,7 @@ class VerifySummary(Document):
             smoke=results.smoke,
             results=results.cases,
             reach=verdict.reach or (),
+            reach_rule=policy.reach,
             fixes=verdict.fixes,
             reached=verdict.reached,
             cases=tuple(outcomes),

@@ -111,16 +111,20 @@ def _how_to_reach(reach: PatchCoverage, missed: MissedCode, plans: Sequence[Plan
     if reach.at_least and not reach.needs_cuda:
         return f"The deadline stopped the counting of lines. {_HOW_TO_CARRY_ON}"
 
-    remedy = f"Add {missed.remedy} to the recipe, or a variant that switches it on."
+    sentences = []
+    if plans and all(plan.quick or not plan.whole_recipe for plan in plans):
+        sentences.append(
+            "The full plan may reach it: run the command without --quick, --profile and --target."
+        )
+
     untried_switches: set[str] = set()
     for plan in plans:
         untried_switches.update(name for name in plan.untried_switches if name.isidentifier())
     if untried_switches:
         variant = shlex.quote(" ".join(f"{name}=1" for name in sorted(untried_switches)))
-        return f"No case set what the patches read with getenv, so try the command with `--variant {variant}`. {remedy}"
-
-    if plans and all(plan.quick or not plan.whole_recipe for plan in plans):
-        return (
-            f"The full plan may reach it: run the command without --quick, --profile and --target. {remedy}"
+        sentences.append(
+            f"If it is behind a variable that no case set, run `verify` with `--variant {variant}`."
         )
-    return remedy
+
+    sentences.append(f"Add {missed.remedy} to the recipe, or a variant that switches it on.")
+    return " ".join(sentences)

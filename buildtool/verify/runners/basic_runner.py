@@ -91,9 +91,10 @@ def _outcome_with_result(group: CaseGroup, result: CaseResult) -> GroupOutcome:
 
 
 def _leave_profile_out(group: CaseGroup, reason: str) -> GroupOutcome:
-    """Warn that the reference can't serve a profile that buildtool added, and return the outcome that says so."""
+    """Return the outcome of a profile that buildtool added, and that the reference can't serve."""
     profile_name = group.check.outline.name
-    events.warn(f"Profile {profile_name} is left out, since the reference can't serve it: {reason}")
+    # The verdict names the profile.
+    events.detail(f"Profile {profile_name} is left out, since the reference can't serve it: {reason}")
     return GroupOutcome.without_comparison(group, "not applicable", reason)
 
 

@@ -1,6 +1,6 @@
 """Putting the outcomes of a plan's groups together as the evidence of each profile."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from buildtool.coverage.coverage_report import PatchCoverage
@@ -42,7 +42,20 @@ def summarize_plan(execution: Execution) -> PlanSummary:
             unused_parts.append(f"{case.reason} of profile {case.profile}")
     summary = execution.plan.summary(not_applicable_ids)
     did_not_fit = vram_shortage.list_what_did_not_fit(execution.plan, execution.outcomes)
-    return summary.replace(left_out=(*summary.left_out, *unused_parts, *dict.fromkeys(did_not_fit)))
+    not_served = _list_profiles_that_reference_cannot_serve(execution)
+    return summary.replace(
+        left_out=(*summary.left_out, *unused_parts, *not_served, *dict.fromkeys(did_not_fit))
+    )
+
+
+def _list_profiles_that_reference_cannot_serve(execution: Execution) -> Iterator[str]:
+    """Yield a few words on each added profile that was left out for another reason than a lack of VRAM."""
+    for check in execution.plan.checks:
+        outcome = execution.outcomes.get(execution.plan.basic_group(check).id)
+        if outcome is None or check.stands_in_for or vram_shortage.has_run_out_of_vram(outcome):
+            continue
+        if outcome.cases[0].outcome == "not applicable":
+            yield f"profile {check.outline.name}, which the reference can't serve"
 
 
 def assemble_evidence(
