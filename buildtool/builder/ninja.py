@@ -26,16 +26,18 @@ def _read_cgroup_limits(*names: str) -> Iterator[list[int]]:
     A file that says "max" or -1 sets no limit, and is skipped.
     """
     with suppress(OSError):
+        folders: set[Path] = set()
         for line in _OWN_CGROUPS_FILE.read_text().splitlines():
             group = Path(line.split(":", 2)[-1].lstrip("/"))
-            for folder, name in itertools.product((group, *group.parents), names):
-                # Version 1 of cgroups has a tree for each controller.
-                controller, _, file_name = name.rpartition("/")
-                with suppress(OSError, ValueError):
-                    words = (_CGROUP_ROOT / controller / folder / file_name).read_text().split()
-                    numbers = [int(word) for word in words]
-                    if numbers and numbers[0] > 0:
-                        yield numbers
+            folders.update([group, *group.parents])
+        for folder, name in itertools.product(folders, names):
+            # Version 1 of cgroups has a tree for each controller.
+            controller, _, file_name = name.rpartition("/")
+            with suppress(OSError, ValueError):
+                words = (_CGROUP_ROOT / controller / folder / file_name).read_text().split()
+                numbers = [int(word) for word in words]
+                if numbers and numbers[0] > 0:
+                    yield numbers
 
 
 def usable_memory_bytes() -> int:
@@ -88,7 +90,7 @@ def _ninja_path() -> Path:
 
 def run_tool(build: Path, *args: str) -> str:
     """Run `ninja -t` with these arguments in a build folder, and return what it prints."""
-    result = process.run_captured([_ninja_path(), "-C", build, "-t", *args], timeout=600)
+    result = process.run_captured([_ninja_path(), "-C", build, "-t", *args])
     if not result.ok:
         raise BuildError(
             f"ninja -t {args[0]} failed: {result.output.strip()}",

@@ -138,10 +138,15 @@ def package_digest(package: Path) -> str:
     return store.digest_json([store.cached_sha256(path) for path in sorted(package.glob("*.*"))])[:16]
 
 
+@cache
+def _adapter_of(kind: type[_Value]) -> TypeAdapter[_Value]:
+    return TypeAdapter(kind)
+
+
 def load_stored_value(kind: type[_Value], path: Path) -> _Value | None:
     """Return the value of this type that a JSON file holds, or None if the file is missing or damaged."""
     try:
-        return TypeAdapter(kind).validate_json(path.read_bytes())
+        return _adapter_of(kind).validate_json(path.read_bytes())
     except (OSError, ValidationError):
         return None
 
@@ -149,7 +154,7 @@ def load_stored_value(kind: type[_Value], path: Path) -> _Value | None:
 def _store_value(value: object, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     with store.atomic_write(path) as partial:
-        partial.write_bytes(TypeAdapter(type(value)).dump_json(value))
+        partial.write_bytes(_adapter_of(type(value)).dump_json(value))
 
 
 def _as_unit_change(finding: UnitFinding, line_numbers: Mapping[str, Mapping[int, int]]) -> UnitChange:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -30,6 +31,7 @@ _CONSTANT = 2
 # Contexts are numbered as they first decode, and a draft model only ever follows its target.
 _TARGET_CONTEXT = 0
 _KEPT_BYTES = 32 * 2**20  # how much of the floats is kept, from the start of a run
+_REMEMBERED_SPANS = 32
 _SOURCE = Path(__file__).with_name("tap.c")
 
 
@@ -189,42 +191,24 @@ class TapCapture:
         size = self.path.stat().st_size
         return size - size % _RECORD.size
 
-    def _records(self, span: CaptureSpan) -> Iterator[tuple[int, _TapRecord]]:
-        """Return the offset and the content of each record in a span."""
+    def _read_span(self, span: CaptureSpan) -> bytes:
         start, end = span
         with self.path.open("rb") as file:
             file.seek(start)
-            content = file.read(end - start)
-        records = map(_TapRecord._make, _RECORD.iter_unpack(content))
-        return zip(range(start, end, _RECORD.size), records, strict=True)
+            return file.read(end - start)
+
+    def _records(self, span: CaptureSpan) -> Iterator[_TapRecord]:
+        """Return each record in a span."""
+        return map(_TapRecord._make, _RECORD.iter_unpack(self._read_span(span)))
 
     def read_rows(self, span: CaptureSpan, role: ModelRole | None = None) -> Iterator[CapturedRow]:
         """Yield the rows in a span, of all models or of only the model with this role."""
-        for offset, record in self._records(span):
-            record_role = role_of_context(record.context)
-            if record.kind not in _ROW_KINDS or role not in (None, record_role):
-                continue
-            yield CapturedRow(
-                kind=_ROW_KINDS[record.kind],
-                role=record_role,
-                sequence=record.sequence,
-                position=record.position,
-                token=record.token,
-                column=record.column,
-                columns=record.columns,
-                floats=record.floats,
-                has_nan=bool(record.flags & _HAS_NAN),
-                constant=bool(record.flags & _CONSTANT),
-                chosen=record.chosen,
-                best=record.best,
-                margin=record.margin,
-                digest=record.digest.hex(),
-                offset=offset,
-            )
+        rows = _parse_rows(self._read_span(span), *span)
+        return (row for row in rows if role in (None, row.role))
 
     def read_batches(self, span: CaptureSpan) -> list[CapturedBatch]:
         """Return the target model's batches in a span."""
-        records = (record for _, record in self._records(span) if record.kind == TapRecordKind.BATCH)
+        records = (record for record in self._records(span) if record.kind == TapRecordKind.BATCH)
         # A batch's record keeps its two counts in fields that are named for rows.
         return [CapturedBatch(tokens=record.columns, sequences=record.sequence) for record in records]
 
@@ -237,8 +221,35 @@ class TapCapture:
 
     def count_graph_replays(self) -> int:
         """Return how often a CUDA graph was launched, without the launch that follows each graph's capture."""
-        kinds = Counter(record.kind for _, record in self._records((0, self.size())))
+        kinds = Counter(record.kind for record in self._records((0, self.size())))
         return max(0, kinds[TapRecordKind.GRAPH_LAUNCH] - kinds[TapRecordKind.GRAPH_CAPTURE])
+
+
+@lru_cache(maxsize=_REMEMBERED_SPANS)
+def _parse_rows(content: bytes, start: int, end: int) -> tuple[CapturedRow, ...]:
+    """Return the rows among the records of a span. A comparison asks for the same ones many times."""
+    records = map(_TapRecord._make, _RECORD.iter_unpack(content))
+    return tuple(
+        CapturedRow(
+            kind=_ROW_KINDS[record.kind],
+            role=role_of_context(record.context),
+            sequence=record.sequence,
+            position=record.position,
+            token=record.token,
+            column=record.column,
+            columns=record.columns,
+            floats=record.floats,
+            has_nan=bool(record.flags & _HAS_NAN),
+            constant=bool(record.flags & _CONSTANT),
+            chosen=record.chosen,
+            best=record.best,
+            margin=record.margin,
+            digest=record.digest.hex(),
+            offset=offset,
+        )
+        for offset, record in zip(range(start, end, _RECORD.size), records, strict=True)
+        if record.kind in _ROW_KINDS
+    )
 
 
 def make_forcing_capture(path: Path) -> TapCapture:

@@ -9,7 +9,7 @@ from typing import Any
 
 import git
 
-from buildtool.source.gitstore import GIT_OPTIONS
+from buildtool.source.gitstore import GIT_OPTIONS, TRANSPORT_VARIABLES
 
 COMMITTER_EMAIL = "buildtool@localhost"
 _ENVIRONMENT = {
@@ -37,7 +37,9 @@ class IsolatedGitCommand(git.Git):
         keywords["env"] = env
         # GitPython can add variables but not remove them.
         unset_flags = [
-            f"--unset={name}" for name in os.environ if name.startswith("GIT_") and name not in env
+            f"--unset={name}"
+            for name in os.environ
+            if name.startswith("GIT_") and name not in env and not name.startswith(TRANSPORT_VARIABLES)
         ]
         prefix = ["env", *unset_flags] if unset_flags else []
         return super().execute([*prefix, command[0], *GIT_OPTIONS, *command[1:]], *args, **keywords)

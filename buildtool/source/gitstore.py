@@ -18,15 +18,7 @@ from buildtool.state import ownership, store
 from buildtool.system import process
 
 # Variables that say how to reach a remote. Every other GIT_* one could redirect or alter a command.
-_TRANSPORT_VARIABLES = (
-    "GIT_SSH",
-    "GIT_SSL",
-    "GIT_ASKPASS",
-    "GIT_PROXY",
-    "GIT_HTTP",
-    "GIT_CONFIG",
-    "GIT_ALLOW_PROTO",
-)
+TRANSPORT_VARIABLES = ("GIT_SSH", "GIT_SSL", "GIT_ASKPASS", "GIT_PROXY", "GIT_HTTP", "GIT_ALLOW_PROTO")
 _SETTINGS = ("core.hooksPath=/dev/null", "gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
 GIT_OPTIONS = [word for setting in _SETTINGS for word in ("-c", setting)]
 _CONFIG = "[core]\n\trepositoryformatversion = 0\n\tbare = true\n"
@@ -75,11 +67,11 @@ def _damaged_store_error(symptom: str) -> DamagedStoreError:
 
 
 def remote_environment() -> dict[str, str]:
-    """Return the environment for commands that reach a remote, with the user's credentials and proxies."""
+    """Return the environment for commands that reach a remote, with the user's credentials and settings."""
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("GIT_") or name.startswith(_TRANSPORT_VARIABLES)
+        if not name.startswith("GIT_") or name.startswith((*TRANSPORT_VARIABLES, "GIT_CONFIG"))
     }
     give_up_when_stalled = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "60"}
     return give_up_when_stalled | inherited | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
