@@ -9,6 +9,7 @@ import time
 import pytest
 import registries
 import tiers
+from shared_work import SharedWork
 from support import MINI, Answer, Repo, Series, Web, program, write_recipe
 
 from buildtool.cli import main
@@ -48,6 +49,26 @@ def home(shared_home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(shared_home / "evidence", ignore_errors=True)  # a difference would follow its build here
     return shared_home
+
+
+@pytest.fixture(scope="session")
+def shared_work(tmp_path_factory):
+    return SharedWork(tmp_path_factory.mktemp("shared-work"))
+
+
+@pytest.fixture(autouse=True)
+def share_work(request, monkeypatch):
+    """The tests of the miniature project share some work. Those of the models' generator must really run it."""
+    is_of_generator = request.node.nodeid.startswith("tests/models/")
+    if tiers.marked_tiers(request.node) in (["compile"], ["services"]) and not is_of_generator:
+        request.getfixturevalue("shared_work").install(monkeypatch)
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """A folder with no neighbours, since `patch` searches beside a project for other recipes."""
+    (tmp_path / "t").mkdir()
+    return tmp_path / "t"
 
 
 @pytest.fixture(scope="session")
