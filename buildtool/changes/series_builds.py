@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -23,6 +23,7 @@ from buildtool.source.gitstore import GitStore
 from buildtool.state import store
 
 _Value = TypeVar("_Value")
+_adapters_by_type: dict[type, TypeAdapter[Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -138,9 +139,11 @@ def package_digest(package: Path) -> str:
     return store.digest_json([store.cached_sha256(path) for path in sorted(package.glob("*.*"))])[:16]
 
 
-@cache
 def _adapter_of(kind: type[_Value]) -> TypeAdapter[_Value]:
-    return TypeAdapter(kind)
+    """Return the adapter that reads and writes a type. Each is made once, since that is slow."""
+    if kind not in _adapters_by_type:
+        _adapters_by_type[kind] = TypeAdapter(kind)
+    return _adapters_by_type[kind]
 
 
 def load_stored_value(kind: type[_Value], path: Path) -> _Value | None:
