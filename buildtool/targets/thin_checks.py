@@ -97,7 +97,7 @@ def make_stand_ins(checks: Sequence[ProfileCheck]) -> Iterator[ProfileCheck]:
         if check.is_added or not check.switches or check.outline.is_router:
             continue
         target = check.profile.target.header
-        layers = thin_copy.count_thin_layers(target)
+        layers = max(thin_copy.count_thin_layers(target), _count_layers_read_by_draft(check.profile))
         # A projector fits a thin copy as it is.
         copied_models = [model for model in check.profile.models if model is not check.profile.projector]
         can_copy = all(thin_copy.has_layers(model.header) for model in copied_models)
@@ -129,6 +129,15 @@ def make_stand_ins(checks: Sequence[ProfileCheck]) -> Iterator[ProfileCheck]:
             is_thin=True,
             stands_in_for=check,
         )
+
+
+def _count_layers_read_by_draft(profile: ServerProfile) -> int:
+    """Return how many of the target's layers a DFlash draft reads.
+
+    A thin target needs as many, since a draft that reads a layer twice takes another code path.
+    """
+    target_layers = profile.draft.header.architecture_value("target_layers") if profile.draft else None
+    return len(target_layers) if isinstance(target_layers, list) else 0
 
 
 def _copy_profile(profile: ServerProfile, name: str, layers: int) -> ServerProfile:

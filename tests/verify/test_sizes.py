@@ -163,6 +163,18 @@ def test_a_stand_in_keeps_the_flags_and_the_projector_but_no_adapter(tmp_path):
     )
 
 
+def test_the_draft_of_a_stand_in_reads_no_layer_twice(tmp_path):
+    draft_file = oddfiles.model("dflash").set(arch__target_layers=[1, 6, 11, 16, 22, 27, 32, 37])
+    target = model_store.obtain_named_model(str(oddfiles.model(layers=40).write(tmp_path / "model.gguf")))
+    draft = model_store.obtain_named_model(str(draft_file.write(tmp_path / "draft.gguf")))
+    check = ProfileCheck.from_profile(
+        ServerProfile("p", target, draft), Verify(), "why", switches=({"A": "1"},)
+    )
+    (stand_in,) = thin_checks.make_stand_ins([check])
+    assert stand_in.profile.draft.header.architecture_value("target_layers") == list(range(8))
+    assert stand_in.profile.target.header.trunk_layers == 8
+
+
 class RecordingDriver:
     """Answers the requests of a scenario with zeros, and keeps them."""
 
