@@ -1,4 +1,4 @@
-"""Does once a session the work that gives the same result in every state folder.
+"""Does once, in a run of pytest, the work that gives the same result in every state folder.
 
 Many tests start from an empty state folder. Each would generate the same models, compile the same tap, and question
 and hash the same system compiler. The first test still does all that for real, and so do the child processes.
