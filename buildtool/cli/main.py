@@ -71,8 +71,13 @@ class _StoppedBySignal(BaseException):
         self.signal_number = signal_number
 
 
+# A library may turn an exception that passes through it into one of its own, so the signals are also kept here.
+_received_signals: list[_StoppedBySignal] = []
+
+
 def _raise_on_signal(signal_number: int, frame: object) -> NoReturn:
-    raise _StoppedBySignal(signal_number)
+    _received_signals.append(_StoppedBySignal(signal_number))
+    raise _received_signals[-1]
 
 
 def main() -> NoReturn:
@@ -111,7 +116,7 @@ def run(argv: Sequence[str], program: str = "buildtool") -> int:
     except (Exception, _StoppedBySignal) as error:
         if "--debug" in own_words:
             click.echo(redact(traceback.format_exc()), err=True)
-        failure = _as_buildtool_error(error)
+        failure = _as_buildtool_error(_received_signals[0] if _received_signals else error)
         output.print_failure(failure)
         return failure.exit_code
     finally:

@@ -1,7 +1,9 @@
+import json
 import os
 import pty
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -110,6 +112,25 @@ def test_no_server_outlives_us(cli, recipe, patches, number):
                 return
             time.sleep(0.05)
         pytest.fail("the server is still running")
+
+
+@pytest.mark.compile
+def test_a_signal_that_a_library_turns_into_its_own_error_is_no_bug():
+    program = """
+import signal
+from buildtool.cli import main
+
+def invoke(*arguments):
+    try:
+        signal.raise_signal(signal.SIGTERM)
+    except BaseException:
+        raise ValueError("as pydantic does while it builds a validator") from None
+
+main._invoke_with_repair = invoke
+main.main()
+"""
+    stopped = subprocess.run([sys.executable, "-c", program, "--json", "list"], capture_output=True)
+    assert (stopped.returncode, json.loads(stopped.stdout)["error"]["id"]) == (143, "stopped-by-signal")
 
 
 def test_a_narrow_terminal_cuts_nothing_from_a_table(capsys, monkeypatch):
