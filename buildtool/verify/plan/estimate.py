@@ -29,7 +29,6 @@ _SECONDS_FOR_A_TEST = 15
 # With this many cores, tests and the servers of small or thin models run side by side on a card.
 _CORES_FOR_SIDE_BY_SIDE = 8
 _SPEED_UP_SIDE_BY_SIDE = 3
-_SMALL_MODEL_BYTES = 2**30
 
 
 def estimate_seconds(plan: VerifyPlan, *, cores: int, on_a_card: bool) -> float:
@@ -55,8 +54,7 @@ def estimate_group_seconds(plan: VerifyPlan, *, cores: int, on_a_card: bool) -> 
 
 
 def _can_share_the_card(group: CaseGroup) -> bool:
-    model_bytes = group.check.outline.model_bytes or _ASSUMED_MODEL_BYTES
-    return bool(group.tests) or group.check.is_thin or model_bytes <= _SMALL_MODEL_BYTES
+    return bool(group.tests) or group.check.is_thin or group.check.outline.has_small_models
 
 
 def _seconds_for_one_run(group: CaseGroup, cores: int, on_a_card: bool) -> float:

@@ -17,6 +17,7 @@ from buildtool.verify.storage.evidence import ProfileFacts
 
 # This many tokens are assumed where neither the flags nor the model's header give a context size.
 _ASSUMED_CONTEXT = 4096
+_SMALL_MODEL_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,11 @@ class ProfileOutline:
     def is_router(self) -> bool:
         """Return whether the server is a router, which starts a server for each of its models."""
         return router_presets.is_router(self.flags)
+
+    @property
+    def has_small_models(self) -> bool:
+        """Return whether the models are known to be so small that several such servers fit a card."""
+        return self.model_bytes is not None and self.model_bytes <= _SMALL_MODEL_BYTES
 
     @property
     def uses_speculation(self) -> bool:

@@ -10,7 +10,6 @@ from buildtool.verify.plan.profile_check import ProfileCheck
 from buildtool.verify.plan.verify_plan import CaseGroup, VerifyPlan
 from buildtool.verify.runners.protocol import GroupOutcome
 
-_SMALL_MODEL_BYTES = 2**30
 # This includes the model's caches and CUDA's own context, with room to spare.
 _VRAM_FOR_A_SMALL_MODEL_MIB = 4096
 # This holds the caches and buffers for 160,000 tokens, and a switch's copy of the weights.
@@ -25,7 +24,7 @@ def ample_vram_mib(check: ProfileCheck) -> int | None:
         return None
     if check.is_thin:
         return model_bytes // 2**20 + _VRAM_BESIDE_A_THIN_MODEL_MIB
-    return _VRAM_FOR_A_SMALL_MODEL_MIB if model_bytes <= _SMALL_MODEL_BYTES else None
+    return _VRAM_FOR_A_SMALL_MODEL_MIB if check.outline.has_small_models else None
 
 
 def has_run_out_of_vram(outcome: GroupOutcome) -> bool:
