@@ -10,7 +10,7 @@ from support import Series, run, write_recipe
 from buildtool.recipe import loading
 
 # These need the card, or run servers whose threads spin, which crawl beside any other work.
-ALONE = ("test_bench", "test_gpu", "test_gpu_faults", "test_ik", "test_tune")
+ALONE = ("test_bench", "test_gpu", "test_gpu_faults", "test_gpu_sanitizer", "test_ik", "test_tune")
 
 
 def pytest_itemcollected(item):

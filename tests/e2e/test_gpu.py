@@ -5,22 +5,18 @@ fastfork, cut and reordered, so that a machine with no card can do the compiling
 """
 
 import os
-import re
 import shutil
-import signal
 import subprocess
-import time
 from contextlib import nullcontext
 from pathlib import Path
 
-import psutil
 import pytest
 from support import free_port, write_recipe
 
 from buildtool.models import fixtures
 from buildtool.recipe import loading
 from buildtool.release.services import health
-from buildtool.server.client import GenerationRequest, ServerClient, ServerFailure
+from buildtool.server.client import ServerFailure
 from buildtool.system import gpu
 from buildtool.system.process import spawn
 
@@ -35,14 +31,6 @@ RECIPES = {
     "reordered": HERE / "reordered.yaml",
 }
 FLAGS = ("-fa", "on", "-ngl", "99")
-# For profiles of the default recipe: the new kernels, then the lines which show that they ran.
-SANITIZED = {
-    "q2_0": ("q2_soa", "kernel launched with gate=1 bias=1"),
-    "q2_0-draft": ("q2_0_mma|q2_mma", "go to the tensor cores"),
-    "hybrid-draft": ("flash_attn_ext_f16|conv_state", "is read in place", "stored by one kernel"),
-    "hybrid-moe-draft": ("flash_attn_ext_f16", "is read in place"),
-    "hybrid-slots-mtp": ("flash_attn_ext_f16", "is read in place"),
-}
 NO_GPU_LOOKUP = ("TQ1_0", "TQ2_0", "NVFP4")
 
 
@@ -67,9 +55,11 @@ def test_the_default_recipe_with_a_draft_and_graphs(cli):
     archives = Path(GIVEN).glob("fastfork/*-????????.tar.gz")
     answer = cli("verify", *archives).exits(0)
     assert answer["verdict"] == "identical"
-    assert all(result["graph_replays"] > 0 for result in answer["results"])
+    own_profiles = loading.load_recipe("fastfork").recipe.profiles
+    replaying = {result["profile"] for result in answer["results"] if result["graph_replays"] > 0}
+    assert own_profiles.keys() <= replaying
     assert any(result["drafted"] for result in answer["results"])
-    assert [proof["status"] for proof in answer["proofs"]] == ["ran"] * 11
+    assert [proof["status"] for proof in answer["proofs"]] == ["ran"] * 22
 
 
 def test_smoke_fails_with_the_gpu_hidden(cli, server, monkeypatch):
@@ -85,52 +75,6 @@ def test_a_reordered_sum_in_the_kernel_is_caught(cli, server):
     results = cli("verify", "fastfork", *arms, "--quick", "--profile", "q2_0").exits(7)["results"]
     verdicts = {result["variant"].get("GGML_CUDA_Q2_SOA"): result["verdict"] for result in results}
     assert verdicts == {None: "identical", "1": "differs"}
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
-@pytest.mark.parametrize("name", SANITIZED)
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
-def test_the_sanitizer_finds_nothing_in_the_kernels(cli, server, tool, name, tmp_path):
-    port, log, recipe = free_port(), tmp_path / "log", loading.load_recipe("fastfork").recipe
-    profile, (kernels, *proofs) = recipe.profiles[name], SANITIZED[name]
-    only = [word for part in kernels.split("|") for word in ("--kernel-name", f"kns={part}")]
-    if tool == "initcheck":
-        # It has to see what the other kernels write. Upstream's products read padding thousands of times.
-        only = ["--print-limit", "0", "--show-backtrace", "no"]
-    only += ["--report-api-errors", "no"]  # upstream tries graph updates, and handles those that fail
-    command = ["compute-sanitizer", "--tool", tool, *only, server("fastfork"), *profile.args, "--verbose"]
-    command += ["--fit", "off", "--port", str(port), *([] if "-np" in profile.args else ["-np", "1"])]
-    for flag, model in (("-m", profile.target), ("-md", profile.draft)):
-        if model:
-            command += [flag, cli("fixture", recipe.models[model].fixture)["path"]]
-    env = os.environ | {"GGML_CUDA_Q2_SOA": "1"}
-    with log.open("wb") as output:
-        child = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
-    try:
-        client = ServerClient(port, "", 300)
-        while not client.is_ready():
-            assert child.poll() is None, log.read_text()[-2000:]
-            time.sleep(0.2)
-        beside = (tuple(range(400, 420)),) * (client.slot_count() - 1)
-        replies = client.generate_all(GenerationRequest("short", tuple(range(300, 330)), 9, beside=beside))
-        assert {len(reply.tokens) for reply in replies} == {9}
-    finally:
-        for process in child.children(recursive=True):
-            if process.name() == "llama-server":
-                process.send_signal(signal.SIGINT)
-        child.wait(60)
-    said = log.read_text(errors="replace")
-    assert [proof for proof in proofs if proof not in said] == []
-    findings = [line for line in said.splitlines() if line.startswith("=========")]
-    if tool == "initcheck":
-        (total,) = re.findall(r"ERROR SUMMARY: (\d+) error", said)
-        reads = [line for line in findings if re.match(r"=+\s+at ", line)]
-        # A launch reports its first 256 reads, and then a warning that counts as one more error.
-        overflows = [line for line in findings if "Some records have been dropped" in line]
-        assert len(reads) + len(overflows) == int(total), "\n".join(findings[:40])
-        assert [line for line in reads if re.search(kernels, line)] == []
-    else:
-        assert any("SUMMARY: 0 " in line for line in findings), "\n".join(findings[:40])
 
 
 @pytest.mark.parametrize("profile", loading.load_recipe(RECIPES["cut"]).recipe.profiles)
