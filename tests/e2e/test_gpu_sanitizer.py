@@ -22,16 +22,19 @@ pytestmark = [
 ]
 
 RECIPE = Path(__file__).parent / "gpu" / "sanitized.yaml"
-# This is more than two micro-batches, so that one is laid out, and reuses experts, while another runs.
-PROMPT = tuple(range(300, 450))
+TIMEOUT_SECONDS = 900
 GENERATED_TOKENS = 9
 
 
 class Watched(NamedTuple):
-    """Parts of the names of the patches' kernels that a profile launches, and the log's proofs that they ran."""
+    """What the sanitizer is to see on a profile."""
 
+    # These are parts of the names of the patches' kernels.
     kernels: tuple[str, ...]
+    # These lines of the log show that the patches ran.
     proofs: tuple[str, ...]
+    # A prompt has several micro-batches, so that one is laid out while another runs.
+    prompt_tokens: int = 150
 
 
 WATCHED_BY_PROFILE = {
@@ -60,6 +63,7 @@ WATCHED_BY_PROFILE = {
             "uploaded experts are reused",
             "laid out while the one before it runs",
         ),
+        prompt_tokens=1600,
     ),
 }
 
@@ -89,7 +93,7 @@ def server_command(cli, profile_name):
     return command
 
 
-def serve_one_request(command, log):
+def serve_one_request(command, prompt_tokens, log):
     """Start a server under the sanitizer, generate on each of its slots, and return what both printed."""
     port = free_port()
     env = os.environ | {"GGML_CUDA_Q2_SOA": "1"}
@@ -98,12 +102,13 @@ def serve_one_request(command, log):
             [*command, "--port", str(port)], stdout=output, stderr=subprocess.STDOUT, env=env
         )
     try:
-        client = ServerClient(port, "", 300)
+        client = ServerClient(port, "", TIMEOUT_SECONDS)
         while not client.is_ready():
             assert child.poll() is None, log.read_text()[-2000:]
             time.sleep(0.2)
         beside = (tuple(range(500, 520)),) * (client.slot_count() - 1)
-        replies = client.generate_all(GenerationRequest("short", PROMPT, GENERATED_TOKENS, beside=beside))
+        prompt = tuple(range(300, 300 + prompt_tokens))
+        replies = client.generate_all(GenerationRequest("short", prompt, GENERATED_TOKENS, beside=beside))
         assert {len(reply.tokens) for reply in replies} == {GENERATED_TOKENS}
     finally:
         for process in child.children(recursive=True):
@@ -116,9 +121,9 @@ def serve_one_request(command, log):
 @pytest.mark.parametrize("profile_name", WATCHED_BY_PROFILE)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
 def test_the_sanitizer_finds_nothing_in_the_patches(cli, tool, profile_name, tmp_path):
-    kernels, proofs = WATCHED_BY_PROFILE[profile_name]
+    kernels, proofs, prompt_tokens = WATCHED_BY_PROFILE[profile_name]
     command = ["compute-sanitizer", *sanitizer_options(tool, kernels), *server_command(cli, profile_name)]
-    printed = serve_one_request(command, tmp_path / "log")
+    printed = serve_one_request(command, prompt_tokens, tmp_path / "log")
 
     assert [proof for proof in proofs if proof not in printed] == []
     findings = [line for line in printed.splitlines() if line.startswith("=========")]

@@ -1,4 +1,4 @@
-"""Verify a profile on a card that has only 58 MiB to spare beyond the profile's own peak.
+"""Verify a recipe on a card that has only 58 MiB to spare beyond the peak of its largest profile.
 
 python tests/e2e/gpu/full_card.py [--quick] [--arch N] [--kernels models]
 
@@ -84,7 +84,7 @@ def main(options):
     peak = measure_peak_bytes(card, Path(built["builds"][0]["bin_dir"], "llama-server"))
     card.fill_until(peak + SPARE_MIB * MIB)
     print(f"The peak is {peak // MIB} MiB, and {card.free_bytes() // MIB} MiB are free.", file=sys.stderr)
-    command = [*BUILDTOOL, "verify", RECIPE, "--profile", PROFILE, "--reach", "any", "--no-blame", *options]
+    command = [*BUILDTOOL, "verify", RECIPE, "--reach", "any", "--no-blame", *options]
     return subprocess.run(command).returncode
 
 

@@ -1,11 +1,16 @@
 # The profiles that compute-sanitizer watches: the default recipe's, and one with real experts, some on the host.
-# That one calls no kernel that the default recipe lacks, so the two recipes share their cut builds.
+# Its long context and its draft leave memory idle, in which uploaded experts are kept.
+# Its models are among the thin ones, so this recipe shares its cut builds with the default recipe.
 extends: fastfork
 build:
   kernels: models
 models:
-  experts: {fixture: 35b_a3b+vocab=2001+layers=4}
+  experts: {fixture: 35b_a3b+layers=5}
+  experts-draft: {fixture: 35b_a3b_dflash2+layers=2}
 profiles:
   experts:
     target: experts
-    args: -c 8192 -t 2 -np 1 -ub 64 -fa on -ngl 99 -ctk q8_0 -ctv q8_0 --n-cpu-moe 1
+    draft: experts-draft
+    args: >-
+      -c 160000 -t 2 -np 1 -ub 256 -fa on -ngl 99 -ngld 99 -ctk q4_0 -ctv q4_0 -ctkd q8_0 -ctvd q8_0 --n-cpu-moe 1
+      --spec-type draft-dflash --spec-draft-n-max 4
