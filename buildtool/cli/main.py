@@ -117,10 +117,19 @@ def run(argv: Sequence[str], program: str = "buildtool") -> int:
         if "--debug" in own_words:
             click.echo(redact(traceback.format_exc()), err=True)
         failure = _as_buildtool_error(_received_signals[0] if _received_signals else error)
-        output.print_failure(failure)
+        _print_failure(output, failure)
         return failure.exit_code
     finally:
         store.end_command()
+
+
+def _print_failure(output: Output, failure: BuildtoolError) -> None:
+    """Print a failure, as far as anything reads it. Ctrl-C also ends the reader in `buildtool --json ... | jq`."""
+    try:
+        output.print_failure(failure)
+    except BrokenPipeError:
+        # Python would otherwise try to write the rest as it exits, and fail with another exit code.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _split_off_server_flags(words: list[str]) -> tuple[list[str], list[str]]:

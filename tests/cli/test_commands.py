@@ -133,6 +133,18 @@ main.main()
     assert (stopped.returncode, json.loads(stopped.stdout)["error"]["id"]) == (143, "stopped-by-signal")
 
 
+@pytest.mark.compile
+def test_a_failure_keeps_its_exit_code_when_the_reader_of_its_json_is_gone():
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    command = [*BUILDTOOL, "--json", "no-such-command"]
+    failed = subprocess.run(command, stdout=write_end, stderr=subprocess.PIPE, text=True)
+    os.close(write_end)
+    assert failed.returncode == 2
+    assert "no-such-command" in failed.stderr
+    assert "BrokenPipeError" not in failed.stderr
+
+
 def test_a_narrow_terminal_cuts_nothing_from_a_table(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
