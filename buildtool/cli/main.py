@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 import click
@@ -68,7 +69,7 @@ class _StoppedBySignal(BaseException):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
-        self.signal_number = signal_number
+        self.exit_code = 128 + signal_number
 
 
 # A library may turn an exception that passes through it into one of its own, so the signals are also kept here.
@@ -80,17 +81,36 @@ def _raise_on_signal(signal_number: int, frame: object) -> NoReturn:
     raise _received_signals[-1]
 
 
+@contextmanager
+def _raising_on_signals() -> Iterator[None]:
+    """Turn the signals that stop a program into `_StoppedBySignal`. Afterwards they end the process at once."""
+    # A signal that is ignored, as under nohup, stays ignored.
+    signal_numbers = [
+        number
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN
+    ]
+    for number in signal_numbers:
+        signal.signal(number, _raise_on_signal)
+    try:
+        yield
+    finally:
+        for number in signal_numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main() -> NoReturn:
     """Set up the process, run the command of `sys.argv`, and exit with its code."""
     # Imports make many objects and little garbage, so collecting less often speeds up the start.
     gc.set_threshold(100_000)
     # Pydantic would otherwise search every installed package for plugins.
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
-    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # A signal that is ignored, as under nohup, stays ignored.
-        if signal.getsignal(signal_number) != signal.SIG_IGN:
-            signal.signal(signal_number, _raise_on_signal)
-    exit_code = run(sys.argv[1:], hints.find_program_name())
+    try:
+        with _raising_on_signals():
+            exit_code = run(sys.argv[1:], hints.find_program_name())
+    except _StoppedBySignal as stopped:
+        # The signal arrived while the command was already ending, so there is nothing more to say.
+        exit_code = stopped.exit_code
     # This spares the garbage collections at exit.
     gc.freeze()
     sys.exit(exit_code)
@@ -177,7 +197,7 @@ def _as_buildtool_error(error: BaseException) -> BuildtoolError:
         stopped = BuildtoolError(
             "Stopped by a signal.", "Run the command again to carry on from here.", id="stopped-by-signal"
         )
-        stopped.exit_code = 128 + error.signal_number
+        stopped.exit_code = error.exit_code
         return stopped
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return BuildError(

@@ -134,6 +134,27 @@ main.main()
 
 
 @pytest.mark.compile
+@pytest.mark.parametrize(
+    ("moment", "exit_code"),
+    [("main.store.end_command = stop", 143), ("atexit.register(stop)", -signal.SIGTERM)],
+    ids=["while-cleaning-up", "while-python-exits"],
+)
+def test_a_signal_after_the_command_prints_no_traceback(moment, exit_code):
+    program = f"""
+import atexit, signal
+from buildtool.cli import main
+
+def stop():
+    signal.raise_signal(signal.SIGTERM)
+
+{moment}
+main.main()
+"""
+    stopped = subprocess.run([sys.executable, "-c", program, "--version"], capture_output=True, text=True)
+    assert (stopped.returncode, stopped.stderr) == (exit_code, "")
+
+
+@pytest.mark.compile
 def test_a_failure_keeps_its_exit_code_when_the_reader_of_its_json_is_gone():
     read_end, write_end = os.pipe()
     os.close(read_end)
