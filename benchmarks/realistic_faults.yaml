@@ -195,7 +195,7 @@
       - prompt: List some colours.
         n_predict: 80
         ignore_eos: false
-        logit_bias: [[",", 30]]
+        logit_bias: [[",", 30], ["]", -30]]
         json_schema: {type: array, maxItems: 2, items: {enum: [red, blue]}}
 
 - name: second-thought

@@ -39,6 +39,8 @@ _SCHEMA: Json = {
 _TOOL: Json = {"name": "tides", "description": "Tides.", "parameters": _SCHEMA}
 # An untrained model writes this text only if a grammar forces it to. The last letters take several tokens each.
 _REASONING_GRAMMAR = 'root ::= "the moon\\n</think>\\n\\nAt six, é漢"'
+_FORCED_SENTENCE = "the ships wait for the water"
+_STOP_WORD_LENGTH = 3
 
 
 def _play_samplers(driver: ScenarioDriver) -> None:
@@ -63,6 +65,12 @@ def _play_stops(driver: ScenarioDriver) -> None:
         for stop in (["moose", "At six"], ["six!"]):
             driver.call_api("/v1/completions", request | {"stream": stream, "stop": stop, "logprobs": 2})
         driver.call_api("/completion", request | {"stream": stream, "max_tokens": 4, "return_progress": True})
+
+    # A stop word at each place of a sentence begins and ends both between tokens and inside them.
+    request |= {"grammar": f'root ::= "{_FORCED_SENTENCE}"'}
+    for start in range(len(_FORCED_SENTENCE) - _STOP_WORD_LENGTH + 1):
+        stop_word = _FORCED_SENTENCE[start : start + _STOP_WORD_LENGTH]
+        driver.call_api("/completion", request | {"stop": [stop_word]})
 
 
 def _play_chat(driver: ScenarioDriver) -> None:

@@ -182,7 +182,7 @@ def _send_expecting_cache_hit(driver: ScenarioDriver, prompt: Tokens, cached_len
 
 
 def _play_edited_turn(driver: ScenarioDriver) -> None:
-    """Send two turns, and then the second turn again with a few tokens cut from near its end."""
+    """Send two turns, then the second with a few tokens cut from near its end, and then rewrite it twice."""
     prompt = _send_two_turns(driver)
     cut_length = driver.turn_length // 8
     edited_prompt = prompt[: -3 * cut_length] + prompt[-2 * cut_length :] + driver.more_tokens(cut_length)
@@ -192,6 +192,12 @@ def _play_edited_turn(driver: ScenarioDriver) -> None:
 
     # Asking again rolls back only the reply.
     driver.send(edited_prompt, _SHORT_REPLY)
+
+    # The rewritten text outgrows the old, and is edited just past the old text's end. The nearest states that
+    # the server ever saved are then those of the old text, which it must have dropped.
+    rewritten_prompt = prompt[: len(prompt) * 2 // 3] + driver.more_tokens(len(prompt))
+    driver.send(rewritten_prompt, _SHORT_REPLY)
+    driver.send(rewritten_prompt[: len(prompt) + cut_length] + driver.more_tokens(cut_length), _SHORT_REPLY)
 
 
 def _play_resumed_turn(driver: ScenarioDriver) -> None:
