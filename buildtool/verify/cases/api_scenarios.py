@@ -17,6 +17,8 @@ _SAMPLER_SETTINGS: tuple[Json, ...] = (
     {"temperature": 0, "repeat_penalty": 1.3, "repeat_last_n": 16},
     {"top_k": 0, "top_p": 0.95, "min_p": 0, "repeat_penalty": 0.6, "frequency_penalty": -0.5},
     {"top_k": 300, "top_p": 1, "min_p": 0.2, "min_keep": 3, "logit_bias": [[400, 9], [401, False], ["a", 6]]},
+    # This is OpenAI's form. Its last id is from a larger vocabulary, and becomes a real one if it is cut to 16 bits.
+    {"logit_bias": {"400": 9, "401": False, "a": 6, str(2**16 + 402): 12}},
     {"typical_p": 0.6, "dynatemp_range": 0.5, "dynatemp_exponent": 1.5},
     {"top_n_sigma": 1.2, "xtc_probability": 0.5, "xtc_threshold": 0.03},
     {"dry_multiplier": 0.8, "dry_allowed_length": 1, "dry_sequence_breakers": ["\n", "of the"], "top_k": 4},

@@ -28,6 +28,17 @@ _WIDE_PICTURE = (288, 160)
 _TALL_PICTURE = (96, 224)
 _ODD_PICTURE = (131, 77)
 _SCREEN_PICTURE = (1280, 720)
+# A server with limits on an image's tokens enlarges the first two of these, and shrinks the others.
+_PICTURES_TO_RESIZE = (
+    (50, 41),
+    (23, 90),
+    (203, 147),
+    (177, 301),
+    (421, 119),
+    (269, 273),
+    (333, 187),
+    (141, 237),
+)
 # A slot of this many tokens also gets a picture of the size that people send.
 _CONTEXT_FOR_A_SCREEN = 8192
 # These are the values of `embd_normalize`: none, the largest value, and the norms of order 1, 2 and 3.
@@ -86,6 +97,13 @@ def _play_images(driver: ScenarioDriver) -> str | None:
         ]
         _send_required(driver, real_answer.make_call("reranking", documents), "images to rank")
     return _chat_about_images(driver) if profile.generates else None
+
+
+def _play_image_sizes(driver: ScenarioDriver) -> None:
+    """Ask about pictures that the server must resize, none of which has a side of a whole number of tokens."""
+    for seed, size in enumerate(_PICTURES_TO_RESIZE):
+        content = [_picture_part(size, seed), _text_part("What is this?")]
+        _send_required(driver, _chat([{"role": "user", "content": content}]), "an image to resize")
 
 
 def _chat_about_images(driver: ScenarioDriver) -> str | None:
@@ -264,6 +282,7 @@ def vectors_scenario(kind: real_answer.AnswerKind, context: int, depth: int | No
 EMBEDDINGS = "embeddings"
 RERANKING = "reranking"
 # The sizes are round figures, since the projector decides how many tokens an image takes.
+IMAGE_SIZES = Scenario("image sizes", _play_image_sizes, "Small and large images are resized.", 50)
 IMAGES = Scenario("images", _play_images, "Images of unequal sides stand between texts, and are cached.", 200)
 ADAPTERS = Scenario("adapters", _play_adapters, "Requests and the endpoint set the adapters' scales.", 50)
 SAVED_SLOTS = Scenario("saved slots", _play_saved_slots, "A slot is saved to a file and restored.", 100)

@@ -15,7 +15,13 @@ from buildtool.recipe.schema import Model
 from buildtool.recipe.serverflags import join_as_csv
 from buildtool.server.profile import ServerProfile
 from buildtool.state import store
-from buildtool.verify.cases.feature_scenarios import ADAPTERS, IMAGES, SAVED_SLOTS, vectors_scenario
+from buildtool.verify.cases.feature_scenarios import (
+    ADAPTERS,
+    IMAGE_SIZES,
+    IMAGES,
+    SAVED_SLOTS,
+    vectors_scenario,
+)
 from buildtool.verify.cases.scenarios import Scenario
 
 _PRESETS_FILE = "models.ini"
@@ -95,6 +101,13 @@ _IMAGES = FeatureCheck(
     draft="tiny_dflash2",
     has_projector=True,
 )
+_IMAGE_SIZES = FeatureCheck(
+    "image-sizes",
+    "tiny",
+    "-c 1024 -np 1 -ub 32 -t 1 --jinja --image-min-tokens 8 --image-max-tokens 20",
+    (IMAGE_SIZES,),
+    has_projector=True,
+)
 _ADAPTERS = FeatureCheck(
     "adapters",
     "tiny_hybrid",
@@ -136,7 +149,7 @@ _ROUTER = FeatureCheck(
     "-t 1 --models-max 2",
     routed_fixtures={"chat": "tiny", "first-token": "encoder", "each-token": "encoder"},
 )
-FOR_HOST_CODE = (_IMAGES, _ADAPTERS, _LANGUAGE_MODEL_VECTORS, _ENCODER, _RERANKER, _ROUTER)
+FOR_HOST_CODE = (_IMAGES, _IMAGE_SIZES, _ADAPTERS, _LANGUAGE_MODEL_VECTORS, _ENCODER, _RERANKER, _ROUTER)
 # The other profiles launch no kind of kernel that these don't.
 FOR_DEVICE_CODE = (_IMAGES, _ADAPTERS, _DENSE_ADAPTERS, _ENCODER)
 
