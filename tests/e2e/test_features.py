@@ -75,11 +75,12 @@ def test_a_fault_in_a_feature_that_no_profile_has_is_found(recipe, patches, faul
     assert (outcomes[profile, "basic"], outcomes[profile, scenario]) == ("identical", "differs")
 
 
-@pytest.mark.slow  # six profiles
+@pytest.mark.slow  # seven profiles
 def test_every_feature_is_used_and_passes_with_the_shipped_patches(recipe):
     path = recipe(**TEXT_ONLY, patches=[recipe_paths.SHIPPED / "patches" / "fastfork"])
     scenarios_by_profile = {
         "host-images": ("drafts", "images", "saved slots"),
+        "host-image-sizes": ("image sizes",),
         "host-adapters": ("drafts", "adapters", "images"),
         "host-vectors": ("embeddings", "images", "adapters"),
         "host-encoder": ("embeddings",),
