@@ -113,6 +113,15 @@ def _play_tools(driver: ScenarioDriver) -> None:
 
     budget = {"reasoning_budget_tokens": 3, "max_tokens": 2 * _REPLY_LENGTH, "n": 2}
     driver.call_api("/v1/chat/completions", _COMMON_OPTIONS | budget | {"messages": [_QUESTION]})
+    # The bias makes the model open one block of reasoning after another, and each has a budget of its own.
+    repeated_reasoning = {
+        "prompt": CORPUS[:80],
+        "logit_bias": [["<think>", 100]],
+        "reasoning_budget_start_tag": "<think>",
+        "reasoning_budget_end_tag": "</think>",
+        "reasoning_budget_message": "",
+    }
+    driver.call_api("/completion", _COMMON_OPTIONS | budget | repeated_reasoning)
 
 
 def _ask_for_tool_calls(driver: ScenarioDriver, options: Json) -> None:
