@@ -55,9 +55,9 @@ def test_the_default_recipe_with_a_draft_and_graphs(cli):
     archives = Path(GIVEN).glob("fastfork/*-????????.tar.gz")
     answer = cli("verify", *archives).exits(0)
     assert answer["verdict"] == "identical"
-    own_profiles = loading.load_recipe("fastfork").recipe.profiles
-    replaying = {result["profile"] for result in answer["results"] if result["graph_replays"] > 0}
-    assert own_profiles.keys() <= replaying
+    # The `host-` profiles check host code, and replay no CUDA graph.
+    on_the_card = [result for result in answer["results"] if not result["profile"].startswith("host-")]
+    assert on_the_card and all(result["graph_replays"] > 0 for result in on_the_card)
     assert any(result["drafted"] for result in answer["results"])
     assert [proof["status"] for proof in answer["proofs"]] == ["ran"] * 22
 

@@ -81,6 +81,6 @@ def test_a_harmless_change_to_a_kernel_passes_on_every_thin_model(cli, recipe, p
 
 def test_a_profile_that_fills_the_card_is_verified():
     script = Path(__file__).parent / "gpu" / "full_card.py"
-    answer = json.loads(subprocess.check_output([sys.executable, script, "--quick", "--kernels", "models"]))
+    answer = json.loads(subprocess.check_output([sys.executable, script, "--kernels", "models"]))
     assert answer["verdict"] == "identical"
     assert "on profile full, for lack of VRAM (a thin copy of the profile was checked" in answer["reached"]
