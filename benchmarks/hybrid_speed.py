@@ -1,6 +1,6 @@
 """Measure the shipped patches against the unpatched pin on large hybrid models with a draft. Needs a GPU.
 
-python benchmarks/hybrid_speed.py --work DIR [--as-card rtx3090] [--cupti /usr/local/cuda/extras/CUPTI]
+python benchmarks/hybrid_speed.py --work DIR [--as-card rtx3090] [--cupti /usr/local/cuda]
 
 The arms take turns to start a server. In each turn they answer the same seeded requests, so they accept the same
 drafts. The run fails if an arm's tokens differ from the reference's, or any bit of its probabilities in one more
@@ -216,6 +216,9 @@ def vram_readings() -> Iterator[list[int]]:
 
 
 def compile_tracer(cupti: Path, work: Path) -> Path:
+    """Compile kernel_times.c and return the library. Exit if the folder `cupti` has no CUPTI."""
+    if not (cupti / "include/cupti.h").exists():
+        sys.exit(f"{cupti} has no include/cupti.h. Name the toolkit's folder, or its extras/CUPTI.")
     library = work / "kernel_times.so"
     source = RECIPE.with_name("kernel_times.c")
     includes = [f"-I{folder}/include" for folder in (cupti, cupti.parent.parent)]
@@ -274,9 +277,9 @@ def start_server(
     if profile.draft:
         flags += ["-md", str(profile.draft)]
     env = dict(arm.env)
-    is_traced = args.cupti and turn == args.starts - 1
+    is_traced = args.tracer and turn == args.starts - 1
     if is_traced:
-        env |= {"CUDA_INJECTION64_PATH": str(compile_tracer(args.cupti, folder)), "KERNEL_TIMES": str(folder)}
+        env |= {"CUDA_INJECTION64_PATH": str(args.tracer), "KERNEL_TIMES": str(folder)}
 
     with (
         vram_readings() as readings,
@@ -480,13 +483,16 @@ def main() -> None:
     parser.add_argument("--starts", type=int, default=3, help="server starts of each arm")
     parser.add_argument("--rounds", type=int, default=3, help="answers at each depth in a server start")
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--cupti", type=absolute, help="CUPTI's folder, to trace kernels and idle time")
+    parser.add_argument(
+        "--cupti", type=absolute, help="the folder with CUPTI's include and lib64, to trace kernels"
+    )
     builds = parser.add_mutually_exclusive_group()
     builds.add_argument("--as-card", choices=cuda_arch.IMITATED_CARDS, help="take this card's code paths")
     builds.add_argument("--servers", type=absolute, nargs=2, help="reference and patched, in place of builds")
     args = parser.parse_args()
 
     args.work.mkdir(parents=True, exist_ok=True)
+    args.tracer = compile_tracer(args.cupti, args.work) if args.cupti else None
     pynvml.nvmlInit()
     arms = choose_arms(args)
     for name in args.profile or DEPTHS:

@@ -235,7 +235,8 @@ def render_added_profiles() -> str:
     thin_rows = []
     for thin_profile in size_checks.THIN_PROFILES:
         models = format_models(thin_profile.target, thin_profile.draft)
-        thin_rows.append((f"`{thin_profile.name}`", models, f"`{thin_profile.own_args}`"))
+        names = ", ".join(scenario.name for scenario in thin_profile.extra_scenarios)
+        thin_rows.append((f"`{thin_profile.name}`", models, f"`{thin_profile.own_args}`", names))
 
     host_rows = []
     for host_check in (size_checks.DEEP_HOST_CHECK, *host_checks.HOST_CHECKS):
@@ -246,7 +247,7 @@ def render_added_profiles() -> str:
         models = format_models(feature_check.target, feature_check.draft)
         host_rows.append((f"`host-{feature_check.name}`", models, names))
 
-    thin_table = format_table(("profile", "models", "flags"), thin_rows)
+    thin_table = format_table(("profile", "models", "flags", "extra scenarios"), thin_rows)
     host_table = format_table(("profile", "models", "scenarios"), host_rows)
     return f"{thin_table}\n\n{host_table}"
 

@@ -84,6 +84,7 @@ def make_thin_check(thin_profile: ThinProfile, first_check: ProfileCheck) -> Pro
         _WHY_THIN_MODELS,
         is_added=True,
         switches=first_check.switches,
+        extra_scenarios=thin_profile.extra_scenarios,
         is_thin=True,
     )
 

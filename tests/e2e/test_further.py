@@ -22,6 +22,7 @@ TYPE = (
 )
 OPERATOR = ("ggml/src/ggml-cpu/unary-ops.cpp", "return floorf(x);")
 SAMPLER = ("src/llama-sampler.cpp", "cur_p->data[i].logit -= float(count) * ctx->penalty_freq")
+LIKELIEST_TOKEN = ("ggml/src/ggml-cpu/ops.cpp", "dst_[0] = v;")
 
 
 @pytest.mark.slow  # a build and a whole plan for each fault
@@ -32,8 +33,9 @@ SAMPLER = ("src/llama-sampler.cpp", "cur_p->data[i].logit -= float(count) * ctx-
         (TYPE, "d + m", "d - m", "changed-q5_1", "differs from its reference"),
         (OPERATOR, "floorf", "truncf", "p", "the operator test FLOOR("),
         (SAMPLER, "float(count)", "float(count + 1)", "host-api", "in the scenario 'samplers'"),
+        (LIKELIEST_TOKEN, "= v", "= (uint16_t) v", "host-vocabulary", "in the scenario 'vocabulary'"),
     ],
-    ids=["architecture", "type", "operator", "sampler"],
+    ids=["architecture", "type", "operator", "sampler", "narrowed token"],
 )
 def test_a_fault_is_found_with_no_hint(cli, recipe, patches, place, old, new, profile, words):
     name = patches.replace("planted", *place, place[1].replace(old, new))

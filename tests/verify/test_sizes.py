@@ -72,6 +72,7 @@ def test_a_patch_to_device_code_gets_thin_models_with_all_that_people_use(add_to
     assert all(outline.uses_speculation for outline in outlines)
     assert any(outline.flags.number("--n-cpu-moe") for outline in outlines)
     assert len({case.profile for case in plan.cases if case.name == "long slots"}) == 3
+    assert {case.profile for case in plan.cases if case.name == "vocabulary"} == {"thin-27b"}
     assert all(check.variants == [{}, {"A": "1"}] for check in thin_checks_of(plan))
     assert not list(fresh_home.glob("fixtures/*/*.gguf"))
 

@@ -27,6 +27,15 @@ _SAMPLER_SETTINGS: tuple[Json, ...] = (
     {"samplers": ["min_p", "adaptive_p"], "adaptive_target": 0.3},
     {"samplers": "tpk", "temperature": 1.3},
 )
+# Each of these samplers comes first in a request, where no other has cut the vocabulary down yet.
+_FIRST_SAMPLERS: tuple[Json, ...] = (
+    {"samplers": ["temperature"]},
+    {"samplers": ["top_k", "temperature"], "top_k": 20},
+    {"samplers": ["top_p", "temperature"], "top_p": 0.8},
+    {"samplers": ["min_p", "temperature"], "min_p": 0.05},
+    {"samplers": ["penalties", "temperature"], "presence_penalty": -4},
+    {"samplers": ["temperature"], "logit_bias": [[2**16 + 402, 12], [2**17 + 403, 12]]},
+)
 _QUESTION: Json = {"role": "user", "content": "When is high tide?"}
 _SCHEMA_PROPERTIES: Json = {
     "hour": {"type": "integer", "minimum": 3, "maximum": 23},
@@ -58,6 +67,19 @@ def _play_samplers(driver: ScenarioDriver) -> None:
         driver.call_api(
             "/completion", request | settings | {"post_sampling_probs": True, "backend_sampling": True}
         )
+
+
+def _play_vocabulary(driver: ScenarioDriver) -> None:
+    """Run the usual samplers over the whole of a large vocabulary, on the host and on the back end.
+
+    The back end always takes the likeliest token, since CUDA's running sums and its order of the top k don't repeat.
+    """
+    request = {"prompt": driver.new_prompt(_REPLY_LENGTH), **_COMMON_OPTIONS, "return_tokens": True}
+    on_host = {"temperature": 0.7, "n_probs": 20, "post_sampling_probs": True}
+    on_back_end = {"temperature": 0, "backend_sampling": True}
+    for place in (on_host, on_back_end):
+        for settings in _FIRST_SAMPLERS:
+            driver.call_api("/completion", request | settings | place)
 
 
 def _play_stops(driver: ScenarioDriver) -> None:
@@ -210,6 +232,7 @@ def _play_access(driver: ScenarioDriver) -> None:
 
 # The sizes are round figures, since a chat template decides the length of most of these prompts.
 SAMPLERS = Scenario("samplers", _play_samplers, "Each sampler runs, on the host and on the back end.", 64)
+VOCABULARY = Scenario("vocabulary", _play_vocabulary, "Samplers choose among ids past 65,535.", _REPLY_LENGTH)
 STOPS = Scenario("stops", _play_stops, "Stop words and split characters end a reply.", 50)
 CHAT = Scenario("chat", _play_chat, "Turns with reasoning are streamed.", 100)
 TOOLS = Scenario("tools", _play_tools, "Tool calls and schemas are parsed in each API.", 800)

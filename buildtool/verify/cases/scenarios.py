@@ -88,7 +88,9 @@ def make_standard_scenarios(context: int, micro_batch: int, depth: int | None) -
 
 def edited_turn_scenario(context: int) -> Scenario:
     """Return the scenario in which a turn is edited, so that the server rolls its cache back."""
-    return _conversation("edited turn", _play_edited_turn, "An edit rolls the cache back.", context)
+    # The rewritten prompt keeps two thirds of the second turn's prompt, and adds as much as that prompt had.
+    size = _second_turn_length(context) * 5 // 3
+    return Scenario("edited turn", _play_edited_turn, "An edit rolls the cache back.", size)
 
 
 def resumed_turn_scenario(context: int) -> Scenario:
@@ -141,13 +143,17 @@ def depth_goal(context: int, wanted_depth: int | None) -> int:
 
 
 def _conversation(name: str, play: Callable[[ScenarioDriver], object], why: str, context: int) -> Scenario:
-    """Return a scenario whose longest prompt is an ordinary turn, its reply and half a turn more."""
+    """Return a scenario whose longest prompt is that of a second turn."""
 
     def play_without_remark(driver: ScenarioDriver) -> None:
         play(driver)
 
-    size = turn_length(context) * 3 // 2 + _USUAL_REPLY
-    return Scenario(name, play_without_remark, why, size)
+    return Scenario(name, play_without_remark, why, _second_turn_length(context))
+
+
+def _second_turn_length(context: int) -> int:
+    """Return the tokens in an ordinary turn, its reply and half a turn more."""
+    return turn_length(context) * 3 // 2 + _USUAL_REPLY
 
 
 def _play_sampling(driver: ScenarioDriver) -> None:

@@ -127,6 +127,14 @@ HOST_CHECKS = (
         "--no-spec-draft-backend-sampling",
         (_EDITED_TURN,),
     ),
+    # Half of these tokens' ids need more than 16 bits, and some need more than 17.
+    HostCheck(
+        "host-vocabulary",
+        "tiny_hybrid+vocab=140000",
+        "tiny_dflash2+vocab=140000",
+        "-c 1024 -np 1 -ub 32 -t 1 --spec-type draft-dflash --spec-draft-n-max 2",
+        (api_scenarios.VOCABULARY, _RESUMED_TURN),
+    ),
 )
 
 

@@ -173,6 +173,7 @@ def _scenarios_by_server(check: ProfileCheck, arch: str | None) -> list[list[Sce
         shared_scenarios += overlap_scenarios.make_overlap_scenarios(
             outline.flags, context, check.settings.depth, on_cpu=arch == "cpu"
         )
+    shared_scenarios += check.extra_scenarios
 
     # The `drafts` scenario has a server of its own, which may have to accept drafted tokens at random.
     if outline.uses_speculation:

@@ -122,6 +122,8 @@ class ProfileCheck:
     switches: tuple[dict[str, str], ...] = ()
     # If there are any, these scenarios are played in place of the standard scenarios.
     own_scenarios: tuple[Scenario, ...] = ()
+    # These scenarios are played after all the others.
+    extra_scenarios: tuple[Scenario, ...] = ()
     # Whether its models are thin models. They are large, so `profile` is not used before a case has to run.
     is_thin: bool = False
     # The check of the user's profile that this is a thin copy of. It runs only if a switch doesn't fit there.

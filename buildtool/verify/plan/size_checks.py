@@ -7,7 +7,8 @@ real widths, heads, experts and vocabulary, and are run on a card. A narrow mode
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from buildtool.verify.cases import scenarios
+from buildtool.verify.cases import api_scenarios, scenarios
+from buildtool.verify.cases.scenarios import Scenario
 from buildtool.verify.plan.host_checks import HostCheck
 
 # A group of four layers ends in attention. A fifth layer carries on what attention made of each prompt token.
@@ -30,6 +31,8 @@ class ThinProfile:
     target: str
     draft: str | None
     own_args: str
+    # These are played after the standard scenarios.
+    extra_scenarios: tuple[Scenario, ...] = ()
 
     @property
     def args(self) -> tuple[str, ...]:
@@ -51,6 +54,7 @@ THIN_PROFILES = (
         _DRAFT_FOR_27B,
         "-c 163840 -np 1 -ctk q4_0 -ctv q4_0 --temp 0.7 --top-p 0.8 --top-k 20 --min-p 0 --presence-penalty 1.5 "
         "--spec-type draft-dflash --spec-draft-n-max 4",
+        extra_scenarios=(api_scenarios.VOCABULARY,),
     ),
     ThinProfile(
         "thin-35b",
