@@ -9,17 +9,11 @@ take 50 GB in the state folder.
 """
 
 import argparse
-import math
-import random
-import re
 import shlex
 import statistics
-import subprocess
 import sys
 import threading
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,11 +21,14 @@ from typing import Any
 
 import pynvml
 import yaml
+from kernel_trace import Trace, compile_tracer, trace_request
+from seeded_conversations import Conversations, Timing
+from step_floor import estimate_floor_ms
 
-from buildtool.models import fixtures, ggml_types, gguf_header
+from buildtool.models import fixtures
 from buildtool.recipe import cuda_arch
+from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server import launch
-from buildtool.server.client import ServerClient
 from buildtool.server.server_build import SERVER_PROGRAM
 from buildtool.targets.project_loading import open_project
 
@@ -44,10 +41,7 @@ DEPTHS = {
 }
 LONGEST_FRESH_PROMPT = 4096  # a longer one is prefilled once, and each round continues it
 TRACED_PROMPT_TOKENS = 4096  # for each stream
-PROBED_TOKENS = 8
-PROBABILITIES_PER_TOKEN = 100
 TOP_KERNELS = 8
-COPY_PREFIX = "copy_"  # kernel_times.c gives copies of memory a name that begins so
 TIMEOUT_SECONDS = 1800
 
 
@@ -58,14 +52,9 @@ class Profile:
     draft: Path | None
     flags: tuple[str, ...]
 
-    def value_of(self, flag: str, default: str) -> str:
-        if flag not in self.flags:
-            return default
-        return self.flags[self.flags.index(flag) + 1]
-
     @property
     def streams(self) -> int:
-        return int(self.value_of("-np", "1"))
+        return ServerFlags.parse(self.flags).number("--parallel") or 1
 
 
 @dataclass(frozen=True)
@@ -74,24 +63,6 @@ class Arm:
     server: Path
     env: dict[str, str] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Timing:
-    """One request. Its work is in passes through the target if it decodes, and in tokens if it prefills."""
-
-    tokens: tuple[int, ...]  # generated, by all streams
-    work: int
-    ms: float
-
-
-@dataclass(frozen=True)
-class Trace:
-    """The GPU's time for one unit of work. Time in which kernels or copies overlap counts for the earlier one."""
-
-    kernel_ms: dict[str, float]
-    launches: float
-    wall_ms: float
 
 
 @dataclass
@@ -134,69 +105,6 @@ class ServerStart:
         return None if self.log_probabilities == reference.log_probabilities else "other probabilities"
 
 
-class Conversations:
-    """Seeded requests for each of a server's streams. One request holds them all, so their batches repeat exactly."""
-
-    def __init__(self, client: ServerClient, streams: int, seed: str) -> None:
-        self._client = client
-        self._random = random.Random(seed)
-        self._histories: list[list[int]] = [[] for _ in range(streams)]
-
-    def forget(self) -> None:
-        self._histories = [[] for _ in self._histories]
-
-    def prefill(self, length: int) -> Timing:
-        """Add this many tokens to each stream, timed by the clock on the wall."""
-        started = time.perf_counter()
-        answers = self._request(prompt_length=length, answer_length=1)
-        elapsed_ms = 1e3 * (time.perf_counter() - started)
-        prompt_tokens = sum(answer["timings"]["prompt_n"] for answer in answers)
-        return Timing(_generated_tokens(answers), prompt_tokens, elapsed_ms)
-
-    def decode(self, length: int) -> Timing:
-        """Generate this many tokens in each stream, timed by the stream that takes longest."""
-        answers = self._request(prompt_length=16, answer_length=length)
-        timings = [answer["timings"] for answer in answers]
-        steps = max(timing["predicted_n"] - 1 - timing.get("draft_n_accepted", 0) for timing in timings)
-        return Timing(_generated_tokens(answers), steps, max(timing["predicted_ms"] for timing in timings))
-
-    def probe(self) -> list[float]:
-        """Return the likeliest tokens' log probabilities in one more answer. They depend on all that is cached.
-
-        The logits tap would tell more, but it costs time for each token of a prompt even while it records nothing.
-        """
-        answers = self._request(
-            prompt_length=16, answer_length=PROBED_TOKENS, n_probs=PROBABILITIES_PER_TOKEN
-        )
-        positions = [position for answer in answers for position in answer["completion_probabilities"]]
-        log_probabilities = [token["logprob"] for position in positions for token in position["top_logprobs"]]
-        if not log_probabilities:
-            sys.exit("The server returned no probabilities to compare.")
-        return log_probabilities
-
-    def _request(self, prompt_length: int, answer_length: int, n_probs: int = 0) -> list[dict[str, Any]]:
-        """Continue each stream, and return the server's answer for each."""
-        prompts = [
-            history + self._random.choices(range(300, 2000), k=prompt_length) for history in self._histories
-        ]
-        request = {
-            "prompt": prompts,
-            "n_predict": answer_length,
-            "n_probs": n_probs,
-            "seed": self._random.randrange(2**31),
-            "ignore_eos": True,
-            "return_tokens": True,
-        }
-        reply = self._client.call("/completion", request)
-        answers = reply if isinstance(reply, list) else [reply]
-        self._histories = [prompt + answer["tokens"] for prompt, answer in zip(prompts, answers, strict=True)]
-        return answers
-
-
-def _generated_tokens(answers: list[dict[str, Any]]) -> tuple[int, ...]:
-    return tuple(token for answer in answers for token in answer["tokens"])
-
-
 @contextmanager
 def vram_readings() -> Iterator[list[int]]:
     """The bytes in use on the first card, read 20 times a second while the block runs."""
@@ -213,49 +121,6 @@ def vram_readings() -> Iterator[list[int]]:
         yield readings
     finally:
         done.set()
-
-
-def compile_tracer(cupti: Path, work: Path) -> Path:
-    """Compile kernel_times.c and return the library. Exit if the folder `cupti` has no CUPTI."""
-    if not (cupti / "include/cupti.h").exists():
-        sys.exit(f"{cupti} has no include/cupti.h. Name the toolkit's folder, or its extras/CUPTI.")
-    library = work / "kernel_times.so"
-    source = RECIPE.with_name("kernel_times.c")
-    includes = [f"-I{folder}/include" for folder in (cupti, cupti.parent.parent)]
-    linking = [f"-L{cupti}/lib64", f"-Wl,-rpath,{cupti}/lib64", "-lcupti", "-pthread"]
-    subprocess.run(["cc", "-shared", "-fPIC", *includes, source, "-o", library, *linking], check=True)
-    return library
-
-
-def trace_request(request: Callable[[], Timing], folder: Path) -> Trace:
-    """Run one more request with every kernel recorded."""
-    (folder / "record").touch()
-    time.sleep(1)
-    traced = request()
-    (folder / "record").unlink()
-    deadline = time.monotonic() + 60
-    while not (folder / "kernels").exists() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    lines = (folder / "kernels").read_text().splitlines()
-    (folder / "kernels").rename(folder / f"kernels-{time.time_ns()}")
-
-    kernels = sorted((int(start), int(end), name) for start, end, name in map(str.split, lines))
-    busy_until = kernels[-1][1] - round(traced.ms * 1e6)
-    timed = [kernel for kernel in kernels if kernel[0] >= busy_until]
-    nanoseconds: Counter[str] = Counter()
-    for start, end, name in timed:
-        nanoseconds[function_name(name)] += max(0, end - max(start, busy_until))
-        busy_until = max(busy_until, end)
-    per_unit = {name: total / 1e6 / traced.work for name, total in nanoseconds.most_common()}
-    launches = sum(not name.startswith(COPY_PREFIX) for _, _, name in timed)
-    return Trace(per_unit, launches / traced.work, traced.ms / traced.work)
-
-
-def function_name(mangled: str) -> str:
-    """A kernel's name without its template arguments."""
-    if prefix := re.match(r"_Z(\d+)", mangled):
-        return mangled[prefix.end() :][: int(prefix[1])]
-    return mangled
 
 
 def measure_depth(conversations: Conversations, depth: int, args: argparse.Namespace) -> Measurements:
@@ -304,74 +169,6 @@ def start_server(
     return ServerStart(by_depth, peak_mib, log_probabilities)
 
 
-def step_bytes(profile: Profile, depth: int) -> float:
-    """The least that a step moves through VRAM: the weights that it uses, the KV caches and the states."""
-    target = gguf_header.read_header(profile.target)
-    width = profile.streams * (1 + int(profile.value_of("--spec-draft-n-max", "0")))
-    cells = profile.streams * depth
-    total = _weight_bytes(target, width) + cells * _cell_bytes(target, profile.value_of("-ctk", "f16"))
-    recurrent_layers = sum(tensor.name.endswith(".ssm_a") for tensor in target.tensors)
-    state_bytes = (
-        4 * target.architecture_value("ssm.inner_size") * target.architecture_value("ssm.state_size")
-    )
-    total += (
-        recurrent_layers * state_bytes * (profile.streams + width)
-    )  # read once, and saved after each token
-    if profile.draft:
-        draft = gguf_header.read_header(profile.draft)
-        output = next(tensor for tensor in target.tensors if tensor.name == "output.weight")
-        total += (
-            _weight_bytes(draft, width)
-            + _tensor_bytes(output)
-            + cells * _cell_bytes(draft, profile.value_of("-ctkd", "f16"))
-        )
-    return float(total)
-
-
-def _tensor_bytes(tensor: gguf_header.GgufTensor) -> float:
-    kind = ggml_types.BY_ID[tensor.type_id]
-    return math.prod(tensor.shape) / kind.block * kind.size
-
-
-def _tensors_in_use(model: gguf_header.GgufHeader) -> list[gguf_header.GgufTensor]:
-    """Without the tables that are only looked up in, and the MTP block."""
-    unused = ["token_embd", "selector_predecessor", "selector_successor"]
-    if model.architecture_number("nextn_predict_layers"):
-        unused.append(f"blk.{model.architecture_value('block_count') - 1}.")
-    return [tensor for tensor in model.tensors if not tensor.name.startswith(tuple(unused))]
-
-
-def _weight_bytes(model: gguf_header.GgufHeader, width: int) -> float:
-    total = 0.0
-    for tensor in _tensors_in_use(model):
-        share = 1.0
-        if "_exps." in tensor.name:  # the experts that `width` tokens choose, if they choose at random
-            share = (
-                1
-                - (
-                    1
-                    - model.architecture_value("expert_used_count") / model.architecture_value("expert_count")
-                )
-                ** width
-            )
-        total += share * _tensor_bytes(tensor)
-    return total
-
-
-def _cell_bytes(model: gguf_header.GgufHeader, cache_type: str) -> float:
-    kind = ggml_types.BY_NAME[cache_type.upper()]
-    projections = ("attn_k.weight", "attn_v.weight")
-    values = sum(tensor.shape[1] for tensor in _tensors_in_use(model) if tensor.name.endswith(projections))
-    return values / kind.block * kind.size
-
-
-def bytes_per_ms() -> float:
-    """The first card's nominal memory bandwidth."""
-    card = pynvml.nvmlDeviceGetHandleByIndex(0)
-    megahertz = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM)
-    return float(2 * megahertz * 1e3 * pynvml.nvmlDeviceGetMemoryBusWidth(card) / 8)
-
-
 def median_and_range(values: Sequence[float], style: str) -> str:
     return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
@@ -403,7 +200,7 @@ def report(
         )
         decode = describe_rates([run.decode_rate for run in measured], [run.decode_rate for run in reference])
         step_ms = statistics.median(run.step_ms for run in measured)
-        floor_ms = step_bytes(profile, depth) / bytes_per_ms()
+        floor_ms = estimate_floor_ms(profile.target, profile.draft, profile.flags, depth)
         print(f"  depth {depth:,}: prefill {prefill}")
         print(f"  depth {depth:,}: decode {decode}; step {step_ms:.2f} ms, floor {floor_ms:.2f} ms")
         if trace := measured[-1].decode_trace:
