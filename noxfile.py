@@ -120,7 +120,7 @@ def e2e(session: nox.Session) -> None:
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """Every kill point, every damaged file, and further full builds. It takes hours."""
+    """Every kill point, every damaged file, and further full builds. It takes over an hour."""
     _test_real_llama_cpp(session, "slow")
 
 
