@@ -2,7 +2,8 @@
 
 from buildtool.formats.document import Json
 from buildtool.verify.cases.basic_requests import CORPUS
-from buildtool.verify.cases.scenario_driver import ScenarioDriver
+from buildtool.verify.cases.request_session import Exchange
+from buildtool.verify.cases.scenario_driver import ScenarioDriver, ScenarioNotShown
 from buildtool.verify.cases.scenarios import Scenario
 
 ALLOWED_ORIGIN = "https://chat.example"
@@ -80,6 +81,17 @@ def _play_vocabulary(driver: ScenarioDriver) -> None:
     for place in (on_host, on_back_end):
         for settings in _FIRST_SAMPLERS:
             driver.call_api("/completion", request | settings | place)
+
+    exchanges = driver.exchanges
+    for exchanges_of_place in (exchanges[: len(_FIRST_SAMPLERS)], exchanges[len(_FIRST_SAMPLERS) :]):
+        if not any(_has_wide_token(exchange) for exchange in exchanges_of_place):
+            raise ScenarioNotShown("the samplers chose no id past 65,535")
+
+
+def _has_wide_token(exchange: Exchange) -> bool:
+    """Return whether an answer of /completion has a token whose id needs more than 16 bits."""
+    answer = exchange.reply.answer
+    return any(int(value) >= 2**16 for place, value in answer.items() if place.startswith(".tokens["))
 
 
 def _play_stops(driver: ScenarioDriver) -> None:
