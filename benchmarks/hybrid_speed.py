@@ -1,6 +1,6 @@
 """Measure the shipped patches against the unpatched pin on large hybrid models with a draft. Needs a GPU.
 
-python benchmarks/hybrid_speed.py --work DIR [--as-card rtx3090] [--cupti /usr/local/cuda]
+python benchmarks/hybrid_speed.py --work DIR [--as-card rtx3090] [--trace]
 
 The arms take turns to start a server. In each turn they answer the same seeded requests, so they accept the same
 drafts. The run fails if an arm's tokens differ from the reference's, or any bit of its probabilities in one more
@@ -12,6 +12,7 @@ import argparse
 import shlex
 import statistics
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,10 +22,11 @@ from typing import Any
 
 import pynvml
 import yaml
-from kernel_trace import Trace, compile_tracer, trace_request
+from kernel_trace import Trace, trace_request
 from seeded_conversations import Conversations, Timing
 from step_floor import estimate_floor_ms
 
+from buildtool.coverage import launches
 from buildtool.models import fixtures
 from buildtool.recipe import cuda_arch
 from buildtool.recipe.serverflags import ServerFlags
@@ -142,9 +144,10 @@ def start_server(
     if profile.draft:
         flags += ["-md", str(profile.draft)]
     env = dict(arm.env)
-    is_traced = args.tracer and turn == args.starts - 1
-    if is_traced:
-        env |= {"CUDA_INJECTION64_PATH": str(args.tracer), "KERNEL_TIMES": str(folder)}
+    timer = None
+    if args.trace and turn == args.starts - 1:
+        timer = launches.KernelTimer(Path(tempfile.mkdtemp(prefix="trace-", dir=folder)))
+        env |= timer.environment()
 
     with (
         vram_readings() as readings,
@@ -162,10 +165,10 @@ def start_server(
         log_probabilities = conversations.probe()
 
         # Tracing takes VRAM and slows the server, so it comes last, at the greatest depth.
-        if is_traced:
+        if timer:
             deepest = by_depth[max(depths)]
-            deepest.decode_trace = trace_request(lambda: conversations.decode(args.tokens), folder)
-            deepest.prefill_trace = trace_request(lambda: conversations.prefill(TRACED_PROMPT_TOKENS), folder)
+            deepest.decode_trace = trace_request(lambda: conversations.decode(args.tokens), timer)
+            deepest.prefill_trace = trace_request(lambda: conversations.prefill(TRACED_PROMPT_TOKENS), timer)
     return ServerStart(by_depth, peak_mib, log_probabilities)
 
 
@@ -280,16 +283,15 @@ def main() -> None:
     parser.add_argument("--starts", type=int, default=3, help="server starts of each arm")
     parser.add_argument("--rounds", type=int, default=3, help="answers at each depth in a server start")
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument(
-        "--cupti", type=absolute, help="the folder with CUPTI's include and lib64, to trace kernels"
-    )
+    parser.add_argument("--trace", action="store_true", help="also show where the card's time goes")
     builds = parser.add_mutually_exclusive_group()
     builds.add_argument("--as-card", choices=cuda_arch.IMITATED_CARDS, help="take this card's code paths")
     builds.add_argument("--servers", type=absolute, nargs=2, help="reference and patched, in place of builds")
     args = parser.parse_args()
 
     args.work.mkdir(parents=True, exist_ok=True)
-    args.tracer = compile_tracer(args.cupti, args.work) if args.cupti else None
+    if args.trace:
+        launches.require_cupti()
     pynvml.nvmlInit()
     arms = choose_arms(args)
     for name in args.profile or DEPTHS:

@@ -386,7 +386,7 @@ def _make_kernel_sample(
         round=run.round,
         phase=phase,
         output_hash=_hash_output(replies),
-        kernels=kernel_times.add_up_launches(kernel_launches),
+        kernels=kernel_times.add_up_launches([launch for launch in kernel_launches if not launch.is_copy]),
     )
 
 

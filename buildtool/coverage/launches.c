@@ -5,7 +5,8 @@
  *
  * With $BUILDTOOL_KERNEL_TIMES, it times every launch while the file `record` exists in that folder. The file
  * `recording` appears once it has started. When `record` goes, `recording` becomes `launches`, with a line for each
- * launch: its start and end in nanoseconds, its card, and its symbol.
+ * launch: its start and end in nanoseconds, its card, and its symbol. A copy of memory gets such a line too, with a
+ * few words in place of the symbol.
  *
  * $BUILDTOOL_CUPTI is the path of libcupti. If CUPTI fails, the reason goes to the file $BUILDTOOL_CUPTI_FAILURE,
  * and the program runs on. The little that is needed of CUPTI is declared here, so that this compiles with no toolkit. */
@@ -22,7 +23,8 @@
 #include <unistd.h>
 
 enum { DRIVER_API = 1, API_EXIT = 1, BUCKETS = 4096 };
-enum { CONCURRENT_KERNEL = 10, FLUSH_FORCED = 1, BUFFER_BYTES = 16 << 20, POLL_MICROSECONDS = 10000 };
+enum { MEMORY_COPY = 1, CONCURRENT_KERNEL = 10, HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2 };
+enum { FLUSH_FORCED = 1, BUFFER_BYTES = 16 << 20, POLL_MICROSECONDS = 10000 };
 
 /* cuLaunchKernel, cuLaunchCooperativeKernel and cuLaunchKernelEx, each also for per-thread streams. */
 static const uint32_t LAUNCHES[] = {307, 442, 477, 478, 652, 653};
@@ -44,6 +46,20 @@ struct kernel_record { /* the start of CUpti_ActivityKernel6, to which later ver
     const char *symbol;
 };
 
+struct copy_record { /* the start of CUpti_ActivityMemcpy, likewise */
+    uint32_t kind;
+    uint8_t direction;
+    char before_start[11];
+    uint64_t start, end;
+    uint32_t card;
+};
+
+union record {
+    uint32_t kind;
+    struct kernel_record kernel;
+    struct copy_record copy;
+};
+
 struct seen {
     struct seen *next;
     char symbol[];
@@ -62,7 +78,7 @@ static struct {
     int (*enable)(int kind);
     int (*disable)(int kind);
     int (*flush)(uint32_t flags);
-    int (*next_record)(uint8_t *buffer, size_t filled, struct kernel_record **record);
+    int (*next_record)(uint8_t *buffer, size_t filled, union record **record);
     int (*count_dropped)(void *context, uint32_t stream, size_t *count);
 } timer;
 
@@ -114,12 +130,25 @@ static void lend_buffer(uint8_t **buffer, size_t *size, size_t *max_records) {
     *max_records = 0;
 }
 
+static void write_line(uint64_t start, uint64_t end, uint32_t card, const char *name) {
+    /* Work that had not ended when the buffer was flushed has no times. */
+    if (!start || end < start || !name) return;
+    fprintf(timer.lines, "%" PRIu64 " %" PRIu64 " %" PRIu32 " %s\n", start, end, card, name);
+}
+
+static const char *describe_copy(uint8_t direction) {
+    if (direction == HOST_TO_DEVICE) return "copy to the card";
+    return direction == DEVICE_TO_HOST ? "copy from the card" : "copy within the card";
+}
+
 static void write_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t filled) {
     pthread_mutex_lock(&mutex);
-    for (struct kernel_record *record = NULL; timer.lines && timer.next_record(buffer, filled, &record) == 0;) {
-        /* A kernel that had not ended when the buffer was flushed has no times. */
-        if (record->kind != CONCURRENT_KERNEL || !record->start || record->end < record->start || !record->symbol) continue;
-        fprintf(timer.lines, "%" PRIu64 " %" PRIu64 " %" PRIu32 " %s\n", record->start, record->end, record->card, record->symbol);
+    for (union record *record = NULL; timer.lines && timer.next_record(buffer, filled, &record) == 0;) {
+        if (record->kind == CONCURRENT_KERNEL) {
+            write_line(record->kernel.start, record->kernel.end, record->kernel.card, record->kernel.symbol);
+        } else if (record->kind == MEMORY_COPY) {
+            write_line(record->copy.start, record->copy.end, record->copy.card, describe_copy(record->copy.direction));
+        }
     }
     pthread_mutex_unlock(&mutex);
     size_t dropped = 0;
@@ -132,6 +161,7 @@ static int record_times(void) {
     int code = timer.register_buffers(lend_buffer, write_buffer);
     if (code) return !report_cupti_error(timer.cupti, timer.library, "cuptiActivityRegisterCallbacks", code);
     code = timer.enable(CONCURRENT_KERNEL);
+    if (!code) code = timer.enable(MEMORY_COPY);
     if (code) return !report_cupti_error(timer.cupti, timer.library, "cuptiActivityEnable", code);
     pthread_mutex_lock(&mutex);
     FILE *lines = timer.lines = fopen(timer.recording, "we");
@@ -141,6 +171,7 @@ static int record_times(void) {
     while (access(timer.request, F_OK) == 0) usleep(POLL_MICROSECONDS);
     code = timer.flush(FLUSH_FORCED);
     timer.disable(CONCURRENT_KERNEL);
+    timer.disable(MEMORY_COPY);
     pthread_mutex_lock(&mutex);
     timer.lines = NULL;
     pthread_mutex_unlock(&mutex);

@@ -28,12 +28,18 @@ _TIMER_POLL_SECONDS = 0.01
 
 
 class KernelLaunch(NamedTuple):
-    """One run of a kernel, with its times on CUPTI's clock."""
+    """One run of a kernel, or one copy of memory, with its times on CUPTI's clock."""
 
     start_ns: int
     end_ns: int
     card: int
+    # A copy has words here, such as `copy to the card`.
     symbol: str
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether this is a copy of memory. No kernel's symbol has a space."""
+        return " " in self.symbol
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ class KernelTimer:
                 start, end, card, symbol = line.rstrip("\n").split(" ", 3)
                 kernel_launches.append(KernelLaunch(int(start), int(end), int(card), portable_symbol(symbol)))
         recorded.unlink()
-        if not kernel_launches:
+        if all(launch.is_copy for launch in kernel_launches):
             raise MachineError(
                 "CUPTI recorded no kernel.",
                 "Check that the profile puts layers on the card.",

@@ -1,7 +1,7 @@
 /* Stands in for the driver and for CUPTI, since there is no card. It is preloaded into a server, starts the tracer as
  * the driver would, and hands it kernel records that are laid out by CUPTI's real header.
  *
- * Each recording has `norm`, and `matvec` twice. With FUSED=1 one `fused` takes the place of the two. */
+ * Each recording has a copy of memory, `norm`, and `matvec` twice. With FUSED=1 one `fused` takes the place of the two. */
 #include <cupti.h>
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 
 static CUpti_BuffersCallbackRequestFunc request_buffer;
 static CUpti_BuffersCallbackCompleteFunc return_buffer;
-static int is_enabled;
+static int is_enabled[CUPTI_ACTIVITY_KIND_COUNT];
 
 __attribute__((constructor)) static void start_tracer(void) {
     const char *tracer = getenv("CUDA_INJECTION64_PATH");
@@ -23,12 +23,12 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
 }
 
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
-    is_enabled = kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
+    is_enabled[kind] = 1;
     return getenv("FORBIDDEN") ? CUPTI_ERROR_INSUFFICIENT_PRIVILEGES : CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
-    is_enabled = 0;
+    is_enabled[kind] = 0;
     return CUPTI_SUCCESS;
 }
 
@@ -38,11 +38,15 @@ static CUpti_ActivityKernel9 launch(const char *name, uint64_t start_us, uint64_
 }
 
 CUptiResult cuptiActivityFlushAll(uint32_t flag) {
-    if (!is_enabled || flag != CUPTI_ACTIVITY_FLAG_FLUSH_FORCED) return CUPTI_SUCCESS;
+    if (!is_enabled[CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL] || flag != CUPTI_ACTIVITY_FLAG_FLUSH_FORCED) return CUPTI_SUCCESS;
     uint8_t *buffer;
     size_t size, max_records;
     request_buffer(&buffer, &size, &max_records);
     CUpti_ActivityKernel9 *next = (CUpti_ActivityKernel9 *)buffer;
+    if (is_enabled[CUPTI_ACTIVITY_KIND_MEMCPY]) {
+        *(CUpti_ActivityMemcpy5 *)next++ = (CUpti_ActivityMemcpy5){
+            .kind = CUPTI_ACTIVITY_KIND_MEMCPY, .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_DTOH, .start = 500000, .end = 1500000, .deviceId = 1};
+    }
     *next++ = launch("_Z4normv", 1000, 2000, 1);
     *next++ = launch("_Z10unfinishedv", 0, 0, 0);
     if (getenv("FUSED")) {

@@ -1,5 +1,6 @@
 """`bench --kernel-times`. There is no card here, so cupti_stand_in.c makes the records that the real tracer reads."""
 
+import subprocess
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -33,11 +34,16 @@ def cuda_toolkit():
 
 
 @pytest.fixture
-def traced_bench(cli, recipe, cuda_toolkit, tmp_path, monkeypatch):
+def cupti_stand_in(cuda_toolkit, tmp_path, monkeypatch):
     library = tmp_path / "libcupti.so"
     source = Path(__file__).with_name("cupti_stand_in.c")
     run("gcc", "-shared", "-fPIC", f"-I{cuda_toolkit.root}/include", source, "-o", library, "-ldl")
     monkeypatch.setattr(launches, "require_cupti", lambda: library)
+    return library
+
+
+@pytest.fixture
+def traced_bench(cli, recipe, cupti_stand_in, monkeypatch):
     monkeypatch.setattr(workflow, "gpu", type("OneCard", (), {"list_cards": lambda: ["card"]}))
     monkeypatch.setattr(timed_server, "_require_gpu_in_use", lambda *arguments: None)
     build_candidates = resolve.build_candidates
@@ -46,7 +52,18 @@ def traced_bench(cli, recipe, cuda_toolkit, tmp_path, monkeypatch):
         "build_candidates",
         lambda origin: [replace(build, cuda=True) for build in build_candidates(origin)],
     )
-    return lambda *words: cli("bench", recipe(), *BRIEF, "--env", f"LD_PRELOAD={library}", *words)
+    return lambda *words: cli("bench", recipe(), *BRIEF, "--env", f"LD_PRELOAD={cupti_stand_in}", *words)
+
+
+@pytest.mark.services
+def test_a_copy_of_memory_is_recorded_apart_from_the_kernels(cupti_stand_in, tmp_path):
+    timer = launches.KernelTimer(tmp_path)
+    env = timer.environment() | {"LD_PRELOAD": str(cupti_stand_in)}
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=env), timer.record() as recorded:
+        pass
+    copies = [launch for launch in recorded if launch.is_copy]
+    assert copies == [launches.KernelLaunch(500_000, 1_500_000, 1, "copy from the card")]
+    assert len(recorded) == 4
 
 
 @pytest.mark.services
