@@ -1,6 +1,7 @@
-# A profile for full_card.py. The default recipe's variants are dropped, so `verify` turns the switches on by itself.
-# The profile calls no kernel that the default recipe lacks, so the two recipes share their cut builds.
-extends: fastfork
+# A recipe for full_card.py, as a user would write it: the shipped patches and one profile.
+# It names no variant, so `verify` turns the switches on by itself.
+extends: upstream
+patches: [fastfork, fastdraft, fastprompt]
 models:
   full: {fixture: 27b-q2_0+vocab=65536+layers=16}
   full-draft: {fixture: 27b_dflash2-q4_k+vocab=65536+layers=2}
@@ -13,4 +14,3 @@ profiles:
       --spec-type draft-dflash --spec-draft-n-max 4
 verify:
   tokens: 12
-  variants: []
