@@ -36,6 +36,8 @@ class RunningStep:
     start_time: float = field(default_factory=lambda: time.monotonic())
     done: int = 0
     total: int = 0
+    # How long the step had run when `done` last changed.
+    seconds_for_done: float = 0
     is_announced: bool = False
 
     @property
@@ -45,14 +47,20 @@ class RunningStep:
 
     def advance(self, done: int, total: int) -> None:
         """Record how far the step has come."""
+        if done != self.done:
+            self.seconds_for_done = self.elapsed_seconds
         self.done = done
         self.total = total
 
     def extrapolate_seconds_left(self) -> float | None:
-        """Return how long the rest takes at the pace so far, or None if the pace is not known."""
-        if not 0 < self.done < self.total or self.elapsed_seconds < _SECONDS_TO_KNOW_PACE:
+        """Return how long the rest takes at the pace of what is done, or None if that pace doesn't tell.
+
+        The time counts down during a long piece of work, such as a case that fills the context.
+        """
+        if not 0 < self.done < self.total or self.seconds_for_done < _SECONDS_TO_KNOW_PACE:
             return None
-        return self.elapsed_seconds * (self.total - self.done) / self.done
+        seconds_left = self.seconds_for_done * self.total / self.done - self.elapsed_seconds
+        return seconds_left if seconds_left > 0 else None
 
 
 class ProgressDisplay:

@@ -34,22 +34,39 @@ def test_only_a_step_that_takes_a_while_gets_a_line(display, lines):
         pass_time(display, 1)
     with display.show_step("Long"), display.show_step("Inner") as advance:
         pass_time(display, 10)
-        advance(1, 4)
         pass_time(display, 20)
         assert lines == ["Long"]
-        pass_time(display, 50)
+        time.sleep(50)
+        advance(1, 4)
+        display.report_if_due()
     assert lines == ["Long", "  Inner: 25% done, 80 s so far, about 4 min left"]
+
+
+def test_the_time_left_counts_down_during_a_long_piece_of_work(display, lines):
+    with display.show_step("Compare") as advance:
+        pass_time(display, 60)
+        advance(1, 5)
+        for _ in range(3):
+            pass_time(display, 100)
+            advance(1, 5)
+    assert lines[1:] == [
+        "  20% done, 3 min so far, about 2 min left",
+        "  20% done, 4 min so far, about 40 s left",
+        "  20% done, 6 min so far",
+    ]
 
 
 def test_a_stage_tells_the_time_left_of_the_whole_job(display, lines):
     with display.show_step("Build", StageForecast(seconds=600, seconds_after=300)):
         time.sleep(110)
         with display.show_step("Restore") as advance:
+            time.sleep(10)
             advance(1, 2)
-            pass_time(display, 10)
+            display.report_if_due()
         with display.show_step("Compile") as advance:
+            time.sleep(70)
             advance(1, 2)
-            pass_time(display, 70)
+            display.report_if_due()
         pass_time(display, 530)
     assert lines == [
         "Build (about 15 min left in all)",
