@@ -20,6 +20,10 @@ def pytest_configure(config):
     gc.set_threshold(100_000)  # as the program itself does
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or the collector goes through all imported modules again and again
+
+
 def pytest_itemcollected(item):
     tiers.assign(item)
 
@@ -53,14 +57,19 @@ def home(shared_home, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared_work(tmp_path_factory):
-    return SharedWork(tmp_path_factory.mktemp("shared-work"))
+    folder_of_run = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder_of_run = folder_of_run.parent
+    folder = folder_of_run / "shared-work"
+    folder.mkdir(exist_ok=True)
+    return SharedWork(folder)
 
 
 @pytest.fixture(autouse=True)
 def share_work(request, monkeypatch):
-    """The tests of the miniature project share some work. Those of the models' generator must really run it."""
+    """The tests without real llama.cpp share some work. Those of the models' generator must really run it."""
     is_of_generator = request.node.nodeid.startswith("tests/models/")
-    if tiers.marked_tiers(request.node) in (["compile"], ["services"]) and not is_of_generator:
+    if tiers.marked_tiers(request.node) in (["unit"], ["compile"], ["services"]) and not is_of_generator:
         request.getfixturevalue("shared_work").install(monkeypatch)
 
 

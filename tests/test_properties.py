@@ -35,12 +35,16 @@ def seeded(examples):
     )
 
 
+def damaged(sample, pieces):
+    return with_insertions(sample, st.sampled_from(pieces) | st.binary(max_size=4))
+
+
 @st.composite
-def damaged(draw, sample, pieces):
+def with_insertions(draw, sample, insertions):
     data = sample
     for _ in range(draw(st.integers(1, 4))):
         at = draw(st.integers(0, len(data)))
-        new = draw(st.sampled_from(pieces) | st.binary(max_size=4))
+        new = draw(insertions)
         data = data[:at] + new + data[at + draw(st.sampled_from([0, len(new), 9, len(data)])) :]
     return data
 

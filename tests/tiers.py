@@ -50,7 +50,12 @@ class Guard:
     """A pytest plugin. For a unit test it puts compilers first on PATH that only record that they were started."""
 
     def __init__(self):
-        self._record = None
+        self._folder = tempfile.TemporaryDirectory()
+        self._record = Path(self._folder.name, "started")
+        for name in _COMPILERS:
+            script = Path(self._folder.name, name)
+            script.write_text(f"#!/bin/sh\necho '{_NO_COMPILER}'\n: >'{self._record}'\nexit 1\n")
+            script.chmod(0o755)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
@@ -71,19 +76,17 @@ class Guard:
         try:
             return (yield)
         finally:  # The test may have expected a failure, and so have passed.
-            if self._record and self._record.exists():
+            if _running_tier == "unit" and self._record.exists():
                 pytest.fail(_NO_COMPILER)
+
+    def pytest_unconfigure(self):
+        self._folder.cleanup()
 
     @contextmanager
     def _without_compilers(self):
-        with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-            self._record = Path(folder, "started")
-            for name in _COMPILERS:
-                script = Path(folder, name)
-                script.write_text(f"#!/bin/sh\necho '{_NO_COMPILER}'\n: >'{self._record}'\nexit 1\n")
-                script.chmod(0o755)
-            patch.setenv("PATH", folder, prepend=os.pathsep)
+        self._record.unlink(missing_ok=True)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PATH", self._folder.name, prepend=os.pathsep)
             for name in ("CC", "CXX"):
                 patch.delenv(name, raising=False)
             yield
-        self._record = None

@@ -13,8 +13,9 @@ def fixture(name):
 
 
 @pytest.fixture
-def refused(cli, recipe, fresh_home):
+def refused(cli, recipe, fresh_home, shared_work, monkeypatch):
     """The error for a model, which must come before anything is compiled."""
+    shared_work.install(monkeypatch)
 
     def call(**model):
         answer = cli("verify", recipe(models={"m": model}, profiles={"p": {"target": "m"}})).exits(6)
