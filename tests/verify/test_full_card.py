@@ -11,7 +11,7 @@ from buildtool.recipe.serverflags import ServerFlags
 from buildtool.system import gpu
 from buildtool.targets import planning, thin_checks
 from buildtool.verify.plan.profile_check import ProfileCheck, ProfileOutline
-from buildtool.verify.runners import operator_tests, server_baseline
+from buildtool.verify.runners import operator_tests, server_baseline, vram_shortage
 from buildtool.verify.runners.operator_tests import OperatorBaseline, OperatorSuite
 from buildtool.verify.runners.server_steps import make_basic_case
 
@@ -95,6 +95,13 @@ def test_a_switch_that_fits_nowhere_is_named_as_not_checked(cli, with_switch):
     answer = cli("verify", with_switch("argc")).exits(8)
     assert "BIG=1 on profile p, for lack of VRAM;" in answer["reached"]
     assert "was checked" not in answer["reached"]
+
+
+@pytest.mark.parametrize(
+    ("names", "words"), [("ABC", "A=1 B=1 C=1"), ("ABCD", "A=1 B=1 with 2 more variables")]
+)
+def test_the_verdict_names_only_the_first_of_many_switches(names, words):
+    assert vram_shortage.describe_variant(dict.fromkeys(names, "1")) == words
 
 
 @pytest.mark.compile

@@ -14,6 +14,7 @@ from buildtool.verify.runners.protocol import GroupOutcome
 _VRAM_FOR_A_SMALL_MODEL_MIB = 4096
 # This holds the caches and buffers for 160,000 tokens, and a switch's copy of the weights.
 _VRAM_BESIDE_A_THIN_MODEL_MIB = 7168
+_MOST_NAMED_VARIABLES = 2
 
 
 def ample_vram_mib(check: ProfileCheck) -> int | None:
@@ -62,11 +63,19 @@ def list_what_did_not_fit(plan: VerifyPlan, outcomes: Mapping[str, GroupOutcome]
         elif group.check in short_profiles:
             yield f"profile {profile_name}, for lack of VRAM"
         else:
-            variables = " ".join(f"{name}={value}" for name, value in group.variant.items())
-            words = f"{variables} on profile {profile_name}, for lack of VRAM"
+            words = f"{describe_variant(group.variant)} on profile {profile_name}, for lack of VRAM"
             if _has_passed_on_a_stand_in(plan, outcomes, group):
                 words += " (a thin copy of the profile was checked instead)"
             yield words
+
+
+def describe_variant(variant: Mapping[str, str]) -> str:
+    """Return a variant's variables for the verdict's line. If there are many, only the first few are named."""
+    settings = [f"{name}={value}" for name, value in variant.items()]
+    if len(settings) <= _MOST_NAMED_VARIABLES + 1:
+        return " ".join(settings)
+    named = " ".join(settings[:_MOST_NAMED_VARIABLES])
+    return f"{named} with {len(settings) - _MOST_NAMED_VARIABLES} more variables"
 
 
 def _has_passed_on_a_stand_in(
