@@ -1,10 +1,11 @@
 """Verify a recipe on a card that has only 58 MiB to spare beyond the peak of its largest profile.
 
-python tests/e2e/gpu/full_card.py [--quick] [--arch N] [--kernels models]
+python tests/e2e/gpu/full_card.py [--arch N] [--kernels models] [OPTIONS OF VERIFY]
 
 It prints the JSON of `verify`, and exits with its code.
 """
 
+import argparse
 import ctypes
 import json
 import subprocess
@@ -77,16 +78,20 @@ def measure_peak_bytes(card, binary):
     return idle_free - least_free
 
 
-def main(options):
-    build_options = [option for option in options if option != "--quick"]
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", default="native")
+    parser.add_argument("--kernels", default="all")
+    args, verify_options = parser.parse_known_args()
+    build_options = ["--arch", args.arch, "--kernels", args.kernels]
     built = json.loads(subprocess.check_output([*BUILDTOOL, "build", RECIPE, *build_options]))
     card = Card()
     peak = measure_peak_bytes(card, Path(built["builds"][0]["bin_dir"], "llama-server"))
     card.fill_until(peak + SPARE_MIB * MIB)
     print(f"The peak is {peak // MIB} MiB, and {card.free_bytes() // MIB} MiB are free.", file=sys.stderr)
-    command = [*BUILDTOOL, "verify", RECIPE, "--reach", "any", "--no-blame", *options]
+    command = [*BUILDTOOL, "verify", RECIPE, "--reach", "any", "--no-blame", *build_options, *verify_options]
     return subprocess.run(command).returncode
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
