@@ -56,6 +56,15 @@ def test_the_time_left_counts_down_during_a_long_piece_of_work(display, lines):
     ]
 
 
+def test_work_that_was_done_at_once_tells_no_time_left(display, lines):
+    with display.show_step("Compare") as advance:
+        advance(1, 2)
+        pass_time(display, 10)
+        pass_time(display, 60)
+    pass_time(display, 60)
+    assert lines == ["Compare", "  50% done, 70 s so far"]
+
+
 def test_a_stage_tells_the_time_left_of_the_whole_job(display, lines):
     with display.show_step("Build", StageForecast(seconds=600, seconds_after=300)):
         time.sleep(110)
