@@ -110,7 +110,8 @@ def _print_cases(output: Output, verification: PlannedVerification) -> None:
     )
     if not verification.is_whole:
         output.say(
-            "The patches' changes add more cases. Those are listed once both builds and the models are here."
+            "The patches' changes add more cases. "
+            "Those are listed once both builds and the models are on a machine that can run them."
         )
     for description in verify_plan.left_out:
         output.say(f"Not checked: {description}.")

@@ -122,8 +122,8 @@ def _counting_priority(group: CaseGroup, launches_switched_kernel: bool) -> int:
     if group.kind == "basic" and not group.check.is_added:
         return _FIRST_PRIORITY + 1 if group.variant else _FIRST_PRIORITY
     priority = {"basic": 2, "operators": 3, "scenarios": 4}[group.kind]
-    if group.check.is_added and any(case.size > _DEEP_TOKENS for case in group.cases):
-        # A thin model goes deep on a card, and any other added model on the CPU, which takes the longest by far.
+    if group.kind == "scenarios" and any(case.size > _DEEP_TOKENS for case in group.cases):
+        # A thin model goes deep quickly. A full-size model, or any model on the CPU, takes the longest by far.
         priority += 3 if group.check.is_thin else 8
     elif group.check.is_thin and group.kind == "scenarios":
         priority += 2

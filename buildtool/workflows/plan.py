@@ -175,15 +175,19 @@ def _plan_profiles(project: Project) -> dict[str, PlannedProfile]:
 def _plan_verification(
     request: VerifyRequest, project: Project, arch: Arch, build: PlannedBuild
 ) -> PlannedVerification:
-    """Return the cases that `verify` would run. What the patches change is known only if both builds are stored."""
+    """Return the cases that `verify` would run.
+
+    The cases that the patches add are known only if both builds are stored, and this machine can run them.
+    """
     checks = outlines.outline_checks(project, cuda=bool(arch.sms))
     recipe_reference = request.recipe.verify.reference
     is_reference_unpatched = not (recipe_reference.recipe or recipe_reference.binary)
     has_models = all(check.outline.model_bytes for check in checks)
     has_both_builds = build.cached and is_reference_unpatched and _is_unpatched_build_stored(project, arch)
+    candidate = resolve.resolve(project, arch) if has_models and has_both_builds else None
 
-    if has_models and has_both_builds:
-        pair = build_pair(request, resolve.resolve(project, arch))
+    if candidate and not candidate.why_cannot_run:
+        pair = build_pair(request, candidate)
         affected_parts = series_changes.find_changes(project, pair)
         differences = planning.differences_to_repeat(request, pair)
         plan_request = planning.gather_plan_request(request, pair, affected_parts, differences)

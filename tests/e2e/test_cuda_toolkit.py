@@ -45,6 +45,15 @@ def test_a_cuda_build_links_with_no_driver_and_is_never_passed_unrun(cli, recipe
         assert "built and not run" in answer.error
 
 
+def test_a_plan_is_made_from_builds_that_cannot_run_here(cli, recipe, patches):
+    path = recipe()
+    cli("build", path).exits(0)
+    patches.harmless()
+    cli("build", path).exits(0)
+    answer = cli("plan", path).exits(0)
+    assert answer["builds"][0]["cached"] and answer["planned"] and not answer["whole_plan"]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -231,3 +231,14 @@ def test_code_for_training_need_not_run_unless_a_patch_names_it(
     spare = "int spare(int x) { return x + 1; }\nstatic uint32_t mix("
     patches.write("train", "src/llama.c", changed.replace("static uint32_t mix(", spare))
     cli("verify", one(), "--reach", "functions").exits(exit_code)
+
+
+def test_a_deep_profile_is_not_replayed_for_lines_that_a_shallow_one_runs(cli, one, patches):
+    guarded(patches, "late", "pos > 900")
+    profiles = {
+        "deep": {"target": "m", "args": "-c 66560 -np 1 -ub 128"},
+        "shallow": {"target": "m", "args": "-c 1024 -np 1 -ub 128"},
+    }
+    answer = cli("verify", one(profiles=profiles, verify={"quick": False, "reach": "lines"})).exits(0)
+    assert "Run the candidate on deep as deployed" in answer.said
+    assert re.findall(r"with counters on (.*) as deployed", answer.said) == ["shallow"]
