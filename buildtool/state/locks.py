@@ -21,21 +21,31 @@ _POLL_SECONDS = 0.05
 # Some network file systems answer EACCES when another process has the lock.
 _BUSY_ERRNOS = (errno.EWOULDBLOCK, errno.EACCES)
 
+# The files that a thread of this run holds through `exclusive_lock`.
+_files_locked_by_this_run: set[Path] = set()
+
 
 @contextmanager
 def exclusive_lock(lock_file: Path, what: str) -> Iterator[None]:
     """Hold an exclusive lock for the block, waiting for as long as another run has it.
 
-    If the wait is noticeable, a note says that another run is using `what`.
+    If the wait is noticeable, a note says that another run is using `what`. Waiting for another thread of this
+    run is silent.
     """
     note_time = time.monotonic() + _SILENT_WAIT_SECONDS
     has_noted = False
     while True:
         with try_exclusive_lock(lock_file) as is_locked:
             if is_locked:
-                yield
+                _files_locked_by_this_run.add(lock_file)
+                try:
+                    yield
+                finally:
+                    _files_locked_by_this_run.discard(lock_file)
                 return
-        if not has_noted and time.monotonic() >= note_time:
+        if lock_file in _files_locked_by_this_run:
+            note_time = time.monotonic() + _SILENT_WAIT_SECONDS
+        elif not has_noted and time.monotonic() >= note_time:
             events.note(f"Waiting for another run that is using {what}.")
             has_noted = True
         time.sleep(_POLL_SECONDS)

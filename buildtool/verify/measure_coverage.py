@@ -122,7 +122,10 @@ def _counting_priority(group: CaseGroup, launches_switched_kernel: bool) -> int:
     if group.kind == "basic" and not group.check.is_added:
         return _FIRST_PRIORITY + 1 if group.variant else _FIRST_PRIORITY
     priority = {"basic": 2, "operators": 3, "scenarios": 4}[group.kind]
-    if group.kind == "scenarios" and any(case.size > _DEEP_TOKENS for case in group.cases):
+    if group.check.is_added and not (group.check.is_thin or group.check.outline.has_small_models):
+        # This is one of the user's own models again, such as split over two devices. It is slow and seldom needed.
+        priority += 10
+    elif group.kind == "scenarios" and any(case.size > _DEEP_TOKENS for case in group.cases):
         # A thin model goes deep quickly. A full-size model, or any model on the CPU, takes the longest by far.
         priority += 3 if group.check.is_thin else 8
     elif group.check.is_thin and group.kind == "scenarios":

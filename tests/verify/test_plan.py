@@ -10,6 +10,7 @@ from buildtool.changes.affected import AffectedParts
 from buildtool.recipe.schema import Verify
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.verify.judge import CheckResults, VerdictCause, VerdictPolicy, judge
+from buildtool.verify.measure_coverage import _counting_priority
 from buildtool.verify.plan.make import PlanRequest, make_plan
 from buildtool.verify.plan.profile_check import ProfileCheck, ProfileOutline
 from buildtool.verify.result_types import CaseResult
@@ -148,3 +149,20 @@ def test_no_plan_with_a_case_left_out_is_verified(plan, require, data):
         8,
     )
     assert judge(replace(results, completed=results.completed | {left_out}), VerdictPolicy(require)).passed
+
+
+def test_lines_are_counted_on_small_added_models_before_a_full_size_one():
+    def added(name, model_bytes):
+        own = check(name)
+        return replace(own, outline=replace(own.outline, model_bytes=model_bytes), is_added=True)
+
+    plan = plan_of(check("own"), added("split", 16 * 2**30), added("small", 2**20))
+    groups = sorted(plan.groups, key=lambda group: _counting_priority(group, False))
+    assert [(group.check.outline.name, group.kind) for group in groups] == [
+        ("own", "basic"),
+        ("small", "basic"),
+        ("small", "scenarios"),
+        ("own", "scenarios"),
+        ("split", "basic"),
+        ("split", "scenarios"),
+    ]
