@@ -12,8 +12,8 @@ _CONSOLE_BLOCK = re.compile(r"^```console\n(.*?)^```", re.DOTALL | re.MULTILINE)
 _COMMAND_AND_OUTPUT = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 # Hashes, counts, times and the machine's arch differ from run to run.
 _FIGURE = re.compile(r"\b[0-9a-z]?[0-9a-f]{8,}\b|x86_64|aarch64|(?<!\w)[-+]?\d+(?:[.,]\d+)*(?:e[-+]\d+)?")
-# Which server was faster depends on the machine and its load.
-_MEASURED_LINE = re.compile(r"decode |prefill |No speed-up |This build decodes |  buildtool deploy ")
+# Which server was faster depends on the machine and its load, and only a card has VRAM.
+_MEASURED_LINE = re.compile(r"decode |prefill |VRAM |No speed-up |This build decodes |  buildtool deploy ")
 
 
 @dataclass(frozen=True)

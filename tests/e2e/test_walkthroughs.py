@@ -7,6 +7,7 @@ The README's `./run publish` is the job of test_main_job.py.
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,7 @@ def user_home(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(path))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(path / ".config"))
     monkeypatch.setenv("XDG_DATA_HOME", str(path / ".local/share"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the pages show a machine with no card
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the walk-throughs show a machine with no card
     return path
 
 
@@ -136,8 +137,12 @@ def moved_upstream(home, user_home, checkout, tmp_path):
     (user_home / ".gitconfig").write_text(f'[url "{mirror.path}"]\ninsteadOf = {address}\n')
 
 
-def test_the_readme(terminal, launch_script):
-    terminal.follow(read_commands(README)[2:])
+@pytest.mark.parametrize(
+    "option", [" --quick", pytest.param("", marks=pytest.mark.slow)], ids=["quick", "whole"]
+)
+def test_the_readme(terminal, launch_script, option):
+    (try_command,) = read_commands(README)[2:]
+    terminal.follow([replace(try_command, text=try_command.text + option)])
 
 
 @pytest.mark.slow
