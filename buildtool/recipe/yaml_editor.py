@@ -256,6 +256,7 @@ def find_comments(content: str) -> list[str]:
     gaps = []
     position = 0
     for token in yaml.scan(content, yaml.SafeLoader):
+        assert token.start_mark is not None and token.end_mark is not None
         gaps.append(content[position : token.start_mark.index])
         position = max(position, token.end_mark.index)
     return [comment.rstrip() for comment in re.findall(r"#.*", "\n".join(gaps))]
