@@ -10,6 +10,7 @@ from buildtool.adopt.init_input import AdoptionRequest
 from buildtool.cli import options
 from buildtool.cli.output import Output
 from buildtool.cli.usage_errors import OptionsError
+from buildtool.source import patches
 from buildtool.workflows.init import WORKFLOW_PATH, NewProject, init_project
 
 
@@ -71,10 +72,14 @@ def command(
 
     print_adoption_notes(output, project)
     if project.recipe_path in project.written_paths:
-        output.say(
-            f"Wrote {project.recipe_path}. Put any patches of your own in {folder / 'patches'}, "
-            f"then run `buildtool verify {shlex.quote(str(project.recipe_path))}`."
-        )
+        verify_command = f"buildtool verify {shlex.quote(str(project.recipe_path))}"
+        if any(patches.has_patch_name(path) for path in project.written_paths):
+            advice = (
+                f"Your changes are the patches in {folder / 'patches'}. Check them with `{verify_command}`."
+            )
+        else:
+            advice = f"Put any patches of your own in {folder / 'patches'}, then run `{verify_command}`."
+        output.say(f"Wrote {project.recipe_path}. {advice}")
     elif adoption:
         output.say(f"{project.recipe_path} is this recipe already.")
     if workflow:

@@ -37,7 +37,7 @@ def stored_verdict(
         release_record = None
         results, policy = _results_on_this_machine(origin, build)
     if served:
-        results += _results_of_served_profile(build, served, release_record)
+        results += _results_of_served_profile(build, served, results, release_record)
     differences = evidence_store.known_differences(build, results.cases, policy.require)
     results = results + CheckResults(
         known=tuple(difference.as_known_difference() for difference in differences)
@@ -76,7 +76,7 @@ def _results_on_this_machine(origin: BuildOrigin, build: ServerBuild) -> tuple[C
 
 
 def _results_of_served_profile(
-    build: ServerBuild, served: ServerProfile, release_record: ReleaseManifest | None
+    build: ServerBuild, served: ServerProfile, results: CheckResults, release_record: ReleaseManifest | None
 ) -> CheckResults:
     """Return what a served profile adds to a build's results: its own evidence, or the lack of any."""
     facts = ProfileFacts.from_profile(served)
@@ -91,7 +91,15 @@ def _results_of_served_profile(
     if not evidence:
         return CheckResults(unchecked=(f"{served.name} with these flags and models",))
     # Without a release, the build's results already have all of this machine's evidence.
-    return CheckResults.from_evidence(evidence) if release_record else CheckResults()
+    own_results = CheckResults.from_evidence(evidence) if release_record else CheckResults()
+
+    # A verdict counts the cases of the build's fullest plan, which may have had other profiles than this one.
+    is_only_quick = all(entry.plan and entry.plan.quick for entry in evidence)
+    if is_only_quick and not all(plan.quick for plan in results.plans):
+        return replace(
+            own_results, left_out=(f"the scenarios of {served.name}, which had only a quick plan",)
+        )
+    return own_results
 
 
 def _has_same_files(first: ProfileFacts, second: ProfileFacts) -> bool:

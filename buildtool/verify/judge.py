@@ -56,6 +56,8 @@ class CheckResults:
     completed: frozenset[str] = frozenset()
     # The stored differences and races that count against the build.
     known: tuple[KnownDifference, ...] = ()
+    # What is not checked, besides what the plans leave out. It is named, and doesn't fail the build.
+    left_out: tuple[str, ...] = ()
 
     @classmethod
     def from_evidence(cls, evidence: Sequence[Evidence], unchecked: Sequence[str] = ()) -> Self:
@@ -95,6 +97,7 @@ class CheckResults:
             plans=self.plans + other.plans,
             completed=self.completed | other.completed,
             known=self.known + other.known,
+            left_out=self.left_out + other.left_out,
         )
 
     @property
@@ -216,13 +219,14 @@ def judge(results: CheckResults, policy: VerdictPolicy) -> Verdict:
     for smoke in results.smoke:
         if smoke.status == "not-run":
             arches_not_run.append(f"arch {smoke.arch}, which was not run")
+    also_left_out = [*results.left_out, *arches_not_run, *_omitted_overlaps(results)]
     return Verdict(
         status=status,
         cause=objection.cause if objection else None,
         error=objection.error if objection else None,
         reach=None if results.reach is None else coverage_report.merge_coverage(results.reach),
         fixes=tuple(dict.fromkeys(results.fixes)),
-        scope=measure_scope(results.plans, results.completed, arches_not_run + _omitted_overlaps(results)),
+        scope=measure_scope(results.plans, results.completed, also_left_out),
         profiles=profile_statuses,
         imitations=tuple(cuda_arch.describe_imitations(_arch_names(results))),
     )

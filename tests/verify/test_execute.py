@@ -183,3 +183,20 @@ def test_an_error_in_one_job_stops_the_others():
     with pytest.raises(ZeroDivisionError):
         list(run_jobs([ParallelJob(0.5, waiting), ParallelJob(0.5, failing)], cancel))
     assert cancel.is_set()
+
+
+@pytest.mark.compile
+def test_a_full_plan_of_other_profiles_does_not_hide_that_the_served_one_had_a_quick_plan(cli, full, patches):
+    patches.harmless()
+    cli("verify", full()).exits(0)
+    assert "quick plan" not in cli("serve", full(), "--print").exits(0).said
+
+    path = full()
+    path.write_text(path.read_text().replace("-ub 128", "-ub 64"))
+    cli("verify", path, "--quick").exits(0)
+    served = cli("serve", path, "--print").exits(0)
+    assert served["verdict"] == "identical"
+    assert "not checked: the scenarios of p, which had only a quick plan" in served.said
+
+    cli("verify", path).exits(0)
+    assert "quick plan" not in cli("serve", path, "--print").exits(0).said

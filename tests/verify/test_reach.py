@@ -80,7 +80,7 @@ def test_what_any_profile_or_scenario_reaches_counts(cli, one, patches):
     path = one(profiles={"plain": {"target": "m", "args": "-ub 128"}, "drafting": drafting})
     quick = cli("verify", path, "--reach", "lines").exits(8)
     assert [reach["lines"]["run"] for reach in quick["reach"]] == [2, 1]
-    assert "without --quick" in quick.error
+    assert "run the command without --quick." in quick.error
     whole = cli("verify", path, "--reach", "lines", "--depth", 1600).exits(0)
     assert [reach["lines"]["run"] for reach in whole["reach"]] == [2, 2]
     assert "at least" not in whole["reached"]

@@ -113,8 +113,13 @@ def _how_to_reach(reach: PatchCoverage, missed: MissedCode, plans: Sequence[Plan
 
     sentences = []
     if plans and all(plan.quick or not plan.whole_recipe for plan in plans):
+        narrowing_options = []
+        if any(plan.quick for plan in plans):
+            narrowing_options.append("--quick")
+        if not all(plan.whole_recipe for plan in plans):
+            narrowing_options.append("--profile or --target")
         sentences.append(
-            "The full plan may reach it: run the command without --quick, --profile and --target."
+            f"The full plan may reach it: run the command without {', and without '.join(narrowing_options)}."
         )
 
     untried_switches: set[str] = set()
@@ -127,4 +132,5 @@ def _how_to_reach(reach: PatchCoverage, missed: MissedCode, plans: Sequence[Plan
         )
 
     sentences.append(f"Add {missed.remedy} to the recipe, or a variant that switches it on.")
+    sentences.append("`--target MODEL.gguf -- FLAGS` tries such a profile without a recipe.")
     return " ".join(sentences)
