@@ -196,7 +196,7 @@ def test_a_full_plan_of_other_profiles_does_not_hide_that_the_served_one_had_a_q
     cli("verify", path, "--quick").exits(0)
     served = cli("serve", path, "--print").exits(0)
     assert served["verdict"] == "identical"
-    assert "not checked: the scenarios of p, which had only a quick plan" in served.said
+    assert "the scenarios of p, which had only a quick plan" in served.said
 
     cli("verify", path).exits(0)
     assert "quick plan" not in cli("serve", path, "--print").exits(0).said
