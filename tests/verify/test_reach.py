@@ -81,6 +81,10 @@ def test_what_any_profile_or_scenario_reaches_counts(cli, one, patches):
     quick = cli("verify", path, "--reach", "lines").exits(8)
     assert [reach["lines"]["run"] for reach in quick["reach"]] == [2, 1]
     assert "run the command without --quick." in quick.error
+    assert "--target MODEL.gguf" in quick.error
+    one_profile = cli("verify", path, "--reach", "lines", "--profile", "plain").exits(8)
+    assert "without --quick, and without --profile or --target." in one_profile.error
+    assert "--target MODEL.gguf" not in one_profile.error
     whole = cli("verify", path, "--reach", "lines", "--depth", 1600).exits(0)
     assert [reach["lines"]["run"] for reach in whole["reach"]] == [2, 2]
     assert "at least" not in whole["reached"]

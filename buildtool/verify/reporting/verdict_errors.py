@@ -112,11 +112,12 @@ def _how_to_reach(reach: PatchCoverage, missed: MissedCode, plans: Sequence[Plan
         return f"The deadline stopped the counting of lines. {_HOW_TO_CARRY_ON}"
 
     sentences = []
+    is_whole_recipe = all(plan.whole_recipe for plan in plans)
     if plans and all(plan.quick or not plan.whole_recipe for plan in plans):
         narrowing_options = []
         if any(plan.quick for plan in plans):
             narrowing_options.append("--quick")
-        if not all(plan.whole_recipe for plan in plans):
+        if not is_whole_recipe:
             narrowing_options.append("--profile or --target")
         sentences.append(
             f"The full plan may reach it: run the command without {', and without '.join(narrowing_options)}."
@@ -132,5 +133,6 @@ def _how_to_reach(reach: PatchCoverage, missed: MissedCode, plans: Sequence[Plan
         )
 
     sentences.append(f"Add {missed.remedy} to the recipe, or a variant that switches it on.")
-    sentences.append("`--target MODEL.gguf -- FLAGS` tries such a profile without a recipe.")
+    if is_whole_recipe:
+        sentences.append("`--target MODEL.gguf -- FLAGS` tries such a profile without a recipe.")
     return " ".join(sentences)
