@@ -140,7 +140,8 @@ def start_server(
 ) -> ServerStart:
     folder = args.work / f"{profile.name}-{arm.name}".replace(" ", "-")
     folder.mkdir(exist_ok=True)
-    flags = ["-m", str(profile.target), *profile.flags, *arm.flags, "--fit", "off", "--cache-ram", "0"]
+    flags = ["-m", str(profile.target), *profile.flags, *args.flags, *arm.flags]
+    flags += ["--fit", "off", "--cache-ram", "0"]
     if profile.draft:
         flags += ["-md", str(profile.draft)]
     env = dict(arm.env)
@@ -220,13 +221,24 @@ def report(
     sys.stdout.flush()
 
 
+def report_progress(profile: Profile, arm: Arm, turn: int, start: ServerStart) -> None:
+    for depth, measurements in start.by_depth.items():
+        print(
+            f"{profile.name}, {arm.name}, start {turn + 1}, depth {depth:,}: "
+            f"prefill {measurements.prefill_rate:,.0f} tok/s, decode {measurements.decode_rate:,.1f} tok/s",
+            file=sys.stderr,
+        )
+
+
 def compare_arms(profile: Profile, arms: list[Arm], depths: Sequence[int], args: argparse.Namespace) -> None:
     starts: dict[str, list[ServerStart]] = {arm.name: [] for arm in arms}
     reference_starts = starts[arms[0].name]
     for turn in range(args.starts):
         first = turn % len(arms)  # the arms rotate, so that none always follows the same other
         for arm in arms[first:] + arms[:first]:
-            starts[arm.name].append(start_server(profile, arm, depths, turn, args))
+            start = start_server(profile, arm, depths, turn, args)
+            report_progress(profile, arm, turn, start)
+            starts[arm.name].append(start)
         for arm in arms:
             if difference := starts[arm.name][turn].describe_difference(reference_starts[turn]):
                 sys.exit(f"{profile.name}: {arm.name} gave {difference} than the reference.")
@@ -278,6 +290,7 @@ def main() -> None:
     parser.add_argument("--profile", action="append", choices=DEPTHS, help="only these")
     parser.add_argument("--depth", action="append", type=int, help="in place of the profile's depths")
     parser.add_argument("--variant", action="append", default=[], help="another patched arm: 'A=0 B=0'")
+    parser.add_argument("--flags", type=shlex.split, default=[], help="more server flags for every arm")
     parser.add_argument("--no-draft", action="store_true")
     parser.add_argument("--load-mode", action="append", default=[], help="another arm of the reference")
     parser.add_argument("--starts", type=int, default=3, help="server starts of each arm")
