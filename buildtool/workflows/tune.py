@@ -10,7 +10,7 @@ from buildtool.bench import run_store, stats, sweep_settings
 from buildtool.bench.arms import Arm
 from buildtool.bench.bench_prompts import BenchPrompt
 from buildtool.bench.bench_report import BenchSettings
-from buildtool.bench.sweep_parsing import SweepAxis
+from buildtool.bench.sweep_parsing import MODEL_SWEEP_NAMES, SweepAxis
 from buildtool.bench.tuning import findings, largest_context, profile_settings, search_space, tuner
 from buildtool.bench.tuning.budget import TuningBudget
 from buildtool.bench.tuning.trials import TrialRunner, TuningGoal
@@ -80,7 +80,8 @@ def tune(
     )
     settings_grid = None
     if not options.largest_context:
-        drafts = _find_usable_drafts(project, start_arm.profile)
+        are_models_swept = any(sweep.name in MODEL_SWEEP_NAMES for sweep in chain(*options.sweeps))
+        drafts = {} if are_models_swept else _find_usable_drafts(project, start_arm.profile)
         settings_grid = search_space.make_search_space(
             start_arm, options.sweeps, drafts, goal.depth * streams
         )
@@ -278,8 +279,15 @@ def _find_failure(report: TuningReport) -> BuildtoolError | None:
             "Run the command again to carry on.",
             id="tune-out-of-budget",
         )
+    last_trial = report.trials[-1]
+    if last_trial.lacks_memory:
+        hint = (
+            "Raise --vram, lower --depth, or let it give up some quality, as with --sweep ctk+ctv=q8_0,q4_0."
+        )
+    else:
+        hint = f"See that server's log: {last_trial.log}"
     return SmokeError(
-        f"No settings serve the request. The last that were tried: {report.trials[-1].reason}",
-        "Raise --vram, lower --depth, or let it give up some quality, as with --sweep ctk+ctv=q8_0,q4_0.",
+        f"No settings serve the request. The last that were tried: {last_trial.reason}",
+        hint,
         id="tune-nothing-fits",
     )

@@ -113,6 +113,8 @@ def test_it_stops_at_the_budget_and_carries_on(cli, path, steady_clock, starts):
 def test_nothing_serves(cli, path):
     answer = cli("tune", path, *LOAD[:-1], "ub=64", "--write", "--", "-ub", "64").exits(6)
     assert (answer["best"], "tuned" in path.read_text()) == (None, False)
+    # The server crashed, so more VRAM would not help.
+    assert (answer["trials"][-1]["log"] in answer.said, "--vram" in answer.said) == (True, False)
     assert "1,024 tokens of context" in cli("tune", path, "--depth", "1k", "--", "-np", "2").exits(2).error
 
 

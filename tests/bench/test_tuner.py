@@ -115,6 +115,30 @@ def test_more_rounds_settle_a_small_lead(machine):
     assert (report.verdict, report.confirmation.change.rounds) == ("faster", 9)
 
 
+def test_settings_that_fit_are_compared_with_the_first_that_did(machine):
+    machine.help += "--n-cpu-moe N\n"
+    machine.vram = lambda server_flags, depth: 10_500 - 1000 * (server_flags.number("--n-cpu-moe") or 0)
+    machine.seconds = lambda server_flags, depth: 1 if server_flags.number("-ub") == 1024 else 2
+    report, _ = machine.tune(make_profile("-ngl 99 -ub 512", target="moe"), "ub=512,1024")
+    assert findings.describe_fastest(report) == (
+        "The profile chat can't serve the request, and ngl=99 n-cpu-moe=1 ub=1024 serves it in 1.00 s. "
+        "That is faster than the first settings that fit, ngl=99 n-cpu-moe=1 ub=512: "
+        "+100.0% (+100.0% to +100.0%) over 3 paired rounds."
+    )
+
+
+def test_a_lead_over_the_first_fit_that_is_not_separated_is_not_claimed(machine):
+    machine.help += "--n-cpu-moe N\n"
+    noisy_seconds = itertools.cycle([0.6, 0.7, 1.5])
+    machine.vram = lambda server_flags, depth: 10_500 - 1000 * (server_flags.number("--n-cpu-moe") or 0)
+    machine.seconds = lambda server_flags, depth: (
+        next(noisy_seconds) if server_flags.number("-ub") == 1024 else 1
+    )
+    report, _ = machine.tune(make_profile("-ngl 99 -ub 512", target="moe"), "ub=512,1024")
+    assert report.confirmation.change.verdict == "not separated"
+    assert findings.describe_fastest(report).endswith("ub=512 serves it in 1.00 s.")
+
+
 def test_a_search_that_was_cut_short_claims_nothing(machine):
     cut_short, _ = machine.tune(make_profile("-ngl 99"), budget=0)
     assert (cut_short.verdict, len(cut_short.trials)) == ("unknown", 1)

@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.03
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """The memory for the weights, caches and compute buffers. Newer trees include those of the draft."""
+    """The memory for weights, caches and compute buffers. Newer trees add a draft's, except for DFlash."""
 
     mib: int
     is_vram: bool  # without a card, the estimate is of the host's memory

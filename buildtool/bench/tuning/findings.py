@@ -1,4 +1,4 @@
-"""The sentence that says what `tune` found. It claims only what the trials have shown."""
+"""The words that say what `tune` found. They claim only what the trials have shown."""
 
 from buildtool.bench import tables
 from buildtool.bench.tuning.tuning_report import FittingContext, TuningConfirmation, TuningReport
@@ -15,10 +15,16 @@ def describe_fastest(report: TuningReport) -> str:
     if report.verdict == "faster" and confirmation:
         return f"{confirmation.trial} is faster than {profile}: {_describe_rounds(confirmation)}{unfinished}."
     if report.verdict == "fits" and report.best:
-        return (
+        finding = (
             f"The profile {report.profile} can't serve the request, and {report.best.name} "
             f"serves it in {report.best.score:.2f} s{unfinished}."
         )
+        if confirmation and confirmation.change.verdict == "faster":
+            finding += (
+                f" That is faster than the first settings that fit, {confirmation.against}: "
+                f"{_describe_rounds(confirmation)}."
+            )
+        return finding
     if report.verdict == "unchanged":
         if len(report.trials) == 1:
             return f"There were no other settings to try than those of {profile}."
