@@ -21,14 +21,13 @@ from pathlib import Path
 from typing import Any
 
 import pynvml
-import yaml
 from kernel_trace import Trace, trace_request
 from seeded_conversations import Conversations, Timing
 from step_floor import estimate_floor_ms
 
 from buildtool.coverage import launches
 from buildtool.models import fixtures
-from buildtool.recipe import cuda_arch
+from buildtool.recipe import cuda_arch, loading
 from buildtool.recipe.serverflags import ServerFlags
 from buildtool.server import launch
 from buildtool.server.server_build import SERVER_PROGRAM
@@ -247,18 +246,20 @@ def compare_arms(profile: Profile, arms: list[Arm], depths: Sequence[int], args:
 
 
 def load_profile(name: str, recipe_path: Path, *, with_draft: bool) -> Profile:
-    recipe = yaml.safe_load(recipe_path.read_text())
-    keys = recipe["profiles"][name]
+    recipe = loading.load_recipe(recipe_path).recipe
+    declared = recipe.profiles[name]
 
-    def model(role: str) -> Path:
-        return fixtures.obtain_fixture(fixtures.parse_fixture(recipe["models"][keys[role]]["fixture"]))
+    def generate(model_name: str | None) -> Path:
+        fixture_name = model_name and recipe.models[model_name].fixture
+        if not fixture_name:
+            sys.exit(f"The profile {name} needs a fixture as its target, and another as its draft.")
+        return fixtures.obtain_fixture(fixtures.parse_fixture(fixture_name))
 
-    flags = shlex.split(keys["args"])
+    target = generate(declared.target)
+    flags = tuple(declared.args)
     if with_draft:
-        return Profile(name, model("target"), model("draft"), tuple(flags))
-    return Profile(
-        f"{name} without a draft", model("target"), None, tuple(flags[: flags.index("--spec-type")])
-    )
+        return Profile(name, target, generate(declared.draft), flags)
+    return Profile(f"{name} without a draft", target, None, flags[: flags.index("--spec-type")])
 
 
 def build_servers(recipe: Path, **choices: Any) -> tuple[Path, Path]:
