@@ -16,7 +16,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -139,8 +139,7 @@ def start_server(
 ) -> ServerStart:
     folder = args.work / f"{profile.name}-{arm.name}".replace(" ", "-")
     folder.mkdir(exist_ok=True)
-    flags = ["-m", str(profile.target), *profile.flags, *args.flags, *arm.flags]
-    flags += ["--fit", "off", "--cache-ram", "0"]
+    flags = ["-m", str(profile.target), *profile.flags, *arm.flags, "--fit", "off", "--cache-ram", "0"]
     if profile.draft:
         flags += ["-md", str(profile.draft)]
     env = dict(arm.env)
@@ -310,6 +309,7 @@ def main() -> None:
     arms = choose_arms(args)
     for name in args.profile or DEPTHS:
         profile = load_profile(name, args.recipe, with_draft=not args.no_draft)
+        profile = replace(profile, flags=(*profile.flags, *args.flags))
         compare_arms(profile, arms, args.depth or DEPTHS[name], args)
 
 

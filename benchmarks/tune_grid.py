@@ -55,7 +55,7 @@ def fewest_layers(origin: Arm, trials: TrialRunner, limit: float) -> int:
 
 def run_grid(origin: Arm, sweeps: list[str], trials: TrialRunner) -> None:
     axes = [obtain_sweep_models(sweep_parsing.parse_axis(each), None) for each in sweeps]
-    grid = search_space.make_search_space(origin, axes, {}, trials.goal.depth)
+    grid = search_space.make_search_space(origin, axes, dict, trials.goal.depth)
     # The most offload and the largest micro-batch come first, so that slow points are given up early.
     ranges = (reversed(range(len(each.choices))) for each in (grid.offload, *grid.others))
     for offload, *others in itertools.product(*ranges):

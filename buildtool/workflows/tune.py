@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from itertools import chain, product
 
 from buildtool import events
@@ -10,7 +11,7 @@ from buildtool.bench import run_store, stats, sweep_settings
 from buildtool.bench.arms import Arm
 from buildtool.bench.bench_prompts import BenchPrompt
 from buildtool.bench.bench_report import BenchSettings
-from buildtool.bench.sweep_parsing import MODEL_SWEEP_NAMES, SweepAxis
+from buildtool.bench.sweep_parsing import SweepAxis
 from buildtool.bench.tuning import findings, largest_context, profile_settings, search_space, tuner
 from buildtool.bench.tuning.budget import TuningBudget
 from buildtool.bench.tuning.trials import TrialRunner, TuningGoal
@@ -80,10 +81,9 @@ def tune(
     )
     settings_grid = None
     if not options.largest_context:
-        are_models_swept = any(sweep.name in MODEL_SWEEP_NAMES for sweep in chain(*options.sweeps))
-        drafts = {} if are_models_swept else _find_usable_drafts(project, start_arm.profile)
+        find_drafts = partial(_find_usable_drafts, project, start_arm.profile)
         settings_grid = search_space.make_search_space(
-            start_arm, options.sweeps, drafts, goal.depth * streams
+            start_arm, options.sweeps, find_drafts, goal.depth * streams
         )
 
     pausing.stop_units()

@@ -68,7 +68,7 @@ class Machine:
 
     def tune(self, profile, *sweeps, budget=1000):
         axes = [sweep_parsing.parse_axis(sweep) for sweep in sweeps]
-        space = search_space.make_search_space(Arm("the profile", BUILD, profile), axes, {}, 3000)
+        space = search_space.make_search_space(Arm("the profile", BUILD, profile), axes, dict, 3000)
         return tuner.tune(space, self.make_runner(budget))
 
     def find_largest(self, profile, *sweeps, budget=1000):

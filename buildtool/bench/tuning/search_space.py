@@ -1,7 +1,7 @@
 """The settings that `tune` may change, and the profile at each combination of them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -132,11 +132,15 @@ def _keep_values_of_use(
 
 
 def make_search_space(
-    origin: Arm, axes: Sequence[SweepAxis], drafts: Mapping[str, ModelFile], prompt_tokens: int
+    origin: Arm,
+    axes: Sequence[SweepAxis],
+    find_drafts: Callable[[], Mapping[str, ModelFile]],
+    prompt_tokens: int,
 ) -> SearchSpace:
     """Return the space of the user's sweeps, and of the usual values of each setting that those leave alone.
 
-    `drafts` are the models that could draft for the target, and `prompt_tokens` counts all streams together.
+    `find_drafts` returns the models that could draft for the target, and is called only if the draft is searched.
+    `prompt_tokens` counts all streams together.
     """
     profile = origin.profile
     binary_flags = launch.read_known_flags(origin.build.binary)
@@ -169,7 +173,7 @@ def make_search_space(
 
     draft_dimension = _FIXED_DIMENSION
     if is_left_to_tune("--spec-type") and swept_names.isdisjoint(MODEL_SWEEP_NAMES):
-        draft_dimension = _draft_dimension(profile, drafts)
+        draft_dimension = _draft_dimension(profile, find_drafts())
     can_draft = profile.must_draft or "draft" in swept_names or len(draft_dimension.choices) > 1
     length_flag = _DRAFT_LENGTH_FLAG if _DRAFT_LENGTH_FLAG in binary_flags else "--draft-max"
     if can_draft and is_left_to_tune(length_flag):
