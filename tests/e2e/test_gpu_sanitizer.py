@@ -29,18 +29,30 @@ GENERATED_TOKENS = 9
 class Watched(NamedTuple):
     """What the sanitizer is to see on a profile."""
 
+    profile: str
     # These are parts of the names of the patches' kernels.
     kernels: tuple[str, ...]
     # These lines of the log show that the patches ran.
     proofs: tuple[str, ...]
     # A prompt has several micro-batches, so that one is laid out while another runs.
     prompt_tokens: int = 150
+    tools: tuple[str, ...] = ("memcheck", "racecheck", "initcheck", "synccheck")
 
 
-WATCHED_BY_PROFILE = {
-    "q2_0": Watched(("q2_soa",), ("kernel launched with gate=1 bias=1",)),
-    "q2_0-draft": Watched(("q2_0_mma", "q2_mma"), ("go to the tensor cores",)),
-    "hybrid-draft": Watched(
+EXPERT_KERNELS = (
+    "mul_mat_q_experts",
+    "mul_mat_vec_q_experts",
+    "shared_expert_gate",
+    "delta_net_gate",
+    "add_rms_norm",
+)
+EXPERT_KERNEL_PROOFS = ("experts are copied while they are multiplied", "experts are read 16 bytes at a time")
+
+WATCHED = (
+    Watched("q2_0", ("q2_soa",), ("kernel launched with gate=1 bias=1",)),
+    Watched("q2_0-draft", ("q2_0_mma", "q2_mma"), ("go to the tensor cores",)),
+    Watched(
+        "hybrid-draft",
         ("flash_attn_ext_f16", "conv_state", "delta_net_gate", "add_rms_norm", "dflash_conv"),
         (
             "is read in place",
@@ -53,19 +65,31 @@ WATCHED_BY_PROFILE = {
             "optional scratch memory is limited",
         ),
     ),
-    "hybrid-moe-draft": Watched(("flash_attn_ext_f16", "shared_expert_gate"), ("is read in place",)),
-    "hybrid-slots-mtp": Watched(("flash_attn_ext_f16",), ("is read in place",)),
-    "experts": Watched(
-        ("mul_mat_q_experts", "shared_expert_gate", "delta_net_gate", "add_rms_norm"),
+    Watched("hybrid-moe-draft", ("flash_attn_ext_f16", "shared_expert_gate"), ("is read in place",)),
+    Watched("hybrid-slots-mtp", ("flash_attn_ext_f16",), ("is read in place",)),
+    Watched(
+        "experts",
+        EXPERT_KERNELS,
         (
-            "experts are copied while they are multiplied",
+            *EXPERT_KERNEL_PROOFS,
             "experts in host memory are pinned",
             "uploaded experts are reused",
             "laid out while the one before it runs",
         ),
         prompt_tokens=1600,
+        tools=("memcheck", "initcheck", "synccheck"),
     ),
-}
+    # Racecheck looks only inside a kernel, so one whole micro-batch shows it as much as six.
+    Watched("experts", EXPERT_KERNELS, EXPERT_KERNEL_PROOFS, prompt_tokens=320, tools=("racecheck",)),
+    # This kernel is upstream's, and reads padding with or without the patch. So initcheck can't judge it.
+    Watched(
+        "wide-tiles",
+        ("mul_mat_q",),
+        ("the next tile is copied while one is multiplied",),
+        prompt_tokens=300,
+        tools=("memcheck", "racecheck", "synccheck"),
+    ),
+)
 
 
 def sanitizer_options(tool, kernels):
@@ -118,10 +142,16 @@ def serve_one_request(command, prompt_tokens, log):
     return log.read_text(errors="replace")
 
 
-@pytest.mark.parametrize("profile_name", WATCHED_BY_PROFILE)
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
-def test_the_sanitizer_finds_nothing_in_the_patches(cli, tool, profile_name, tmp_path):
-    kernels, proofs, prompt_tokens = WATCHED_BY_PROFILE[profile_name]
+@pytest.mark.parametrize(
+    ("tool", "watched"),
+    [
+        pytest.param(tool, watched, id=f"{tool}-{watched.profile}")
+        for watched in WATCHED
+        for tool in watched.tools
+    ],
+)
+def test_the_sanitizer_finds_nothing_in_the_patches(cli, tool, watched, tmp_path):
+    profile_name, kernels, proofs, prompt_tokens, _ = watched
     command = ["compute-sanitizer", *sanitizer_options(tool, kernels), *server_command(cli, profile_name)]
     printed = serve_one_request(command, prompt_tokens, tmp_path / "log")
 
