@@ -4,6 +4,7 @@ extends: ../recipes/upstream.yaml
 patches:
   - ../patches/fastfork
   - ../patches/fastdraft
+  - ../patches/fastprompt
 models:
   hybrid: {fixture: hybrid}
   draft: {fixture: hybrid_dflash2}

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -135,9 +136,11 @@ def serve_one_request(command, prompt_tokens, log):
         replies = client.generate_all(GenerationRequest("short", prompt, GENERATED_TOKENS, beside=beside))
         assert {len(reply.tokens) for reply in replies} == {GENERATED_TOKENS}
     finally:
-        for process in child.children(recursive=True):
-            if process.name() == "llama-server":
-                process.send_signal(signal.SIGINT)
+        # A server that has died is reported by the failure above, with the end of its log.
+        with suppress(psutil.NoSuchProcess):
+            for process in child.children(recursive=True):
+                if process.name() == "llama-server":
+                    process.send_signal(signal.SIGINT)
         child.wait(60)
     return log.read_text(errors="replace")
 
