@@ -7,7 +7,7 @@ from buildtool.builder.workspace import Workspace
 from buildtool.changes import cubins, host_changes, kernel_changes
 from buildtool.changes.change_set import ChangedToken
 from buildtool.changes.compile_commands import BuildCommands, CompileUnit, UnitCompiler
-from buildtool.changes.stages import BuildWithCommands, SeriesStages, UnitFinding
+from buildtool.changes.stages import BuildWithCommands, CompilerPass, SeriesStages, UnitFinding
 from buildtool.source.gitstore import GitStore
 
 _UNITS_PER_BATCH = 32  # their preprocessed text is in memory at once
@@ -35,7 +35,7 @@ class BuildDiff:
         self.workspace = workspace
         self.jobs = jobs
         self._scratch = scratch
-        self._stages = SeriesStages(git, trees, old, new, workspace, scratch)
+        self._stages = SeriesStages(git, trees, old, new, workspace, scratch, jobs)
         self._new_units = {unit.output: unit for unit in new.commands.units}
 
     def find_unit_changes(self) -> list[UnitFinding]:
@@ -50,13 +50,11 @@ class BuildDiff:
             old_kernels = cubins.read_kernels(old_cubins)
         for start in range(0, len(changed_units), _UNITS_PER_BATCH):
             batch = changed_units[start : start + _UNITS_PER_BATCH]
-            texts_by_unit = self._stages.preprocess_in_parallel(batch, self.jobs)
-            for unit in batch:
-                findings += host_changes.find_host_changes(self._stages, unit, texts_by_unit[unit])
-                if unit.is_cuda:
-                    findings += kernel_changes.find_kernel_changes(
-                        self._stages, unit, old_kernels, old_cubins
-                    )
+            texts_by_pass = self._stages.preprocess([CompilerPass(unit) for unit in batch])
+            for host_pass, texts in texts_by_pass.items():
+                findings += host_changes.find_host_changes(self._stages, host_pass.unit, texts)
+            cuda_units = [unit for unit in batch if unit.is_cuda]
+            findings += kernel_changes.find_kernel_changes(self._stages, cuda_units, old_kernels, old_cubins)
         return findings
 
     def unit_for_object(self, output: str) -> CompileUnit:

@@ -7,19 +7,13 @@ from itertools import chain, pairwise
 from buildtool.changes import attribution, preprocessed
 from buildtool.changes.change_set import ChangedToken, CounterRequirement, LineProbe
 from buildtool.changes.compile_commands import CompileUnit
-from buildtool.changes.preprocessed import PreprocessedUnit
-from buildtool.changes.stages import SeriesStages, UnitFinding
+from buildtool.changes.stages import SeriesStages, UnitFinding, UnitTexts
 
 _ALL_LINES = (1, 10**9)
 
 
-def find_host_changes(
-    stages: SeriesStages, unit: CompileUnit, texts: list[PreprocessedUnit | None]
-) -> list[UnitFinding]:
-    """Return a finding for each patch that changes a unit's host code.
-
-    `texts` has the unit's text before each patch that touches it, and then its final text.
-    """
+def find_host_changes(stages: SeriesStages, unit: CompileUnit, texts: UnitTexts) -> list[UnitFinding]:
+    """Return a finding for each patch that changes a unit's host code, given the texts of its host pass."""
     old_unit = stages.old_units.get(unit.output)
     first_text = texts[0]
     final_text = texts[-1]

@@ -4,11 +4,11 @@ A stage is a number of patches: stage 0 is the unpatched tree, and the last stag
 index N leads from stage N to stage N + 1.
 """
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from buildtool.builder.build_store import StoredBuild
 from buildtool.builder.workspace import Workspace
@@ -19,6 +19,24 @@ from buildtool.changes.compile_commands import BuildCommands, CompileFailure, Co
 from buildtool.changes.preprocessed import PreprocessedUnit
 from buildtool.source.gitstore import GitStore
 from buildtool.state import store
+from buildtool.system import process
+
+UnitTexts = Sequence[PreprocessedUnit | None]
+"""A unit's text before each patch that touches it, and then its final text. It is None at a stage that fails."""
+
+
+class CompilerPass(NamedTuple):
+    """One reading of a unit: by the host's compiler, or with `sm` by nvcc for that arch."""
+
+    unit: CompileUnit
+    sm: str | None = None
+
+
+class UnitAtStage(NamedTuple):
+    """A unit as it is after some number of patches."""
+
+    unit: CompileUnit
+    stage: int
 
 
 @dataclass(frozen=True)
@@ -51,8 +69,10 @@ class SeriesStages:
         new: BuildWithCommands,
         workspace: Workspace,
         scratch: Path,
+        jobs: int,
     ) -> None:
         """`trees` has the tree of each stage. The workspace is at the last, and `scratch` is an empty folder."""
+        self._jobs = jobs
         self._git = git
         self._trees = trees
         self._scratch = scratch
@@ -108,11 +128,20 @@ class SeriesStages:
             )
         return UnitCompiler(self.workspace, root)
 
-    def preprocess_versions(self, unit: CompileUnit, sm: str | None = None) -> list[PreprocessedUnit | None]:
-        """Return a unit's text before each patch that touches it, and then its final text.
+    def _check_out(self, stages: Iterable[int]) -> None:
+        """Check out the trees of some stages. Threads must not do that, since two may need the same tree."""
+        for stage in stages:
+            self._compiler_at(stage)
 
-        The text is the host's, or with `sm` that of the device pass. It is None where an earlier stage fails.
-        """
+    def preprocess(self, passes: Sequence[CompilerPass]) -> dict[CompilerPass, UnitTexts]:
+        """Return the texts that each of these passes reads. Several are preprocessed at once."""
+        for compiler_pass in passes:
+            self._check_out(self._stages_of(compiler_pass.unit))
+        with process.threads_for_children(self._jobs) as pool:
+            return dict(zip(passes, pool.map(self._preprocess_versions, passes), strict=True))
+
+    def _preprocess_versions(self, compiler_pass: CompilerPass) -> UnitTexts:
+        unit, sm = compiler_pass
         texts: list[PreprocessedUnit | None] = []
         for stage in self._stages_of(unit):
             try:
@@ -123,27 +152,12 @@ class SeriesStages:
                 texts.append(None)
         return texts
 
-    def preprocess_in_parallel(
-        self, units: Sequence[CompileUnit], jobs: int
-    ) -> dict[CompileUnit, list[PreprocessedUnit | None]]:
-        """Return the result of `preprocess_versions` for the host code of each of these units."""
-        stages: set[int] = set()
-        for unit in units:
-            stages.update(self._stages_of(unit))
-        # The trees are checked out before the threads start.
-        for stage in stages:
-            self._compiler_at(stage)
-        with ThreadPoolExecutor(jobs) as pool:
-            return dict(zip(units, pool.map(self.preprocess_versions, units), strict=True))
-
     def _stages_of(self, unit: CompileUnit) -> list[int]:
         """Return the stage before each patch that touches a unit, and then the last stage."""
         return [*self.patches_touching(unit), self.last_stage]
 
-    def sites_by_patch(
-        self, unit: CompileUnit, texts: Sequence[PreprocessedUnit | None]
-    ) -> Mapping[int, set[ChangedToken]]:
-        """Return the sites that each patch made in a unit, given the result of `preprocess_versions`."""
+    def sites_by_patch(self, unit: CompileUnit, texts: UnitTexts) -> Mapping[int, set[ChangedToken]]:
+        """Return the sites that each patch made in the texts of a unit."""
         *earlier_texts, final_text = texts
         assert final_text is not None
         versions = [
@@ -166,8 +180,14 @@ class SeriesStages:
         )
         return object_file.read_bytes()
 
-    def compile_kernels(self, unit: CompileUnit, stage: int) -> cubins.CodeBySymbol:
-        """Return a unit's kernels at a stage. There are none if the unit doesn't compile there."""
+    def compile_kernels(self, versions: Sequence[UnitAtStage]) -> dict[UnitAtStage, cubins.CodeBySymbol]:
+        """Return the kernels of each of these versions, or none if it doesn't compile. Several are compiled at once."""
+        self._check_out(version.stage for version in versions)
+        with process.threads_for_children(self._jobs) as pool:
+            return dict(zip(versions, pool.map(self._compile_version, versions), strict=True))
+
+    def _compile_version(self, version: UnitAtStage) -> cubins.CodeBySymbol:
+        unit, stage = version
         with store.scratch_folder("cubins") as folder:
             try:
                 object_file = self._compiler_at(stage).compile(self.unit_at(unit, stage), folder / "unit.o")

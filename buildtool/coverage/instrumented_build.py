@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,7 +39,10 @@ def build_with_counters(
     units_folder = folder / "units"
     units_folder.mkdir()
     objects_by_output = {}
-    with events.step("Compile the changed units with counters") as advance, ThreadPoolExecutor(jobs) as pool:
+    with (
+        events.step("Compile the changed units with counters") as advance,
+        process.threads_for_children(jobs) as pool,
+    ):
         object_files = pool.map(
             lambda unit: _compile_with_counters(compiler, built, unit, units_folder), changed_units
         )

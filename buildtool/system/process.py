@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +116,20 @@ def kill_children() -> None:
     for child in list(_running_children):
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
+
+
+@contextmanager
+def threads_for_children(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Yield a pool of threads in which to run children. A signal ends the block at once, without their results."""
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            yield pool
+        except BaseException as error:
+            is_signal = not isinstance(error, Exception)
+            if is_signal:
+                pool.shutdown(wait=False, cancel_futures=True)
+                kill_children()
+            raise
 
 
 @contextmanager

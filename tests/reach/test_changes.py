@@ -8,6 +8,7 @@ from support import Repo, Series, run, write_recipe
 
 from buildtool.builder import toolkit
 from buildtool.changes.change_set import Coverage
+from buildtool.changes.stages import SeriesStages
 from buildtool.coverage import counters, coverage_planning
 from buildtool.coverage.coverage_report import PatchCoverage
 from buildtool.recipe import loading
@@ -356,6 +357,23 @@ def test_kernels_are_attributed_to_the_patches_that_change_their_code(series, pr
     assert (kernels(table), counted(table.lines)) == (["first"], (0, 0))
     assert kernels(bounds) == ["first"]
     assert (kernels(instance), counted(instance.lines)) == (["anon::second<3>"], (1, 0))
+
+
+@pytest.mark.services
+def test_a_patch_that_leaves_a_units_text_alone_costs_no_compilation(series, project, cuda, monkeypatch):
+    compiled_stages = []
+    compile_kernels = SeriesStages.compile_kernels
+
+    def record(stages, versions):
+        compiled_stages.extend(version.stage for version in versions)
+        return compile_kernels(stages, versions)
+
+    monkeypatch.setattr(SeriesStages, "compile_kernels", record)
+    series.replace("instance", "kernels.cu", "complain<<<", "second<3><<<1, 1>>>(nullptr, n); complain<<<")
+    series.replace("macro", "model.h", "#define RARE_SCALE", "#define UNUSED_SCALE 7\n#define RARE_SCALE")
+    series.replace("table", "kernels.cu", "{1.5f, 2.5f}", "{1.5f, 2.25f}")
+    assert [kernels(reach) for reach in reached(project(cuda))] == [["anon::second<3>"], [], ["first"]]
+    assert compiled_stages == [2]
 
 
 @pytest.mark.services
