@@ -113,9 +113,10 @@ def survivors(folder):
 
 def nothing_outlives(folder):
     deadline = time.monotonic() + 60
-    while survivors(folder) and time.monotonic() < deadline:
+    # A process has no command line for a moment while it starts a program, so a single look can miss it.
+    while found := survivors(folder) or survivors(folder):
+        assert time.monotonic() < deadline, found
         time.sleep(0.05)
-    assert not survivors(folder)
 
 
 def finishes(cli, job):
