@@ -41,7 +41,7 @@ DEPTHS = {
     "two-streams": (100_000,),
 }
 LONGEST_FRESH_PROMPT = 4096  # a longer one is prefilled once, and each round continues it
-TRACED_PROMPT_TOKENS = 4096  # for each stream
+TRACED_PROMPT_TOKENS = 4096  # for each stream, if its context has the room
 TOP_KERNELS = 8
 TIMEOUT_SECONDS = 1800
 
@@ -167,7 +167,8 @@ def start_server(
         if timer:
             deepest = by_depth[max(depths)]
             deepest.decode_trace = trace_request(lambda: conversations.decode(args.tokens), timer)
-            deepest.prefill_trace = trace_request(lambda: conversations.prefill(TRACED_PROMPT_TOKENS), timer)
+            prompt_length = min(TRACED_PROMPT_TOKENS, conversations.longest_next_prompt())
+            deepest.prefill_trace = trace_request(lambda: conversations.prefill(prompt_length), timer)
     return ServerStart(by_depth, peak_mib, log_probabilities)
 
 

@@ -32,6 +32,10 @@ class Conversations:
     def forget(self) -> None:
         self._histories = [[] for _ in self._histories]
 
+    def longest_next_prompt(self) -> int:
+        """Return how many more tokens each stream's context holds, with room for an answer of one token."""
+        return self._client.context_size() - max(len(history) for history in self._histories) - 1
+
     def prefill(self, length: int) -> Timing:
         """Add this many tokens to each stream, timed by the clock on the wall."""
         started = time.perf_counter()
