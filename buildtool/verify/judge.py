@@ -209,11 +209,13 @@ class _Objection(NamedTuple):
 
 def judge(results: CheckResults, policy: VerdictPolicy) -> Verdict:
     """Return the verdict on all the results. Their order decides only which of several equal failures is named."""
-    status, objection = _decide(results, policy)
+    # A patch's proof holds of the whole build, since a profile may have no use for the patch.
+    proofs = summarize_proofs(results.cases)
+    status, objection = _decide(results, proofs, policy)
 
     profile_statuses: dict[str, VerdictStatus] = {}
     for name in _profile_names(results):
-        profile_statuses[name], _ = _decide(results.only_profile(name), policy)
+        profile_statuses[name], _ = _decide(results.only_profile(name), proofs, policy)
 
     arches_not_run = []
     for smoke in results.smoke:
@@ -324,20 +326,24 @@ def _profile_names(results: CheckResults) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _decide(results: CheckResults, policy: VerdictPolicy) -> tuple[VerdictStatus, _Objection | None]:
+def _decide(
+    results: CheckResults, proofs: Sequence[ProofResult], policy: VerdictPolicy
+) -> tuple[VerdictStatus, _Objection | None]:
     """Return the status, and the gravest reason not to pass if there is any."""
     statuses: list[VerdictStatus] = [result.verdict for result in results.cases]
     statuses += [difference.result.verdict for difference in results.known]
-    objection = next(_objections(results, policy), None)
+    objection = next(_objections(results, proofs, policy), None)
     if objection is not None:
         statuses.append("unverified" if objection.cause is VerdictCause.UNCHECKED else "inconclusive")
     return worst_status(statuses), objection
 
 
-def _objections(results: CheckResults, policy: VerdictPolicy) -> Iterator[_Objection]:
+def _objections(
+    results: CheckResults, proofs: Sequence[ProofResult], policy: VerdictPolicy
+) -> Iterator[_Objection]:
     """Yield every reason not to pass, the gravest first."""
     yield from _failures(results, policy.require)
-    yield from _gaps(results, policy)
+    yield from _gaps(results, proofs, policy)
 
 
 def _failures(results: CheckResults, require: Requirement) -> Iterator[_Objection]:
@@ -356,7 +362,9 @@ def _failures(results: CheckResults, require: Requirement) -> Iterator[_Objectio
             yield _Objection(VerdictCause.DIFFERS, error)
 
 
-def _gaps(results: CheckResults, policy: VerdictPolicy) -> Iterator[_Objection]:
+def _gaps(
+    results: CheckResults, proofs: Sequence[ProofResult], policy: VerdictPolicy
+) -> Iterator[_Objection]:
     """Yield an objection for each thing that the results leave unproven, the gravest first."""
     for smoke in results.smoke:
         if smoke.status == "not-run":
@@ -374,7 +382,7 @@ def _gaps(results: CheckResults, policy: VerdictPolicy) -> Iterator[_Objection]:
         error = verdict_errors.unfinished_plan_error(len(ids_not_run), len(planned_ids))
         yield _Objection(VerdictCause.UNFINISHED, error)
 
-    for proof in summarize_proofs(results.cases):
+    for proof in proofs:
         if proof.status == "missing":
             yield _Objection(VerdictCause.INCONCLUSIVE, verdict_errors.missing_proof_error(proof.name))
 

@@ -132,6 +132,26 @@ def test_clean_cases_pass_unless_a_profile_is_left_out(cases, policy):
         )
 
 
+def test_a_proof_that_one_profile_logs_counts_for_every_profile():
+    def judge_proof(**was_logged_by_profile):
+        smoke = [SmokeResult(arch="cpu", profile=name, status="passed") for name in was_logged_by_profile]
+        cases = [
+            CLEAN.replace(profile=name, proofs={"experts.patch": was_logged})
+            for name, was_logged in was_logged_by_profile.items()
+        ]
+        verdict = judge(CheckResults(tuple(smoke), tuple(cases)), VerdictPolicy())
+        return verdict.status, verdict.profiles
+
+    assert judge_proof(dense=False, experts=True) == (
+        "identical",
+        {"dense": "identical", "experts": "identical"},
+    )
+    assert judge_proof(dense=None, experts=False) == (
+        "inconclusive",
+        {"dense": "inconclusive", "experts": "inconclusive"},
+    )
+
+
 def test_what_each_requirement_allows():
     def passes(kind, require, **more):
         case = CLEAN.replace(verdict="differs", kind=kind, rows_differing=1, **more)
