@@ -114,8 +114,8 @@ def survivors(folder):
 def nothing_outlives(folder):
     deadline = time.monotonic() + 60
     # A process has no command line for a moment while it starts a program, so a single look can miss it.
-    while found := survivors(folder) or survivors(folder):
-        assert time.monotonic() < deadline, found
+    while still_running := survivors(folder) or survivors(folder):
+        assert time.monotonic() < deadline, still_running
         time.sleep(0.05)
 
 
